@@ -1,0 +1,18 @@
+#pragma once
+
+namespace jax_kernels {
+
+// Makes a device current on this thread, and gives the caller's context back however the scope ends.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void* previous_ = nullptr;
+  bool switched_ = false;
+};
+
+}  // namespace jax_kernels

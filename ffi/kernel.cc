@@ -1,0 +1,71 @@
+#include "ffi/kernel.h"
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+
+#include "ffi/device_guard.h"
+#include "ffi/libraries.h"
+
+namespace jax_kernels {
+namespace {
+
+// Lets this thread load a module while it, or another thread, captures a graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { CheckCuda(GetDriver().exchange_capture_mode(&mode_), "relaxing the capture mode"); }
+  ~RelaxedCapture() { GetDriver().exchange_capture_mode(&mode_); }
+
+ private:
+  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
+};
+
+void* LoadFunction(std::string_view code, int device) {
+  const Runtime& runtime = GetRuntime();
+  DeviceGuard guard(device);
+  RelaxedCapture relaxed;
+  void* module = nullptr;
+  CheckRuntime(runtime.create_module(&module, code.data(), code.size(), nullptr, 0), "reading the object file");
+  void* function = nullptr;
+  int error = runtime.get_function(&function, module, "entry");
+  if (error) runtime.destroy_module(module);
+  CheckRuntime(error, "loading");
+  return function;
+}
+
+}  // namespace
+
+const Kernel& Load(std::string_view name, std::string_view digest, std::string_view code, int device) {
+  static std::shared_mutex mutex;
+  // Leaked, so that no destructor runs while XLA's threads are still at work on exit.
+  static auto& kernels = *new std::map<int, std::map<std::string, Kernel, std::less<>>>;
+  auto find = [&]() -> const Kernel* {
+    auto on_device = kernels.find(device);
+    if (on_device == kernels.end()) return nullptr;
+    auto kernel = on_device->second.find(digest);
+    return kernel == on_device->second.end() ? nullptr : &kernel->second;
+  };
+  if (std::shared_lock lock(mutex); const Kernel* kernel = find()) return *kernel;
+  std::unique_lock lock(mutex);
+  if (const Kernel* kernel = find()) return *kernel;
+  void* function = Naming(name, [&] { return LoadFunction(code, device); });
+  return kernels[device].emplace(digest, Kernel{std::string(name), device, function}).first->second;
+}
+
+void Launch(const Kernel& kernel, void* stream, int64_t* slots, size_t count) {
+  Naming(kernel.name, [&] {
+    if (count > kMaxArguments) throw std::runtime_error("too many arguments");
+    // The entry takes the addresses of: the stream, each argument, and a place for CUDA's status.
+    int32_t status = 0;
+    void* addresses[kMaxArguments + 2] = {&stream};
+    for (size_t i = 0; i < count; ++i) addresses[i + 1] = &slots[i];
+    addresses[count + 1] = &status;
+    DeviceGuard guard(kernel.device);
+    int error = GetRuntime().run(kernel.function, addresses, count + 2);
+    CheckCuda(status, "launching");
+    CheckRuntime(error, "launching");
+  });
+}
+
+}  // namespace jax_kernels

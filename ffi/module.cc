@@ -1,0 +1,34 @@
+// The extension module, jax_kernels._ffi. jax_kernels/_ffi.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "ffi/handler.h"
+#include "ffi/kernel.h"
+#include "ffi/libraries.h"
+
+namespace nb = nanobind;
+using namespace jax_kernels;
+
+NB_MODULE(_ffi, m) {
+  // Kernels are held in caches that outlive the module.
+  nb::set_leak_warnings(false);
+
+  m.def("set_runtime_path", &SetRuntimePath);
+  m.attr("initialize") = nb::capsule(reinterpret_cast<void*>(JaxKernelsInitialize));
+  m.attr("execute") = nb::capsule(reinterpret_cast<void*>(JaxKernelsExecute));
+  m.attr("execute_streamless") = nb::capsule(reinterpret_cast<void*>(JaxKernelsExecuteStreamless));
+
+  nb::class_<Kernel>(m, "Kernel").def("launch", [](const Kernel& kernel, uintptr_t stream, std::vector<int64_t> slots) {
+    Launch(kernel, reinterpret_cast<void*>(stream), slots.data(), slots.size());
+  });
+  m.def(
+      "load",
+      [](std::string_view name, std::string_view digest, nb::bytes code, int device) {
+        std::string_view bytes(code.c_str(), code.size());
+        nb::gil_scoped_release release;
+        return &Load(name, digest, bytes, device);
+      },
+      nb::rv_policy::reference);
+}

@@ -1,0 +1,20 @@
+"""Exact top-k and GEMM kernels for JAX and torch."""
+
+from jax_kernels.ops.custom_call import EXPORT_CHECKS
+from jax_kernels.ops.matmul import gated_matmul, matmul
+from jax_kernels.ops.scope import target
+from jax_kernels.ops.survey import explain, precompile
+from jax_kernels.ops.top_k import top_k
+from jax_kernels.runtime.errors import CacheWarning, KernelError
+
+__all__ = [
+    "EXPORT_CHECKS",
+    "CacheWarning",
+    "KernelError",
+    "explain",
+    "gated_matmul",
+    "matmul",
+    "precompile",
+    "target",
+    "top_k",
+]

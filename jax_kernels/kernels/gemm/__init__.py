@@ -1,0 +1,1 @@
+"""Matrix products on Hopper. plan.py chooses the tiling."""

@@ -1,0 +1,114 @@
+"""Hopper's asynchronous hardware: barriers in shared memory, the copy engine (TMA), and wgmma."""
+
+from typing import Any
+
+from cutlass import Boolean, Float32, Int64, Uint32, Uint64
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.variant import ITEM_BYTES, ROW_BYTES
+
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+# A tile whose contiguous axis is M or N is a row of such boxes: 64 steps along K, of 64 elements each.
+BOX_BYTES = 64 * ROW_BYTES
+
+
+def barrier_init(barrier: Uint32, arrivals: int, when: Boolean) -> None:
+    ptx.guarded(f"mbarrier.init.shared.b64 [$0], {arrivals};", when, barrier)
+
+
+def barrier_wait(barrier: Uint32, parity: Uint32) -> None:
+    """Returns once the phase of this parity is over. A new barrier counts as having finished phase 1."""
+    attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
+    ptx.asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier, parity)
+
+
+def barrier_arrive(barrier: Uint32, when: Boolean) -> None:
+    ptx.guarded("mbarrier.arrive.shared.b64 _, [$0];", when, barrier)
+
+
+def barrier_arrive_in(barrier: Uint32, rank: Uint32, when: Boolean) -> None:
+    ptx.guarded("mbarrier.arrive.shared::cluster.b64 _, [$0];", when, ptx.in_block(barrier, rank))
+
+
+def barrier_expect(barrier: Uint32, size: int) -> None:
+    ptx.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", [], barrier)
+
+
+def elect() -> Boolean:
+    """True in one lane of the warp, always the same."""
+    return ptx.asm("elect.sync _|$0, 0xffffffff;", [Boolean])[0]
+
+
+def load_box(to: Uint32, described: Int64, place: list[Uint32], barrier: Uint32, policy: Int64, blocks: Any) -> None:
+    """`place` is batch, row, column. `blocks` is a mask of the blocks that get the box, or None for this one."""
+    copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = "[$0], [$1, {$4, $3, $2}], [$5]"
+    if blocks is None:
+        ptx.asm(f"{copy}.L2::cache_hint {operands}, $6;", [], to, described, *place, barrier, policy)
+    else:
+        text = f"{{ .reg .b16 m; cvt.u16.u32 m, $7; {copy}.multicast::cluster.L2::cache_hint {operands}, m, $6; }}"
+        ptx.asm(text, [], to, described, *place, barrier, policy, blocks)
+
+
+def eviction_policy(read_once: Boolean) -> Int64:
+    first, normal = (
+        ptx.compute(f"createpolicy.fractional.L2::evict_{kind}.b64 $0, 1.0;", Int64) for kind in ("first", "normal")
+    )
+    return ptx.select(read_once, first, normal)
+
+
+def store_box(source: Uint32, described: Int64, place: list[Uint32]) -> None:
+    """The warp's writes to `source` go out. Lane 0 tracks them."""
+    ptx.asm("fence.proxy.async.shared::cta;", [])
+    ptx.sync_warp()
+    copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$3, $2, $1}], [$4];"
+    ptx.guarded(copy, ptx.lane() == 0, described, *place, source)
+    ptx.asm("cp.async.bulk.commit_group;", [])
+
+
+def wait_for_stores(pending: int) -> None:
+    """Returns once all but the warp's last `pending` stores have read their source."""
+    ptx.asm(f"cp.async.bulk.wait_group.read {pending};", [])
+    ptx.sync_warp()
+
+
+def operand(address: Uint32, k_major: bool, step: int) -> Uint64:
+    """The descriptor of 32 bytes' worth of K, the `step`-th of a tile in shared memory."""
+    offset, between_boxes = (32 * step, 16) if k_major else (16 * ROW_BYTES * step, BOX_BYTES)
+    low = ((address & 0x3FFFF) >> 4) + ((offset >> 4) | (between_boxes >> 4 << 16))
+    high = (8 * ROW_BYTES >> 4) | 1 << 30  # the distance between groups of 8 rows; the 128-byte swizzle
+    return ptx.compute("mov.b64 $0, {$1, $2};", Uint64, low, high)
+
+
+def multiply(
+    sums: list[Float32], a: Uint64, b: Uint64, accumulate: Boolean, dtypes: list[str], k_major: list[bool]
+) -> list[Float32]:
+    """Starts one wgmma of 64 rows. The sums must not be read before `settle`."""
+    count, item = len(sums), ITEM_BYTES[dtypes[0]]
+    types = ".".join(PTX_TYPES[dtype] for dtype in dtypes)
+    transposes = "" if item == 1 else "".join(f", {int(not major)}" for major in k_major)
+    rest = f"${2 * count}, ${2 * count + 1}, ${2 * count + 2}, 1, 1{transposes}"
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // item}.f32.{types} {ptx.registers(0, count)}, {rest};"
+    return ptx.asm(text, [Float32] * count, *sums, a, b, accumulate, tied=count)
+
+
+def begin_multiplies() -> None:
+    ptx.asm("wgmma.fence.sync.aligned;", [])
+
+
+def commit_multiplies() -> None:
+    ptx.asm("wgmma.commit_group.sync.aligned;", [])
+
+
+def wait_for_multiplies(pending: int) -> None:
+    ptx.asm(f"wgmma.wait_group.sync.aligned {pending};", [])
+
+
+def settle(sums: list[Float32]) -> list[Float32]:
+    """The same sums, which the compiler now cannot read ahead of the wait that came before."""
+    return ptx.asm("", [Float32] * len(sums), *sums, tied=len(sums))
+
+
+def unset(count: int) -> list[Float32]:
+    """Registers for sums that the first wgmma overwrites."""
+    return ptx.asm("", [Float32] * count)

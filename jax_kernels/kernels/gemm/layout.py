@@ -1,0 +1,86 @@
+"""How a product is put to the kernel: which axes fold, and which operands must be copied first.
+
+The product has operands of one rank, with batch dimensions that broadcast. The kernel takes one batch
+dimension, and matrices whose rows are whole multiples of 16 bytes; for fp8, rows that run along K.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax_kernels.authoring import Array
+from jax_kernels.kernels.gemm.checks import broadcast
+from jax_kernels.kernels.gemm.plan import FP8, VECTORS, Options
+from jax_kernels.kernels.gemm.variant import ITEM_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """What turns an operand into the kernel's input, in this order. Most steps are usually nothing."""
+
+    dtype: str
+    swap: bool  # the last two axes
+    pad: int  # zeros at the end of each row
+    expanded: tuple[Any, ...]  # the shape to broadcast to
+    shape: tuple[Any, ...]
+
+    @property
+    def array(self) -> Array:
+        return Array(self.shape, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    steps: tuple[Steps, ...]
+    options: Options
+    result: tuple[Any, ...]  # the shape to give the kernel's result
+
+
+def _is_known(size: Any) -> bool:
+    return isinstance(size, int)
+
+
+def _matrix(x: Array, other: str, k_major: bool) -> tuple[str, bool, int, tuple[Any, Any]]:
+    """The dtype, whether to swap, the padding, and the last two sizes after both."""
+    dtype = other if x.dtype in FP8 and other not in FP8 else x.dtype  # exact, in 16 bits too
+    unit = 16 // ITEM_BYTES.get(dtype, 16)
+    rows, columns = x.shape[-2:]
+    # A copy is needed anyway for rows that are not aligned, so it may as well transpose.
+    swap = not k_major and (dtype in FP8 or not _is_known(columns) or columns % unit != 0)
+    rows, columns = (columns, rows) if swap else (rows, columns)
+    pad = -columns % unit if _is_known(columns) else 0
+    return dtype, swap, pad, (rows, columns + pad)
+
+
+def lay_out(operands: Sequence[Array], options: Options) -> Layout:
+    """`operands` are a, b and the extras, with a_scale [..., m or 1, 1], b_scale and bias [..., 1, n or 1]."""
+    named = dict(zip(("a", "b", *options.extras), operands, strict=True))
+    a, b = operands[:2]
+    m, n = a.shape[-2 + options.transpose_a], b.shape[-1 - options.transpose_b]
+    batch: Any = broadcast([x.shape[:-2] for x in operands])
+    a_form = _matrix(a, b.dtype, not options.transpose_a)
+    b_form = _matrix(b, a.dtype, options.transpose_b)
+    transpose_a, transpose_b = options.transpose_a != a_form[1], options.transpose_b != b_form[1]
+
+    # The last batch axes, as far as the weights do not vary along them, are just more rows.
+    weights = [x for name, x in named.items() if name not in ("a", "a_scale")]
+    kept = len(batch)
+    while kept and not transpose_a and all(x.shape[kept - 1] == 1 for x in weights):
+        kept -= 1
+
+    def steps(name: str, x: Array) -> Steps:
+        peers = [named[key] for key in ("b", "up") if key in named] if name in ("b", "up") else [x]
+        varies = any(size != 1 for peer in peers for size in peer.shape[:kept])
+        outer = batch[:kept] if varies else x.shape[:kept]
+        per_row = name == "a" or (name == "a_scale" and any(size != 1 for size in x.shape[kept:]))
+        inner = batch[kept:] if per_row else x.shape[kept:-2]
+        if name in VECTORS:
+            tail = (m, 1) if per_row else x.shape[-2:]
+            dtype = x.dtype if ITEM_BYTES.get(x.dtype, 0) > 1 else "float32"
+            return Steps(dtype, False, 0, (*outer, *inner, *tail), (math.prod(outer), math.prod((*inner, *tail))))
+        dtype, swap, pad, tail = a_form if name == "a" else b_form
+        return Steps(dtype, swap, pad, (*outer, *inner, *tail), (math.prod(outer), math.prod(inner) * tail[0], tail[1]))
+
+    options = dataclasses.replace(options, transpose_a=transpose_a, transpose_b=transpose_b)
+    return Layout(tuple(steps(name, x) for name, x in named.items()), options, (*batch, m, n))

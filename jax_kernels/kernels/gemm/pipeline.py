@@ -1,0 +1,75 @@
+"""The ring of stages in shared memory: the producer fills one, and the consumers give it back."""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Uint32
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import hopper, schedule
+from jax_kernels.kernels.gemm.variant import MAX_STAGES, ROW_BYTES, Variant
+
+
+class Cursor(NamedTuple):
+    stage: Uint32
+    parity: Uint32
+
+
+def following(v: Variant, cursor: Cursor) -> Cursor:
+    wraps = cursor.stage == v.stages - 1
+    return Cursor(ptx.select(wraps, 0, cursor.stage + 1), cursor.parity ^ Uint32(wraps))
+
+
+def skip(v: Variant, cursor: Cursor, steps: Uint32) -> Cursor:
+    stage = cursor.stage + steps
+    return Cursor(stage % v.stages, cursor.parity ^ (stage // v.stages & 1))
+
+
+def a_tile(v: Variant, stage: Uint32) -> Uint32:
+    return ptx.shared_base() + stage * v.stage_bytes
+
+
+def b_tile(v: Variant, stage: Uint32) -> Uint32:
+    return a_tile(v, stage) + v.tile_m * ROW_BYTES
+
+
+def staging(v: Variant) -> Uint32:
+    return a_tile(v, Uint32(v.stages))
+
+
+def _barrier(v: Variant, number: Uint32) -> Uint32:
+    return staging(v) + v.staging_bytes + number * 8
+
+
+def full(v: Variant, stage: Uint32) -> Uint32:
+    return _barrier(v, stage)
+
+
+def empty(v: Variant, stage: Uint32) -> Uint32:
+    return _barrier(v, stage + MAX_STAGES)
+
+
+def turn(v: Variant, consumer: Uint32) -> Uint32:
+    """In ping-pong, the barrier on which a consumer waits for the tensor cores."""
+    return _barrier(v, consumer + 2 * MAX_STAGES)
+
+
+def initialize(v: Variant) -> None:
+    thread = ptx.thread()
+    hopper.barrier_init(full(v, thread), 1, thread < v.stages)
+    hopper.barrier_init(empty(v, thread), 4 * v.sharers * v.cluster_m * v.cluster_n, thread < v.stages)
+    hopper.barrier_init(turn(v, thread), 4, thread < 2)
+    ptx.asm("fence.mbarrier_init.release.cluster;", [])
+    if v.cluster_m * v.cluster_n > 1:
+        ptx.cluster_arrive("relaxed")
+        ptx.cluster_wait()
+    ptx.sync_block()
+
+
+def release(v: Variant, stage: Uint32, when: Boolean) -> None:
+    """Each warp tells every block that copies into this one that it is done with a stage."""
+    peers = v.cluster_m * v.cluster_n
+    if peers == 1:
+        hopper.barrier_arrive(empty(v, stage), when & (ptx.lane() == 0))
+    else:
+        rank = schedule.place(v).split * peers + ptx.lane() % peers
+        hopper.barrier_arrive_in(empty(v, stage), rank, when & (ptx.lane() < peers))

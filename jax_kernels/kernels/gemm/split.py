@@ -1,0 +1,56 @@
+"""Adds up a tile whose K was split over a cluster, in an order that never changes.
+
+Each warp's rows are finished by one block, a different one from warp to warp. The others leave their
+sums in their own stages, which are free by then, and that block reads them. Nothing is in global
+memory, so there is nothing to reset.
+"""
+
+from cutlass import Boolean, Float32, Uint32, cute, range_constexpr
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import schedule
+from jax_kernels.kernels.gemm.mainloop import Sums
+from jax_kernels.kernels.gemm.variant import Variant
+
+
+def finishes(v: Variant, warp: Uint32) -> Boolean:
+    return warp % v.split_k == schedule.place(v).split
+
+
+def _address(v: Variant, warp: Uint32, entry: int) -> Uint32:
+    return ptx.shared_base() + (warp * (v.strips * v.tile_n // 2) + entry) * 128 + ptx.lane() * 16
+
+
+def _leave(v: Variant, sums: Sums, warp: Uint32, when: Boolean) -> None:
+    flat = [value for strip in sums for value in strip]
+    for entry in range(0, len(flat), 4):
+        ptx.store_vector("shared", _address(v, warp, entry), flat[entry : entry + 4], when=when)
+
+
+def _add(v: Variant, sums: Sums, warp: Uint32, distance: Uint32, when: Boolean) -> Sums:
+    rank = (ptx.block() + distance * (v.cluster_m * v.cluster_n)) % v.cluster
+    first = ptx.in_block(_address(v, warp, 0), rank)
+    theirs = (
+        value
+        for entry in range(0, v.strips * v.tile_n // 2, 4)
+        for value in ptx.load_vector("shared::cluster", first + entry * 128, Float32, when=when)
+    )
+    return [[value + next(theirs) for value in strip] for strip in sums]
+
+
+def sync() -> None:
+    """Every thread of the cluster calls this twice: before the sums are read, and after."""
+    ptx.cluster_arrive()
+    ptx.cluster_wait()
+
+
+@cute.jit
+def gather(v: Variant, sums: Sums, warp: Uint32, has_rows: Boolean) -> Sums:
+    """The whole sums, in the warps that finish. `has_rows` says whether this thread holds any row of the result."""
+    ptx.asm(f"bar.sync 1, {128 * v.consumers};", [])  # No warp still reads a stage.
+    _leave(v, sums, warp, has_rows & ~finishes(v, warp))
+    sync()
+    if finishes(v, warp):
+        for distance in range_constexpr(1, v.split_k):
+            sums = _add(v, sums, warp, Uint32(distance), has_rows)
+    return sums

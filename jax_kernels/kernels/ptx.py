@@ -1,0 +1,183 @@
+"""Single instructions that all kernel families use. Shared addresses are Uint32, global ones Int64."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cute
+from cutlass._mlir.dialects import llvm
+
+_REGISTERS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Uint64: "l", Float32: "f", Float64: "d"}
+_ALL_LANES = "0xffffffff"
+
+
+def asm(text: str, results: list[Any], *operands: Any, pure: bool = False, tied: int = 0) -> list[Any]:
+    """Inline PTX. Results are numbered from $0, then operands; the first `tied` operands preset the results."""
+    values = [Uint32(operand) if isinstance(operand, int) else operand for operand in operands]
+    constraints = [f"={_REGISTERS[kind]}" for kind in results]
+    constraints += [str(i) if i < tied else _REGISTERS[value.dtype] for i, value in enumerate(values)]
+    types = [kind.mlir_type for kind in results]
+    packed = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
+        [value.ir_value() for value in values],
+        text,
+        ",".join(constraints if pure else [*constraints, "~{memory}"]),
+        has_side_effects=not pure,
+    )
+    if len(results) > 1:
+        return [kind(llvm.extractvalue(kind.mlir_type, packed, [i])) for i, kind in enumerate(results)]
+    return [kind(packed) for kind in results]
+
+
+def compute(text: str, result: Any, *operands: Any) -> Any:
+    return asm(text, [result], *operands, pure=True)[0]
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def name_kernel(kernel: Any, name: str) -> None:
+    """Gives a `cute.kernel` the name that profiles show."""
+    kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+
+
+def thread() -> Uint32:
+    return Uint32(cute.arch.thread_idx()[0])
+
+
+def lane() -> Uint32:
+    return thread() & 31
+
+
+def warp() -> Uint32:
+    return Uint32(cute.arch.make_warp_uniform(Int32(thread() >> 5)))
+
+
+def block() -> Uint32:
+    return Uint32(cute.arch.block_idx()[0])
+
+
+def blocks() -> Uint32:
+    return Uint32(cute.arch.grid_dim()[0])
+
+
+def shared_base() -> Uint32:
+    return Uint32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+
+
+def select(condition: Boolean, yes: Any, no: Any) -> Any:
+    kind = no.dtype if isinstance(yes, int | float) else yes.dtype
+    return kind(cutlass.select_(condition, kind(yes), kind(no)))
+
+
+def larger(a: Any, b: Any) -> Any:
+    return select(a > b, a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return select(a < b, a, b)
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    return compute(f"fma.rn.f{a.dtype.width} $0, $1, $2, $3;", a.dtype, a, b, c)
+
+
+def bit_length(value: Uint32 | Uint64) -> Uint32:
+    return value.dtype.width - compute(f"clz.b{value.dtype.width} $0, $1;", Uint32, value)
+
+
+def _shuffle(mode: str, clamp: int, value: Any, source: Any) -> Any:
+    if value.dtype.width == 64:
+        halves = asm("mov.b64 {$0, $1}, $2;", [Uint32, Uint32], value, pure=True)
+        return compute("mov.b64 $0, {$1, $2};", value.dtype, *(_shuffle(mode, clamp, h, source) for h in halves))
+    return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, {_ALL_LANES};", [value.dtype], value, source)[0]
+
+
+def shuffle_xor(value: Any, mask: int) -> Any:
+    return _shuffle("bfly", 31, value, mask)
+
+
+def shuffle_from(value: Any, source: Any) -> Any:
+    return _shuffle("idx", 31, value, source)
+
+
+def warp_reduce(operation: str, value: Uint32) -> Uint32:
+    """`operation` is "add", "min" or "max"."""
+    return asm(f"redux.sync.{operation}.u32 $0, $1, {_ALL_LANES};", [Uint32], value)[0]
+
+
+def warp_prefix_sum(value: Uint32) -> Uint32:
+    """The sum over this lane and those before it."""
+    for distance in (1, 2, 4, 8, 16):
+        step = f"shfl.sync.up.b32 t|p, $0, {distance}, 0, {_ALL_LANES}; @p add.u32 $0, $0, t;"
+        (value,) = asm("{ .reg .pred p; .reg .b32 t; " + step + " }", [Uint32], value, tied=1)
+    return value
+
+
+def warp_any(condition: Boolean) -> Boolean:
+    return asm(f"vote.sync.any.pred $0, $1, {_ALL_LANES};", [Boolean], condition)[0]
+
+
+def sync_warp() -> None:
+    asm(f"bar.warp.sync {_ALL_LANES};", [])
+
+
+def sync_block() -> None:
+    asm("bar.sync 0;", [])
+
+
+def sync_block_any(condition: Boolean) -> Boolean:
+    return asm("bar.red.or.pred $0, 0, $1;", [Boolean], condition)[0]
+
+
+def cluster_arrive(order: str = "release") -> None:
+    asm(f"barrier.cluster.arrive.{order};", [])
+
+
+def cluster_wait() -> None:
+    asm("barrier.cluster.wait;", [])
+
+
+def in_block(address: Uint32, rank: Any) -> Uint32:
+    """The same shared address in another block of the cluster."""
+    return compute("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, rank)
+
+
+def load(space: str, address: Any, kind: Any = Uint32, *, bits: int = 0, when: Boolean | None = None) -> Any:
+    """A load, zero-extended from `bits` if that is given. It gives zero where `when` is false."""
+    opcode = f"ld.{space}.{f'u{bits}' if bits else f'b{kind.width}'}"
+    if when is None:
+        return asm(f"{opcode} $0, [$1];", [kind], address)[0]
+    return asm(f"@$3 {opcode} $0, [$2];", [kind], kind(0), address, when, tied=1)[0]
+
+
+def load_vector(space: str, address: Any, kind: Any = Uint32, *, when: Boolean | None = None) -> list[Any]:
+    """A load of four words. It gives zeros where `when` is false."""
+    opcode = f"ld.{space}.v4.b32 {registers(0, 4)}"
+    if when is None:
+        return asm(f"{opcode}, [$4];", [kind] * 4, address)
+    return asm(f"@$9 {opcode}, [$8];", [kind] * 4, *[kind(0)] * 4, address, when, tied=4)
+
+
+def guarded(text: str, when: Boolean | None, *operands: Any) -> None:
+    """An instruction with no result, skipped where `when` is false."""
+    if when is None:
+        asm(text, [], *operands)
+    else:
+        asm(f"@${len(operands)} {text}", [], *operands, when)
+
+
+def store(space: str, address: Any, value: Any, *, bits: int = 0, when: Boolean | None = None) -> None:
+    guarded(f"st.{space}.b{bits or value.dtype.width} [$0], $1;", when, address, value)
+
+
+def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | None = None) -> None:
+    guarded(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
+
+
+def fetch_add(address: Uint32, amount: Any, when: Boolean) -> Uint32:
+    return asm("@$4 atom.shared.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
+
+
+def increment(address: Uint32, when: Boolean) -> None:
+    guarded("red.shared.add.u32 [$0], 1;", when, address)

@@ -1,0 +1,1 @@
+"""Exact top-k. plan.py chooses among the algorithms."""

@@ -1,0 +1,209 @@
+"""Top-k of long rows: find the chunks that can hold a winner, and reread only those.
+
+1. One pass over the row takes the maximum of each contiguous chunk (maxima.py).
+2. A block cuts the maxima down to the best k or a few more, earlier chunks first among equals (cut.py).
+   Each of those holds an element that beats all of any other chunk, so every winner is in them.
+3. It rereads them, and lists the elements that reach the lowest of their maxima. If the list overflows,
+   it raises the cut among those elements and lists again, so nothing is dropped.
+4. It sorts the list (ranks.py).
+
+Step 1 is done by that block ("block"), by a cluster that writes to its shared memory ("cluster"), or by
+an earlier kernel that writes to scratch ("split"). Where scratch has more maxima than shared memory can
+hold ("deep"), they are treated as a row themselves: steps 1 to 3 on them give step 2's list.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from cutlass import Int32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.top_k import cut, layout, maxima, ranks, rows, sources
+
+
+class Sizes(NamedTuple):
+    scratch: Int64
+    stored: Uint32  # maxima of a row in scratch, at most
+    table: Uint32  # maxima in shared memory, at most
+    capacity: Uint32  # of a list
+
+
+class Listed(NamedTuple):
+    """The length of a list, and the rank that all in it reach."""
+
+    count: Uint32
+    low: Uint64
+
+
+def _stored_maxima(sizes: Sizes, number: Uint32) -> Int64:
+    return sizes.scratch + Int64(number) * Int64(sizes.stored) * 4
+
+
+@cute.jit
+def _copy_table(source: Int64, table: sources.Table, threads: int) -> None:
+    first = ptx.thread()
+    while first < table.length:
+        places = [first + i * threads for i in range(8)]
+        keys = [ptx.load("global.nc", source + Int64(place) * 4, when=place < table.length) for place in places]
+        for i in range_constexpr(8):
+            ptx.store("shared", table.address + places[i] * 4, keys[i], when=places[i] < table.length)
+        first += 8 * threads
+
+
+@cute.jit
+def _bounds(table: sources.Table, k: Uint32, base: Uint32, threads: int) -> tuple[Uint32, Uint32]:
+    """A key that at least k of the table's reach, and its largest key.
+
+    The least of the maxima of k or more groups is such a key, and larger groups give a higher one.
+    """
+    quads = (table.length + 3) >> 2
+    highest = Uint32(0)
+    lowest = ~Uint32(0)
+    first = ptx.thread() * 4
+    while first < table.length:
+        keys = ptx.load_vector("shared", table.address + first * 4)
+        keys = [keys[0]] + [ptx.select(first + i < table.length, keys[i], keys[0]) for i in range(1, 4)]
+        top = functools.reduce(ptx.larger, keys)
+        highest = ptx.larger(highest, top)
+        lowest = ptx.smaller(lowest, ptx.select(quads >= k, top, functools.reduce(ptx.smaller, keys)))
+        first += threads * 4
+    lowest = ptx.select((quads >= threads) & (k <= threads), highest, lowest)
+    ptx.store("shared", base + layout.WARP_HIGHS + ptx.warp() * 4, ptx.warp_reduce("max", highest), when=ptx.lane() == 0)
+    ptx.store("shared", base + layout.WARP_LOWS + ptx.warp() * 4, ptx.warp_reduce("min", lowest), when=ptx.lane() == 0)
+    ptx.sync_block()
+    word = base + ptx.lane() % (threads // 32) * 4
+    low = ptx.warp_reduce("min", ptx.load("shared", word + layout.WARP_LOWS))
+    return low, ptx.warp_reduce("max", ptx.load("shared", word + layout.WARP_HIGHS))
+
+
+def _list(source: Any, keep: sources.Keep, threads: int, bits: int) -> Uint32:
+    sources.walk(source, keep, threads, bits)
+    ptx.sync_block()
+    return ptx.load("shared", keep.counter)
+
+
+@cute.jit
+def _list_best(
+    source: sources.Chunks, keep: sources.Keep, high: Uint64, k: Uint32, space: cut.Workspace, threads: int, bits: int
+) -> Listed:
+    """Lists what reaches `keep.low`, or else a best part of that which fits. Uses two counters."""
+    low = keep.low
+    counter = keep.counter
+    count = keep.capacity + 1
+    while count > keep.capacity:
+        if counter != keep.counter:
+            low = cut.raise_cut(source, keep.ranking, low, high, k, keep.capacity, space, threads, bits)
+        count = _list(source, sources.Keep(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits)
+        counter += 4
+    return Listed(count, low)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+    bits: int
+    method: str  # "block", "cluster", "split" or "deep"
+    threads: int
+    cluster: int
+    loads: int
+
+    @cute.kernel
+    def reduce(self, job: rows.Job, sizes: Sizes, parts: Uint32) -> None:
+        number = ptx.block() // parts
+        row = rows.input_row(job, number, self.bits)
+        warps = layout.SPLIT_THREADS // 32
+        warp = ptx.block() % parts * warps + ptx.warp()
+        shift = maxima.chunk_shift(row, sizes.stored)
+        maxima.write_maxima(row, shift, warp, parts * warps, _stored_maxima(sizes, number), "global", self.bits, self.loads)
+
+    def _fill_table(self, row: rows.Row, shift: Uint32, address: Uint32, bits: int) -> None:
+        warps = self.threads // 32
+        if self.cluster == 1:
+            maxima.write_maxima(row, shift, ptx.warp(), warps, address, "shared", bits, self.loads)
+            ptx.sync_block()
+            return
+        ptx.cluster_arrive("relaxed")  # The first block must have started before another writes to it.
+        ptx.cluster_wait()
+        warp, first = ptx.block() % self.cluster * warps + ptx.warp(), ptx.in_block(address, 0)
+        maxima.write_maxima(row, shift, warp, warps * self.cluster, first, "shared::cluster", bits, self.loads)
+        ptx.cluster_arrive()
+        ptx.cluster_wait()
+
+    @cute.jit
+    def _select(self, job: rows.Job, sizes: Sizes, number: Uint32, levels: list[Any], table: sources.Table) -> None:
+        """Steps 2 to 4. `levels` has each row to reread, with its chunks' shift; the input is last."""
+        base = ptx.shared_base()
+        space = _workspace(base)
+        lists = [base + layout.lists_offset(self.threads), table.address]
+        low_key, high_key = _bounds(table, job.k, base, self.threads)
+        ranking = sources.ranking_for(table.length)
+        low = Uint64(0)
+        if table.length >= job.k:
+            limit = ptx.smaller(job.k + (job.k >> 3) + 4, sizes.capacity)
+            low, high = ranking.lowest(low_key), ranking.highest(high_key)
+            low = cut.raise_cut(table, ranking, low, high, job.k, limit, space, self.threads, 32)
+        keep = sources.Keep(ranking, low, base + layout.COUNTERS, lists[0], sizes.capacity)
+        listed = Listed(_list(table, keep, self.threads, 32), low)
+        for depth in range_constexpr(len(levels)):
+            row, shift = levels[depth]
+            chunks = sources.Chunks(row, shift, lists[depth % 2], listed.count, ranking)
+            low_key = ranking.key(listed.low)
+            ranking = sources.ranking_for(row.length)
+            counter = base + (layout.COUNTERS + 4 + 8 * depth)
+            keep = sources.Keep(ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], sizes.capacity)
+            bits = self.bits if const_expr(depth == len(levels) - 1) else 32
+            listed = _list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
+        found = ranks.Candidates(keep.address, chunks.address, listed.count, ranking, listed.low, ranking.highest(high_key))
+        ranks.write_best(job, number, found, space, self.threads, self.bits)
+        rows.fill_slots(job, number, row.length + ptx.thread(), self.threads, self.bits)
+
+    @cute.kernel
+    def select(self, job: rows.Job, sizes: Sizes) -> None:
+        number = ptx.block() // self.cluster
+        row = rows.input_row(job, number, self.bits)
+        base = ptx.shared_base()
+        cut.clear_bins(_workspace(base))
+        ptx.store("shared", base + layout.COUNTERS + ptx.thread() * 4, Uint32(0), when=ptx.thread() < 8)
+        address = base + layout.lists_offset(self.threads) + sizes.capacity * 8
+        shift = maxima.chunk_shift(row, sizes.stored)
+        length = maxima.chunk_count(row, shift)
+        levels = [(row, shift)]
+        if const_expr(self.method == "split"):
+            _copy_table(_stored_maxima(sizes, number), sources.Table(address, length), self.threads)
+            ptx.sync_block()
+        elif const_expr(self.method == "deep"):
+            stored = rows.row_at(_stored_maxima(sizes, number), length, rows.Order(Uint32(0), Uint32(1), Uint32(0)), 32)
+            shift = maxima.chunk_shift(stored, sizes.table)
+            length = maxima.chunk_count(stored, shift)
+            levels = [(stored, shift), *levels]
+            self._fill_table(stored, shift, address, 32)
+        else:
+            self._fill_table(row, shift, address, self.bits)
+        if ptx.block() % self.cluster == 0:
+            self._select(job, sizes, number, levels, sources.Table(address, length))
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        job = rows.make_job(arguments[:4], arguments[4:-7])
+        scratch, stored, table, capacity, shared, most_parts, most_blocks = arguments[-7:]
+        sizes = Sizes(Int64(scratch.toint()), Uint32(stored), Uint32(table), Uint32(capacity))
+        if const_expr(self.method in ("split", "deep")):
+            parts = ptx.smaller(Uint32(most_parts), (Uint32(most_blocks) + job.rows - 1) // job.rows)
+            ptx.name_kernel(self.reduce, "top_k_maxima")
+            self.reduce(job, sizes, parts).launch(
+                grid=(job.rows * parts, 1, 1), block=(layout.SPLIT_THREADS, 1, 1), stream=stream
+            )
+        ptx.name_kernel(self.select, f"top_k_{self.method}")
+        self.select(job, sizes).launch(
+            grid=(job.rows * self.cluster, 1, 1),
+            block=(self.threads, 1, 1),
+            cluster=(self.cluster, 1, 1) if const_expr(self.cluster > 1) else None,
+            smem=Int32(shared),
+            min_blocks_per_mp=min(1024 // self.threads, 16),
+            preferred_smem_carveout=-1,  # the driver's choice; unset, the compiler consults this host's GPU
+            stream=stream,
+        )
+
+
+def _workspace(base: Uint32) -> cut.Workspace:
+    return cut.Workspace(base + layout.BINS, base + layout.WARP_TOTALS, base + layout.CROSSING)

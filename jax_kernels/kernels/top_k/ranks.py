@@ -1,0 +1,127 @@
+"""Sorts a block's candidates, and writes the best k.
+
+A counting sort spreads them over bins, and each then finds its place by comparing itself with the few
+others in its bin. Where the data crowds one bin, a bitonic sort, whose cost is fixed, takes over.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Boolean, Uint32, Uint64, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.top_k import cut, rows, sources
+
+# Up to here, comparing every pair takes less time than the barriers of a counting sort.
+_FEW = 64
+# A bin of this size costs about as many comparisons as a bitonic sort does.
+_CROWDED = 192
+
+
+class Candidates(NamedTuple):
+    """`count` ranks in shared memory, between `low` and `high`, and room for as many again."""
+
+    address: Uint32
+    spare: Uint32
+    count: Uint32
+    ranking: sources.Ranking
+    low: Uint64
+    high: Uint64
+
+
+def _rank_at(address: Uint32, position: Uint32) -> Uint64:
+    return ptx.load("shared", address + position * 8, Uint64)
+
+
+def _write(job: rows.Job, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, bits: int) -> None:
+    rows.write_result(job, row, slot, ranking.key(rank), ranking.index(rank), bits, slot < job.k)
+
+
+@cute.jit
+def _place_among(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> Uint32:
+    place = begin
+    other = begin
+    while other < end:
+        pair = [ptx.load("shared", address + (other + i) * 8, Uint64, when=other + i < end) for i in range(4)]
+        place += sum([Uint32(rival > rank) for rival in pair], Uint32(0))
+        other += 4
+    return place
+
+
+@cute.jit
+def _bitonic_sort(address: Uint32, count: Uint32, threads: int) -> None:
+    """Every exchange puts the larger first, so any count works: absent partners are the smallest."""
+    pairs = Uint32(1) << (ptx.bit_length(count - 1) - 1)
+    run = Uint32(1)
+    while run < count:
+        gap = run
+        while gap > 0:
+            flip = ptx.select(gap == run, 2 * gap - 1, gap)
+            pair = ptx.thread()
+            while pair < pairs:
+                first = 2 * pair - (pair & (gap - 1))
+                second = first ^ flip
+                if second < count:
+                    a, b = _rank_at(address, first), _rank_at(address, second)
+                    ptx.store("shared", address + first * 8, b, when=b > a)
+                    ptx.store("shared", address + second * 8, a, when=b > a)
+                pair += threads
+            ptx.sync_block()
+            gap >>= 1
+        run <<= 1
+
+
+def _start_bins(space: cut.Workspace, k: Uint32) -> Boolean:
+    """Turns the bins' counts into their starts, and says whether one that holds a winner is crowded."""
+    edges = cut.bin_edges(space)
+    ptx.store_vector("shared", cut.own_bins(space), edges[:-1])
+    crowded = Boolean(False)
+    for begin, end in zip(edges, edges[1:], strict=False):
+        crowded |= (begin < k) & (end - begin > _CROWDED)
+    return ptx.sync_block_any(crowded)
+
+
+@cute.jit
+def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: sources.Count, threads: int, bits: int) -> None:
+    position = ptx.thread()
+    while position < found.count:
+        moved = _rank_at(found.address, position)
+        ptx.store("shared", found.spare + ptx.fetch_add(_bin(bins, moved), 1, Boolean(True)) * 8, moved)
+        position += threads
+    ptx.sync_block()
+    # Each bin's word has now been counted up to its end, which is the next one's start.
+    position = ptx.thread()
+    while position < found.count:
+        rank = _rank_at(found.spare, position)
+        word = _bin(bins, rank)
+        begin = ptx.load("shared", word - 4, when=word > bins.bins)
+        if begin < job.k:
+            slot = _place_among(rank, found.spare, begin, ptx.load("shared", word))
+            _write(job, row, found.ranking, rank, slot, bits)
+        position += threads
+
+
+def _bin(bins: sources.Count, rank: Uint64) -> Uint32:
+    return bins.bin_address(rank)
+
+
+@cute.jit
+def write_best(job: rows.Job, row: Uint32, found: Candidates, space: cut.Workspace, threads: int, bits: int) -> None:
+    position = ptx.thread()
+    if found.count <= _FEW:
+        while position < found.count:
+            rank = _rank_at(found.address, position)
+            _write(job, row, found.ranking, rank, _place_among(rank, found.address, Uint32(0), found.count), bits)
+            position += threads
+    else:
+        bins = cut.counter_for(found.ranking, found.low, found.high, space.bins, threads)
+        while position < found.count:
+            ptx.increment(_bin(bins, _rank_at(found.address, position)), Boolean(True))
+            position += threads
+        if _start_bins(space, job.k):
+            _bitonic_sort(found.address, found.count, threads)
+            position = ptx.thread()
+            while position < found.count:
+                _write(job, row, found.ranking, _rank_at(found.address, position), position, bits)
+                position += threads
+        else:
+            _write_by_bins(job, row, found, bins, threads, bits)

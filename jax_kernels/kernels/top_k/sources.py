@@ -1,0 +1,142 @@
+"""Sets of keys that a block can walk more than once, and the two things it does on such a walk.
+
+A walk hands each thread a vector's worth of keys at a time, with their indices. A key and its
+complemented index make one 64-bit rank. No two ranks are equal, and the larger is the better.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Uint32, Uint64, const_expr, cute, range_constexpr
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.top_k import rows
+
+# Vectors that a thread has in flight while it rereads chunks.
+_LOADS = 4
+
+
+class Ranking(NamedTuple):
+    """rank = key << index_bits | ~index, with no more index bits than needed, so that ranges are tight."""
+
+    index_bits: Uint32
+
+    @property
+    def last(self) -> Uint32:
+        return (Uint32(1) << self.index_bits) - 1
+
+    def rank(self, key: Uint32, index: Uint32) -> Uint64:
+        return Uint64(key) * Uint64(self.last + 1) + Uint64(self.last - index)
+
+    def key(self, rank: Uint64) -> Uint32:
+        return Uint32(rank >> Uint64(self.index_bits))
+
+    def index(self, rank: Uint64) -> Uint32:
+        return ~Uint32(rank) & self.last
+
+    def lowest(self, key: Uint32) -> Uint64:
+        return self.rank(key, self.last)
+
+    def highest(self, key: Uint32) -> Uint64:
+        return self.rank(key, Uint32(0))
+
+
+def ranking_for(count: Uint32) -> Ranking:
+    return Ranking(ptx.bit_length(ptx.larger(count, Uint32(1)) - 1))
+
+
+class Table(NamedTuple):
+    """`length` keys in shared memory."""
+
+    address: Uint32
+    length: Uint32
+
+
+class Chunks(NamedTuple):
+    """The elements of a row that lie in `count` chunks, whose ranks are listed in shared memory."""
+
+    row: rows.Row
+    shift: Uint32
+    address: Uint32
+    count: Uint32
+    ranking: Ranking  # of the chunks
+
+
+class Count(NamedTuple):
+    """Counts the ranks from `high` down to `high - reach`, in bins 2**shift wide. Bin 0 is the best."""
+
+    ranking: Ranking
+    high: Uint64
+    reach: Uint64
+    shift: Uint32
+    bins: Uint32
+
+    def bin_address(self, rank: Uint64) -> Uint32:
+        return self.bins + Uint32((self.high - rank) >> Uint64(self.shift)) * 4
+
+    def visit(self, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
+        for i, key in enumerate(keys):
+            rank = self.ranking.rank(key, first + i)
+            ptx.increment(self.bin_address(rank), (first + i < length) & (self.high - rank <= self.reach))
+
+
+class Keep(NamedTuple):
+    """Lists the ranks from `low` up, in any order. The counter counts on when the list is full."""
+
+    ranking: Ranking
+    low: Uint64
+    counter: Uint32
+    address: Uint32
+    capacity: Uint32
+
+    def visit(self, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
+        ranks = [self.ranking.rank(key, first + i) for i, key in enumerate(keys)]
+        _append(self, ranks, [(first + i < length) & (rank >= self.low) for i, rank in enumerate(ranks)])
+
+
+@cute.jit
+def _append(keep: Keep, ranks: list[Uint64], passed: list[Boolean]) -> None:
+    mine = sum([Uint32(flag) for flag in passed], Uint32(0))
+    if ptx.warp_any(functools.reduce(Boolean.__or__, passed)):
+        through = ptx.warp_prefix_sum(mine)
+        place = ptx.shuffle_from(ptx.fetch_add(keep.counter, through, ptx.lane() == 31), 31) + through - mine
+        fits = place + mine <= keep.capacity
+        address = keep.address + place * 8
+        for i in range_constexpr(len(ranks)):
+            ptx.store("shared", address, ranks[i], when=passed[i] & fits)
+            address = ptx.select(passed[i], address + 8, address)
+
+
+def _visit(visitor: Count | Keep, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
+    visitor.visit(keys, first, length)
+
+
+def _listed_vector(chunks: Chunks, item: Uint32) -> Uint32:
+    """The vector at a position of the walk, or one past the row at a position past the walk."""
+    listed = (item >> chunks.shift) < chunks.count
+    rank = ptx.load("shared", chunks.address + (item >> chunks.shift) * 8, when=listed)
+    number = chunks.ranking.index(rank)
+    return ptx.select(listed, (number << chunks.shift) + (item & ((Uint32(1) << chunks.shift) - 1)), chunks.row.vectors)
+
+
+@cute.jit
+def walk(source: Any, visitor: Any, threads: int, bits: int) -> None:
+    """Shows every key of `source` to `visitor`. The lanes of a warp stay together."""
+    start = ptx.warp() * 32
+    if const_expr(isinstance(source, Table)):
+        while start * 4 < source.length:
+            first = (start + ptx.lane()) * 4
+            keys = ptx.load_vector("shared", source.address + first * 4, when=first < source.length)
+            _visit(visitor, keys, first, source.length)
+            start += threads
+    else:
+        row = source.row
+        items = source.count << source.shift
+        while start < items:
+            vectors = [_listed_vector(source, start + i * threads + ptx.lane()) for i in range(_LOADS)]
+            loaded = rows.load_vectors(row, vectors, bits, "global.nc")
+            for i in range_constexpr(_LOADS):
+                if start + i * threads < items:
+                    keys = rows.keys_of(loaded[i], row.order, bits)
+                    _visit(visitor, keys, rows.first_index(row, vectors[i], bits), row.length)
+            start += _LOADS * threads

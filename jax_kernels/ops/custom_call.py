@@ -1,0 +1,93 @@
+"""A launch as an XLA custom call. The object file travels in the call, so a lowered program stands alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+
+from jax_kernels.runtime import cache
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.launch import encode
+from jax_kernels.runtime.loader import extension
+from jax_kernels.runtime.tunable import Array, Call
+
+# Exported programs hold these names, and the meaning of their attributes: neither may ever change.
+# XLA splits every operand of a call to the second by its rows, so a call with shared weights takes the first.
+TARGET, ROW_TARGET = "jax_kernels_v1", "jax_kernels_rows_v1"
+
+EXPORT_CHECKS = tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in (TARGET, ROW_TARGET))
+
+for _name in (TARGET, ROW_TARGET):
+    _stages = {"initialize": extension.initialize, "execute": extension.execute}
+    jax.ffi.register_ffi_target(_name, _stages, platform="CUDA")
+jax.ffi.register_ffi_target_as_batch_partitionable(ROW_TARGET)
+
+
+def describe(inputs: Sequence[Any], options: Any) -> Call:
+    """The call that a plan sees, in which symbolic sizes are None."""
+    shapes = [tuple(None if jax.export.is_symbolic_dim(size) else size for size in x.shape) for x in inputs]
+    return Call(tuple(Array(shape, x.dtype.name) for shape, x in zip(shapes, inputs, strict=True)), options)
+
+
+def like(aval: Any, shape: Sequence[Any], dtype: Any) -> Any:
+    """A result's type, which keeps an operand's mesh and varying axes. `shard_map` demands both."""
+    sharding = aval.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return aval.update(shape=tuple(shape), dtype=np.dtype(dtype), sharding=sharding, weak_type=False)
+
+
+def _row_rule(avals_in: Sequence[Any], avals_out: Sequence[Any], row_axes: int) -> Any:
+    """Tells the partitioner that all buffers share their leading axes, and nothing else."""
+    sizes = list(avals_in[0].shape[:row_axes])
+
+    def factor(number: int) -> str:
+        return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
+
+    def mapping(aval: Any) -> str:
+        own = range(len(sizes), len(sizes) + aval.ndim - row_axes)
+        sizes.extend(aval.shape[row_axes:])
+        return f"[{', '.join(map(factor, (*range(row_axes), *own)))}]"
+
+    operands, results = (", ".join(map(mapping, avals)) for avals in (avals_in, avals_out))
+    factors = ", ".join(f"{factor(number)}={size}" for number, size in enumerate(sizes))
+    return mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<({operands})->({results}) {{{factors}}}, custom>")
+
+
+def _lower(ctx: Any, *operands: Any, choice: Choice, results: Any, row_axes: int, dry: bool) -> Any:
+    launch = choice.launch
+    entry = None if dry else cache.get(launch.spec, choice.target)
+    extra = None
+    if row_axes:
+        extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(row_axes)})}
+        if jax.config.jax_use_shardy_partitioner:
+            extra["sdy.sharding_rule"] = _row_rule(ctx.avals_in, ctx.avals_out, row_axes)
+    return jax.ffi.ffi_lowering(ROW_TARGET if row_axes else TARGET, extra_attributes=extra)(
+        ctx,
+        *operands,
+        name=str(launch.spec),
+        digest=entry.digest if entry else "",
+        code=entry.code if entry else b"",
+        arguments=np.array(encode(launch.arguments), np.int64),
+    )
+
+
+_launch_p = jax.extend.core.Primitive("jax_kernels_launch")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(lambda x, *_, results, **__: [like(x, out.shape, out.dtype) for out in results])
+mlir.register_lowering(_launch_p, _lower)
+
+
+def result_types(tunable: Any, inputs: Sequence[Any], options: Any) -> list[Array]:
+    return list(tunable.results(Call(tuple(Array(x.shape, x.dtype.name) for x in inputs), options)))
+
+
+def emit(choice: Choice, inputs: Sequence[Any], *, row_axes: int, dry: bool) -> list[jax.Array]:
+    """The kernel's results. XLA may split the call along the first `row_axes` axes of every buffer."""
+    results = result_types(choice.tunable, inputs, choice.call.options)
+    count = len(results)
+    if scratch := choice.launch.scratch:
+        results.append(Array((*results[0].shape[:-1], scratch), "uint8"))
+    return _launch_p.bind(*inputs, choice=choice, results=tuple(results), row_axes=row_axes, dry=dry)[:count]

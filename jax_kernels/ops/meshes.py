@@ -1,0 +1,41 @@
+"""What every operation needs on explicit meshes and inside `shard_map`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Axes = tuple[str, ...]  # the mesh axes that one dimension is split over
+
+
+def explicit_mesh(arrays: Sequence[Any]) -> Any:
+    """The arrays' mesh if it has explicit axes, whose shardings are part of their types; else None."""
+    return next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
+
+
+def axes_of(x: Any) -> list[Axes]:
+    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in jax.typeof(x).sharding.spec]
+
+
+def spec(axes: Sequence[Axes]) -> PartitionSpec:
+    return PartitionSpec(*(entry or None for entry in axes))
+
+
+def on_shards(
+    function: Callable[..., Any], arrays: Sequence[Any], inputs: Sequence[Sequence[Axes]], outputs: Sequence[Axes]
+) -> Any:
+    """Runs `function` on each device's part of the arrays, split as `inputs` says. Results are split as `outputs`."""
+    mesh = explicit_mesh(arrays)
+    specs = tuple(map(spec, inputs))
+    with jax.sharding.use_abstract_mesh(mesh):
+        placed = [jax.reshard(x, NamedSharding(mesh, wanted)) for x, wanted in zip(arrays, specs, strict=True)]
+        mapped = jax.shard_map(function, in_specs=specs, out_specs=spec(outputs), axis_names=set(mesh.explicit_axes))
+        return mapped(*placed)
+
+
+def vary_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, makes each array vary over all the mesh axes that any does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
+    return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]

@@ -1,0 +1,96 @@
+"""An operation as a JAX primitive, which is given to a kernel or to XLA when it is lowered."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend
+from jax.interpreters import mlir
+
+from jax_kernels.ops import custom_call
+from jax_kernels.ops.scope import Decision, Scope, local_target
+from jax_kernels.runtime.choice import Choice, choose, refused
+from jax_kernels.runtime.tunable import Tunable
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a call is being lowered."""
+
+    operation: str
+    scope: Scope
+    is_cuda: bool
+    platforms: tuple[str, ...]
+    devices: int  # that XLA partitions the call over, in ways that cannot be seen from here
+
+    def _record(self, operands: Sequence[Any], outcome: Choice | str) -> None:
+        is_error = isinstance(outcome, str) and self.scope.implementation == "cute"
+        if self.scope.recorder is not None:
+            types = ", ".join(f"{x.dtype.name}[{','.join(map(str, x.shape))}]" for x in operands)
+            self.scope.recorder.append(Decision(self.operation, types, outcome, is_error))
+        elif is_error:
+            raise refused(self.operation, str(outcome))
+
+    def choose(self, tunable: Tunable[Any], inputs: Sequence[Any], options: Any, veto: str | None = None) -> Choice | None:
+        """The kernel for these inputs, or None where XLA is to serve. `veto` is a reason of the caller's own."""
+        outcome: Choice | str
+        if self.scope.implementation == "xla":
+            outcome = "implementation='xla' was asked for"
+        elif not self.is_cuda:
+            outcome = f"the kernels run on NVIDIA GPUs, and this is lowered for {', '.join(self.platforms)}"
+        elif not (target := self.scope.target or local_target()):
+            outcome = "there is no GPU here; name one with jk.target or JAX_KERNELS_TARGET"
+        else:
+            outcome = veto or choose(tunable, custom_call.describe(inputs, options), target, self.scope.implementation)
+        self._record(inputs, outcome)
+        return outcome if isinstance(outcome, Choice) else None
+
+    def launch(self, choice: Choice, inputs: Sequence[Any], row_axes: int = 0) -> list[jax.Array]:
+        row_axes = row_axes if self.devices > 1 else 0
+        return custom_call.emit(choice, inputs, row_axes=row_axes, dry=self.scope.recorder is not None)
+
+    @property
+    def partitioning_veto(self) -> str | None:
+        """For a kernel whose operands XLA would gather to every device."""
+        if self.devices == 1:
+            return None
+        return f"XLA partitions this over {self.devices} devices automatically; use shard_map or an explicit mesh"
+
+
+def _automatic_devices(context: Any) -> int:
+    if isinstance(context, mlir.SPMDAxisContext):
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return int(getattr(context, "num_devices", 1))
+
+
+# Each primitive's lowering for CUDA. Tests register these for the CPU.
+cuda_lowerings: dict[Any, Callable[..., Any]] = {}
+
+
+def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any], *, multiple_results: bool) -> Any:
+    """A primitive with a `scope` parameter. `serve(site, *operands, **other_parameters)` is traced to lower it."""
+    primitive = jax.extend.core.Primitive(f"jax_kernels_{name}")
+    primitive.multiple_results = multiple_results
+    primitive.def_abstract_eval(abstract)
+
+    @functools.lru_cache(maxsize=1024)
+    def jitted(**parameters: Any) -> Any:
+        return jax.jit(functools.partial(primitive.bind, **parameters))
+
+    @primitive.def_impl
+    def eagerly(*operands: Any, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(**parameters)(*operands)
+
+    def lower(is_cuda: bool, ctx: Any, *operands: Any, scope: Scope, **parameters: Any) -> Any:
+        platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+        site = Site(name, scope, is_cuda, platforms, _automatic_devices(ctx.module_context.axis_context))
+        return mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters), multiple_results)(ctx, *operands)
+
+    cuda_lowerings[primitive] = functools.partial(lower, True)
+    mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda", cacheable=False)
+    mlir.register_lowering(primitive, functools.partial(lower, False), cacheable=False)
+    return primitive

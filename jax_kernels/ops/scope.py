@@ -1,0 +1,91 @@
+"""The settings that a call is traced under.
+
+They are JAX user contexts, so they are part of jit's cache key, and per thread. A call reads them while it
+is traced and binds them to its primitive; read at lowering, a `with` inside a jitted function would be lost.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+
+from jax_kernels.runtime import winners
+from jax_kernels.runtime.choice import Choice, check_implementation
+from jax_kernels.runtime.target import Target, device_target, environment_target, parse_target
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """How one call is served: by a kernel, or by XLA for a reason."""
+
+    operation: str
+    operands: str
+    outcome: Choice | str
+    is_error: bool = False  # XLA may not serve it either, because a kernel was demanded
+
+    def __str__(self) -> str:
+        if isinstance(self.outcome, str):
+            served = f"{'error' if self.is_error else 'XLA'}: {self.outcome}"
+        else:
+            origin = "tuned" if self.outcome.is_tuned else "default"
+            served = f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
+        return f"{self.operation}({self.operands}) -> {served}"
+
+
+class Recorder(list[Decision]):
+    """Collects decisions. While one is set, lowering compiles nothing and its output cannot run."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+
+_target = jax.make_user_context(None)
+_generation = jax.make_user_context(0)
+recording = jax.make_user_context(None)
+
+winners.on_change.append(lambda: _generation.set_global(_generation.get_global() + 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    implementation: str | None
+    target: Target | None
+    generation: int  # of tuning results
+    recorder: Recorder | None = dataclasses.field(repr=False)
+
+
+def current(implementation: str | None) -> Scope:
+    check_implementation(implementation)
+    return Scope(implementation, _target.value or environment_target(), _generation.value, recording.value)
+
+
+def target(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Lowers the calls traced inside the `with` for this GPU, whether or not one is present.
+
+    Args:
+      name: a GPU (a100, l40s, h100, h200, b200, gb300) or an architecture (sm_80, sm_90a, ...).
+
+    >>> with jk.target("h100"):
+    ...     traced = jax.jit(lambda x: jk.top_k(x, 8)).trace(jnp.zeros((4, 256)))
+    """
+    return targeting(parse_target(name))
+
+
+def targeting(chosen: Target | None) -> contextlib.AbstractContextManager[Any]:
+    return _target(chosen) if chosen else contextlib.nullcontext()
+
+
+def local_gpu() -> Any:
+    """This process's first NVIDIA GPU, or None. Starts JAX's backends."""
+    try:
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+
+
+def local_target() -> Target | None:
+    if not (gpu := local_gpu()):
+        return None
+    major, minor = gpu.compute_capability.split(".")[:2]
+    return device_target(gpu.device_kind, (int(major), int(minor.rstrip("af"))), gpu.core_count)

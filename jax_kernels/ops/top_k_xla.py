@@ -1,0 +1,66 @@
+"""top_k in plain XLA: the specification, and what serves wherever no kernel does.
+
+`lax.top_k` is given integer keys, because on floats some backends misplace NaN or alter its bits.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _flip_negatives(bits: jax.Array) -> jax.Array:
+    """Turns sign and magnitude into two's complement order, and back."""
+    return jnp.where(bits < 0, bits ^ bits.dtype.type(np.iinfo(bits.dtype).max), bits)
+
+
+def _to_keys(x: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _flip_negatives(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"))
+    return x.astype(jnp.int8) if x.dtype == jnp.bool_ else x
+
+
+def _from_keys(keys: jax.Array, dtype: Any) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return lax.bitcast_convert_type(_flip_negatives(keys), dtype)
+    return keys.astype(dtype)
+
+
+def _top_keys_on_cpu(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+    """The CPU selects among float32 exactly, and sorts whole rows of anything else. So keys pose as float32."""
+    bias = np.uint32(1 << 31) if keys.dtype == jnp.uint32 else keys.dtype.type(0)
+    best, indices = lax.top_k(_from_keys((keys ^ bias).astype(jnp.int32), jnp.float32), k)
+    return _to_keys(best).astype(keys.dtype) ^ bias, indices
+
+
+def last_value(dtype: Any, largest: bool) -> np.ndarray:
+    """What an empty slot holds."""
+    if dtype == jnp.bool_:
+        return np.array(not largest)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
+    extreme = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    return np.array(-extreme if largest else extreme).astype(dtype)
+
+
+def within(lengths: jax.Array, size: Any) -> jax.Array:
+    """Which of each row's `size` positions come before its length."""
+    return lax.broadcasted_iota(jnp.int32, (*[1] * lengths.ndim, size), lengths.ndim) < lengths[..., None]
+
+
+def top_k(
+    x: jax.Array, lengths: jax.Array | None, k: Any, largest: bool, fill_index: int, on_cpu: bool
+) -> tuple[jax.Array, jax.Array]:
+    keys = _to_keys(x) if largest else ~_to_keys(x)
+    if lengths is not None:
+        # Entries past the length come later than any real one, so they lose ties too.
+        keys = jnp.where(within(lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
+    keys, indices = (_top_keys_on_cpu if on_cpu and keys.dtype.itemsize <= 4 else lax.top_k)(keys, k)
+    keys = keys if largest else ~keys
+    if lengths is not None:
+        filled = within(lengths, k)
+        keys = jnp.where(filled, keys, _to_keys(jnp.asarray(last_value(x.dtype, largest))))
+        indices = jnp.where(filled, indices, np.int32(fill_index))
+    return _from_keys(keys, x.dtype), indices

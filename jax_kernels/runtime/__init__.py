@@ -1,0 +1,1 @@
+"""Targets, keys, the disk cache, compiling and tuning: all that lies between a plan and a launch."""

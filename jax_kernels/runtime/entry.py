@@ -1,0 +1,48 @@
+"""A cache entry's bytes: magic, format, checksum, a JSON header, and the object file."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import struct
+
+from jax_kernels.runtime.key import FORMAT
+from jax_kernels.runtime.launch import Spec
+
+_MAGIC = b"JAXKRNL\0"
+_PREFIX = struct.Struct("<8sI32s")  # magic, format, SHA-256 of all that follows
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    key: str
+    spec: Spec
+    arch: str
+    compiler: str
+    code: bytes = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """What the loader knows the code by."""
+        return hashlib.sha256(self.code).hexdigest()
+
+    def to_bytes(self) -> bytes:
+        header = dataclasses.asdict(self)
+        del header["code"]
+        body = json.dumps(header).encode() + b"\n" + self.code
+        return _PREFIX.pack(_MAGIC, FORMAT, hashlib.sha256(body).digest()) + body
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Entry":
+        """Raises ValueError, with what is wrong, unless the entry is whole."""
+        if len(content) < _PREFIX.size or not content.startswith(_MAGIC):
+            raise ValueError("it is empty, cut short or not an entry")
+        _, version, checksum = _PREFIX.unpack_from(content)
+        if version != FORMAT:
+            raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
+        body = content[_PREFIX.size :]
+        if hashlib.sha256(body).digest() != checksum:
+            raise ValueError("its checksum is wrong")
+        line, _, code = body.partition(b"\n")
+        header = json.loads(line)
+        return cls(header["key"], Spec.from_json(header["spec"]), header["arch"], header["compiler"], code)

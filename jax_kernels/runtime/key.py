@@ -1,0 +1,92 @@
+"""A kernel's cache key: its spec, its source, the architecture and the compiler. Nothing of the host."""
+
+import ast
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime.launch import Spec
+
+# The layout of an entry, and the way that its object file is built and called.
+FORMAT = 1
+
+# Only the import statements are parsed: parsing whole files would cost more than the rest of a warm hit.
+_IMPORT = re.compile(r"^[ \t]*(from[ \t]+[\w.]+[ \t]+import[ \t]*\([^)]*\)|(?:from|import)[ \t](?:\\\n|.)*)", re.M)
+
+
+def _locate(module: str) -> Path | None:
+    """The source file of a module, found without running it or its parents."""
+    path, found = None, None
+    parts = module.split(".")
+    for depth in range(1, len(parts) + 1):
+        name = ".".join(parts[:depth])
+        if depth > 1 and not path:
+            return None
+        found = getattr(sys.modules.get(name), "__spec__", None)
+        finders = iter(sys.meta_path)
+        while not found and (finder := next(finders, None)):
+            found = finder.find_spec(name, path)
+        path = list(found.submodule_search_locations or ()) if found else None
+    return Path(found.origin) if found and found.origin and found.origin.endswith(".py") else None
+
+
+def _imports(source: str, package: str) -> Iterator[str]:
+    """Every name that `source` imports and that may be a module."""
+    for match in _IMPORT.finditer(source):
+        try:
+            statements = ast.parse(match[1]).body
+        except SyntaxError:  # a line of prose that starts with "from"
+            continue
+        for statement in statements:
+            if isinstance(statement, ast.Import):
+                yield from (alias.name for alias in statement.names)
+            elif isinstance(statement, ast.ImportFrom):
+                parent = package.rsplit(".", statement.level - 1)[0] if statement.level else None
+                base = ".".join(filter(None, (parent, statement.module)))
+                yield base
+                yield from (f"{base}.{alias.name}" for alias in statement.names)
+
+
+@functools.cache
+def _is_third_party(package: str) -> bool:
+    if package in sys.stdlib_module_names or package in ("cutlass", "cuda"):
+        return True
+    file = _locate(package)
+    return bool(file and (file.is_relative_to(sysconfig.get_path("purelib")) or "site-packages" in file.parts))
+
+
+def read_source_digest(module: str) -> str:
+    """A digest of a module and all it imports, from its own package or from code that is not installed."""
+    if not _locate(module):
+        raise KernelError(f"the source of module {module!r} was not found; a kernel must be in an importable file")
+    home = module.partition(".")[0]
+    sources: dict[str, str] = {}
+    pending, seen = [module], {module}
+    while pending:
+        name = pending.pop()
+        package = name.partition(".")[0]
+        if package not in (home, "jax_kernels") and _is_third_party(package):
+            continue
+        if file := _locate(name):
+            sources[name] = file.read_text(encoding="utf-8", errors="surrogateescape")
+            parent = name if file.name == "__init__.py" else name.rpartition(".")[0]
+            fresh = set(filter(None, _imports(sources[name], parent))) - seen
+            seen |= fresh
+            pending += fresh
+    return hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()
+
+
+# Like the module itself, its digest is read once in a process.
+source_digest = functools.cache(read_source_digest)
+
+
+def kernel_key(spec: Spec, arch: str, compiler: str) -> str:
+    fields = [FORMAT, dataclasses.asdict(spec), source_digest(spec.entry.partition(":")[0]), arch, compiler]
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

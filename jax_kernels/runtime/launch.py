@@ -1,0 +1,105 @@
+"""What a plan consists of: a kernel to compile, and the arguments to launch it with."""
+
+import dataclasses
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+Scalar = bool | int | float | str | None
+LAST = 64  # As `stop` of a Size: past the last axis of any array.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """The address of a buffer. Buffers are numbered: inputs, then results, then scratch.
+
+    The kernel gets a `cute.Pointer` to `dtype`, and may assume `align` bytes of alignment (16 at most).
+    """
+
+    buffer: int
+    dtype: str = "uint8"
+    align: int = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """The product of `shape[start:stop]` of a buffer, read at each launch. The kernel gets an `Int64`."""
+
+    buffer: int
+    start: int = 0
+    stop: int = LAST
+
+    @classmethod
+    def of(cls, buffer: int, axis: int) -> "Size":
+        return cls(buffer, axis, axis + 1 or LAST)
+
+
+# An int reaches the kernel as an Int64, and a float as a Float32.
+Argument = Pointer | Size | int | float
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """All that the compiler needs to know about a kernel, bar the architecture. Plain values only."""
+
+    name: str
+    entry: str  # "module:Class"
+    static: tuple[tuple[str, Scalar], ...]
+    signature: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value}' for key, value in self.static)})"
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Spec":
+        static = tuple((key, value) for key, value in fields["static"])
+        return cls(fields["name"], fields["entry"], static, tuple(fields["signature"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A kernel and its arguments. `scratch` is in bytes for each row of the first result."""
+
+    spec: Spec
+    arguments: tuple[Argument, ...]
+    scratch: int = 0
+
+
+def type_of(argument: Argument) -> str:
+    """An argument's entry in a signature."""
+    if isinstance(argument, Pointer):
+        return f"pointer:{argument.dtype}:{argument.align}"
+    if isinstance(argument, Size | int):
+        return "int64"
+    if isinstance(argument, float):
+        return "float32"
+    raise TypeError(f"a launch argument must be a Pointer, a Size, an int or a float, got {argument!r}")
+
+
+def _constant(value: int | float) -> int:
+    return struct.unpack("<i", struct.pack("<f", value))[0] if isinstance(value, float) else int(value)
+
+
+def encode(arguments: Sequence[Argument]) -> list[int]:
+    """The arguments as the XLA handler (ffi/handler.cc) reads them."""
+    words: list[int] = []
+    for argument in arguments:
+        if isinstance(argument, Pointer):
+            words += (1, argument.buffer, 0, 0)
+        elif isinstance(argument, Size):
+            words += (2, argument.buffer, argument.start, argument.stop)
+        else:
+            words += (0, _constant(argument), 0, 0)
+    return words
+
+
+def resolve(arguments: Sequence[Argument], shapes: Sequence[Sequence[int]]) -> list[int]:
+    """The slots of a direct launch on buffers of these shapes, with zero for each pointer."""
+
+    def slot(argument: Argument) -> int:
+        if isinstance(argument, Size):
+            return math.prod(shapes[argument.buffer][argument.start : argument.stop])
+        return 0 if isinstance(argument, Pointer) else _constant(argument)
+
+    return [slot(argument) for argument in arguments]

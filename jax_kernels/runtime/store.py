@@ -1,0 +1,112 @@
+"""The entries in a cache folder. Files that are not ours are never touched."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+from jax_kernels.runtime.entry import Entry
+from jax_kernels.runtime.folder import TEMPORARY_PREFIX, open_to_all, publish
+
+DEFAULT_MAX_BYTES = 1 << 30
+# Writing an entry takes milliseconds, so a partial file of this age has lost its writer.
+_ABANDONED_SECONDS = 3600
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kernel")
+_LOCK_NAME = re.compile(r"[0-9a-f]{3}\.lock")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    path: Path
+    size: int
+    used: float
+
+
+def max_bytes() -> int:
+    text = os.environ.get("JAX_KERNELS_CACHE_MAX_BYTES", "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"JAX_KERNELS_CACHE_MAX_BYTES must be a whole number of bytes, got {text!r}")
+    return int(text) if text else DEFAULT_MAX_BYTES
+
+
+def entry_path(root: Path, key: str) -> Path:
+    return root / "kernels" / f"{key}.kernel"
+
+
+def lock_name(key: str) -> str:
+    """Keys share 4096 locks, so that lock files need never be removed while in use."""
+    return key[:3]
+
+
+def load(path: Path) -> Entry:
+    """Raises OSError or ValueError unless the file holds the whole entry that its name promises."""
+    if open_to_all(path):
+        raise ValueError("any user may write to it")
+    entry = Entry.from_bytes(path.read_bytes())
+    if entry.key != path.stem:
+        raise ValueError("it holds another kernel than its name says")
+    return entry
+
+
+def read(root: Path, key: str) -> Entry | None:
+    path = entry_path(root, key)
+    try:
+        entry = load(path)
+    except (OSError, ValueError):
+        return None
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(path)
+    return entry
+
+
+def write(root: Path, entry: Entry) -> None:
+    path = entry_path(root, entry.key)
+    if path.is_dir():
+        remove(path)
+    publish(path, entry.to_bytes())
+    prune(root, max_bytes())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _scan(folder: Path, pattern: re.Pattern[str]) -> list[Stored]:
+    found = []
+    for name in filter(pattern.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
+        with contextlib.suppress(FileNotFoundError):  # another process got there first
+            status = (folder / name).lstat()
+            found.append(Stored(folder / name, status.st_size, status.st_mtime))
+    return found
+
+
+def stored(root: Path) -> list[Stored]:
+    """Every entry's file, the most recently used first."""
+    return sorted(_scan(root / "kernels", _ENTRY_NAME), key=lambda file: -file.used)
+
+
+def prune(root: Path, limit: int) -> list[Stored]:
+    """Removes the least recently used entries until the rest fit in `limit` bytes, and returns them."""
+    for partial in _scan(root / "kernels", re.compile(re.escape(TEMPORARY_PREFIX) + ".*")):
+        if partial.used < time.time() - _ABANDONED_SECONDS:
+            remove(partial.path)
+    total, removed = 0, []
+    for file in stored(root):
+        total += file.size
+        if total > limit:
+            remove(file.path)
+            removed.append(file)
+    return removed
+
+
+def clear(root: Path) -> list[Stored]:
+    """Removes every entry, and returns them. Tuning results stay."""
+    for lock in _scan(root / "locks", _LOCK_NAME):
+        remove(lock.path)
+    return prune(root, -1)

@@ -1,0 +1,78 @@
+"""The declaration of a kernel family, and how it turns a call into a launch."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from jax_kernels.runtime.launch import Argument, Launch, Scalar, Spec, type_of
+from jax_kernels.runtime.target import Target
+
+Config = TypeVar("Config")
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """An array's type. A dimension is None where it is unknown, as in a symbolic export."""
+
+    shape: tuple[Any, ...]
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One use of a kernel: its inputs' types, and the caller's options (a frozen dataclass, or None)."""
+
+    inputs: tuple[Array, ...]
+    options: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tunable(Generic[Config]):
+    """A kernel family. A configuration is a frozen dataclass of plain values; every function is pure.
+
+    Attributes:
+      name: an identifier, for errors, profiles and tuning results.
+      entry: "module:Class". The class is built from the static arguments, by keyword. Its `__call__` is a
+        `cute.jit` function that takes the stream and then the launch's arguments. Only a compile imports it.
+      results: the results' types.
+      default: the configuration to use until tuning finds a better one.
+      candidates: every configuration that is valid for the call, for the tuner to try.
+      static: the arguments that the kernel is compiled for.
+      arguments: the arguments that it is launched with.
+      scratch: bytes of uninitialised scratch for each row of the first result. It is the last buffer.
+      refusal: why the kernel cannot serve the call, or None if it can.
+      slower: why the framework's own version is known to be faster, or None. Only `implementation=None` heeds it.
+      untimed: the options that have no bearing on speed, so that calls which differ in them share tuning results.
+      exact: whether all configurations give the same bits, or only the same up to rounding.
+    """
+
+    name: str
+    entry: str
+    results: Callable[[Call], Sequence[Array]]
+    default: Callable[[Call, Target], Config]
+    candidates: Callable[[Call, Target], Iterable[Config]]
+    static: Callable[[Call, Config], Mapping[str, Scalar]]
+    arguments: Callable[[Call, Config, Target], Sequence[Argument]]
+    scratch: Callable[[Call, Config], int] = lambda call, config: 0
+    refusal: Callable[[Call, Target], str | None] = lambda call, target: None
+    slower: Callable[[Call, Target], str | None] = lambda call, target: None
+    untimed: tuple[str, ...] = ()
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier():
+            raise ValueError(f"name must be an identifier, got {self.name!r}")
+        if not all(self.entry.partition(":")):
+            raise ValueError(f"entry must be 'module:Class', got {self.entry!r}")
+
+    def why_not(self, call: Call, target: Target) -> str | None:
+        return target.refusal or self.refusal(call, target)
+
+    def launch(self, call: Call, config: Config, target: Target) -> Launch:
+        static = self.static(call, config)
+        for key, value in static.items():
+            if not isinstance(value, Scalar):
+                raise TypeError(f"static argument {key} of {self.name} must be a plain value, got {value!r}")
+        arguments = tuple(self.arguments(call, config, target))
+        spec = Spec(self.name, self.entry, tuple(sorted(static.items())), tuple(map(type_of, arguments)))
+        return Launch(spec, arguments, self.scratch(call, config))

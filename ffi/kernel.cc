@@ -26,7 +26,9 @@ void* LoadFunction(std::string_view code, int device) {
   DeviceGuard guard(device);
   RelaxedCapture relaxed;
   void* module = nullptr;
-  CheckRuntime(runtime.create_module(&module, code.data(), code.size(), nullptr, 0), "reading the object file");
+  // An object file finds some of the runtime's own symbols, the tensor map encoder among them, only here.
+  const char* libraries[] = {runtime.path.c_str()};
+  CheckRuntime(runtime.create_module(&module, code.data(), code.size(), libraries, 1), "reading the object file");
   void* function = nullptr;
   int error = runtime.get_function(&function, module, "entry");
   if (error) runtime.destroy_module(module);

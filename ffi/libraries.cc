@@ -34,6 +34,7 @@ Runtime OpenRuntime() {
   }
   void* library = Open(runtime_path, kRuntimeRemedy);
   Runtime runtime;
+  runtime.path = runtime_path;
   Bind(runtime.create_module, library, "CuteDSLRT_Module_Create_From_Bytes");
   Bind(runtime.get_function, library, "CuteDSLRT_Module_Get_Function");
   Bind(runtime.destroy_module, library, "CuteDSLRT_Module_Destroy");
@@ -65,7 +66,7 @@ void SetRuntimePath(std::string path) {
 }
 
 const Runtime& GetRuntime() {
-  static const Runtime runtime = OpenRuntime();
+  static const Runtime& runtime = *new Runtime(OpenRuntime());
   return runtime;
 }
 

@@ -8,6 +8,7 @@
 namespace jax_kernels {
 
 struct Runtime {
+  std::string path;
   int (*create_module)(void** module, const char* code, size_t size, const char** libraries, size_t count);
   int (*get_function)(void** function, void* module, const char* name);
   int (*destroy_module)(void* module);

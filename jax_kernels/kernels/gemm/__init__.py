@@ -1,1 +1,1 @@
-"""Matrix products on Hopper. plan.py chooses the tiling."""
+"""Matrix products on Hopper. heuristic.py chooses the tiling."""

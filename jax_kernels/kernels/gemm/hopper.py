@@ -39,22 +39,18 @@ def elect() -> Boolean:
     return ptx.asm("elect.sync _|$0, 0xffffffff;", [Boolean])[0]
 
 
-def load_box(to: Uint32, described: Int64, place: list[Uint32], barrier: Uint32, policy: Int64, blocks: Any) -> None:
-    """`place` is batch, row, column. `blocks` is a mask of the blocks that get the box, or None for this one."""
+def load_box(to: Uint32, described: Int64, place: list[Uint32], barrier: Uint32, blocks: Uint32 | None) -> None:
+    """`place` is batch, row, column. `blocks` is a mask of the blocks that get the box, or None for this one.
+
+    It gives no L2 eviction hint: with any hint, even the default one, tiles that SMs share load up to 40% slower.
+    """
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[$0], [$1, {$4, $3, $2}], [$5]"
     if blocks is None:
-        ptx.asm(f"{copy}.L2::cache_hint {operands}, $6;", [], to, described, *place, barrier, policy)
+        ptx.asm(f"{copy} {operands};", [], to, described, *place, barrier)
     else:
-        text = f"{{ .reg .b16 m; cvt.u16.u32 m, $7; {copy}.multicast::cluster.L2::cache_hint {operands}, m, $6; }}"
-        ptx.asm(text, [], to, described, *place, barrier, policy, blocks)
-
-
-def eviction_policy(read_once: Boolean) -> Int64:
-    first, normal = (
-        ptx.compute(f"createpolicy.fractional.L2::evict_{kind}.b64 $0, 1.0;", Int64) for kind in ("first", "normal")
-    )
-    return ptx.select(read_once, first, normal)
+        text = f"{{ .reg .b16 m; cvt.u16.u32 m, $6; {copy}.multicast::cluster {operands}, m; }}"
+        ptx.asm(text, [], to, described, *place, barrier, blocks)
 
 
 def store_box(source: Uint32, described: Int64, place: list[Uint32]) -> None:

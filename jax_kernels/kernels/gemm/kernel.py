@@ -13,7 +13,7 @@ crosses from one row to another. Sums are always formed in the same order.
 import dataclasses
 from typing import Any
 
-from cutlass import Boolean, Int64, Uint32, const_expr, cute
+from cutlass import Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import epilogue, hopper, mainloop, maps, pipeline, producer, schedule, split, store
@@ -83,10 +83,7 @@ class Gemm(Variant):
                 cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
             if ptx.warp() == 0:
                 if hopper.elect():
-                    # Weights that only one row of tiles reads should not push anything else out of L2.
-                    b_once = (work.m <= self.tile_m * self.cluster_m) & (b_batch == work.batch)
-                    a = producer.Operand(a_maps, a_batch > 1, hopper.eviction_policy(Boolean(False)))
-                    b = producer.Operand(b_maps, b_batch > 1, hopper.eviction_policy(b_once))
+                    a, b = producer.Operand(a_maps, a_batch > 1), producer.Operand(b_maps, b_batch > 1)
                     producer.produce(self, work, a, b)
             if const_expr(self.split_k > 1):
                 split.sync()

@@ -39,7 +39,7 @@ def describe(address: Int64, dtype: str, shape: list[Any], rows: int) -> Any:
         _on_stack(Int32, [1, 1, 1]),
         Int32(int(tensor_map.TensorMapInterleave.none)).ir_value(),
         Int32(int(tensor_map.TensorMapSwizzle.s128b)).ir_value(),
-        Int32(int(tensor_map.TensorMapL2Promotion.l2_256b)).ir_value(),
+        Int32(int(tensor_map.TensorMapL2Promotion.l2_128b)).ir_value(),
         Int32(int(tensor_map.TensorMapFloatOOBFill.none)).ir_value(),
         results=[cuda.ResultType.get(), tensor_map.TensorMap._get_mlir_type()],
     )

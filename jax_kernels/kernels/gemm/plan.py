@@ -5,13 +5,19 @@ matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or 
 """
 
 import dataclasses
-from collections.abc import Iterator
 
 from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
+from jax_kernels.kernels.gemm import heuristic
+from jax_kernels.kernels.gemm.heuristic import Config, Problem
 from jax_kernels.kernels.gemm.variant import ITEM_BYTES, Tiling
 
 VECTORS = ("a_scale", "b_scale", "bias")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+# What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
+UNKNOWN_SIZE = 1024
+# As multiples of the time that a plain epilogue takes.
+_EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.5, "gelu_tanh": 2.5, "gelu_exact": 5.0}
+_UNALIGNED_COST = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +29,42 @@ class Options:
     extras: tuple[str, ...] = ()  # the inputs after a and b
 
 
-@dataclasses.dataclass(frozen=True)
-class Config(Tiling):
-    band: int = 8  # rows of clusters that are numbered before the next column
-
-
 def _results(call: Call) -> list[Array]:
     a, b, options = call.inputs[0].shape, call.inputs[1].shape, call.options
     batch = next((x.shape[0] for x in call.inputs if x.shape[0] != 1), 1)
     return [Array((batch, a[1 + options.transpose_a], b[2 - options.transpose_b]), options.out_dtype)]
 
 
+def _has_aligned_rows(x: Array) -> bool:
+    return x.shape[-1] is not None and x.shape[-1] * ITEM_BYTES[x.dtype] % 16 == 0
+
+
+def _problem(call: Call) -> Problem:
+    a, options, (out,) = call.inputs[0], call.options, _results(call)
+    batch, m, n, k = (UNKNOWN_SIZE if size is None else size for size in (*out.shape, a.shape[2 - options.transpose_a]))
+    epilogue = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not _has_aligned_rows(out))
+    sizes = ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype]
+    return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
+
+
+def _refusal(call: Call, target: Target) -> str | None:
+    (a, b, *_), out = call.inputs, call.options.out_dtype
+    if target.arch != "sm_90a":
+        return f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
+    if not (a.dtype == b.dtype in ("bfloat16", "float16") or (a.dtype in FP8 and b.dtype in FP8)):
+        return f"no kernel multiplies {a.dtype} by {b.dtype}; there are kernels for bfloat16, float16 and fp8"
+    if ITEM_BYTES.get(out, 0) < 2:
+        return f"no kernel writes {out}; there are kernels for bfloat16, float16 and float32 results"
+    if not (_has_aligned_rows(a) and _has_aligned_rows(b)):
+        return "the contracted size is symbolic, so the operands' rows may not be aligned"
+    if any(size and size >= 2**31 for x in (a, b) for size in x.shape):
+        return "a dimension is 2**31 or more, past the copy engine's coordinates"
+    return None
+
+
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     a, b, *extras = call.inputs
-    options, n = call.options, _results(call)[0].shape[2]
+    options = call.options
     return {
         **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
         **{f"{name}_dtype": x.dtype for name, x in zip(options.extras, extras, strict=True) if name in VECTORS},
@@ -45,7 +73,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
         "out_dtype": options.out_dtype,
         "a_k_major": not options.transpose_a,
         "b_k_major": options.transpose_b,
-        "aligned_out": n is not None and n * ITEM_BYTES[options.out_dtype] % 16 == 0,
+        "aligned_out": _has_aligned_rows(_results(call)[0]),
         "gated": "up" in options.extras,
         "activation": options.activation,
     }
@@ -66,8 +94,9 @@ GEMM = Tunable(
     name="gemm",
     entry="jax_kernels.kernels.gemm.kernel:Gemm",
     results=_results,
-    default=lambda c, t: Config(128, 256),
-    candidates=lambda c, t: [],
+    default=lambda call, target: heuristic.default(_problem(call), target.sms),
+    candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
     static=_static,
     arguments=_arguments,
+    refusal=_refusal,
 )

@@ -12,7 +12,6 @@ from jax_kernels.kernels.gemm.variant import ROW_BYTES, Variant
 class Operand(NamedTuple):
     maps: list[Int64]  # two for the gate and the up weights, which fill half a tile each
     batched: Boolean
-    policy: Int64
 
 
 def box_rows(extent: int, k_major: bool, sharers: int) -> int:
@@ -42,7 +41,7 @@ def _copy(
     for half, described in enumerate(source.maps):
         for row, place in boxes:
             address = to + (row + half * extent) * ROW_BYTES
-            hopper.load_box(address, described, place, barrier, source.policy, mask if sharers > 1 else None)
+            hopper.load_box(address, described, place, barrier, mask if sharers > 1 else None)
 
 
 def _fill(v: Variant, a: Operand, b: Operand, tile: schedule.Tile, step: Uint32, stage: Uint32) -> None:

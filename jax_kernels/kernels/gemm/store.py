@@ -1,13 +1,13 @@
 """A warp's results, from registers to global memory, through its own slabs of 16 rows x 128 bytes.
 
 Warps never wait for each other here. Where the result's rows are 16-byte aligned, the copy engine
-empties a slab; elsewhere the warp does it, a row at a time.
+empties a slab; elsewhere the warp does it, shifting each row so that its stores are aligned all the same.
 """
 
 import itertools
 from typing import NamedTuple
 
-from cutlass import Float32, Int64, Uint32, cute, range_constexpr
+from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import epilogue, hopper, pipeline
@@ -41,25 +41,55 @@ def _stage(v: Variant, slab: Uint32, pair: int, values: list[Float32]) -> None:
     ptx.asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};", [], address, *words)
 
 
+def _staged(slabs: Uint32, row: Uint32, offset: Uint32) -> Uint32:
+    """Where the byte at `offset` in a row of the tile is, while its slab is one of the last two."""
+    return _swizzled(slabs + offset // ROW_BYTES % SLABS_PER_WARP * SLAB_BYTES, row, offset % ROW_BYTES)
+
+
+def _unaligned_vector(slabs: Uint32, row: Uint32, offset: Uint32, item: int) -> list[Uint32]:
+    words = [w for i in (0, 16) for w in ptx.load_vector("shared", _staged(slabs, row, (offset & -16) + i))]
+    for distance in (2, 1):
+        far = (offset & (4 * distance)) != 0
+        words = [ptx.select(far, words[i + distance], words[i]) for i in range(4 + distance)]
+    if item == 4:
+        return words[:4]
+    return [ptx.compute("shf.r.wrap.b32 $0, $1, $2, $3;", Uint32, *words[i : i + 2], offset * 8) for i in range(4)]
+
+
+def _copy_element(slabs: Uint32, row: Uint32, address: Int64, offset: Uint32, item: int, when: Boolean) -> None:
+    value = ptx.load("shared", _staged(slabs, row, offset), bits=8 * item)
+    ptx.store("global", address + Int64(offset), value, bits=8 * item, when=when)
+
+
 @cute.jit
-def _copy_rows(v: Variant, slab: Uint32, result: Result, place: list[Uint32]) -> None:
+def _copy_lines(v: Variant, slabs: Uint32, result: Result, place: list[Uint32], staged: int) -> None:
+    """Writes the 128-byte line of each row that slab number `staged` of the strip completes.
+
+    Lines are aligned in global memory, so one straddles two slabs. Eight lanes write it, 16 bytes each;
+    they also write the tile's first and last 8 elements singly, which covers any partial vector.
+    """
     batch, first_row, column = place
     item = ITEM_BYTES[v.out_dtype]
-    columns = [ptx.lane() + first for first in range(0, ROW_BYTES // item, 32)]
-    pitch = Int64(result.n) * item
-    address = result.address + (Int64(batch) * Int64(result.m) + Int64(first_row)) * pitch
-    address += Int64(column + ptx.lane()) * item
+    width = ptx.smaller(ptx.larger(result.n, column) - column, Uint32(v.out_n)) * item
+    start, member = staged * ROW_BYTES, ptx.lane() % 8
+    is_last = start + ROW_BYTES == v.out_n * item
     ptx.sync_warp()
-    half = Uint32(0)
-    while half < 16:
-        start = slab + half * ROW_BYTES
-        values = [[ptx.load("shared", _swizzled(start, r, c * item), bits=8 * item) for c in columns] for r in range(8)]
-        for row in range_constexpr(8):
-            for i in range_constexpr(len(columns)):
-                inside = (first_row + half + row < result.m) & (column + columns[i] < result.n)
-                ptx.store("global", address + 32 * item * i, values[row][i], bits=8 * item, when=inside)
-            address += pitch
-        half += 8
+    for group in range(4, unroll=2):
+        row = Uint32(group) * 4 + ptx.lane() // 8
+        exists = first_row + row < result.m
+        element = (Int64(batch) * Int64(result.m) + Int64(first_row + row)) * Int64(result.n) + Int64(column)
+        address = result.address + element * item
+        for line in range_constexpr(1 + is_last):
+            offset = (start + line * ROW_BYTES) + member * 16 - Uint32(address) % ROW_BYTES
+            whole = exists & (offset < width) & (offset + 16 <= width)
+            words = _unaligned_vector(slabs, row, offset, item)
+            ptx.store_vector("global", address + Int64(offset), words, when=whole)
+        if const_expr(staged == 0):
+            _copy_element(slabs, row, address, member * item, item, exists & (member * item < width))
+        if (width - 1) // ROW_BYTES == staged:
+            from_end = (member + 1) * item
+            _copy_element(slabs, row, address, width - from_end, item, exists & (from_end <= width))
+    ptx.sync_warp()
 
 
 def store_tile(
@@ -67,15 +97,16 @@ def store_tile(
 ) -> None:
     """`row` is the warp's first."""
     columns = ROW_BYTES // ITEM_BYTES[v.out_dtype]
+    slabs = pipeline.staging(v) + warp * (SLABS_PER_WARP * SLAB_BYTES)
     for sent, (strip, first) in enumerate(itertools.product(range(v.strips), range(0, v.out_n, columns))):
-        slab = pipeline.staging(v) + (warp * SLABS_PER_WARP + sent % SLABS_PER_WARP) * SLAB_BYTES
-        if sent == 0 or sent >= SLABS_PER_WARP:  # The last tile's stores have had a main loop to finish in.
+        slab = slabs + (sent if v.aligned_out else first // columns) % SLABS_PER_WARP * SLAB_BYTES
+        if v.aligned_out and (sent == 0 or sent >= SLABS_PER_WARP):
+            # The last tile's stores have had a whole main loop to finish in.
             hopper.wait_for_stores(SLABS_PER_WARP - 1 if sent else 0)
         for pair in range(columns // 16):
             groups = (first // 8 + 2 * pair + i for i in (0, 1))
             _stage(v, slab, pair, [x for g in groups for x in epilogue.finish(v, sums[strip], terms, strip, g)])
-        place = [tile.batch, row + 64 * strip, tile.column + first]
         if v.aligned_out:
-            hopper.store_box(slab, result.described, place)
+            hopper.store_box(slab, result.described, [tile.batch, row + 64 * strip, tile.column + first])
         else:
-            _copy_rows(v, slab, result, place)
+            _copy_lines(v, slabs, result, [tile.batch, row + 64 * strip, tile.column], first // columns)

@@ -22,6 +22,7 @@ class Tiling:
     cluster_m: int = 1  # blocks that share a tile of `b`
     cluster_n: int = 1  # blocks that share a tile of `a`
     split_k: int = 1  # blocks that share a tile of the result
+    max_stages: int = MAX_STAGES  # Streaming weights with too much in flight makes the blocks drift apart.
 
     @property
     def cluster(self) -> int:
@@ -47,7 +48,7 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - self.staging_bytes) // self.stage_bytes)
+        return min(self.max_stages, (SHARED_BYTES - BARRIER_BYTES - self.staging_bytes) // self.stage_bytes)
 
     @property
     def shared_bytes(self) -> int:

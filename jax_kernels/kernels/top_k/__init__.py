@@ -1,1 +1,1 @@
-"""Exact top-k. plan.py chooses among the algorithms."""
+"""Exact top-k. heuristic.py chooses among the algorithms."""

@@ -17,9 +17,9 @@ class Workspace(NamedTuple):
     crossing: Uint32
 
 
-def counter_for(ranking: sources.Ranking, low: Uint64, high: Uint64, bins: Uint32, threads: int) -> sources.Count:
-    """Spreads the ranks from `low` to `high` over the block's bins."""
-    bin_bits = Uint32((BINS_PER_THREAD * threads).bit_length() - 1)
+def counter_for(ranking: sources.Ranking, low: Uint64, high: Uint64, bins: Uint32, count: Uint32) -> sources.Count:
+    """Spreads the ranks from `low` to `high` over `count` bins, a power of two."""
+    bin_bits = ptx.bit_length(count - 1)
     shift = ptx.larger(ptx.bit_length(high - low), bin_bits) - bin_bits
     return sources.Count(ranking, high, high - low, shift, bins)
 
@@ -78,7 +78,7 @@ def raise_cut(
     above = Uint32(0)
     reached = limit + 1
     while reached > limit:
-        count = counter_for(ranking, low, high, space.bins, threads)
+        count = counter_for(ranking, low, high, space.bins, Uint32(BINS_PER_THREAD * threads))
         sources.walk(source, count, threads, bits)
         found, before, through = _crossing(space, k - above)
         reached = above + through

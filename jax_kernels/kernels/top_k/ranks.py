@@ -10,6 +10,7 @@ from cutlass import Boolean, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import cut, rows, sources
+from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
 
 # Up to here, comparing every pair takes less time than the barriers of a counting sort.
 _FEW = 64
@@ -26,6 +27,28 @@ class Candidates(NamedTuple):
     ranking: sources.Ranking
     low: Uint64
     high: Uint64
+
+
+class _Bins(NamedTuple):
+    """Ranks above `ties.high` go by `rest`, and the others by `ties`."""
+
+    rest: sources.Count
+    ties: sources.Count
+
+
+def _spread(found: Candidates, address: Uint32, threads: int) -> _Bins:
+    """Where the cut fell among equal keys, those are likely most of the list, and get half of the bins."""
+    count = BINS_PER_THREAD * threads
+    key = found.ranking.key(found.low)
+    top = found.ranking.highest(key)
+    tied = (found.low != found.ranking.lowest(key)) & (top < found.high)
+    first = ptx.select(tied, Uint32(count // 2), 0)
+    ties = cut.counter_for(found.ranking, found.low, ptx.select(tied, top, found.high), address + first * 4, count - first)
+    return _Bins(cut.counter_for(found.ranking, top, found.high, address, Uint32(count // 2)), ties)
+
+
+def _bin(bins: _Bins, rank: Uint64) -> Uint32:
+    return ptx.select(rank > bins.ties.high, bins.rest.bin_address(rank), bins.ties.bin_address(rank))
 
 
 def _rank_at(address: Uint32, position: Uint32) -> Uint64:
@@ -81,7 +104,7 @@ def _start_bins(space: cut.Workspace, k: Uint32) -> Boolean:
 
 
 @cute.jit
-def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: sources.Count, threads: int, bits: int) -> None:
+def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: _Bins, threads: int, bits: int) -> None:
     position = ptx.thread()
     while position < found.count:
         moved = _rank_at(found.address, position)
@@ -93,15 +116,11 @@ def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: sources.
     while position < found.count:
         rank = _rank_at(found.spare, position)
         word = _bin(bins, rank)
-        begin = ptx.load("shared", word - 4, when=word > bins.bins)
+        begin = ptx.load("shared", word - 4, when=word > bins.rest.bins)
         if begin < job.k:
             slot = _place_among(rank, found.spare, begin, ptx.load("shared", word))
             _write(job, row, found.ranking, rank, slot, bits)
         position += threads
-
-
-def _bin(bins: sources.Count, rank: Uint64) -> Uint32:
-    return bins.bin_address(rank)
 
 
 @cute.jit
@@ -113,7 +132,7 @@ def write_best(job: rows.Job, row: Uint32, found: Candidates, space: cut.Workspa
             _write(job, row, found.ranking, rank, _place_among(rank, found.address, Uint32(0), found.count), bits)
             position += threads
     else:
-        bins = cut.counter_for(found.ranking, found.low, found.high, space.bins, threads)
+        bins = _spread(found, space.bins, threads)
         while position < found.count:
             ptx.increment(_bin(bins, _rank_at(found.address, position)), Boolean(True))
             position += threads

@@ -13,12 +13,20 @@ void* PrimaryContext(int device) {
   static std::mutex mutex;
   static auto& contexts = *new std::map<int, void*>;
   std::lock_guard lock(mutex);
-  void*& context = contexts[device];
-  if (!context) CheckCuda(GetDriver().retain_primary_context(&context, device), "opening the device");
-  return context;
+  if (auto found = contexts.find(device); found != contexts.end()) return found->second;
+  void* context = nullptr;
+  CheckCuda(GetDriver().retain_primary_context(&context, device), "opening the device");
+  return contexts[device] = context;
 }
 
 }  // namespace
+
+int DeviceOf(unsigned long long pointer) {
+  constexpr int kDeviceOrdinal = 9;  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+  int device = 0;
+  CheckCuda(GetDriver().get_pointer_attribute(&device, kDeviceOrdinal, pointer), "finding a buffer's device");
+  return device;
+}
 
 DeviceGuard::DeviceGuard(int device) {
   const Driver& driver = GetDriver();

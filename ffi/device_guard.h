@@ -15,4 +15,7 @@ class DeviceGuard {
   bool switched_ = false;
 };
 
+// The device that holds this address. Touches no stream and no context.
+int DeviceOf(unsigned long long pointer);
+
 }  // namespace jax_kernels

@@ -51,6 +51,7 @@ Driver OpenDriver() {
   Bind(driver.set_context, library, "cuCtxSetCurrent");
   Bind(driver.get_context_device, library, "cuCtxGetDevice");
   Bind(driver.retain_primary_context, library, "cuDevicePrimaryCtxRetain");
+  Bind(driver.get_pointer_attribute, library, "cuPointerGetAttribute");
   Bind(driver.exchange_capture_mode, library, "cuThreadExchangeStreamCaptureMode");
   Bind(driver.error_name, library, "cuGetErrorName");
   // A failure here comes back, with its name, from the first call that needs the driver.

@@ -22,6 +22,7 @@ struct Driver {
   int (*set_context)(void* context);
   int (*get_context_device)(int* device);
   int (*retain_primary_context)(void** context, int device);
+  int (*get_pointer_attribute)(void* value, int attribute, unsigned long long pointer);
   int (*exchange_capture_mode)(int* mode);
   int (*error_name)(int error, const char** name);
 };

@@ -4,6 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "ffi/device_guard.h"
+#include "ffi/dlpack.h"
 #include "ffi/handler.h"
 #include "ffi/kernel.h"
 #include "ffi/libraries.h"
@@ -31,4 +33,6 @@ NB_MODULE(_ffi, m) {
         return &Load(name, digest, bytes, device);
       },
       nb::rv_policy::reference);
+  m.def("read_dlpack", &ReadDlpack);
+  m.def("device_of", &DeviceOf);
 }

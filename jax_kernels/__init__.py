@@ -5,16 +5,22 @@ from jax_kernels.ops.matmul import gated_matmul, matmul
 from jax_kernels.ops.scope import target
 from jax_kernels.ops.survey import explain, precompile
 from jax_kernels.ops.top_k import top_k
+from jax_kernels.ops.tune import autotune
+from jax_kernels.runtime.buffers import probe
 from jax_kernels.runtime.errors import CacheWarning, KernelError
+
+__version__ = "0.1.0"
 
 __all__ = [
     "EXPORT_CHECKS",
     "CacheWarning",
     "KernelError",
+    "autotune",
     "explain",
     "gated_matmul",
     "matmul",
     "precompile",
+    "probe",
     "target",
     "top_k",
 ]

@@ -1,8 +1,100 @@
-"""How a kernel is declared, ours or a user's. docs/writing-a-kernel.md builds one."""
+"""How a kernel is declared, ours or a user's. docs/writing-a-kernel.md builds one.
 
+Plans import this module, so it imports the front ends only when they are called for.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from jax_kernels.runtime.choice import Choice, choose, compile_choices, refused
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
-from jax_kernels.runtime.pool import compile_many
-from jax_kernels.runtime.target import Target
-from jax_kernels.runtime.tunable import Array, Call, Tunable
+from jax_kernels.runtime.pool import Compiled
+from jax_kernels.runtime.search import Tuned, check_search
+from jax_kernels.runtime.target import Target, parse_target
+from jax_kernels.runtime.tunable import Array, Call, Tunable, dtype_name
 
-__all__ = ["Argument", "Array", "Call", "Pointer", "Scalar", "Size", "Target", "Tunable", "compile_many"]
+__all__ = [
+    "Argument",
+    "Array",
+    "Call",
+    "Pointer",
+    "Scalar",
+    "Size",
+    "Target",
+    "Tunable",
+    "compile_many",
+    "precompile_many",
+    "run_tunable",
+    "tune",
+]
+
+
+def _call(inputs: Iterable[Any], options: Any) -> Call:
+    return Call(tuple(Array(tuple(x.shape), dtype_name(x.dtype)) for x in inputs), options)
+
+
+def _demand(tunable: Tunable[Any], call: Call, target: Target) -> Choice:
+    choice = choose(tunable, call, target, "cute")
+    if isinstance(choice, str):
+        raise refused(tunable.name, choice)
+    return choice
+
+
+def run_tunable(tunable: Tunable[Any], *inputs: Any, options: Any = None) -> Any:
+    """Runs the kernel on JAX arrays, under jit or not, or on torch tensors, in its tuned or default configuration.
+
+    Returns the result, or a tuple if there are several. There is no fallback: a refused call raises.
+    """
+    if not inputs:
+        raise ValueError(f"{tunable.name} must be given at least one input")
+    if "torch" in sys.modules and isinstance(inputs[0], sys.modules["torch"].Tensor):
+        from jax_kernels.torch.custom import run as run_in_torch
+
+        results = run_in_torch(tunable, inputs, options)
+    else:
+        from jax_kernels.ops.custom import run
+
+        results = run(tunable, inputs, options)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def compile_many(
+    tunable: Tunable[Any], configs: Iterable[Any], *inputs: Any, options: Any = None, target: str = "h100", **pool: Any
+) -> Compiled:
+    """Compiles these configurations for one call, in parallel. Failures are reported in the result, not raised.
+
+    Args:
+      inputs: anything with a shape and a dtype.
+      pool: `workers`, how many to compile at a time, and `timeout`, seconds for each.
+    """
+    call, gpu = _call(inputs, options), parse_target(target)
+    return compile_choices([Choice(tunable, call, gpu, config) for config in configs], **pool)
+
+
+def precompile_many(
+    tunable: Tunable[Any],
+    calls: Iterable[Iterable[Any]],
+    *,
+    options: Any = None,
+    target: str = "h100",
+    candidates: bool = False,
+    **pool: Any,
+) -> Compiled:
+    """Fills the cache with what each call needs, and with `candidates` all that `tune` may try. Raises on a failure.
+
+    Args:
+      calls: for each call, its inputs.
+    """
+    choices = [_demand(tunable, _call(inputs, options), parse_target(target)) for inputs in calls]
+    return compile_choices([each for choice in choices for each in choice.with_rivals(candidates)], **pool).checked()
+
+
+def tune(
+    tunable: Tunable[Any], *inputs: Any, options: Any = None, search: str = "descent", budget: float = 60.0
+) -> Tuned:
+    """Tunes one call on this GPU, as `jk.autotune` does. `inputs` are anything with a shape and a dtype."""
+    from jax_kernels.ops.tune import tune_choices, tuning_target
+
+    check_search(search, budget)
+    return tune_choices([_demand(tunable, _call(inputs, options), tuning_target())], search, budget)[0]

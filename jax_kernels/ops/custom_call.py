@@ -62,7 +62,7 @@ def _lower(ctx: Any, *operands: Any, choice: Choice, results: Any, row_axes: int
     extra = None
     if row_axes:
         extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(row_axes)})}
-        if jax.config.jax_use_shardy_partitioner:
+        if jax.config.values.get("jax_use_shardy_partitioner", True):
             extra["sdy.sharding_rule"] = _row_rule(ctx.avals_in, ctx.avals_out, row_axes)
     return jax.ffi.ffi_lowering(ROW_TARGET if row_axes else TARGET, extra_attributes=extra)(
         ctx,
@@ -80,14 +80,15 @@ _launch_p.def_abstract_eval(lambda x, *_, results, **__: [like(x, out.shape, out
 mlir.register_lowering(_launch_p, _lower)
 
 
-def result_types(tunable: Any, inputs: Sequence[Any], options: Any) -> list[Array]:
-    return list(tunable.results(Call(tuple(Array(x.shape, x.dtype.name) for x in inputs), options)))
+def with_symbols(inputs: Sequence[Any], options: Any) -> Call:
+    """The call from which buffers' types are derived, in which symbolic sizes stay symbolic."""
+    return Call(tuple(Array(x.shape, x.dtype.name) for x in inputs), options)
 
 
-def emit(choice: Choice, inputs: Sequence[Any], *, row_axes: int, dry: bool) -> list[jax.Array]:
+def emit(choice: Choice, inputs: Sequence[Any], *, row_axes: int = 0, dry: bool = False) -> list[jax.Array]:
     """The kernel's results. XLA may split the call along the first `row_axes` axes of every buffer."""
-    results = result_types(choice.tunable, inputs, choice.call.options)
-    count = len(results)
-    if scratch := choice.launch.scratch:
-        results.append(Array((*results[0].shape[:-1], scratch), "uint8"))
-    return _launch_p.bind(*inputs, choice=choice, results=tuple(results), row_axes=row_axes, dry=dry)[:count]
+    call = with_symbols(inputs, choice.call.options)
+    results, scratch = choice.tunable.results(call), choice.tunable.scratch(call, choice.config)
+    return _launch_p.bind(*inputs, choice=choice, results=(*results, *scratch), row_axes=row_axes, dry=dry)[
+        : len(results)
+    ]

@@ -122,10 +122,12 @@ def resolve_precision(precision: Any, a: jax.Array, b: jax.Array) -> Any:
         if precision is not None:
             _check_precision(precision)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"precision must be one that jax.lax.dot takes, such as 'highest', got {precision!r}") from error
+        raise ValueError(
+            f"precision must be one that jax.lax.dot takes, such as 'highest', got {precision!r}"
+        ) from error
     if a.dtype == b.dtype and a.dtype.itemsize < 4:
         return lax.Precision.DEFAULT
-    return precision or jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+    return precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

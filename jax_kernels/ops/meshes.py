@@ -10,8 +10,8 @@ Axes = tuple[str, ...]  # the mesh axes that one dimension is split over
 
 
 def explicit_mesh(arrays: Sequence[Any]) -> Any:
-    """The arrays' mesh if it has explicit axes, whose shardings are part of their types; else None."""
-    return next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
+    """The mesh of the first array whose type says that it is sharded, or None."""
+    return next((jax.typeof(x).sharding.mesh for x in arrays if any(axes_of(x))), None)
 
 
 def axes_of(x: Any) -> list[Axes]:
@@ -30,8 +30,11 @@ def on_shards(
     specs = tuple(map(spec, inputs))
     with jax.sharding.use_abstract_mesh(mesh):
         placed = [jax.reshard(x, NamedSharding(mesh, wanted)) for x, wanted in zip(arrays, specs, strict=True)]
-        mapped = jax.shard_map(function, in_specs=specs, out_specs=spec(outputs), axis_names=set(mesh.explicit_axes))
-        return mapped(*placed)
+        # Only the axes in use: shard_map refuses one that vmap has mapped away.
+        names = {name for axes in inputs for entry in axes for name in entry}
+        if not names:
+            return function(*placed)
+        return jax.shard_map(function, in_specs=specs, out_specs=spec(outputs), axis_names=names)(*placed)
 
 
 def vary_alike(arrays: Sequence[Any]) -> list[Any]:

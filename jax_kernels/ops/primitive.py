@@ -25,16 +25,22 @@ class Site:
     is_cuda: bool
     platforms: tuple[str, ...]
     devices: int  # that XLA partitions the call over, in ways that cannot be seen from here
+    operands: Sequence[Any]  # their types
 
-    def _record(self, operands: Sequence[Any], outcome: Choice | str) -> None:
+    def named(self, operation: str) -> "Site":
+        return dataclasses.replace(self, operation=operation)
+
+    def _record(self, outcome: Choice | str) -> None:
         is_error = isinstance(outcome, str) and self.scope.implementation == "cute"
         if self.scope.recorder is not None:
-            types = ", ".join(f"{x.dtype.name}[{','.join(map(str, x.shape))}]" for x in operands)
+            types = ", ".join(f"{x.dtype.name}[{','.join(map(str, x.shape))}]" for x in self.operands)
             self.scope.recorder.append(Decision(self.operation, types, outcome, is_error))
         elif is_error:
             raise refused(self.operation, str(outcome))
 
-    def choose(self, tunable: Tunable[Any], inputs: Sequence[Any], options: Any, veto: str | None = None) -> Choice | None:
+    def choose(
+        self, tunable: Tunable[Any], inputs: Sequence[Any], options: Any, veto: str | None = None
+    ) -> Choice | None:
         """The kernel for these inputs, or None where XLA is to serve. `veto` is a reason of the caller's own."""
         outcome: Choice | str
         if self.scope.implementation == "xla":
@@ -45,7 +51,7 @@ class Site:
             outcome = "there is no GPU here; name one with jk.target or JAX_KERNELS_TARGET"
         else:
             outcome = veto or choose(tunable, custom_call.describe(inputs, options), target, self.scope.implementation)
-        self._record(inputs, outcome)
+        self._record(outcome)
         return outcome if isinstance(outcome, Choice) else None
 
     def launch(self, choice: Choice, inputs: Sequence[Any], row_axes: int = 0) -> list[jax.Array]:
@@ -60,10 +66,15 @@ class Site:
         return f"XLA partitions this over {self.devices} devices automatically; use shard_map or an explicit mesh"
 
 
-def _automatic_devices(context: Any) -> int:
+def _automatic_devices(ctx: Any) -> int:
+    """An operand that reaches a lowering is whole along every explicit axis, so those do not count."""
+    context, meshes = ctx.module_context.axis_context, [aval.sharding.mesh for aval in ctx.avals_in]
+    explicit = {axis: mesh.shape[axis] for mesh in meshes for axis in mesh.explicit_axes}
     if isinstance(context, mlir.SPMDAxisContext):
-        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return int(getattr(context, "num_devices", 1))
+        return math.prod(
+            size for axis, size in context.mesh.shape.items() if axis not in {*context.manual_axes, *explicit}
+        )
+    return int(getattr(context, "num_devices", 1)) // math.prod(explicit.values()) or 1
 
 
 # Each primitive's lowering for CUDA. Tests register these for the CPU.
@@ -87,10 +98,10 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any], *
 
     def lower(is_cuda: bool, ctx: Any, *operands: Any, scope: Scope, **parameters: Any) -> Any:
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-        site = Site(name, scope, is_cuda, platforms, _automatic_devices(ctx.module_context.axis_context))
+        site = Site(name, scope, is_cuda, platforms, _automatic_devices(ctx), ctx.avals_in)
         return mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters), multiple_results)(ctx, *operands)
 
     cuda_lowerings[primitive] = functools.partial(lower, True)
-    mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda", cacheable=False)
-    mlir.register_lowering(primitive, functools.partial(lower, False), cacheable=False)
+    mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda")
+    mlir.register_lowering(primitive, functools.partial(lower, False))
     return primitive

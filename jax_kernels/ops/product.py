@@ -40,13 +40,20 @@ def _on_explicit_mesh(operands: Sequence[jax.Array], product: Product, scope: Sc
     options = product.options
     (*a_batch, m, a_k), (*b_batch, b_k, n) = (
         [*axes[:-2], *axes[:-3:-1]] if transposed else axes
-        for axes, transposed in zip(map(meshes.axes_of, operands), (options.transpose_a, options.transpose_b), strict=False)
+        for axes, transposed in zip(
+            map(meshes.axes_of, operands), (options.transpose_a, options.transpose_b), strict=False
+        )
     )
     # A mesh axis can split only one dimension of the product; an operand that has it elsewhere is gathered.
     others = [meshes.axes_of(x)[:-2] for x in operands[2:]]
     wanted = [next(filter(None, axes), ()) for axes in zip(a_batch, b_batch, *others, strict=True)]
     taken: list[meshes.Axes] = []
-    for axes in (*wanted, m, n, a_k if a_k == b_k else ()):
+    k = a_k
+    if a_k != b_k:  # Either gather the operand that is split along K, or split both and sum the results.
+        gathered = sum(x.size for x, axes in zip(operands, (a_k, b_k), strict=False) if axes)
+        sizes = [gathered, _abstract(*map(jax.typeof, operands), product=product).size]
+        k = (a_k or b_k) if not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[1] < sizes[0] else ()
+    for axes in (*wanted, m, n, k):
         taken.append(() if any(set(axes) & set(earlier) for earlier in taken) else axes)
     *batch, m, n, k = taken
     a_axes, b_axes = [k, m] if options.transpose_a else [m, k], [n, k] if options.transpose_b else [k, n]
@@ -91,7 +98,7 @@ def prepare(x: jax.Array, steps: Steps) -> jax.Array:
 def serve(site: Site, *operands: jax.Array, product: Product) -> jax.Array:
     options = product.options
     if "up" in options.extras:
-        site = dataclasses.replace(site, operation="gated_matmul")
+        site = site.named("gated_matmul")
     if not arrays.is_empty(*(x.shape for x in operands)):
         folded = list(operands)
         if product.summed:
@@ -103,7 +110,7 @@ def serve(site: Site, *operands: jax.Array, product: Product) -> jax.Array:
             (out,) = site.launch(choice, [prepare(x, steps) for x, steps in zip(folded, layout.steps, strict=True)])
             return out.reshape(layout.result)
     a, weights, vectors = split(operands, options)
-    return finish([product_xla.multiply(a, w, product) for w in weights], vectors, options)
+    return finish([product_xla.multiply(a, w, product, "cpu" in site.platforms) for w in weights], vectors, options)
 
 
 _product_p = define("matmul", _abstract, serve, multiple_results=False)
@@ -145,9 +152,13 @@ def _transpose(cotangent: Any, a: Any, b: Any, *, product: Product, scope: Scope
     cotangent = cotangent.astype(product_xla.common_dtype(aval.dtype, known.dtype))
     transpose_a, transpose_b = product.options.transpose_a, product.options.transpose_b
     if wants_a:
-        pair, flags = ((known, cotangent), (transpose_b, True)) if transpose_a else ((cotangent, known), (False, not transpose_b))
+        pair, flags = (
+            ((known, cotangent), (transpose_b, True)) if transpose_a else ((cotangent, known), (False, not transpose_b))
+        )
     else:
-        pair, flags = ((cotangent, known), (True, transpose_a)) if transpose_b else ((known, cotangent), (not transpose_a, False))
+        pair, flags = (
+            ((cotangent, known), (True, transpose_a)) if transpose_b else ((known, cotangent), (not transpose_a, False))
+        )
     summed = tuple(axis for axis in range(aval.ndim - 2) if aval.shape[axis] == 1 and known.shape[axis] != 1)
     out_dtype = "float32" if product_xla.is_fp8(aval.dtype) else aval.dtype.name
     options = dataclasses.replace(product.options, out_dtype=out_dtype, transpose_a=flags[0], transpose_b=flags[1])

@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_kernels.kernels.gemm.plan import VECTORS, Options
 
-_ACTIVATIONS: dict[str | None, Any] = {
+ACTIVATIONS: dict[str | None, Any] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
@@ -55,10 +55,12 @@ def sum_dtype(a: Any, b: Any, out: Any) -> Any:
     return jnp.dtype(out) if jnp.dtype(out).itemsize >= 4 else jnp.dtype(jnp.int32)
 
 
-def multiply(a: jax.Array, b: jax.Array, product: Product) -> jax.Array:
+def multiply(a: jax.Array, b: jax.Array, product: Product, on_cpu: bool) -> jax.Array:
     options, rank = product.options, a.ndim - 2
     dtype = sum_dtype(a.dtype, b.dtype, options.out_dtype)
-    if not (is_fp8(a.dtype) and is_fp8(b.dtype)):
+    if on_cpu:  # It lacks some products of narrow operands into wide sums.
+        a, b = a.astype(dtype), b.astype(dtype)
+    elif not (is_fp8(a.dtype) and is_fp8(b.dtype)):
         a, b = (x.astype(common_dtype(a.dtype, b.dtype)) for x in (a, b))
     # A batch axis that only one operand has is, to dot_general, a free axis of that operand.
     only_a = [i for i in range(rank) if b.shape[i] == 1 and a.shape[i] != 1]
@@ -85,7 +87,7 @@ def finish(products: Sequence[jax.Array], vectors: Mapping[str, jax.Array], opti
         out = out.astype(jnp.result_type(out, jnp.float32))
     for name in filter(vectors.__contains__, VECTORS):
         out = (jnp.add if name == "bias" else jnp.multiply)(out, vectors[name].astype(out.dtype))
-    out = _ACTIVATIONS[options.activation](out)
+    out = ACTIVATIONS[options.activation](out)
     return functools.reduce(jnp.multiply, products[1:], out).astype(options.out_dtype)
 
 

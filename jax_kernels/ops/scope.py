@@ -6,6 +6,7 @@ is traced and binds them to its primitive; read at lowering, a `with` inside a j
 
 import contextlib
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -24,13 +25,15 @@ class Decision:
     outcome: Choice | str
     is_error: bool = False  # XLA may not serve it either, because a kernel was demanded
 
-    def __str__(self) -> str:
+    @property
+    def served_by(self) -> str:
         if isinstance(self.outcome, str):
-            served = f"{'error' if self.is_error else 'XLA'}: {self.outcome}"
-        else:
-            origin = "tuned" if self.outcome.is_tuned else "default"
-            served = f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
-        return f"{self.operation}({self.operands}) -> {served}"
+            return f"{'error' if self.is_error else 'XLA'}: {self.outcome}"
+        origin = "tuned" if self.outcome.is_tuned else "default"
+        return f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
+
+    def __str__(self) -> str:
+        return f"{self.operation}({self.operands}) -> {self.served_by}"
 
 
 class Recorder(list[Decision]):
@@ -43,6 +46,7 @@ class Recorder(list[Decision]):
 _target = jax.make_user_context(None)
 _generation = jax.make_user_context(0)
 recording = jax.make_user_context(None)
+_serials = itertools.count(1)
 
 winners.on_change.append(lambda: _generation.set_global(_generation.get_global() + 1))
 
@@ -53,11 +57,14 @@ class Scope:
     target: Target | None
     generation: int  # of tuning results
     recorder: Recorder | None = dataclasses.field(repr=False)
+    serial: int  # tells recorded calls apart, because JAX lowers equal ones only once
 
 
 def current(implementation: str | None) -> Scope:
     check_implementation(implementation)
-    return Scope(implementation, _target.value or environment_target(), _generation.value, recording.value)
+    recorder = recording.value
+    serial = 0 if recorder is None else next(_serials)
+    return Scope(implementation, _target.value or environment_target(), _generation.value, recorder, serial)
 
 
 def target(name: str) -> contextlib.AbstractContextManager[Any]:

@@ -1,16 +1,13 @@
 """What a function's calls would run: jk.explain and jk.precompile."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
 from jax_kernels.ops import scope
-from jax_kernels.runtime.choice import Choice, refused
-from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import cache_folder
-from jax_kernels.runtime.launch import Spec
-from jax_kernels.runtime.pool import Compiled, compile_many
+from jax_kernels.runtime.choice import Choice, compile_choices, refused
+from jax_kernels.runtime.pool import Compiled
 from jax_kernels.runtime.target import Target, parse_target
 
 
@@ -56,22 +53,6 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Ex
     return survey(fn, args, None if target is None else parse_target(target))
 
 
-def _specs(choice: Choice, candidates: bool) -> Iterator[Spec]:
-    tunable, call, target = choice.tunable, choice.call, choice.target
-    # The default is always among them, because the host that runs the kernel may lack the tuning result.
-    configs = [choice.config, tunable.default(call, target), *(tunable.candidates(call, target) if candidates else ())]
-    return (tunable.launch(call, config, target).spec for config in configs)
-
-
-def compile_choices(choices: Iterable[Choice], *, candidates: bool = False, workers: int | None = None) -> Compiled:
-    if not cache_folder():
-        raise KernelError("there is no cache to fill: unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
-    specs: dict[Target, list[Spec]] = {}
-    for choice in choices:
-        specs.setdefault(choice.target, []).extend(_specs(choice, candidates))
-    return sum((compile_many(wanted, target, workers=workers) for target, wanted in specs.items()), Compiled((), (), {}))
-
-
 def precompile(fn: Callable[..., Any], *args: Any, target: str | None = "h100", candidates: bool = False) -> Compiled:
     """Fills the cache with the kernels that `fn(*args)` needs. It needs no GPU.
 
@@ -84,4 +65,5 @@ def precompile(fn: Callable[..., Any], *args: Any, target: str | None = "h100", 
     >>> jk.precompile(lambda x: jk.top_k(x, 50), x, target="h100").failed
     {}
     """
-    return compile_choices(explain(fn, *args, target=target).choices(), candidates=candidates).checked()
+    choices = explain(fn, *args, target=target).choices()
+    return compile_choices(each for choice in choices for each in choice.with_rivals(candidates)).checked()

@@ -58,7 +58,8 @@ def top_k(
     if not jnp.isdtype(x.dtype, ("bool", "integral", "real floating")) or jax.dtypes.itemsize_bits(x.dtype) < 8:
         raise TypeError(f"x must hold real numbers of 8 bits or more, got {x.dtype}")
     axis = checks.check_axis(axis, x.shape)
-    k = k if jax.export.is_symbolic_dim(k) else checks.integer(k, "k")
+    if not jax.export.is_symbolic_dim(k):
+        k = checks.integer(k, "k")
     checks.check_k(k, x.shape[axis])
     checks.flag(sorted, "sorted")
     options = Options(k, checks.flag(largest, "largest"), checks.check_fill_index(fill_index))
@@ -97,7 +98,9 @@ def _on_explicit_mesh(x: jax.Array, lengths: list[jax.Array], options: Options, 
     *rows, along = meshes.axes_of(x)
     split = [[axes if size != 1 else () for axes, size in zip(rows, n.shape, strict=False)] for n in lengths]
     if not along or options.k == 0:
-        return meshes.on_shards(functools.partial(local, options=options), [x, *lengths], [[*rows, ()], *split], [*rows, ()])
+        return meshes.on_shards(
+            functools.partial(local, options=options), [x, *lengths], [[*rows, ()], *split], [*rows, ()]
+        )
     size = x.shape[-1] // math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in along)
 
     def on_each(x: jax.Array, *lengths: jax.Array) -> Any:
@@ -136,8 +139,8 @@ def serve(site: Site, x: jax.Array, *lengths: jax.Array, options: Options) -> An
     # How x is sharded cannot be seen here. Cut into as many parts as there are devices, it splits either way.
     size = n // parts
     starts = jnp.arange(parts, dtype=jnp.int32) * size
-    found = top_k_sharded.candidates(local, x.reshape(*rows, parts, size), list(lengths), starts, options)
-    return top_k_sharded.merge(local, *found, list(lengths), size, options)
+    values, indices = top_k_sharded.candidates(local, x.reshape(*rows, parts, size), list(lengths), starts, options)
+    return top_k_sharded.merge(local, values, indices, list(lengths), size, options)
 
 
 _top_k_p = define("top_k", _abstract, serve, multiple_results=True)

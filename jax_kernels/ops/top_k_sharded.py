@@ -22,7 +22,9 @@ def candidates(select: Select, x: jax.Array, lengths: list[jax.Array], starts: A
     return values, indices + starts[..., None]
 
 
-def merge(select: Select, values: jax.Array, indices: jax.Array, lengths: list[jax.Array], size: int, options: Options) -> Any:
+def merge(
+    select: Select, values: jax.Array, indices: jax.Array, lengths: list[jax.Array], size: int, options: Options
+) -> Any:
     """The best of all candidates `[..., part, :]`, from parts of `size` entries.
 
     Among equal values, position follows index, so ties fall as in the whole row. The parts before a row's

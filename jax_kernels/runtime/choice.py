@@ -1,10 +1,14 @@
 """Whether a kernel serves a call, and in which configuration. Both front ends ask here."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from jax_kernels.runtime import winners
-from jax_kernels.runtime.launch import Launch
+from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.launch import Launch, Spec
+from jax_kernels.runtime.pool import Compiled, compile_many
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Tunable
 
@@ -23,6 +27,12 @@ class Choice:
     def launch(self) -> Launch:
         return self.tunable.launch(self.call, self.config, self.target)
 
+    def with_rivals(self, candidates: bool) -> list["Choice"]:
+        """This choice, the default (for a host that lacks the tuning result), and perhaps every candidate."""
+        configs = [self.config, self.tunable.default(self.call, self.target)]
+        configs += self.tunable.candidates(self.call, self.target) if candidates else ()
+        return [dataclasses.replace(self, config=config) for config in configs]
+
 
 def check_implementation(implementation: object) -> None:
     if not isinstance(implementation, str | None) or implementation not in IMPLEMENTATIONS:
@@ -30,10 +40,10 @@ def check_implementation(implementation: object) -> None:
 
 
 def choose(tunable: Tunable[Any], call: Call, target: Target, implementation: str | None) -> Choice | str:
-    """The kernel to launch, or the reason for not launching one."""
-    if implementation == "xla":
-        return "implementation='xla' was asked for"
-    if reason := tunable.why_not(call, target) or (not implementation and tunable.slower(call, target)):
+    """The kernel to launch, or the reason for not launching one. `implementation` is None or "cute"."""
+    if reason := tunable.why_not(call, target):
+        return reason
+    if not implementation and (reason := tunable.slower(call, target)):
         return reason
     if config := winners.tuned(tunable, call, target):
         return Choice(tunable, call, target, config, is_tuned=True)
@@ -42,3 +52,13 @@ def choose(tunable: Tunable[Any], call: Call, target: Target, implementation: st
 
 def refused(operation: str, reason: str) -> ValueError:
     return ValueError(f"{operation} has no kernel for this call, and implementation='cute' demands one: {reason}")
+
+
+def compile_choices(choices: Iterable[Choice], **pool: Any) -> Compiled:
+    """Fills the cache with the choices' kernels. `pool` holds the options of `compile_many`."""
+    if not cache_folder():
+        raise KernelError("there is no cache to fill: unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
+    specs: dict[Target, list[Spec]] = {}
+    for choice in choices:
+        specs.setdefault(choice.target, []).append(choice.launch.spec)
+    return sum((compile_many(wanted, target, **pool) for target, wanted in specs.items()), Compiled((), (), {}))

@@ -59,11 +59,8 @@ class Spec:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A kernel and its arguments. `scratch` is in bytes for each row of the first result."""
-
     spec: Spec
     arguments: tuple[Argument, ...]
-    scratch: int = 0
 
 
 def type_of(argument: Argument) -> str:

@@ -10,6 +10,11 @@ from jax_kernels.runtime.target import Target
 Config = TypeVar("Config")
 
 
+def dtype_name(dtype: Any) -> str:
+    """NumPy's name for a dtype of any framework."""
+    return getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Array:
     """An array's type. A dimension is None where it is unknown, as in a symbolic export."""
@@ -39,10 +44,11 @@ class Tunable(Generic[Config]):
       candidates: every configuration that is valid for the call, for the tuner to try.
       static: the arguments that the kernel is compiled for.
       arguments: the arguments that it is launched with.
-      scratch: bytes of uninitialised scratch for each row of the first result. It is the last buffer.
+      scratch: the types of any further buffers, which arrive uninitialised and are dropped afterwards.
       refusal: why the kernel cannot serve the call, or None if it can.
       slower: why the framework's own version is known to be faster, or None. Only `implementation=None` heeds it.
       untimed: the options that have no bearing on speed, so that calls which differ in them share tuning results.
+      examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
     """
 
@@ -53,10 +59,11 @@ class Tunable(Generic[Config]):
     candidates: Callable[[Call, Target], Iterable[Config]]
     static: Callable[[Call, Config], Mapping[str, Scalar]]
     arguments: Callable[[Call, Config, Target], Sequence[Argument]]
-    scratch: Callable[[Call, Config], int] = lambda call, config: 0
+    scratch: Callable[[Call, Config], Sequence[Array]] = lambda call, config: ()
     refusal: Callable[[Call, Target], str | None] = lambda call, target: None
     slower: Callable[[Call, Target], str | None] = lambda call, target: None
     untimed: tuple[str, ...] = ()
+    examples: Callable[[Call], Mapping[int, Any]] = lambda call: {}
     exact: bool = False
 
     def __post_init__(self) -> None:
@@ -75,4 +82,4 @@ class Tunable(Generic[Config]):
                 raise TypeError(f"static argument {key} of {self.name} must be a plain value, got {value!r}")
         arguments = tuple(self.arguments(call, config, target))
         spec = Spec(self.name, self.entry, tuple(sorted(static.items())), tuple(map(type_of, arguments)))
-        return Launch(spec, arguments, self.scratch(call, config))
+        return Launch(spec, arguments)

@@ -41,7 +41,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape | None:
 
 def check_product(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, names: Sequence[str] = "ab") -> Shapes:
     for name, shape in zip(names, (a, b), strict=True):
-        if not shape:
+        if len(shape) == 0:
             raise ValueError(f"{name} must have at least one dimension, got a scalar")
     m, k = (1, *a) if len(a) == 1 else a[:-3:-1] if transpose_a else a[-2:]
     depth, n = (*b, 1) if len(b) == 1 else b[:-3:-1] if transpose_b else b[-2:]
@@ -61,7 +61,9 @@ def check_vector(name: str, shape: Shape, product: Shapes) -> None:
     elif name == "b_scale":
         fits, wanted = shape in ((), (1, product.n)), f"a scalar or [1, n] = (1, {product.n})"
     else:
-        fits = not shape or (shape[-2:] == (product.m, 1) and broadcast([shape[:-2], product.batch]) == product.batch)
+        fits = len(shape) == 0 or (
+            shape[-2:] == (product.m, 1) and broadcast([shape[:-2], product.batch]) == product.batch
+        )
         wanted = f"a scalar or [..., m, 1] = {(*product.batch, product.m, 1)}"
     if not fits:
         raise ValueError(f"{name} must be {wanted}, got shape {shape}")

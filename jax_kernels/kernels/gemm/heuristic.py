@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from jax_kernels.kernels.gemm.variant import MAX_STAGES, ROW_BYTES, Tiling
+from jax_kernels.kernels.gemm.variant import ROW_BYTES, Tiling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +30,12 @@ class Config(Tiling):
 _TILES = (
     *((128, n, 2, False) for n in (256, 192, 128, 64)),
     (256, 128, 2, False),
+    *((192, n, 3, False) for n in (192, 128, 64)),
     *((m, n, 2, True) for m, n in ((128, 192), (128, 128), (64, 256), (64, 128))),
     *((m, n, 1, False) for m in (64, 32, 16) for n in (256, 192, 128, 64)),
 )
-# Sums that a thread can hold beside everything else.
-_MAX_SUMS = 192
+# Sums that a thread can hold beside everything else, by the number of consumers.
+_MAX_SUMS = {1: 192, 2: 192, 3: 96}
 # Bytes that one SM needs in flight to stream at its share of the bandwidth.
 _STREAMING_BYTES = 72 * 1024
 
@@ -45,10 +46,10 @@ def _ceil_div(a: int, b: int) -> int:
 
 def _fits(p: Problem, c: Config) -> bool:
     sums = (c.strips + (p.item == 1)) * c.tile_n // 2
-    if sums > _MAX_SUMS or (p.gated and c.tile_n % 128) or (c.tile_m < 64 and not p.a_k_major):
+    if sums > _MAX_SUMS[c.consumers] or (p.gated and c.tile_n % 128) or (c.tile_m < 64 and not p.a_k_major):
         return False
     # A split holds a second set of sums while it adds them.
-    return c.split_k == 1 or (not c.pingpong and c.strips * c.tile_n <= 192)
+    return c.split_k == 1 or (not c.pingpong and c.strips * c.tile_n <= _MAX_SUMS[c.consumers])
 
 
 def _grid(p: Problem, c: Config) -> tuple[int, int]:
@@ -57,10 +58,14 @@ def _grid(p: Problem, c: Config) -> tuple[int, int]:
 
 
 def _tilings(p: Problem, sms: int) -> Iterator[Config]:
-    for tile, (down, across, split) in itertools.product(_TILES, ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))):
+    for tile, (down, across, split) in itertools.product(
+        _TILES, ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
+    ):
         c = Config(*tile, down, across, split)
         rows, columns = _grid(p, c)
-        wasteful = c.tile_m * down >= 2 * max(p.m, 16 if p.a_k_major else 64) or (c.tile_m < 64 and (p.m > 128 or across > 1))
+        wasteful = c.tile_m * down >= 2 * max(p.m, 16 if p.a_k_major else 64) or (
+            c.tile_m < 64 and (p.m > 128 or across > 1)
+        )
         idle = split > 1 and (p.batch * rows * columns * split > sms or p.k * p.item < 2 * ROW_BYTES * split)
         if _fits(p, c) and not wasteful and not idle:
             yield c

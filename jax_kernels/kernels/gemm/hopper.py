@@ -1,7 +1,5 @@
 """Hopper's asynchronous hardware: barriers in shared memory, the copy engine (TMA), and wgmma."""
 
-from typing import Any
-
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64
 
 from jax_kernels.kernels import ptx
@@ -12,8 +10,8 @@ PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "flo
 BOX_BYTES = 64 * ROW_BYTES
 
 
-def barrier_init(barrier: Uint32, arrivals: int, when: Boolean) -> None:
-    ptx.guarded(f"mbarrier.init.shared.b64 [$0], {arrivals};", when, barrier)
+def barrier_init(barrier: Uint32, arrivals: int) -> None:
+    ptx.asm(f"mbarrier.init.shared.b64 [$0], {arrivals};", [], barrier)
 
 
 def barrier_wait(barrier: Uint32, parity: Uint32) -> None:

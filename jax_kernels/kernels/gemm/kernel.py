@@ -1,7 +1,7 @@
 """The GEMM kernel: out[b] = epilogue(a[b] @ b[b]), persistent and warp-specialised.
 
 One thread of the first warpgroup copies tiles of both operands into a ring of stages, and multicasts
-those that the blocks of a cluster share (producer.py). One or two more warpgroups multiply them, with
+those that the blocks of a cluster share (producer.py). Up to three more warpgroups multiply them, with
 float32 sums in registers (mainloop.py). Either they share a tile's rows, or they take turns on whole
 tiles, so that one's epilogue runs under the other's main loop. Where tiles are too few to occupy the GPU,
 a cluster splits K (split.py). Each warp then finishes (epilogue.py) and stores (store.py) its own rows.
@@ -19,8 +19,8 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import epilogue, hopper, mainloop, maps, pipeline, producer, schedule, split, store
 from jax_kernels.kernels.gemm.variant import Variant
 
-# Three warpgroups share 504 registers a thread; the producer's needs few.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+# The producer's warpgroup gives up the registers that it does not need. By the number of consumers:
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, {2: 240, 3: 160}
 
 
 @cute.jit
@@ -89,7 +89,7 @@ class Gemm(Variant):
                 split.sync()
         else:
             if const_expr(self.consumers > 1):
-                cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+                cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[self.consumers])
             _consume(self, work, vectors, result)
         if const_expr(self.split_k > 1):
             split.sync()

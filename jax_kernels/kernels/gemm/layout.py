@@ -29,6 +29,10 @@ class Steps:
     def array(self) -> Array:
         return Array(self.shape, self.dtype)
 
+    def changes(self, x: Array) -> bool:
+        """Whether `x` needs more than a reshape."""
+        return self.swap or bool(self.pad) or (self.dtype, self.expanded) != (x.dtype, x.shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:

@@ -50,5 +50,5 @@ def describe(address: Int64, dtype: str, shape: list[Any], rows: int) -> Any:
 def address_of(described: Any) -> Int64:
     """In the kernel: the address of a map, which starts to be fetched."""
     address = Int64(described.get_ptr().toint())
-    ptx.guarded("prefetch.tensormap [$0];", ptx.thread() == 0, address)
+    ptx.guarded("prefetch.tensormap [$0];", ptx.thread() == 64, address)
     return address

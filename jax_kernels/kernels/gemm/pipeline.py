@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Uint32
+from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import hopper, schedule
@@ -53,13 +53,21 @@ def turn(v: Variant, consumer: Uint32) -> Uint32:
     return _barrier(v, consumer + 2 * MAX_STAGES)
 
 
+@cute.jit
 def initialize(v: Variant) -> None:
-    thread = ptx.thread()
-    hopper.barrier_init(full(v, thread), 1, thread < v.stages)
-    hopper.barrier_init(empty(v, thread), 4 * v.sharers * v.cluster_m * v.cluster_n, thread < v.stages)
-    hopper.barrier_init(turn(v, thread), 4, thread < 2)
+    """One thread of each of two warps does it: the instruction takes one address for a whole warp."""
+    if ptx.warp() == 0:
+        if hopper.elect():
+            for stage in range_constexpr(v.stages):
+                hopper.barrier_init(full(v, Uint32(stage)), 1)
+    if ptx.warp() == 1:
+        if hopper.elect():
+            for stage in range_constexpr(v.stages):
+                hopper.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * v.cluster_m * v.cluster_n)
+            for consumer in range_constexpr(2 * v.pingpong):
+                hopper.barrier_init(turn(v, Uint32(consumer)), 4)
     ptx.asm("fence.mbarrier_init.release.cluster;", [])
-    if v.cluster_m * v.cluster_n > 1:
+    if const_expr(v.cluster_m * v.cluster_n > 1):
         ptx.cluster_arrive("relaxed")
         ptx.cluster_wait()
     ptx.sync_block()

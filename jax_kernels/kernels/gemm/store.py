@@ -7,6 +7,7 @@ empties a slab; elsewhere the warp does it, shifting each row so that its stores
 import itertools
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
@@ -74,7 +75,7 @@ def _copy_lines(v: Variant, slabs: Uint32, result: Result, place: list[Uint32], 
     start, member = staged * ROW_BYTES, ptx.lane() % 8
     is_last = start + ROW_BYTES == v.out_n * item
     ptx.sync_warp()
-    for group in range(4, unroll=2):
+    for group in cutlass.range(4, unroll=2):
         row = Uint32(group) * 4 + ptx.lane() // 8
         exists = first_row + row < result.m
         element = (Int64(batch) * Int64(result.m) + Int64(first_row + row)) * Int64(result.n) + Int64(column)

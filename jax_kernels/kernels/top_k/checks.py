@@ -26,10 +26,12 @@ def flag(value: Any, name: str) -> bool:
 
 def check_axis(axis: Any, shape: Sequence[Any], name: str = "axis") -> int:
     axis = integer(axis, name)
-    if not shape:
+    if len(shape) == 0:
         raise ValueError("x must have at least one dimension, got a scalar")
     if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"{name} must be from {-len(shape)} to {len(shape) - 1} for x of shape {tuple(shape)}, got {axis}")
+        raise ValueError(
+            f"{name} must be from {-len(shape)} to {len(shape) - 1} for x of shape {tuple(shape)}, got {axis}"
+        )
     return axis % len(shape)
 
 
@@ -50,7 +52,7 @@ def check_fill_index(fill_index: Any) -> int:
 def check_lengths(shape: Sequence[Any], dtype: Any, is_integer: bool, rows: Sequence[Any]) -> None:
     if not is_integer:
         raise TypeError(f"lengths must hold integers, got {dtype}")
-    if shape and (len(shape) != len(rows) or any(a != 1 and a != b for a, b in zip(shape, rows, strict=True))):
+    if len(shape) > 0 and (len(shape) != len(rows) or any(a != 1 and a != b for a, b in zip(shape, rows, strict=True))):
         raise ValueError(
             f"lengths must have the shape of x without the selected axis, {tuple(rows)}, or broadcast to it "
             f"at the same rank, got {tuple(shape)}"

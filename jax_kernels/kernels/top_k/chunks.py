@@ -69,7 +69,9 @@ def _bounds(table: sources.Table, k: Uint32, base: Uint32, threads: int) -> tupl
         lowest = ptx.smaller(lowest, ptx.select(quads >= k, top, functools.reduce(ptx.smaller, keys)))
         first += threads * 4
     lowest = ptx.select((quads >= threads) & (k <= threads), highest, lowest)
-    ptx.store("shared", base + layout.WARP_HIGHS + ptx.warp() * 4, ptx.warp_reduce("max", highest), when=ptx.lane() == 0)
+    ptx.store(
+        "shared", base + layout.WARP_HIGHS + ptx.warp() * 4, ptx.warp_reduce("max", highest), when=ptx.lane() == 0
+    )
     ptx.store("shared", base + layout.WARP_LOWS + ptx.warp() * 4, ptx.warp_reduce("min", lowest), when=ptx.lane() == 0)
     ptx.sync_block()
     word = base + ptx.lane() % (threads // 32) * 4
@@ -114,7 +116,9 @@ class Chunks:
         warps = layout.SPLIT_THREADS // 32
         warp = ptx.block() % parts * warps + ptx.warp()
         shift = maxima.chunk_shift(row, sizes.stored)
-        maxima.write_maxima(row, shift, warp, parts * warps, _stored_maxima(sizes, number), "global", self.bits, self.loads)
+        maxima.write_maxima(
+            row, shift, warp, parts * warps, _stored_maxima(sizes, number), "global", self.bits, self.loads
+        )
 
     def _fill_table(self, row: rows.Row, shift: Uint32, address: Uint32, bits: int) -> None:
         warps = self.threads // 32
@@ -147,13 +151,15 @@ class Chunks:
         for depth in range_constexpr(len(levels)):
             row, shift = levels[depth]
             chunks = sources.Chunks(row, shift, lists[depth % 2], listed.count, ranking)
-            low_key = ranking.key(listed.low)
+            low_key = ranking.key_of(listed.low)
             ranking = sources.ranking_for(row.length)
             counter = base + (layout.COUNTERS + 4 + 8 * depth)
             keep = sources.Keep(ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], sizes.capacity)
             bits = self.bits if const_expr(depth == len(levels) - 1) else 32
             listed = _list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
-        found = ranks.Candidates(keep.address, chunks.address, listed.count, ranking, listed.low, ranking.highest(high_key))
+        found = ranks.Candidates(
+            keep.address, chunks.address, listed.count, ranking, listed.low, ranking.highest(high_key)
+        )
         ranks.write_best(job, number, found, space, self.threads, self.bits)
         rows.fill_slots(job, number, row.length + ptx.thread(), self.threads, self.bits)
 

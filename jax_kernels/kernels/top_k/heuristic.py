@@ -59,8 +59,8 @@ class Config:
         return self.stored or self.table
 
     @property
-    def scratch_bytes(self) -> int:
-        return 4 * self.first_maxima if self.method in ("split", "deep") else 0
+    def has_scratch(self) -> bool:
+        return self.method in ("split", "deep")
 
 
 def power_of_two(least: float) -> int:

@@ -7,6 +7,8 @@ configuration is right for any count.
 import dataclasses
 import math
 
+import numpy as np
+
 from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
 from jax_kernels.kernels.top_k import heuristic, layout, order
 from jax_kernels.kernels.top_k.heuristic import Config, Problem
@@ -23,7 +25,7 @@ class Options:
     k: int
     largest: bool = True
     fill_index: int = -1
-    nan_is_largest: bool = False  # torch's order, in which a NaN's sign does not count
+    like_torch: bool = False  # int64 indices, and NaN of either sign above +inf
 
 
 def _problem(call: Call) -> Problem:
@@ -47,14 +49,22 @@ def _refusal(call: Call, target: Target) -> str | None:
 def _results(call: Call) -> tuple[Array, Array]:
     x = call.inputs[0]
     shape = (*x.shape[:-1], call.options.k)
-    return Array(shape, x.dtype), Array(shape, "int32")
+    return Array(shape, x.dtype), Array(shape, "int64" if call.options.like_torch else "int32")
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     common: dict[str, Scalar] = {"method": config.method, "bits": _problem(call).bits}
     if config.method == "lanes":
-        return common | {"width": heuristic.power_of_two(call.options.k), "lanes": config.threads, "float64": config.float64}
+        return common | {
+            "width": heuristic.power_of_two(call.options.k),
+            "lanes": config.threads,
+            "float64": config.float64,
+        }
     return common | {"threads": config.threads, "cluster": config.cluster, "loads": config.loads}
+
+
+def _scratch(call: Call, config: Config) -> list[Array]:
+    return [Array((*call.inputs[0].shape[:-1], config.first_maxima), "uint32")] if config.has_scratch else []
 
 
 def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
@@ -62,15 +72,20 @@ def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
     # A buffer that the call lacks is stood in for by x, and never read.
     arguments: list[Argument] = [Pointer(buffer, align=1) for buffer in (0, count - 1, count, count + 1)]
     arguments += (count - 1, Size(0, 0, -1), problem.n, problem.k)
-    arguments += order.order_constants(dtype, options.largest, options.nan_is_largest)
-    arguments += (order.fill_bits(dtype, options.largest), options.fill_index)
+    arguments += order.order_constants(dtype, options.largest, options.like_torch)
+    arguments += (order.fill_bits(dtype, options.largest), options.fill_index, 8 if options.like_torch else 4)
     if config.method == "lanes":
         return arguments
     span = max(32 * config.loads, heuristic.power_of_two(problem.vectors) // config.first_maxima)
     parts = -(-problem.vectors // (span * layout.SPLIT_THREADS // 32))
-    scratch = Pointer(count + 2 if config.scratch_bytes else 0, align=1)
+    scratch = Pointer(count + 2 if config.has_scratch else 0, align=1)
     sizes = (config.first_maxima, config.table, problem.capacity, heuristic.shared_bytes(problem, config))
     return [*arguments, scratch, *sizes, parts, _SPLIT_BLOCKS_PER_SM * target.sms]
+
+
+def _examples(call: Call) -> dict[int, np.ndarray]:
+    x, *lengths = call.inputs
+    return {1: np.full(x.shape[:-1], x.shape[-1], np.int32)} if lengths else {}
 
 
 TOP_K = Tunable(
@@ -81,8 +96,9 @@ TOP_K = Tunable(
     candidates=lambda call, target: heuristic.candidates(_problem(call), target),
     static=_static,
     arguments=_arguments,
-    scratch=lambda call, config: config.scratch_bytes,
+    scratch=_scratch,
     refusal=_refusal,
-    untimed=("largest", "fill_index", "nan_is_largest"),
+    untimed=("largest", "fill_index", "like_torch"),
+    examples=_examples,
     exact=True,
 )

@@ -4,6 +4,7 @@ A counting sort spreads them over bins, and each then finds its place by compari
 others in its bin. Where the data crowds one bin, a bitonic sort, whose cost is fixed, takes over.
 """
 
+import itertools
 from typing import NamedTuple
 
 from cutlass import Boolean, Uint32, Uint64, cute
@@ -39,11 +40,13 @@ class _Bins(NamedTuple):
 def _spread(found: Candidates, address: Uint32, threads: int) -> _Bins:
     """Where the cut fell among equal keys, those are likely most of the list, and get half of the bins."""
     count = BINS_PER_THREAD * threads
-    key = found.ranking.key(found.low)
+    key = found.ranking.key_of(found.low)
     top = found.ranking.highest(key)
     tied = (found.low != found.ranking.lowest(key)) & (top < found.high)
     first = ptx.select(tied, Uint32(count // 2), 0)
-    ties = cut.counter_for(found.ranking, found.low, ptx.select(tied, top, found.high), address + first * 4, count - first)
+    ties = cut.counter_for(
+        found.ranking, found.low, ptx.select(tied, top, found.high), address + first * 4, count - first
+    )
     return _Bins(cut.counter_for(found.ranking, top, found.high, address, Uint32(count // 2)), ties)
 
 
@@ -56,7 +59,7 @@ def _rank_at(address: Uint32, position: Uint32) -> Uint64:
 
 
 def _write(job: rows.Job, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, bits: int) -> None:
-    rows.write_result(job, row, slot, ranking.key(rank), ranking.index(rank), bits, slot < job.k)
+    rows.write_result(job, row, slot, ranking.key_of(rank), ranking.index_of(rank), bits, slot < job.k)
 
 
 @cute.jit
@@ -98,7 +101,7 @@ def _start_bins(space: cut.Workspace, k: Uint32) -> Boolean:
     edges = cut.bin_edges(space)
     ptx.store_vector("shared", cut.own_bins(space), edges[:-1])
     crowded = Boolean(False)
-    for begin, end in zip(edges, edges[1:], strict=False):
+    for begin, end in itertools.pairwise(edges):
         crowded |= (begin < k) & (end - begin > _CROWDED)
     return ptx.sync_block_any(crowded)
 

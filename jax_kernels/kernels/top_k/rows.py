@@ -38,6 +38,7 @@ class Job(NamedTuple):
     order: Order
     fill_bits: Uint32
     fill_index: Uint32
+    index_bytes: Uint32
 
 
 class Row(NamedTuple):
@@ -51,9 +52,9 @@ class Row(NamedTuple):
 def make_job(buffers: tuple[Any, ...], sizes: tuple[Int64, ...]) -> Job:
     """From the launch's arguments, as plan.py lists them."""
     x, lengths, values, indices = (Int64(pointer.toint()) for pointer in buffers)
-    has_lengths, rows, n, k, magnitude, scale, offset, fill_bits, fill_index = map(Uint32, sizes)
+    has_lengths, rows, n, k, magnitude, scale, offset, *output = map(Uint32, sizes)
     order = Order(magnitude, scale, offset)
-    return Job(x, lengths * Int64(has_lengths), values, indices, rows, n, k, order, fill_bits, fill_index)
+    return Job(x, lengths * Int64(has_lengths), values, indices, rows, n, k, order, *output)
 
 
 def per_vector(bits: int) -> int:
@@ -106,9 +107,7 @@ def _mend_edge(row: Row, vector: Uint32, partial: Boolean, words: list[Uint32], 
 def load_vectors(row: Row, vectors: list[Uint32], bits: int, space: str = STREAM) -> list[list[Uint32]]:
     """The words of each vector, all loads in flight together. A vector past the row holds zeros."""
     whole = [is_whole(row, vector, bits) for vector in vectors]
-    loaded = [
-        ptx.load_vector(space, row.base + Int64(vectors[i]) * 16, when=whole[i]) for i in range(len(vectors))
-    ]
+    loaded = [ptx.load_vector(space, row.base + Int64(vectors[i]) * 16, when=whole[i]) for i in range(len(vectors))]
     partial = [~whole[i] & (vectors[i] < row.vectors) for i in range(len(vectors))]
     if functools.reduce(Boolean.__or__, partial):
         loaded = [_mend_edge(row, vectors[i], partial[i], loaded[i], bits) for i in range(len(vectors))]
@@ -144,7 +143,9 @@ def write_result(job: Job, row: Uint32, slot: Uint32, key: Uint32, index: Uint32
 def _write(job: Job, row: Uint32, slot: Uint32, value: Uint32, index: Uint32, bits: int, when: Boolean) -> None:
     place = Int64(row) * Int64(job.k) + Int64(slot)
     ptx.store("global", job.values + place * (bits // 8), value, bits=bits, when=when)
-    ptx.store("global", job.indices + place * 4, index, when=when)
+    address, is_wide = job.indices + place * Int64(job.index_bytes), job.index_bytes == 8
+    ptx.store("global", address, index, when=when & ~is_wide)
+    ptx.store_vector("global", address, [index, _sign_mask(index)], when=when & is_wide)
 
 
 @cute.jit

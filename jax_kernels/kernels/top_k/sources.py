@@ -28,10 +28,10 @@ class Ranking(NamedTuple):
     def rank(self, key: Uint32, index: Uint32) -> Uint64:
         return Uint64(key) * Uint64(self.last + 1) + Uint64(self.last - index)
 
-    def key(self, rank: Uint64) -> Uint32:
+    def key_of(self, rank: Uint64) -> Uint32:
         return Uint32(rank >> Uint64(self.index_bits))
 
-    def index(self, rank: Uint64) -> Uint32:
+    def index_of(self, rank: Uint64) -> Uint32:
         return ~Uint32(rank) & self.last
 
     def lowest(self, key: Uint32) -> Uint64:
@@ -115,7 +115,7 @@ def _listed_vector(chunks: Chunks, item: Uint32) -> Uint32:
     """The vector at a position of the walk, or one past the row at a position past the walk."""
     listed = (item >> chunks.shift) < chunks.count
     rank = ptx.load("shared", chunks.address + (item >> chunks.shift) * 8, when=listed)
-    number = chunks.ranking.index(rank)
+    number = chunks.ranking.index_of(rank)
     return ptx.select(listed, (number << chunks.shift) + (item & ((Uint32(1) << chunks.shift) - 1)), chunks.row.vectors)
 
 

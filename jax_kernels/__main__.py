@@ -1,0 +1,3 @@
+from jax_kernels.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The benchmark harness: checks each result, then times it beside its peers."""

@@ -1,0 +1,87 @@
+"""A benchmark run as stored: its rows, the device and the versions."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jax_kernels.bench.workload import Workload, read_text
+
+FORMAT = 1
+# Two runs on one model of card differ by up to about this much.
+NOISE = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    workload: Workload
+    microseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # "ours", and each peer
+    floor: float = 0
+    served_by: str = ""
+    host_microseconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # why the row or a peer was skipped
+    error: str | None = None
+
+    @property
+    def ours(self) -> float | None:
+        return self.microseconds.get("ours")
+
+    @property
+    def speed_up(self) -> float | None:
+        """Over the fastest peer."""
+        peers = [time for name, time in self.microseconds.items() if name != "ours"]
+        return min(peers) / self.ours if peers and self.ours else None
+
+    @property
+    def floor_share(self) -> float | None:
+        return self.floor / self.ours if self.floor and self.ours else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    device: str
+    clock: str  # "device", or "wall" on a host without a GPU
+    frontend: str
+    date: str
+    versions: dict[str, str]
+    rows: tuple[Row, ...]
+
+    def to_json(self) -> str:
+        fields = dataclasses.asdict(self)
+        rows = [row | {"speed_up": self.rows[i].speed_up} for i, row in enumerate(fields.pop("rows"))]
+        head = json.dumps({"format": FORMAT, **fields}, indent=1).removesuffix("\n}")
+        return head + ',\n "rows": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]\n}\n"
+
+
+def _row(fields: dict[str, Any]) -> Row:
+    kept = {key: value for key, value in fields.items() if key != "speed_up"}
+    kept.update(workload=Workload(**fields["workload"]), notes=tuple(fields["notes"]))
+    return Row(**kept)
+
+
+def load_record(path: Path) -> Record:
+    text = read_text(path)
+    try:
+        fields = json.loads(text)
+        version = fields.pop("format")
+        if version == FORMAT:
+            return Record(**fields | {"rows": tuple(map(_row, fields["rows"]))})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a benchmark record: {error!r}") from None
+    raise ValueError(f"{path} has format {version}, and this release reads format {FORMAT}")
+
+
+def regressions(old: Record, new: Record, tolerance: float = NOISE) -> Iterator[str]:
+    """The rows that both runs have, and that are now slower or no longer run."""
+    if (old.device, old.clock) != (new.device, new.clock):
+        raise ValueError(f"the earlier run was on {old.device}, and this one on {new.device}; times do not compare")
+    before = {(row.workload.op, row.workload.shape): row.ours for row in old.rows}
+    pairs = [(row, time) for row in new.rows if (time := before.get((row.workload.op, row.workload.shape)))]
+    if not pairs:
+        raise ValueError("the earlier run has none of these rows")
+    for row, time in pairs:
+        if not row.ours:
+            yield f"{row.workload.name} took {time:.1f} us, and no longer runs"
+        elif row.ours > time * (1 + tolerance):
+            yield f"{row.workload.name} took {time:.1f} us, and now takes {row.ours:.1f} us"

@@ -1,0 +1,168 @@
+"""Runs workloads: compiles them all, then checks and times one at a time."""
+
+import concurrent.futures
+import dataclasses
+import datetime
+import functools
+import importlib
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+import jax_kernels
+from jax_kernels.bench import torch_side
+from jax_kernels.bench.case import Case, random_key
+from jax_kernels.bench.cases import case_of
+from jax_kernels.bench.record import Record, Row
+from jax_kernels.bench.workload import KEYS, Workload
+from jax_kernels.ops import scope, timing
+from jax_kernels.ops.survey import Explanation, survey
+from jax_kernels.runtime import toolchain
+from jax_kernels.runtime.choice import Choice, compile_choices
+from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.progress import track
+from jax_kernels.runtime.target import Target
+
+# The largest sizes that a CPU times in a moment.
+_SMALL = {"rows": 64, "m": 128, "n": 2048, "k": 512, "d": 256, "groups": 8}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    implementation: str | None = None
+    frontend: str = "jax"
+    peers: tuple[str, ...] = ("xla", "unstable", "torch")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Programs:
+    make: Any
+    agrees: Any
+    timed: dict[str, Any]
+    reference: Any
+
+
+def _ours(case: Case, implementation: str | None) -> Any:
+    return functools.partial(case.ours, jax_kernels, implementation=implementation)
+
+
+def explain(workload: Workload, target: Target | None, implementation: str | None) -> Explanation:
+    case = case_of(workload)
+    return survey(_ours(case, implementation), case.inputs(), target)
+
+
+def choices(workloads: Sequence[Workload], target: Target, implementation: str | None = None) -> list[Choice]:
+    return [choice for workload in workloads for choice in explain(workload, target, implementation).choices()]
+
+
+def shrunk(workload: Workload) -> Workload:
+    small = workload.changed(**{key: min(workload[key], _SMALL[key]) for key in KEYS[workload.op][0]})
+    return dataclasses.replace(small, must=None)
+
+
+def _compile(workload: Workload, settings: Settings) -> _Programs | str:
+    """The row's programs, or why it is skipped."""
+    case = case_of(workload)
+    needed, available = (
+        case.moved_bytes() + case.peak_bytes,
+        (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
+    )
+    if available and needed > available:
+        return f"skipped: it needs about {needed / 1e9:.0f} GB, and JAX has {available / 1e9:.0f} GB of this card"
+    inputs, reference = case.inputs(), next(iter(case.xla))
+    functions = {"ours": _ours(case, settings.implementation)}
+    functions |= {name: peer for name, peer in case.xla.items() if name in (reference, *settings.peers)}
+    programs = {name: jax.jit(function).lower(*inputs).compile() for name, function in functions.items()}
+    results = jax.tree.leaves(programs[reference].out_info)
+    agrees = jax.jit(case.agrees).lower(*results, *results).compile()
+    timed = {name: program for name, program in programs.items() if name in ("ours", *settings.peers)}
+    return _Programs(jax.jit(case.make).lower(random_key()).compile(), agrees, timed, programs[reference])
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or repr(error)
+
+
+def _measure(workload: Workload, programs: _Programs, settings: Settings, torch: Any) -> Row:
+    case, on_gpu = case_of(workload), bool(scope.local_gpu())
+    inputs = programs.make(random_key())
+    copies = timing.spill_copies(inputs) if on_gpu else [inputs]
+    contenders = {name: timing.Contender(program, copies) for name, program in programs.timed.items()}
+    if settings.frontend == "torch":
+        api = importlib.import_module("jax_kernels.torch")
+        ours = functools.partial(case.ours, api, implementation=settings.implementation)
+        contenders["ours"] = torch_side.contender(torch, ours, copies)
+    got = jax.tree.leaves(contenders["ours"].call(*contenders["ours"].copies[0]))
+    wanted = jax.tree.leaves(programs.reference(*inputs))
+    if settings.frontend == "torch":
+        got = [jax.dlpack.from_dlpack(x).astype(like.dtype) for x, like in zip(got, wanted, strict=True)]
+    if not programs.agrees(*got, *wanted):
+        return Row(workload, error="the result differs from XLA's")
+    del got, wanted
+
+    notes = []
+    if torch and case.torch and "torch" in settings.peers:
+        try:
+            peer = torch_side.contender(torch, functools.partial(case.torch, torch), copies)
+            peer.call(*peer.copies[0])
+            contenders["torch"] = peer
+        except (RuntimeError, ValueError, TypeError) as error:
+            notes.append(f"torch cannot run it: {_first_line(error)}")
+    rounds = (timing.device_rounds if on_gpu else timing.wall_rounds)(list(contenders.values()))
+    times = {name: round(time, 2) for name, time in zip(contenders, timing.medians(rounds), strict=True)}
+    host: dict[str, float] = {}
+    if settings.frontend == "torch":
+        callers: dict[str, timing.Contender] = {
+            name: contenders[name] for name in ("ours", "torch") if name in contenders
+        }
+        callers["empty op"] = torch_side.allocating(torch, contenders["ours"])
+        host = {name: round(torch_side.host_microseconds(caller), 1) for name, caller in callers.items()}
+    if "torch" in contenders and on_gpu:
+        torch.cuda.empty_cache()
+    served = "; ".join(decision.served_by for decision in explain(workload, None, settings.implementation))
+    return Row(workload, times, round(case.floor(), 2) if on_gpu else 0, served, host, tuple(notes))
+
+
+def _versions(torch: Any) -> dict[str, str]:
+    found = {"python": platform.python_version(), "jax": jax.__version__, "jax-kernels": jax_kernels.__version__}
+    found |= {
+        "nvidia-cutlass-dsl": toolchain.compiler_version(cache_folder()) or "",
+        "torch": torch.__version__ if torch else "",
+    }
+    return {name: version for name, version in found.items() if version}
+
+
+def run(workloads: Sequence[Workload], settings: Settings) -> Record:
+    target = scope.local_target()
+    torch = torch_side.load(bool(target)) if "torch" in (settings.frontend, *settings.peers) else None
+    if settings.frontend == "torch" and not torch:
+        raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")
+    if target and cache_folder() and toolchain.installed_compiler():
+        compile_choices(choices(workloads, target, settings.implementation))
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiled = [pool.submit(_compile, workload, settings) for workload in workloads]
+        try:
+            list(track(concurrent.futures.as_completed(compiled), len(compiled), "compiling with XLA"))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    rows = []
+    for workload, future in track(zip(workloads, compiled, strict=True), len(workloads), "timing"):
+        try:
+            programs = future.result()
+            rows.append(
+                Row(workload, notes=(programs,))
+                if isinstance(programs, str)
+                else _measure(workload, programs, settings, torch)
+            )
+        except (RuntimeError, ValueError, OSError) as error:
+            is_full = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+            rows.append(
+                Row(workload, notes=(f"skipped: {_first_line(error)}",))
+                if is_full
+                else Row(workload, error=_first_line(error))
+            )
+    device, today = jax.local_devices()[0].device_kind, datetime.date.today().isoformat()
+    return Record(device, "device" if target else "wall", settings.frontend, today, _versions(torch), tuple(rows))

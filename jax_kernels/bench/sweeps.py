@@ -1,0 +1,34 @@
+"""Grids of shapes between and around the suite's rows, to show where there are cliffs."""
+
+import itertools
+
+from jax_kernels.bench.workload import Workload, make_workload
+
+# Past this, `lax.top_k` takes seconds, and the picture does not change.
+_MOST_ELEMENTS = 1 << 26
+_ROWS, _LENGTHS, _KS = (1, 37, 1000, 30000), (33, 500, 4097, 50257, 1000003), (1, 7, 50, 333, 4000)
+
+# n and k of each layer.
+LAYERS = {
+    "Llama-3-8B qkv": (6144, 4096),
+    "Llama-3-8B out": (4096, 4096),
+    "Llama-3-8B up": (14336, 4096),
+    "Llama-3-8B down": (4096, 14336),
+    "GPT-2 qkv": (2304, 768),
+    "GPT-2 out": (768, 768),
+    "GPT-2 up": (3072, 768),
+    "GPT-2 down": (768, 3072),
+}
+_MS = (1, 8, 48, 128, 300, 768, 2048, 5000, 16384)
+
+
+def sweep(op: str) -> list[Workload]:
+    if op == "top_k":
+        grid = itertools.product(_ROWS, _LENGTHS, _KS)
+        return [
+            make_workload(op, {"rows": r, "n": n, "k": k}) for r, n, k in grid if k <= n and r * n <= _MOST_ELEMENTS
+        ]
+    if op == "matmul":
+        layers = itertools.product(LAYERS.items(), _MS)
+        return [make_workload(op, {"name": name, "m": m, "n": n, "k": k}) for (name, (n, k)), m in layers]
+    return []

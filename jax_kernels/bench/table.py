@@ -1,0 +1,41 @@
+"""A record as rows of text."""
+
+from jax_kernels.bench.record import Record, Row
+
+PEERS = {"xla": "XLA", "unstable": "XLA unstable", "torch": "torch"}
+
+
+def _time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:.0f}"
+
+
+def _must(row: Row) -> str:
+    must = row.workload.must
+    return "" if must is None or not row.speed_up else f"{must:g}" + (" missed" if row.speed_up < must else "")
+
+
+def cells(record: Record, op: str) -> list[dict[str, str]]:
+    """The rows of one operation, by column. Times are in microseconds. Empty columns are left out."""
+    table = [
+        {
+            op: row.workload.name,
+            "shape": row.workload.shape,
+            "ours": _time(row.ours) or ("FAILED" if row.error else "skipped"),
+            **{label: _time(row.microseconds.get(peer)) for peer, label in PEERS.items()},
+            "speed-up": f"{row.speed_up:.2f}" if row.speed_up else "",
+            "must": _must(row),
+            "of floor": f"{row.floor_share:.0%}" if row.floor_share else "",
+            **{f"host, {name}": _time(row.host_microseconds.get(name)) for name in ("ours", "torch", "empty op")},
+        }
+        for row in record.rows
+        if row.workload.op == op
+    ]
+    return [{key: text for key, text in row.items() if any(other[key] for other in table)} for row in table]
+
+
+def operations(record: Record) -> list[str]:
+    return list(dict.fromkeys(row.workload.op for row in record.rows))
+
+
+def remarks(record: Record) -> list[str]:
+    return [f"{row.workload.name}: {text}" for row in record.rows for text in (*row.notes, row.error) if text]

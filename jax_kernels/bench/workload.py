@@ -1,0 +1,135 @@
+"""A row of a benchmark, and the files and flags that describe rows."""
+
+import dataclasses
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jax_kernels.kernels.gemm.checks import check_activation
+
+SUITE = Path(__file__).with_name("suite.toml")
+DISTRIBUTIONS = ("normal", "sorted", "constant", "clustered", "masked")
+
+_DTYPES = {name: name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32", "uint32")}
+_DTYPES |= {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
+_DTYPES |= {"fp8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+
+# For each operation: the sizes that a row must have, and its other keys with their defaults.
+KEYS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "top_k": (("rows", "n", "k"), {"dtype": "float32", "distribution": "normal", "length": 0}),
+    "matmul": (
+        ("m", "n", "k"),
+        {"dtype": "bfloat16", "transpose_a": False, "transpose_b": False, "bias": False, "activation": ""},
+    ),
+    "gated_matmul": (("m", "n", "k"), {"dtype": "bfloat16", "activation": "silu"}),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    op: str
+    name: str
+    settings: Mapping[str, Any]
+    must: float | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.settings[key]
+
+    @property
+    def shape(self) -> str:
+        sizes, defaults = KEYS[self.op]
+        changed = [key for key, value in defaults.items() if self[key] != value and key != "dtype"]
+        notes = [key if self[key] is True else f"{key}={self[key]}" for key in changed]
+        return " ".join([*(f"{key}={self[key]}" for key in sizes), self["dtype"], *notes])
+
+    def changed(self, **settings: Any) -> "Workload":
+        return dataclasses.replace(self, settings={**self.settings, **settings})
+
+
+def _unknown(kind: str, word: str, known: Iterable[str]) -> ValueError:
+    known = list(known)
+    near = difflib.get_close_matches(word, known, 1)
+    return ValueError(
+        f"unknown {kind} {word!r}; " + (f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}")
+    )
+
+
+def _word(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
+
+
+def parse_op(name: str) -> str:
+    known = {op.replace("_", ""): op for op in KEYS}
+    if (word := _word(name).replace("_", "")) not in known:
+        raise _unknown("operation", name, KEYS)
+    return known[word]
+
+
+def _setting(key: str, value: Any, like: Any) -> Any:
+    if isinstance(value, float) and type(like) is int and value.is_integer():
+        value = int(value)  # as in 1e6
+    if type(value) is not type(like):
+        wanted = {int: "a whole number", bool: "true or false", str: "text"}[type(like)]
+        raise ValueError(f"{key} must be {wanted}, got {value!r}")
+    if type(like) is int and value < like:
+        raise ValueError(f"{key} must be at least {like}, got {value}")
+    if key == "dtype":
+        if _word(value) not in _DTYPES:
+            raise _unknown("dtype", value, dict.fromkeys(_DTYPES.values()))
+        return _DTYPES[_word(value)]
+    if key == "activation":
+        check_activation(_word(value) or None)
+    if key == "distribution" and not value.lower().endswith(".npy") and _word(value) not in DISTRIBUTIONS:
+        raise _unknown("distribution", value, [*DISTRIBUTIONS, "FILE.npy"])
+    return _word(value) if isinstance(value, str) and not value.lower().endswith(".npy") else value
+
+
+def make_workload(op: str, row: Mapping[str, Any]) -> Workload:
+    sizes, defaults = KEYS[op]
+    likes = dict.fromkeys(sizes, 1) | defaults
+    given = {_word(key): value for key, value in row.items()}
+    if len(given) < len(row):
+        raise ValueError(f"a key is given twice among {', '.join(row)}")
+    name, must = given.pop("name", None), given.pop("must", None)
+    for key in given.keys() - likes.keys():
+        raise _unknown(f"{op} key", key, [*likes, "name", "must"])
+    if missing := [key for key in sizes if key not in given]:
+        raise ValueError(f"{op} needs {', '.join(sizes)}; missing {', '.join(missing)}")
+    if must is not None and (isinstance(must, bool) or not isinstance(must, int | float)):
+        raise ValueError(f"must must be a number, got {must!r}")
+    settings = {key: _setting(key, given.get(key, like), like) for key, like in likes.items()}
+    if op.endswith("top_k") and settings["k"] > settings["n"]:
+        raise ValueError(f"k must be at most n = {settings['n']}, got {settings['k']}")
+    if op != "top_k" and "int" in settings["dtype"]:
+        raise ValueError(f"dtype must be a floating type for {op}, got {settings['dtype']}")
+    return Workload(op, str(name or "x".join(str(settings[key]) for key in sizes)), settings, must)
+
+
+def read_text(path: Path) -> str:
+    """As editors and shells save it: UTF-8 or UTF-16, with a byte-order mark or not, and any line ends."""
+    content = path.read_bytes()
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: not UTF-8 or UTF-16 text ({error.reason} at byte {error.start})") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_suite(path: Path = SUITE) -> list[Workload]:
+    text, workloads, place = read_text(path), [], ""
+    try:
+        for table, rows in tomllib.loads(text).items():
+            place = ""
+            op = parse_op(table)
+            for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+                place = f"{op} row {number}: "
+                if not isinstance(row, dict):
+                    raise ValueError(f"expected a table such as {{ {KEYS[op][0][0]} = 64, ... }}, got {row!r}")
+                workloads.append(make_workload(op, row))
+    except ValueError as error:
+        raise ValueError(f"{path}: {place}{error}") from None
+    if not workloads:
+        raise ValueError(f"{path}: there are no rows in it")
+    return workloads

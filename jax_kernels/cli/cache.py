@@ -1,0 +1,66 @@
+"""jax-kernels cache."""
+
+import datetime
+from typing import Annotated, Any
+
+import typer
+
+from jax_kernels.cli.output import Json, print_json, print_table
+from jax_kernels.runtime import store
+from jax_kernels.runtime.folder import configured_folder
+
+_ACTIONS = ("list", "verify", "prune", "clear")
+
+
+def _describe(file: store.Stored) -> dict[str, Any]:
+    used = datetime.datetime.fromtimestamp(file.used).isoformat(" ", "minutes")
+    row = {"key": file.path.stem[:12], "bytes": file.size, "used": used}
+    try:
+        entry = store.load(file.path)
+    except (OSError, ValueError) as error:
+        return row | {"arch": "", "compiler": "", "kernel": "", "fault": str(error)}
+    return row | {"arch": entry.arch, "compiler": entry.compiler, "kernel": str(entry.spec), "fault": ""}
+
+
+def cache(
+    action: Annotated[str, typer.Argument(help="list, verify, prune or clear.")] = "list",
+    max_bytes: Annotated[
+        int | None, typer.Option(min=0, help="What prune leaves. By default, the cache's limit.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List, verify, prune or clear the compiled kernels. Tuning results and other files are never removed.
+
+    \b
+    Examples:
+      jax-kernels cache verify
+      jax-kernels cache prune --max-bytes 10000000
+    """
+    action, root = action.lower(), configured_folder()
+    if action not in _ACTIONS:
+        raise ValueError(f"the action must be one of {', '.join(_ACTIONS)}, got {action!r}")
+    if max_bytes is not None and action != "prune":
+        raise ValueError(f"--max-bytes goes with prune, not with {action}")
+    if not root:
+        raise ValueError("the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
+    files = store.stored(root)
+    rows = [_describe(file) for file in files]
+    if action == "prune":
+        for file, row in zip(files, rows, strict=True):
+            if row["fault"]:
+                store.remove(file.path)
+        store.prune(root, store.max_bytes() if max_bytes is None else max_bytes)
+    elif action == "clear":
+        store.clear(root)
+    left = store.stored(root)
+    faulty = [row for row in rows if row["fault"]]
+    shown = {"list": rows, "verify": faulty}.get(action, [])
+    size, removed = sum(file.size for file in left), max(0, len(rows) - len(left))
+    if as_json:
+        print_json({"folder": str(root), "kernels": len(left), "bytes": size, "removed": removed, "entries": shown})
+    else:
+        print_table([{key: cell for key, cell in row.items() if faulty or key != "fault"} for row in shown])
+        outcome = {"list": "", "verify": f"; {len(faulty)} damaged"}.get(action, f"; {removed} removed")
+        print(f"{len(left)} kernels, {size / 1e6:.1f} MB, in {root}{outcome}")
+    if action == "verify" and faulty:
+        raise typer.Exit(1)

@@ -1,0 +1,92 @@
+"""jax-kernels precompile and jax-kernels tune."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from jax_kernels.bench import run
+from jax_kernels.bench.workload import Workload
+from jax_kernels.cli.output import Json, print_json, print_table
+from jax_kernels.cli.selection import with_workloads
+from jax_kernels.ops.scope import local_target
+from jax_kernels.ops.tune import DEFAULT_BUDGET, tune_choices, tuning_target
+from jax_kernels.runtime.choice import Choice, compile_choices
+from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.search import check_search
+from jax_kernels.runtime.target import Target, environment_target, parse_target
+
+
+def _kernels(workload: Workload, target: Target) -> list[Choice]:
+    """Also those that only implementation="cute" would take."""
+    outcomes = (decision.outcome for decision in run.explain(workload, target, "cute"))
+    return [outcome for outcome in outcomes if isinstance(outcome, Choice)]
+
+
+@with_workloads
+def precompile(
+    workloads: list[Workload],
+    is_sweep: bool,
+    target: Annotated[
+        str | None, typer.Option(help="A GPU (h100) or an architecture (sm_90a). By default, this one.")
+    ] = None,
+    candidates: Annotated[bool, typer.Option("--candidates", help="Also compile all that tune may try.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="How many to compile at a time.")] = None,
+) -> None:
+    """Compile the workloads' kernels into the cache. It needs no GPU.
+
+    \b
+    Examples:
+      jax-kernels precompile --target h100
+      jax-kernels precompile top_k --rows 64 --n 50257 --k 40 --target a100
+    """
+    gpu = parse_target(target, "--target") if target else environment_target() or local_target()
+    if not gpu:
+        raise ValueError("there is no GPU here; name one, as in --target h100")
+    if gpu.refusal:
+        raise ValueError(gpu.refusal)
+    found = [_kernels(workload, gpu) for workload in workloads]
+    wanted = [each for choices in found for choice in choices for each in choice.with_rivals(candidates)]
+    compiled = compile_choices(wanted, workers=workers)
+    print(f"{gpu.name}: {compiled}, in {cache_folder()}")
+    if without := [workload.name for workload, choices in zip(workloads, found, strict=True) if not choices]:
+        print(f"XLA serves these there: {', '.join(without)}")
+    compiled.checked()
+
+
+@with_workloads
+def tune(
+    workloads: list[Workload],
+    is_sweep: bool,
+    search: Annotated[
+        str, typer.Option(help="descent changes one setting at a time; all tries everything.")
+    ] = "descent",
+    budget: Annotated[float, typer.Option(help="Seconds for each call.")] = DEFAULT_BUDGET,
+    as_json: Json = False,
+) -> None:
+    """Time each workload's candidate kernels on this GPU, and remember the winners.
+
+    \b
+    Examples:
+      jax-kernels tune matmul --m 384 --n 4096 --k 4096
+      jax-kernels tune --suite my-model.toml --search all
+    """
+    check_search(search.lower(), budget)
+    target = tuning_target()
+    rows = [
+        {
+            "op": workload.op,
+            "shape": workload.shape,
+            "default_us": round(tuned.default_microseconds, 2),
+            "tuned_us": round(tuned.microseconds, 2),
+            "gain": round(tuned.gain, 3),
+            "timed": tuned.timed,
+            "rejected": len(tuned.rejected),
+            "winner": dataclasses.asdict(tuned.choice.config) if tuned.choice.is_tuned else "default",
+        }
+        for workload in workloads
+        for tuned in tune_choices(_kernels(workload, target), search.lower(), budget)
+    ]
+    if not rows:
+        raise ValueError(f"XLA serves all of these on {target.name}, so there is nothing to tune")
+    (print_json if as_json else print_table)(rows)

@@ -1,0 +1,154 @@
+"""jk.probe: where a buffer is and how it is laid out, without a copy, a wait or any stream bookkeeping."""
+
+import dataclasses
+import inspect
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (It gives NumPy the names of bfloat16 and fp8.)
+import numpy as np
+
+from jax_kernels.runtime.loader import extension
+
+_DEVICE_TYPES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}  # 3 is pinned memory, and 13 managed
+_SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 5: "complex"}
+_NAMED_TYPES = {
+    4: "bfloat16",
+    6: "bool",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+
+
+class Device(NamedTuple):
+    type: str  # "cpu" or "cuda"
+    id: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """A description only: it does not keep the memory alive."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: np.dtype[Any]
+    device: Device
+
+
+def _dense_strides(shape: Sequence[int], major_to_minor: Sequence[int] | None = None) -> tuple[int, ...]:
+    order = list(major_to_minor or range(len(shape)))
+    return tuple(math.prod(shape[minor] for minor in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
+def _from_interface(interface: dict[str, Any], dtype: np.dtype[Any], device: Device) -> Buffer:
+    shape, strides = tuple(interface["shape"]), interface.get("strides")
+    if strides and any(stride % dtype.itemsize for stride in strides):
+        raise ValueError(f"buffer has strides of {strides} bytes, which are not whole elements of {dtype}")
+    strides = tuple(stride // dtype.itemsize for stride in strides) if strides else _dense_strides(shape)
+    return Buffer(interface["data"][0], shape, strides, dtype, device)
+
+
+def _from_jax(array: Any) -> Buffer:
+    devices = array.devices()
+    if len(devices) != 1:
+        raise ValueError(f"buffer must be on one device, got a JAX array on {len(devices)}; probe one of its shards")
+    (device,) = devices
+    place = Device("cuda", device.local_hardware_id) if device.platform == "gpu" else Device(device.platform, 0)
+    strides = _dense_strides(array.shape, array.format.layout.major_to_minor)
+    return Buffer(array.unsafe_buffer_pointer(), array.shape, strides, array.dtype, place)
+
+
+def _from_cuda_interface(buffer: Any) -> Buffer | None:
+    try:
+        interface = buffer.__cuda_array_interface__
+    except (AttributeError, KeyError, TypeError):  # It is on the CPU, or has a dtype with no spelling there.
+        return None
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V":
+        return None
+    if hasattr(buffer, "__dlpack_device__"):
+        number = buffer.__dlpack_device__()[1]
+    else:
+        number = extension.device_of(interface["data"][0]) if interface["data"][0] else 0
+    return _from_interface(interface, dtype, Device("cuda", number))
+
+
+def _rejects_stream(export: Callable[..., Any], error: TypeError) -> bool:
+    """Whether the error came from binding the keyword, and not from inside the producer."""
+    if error.__traceback__ and error.__traceback__.tb_next:
+        return False
+    try:
+        inspect.signature(export).bind(stream=-1)
+    except TypeError:
+        return True
+    except ValueError:  # A built-in with no signature, so its message is all there is.
+        return "keyword" in str(error)
+    return False
+
+
+def _capsule(buffer: Any) -> Any:
+    export = buffer.__dlpack__
+    if hasattr(buffer, "__dlpack_device__") and _DEVICE_TYPES.get(buffer.__dlpack_device__()[0]) == "cpu":
+        return export()
+    try:
+        # Given any other stream, the producer records an event on it, which destroys a graph capture.
+        return export(stream=-1)
+    except TypeError as error:
+        if not _rejects_stream(export, error):
+            raise
+    return export()
+
+
+def _from_dlpack(buffer: Any) -> Buffer:
+    pointer, shape, strides, code, bits, lanes, device_type, number = extension.read_dlpack(_capsule(buffer))
+    name = f"{_SIZED_TYPES[code]}{bits}" if code in _SIZED_TYPES else _NAMED_TYPES.get(code)
+    if name not in np.sctypeDict or lanes != 1:
+        raise TypeError(
+            f"buffer has a dtype that NumPy has no name for: DLPack code {code}, {bits} bits, {lanes} lanes"
+        )
+    device = Device(_DEVICE_TYPES.get(device_type, f"dlpack:{device_type}"), number)
+    return Buffer(pointer, shape, strides or _dense_strides(shape), np.dtype(name), device)
+
+
+def _is_a(buffer: Any, module: str, name: str) -> bool:
+    return isinstance(buffer, getattr(sys.modules.get(module), name, ()))
+
+
+def _from_torch(tensor: Any) -> Buffer:
+    """torch exports no tensor that needs a gradient, nor over DLPack one that is off the current device."""
+    tensor, cuda = tensor.detach(), sys.modules["torch"].cuda
+    if found := _from_cuda_interface(tensor):
+        return found
+    with cuda.device_of(tensor):
+        return _from_dlpack(tensor)
+
+
+def probe(buffer: Any) -> Buffer:
+    """The pointer, shape, strides (in elements), NumPy dtype and device of a torch, JAX, CuPy or NumPy array.
+
+    It is safe during a CUDA graph capture.
+
+    >>> found = jk.probe(np.zeros((2, 3), np.float16).T)
+    >>> found.shape, found.strides, found.dtype.name, found.device.type
+    ((3, 2), (1, 3), 'float16', 'cpu')
+    """
+    if _is_a(buffer, "jax", "Array"):
+        return _from_jax(buffer)
+    if _is_a(buffer, "torch", "Tensor"):
+        return _from_torch(buffer)
+    if isinstance(buffer, np.ndarray):  # DLPack would refuse a read-only array, and ml_dtypes' types.
+        return _from_interface(buffer.__array_interface__, buffer.dtype, Device("cpu", 0))
+    if found := _from_cuda_interface(buffer):
+        return found
+    if not hasattr(buffer, "__dlpack__"):
+        raise TypeError(f"buffer must have __cuda_array_interface__ or __dlpack__, got {type(buffer).__name__}")
+    return _from_dlpack(buffer)

@@ -1,0 +1,142 @@
+"""The search for a call's fastest configuration. How to check and time one is the front end's business."""
+
+import dataclasses
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from jax_kernels.runtime import cache, winners
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime.key import source_digest
+from jax_kernels.runtime.pool import MAX_WORKERS, compile_many
+
+SEARCHES = ("descent", "all")
+# Two runs of one kernel differ by about this much, even where each one's rounds agree.
+LEAST_NOISE = 0.015
+
+
+class Bench(Protocol):
+    def agrees(self, choice: Choice) -> bool:
+        """Whether this configuration gives the default one's results."""
+
+    def time(self, choice: Choice) -> list[float]:
+        """Microseconds a call, in each of several rounds."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """The outcome for one call. `choice` has the default configuration unless another beat it."""
+
+    choice: Choice
+    default_microseconds: float
+    microseconds: float
+    timed: int
+    rejected: dict[Any, str]
+
+    @property
+    def gain(self) -> float:
+        return self.default_microseconds / self.microseconds
+
+    def __str__(self) -> str:
+        types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.choice.call.inputs)
+        verdict = f"{self.gain:.2f}x the default with {self.choice.config}" if self.choice.is_tuned else "the default"
+        counts = f"{self.timed} timed, {len(self.rejected)} rejected"
+        return f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts})"
+
+
+def _label(config: Any) -> str:
+    return json.dumps(dataclasses.asdict(config), sort_keys=True)
+
+
+def _neighbours(config: Any, field: str, candidates: list[Any]) -> list[Any]:
+    """For each other value of one field, the candidate that has it and is otherwise most like `config`."""
+    here = dataclasses.asdict(config)
+    nearest: dict[Any, Any] = {}
+    for other in sorted(candidates, key=lambda c: sum(here[key] != getattr(c, key) for key in here)):
+        nearest.setdefault(getattr(other, field), other)
+    return [other for value, other in nearest.items() if value != here[field]]
+
+
+class _Search:
+    def __init__(self, default: Choice, bench: Bench, memo: dict[str, list[float]], deadline: float) -> None:
+        self.default, self.bench, self.memo, self.deadline = default, bench, memo, deadline
+        self.rounds: dict[Any, list[float]] = {}
+        self.rejected: dict[Any, str] = {}
+
+    def choice(self, config: Any) -> Choice:
+        return dataclasses.replace(self.default, config=config, is_tuned=config != self.default.config)
+
+    def median(self, config: Any) -> float:
+        return statistics.median(self.rounds[config]) if config in self.rounds else math.inf
+
+    def best(self) -> Any:
+        return min(self.rounds, key=self.median)
+
+    def measure(self, config: Any) -> None:
+        # Even with a memoised time the kernel is resolved, so that a winner is always one that can launch.
+        cache.get(self.choice(config).launch.spec, self.default.target)
+        if _label(config) not in self.memo:
+            if not self.bench.agrees(self.choice(config)):
+                raise KernelError("its results differ from the default configuration's")
+            self.memo[_label(config)] = self.bench.time(self.choice(config))
+        self.rounds[config] = self.memo[_label(config)]
+
+    def attempt(self, configs: list[Any]) -> None:
+        fresh = [config for config in configs if config not in self.rounds and config not in self.rejected]
+        for start in range(0, len(fresh), MAX_WORKERS):
+            if time.monotonic() >= self.deadline:
+                return
+            specs = {config: self.choice(config).launch.spec for config in fresh[start : start + MAX_WORKERS]}
+            failed = compile_many(specs.values(), self.default.target).failed
+            for config, spec in specs.items():
+                try:
+                    if spec in failed:
+                        raise KernelError(failed[spec])
+                    if time.monotonic() < self.deadline or not start:
+                        self.measure(config)
+                except RuntimeError as error:
+                    self.rejected[config] = str(error)
+
+    def winner(self) -> Any:
+        best, default = self.best(), self.default.config
+        spreads = (max(self.rounds[config]) - min(self.rounds[config]) for config in (best, default))
+        noise = max(LEAST_NOISE * self.median(default), *spreads)
+        return best if self.median(default) - self.median(best) > noise else default
+
+
+def check_search(search: str, budget: float) -> None:
+    if search not in SEARCHES:
+        raise ValueError(f"search must be 'descent' or 'all', got {search!r}")
+    if not isinstance(budget, int | float) or not budget >= 0:
+        raise ValueError(f"budget must be a number of seconds, zero or more, got {budget!r}")
+
+
+def search_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: str, budget: float) -> Tuned:
+    """Finds and stores the winner. `make_bench` is given the default choice."""
+    tunable, call, target = chosen.tunable, chosen.call, chosen.target
+    default = Choice(tunable, call, target, tunable.default(call, target))
+    about = winners.subject(tunable, call, target)
+    # Timings hold only for these very shapes, and for the kernel as it is now.
+    version = cache.get(default.launch.spec, target).compiler
+    basis = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), version])
+    memo = (winners.read(about) or {"timings": {}})["timings"].get(basis, {})
+
+    state = _Search(default, make_bench(default), memo, time.monotonic() + budget)
+    state.measure(default.config)
+    candidates = list(tunable.candidates(call, target))
+    state.attempt([chosen.config])
+    if search == "all":
+        state.attempt(candidates)
+    start = None
+    while search == "descent" and start != state.best():
+        start = state.best()
+        for field in dataclasses.fields(start):
+            state.attempt(_neighbours(state.best(), field.name, candidates))
+
+    won = state.choice(state.winner())
+    winners.write(about, won.config if won.is_tuned else None, {basis: memo})
+    return Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)

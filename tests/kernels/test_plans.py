@@ -1,0 +1,92 @@
+"""Plans hold for any shape, and every kind of kernel compiles. None of this needs a GPU."""
+
+import importlib.metadata
+import math
+import re
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jax_kernels.bench import run
+from jax_kernels.bench.workload import load_suite
+from jax_kernels.kernels.gemm import plan as gemm
+from jax_kernels.kernels.top_k import heuristic
+from jax_kernels.kernels.top_k import plan as top_k
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.target import ARCHITECTURES, parse_target
+from jax_kernels.runtime.tunable import Array, Call
+from tests.kernels.test_gemm import CONFIGS
+
+H100 = parse_target("h100")
+
+
+def sizes(most):
+    return st.floats(0, math.log2(most)).map(lambda exponent: int(2**exponent))
+
+
+@settings(max_examples=400)
+@given(
+    sizes(10**6),
+    sizes(2**31 - 1),
+    sizes(4096),
+    st.sampled_from(["float32", "bfloat16"]),
+    st.sampled_from(ARCHITECTURES),
+)
+def test_top_k_plans_fit(rows, n, k, dtype, arch):
+    target, call = parse_target(arch), Call((Array((rows, max(n, k)), dtype),), top_k.Options(k))
+    default, candidates = top_k.TOP_K.default(call, target), list(top_k.TOP_K.candidates(call, target))
+    problem = heuristic.Problem(rows, max(n, k), k, 32 if dtype == "float32" else 16)
+    assert default in candidates
+    assert all(heuristic.shared_bytes(problem, config) <= target.shared_bytes for config in candidates)
+    assert target.has_clusters or all(config.cluster == 1 for config in candidates)
+    scratch = sum(4 * math.prod(x.shape) for x in top_k.TOP_K.scratch(call, default))
+    assert scratch <= max(16e6, rows * problem.vectors * 16 / 4)
+
+
+@settings(max_examples=200)
+@given(sizes(1000), sizes(10**5), sizes(10**4), sizes(10**4), st.booleans(), st.booleans(), st.booleans())
+def test_gemm_plans_fit(batch, m, n, k, transpose_a, is_fp8, gated):
+    transpose_a, dtype = transpose_a and not is_fp8, "float8_e4m3fn" if is_fp8 else "bfloat16"
+    a, b = Array((batch, 16 * k, 8 * m) if transpose_a else (batch, m, 16 * k), dtype), Array((batch, n, 16 * k), dtype)
+    call = Call((a, b, b)[: 2 + gated], gemm.Options("bfloat16", transpose_a, True, extras=("up",) * gated))
+    candidates = list(gemm.GEMM.candidates(call, H100))
+    assert gemm.GEMM.default(call, H100) in candidates
+    assert all(config.stages >= 3 and config.shared_bytes <= H100.shared_bytes for config in candidates)
+
+
+def stack_bytes(choice, folder):
+    """Compiles a kernel, and returns the most local memory that any of its functions takes."""
+    from jax_kernels.runtime.compile import compile_kernel
+
+    code = compile_kernel(choice.launch.spec, choice.target.arch, ["--keep-cubin", "--dump-dir", str(folder)])
+    assert f"{choice.tunable.name}_".encode() in code
+    (cubin,) = folder.glob("*.cubin")
+    tool = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump")
+    usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True, check=True).stdout
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
+
+
+@pytest.mark.parametrize("workload", load_suite(), ids=lambda workload: workload.name)
+def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
+    for number, choice in enumerate(run.choices([workload], H100, "cute")):
+        (tmp_path / str(number)).mkdir()
+        assert stack_bytes(choice, tmp_path / str(number)) == 0
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_kind_of_gemm_compiles_with_a_whole_epilogue(compiler, name, tmp_path):
+    inputs = (Array((1, 512, 512), "float16"), Array((1, 501, 512), "float16"), *[Array((1, 1), "float32")] * 3)
+    call = Call(inputs, gemm.Options("float32", False, True, "gelu_exact", gemm.VECTORS))
+    assert stack_bytes(Choice(gemm.GEMM, call, H100, CONFIGS[name]), tmp_path) <= 64
+
+
+@pytest.mark.parametrize("arch", [arch for arch in ARCHITECTURES if arch != "sm_90a"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "k"),
+    [((9000, 128), "float32", 8), ((1, 1 << 24), "bfloat16", 100), ((8, 100_000), "float32", 4096)],
+)
+def test_top_k_compiles_for_every_architecture(compiler, arch, shape, dtype, k, tmp_path):
+    target, call = parse_target(arch), Call((Array(shape, dtype),), top_k.Options(k))
+    assert stack_bytes(Choice(top_k.TOP_K, call, target, top_k.TOP_K.default(call, target)), tmp_path) <= 64

@@ -1,0 +1,174 @@
+"""On 8 CPU devices, through the GPU's own lowering and launcher, with the compiled program's collectives."""
+
+import functools
+import math
+import re
+import socket
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_kernels as jk
+from tests.support import data, oracle, processes
+from tests.support import double as the_double
+from tests.support.operations import OPERATIONS, assert_same, loss
+
+every_operation = pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATIONS.keys())
+both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 4), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
+
+
+def place(mesh, arrays, specs):
+    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)]
+
+
+def row_specs(op):
+    return [P(("x", "y")) if i in op.by_rows else P() for i in range(len(op.inputs))]
+
+
+def elements(shape):
+    return math.prod(int(size) for size in shape.split(",") if size)
+
+
+def collectives(function, *inputs):
+    """The kind of each, and the elements in its result."""
+    text = jax.jit(function).lower(*inputs).compile().as_text()
+    found = re.findall(
+        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text
+    )
+    return [(kind, sum(map(elements, re.findall(r"\[(.*?)\]", types)))) for types, kind in found]
+
+
+@every_operation
+@both_meshes
+def test_sharded_rows_need_no_collective(double, op, kind):
+    inputs = place(mesh_of(kind), op.make(), row_specs(op))
+    assert collectives(op.ours, *inputs) == []
+    assert_same(jax.jit(op.ours)(*inputs), op.plain(*op.make()))
+    assert len(the_double.launches) >= 8 or (kind == AxisType.Auto and op.ours is not jk.top_k)
+
+
+@every_operation
+def test_gradient_and_vmap_on_an_explicit_mesh(double, op):
+    mesh, ours = mesh_of(AxisType.Explicit), op.on(double)
+    wanted = jax.grad(loss(op.plain), op.floats)(*op.make())
+    batches = [jnp.stack([x, x]) for x in op.make()]
+    mapped = jax.vmap(op.plain)(*batches)
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(jax.grad(loss(ours), op.floats))(*place(mesh, op.make(), row_specs(op))), wanted)
+        placed = place(mesh, batches, [P("x")] * len(batches))
+        assert_same(jax.jit(jax.vmap(ours))(*placed), mapped)
+        assert collectives(jax.vmap(ours), *placed) == []
+
+
+@every_operation
+def test_shard_map_with_its_checks_on(double, op):
+    mapped = jax.shard_map(
+        op.on(double), mesh=mesh_of(AxisType.Auto), in_specs=tuple(row_specs(op)), out_specs=P(("x", "y"))
+    )
+    assert_same(jax.jit(mapped)(*op.make()), op.plain(*op.make()))
+    assert_same(jax.jit(jax.grad(loss(mapped), op.floats))(*op.make()), jax.grad(loss(op.plain), op.floats)(*op.make()))
+    assert collectives(mapped, *place(mesh_of(AxisType.Auto), op.make(), row_specs(op))) == []
+
+
+@both_meshes
+@pytest.mark.parametrize("spec", [P(None, ("x", "y")), P("x", "y")], ids=str)
+@pytest.mark.parametrize(("limited", "largest"), [(False, True), (True, True), (True, False)])
+@pytest.mark.parametrize("implementation", ["cute", "xla"])
+def test_top_k_along_a_sharded_axis_moves_only_candidates(double, kind, spec, limited, largest, implementation):
+    x, k = data.awkward_rows(4096, "float32")[1:], 20
+    lengths = data.with_lengths(x, k)[1] + 512 * (limited and largest) * (jnp.arange(12) == 7) if limited else None
+    select = functools.partial(
+        jk.top_k, k=k, largest=largest, lengths=lengths, fill_index=-7, implementation=implementation
+    )
+    (placed,) = place(mesh_of(kind), [x], [spec])
+    oracle.assert_selects(jax.jit(select)(placed), oracle.top_k(x, k, -1, largest, lengths, -7))
+    if implementation == "cute" or kind == AxisType.Explicit:
+        assert 0 < max(size for _, size in collectives(select, placed)) <= 2 * 12 * 8 * k
+
+
+def test_k_above_a_shards_length_and_its_gradient(double):
+    x, mesh = data.normal((4, 64)), mesh_of(AxisType.Explicit)
+    select = functools.partial(jk.top_k, k=30, axis=0)
+    wanted = jax.grad(loss(select))(x.T)
+    with jax.set_mesh(mesh):
+        (placed,) = place(mesh, [x.T], [P(("x", "y"))])
+        oracle.assert_selects(select(placed), oracle.top_k(x.T, 30, 0))
+        assert_same(jax.grad(loss(select))(placed), wanted)
+
+
+@pytest.mark.parametrize(
+    ("a_spec", "b_spec", "out_spec"),
+    [
+        (P("x"), P(None, "y"), P("x", "y")),
+        (P(), P(None, "y"), P(None, "y")),
+        (P("x", "y"), P("y"), P("x", None)),
+        (P("x"), P("x"), P("x", None)),
+        (P(), P("y"), P(None, None)),
+    ],
+    ids=["m and n", "n", "m and k", "m, and the weights' k", "the weights' k"],
+)
+def test_products_communicate_no_more_than_jnp(double, a_spec, b_spec, out_spec):
+    mesh, (_, b, bias, *_) = mesh_of(AxisType.Explicit), OPERATIONS["fused matmul"].make()
+    a = data.normal((512 if a_spec else 8, 64), "bfloat16")
+    ours = functools.partial(jk.matmul, bias=bias, activation="relu", implementation="cute")
+    with jax.set_mesh(mesh):
+        placed = place(mesh, [a, b], [a_spec, b_spec])
+        got = jax.jit(ours)(*placed)
+        theirs = collectives(functools.partial(jnp.matmul, out_sharding=out_spec), *placed)
+        assert sum(size for _, size in collectives(ours, *placed)) <= sum(size for _, size in theirs)
+        gated = jk.gated_matmul(*placed, placed[1], implementation="cute")
+    assert got.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), 2)
+    oracle.assert_rounded_once(got, oracle.matmul(a, b, bias=bias, activation="relu"))
+    oracle.assert_rounded_once(gated, oracle.matmul(a, b, up=b, activation="silu"), 1e-5)
+
+
+def test_automatic_partitioning_leaves_products_to_xla(double):
+    placed = place(mesh_of(AxisType.Auto), OPERATIONS["matmul"].make(), [P("x"), P()])
+    assert "XLA: XLA partitions this over 8 devices" in str(jk.explain(jk.matmul, *placed))
+    with pytest.raises(ValueError, match="shard_map"):
+        jk.matmul(*placed, implementation="cute")
+
+
+HOST = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+address = "127.0.0.1:" + sys.argv[1]
+jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+import jax_kernels as jk
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from jax_kernels.ops import scope
+from tests.support import data, double, oracle
+double.install()
+x, w = data.awkward_rows(1024, "float32"), data.normal((1024, 16), "bfloat16")
+for kind in (AxisType.Auto, AxisType.Explicit):
+    mesh = jax.make_mesh((4,), ("n",), (kind,))
+    place = lambda x, *spec: jax.make_array_from_callback(x.shape, NamedSharding(mesh, P(*spec)), x.__getitem__)
+    whole = lambda f: jax.jit(f, out_shardings=NamedSharding(mesh, P()))
+    with scope.targeting(double.TARGET):
+        got = whole(lambda x: jk.top_k(x, 9, implementation="cute"))(place(x, None, "n"))
+        oracle.assert_selects([part.addressable_data(0) for part in got], oracle.top_k(x, 9))
+with scope.targeting(double.TARGET):
+    multiply = whole(lambda a, b: jk.matmul(a, b, activation="relu", implementation="cute"))
+    got = multiply(place(w.T, None, "n"), place(w, "n"))
+oracle.assert_rounded_once(got.addressable_data(0), oracle.matmul(w.T, w, activation="relu"))
+print(len(double.launches))
+"""
+
+
+def test_two_hosts(double):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    hosts = [processes.start(HOST, port, rank) for rank in range(2)]
+    try:
+        assert [processes.finish(host).splitlines()[-1] for host in hosts] == ["10", "10"]
+    finally:
+        for host in hosts:
+            host.kill()

@@ -1,0 +1,113 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jax_kernels as jk
+from tests.support import data, oracle
+
+
+def check(backend, x, k, **options):
+    oracle.assert_selects(
+        jk.top_k(x, k, implementation=backend.implementation, **options), oracle.top_k(x, k, **options)
+    )
+
+
+@pytest.mark.parametrize("dtype", data.TOP_K_DTYPES)
+@pytest.mark.parametrize(("n", "k", "largest"), [(1, 1, True), (33, 3, False), (33, 33, True), (50257, 50, True)])
+def test_hard_cases(backend, dtype, n, k, largest):
+    x = data.awkward_rows(n, dtype)
+    check(backend, x, k, largest=largest)
+    stale, lengths = data.with_lengths(x, k)
+    check(backend, stale, k, largest=largest, lengths=lengths, fill_index=n)
+
+
+def test_a_crowded_bin_with_large_k(backend):
+    check(backend, data.awkward_rows(131072, "float32"), 2048)
+
+
+@given(st.data())
+def test_any_rank_axis_and_lengths(backend, draws):
+    shape = tuple(draws.draw(st.lists(st.integers(0, 9), min_size=1, max_size=4)))
+    axis = draws.draw(st.integers(-len(shape), len(shape) - 1))
+    rows = [draws.draw(st.sampled_from([1, size])) for size in np.delete(shape, axis)]
+    lengths = np.random.default_rng(shape).integers(-1, 11, rows) if draws.draw(st.booleans()) else None
+    x = (
+        data.awkward("specials", shape, draws.draw(st.sampled_from(["float32", "float16"])))
+        if all(shape)
+        else np.zeros(shape, "float32")
+    )
+    check(
+        backend,
+        x,
+        draws.draw(st.integers(0, shape[axis])),
+        axis=axis,
+        lengths=lengths,
+        largest=draws.draw(st.booleans()),
+    )
+
+
+def test_unsorted_is_the_same_set(backend):
+    x = data.awkward("ties at the cut", (3, 500), "bfloat16")
+    indices = jk.top_k(x, 40, sorted=False, implementation=backend.implementation)[1]
+    np.testing.assert_array_equal(np.sort(indices), np.sort(oracle.top_k(x, 40)[1]))
+
+
+def test_lengths_beyond_int32_do_not_wrap(backend):
+    x = data.normal((2, 9))
+    check(backend, x, 3, lengths=np.array([2**32 + 1, -(2**32) + 2]))
+    check(backend, x, 3, lengths=jnp.array([2**32 - 1, 2], jnp.uint32))
+    check(backend, x, 3, lengths=2)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64", "uint64", "int8", "uint8", "uint16", "bool", "float8_e5m2"])
+@pytest.mark.parametrize("largest", [True, False])
+def test_dtypes_without_a_kernel(dtype, largest):
+    x, lengths = data.normal((3, 40)) > 0 if dtype == "bool" else data.normal((3, 40), dtype), np.array([2, 40, 9])
+    with jax.enable_x64():
+        oracle.assert_selects(
+            jk.top_k(x, 5, largest=largest, lengths=lengths), oracle.top_k(x, 5, -1, largest, lengths)
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_k_beyond_the_kernels(backend, dtype):
+    x = data.awkward_rows(6000, dtype)
+    oracle.assert_selects(jk.top_k(x, 5999), oracle.top_k(x, 5999))
+
+
+@pytest.mark.parametrize("shape", [(33_000, 66_000), (2, 2**31 - 1), (17_000_000, 128)], ids=str)
+def test_more_than_2_to_the_31_elements(gpu, shape):
+    select = functools.partial(jk.top_k, k=3, implementation="cute")
+    gpu.needs(select, jax.ShapeDtypeStruct(shape, "bfloat16")).or_skip()
+    places = np.array([shape[1] - 1, 5, shape[1] // 2], np.int32)
+    tail = jnp.zeros((1, shape[1]), "bfloat16").at[0, places].set(jnp.array([3, 2, 1], "bfloat16"))
+    values, indices = select(jnp.concatenate([jnp.zeros((shape[0] - 1, shape[1]), "bfloat16"), tail]))
+    assert (values[-1].tolist(), indices[-1].tolist()) == ([3, 2, 1], places.tolist())
+    assert indices[-2].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"k": 10}, ValueError, "k must be from 0 .* 9, got 10"),
+        ({"k": -1}, ValueError, "got -1"),
+        ({"k": 2.0}, TypeError, "k must be an integer .* 2.0"),
+        ({"axis": 2}, ValueError, "axis must be from -2 to 1 .* got 2"),
+        ({"x": 1.0}, ValueError, "x must have at least one dimension"),
+        ({"x": [1.0, 2.0]}, TypeError, "x must be a JAX or NumPy array, got list"),
+        ({"x": np.zeros(4, "complex64")}, TypeError, "complex64"),
+        ({"largest": "no"}, TypeError, "largest .* 'no'"),
+        ({"lengths": np.zeros(4)}, TypeError, "lengths must hold integers, got float32"),
+        ({"lengths": np.zeros((4, 1), int)}, ValueError, r"lengths .* \(4,\).* got \(4, 1\)"),
+        ({"fill_index": 2**31}, ValueError, "fill_index .* 2147483648"),
+        ({"implementation": "cuda"}, ValueError, "implementation .* 'cuda'"),
+    ],
+)
+def test_wrong_arguments(arguments, error, words):
+    with pytest.raises(error, match=words):
+        jk.top_k(**{"x": np.zeros((4, 9), "float32"), "k": 2} | arguments)

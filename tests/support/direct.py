@@ -1,0 +1,67 @@
+"""Launches a kernel on NumPy inputs, with no framework: buffers of the exact size, and results poisoned first."""
+
+import ctypes
+import functools
+
+import numpy as np
+
+from jax_kernels.runtime import loader
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.launch import Pointer, resolve
+from jax_kernels.runtime.tunable import Array, Call
+from tests.support import double
+
+
+@functools.cache
+def _driver():
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _cuda(name, *arguments):
+    error = getattr(_driver(), name)(*(ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments))
+    assert not error, f"{name} gave CUDA error {error}"
+
+
+def _on_gpu(run, buffers, written, offset):
+    context = ctypes.c_void_p()
+    _cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    _cuda("cuCtxSetCurrent", context)
+    bases = [ctypes.c_uint64() for _ in buffers]
+    for i, (base, x) in enumerate(zip(bases, buffers, strict=True)):
+        _cuda("cuMemAlloc_v2", ctypes.byref(base), x.nbytes + offset * (i == 0))
+    addresses = [base.value + offset * (i == 0) for i, base in enumerate(bases)]
+    for address, x in zip(addresses, buffers, strict=True):
+        _cuda("cuMemcpyHtoD_v2", address, x.ctypes.data, x.nbytes)
+    run(addresses)
+    _cuda("cuCtxSynchronize")
+    for i in written:
+        _cuda("cuMemcpyDtoH_v2", buffers[i].ctypes.data, addresses[i], buffers[i].nbytes)
+    for base in bases:
+        _cuda("cuMemFree_v2", base)
+
+
+def call_of(inputs, options):
+    return Call(tuple(Array(x.shape, x.dtype.name) for x in inputs), options)
+
+
+def launch(target, tunable, config, inputs, options, offset=0):
+    """The results. The first input starts `offset` bytes into its allocation."""
+    call = call_of(inputs, options)
+    plan = Choice(tunable, call, target, config or tunable.default(call, target)).launch
+    count = len(tunable.results(call))
+    scratch = tunable.scratch(call, config or tunable.default(call, target))
+    outputs = [np.empty(x.shape, x.dtype) for x in (*tunable.results(call), *scratch)]
+    for x in outputs:
+        x.view(np.uint8)[:] = 0xFF
+    buffers = [*map(np.ascontiguousarray, inputs), *outputs]
+
+    def run(addresses):
+        slots = zip(plan.arguments, resolve(plan.arguments, [x.shape for x in buffers]), strict=True)
+        filled = [addresses[x.buffer] if isinstance(x, Pointer) else slot for x, slot in slots]
+        loader.load(plan.spec, target, 0).launch(0, filled)
+
+    if target == double.TARGET:
+        run([x.ctypes.data for x in buffers])
+    else:
+        _on_gpu(run, buffers, range(len(inputs), len(inputs) + count), offset)
+    return outputs[:count]

@@ -1,0 +1,63 @@
+"""What each kernel does with its launch arguments, in NumPy, on host memory."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from tests.support import oracle
+
+
+def view(address, shape, dtype):
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+
+
+def top_k(static, slots):
+    x, lengths, values, indices, limited, rows, n, k, magnitude, scale, offset, fill, fill_index, index_bytes = slots[
+        :14
+    ]
+    bits = static["bits"]
+    x = view(x, (rows, n), f"uint{bits}")
+    top = x.astype(np.uint32) << np.uint32(32 - bits)
+    flipped = np.where(top >> 31, top ^ np.uint32(magnitude >> (32 - bits) << (32 - bits)), top)
+    keys = (flipped * np.uint32(scale) + np.uint32(offset)).astype(np.int64) >> (32 - bits)
+    lengths = view(lengths, (rows, 1), np.int32) if limited else np.full((rows, 1), n)
+    order = np.argsort(np.where(np.arange(n) < lengths, -keys, 1), kind="stable")[:, :k]
+    filled = np.arange(k) < lengths
+    view(values, (rows, k), x.dtype)[:] = np.where(filled, np.take_along_axis(x, order, 1), fill)
+    view(indices, (rows, k), f"int{8 * index_bytes}")[:] = np.where(filled, order, fill_index)
+
+
+def gemm(static, slots):
+    a, b, up, out = slots[:4]
+    a_shape, b_shape, out_shape = (slots[i : i + 3] for i in (4, 7, 10))
+    for address, shape, name in ((a, a_shape, "a_dtype"), (b, b_shape, "b_dtype")):
+        assert address % 16 == 0
+        assert shape[2] * np.dtype(static[name]).itemsize % 16 == 0
+        assert shape[0] in (1, out_shape[0])
+    terms = {}
+    for name, i in (("a_scale", 13), ("b_scale", 16), ("bias", 19)):
+        if dtype := static.get(f"{name}_dtype"):
+            vector = view(slots[i], slots[i + 1 : i + 3], dtype)
+            terms[name] = vector[:, :, None] if name == "a_scale" else vector[:, None, :]
+    a = view(a, a_shape, static["a_dtype"])
+    a = a if static["a_k_major"] else a.mT
+    b, up = (
+        x.mT if static["b_k_major"] else x for x in (view(address, b_shape, static["b_dtype"]) for address in (b, up))
+    )
+    k = min(a.shape[2], b.shape[1])  # Past the shorter of the two, the kernel reads zeros.
+    up = up[:, :k] if static["gated"] else None
+    result = oracle.matmul(a[..., :k], b[:, :k], up=up, activation=static["activation"], **terms)
+    with np.errstate(over="ignore"):
+        view(out, out_shape, static["out_dtype"])[:] = result
+
+
+def scale(static, slots):
+    x, out, size, factor = slots
+    factor = np.int64(factor).astype(np.int32).view(np.float32)
+    view(out, (size,), np.float32)[:] = view(x, (size,), np.float32) * factor + (static["mood"] == "wrong")
+    return {"faults": 700, "mumbles": 12345}.get(static["mood"])
+
+
+KERNELS = {"top_k": top_k, "gemm": gemm, "scale": scale}

@@ -1,0 +1,98 @@
+"""A row for each operation. The suites for transformations, sharding and export run over all of them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_kernels as jk
+from tests.support import data, oracle
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    ours: Callable  # of the inputs and `implementation`
+    plain: Callable  # the same in ordinary JAX
+    inputs: tuple  # a shape and a dtype for each, or a function of a seed
+    by_rows: tuple = (0,)  # the inputs whose first axis is the results' first
+
+    def make(self, seed=0):
+        return [
+            jnp.asarray(x(seed) if callable(x) else data.normal(*x, seed=10 * seed + i))
+            for i, x in enumerate(self.inputs)
+        ]
+
+    def on(self, backend):
+        return functools.partial(self.ours, implementation=backend.implementation)
+
+    @property
+    def floats(self):
+        return tuple(i for i, x in enumerate(self.inputs) if not callable(x))
+
+
+def dot(a, b):
+    return jnp.matmul(a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
+
+
+def _limited_top_k(x, lengths):
+    values, indices = lax.top_k(jnp.where(jnp.arange(x.shape[1]) < lengths[:, None], x, -jnp.inf), 4)
+    filled = jnp.arange(4) < lengths[:, None]
+    return jnp.where(filled, values, -jnp.inf), jnp.where(filled, indices, -1)
+
+
+HALF = "bfloat16"
+OPERATIONS = {
+    "top_k": Operation(functools.partial(jk.top_k, k=4), functools.partial(lax.top_k, k=4), (((16, 256), "float32"),)),
+    "top_k with lengths": Operation(
+        lambda x, lengths, **options: jk.top_k(x, 4, lengths=lengths, **options),
+        _limited_top_k,
+        (
+            ((16, 256), "float32"),
+            lambda seed: np.roll([0, 1, 3, 4, 31, 32, 33, 34, 100, 255, 256, 300, -1, 64, 66, 2], seed),
+        ),
+        by_rows=(0, 1),
+    ),
+    "matmul": Operation(jk.matmul, lambda a, b: dot(a, b).astype(HALF), (((16, 64), HALF), ((64, 128), HALF))),
+    "batched matmul": Operation(
+        functools.partial(jk.matmul, transpose_a=True, transpose_b=True),
+        lambda a, b: dot(a.mT, b.mT).astype(HALF),
+        (((16, 2, 64, 8), HALF), ((2, 24, 64), HALF)),
+    ),
+    "fused matmul": Operation(
+        lambda a, b, bias, a_scale, b_scale, **options: jk.matmul(
+            a, b, bias=bias, a_scale=a_scale, b_scale=b_scale, activation="gelu_tanh", **options
+        ),
+        lambda a, b, bias, a_scale, b_scale: jax.nn.gelu(dot(a, b) * a_scale * b_scale + bias).astype(HALF),
+        (((16, 64), HALF), ((64, 128), HALF), ((128,), "float32"), ((16, 1), "float32"), ((), "float32")),
+        by_rows=(0, 3),
+    ),
+    "gated_matmul": Operation(
+        jk.gated_matmul,
+        lambda x, gate, up: (jax.nn.silu(dot(x, gate)) * dot(x, up)).astype(HALF),
+        (((16, 64), HALF), ((64, 128), HALF), ((64, 128), HALF)),
+    ),
+}
+
+
+def assert_same(got, wanted):
+    """Integers and infinities exactly; all else to the precision of bfloat16."""
+    for mine, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
+        if theirs.dtype == jax.dtypes.float0:
+            continue
+        mine, wide = oracle.wide(mine), oracle.wide(theirs)
+        exact = ~np.isfinite(wide) | (theirs.dtype.kind == "i")
+        np.testing.assert_array_equal(mine[exact], wide[exact])
+        assert oracle.error(mine[~exact], wide[~exact]) < 1e-2
+
+
+def loss(function):
+    def total(*inputs):
+        out = jax.tree.leaves(function(*inputs))[0].astype(jnp.float32)
+        return jnp.sum(jnp.square(jnp.where(jnp.isfinite(out), out, 0) + 1))
+
+    return total

@@ -1,0 +1,30 @@
+import dataclasses
+
+import pytest
+
+from tests.support import double as the_double
+
+torch = pytest.importorskip("torch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    device: str
+    implementation: str | None
+
+
+@pytest.fixture
+def place(backend, monkeypatch):
+    """Where tensors go, on each backend. The double takes CPU tensors."""
+    from jax_kernels.runtime import winners
+    from jax_kernels.torch import launcher
+
+    if backend.target == the_double.TARGET:
+        monkeypatch.setattr(launcher, "target_of", lambda device: the_double.TARGET)
+        monkeypatch.setattr(launcher, "current_stream", lambda device: 0)
+    is_real = backend.target not in (None, the_double.TARGET)
+    if is_real and not torch.cuda.is_available():
+        pytest.skip("needs a build of torch for CUDA")
+    yield Place("cuda" if is_real else "cpu", backend.implementation)
+    for forget in winners.on_change:
+        forget()

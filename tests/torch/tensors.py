@@ -1,0 +1,34 @@
+"""Conversions, and each operation as torch calls it."""
+
+import functools
+
+import numpy as np
+import torch
+
+import jax_kernels.torch as jkt
+from jax_kernels.runtime.tunable import dtype_name
+
+
+def tensor(x, device="cpu"):
+    x = np.array(x)
+    return torch.from_numpy(x.view(f"int{8 * x.itemsize}")).view(getattr(torch, x.dtype.name)).to(device)
+
+
+def array(x):
+    """As NumPy, with indices as int32."""
+    x = x.detach().cpu().contiguous()
+    bits = x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy()
+    return bits.astype(np.int32) if x.dtype == torch.int64 else bits.view(dtype_name(x.dtype))
+
+
+# The rows of tests/support/operations.py.
+CALLS = {
+    "top_k": functools.partial(jkt.top_k, k=4),
+    "top_k with lengths": lambda x, lengths, **options: jkt.top_k(x, 4, lengths=lengths, **options),
+    "matmul": jkt.matmul,
+    "batched matmul": functools.partial(jkt.matmul, transpose_a=True, transpose_b=True),
+    "fused matmul": lambda a, b, bias, a_scale, b_scale, **options: jkt.matmul(
+        a, b, bias=bias, a_scale=a_scale, b_scale=b_scale, activation="gelu_tanh", **options
+    ),
+    "gated_matmul": jkt.gated_matmul,
+}

@@ -1,0 +1,155 @@
+"""CUDA graphs and streams."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jax_kernels as jk
+import jax_kernels.torch as jkt
+from tests.support import processes
+
+
+def selecting(k):
+    def agrees(x, got):
+        wanted = x.double().sort(dim=-1, descending=True, stable=True).indices[:, :k]
+        return torch.equal(got.indices, wanted) and torch.equal(got.values.double(), x.double().gather(1, wanted))
+
+    return lambda api, x: api.top_k(x, k, implementation="cute"), agrees
+
+
+def multiplying():
+    def agrees(a, b, got):
+        wanted = a.float() @ b.float().T
+        return (got.float() - wanted).norm() < 4e-3 * wanted.norm()
+
+    return lambda api, a, b: api.matmul(a, b, transpose_b=True, implementation="cute"), agrees
+
+
+SELECTED, MULTIPLIED = ("float32", "bfloat16", "float16", "int32"), ("bfloat16", "float16", "float8_e4m3fn")
+FAMILIES = {
+    "lanes": (*selecting(8), [(512, 128)], SELECTED),
+    "block": (*selecting(50), [(64, 9001)], SELECTED),
+    "cluster": (*selecting(50), [(2, 70_001)], SELECTED),
+    "split": (*selecting(5), [(1, 1_000_003)], SELECTED),
+    "deep": (*selecting(500), [(1, 2_000_003)], SELECTED),
+    "gemm": (*multiplying(), [(1024, 512), (2048, 512)], MULTIPLIED),
+    "split gemm": (*multiplying(), [(8, 8192), (256, 8192)], MULTIPLIED),
+}
+
+
+@pytest.fixture(autouse=True)
+def kernels(gpu):
+    for call, _, shapes, dtypes in FAMILIES.values():
+        for dtype in dtypes:
+            gpu.needs(functools.partial(call, jk), *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    gpu.or_skip()
+    if not torch.cuda.is_available():
+        pytest.skip("needs a build of torch for CUDA")
+
+
+def random(shapes, dtype):
+    return [
+        (torch.randn(shape, device="cuda") * (1000 if dtype == "int32" else 1)).to(getattr(torch, dtype))
+        for shape in shapes
+    ]
+
+
+def replay(family, dtype):
+    call, agrees, shapes, _ = FAMILIES[family]
+    inputs, graph = random(shapes, dtype), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = call(jkt, *(x.requires_grad_(dtype == "bfloat16") for x in inputs))  # Then it is inside the custom op.
+    with torch.no_grad():
+        for _ in range(100):
+            for x, fresh in zip(inputs, random(shapes, dtype), strict=True):
+                x.copy_(fresh)
+            graph.replay()
+            assert agrees(*inputs, got), (family, dtype)
+
+
+FIRST_CALL = """
+import sys, jax._src.xla_bridge as bridge
+from tests.torch.test_graphs import FAMILIES, jkt, random, replay
+call, agrees, shapes, dtypes = FAMILIES[sys.argv[1]]
+if sys.argv[2] == "captured":
+    for dtype in sorted(dtypes):
+        replay(sys.argv[1], dtype)
+else:
+    inputs = [x.requires_grad_() for x in random(shapes, "bfloat16")]
+    assert agrees(*inputs, call(jkt, *inputs))
+print(bridge.backends_are_initialized(), "cutlass" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize("how", ["eager", "captured"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_first_call_of_a_fresh_process(family, how):
+    call, _, shapes, dtypes = FAMILIES[family]
+    for dtype in dtypes:
+        call(jkt, *random(shapes, dtype))  # warms the disk cache
+    assert processes.python(FIRST_CALL, family, how) == "False False"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_streams_at_once(family):
+    call, agrees, shapes, dtypes = FAMILIES[family]
+    streams, runs = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    for turn in range(20):
+        with torch.cuda.stream(streams[turn % 2]):
+            torch.cuda._sleep(10**6 * (turn < 2))
+            inputs = random(shapes, dtypes[0])
+            runs.append((*inputs, call(jkt, *inputs)))
+    torch.cuda.synchronize()
+    assert all(agrees(*run) for run in runs)
+
+
+@pytest.mark.parametrize("family", ["split", "gemm"])
+def test_reduce_overhead(family):
+    call, agrees, shapes, dtypes = FAMILIES[family]
+    torch.compiler.reset()
+    compiled = torch.compile(functools.partial(call, jkt), mode="reduce-overhead", fullgraph=True)
+    for _ in range(5):
+        inputs = random(shapes, dtypes[0])
+        assert agrees(*inputs, compiled(*inputs))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_probe_leaves_a_capture_whole(dtype):
+    x, counter, graph = random([(4, 6)], dtype)[0].T, torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = jk.probe(x)
+        counter += 1
+    graph.replay()
+    assert (found.pointer, found.strides, found.dtype, found.device) == (
+        x.data_ptr(),
+        (1, 6),
+        np.dtype(dtype),
+        ("cuda", 0),
+    )
+    assert counter.item() == 1
+
+
+def test_a_hand_off_refuses_a_capture_and_leaves_it_whole():
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    shared = jkt.to_jax(x.clone())
+    doomed = jkt.to_torch(shared)
+    with torch.cuda.graph(graph):
+        del doomed
+        for attempt in (lambda: jkt.to_jax(x), lambda: jkt.to_torch(shared), lambda: jkt.wrap(abs)(x)):
+            with pytest.raises(RuntimeError, match="cannot be captured"):
+                attempt()
+        x += 1
+    graph.replay()
+    assert x.tolist() == [2] * 4
+
+
+def test_the_current_device_stays_with_two_gpus():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    call, agrees, shapes, _ = FAMILIES["block"]
+    x = random(shapes, "bfloat16")[0].to("cuda:1")
+    assert agrees(x, call(jkt, x))
+    assert (jk.probe(x).device, torch.cuda.current_device()) == (("cuda", 1), 0)

@@ -2,6 +2,8 @@
 
 from jax_kernels.ops.custom_call import EXPORT_CHECKS
 from jax_kernels.ops.matmul import gated_matmul, matmul
+from jax_kernels.ops.matmul_top_k import matmul_top_k
+from jax_kernels.ops.ragged_dot import ragged_dot
 from jax_kernels.ops.scope import target
 from jax_kernels.ops.survey import explain, precompile
 from jax_kernels.ops.top_k import top_k
@@ -19,8 +21,10 @@ __all__ = [
     "explain",
     "gated_matmul",
     "matmul",
+    "matmul_top_k",
     "precompile",
     "probe",
+    "ragged_dot",
     "target",
     "top_k",
 ]

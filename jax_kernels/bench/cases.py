@@ -59,9 +59,6 @@ def _top_k(w: Workload) -> Case:
             x = x.masked_fill(torch.arange(n, device=x.device) >= lengths[:, None], last_value(dtype, True).item())
         return torch.topk(x, k)
 
-    peers: dict[str, Any] = {"xla": xla} | (
-        {"unstable": functools.partial(xla, is_stable=False)} if _HAS_UNSTABLE else {}
-    )
     unread = rows * (n - length) * dtype.itemsize
     return Case(
         make, ours, peers, None if dtype.kind == "u" else with_torch, _selections_agree, 0, unread, 20 * rows * n
@@ -124,7 +121,80 @@ def _gated_matmul(w: Workload) -> Case:
     )
 
 
-_BUILDERS: dict[str, Callable[[Workload], Case]] = {"top_k": _top_k, "matmul": _matmul, "gated_matmul": _gated_matmul}
+def _ragged_dot(w: Workload) -> Case:
+    m, n, k, groups = w["m"], w["n"], w["k"], w["groups"]
+    chances = 1 / np.arange(1, groups + 1) if w["skewed"] else np.ones(groups)
+    sizes = np.random.default_rng(0).multinomial(m, chances / chances.sum()).astype(np.int32)
+
+    def make(key: jax.Array) -> list[jax.Array]:
+        lhs, rhs, *cotangent = normals(key, [(m, k), (groups, k, n), (m, n)][: 2 + w["backward"]], w["dtype"])
+        return [lhs, rhs, jnp.asarray(sizes), *cotangent]
+
+    def passes(forward: Callable[..., Any], lhs: Any, rhs: Any, *cotangent: Any) -> Any:
+        if not cotangent:
+            return forward(lhs, rhs)
+        if not isinstance(lhs, jax.Array):
+            raise ValueError("the backward pass is timed only through JAX")
+        return jax.vjp(forward, lhs, rhs)[1](*cotangent)
+
+    def ours(api: Any, lhs: Any, rhs: Any, sizes: Any, *cotangent: Any, **options: Any) -> Any:
+        return passes(functools.partial(api.ragged_dot, group_sizes=sizes, **options), lhs, rhs, *cotangent)
+
+    def xla(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *cotangent: jax.Array) -> Any:
+        return passes(functools.partial(lax.ragged_dot, group_sizes=sizes), lhs, rhs, *cotangent)
+
+    @functools.cache
+    def offsets(torch: Any, device: Any) -> Any:
+        return torch.tensor(np.cumsum(sizes, dtype=np.int32), device=device)
+
+    def with_torch(torch: Any, lhs: Any, rhs: Any, _: Any, cotangent: Any = None) -> Any:
+        grouped = functools.partial(torch._grouped_mm, offs=offsets(torch, lhs.device))
+        return grouped(lhs, rhs) if cotangent is None else (grouped(cotangent, rhs.mT), grouped(lhs.T, cotangent))
+
+    def agrees(*results: jax.Array) -> jax.Array:
+        half = len(results) // 2
+        return jnp.array([is_near(*pair) for pair in zip(results[:half], results[half:], strict=True)]).all()
+
+    operations = 2 * m * n * k * (1 + w["backward"])
+    unread = int(np.sum(sizes == 0)) * k * n * jnp.dtype(w["dtype"]).itemsize
+    return Case(make, ours, {"xla": xla}, with_torch, agrees, operations, unread, 2 * groups * m * (n + k))
+
+
+def _searches_agree(scores: Any, indices: Any, their_scores: Any, their_indices: Any) -> jax.Array:
+    """Scores that differ by a rounding may swap places, so nearly all the indices must be the same."""
+    return is_near(scores, their_scores) & (jnp.mean(indices == their_indices) >= 0.99)
+
+
+def _matmul_top_k(w: Workload) -> Case:
+    m, n, d, k = w["m"], w["n"], w["d"], w["k"]
+
+    def xla(queries: jax.Array, database: jax.Array, **options: Any) -> Any:
+        scores = jnp.matmul(queries, database.T, precision="highest", preferred_element_type=jnp.float32)
+        return lax.top_k(scores, k, **options)
+
+    def with_torch(torch: Any, queries: Any, database: Any) -> Any:
+        if queries.is_cuda and queries.dtype != torch.float32:
+            return torch.mm(queries, database.T, out_dtype=torch.float32).topk(k)
+        return (queries.float() @ database.T.float()).topk(k)
+
+    return Case(
+        make=lambda key: normals(key, [(m, d), (n, d)], w["dtype"]),
+        ours=lambda api, *inputs, **options: api.matmul_top_k(*inputs, k, **options),
+        xla=_with_unstable(xla),
+        torch=with_torch,
+        agrees=_searches_agree,
+        operations=2 * m * n * d,
+        peak_bytes=24 * m * n,
+    )
+
+
+_BUILDERS: dict[str, Callable[[Workload], Case]] = {
+    "top_k": _top_k,
+    "matmul": _matmul,
+    "gated_matmul": _gated_matmul,
+    "ragged_dot": _ragged_dot,
+    "matmul_top_k": _matmul_top_k,
+}
 
 
 def case_of(workload: Workload) -> Case:

@@ -24,6 +24,8 @@ KEYS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
         {"dtype": "bfloat16", "transpose_a": False, "transpose_b": False, "bias": False, "activation": ""},
     ),
     "gated_matmul": (("m", "n", "k"), {"dtype": "bfloat16", "activation": "silu"}),
+    "ragged_dot": (("m", "n", "k", "groups"), {"dtype": "bfloat16", "skewed": False, "backward": False}),
+    "matmul_top_k": (("m", "n", "d", "k"), {"dtype": "bfloat16"}),
 }
 
 

@@ -30,12 +30,16 @@ _PARAMETERS = {
     "m": _option(int | None, "Your own shape: rows of a product.", "--m", "-m"),
     "n": _option(int | None, "Your own shape: a row's length, or a product's columns.", "--n", "-n"),
     "k": _option(int | None, "Your own shape: entries to select, or a product's depth.", "--k", "-k"),
+    "d": _option(int | None, "Your own shape: the width of matmul_top_k's rows.", "--d", "-d"),
+    "groups": _option(int | None, "Your own shape: ragged_dot's groups."),
     "dtype": _option(str | None, "Such as float32, bf16, fp16 or e4m3."),
     "distribution": _option(str | None, f"top_k's data: {', '.join(DISTRIBUTIONS)}, or a .npy file."),
     "length": _option(int | None, "Give top_k this as every row's length."),
     "transpose_a": _option(bool | None, "matmul's a is [k, m].", "--transpose-a"),
     "transpose_b": _option(bool | None, "matmul's b is [n, k].", "--transpose-b"),
     "bias": _option(bool | None, "matmul has a bias.", "--bias"),
+    "skewed": _option(bool | None, "ragged_dot's group sizes follow Zipf's law.", "--skewed"),
+    "backward": _option(bool | None, "Time ragged_dot's two gradients.", "--backward"),
     "activation": _option(str | None, "relu, silu, gelu_tanh or gelu_exact."),
 }
 

@@ -15,6 +15,17 @@ def as_array(value: Any, name: str) -> jax.Array:
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
+def as_counts(value: Any, name: str) -> jax.Array:
+    """Integers from the host are clamped first, because JAX would wrap them as it narrows them."""
+    if isinstance(value, int | np.integer | np.ndarray) and np.asarray(value).dtype.kind in "iu":
+        value = np.clip(value, 0, 2**31 - 1).astype(np.int32)
+    return as_array(value, name)
+
+
+def narrow_counts(counts: jax.Array) -> jax.Array:
+    return (jnp.clip(counts, 0, 2**31 - 1) if jnp.iinfo(counts.dtype).max >= 2**31 else counts).astype(jnp.int32)
+
+
 def is_empty(*shapes: Sequence[Any]) -> bool:
     return any(size == 0 for shape in shapes for size in shape)
 

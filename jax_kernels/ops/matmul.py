@@ -53,7 +53,7 @@ def matmul(
     shapes = checks.check_product(a.shape, b.shape, *transposes)
     checks.check_activation(activation)
     given = {"a_scale": a_scale, "b_scale": b_scale, "bias": bias}
-    vectors = {name: as_vector(x, name) for name, x in given.items() if x is not None}
+    vectors = {name: as_real(x, name) for name, x in given.items() if x is not None}
     for name, x in vectors.items():
         checks.check_vector(name, x.shape, shapes)
     options = Options(result_dtype(a, b, preferred_element_type), *transposes, activation, tuple(vectors))
@@ -91,7 +91,7 @@ def gated_matmul(
     return _run(product, scopes.current(implementation), x, w_gate, w_up)
 
 
-def as_vector(value: Any, name: str) -> jax.Array:
+def as_real(value: Any, name: str) -> jax.Array:
     x = as_array(value, name)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must hold real numbers, got {x.dtype}")

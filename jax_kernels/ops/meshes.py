@@ -18,6 +18,24 @@ def axes_of(x: Any) -> list[Axes]:
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in jax.typeof(x).sharding.spec]
 
 
+def first_split(operands: Sequence[Sequence[Axes]]) -> list[Axes]:
+    """For each dimension that the operands share, how the first that splits it does."""
+    return [next(filter(None, axes), ()) for axes in zip(*operands, strict=True)]
+
+
+def disjoint(wanted: Sequence[Axes]) -> list[Axes]:
+    """A mesh axis can split only one dimension of an operation: the first that wants it. The others are gathered."""
+    taken: list[Axes] = []
+    for axes in wanted:
+        taken.append(() if any(set(axes) & set(earlier) for earlier in taken) else axes)
+    return taken
+
+
+def where_sized(axes: Sequence[Axes], shape: Sequence[Any]) -> list[Axes]:
+    """An operand is not split along the dimensions in which it is broadcast."""
+    return [entry if size != 1 else () for entry, size in zip(axes, shape, strict=True)]
+
+
 def spec(axes: Sequence[Axes]) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in axes))
 

@@ -38,30 +38,21 @@ def _sums(a: jax.Array, b: jax.Array, product: Product, scope: Scope) -> jax.Arr
 
 def _on_explicit_mesh(operands: Sequence[jax.Array], product: Product, scope: Scope) -> jax.Array:
     options = product.options
-    (*a_batch, m, a_k), (*b_batch, b_k, n) = (
+    (*_, m, a_k), (*_, b_k, n) = (
         [*axes[:-2], *axes[:-3:-1]] if transposed else axes
         for axes, transposed in zip(
             map(meshes.axes_of, operands), (options.transpose_a, options.transpose_b), strict=False
         )
     )
-    # A mesh axis can split only one dimension of the product; an operand that has it elsewhere is gathered.
-    others = [meshes.axes_of(x)[:-2] for x in operands[2:]]
-    wanted = [next(filter(None, axes), ()) for axes in zip(a_batch, b_batch, *others, strict=True)]
-    taken: list[meshes.Axes] = []
     k = a_k
     if a_k != b_k:  # Either gather the operand that is split along K, or split both and sum the results.
         gathered = sum(x.size for x, axes in zip(operands, (a_k, b_k), strict=False) if axes)
         sizes = [gathered, _abstract(*map(jax.typeof, operands), product=product).size]
         k = (a_k or b_k) if not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[1] < sizes[0] else ()
-    for axes in (*wanted, m, n, k):
-        taken.append(() if any(set(axes) & set(earlier) for earlier in taken) else axes)
-    *batch, m, n, k = taken
+    *batch, m, n, k = meshes.disjoint([*meshes.first_split([meshes.axes_of(x)[:-2] for x in operands]), m, n, k])
     a_axes, b_axes = [k, m] if options.transpose_a else [m, k], [n, k] if options.transpose_b else [k, n]
     tails = [a_axes, b_axes, *(b_axes if name == "up" else [m, n] for name in options.extras)]
-    inputs = [
-        [axes if size != 1 else () for axes, size in zip((*batch, *tail), x.shape, strict=True)]
-        for x, tail in zip(operands, tails, strict=True)
-    ]
+    inputs = [meshes.where_sized([*batch, *tail], x.shape) for x, tail in zip(operands, tails, strict=True)]
 
     def local(*parts: jax.Array) -> jax.Array:
         if not k:

@@ -64,24 +64,15 @@ def top_k(
     checks.flag(sorted, "sorted")
     options = Options(k, checks.flag(largest, "largest"), checks.check_fill_index(fill_index))
     if lengths is not None:
-        lengths = _as_lengths(lengths, x.shape[:axis] + x.shape[axis + 1 :])
+        lengths, rows = arrays.as_counts(lengths, "lengths"), x.shape[:axis] + x.shape[axis + 1 :]
+        checks.check_lengths(lengths.shape, lengths.dtype, jnp.issubdtype(lengths.dtype, jnp.integer), rows)
     return _top_k(x, lengths, axis, options, scopes.current(implementation))
-
-
-def _as_lengths(lengths: Any, rows: tuple[Any, ...]) -> jax.Array:
-    if isinstance(lengths, int | np.integer | np.ndarray) and np.asarray(lengths).dtype.kind in "iu":
-        lengths = np.clip(lengths, 0, 2**31 - 1).astype(np.int32)  # before JAX narrows it, and wraps
-    lengths = arrays.as_array(lengths, "lengths")
-    checks.check_lengths(lengths.shape, lengths.dtype, jnp.issubdtype(lengths.dtype, jnp.integer), rows)
-    return lengths
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def _top_k(x: jax.Array, lengths: jax.Array | None, axis: int, options: Options, scope: Scope) -> Any:
     x = jnp.moveaxis(x, axis, -1)
-    if lengths is not None and jnp.iinfo(lengths.dtype).max >= 2**31:
-        lengths = jnp.clip(lengths, 0, 2**31 - 1)
-    given = [] if lengths is None else [lengths.astype(jnp.int32)]
+    given = [] if lengths is None else [arrays.narrow_counts(lengths)]
     return tuple(jnp.moveaxis(result, -1, axis) for result in select(x, *given, options=options, scope=scope))
 
 
@@ -96,7 +87,7 @@ def select(x: jax.Array, *lengths: jax.Array, options: Options, scope: Scope) ->
 def _on_explicit_mesh(x: jax.Array, lengths: list[jax.Array], options: Options, scope: Scope) -> Any:
     local = functools.partial(select, scope=scope)
     *rows, along = meshes.axes_of(x)
-    split = [[axes if size != 1 else () for axes, size in zip(rows, n.shape, strict=False)] for n in lengths]
+    split = [meshes.where_sized(rows[: length.ndim], length.shape) for length in lengths]
     if not along or options.k == 0:
         return meshes.on_shards(
             functools.partial(local, options=options), [x, *lengths], [[*rows, ()], *split], [*rows, ()]

@@ -2,6 +2,8 @@
 
 from jax_kernels.torch.bridge import to_jax, to_torch, wrap
 from jax_kernels.torch.matmul import gated_matmul, matmul
+from jax_kernels.torch.matmul_top_k import matmul_top_k
+from jax_kernels.torch.ragged_dot import ragged_dot
 from jax_kernels.torch.top_k import TopK, top_k
 
-__all__ = ["TopK", "gated_matmul", "matmul", "to_jax", "to_torch", "top_k", "wrap"]
+__all__ = ["TopK", "gated_matmul", "matmul", "matmul_top_k", "ragged_dot", "to_jax", "to_torch", "top_k", "wrap"]

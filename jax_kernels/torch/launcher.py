@@ -98,6 +98,27 @@ def bind(
     )
 
 
+@remembered
+def _demand(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | None:
+    return bind(tunable, call, device, "cute")
+
+
+def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
+    """Launches a kernel on these very tensors, or raises with the reason why it cannot."""
+    call, device = Call(tuple(array(x.shape, x.dtype) for x in inputs), options), inputs[0].device
+    if bound := _demand(tunable, call, device):
+        return bound(*inputs)
+    return [torch.zeros(x.shape, dtype=getattr(torch, x.dtype), device=device) for x in tunable.results(call)]
+
+
+def holds_integers(x: torch.Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+
+
+def narrow_counts(counts: torch.Tensor) -> torch.Tensor:
+    return counts if counts.dtype == torch.int32 else counts.long().clamp(0, 2**31 - 1).int()
+
+
 def required(x: Any, name: str) -> Any:
     if x is None:
         raise TypeError(f"{name} must be a torch tensor, got None")

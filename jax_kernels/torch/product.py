@@ -44,7 +44,7 @@ def sum_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return torch.promote_types(common, torch.float32) if common.is_floating_point else common
 
 
-def _plain_sums(a: Tensor, b: Tensor) -> Tensor:
+def plain_sums(a: Tensor, b: Tensor) -> Tensor:
     common, wide = common_dtype(a.dtype, b.dtype), sum_dtype(a.dtype, b.dtype)
     if a.is_cuda and common != wide and b.ndim == 2:
         sums = torch.mm(a.flatten(0, -2).to(common), b.to(common), out_dtype=wide)
@@ -62,11 +62,11 @@ def _plain(a: Tensor, b: Tensor, extras: Sequence[Any], activation: str | None, 
             and all(x is None for x in extras)
         ):
             return (a @ b).contiguous()
-        out = _plain_sums(a, b)
+        out = plain_sums(a, b)
         for operation, x in ((torch.mul, a_scale), (torch.mul, b_scale), (torch.add, bias)):
             out = out if x is None else operation(out, x.to(torch.promote_types(out.dtype, torch.float32)))
         out = _ACTIVATIONS[activation](out)
-        return (out if up is None else out * _plain_sums(a, up)).to(out_dtype).contiguous()
+        return (out if up is None else out * plain_sums(a, up)).to(out_dtype).contiguous()
 
 
 def prepare(x: Tensor, steps: Steps) -> Tensor:

@@ -75,8 +75,7 @@ def _select(
     x: torch.Tensor, k: int, largest: bool, lengths: torch.Tensor | None, fill_index: int, implementation: str | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Along the last dimension."""
-    if lengths is not None and lengths.dtype != torch.int32:
-        lengths = lengths.long().clamp(0, x.shape[-1]).int()
+    lengths = None if lengths is None else launcher.narrow_counts(lengths)
     bound = _plan(x.shape, x.dtype, x.device, lengths is not None, implementation, k, largest, fill_index)
     if not bound:
         values, indices = _plain(x, k, largest, lengths, fill_index)
@@ -138,8 +137,8 @@ def top_k(
     checks.flag(sorted, "sorted")
     check_implementation(implementation)
     if limits is not None:
-        is_integer = not (limits.is_floating_point() or limits.is_complex() or limits.dtype == torch.bool)
-        checks.check_lengths(limits.shape, limits.dtype, is_integer, shape[:dim] + shape[dim + 1 :])
+        rows = shape[:dim] + shape[dim + 1 :]
+        checks.check_lengths(limits.shape, limits.dtype, launcher.holds_integers(limits), rows)
     select = _select if launcher.is_plain(x, limits) else _operator
     rest = k, checks.flag(largest, "largest"), limits, checks.check_fill_index(fill_index), implementation
     if dim == len(shape) - 1:

@@ -69,6 +69,25 @@ def check_vector(name: str, shape: Shape, product: Shapes) -> None:
         raise ValueError(f"{name} must be {wanted}, got shape {shape}")
 
 
+def check_ragged(lhs: Shape, rhs: Shape, sizes: Any, is_integer: bool, transpose_rhs: bool) -> None:
+    for name, shape, wanted in (("lhs", lhs, "m, k"), ("rhs", rhs, "groups, n, k" if transpose_rhs else "groups, k, n")):
+        if len(shape) != wanted.count(",") + 1:
+            raise ValueError(f"{name} must be [{wanted}], got shape {tuple(shape)}")
+    check_product(lhs, rhs, False, transpose_rhs, ("lhs", "rhs"))
+    if not is_integer:
+        raise TypeError(f"group_sizes must hold integers, got {sizes.dtype}")
+    if tuple(sizes.shape) != (rhs[0],):
+        raise ValueError(f"group_sizes must be [groups] = ({rhs[0]},), got shape {tuple(sizes.shape)}")
+
+
+def check_search(queries: Shape, database: Shape, bias: Any) -> None:
+    if len(database) != 2:
+        raise ValueError(f"database must be [n, d], got shape {tuple(database)}")
+    shapes = check_product(queries, database, False, True, ("queries", "database"))
+    if bias is not None:
+        check_vector("bias", bias.shape, shapes)
+
+
 def check_weights(gate: Any, up: Any) -> None:
     if len(gate.shape) != 2:
         raise ValueError(f"w_gate must be a matrix, got shape {tuple(gate.shape)}")

@@ -1,12 +1,14 @@
 """From sums to results: scales, bias, activation and gate, all in float32."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cutlass import Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import schedule
 from jax_kernels.kernels.gemm.activations import ACTIVATIONS
-from jax_kernels.kernels.gemm.schedule import Tile
+from jax_kernels.kernels.gemm.schedule import Tile, Work
 from jax_kernels.kernels.gemm.variant import ITEM_BYTES, Variant
 
 
@@ -32,22 +34,22 @@ class Terms(NamedTuple):
     bias: list[Uint32]
 
 
-def _fetch(vector: Vector, dtype: str | None, batch: Uint32, positions: list[Uint32]) -> list[Uint32]:
-    if not dtype:
-        return []
-    first, item = Int64(ptx.smaller(batch, vector.batch - 1)) * Int64(vector.length), ITEM_BYTES[dtype]
-    places = [first + Int64(ptx.smaller(position, vector.length - 1)) for position in positions]
-    return [ptx.load("global.nc", vector.address + place * item, bits=8 * item) for place in places]
-
-
-def prefetch(v: Variant, vectors: Vectors, tile: Tile, row: Uint32) -> Terms:
+def prefetch(v: Variant, work: Work, vectors: Vectors, tile: Tile, row: Uint32) -> Terms:
     """Starts the loads ahead of the main loop, which hides them. `row` is the warp's first."""
+
+    def fetch(vector: Vector, dtype: str | None, positions: Iterable[Uint32]) -> list[Uint32]:
+        if not dtype:
+            return []
+        first, item = Int64(schedule.shared(v, work, tile.batch, vector.batch)) * Int64(vector.length), ITEM_BYTES[dtype]
+        places = [first + Int64(ptx.smaller(position, vector.length - 1)) for position in positions]
+        return [ptx.load("global.nc", vector.address + place * item, bits=8 * item) for place in places]
+
     rows = [row + ptx.lane() // 4 + offset for strip in range(v.strips) for offset in (64 * strip, 64 * strip + 8)]
     columns = [tile.column + 2 * ptx.lane() + first + i for first in range(0, v.out_n, 64) for i in (0, 1)]
     return Terms(
-        _fetch(vectors.a_scale, v.a_scale_dtype, tile.batch, rows),
-        _fetch(vectors.b_scale, v.b_scale_dtype, tile.batch, columns),
-        _fetch(vectors.bias, v.bias_dtype, tile.batch, columns),
+        fetch(vectors.a_scale, v.a_scale_dtype, rows),
+        fetch(vectors.b_scale, v.b_scale_dtype, columns),
+        fetch(vectors.bias, v.bias_dtype, (schedule.b_row(v, work, tile, column) for column in columns)),
     )
 
 

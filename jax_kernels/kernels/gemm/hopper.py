@@ -28,8 +28,8 @@ def barrier_arrive_in(barrier: Uint32, rank: Uint32, when: Boolean) -> None:
     ptx.guarded("mbarrier.arrive.shared::cluster.b64 _, [$0];", when, ptx.in_block(barrier, rank))
 
 
-def barrier_expect(barrier: Uint32, size: int) -> None:
-    ptx.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", [], barrier)
+def barrier_expect(barrier: Uint32, size: Uint32) -> None:
+    ptx.asm("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", [], barrier, size)
 
 
 def elect() -> Boolean:

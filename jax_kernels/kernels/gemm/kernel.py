@@ -5,26 +5,54 @@ those that the blocks of a cluster share (producer.py). Up to three more warpgro
 float32 sums in registers (mainloop.py). Either they share a tile's rows, or they take turns on whole
 tiles, so that one's epilogue runs under the other's main loop. Where tiles are too few to occupy the GPU,
 a cluster splits K (split.py). Each warp then finishes (epilogue.py) and stores (store.py) its own rows.
+Ragged products differ only in their tiles (schedule.py), and searches in their epilogue (scores.py).
 
 The copy engine reads zeros past every edge and drops writes there, so any M, N and K work, and no value
 crosses from one row to another. Sums are always formed in the same order.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass import Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import epilogue, hopper, mainloop, maps, pipeline, producer, schedule, split, store
+from jax_kernels.kernels.gemm import epilogue, hopper, mainloop, maps, pipeline, producer, schedule, scores, split, store
 from jax_kernels.kernels.gemm.variant import Variant
 
 # The producer's warpgroup gives up the registers that it does not need. By the number of consumers:
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, {2: 240, 3: 160}
 
 
+class Matrix(NamedTuple):
+    address: Int64
+    shape: list[Int64]  # batch, rows, columns
+
+
+class Launch(NamedTuple):
+    a: Matrix
+    b: Matrix
+    up: Matrix
+    out: Matrix
+    vectors: epilogue.Vectors
+    work: schedule.Work
+    clusters: Uint32  # that fit on the GPU at once
+
+
+def _finish(
+    v: Variant, work: schedule.Work, tile: schedule.Tile, sums: Any, terms: Any, result: store.Result, row: Uint32
+) -> None:
+    if work.chunks:
+        sums = scores.finish(v, work, tile, sums, terms)
+        if not v.gathers:
+            scores.write_maxima(v, work, work.chunks, tile, sums, row)
+        v = dataclasses.replace(v, bias_dtype=None)
+    if v.stores:
+        store.store_tile(v, sums, terms, result, tile, row, ptx.warp() - 4)
+
+
 @cute.jit
-def _consume(v: Variant, work: schedule.Dense, vectors: epilogue.Vectors, result: store.Result) -> None:
+def _consume(v: Variant, work: schedule.Work, vectors: epilogue.Vectors, result: store.Result) -> None:
     warp = ptx.warp() - 4
     consumer = warp // 4
     clusters = ptx.blocks() // v.cluster
@@ -38,16 +66,16 @@ def _consume(v: Variant, work: schedule.Dense, vectors: epilogue.Vectors, result
     while number < count:
         tile = schedule.tile(v, work, number)
         row = tile.row + consumer % v.sharers * (64 * v.strips) + warp % 4 * 16
-        terms = epilogue.prefetch(v, vectors, tile, row)
+        terms = epilogue.prefetch(v, work, vectors, tile, row)
         if const_expr(v.pingpong):
             hopper.barrier_wait(pipeline.turn(v, consumer), (done ^ consumer ^ 1) & 1)
         sums, cursor = mainloop.multiply(v, cursor, tile.steps, consumer)
-        stores = (row < result.m) & (row < tile.row + v.tile_m)
+        has_rows = (row < tile.row_end) & (row < tile.row + v.tile_m)
         if const_expr(v.split_k > 1):
-            sums = split.gather(v, sums, warp, stores & (row + ptx.lane() // 4 < result.m))
-            stores &= split.finishes(v, warp)
-        if stores:
-            store.store_tile(v, sums, terms, result, tile, row, warp)
+            sums = split.gather(v, sums, warp, has_rows & (row + ptx.lane() // 4 < tile.row_end))
+            has_rows &= split.finishes(v, warp)
+        if has_rows:
+            _finish(v, work, tile, sums, terms, result, row)
         if const_expr(v.pingpong):
             cursor = pipeline.skip(v, cursor, tile.steps)
         number += clusters * (v.consumers // v.sharers)
@@ -55,12 +83,8 @@ def _consume(v: Variant, work: schedule.Dense, vectors: epilogue.Vectors, result
     hopper.wait_for_stores(0)
 
 
-def _operand_map(address: Any, dtype: str, shape: list[Int64], extent: int, k_major: bool, sharers: int) -> Any:
-    return maps.describe(Int64(address.toint()), dtype, shape, producer.box_rows(extent, k_major, sharers))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gemm(Variant):
+class Kernel(Variant):
     @cute.kernel
     def kernel(
         self,
@@ -70,12 +94,11 @@ class Gemm(Variant):
         out_map: maps.TensorMap,
         out: Int64,
         a_batch: Uint32,
-        b_batch: Uint32,
-        work: schedule.Dense,
+        work: schedule.Work,
         vectors: epilogue.Vectors,
     ) -> None:
-        a_maps = [maps.address_of(a_map)]
         b_maps = [maps.address_of(described) for described in (b_map, up_map)[: 1 + self.gated]]
+        operands = producer.Operands(maps.address_of(a_map), a_batch, producer.a_rows(self, work), b_maps)
         result = store.Result(out, maps.address_of(out_map), work.m, work.n)
         pipeline.initialize(self)
         if ptx.warp() < 4:
@@ -83,8 +106,7 @@ class Gemm(Variant):
                 cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
             if ptx.warp() == 0:
                 if hopper.elect():
-                    a, b = producer.Operand(a_maps, a_batch > 1), producer.Operand(b_maps, b_batch > 1)
-                    producer.produce(self, work, a, b)
+                    producer.produce(self, work, operands)
             if const_expr(self.split_k > 1):
                 split.sync()
         else:
@@ -94,33 +116,30 @@ class Gemm(Variant):
         if const_expr(self.split_k > 1):
             split.sync()
 
-    @cute.jit
-    def __call__(self, stream: Any, *arguments: Any) -> None:
-        """The arguments are those that plan.py lists."""
-        a, b, up, out = arguments[:4]
-        a_shape, b_shape, out_shape = (list(arguments[i : i + 3]) for i in (4, 7, 10))
-        triples = [arguments[i : i + 3] for i in (13, 16, 19)]
-        vectors = epilogue.Vectors(*[epilogue.Vector(Int64(p.toint()), Uint32(b), Uint32(n)) for p, b, n in triples])
-        band, clusters = arguments[22:]
+    def _operand_map(self, x: Matrix, dtype: str, extent: Any, k_major: bool, sharers: int) -> Any:
+        rows = producer.box_rows(extent, k_major, sharers)
+        if self.ragged == "k":
+            return maps.describe_windows(x.address, dtype, x.shape[1:], self.tile_k, rows)
+        return maps.describe(x.address, dtype, x.shape, rows)
 
-        a_map = _operand_map(a, self.a_dtype, a_shape, self.tile_m, self.a_k_major, self.cluster_n)
-        b_map = _operand_map(b, self.b_dtype, b_shape, self.out_n, self.b_k_major, self.cluster_m)
-        up_map, out_map = b_map, a_map  # stand-ins, which the kernel does not use
-        if const_expr(self.gated):
-            up_map = _operand_map(up, self.b_dtype, b_shape, self.out_n, self.b_k_major, self.cluster_m)
-        if const_expr(self.aligned_out):
-            out_map = maps.describe(Int64(out.toint()), self.out_dtype, out_shape, 16)
+    def launch(self, name: str, stream: Any, on: Launch) -> None:
+        rows = producer.a_rows(self, on.work) if self.trims_a else self.tile_m
+        a_map = self._operand_map(on.a, self.a_dtype, rows, self.a_k_major, self.cluster_n)
+        b_form = self.b_dtype, self.chunk if self.gathers else self.out_n, self.b_k_major, self.cluster_m
+        b_map = self._operand_map(on.b, *b_form)
+        # A map that the kernel does not use is stood in for by another.
+        up_map = self._operand_map(on.up, *b_form) if self.gated else b_map
+        is_copied = self.aligned_out and self.stores
+        out_map = maps.describe(on.out.address, self.out_dtype, on.out.shape, 16) if is_copied else a_map
 
-        work = schedule.Dense(*map(Uint32, (*out_shape, a_shape[1 + self.a_k_major], band)))
-        count = schedule.count(self, work)
-        if const_expr(self.split_k == 1):  # A split reuses its stages, so its clusters take one tile each.
-            count = ptx.smaller(count, Uint32(clusters))
-        ptx.name_kernel(self.kernel, f"gemm_{self.a_dtype}_{self.tile_m}x{self.tile_n}")
-        batches = Uint32(a_shape[0]), Uint32(b_shape[0])
-        self.kernel(a_map, b_map, up_map, out_map, Int64(out.toint()), *batches, work, vectors).launch(
+        # Only the device knows how many tiles ragged rows make. A split reuses its stages, so it does not persist.
+        count = on.clusters if self.ragged == "rows" else schedule.count(self, on.work)
+        count = ptx.smaller(count, on.clusters) if self.split_k == 1 else count
+        ptx.name_kernel(self.kernel, f"{name}_{self.a_dtype}_{self.tile_m}x{self.tile_n}")
+        self.kernel(a_map, b_map, up_map, out_map, on.out.address, Uint32(on.a.shape[0]), on.work, on.vectors).launch(
             grid=(count * self.cluster, 1, 1),
             block=(128 * (1 + self.consumers), 1, 1),
-            cluster=(self.cluster, 1, 1) if const_expr(self.cluster > 1) else None,
+            cluster=(self.cluster, 1, 1) if self.cluster > 1 else None,
             smem=self.shared_bytes,
             min_blocks_per_mp=1,
             stream=stream,

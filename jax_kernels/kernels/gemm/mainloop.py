@@ -56,7 +56,7 @@ def _pass_turn(v: Variant, consumer: Uint32) -> None:
 @cute.jit
 def multiply(v: Variant, cursor: pipeline.Cursor, steps: Uint32, consumer: Uint32) -> Product:
     first_strip = consumer % v.sharers * v.strips
-    if const_expr(v.is_fp8 or v.split_k > 1):  # A block of a split may have no steps at all.
+    if const_expr(v.is_fp8 or v.split_k > 1 or bool(v.ragged)):  # A split or ragged tile may have no steps.
         sums = [[Float32(0) for _ in range(v.tile_n // 2)] for _ in range(v.strips)]
     else:
         sums = [hopper.unset(v.tile_n // 2) for _ in range(v.strips)]

@@ -24,17 +24,25 @@ def _on_stack(kind: Any, values: list[Any]) -> Any:
 def describe(address: Int64, dtype: str, shape: list[Any], rows: int) -> Any:
     """On the host: a map of a [batch, rows, columns] array, cut into swizzled boxes of `rows` x 128 bytes.
 
-    Reads past an edge give zeros, and writes past it are dropped. The DSL's own helper aborts the process
-    if the driver refuses a map; this returns the error from the launch.
+    Reads past an edge give zeros, and writes past it are dropped.
     """
-    item = ITEM_BYTES[dtype]
+    return _encode(address, ITEM_BYTES[dtype], shape, shape[1], rows)
+
+
+def describe_windows(address: Int64, dtype: str, shape: list[Any], window: int, rows: int) -> Any:
+    """A map of a matrix in which batch i is the `window` rows from row i on, so that each has edges of its own."""
+    return _encode(address, ITEM_BYTES[dtype], [shape[0], window, shape[1]], 1, rows)
+
+
+def _encode(address: Int64, item: int, shape: list[Any], batch_rows: Any, rows: int) -> Any:
+    """The DSL's own helper aborts the process if the driver refuses a map; this returns the error from the launch."""
     pitch = shape[2] * item
     status, described = cuda.tensor_map_encode_tiled(
         Int32(int(tensor_map.TensorMapDataType[f"uint{8 * item}"])).ir_value(),
         Int32(3).ir_value(),
         cuda.cast(ir.Type.parse("!ptr.ptr<#ptr.generic_space>"), address.ir_value()),
         _on_stack(Int64, shape[::-1]),
-        _on_stack(Int64, [pitch, pitch * shape[1]]),
+        _on_stack(Int64, [pitch, pitch * batch_rows]),
         _on_stack(Int32, [ROW_BYTES // item, rows, 1]),
         _on_stack(Int32, [1, 1, 1]),
         Int32(int(tensor_map.TensorMapInterleave.none)).ir_value(),

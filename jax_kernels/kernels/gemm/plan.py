@@ -16,8 +16,8 @@ FP8 = ("float8_e4m3fn", "float8_e5m2")
 # What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
 UNKNOWN_SIZE = 1024
 # As multiples of the time that a plain epilogue takes.
-_EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.5, "gelu_tanh": 2.5, "gelu_exact": 5.0}
-_UNALIGNED_COST = 1.5
+_EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
+_UNALIGNED_COST = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,25 +29,29 @@ class Options:
     extras: tuple[str, ...] = ()  # the inputs after a and b
 
 
-def _results(call: Call) -> list[Array]:
+def results(call: Call) -> list[Array]:
     a, b, options = call.inputs[0].shape, call.inputs[1].shape, call.options
     batch = next((x.shape[0] for x in call.inputs if x.shape[0] != 1), 1)
     return [Array((batch, a[1 + options.transpose_a], b[2 - options.transpose_b]), options.out_dtype)]
+
+
+def known(size: int | None) -> int:
+    return UNKNOWN_SIZE if size is None else size
 
 
 def _has_aligned_rows(x: Array) -> bool:
     return x.shape[-1] is not None and x.shape[-1] * ITEM_BYTES[x.dtype] % 16 == 0
 
 
-def _problem(call: Call) -> Problem:
-    a, options, (out,) = call.inputs[0], call.options, _results(call)
-    batch, m, n, k = (UNKNOWN_SIZE if size is None else size for size in (*out.shape, a.shape[2 - options.transpose_a]))
+def problem(call: Call) -> Problem:
+    a, options, (out,) = call.inputs[0], call.options, results(call)
+    batch, m, n, k = map(known, (*out.shape, a.shape[2 - options.transpose_a]))
     epilogue = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not _has_aligned_rows(out))
     sizes = ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype]
     return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
 
 
-def _refusal(call: Call, target: Target) -> str | None:
+def refusal(call: Call, target: Target) -> str | None:
     (a, b, *_), out = call.inputs, call.options.out_dtype
     if target.arch != "sm_90a":
         return f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
@@ -62,7 +66,7 @@ def _refusal(call: Call, target: Target) -> str | None:
     return None
 
 
-def _static(call: Call, config: Config) -> dict[str, Scalar]:
+def static(call: Call, config: Config) -> dict[str, Scalar]:
     a, b, *extras = call.inputs
     options = call.options
     return {
@@ -73,30 +77,31 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
         "out_dtype": options.out_dtype,
         "a_k_major": not options.transpose_a,
         "b_k_major": options.transpose_b,
-        "aligned_out": _has_aligned_rows(_results(call)[0]),
+        "aligned_out": _has_aligned_rows(results(call)[0]),
         "gated": "up" in options.extras,
         "activation": options.activation,
     }
 
 
-def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
+def arguments(call: Call, config: Config, target: Target, out: int = 0) -> list[Argument]:
+    """`out` is the result's buffer, where other buffers lie between it and these inputs."""
     # An input that the call lacks is stood in for by b, and never read.
     buffers = dict.fromkeys(("up", *VECTORS), 1) | {name: 2 + i for i, name in enumerate(call.options.extras)}
-    out = len(call.inputs)
-    arguments: list[Argument] = [Pointer(buffer) for buffer in (0, 1, buffers["up"], out)]
-    arguments += [Size.of(buffer, axis) for buffer in (0, 1, out) for axis in range(3)]
+    out = out or len(call.inputs)
+    listed: list[Argument] = [Pointer(buffer) for buffer in (0, 1, buffers["up"], out)]
+    listed += [Size.of(buffer, axis) for buffer in (0, 1, out) for axis in range(3)]
     for name in VECTORS:
-        arguments += (Pointer(buffers[name], align=1), Size.of(buffers[name], 0), Size.of(buffers[name], 1))
-    return [*arguments, config.band, target.sms // config.cluster]
+        listed += (Pointer(buffers[name], align=1), Size.of(buffers[name], 0), Size.of(buffers[name], 1))
+    return [*listed, config.band, target.sms // config.cluster]
 
 
 GEMM = Tunable(
     name="gemm",
-    entry="jax_kernels.kernels.gemm.kernel:Gemm",
-    results=_results,
-    default=lambda call, target: heuristic.default(_problem(call), target.sms),
-    candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
-    static=_static,
-    arguments=_arguments,
-    refusal=_refusal,
+    entry="jax_kernels.kernels.gemm.entries:Gemm",
+    results=results,
+    default=lambda call, target: heuristic.default(problem(call), target.sms),
+    candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
+    static=static,
+    arguments=arguments,
+    refusal=refusal,
 )

@@ -2,16 +2,22 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int64, Uint32, const_expr, cute, range_constexpr
+from cutlass import Int64, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import hopper, pipeline, schedule
 from jax_kernels.kernels.gemm.variant import ROW_BYTES, Variant
 
 
-class Operand(NamedTuple):
-    maps: list[Int64]  # two for the gate and the up weights, which fill half a tile each
-    batched: Boolean
+class Operands(NamedTuple):
+    a: Int64  # its map
+    a_batch: Uint32
+    a_rows: Uint32  # that are loaded of each tile
+    b: list[Int64]  # two maps for the gate and the up weights, which fill half a tile each
+
+
+def a_rows(v: Variant, work: schedule.Work) -> Uint32:
+    return ptx.smaller(work.m, Uint32(v.tile_m)) if v.trims_a else Uint32(v.tile_m)
 
 
 def box_rows(extent: int, k_major: bool, sharers: int) -> int:
@@ -22,50 +28,59 @@ def box_rows(extent: int, k_major: bool, sharers: int) -> int:
 
 
 def _copy(
-    to: Uint32, source: Operand, at: list[Uint32], barrier: Uint32, extent: int, k_major: bool, share: tuple[Any, ...]
+    to: Uint32, source: Int64, at: list[Uint32], barrier: Uint32, extent: int, k_major: bool, share: tuple[Any, ...]
 ) -> None:
-    """`at` is the batch, the row or column, and k. `share` is our index, their count and mask."""
-    batch, start, k = ptx.select(source.batched, at[0], 0), at[1], at[2]
+    """`at` is the batch, the row or column, and k. `share` is our index among the sharers, their count and mask."""
+    batch, start, k = at
     index, sharers, mask = share
-    extent //= len(source.maps)
     rows = box_rows(extent, k_major, sharers)
-    boxes = []
     if k_major:
-        boxes.append((index * rows, [batch, start + index * rows, k]))
+        boxes = [(index * rows, [batch, start + index * rows, k])]
     elif rows == 64:
-        for first in range(0, extent, 64 * sharers):
-            boxes.append((index * 64 + first, [batch, k, start + index * 64 + first]))
+        boxes = [(index * 64 + i, [batch, k, start + index * 64 + i]) for i in range(0, extent, 64 * sharers)]
     else:
-        for first in range(0, extent, 64):
-            boxes.append((index * rows + first, [batch, k + index * rows, start + first]))
-    for half, described in enumerate(source.maps):
-        for row, place in boxes:
-            address = to + (row + half * extent) * ROW_BYTES
-            hopper.load_box(address, described, place, barrier, mask if sharers > 1 else None)
+        boxes = [(index * rows + i, [batch, k + index * rows, start + i]) for i in range(0, extent, 64)]
+    for row, place in boxes:
+        hopper.load_box(to + row * ROW_BYTES, source, place, barrier, mask if sharers > 1 else None)
 
 
-def _fill(v: Variant, a: Operand, b: Operand, tile: schedule.Tile, step: Uint32, stage: Uint32) -> None:
+def _b_parts(v: Variant, work: schedule.Work, operands: Operands, tile: schedule.Tile) -> list[tuple[Int64, Uint32]]:
+    """The map and first row of each of the equal parts that fill a tile of `b`."""
+    if v.gathers:
+        return [(operands.b[0], schedule.b_row(v, work, tile, tile.column + i)) for i in range(0, v.tile_n, v.chunk)]
+    return [(source, tile.column) for source in operands.b]
+
+
+def _fill(v: Variant, operands: Operands, parts: list[Any], tile: schedule.Tile, step: Uint32, stage: Uint32) -> None:
     here, barrier, k = schedule.place(v), pipeline.full(v, stage), tile.first_k + step * v.tile_k
+    a_batch, b_batch = ptx.smaller(tile.batch, operands.a_batch - 1), tile.b_batch
+    if v.ragged == "k":
+        # A window begins at any row. Where the group ends early, the box begins before it, in zeros.
+        a_batch, b_batch, k = k, k, ptx.smaller(tile.k_end - k, Uint32(v.tile_k)) - v.tile_k
     first = here.split * (v.cluster_m * v.cluster_n)
     same_rows = Uint32(sum(1 << (n * v.cluster_m) for n in range(v.cluster_n))) << (first + here.m)
     same_columns = Uint32((1 << v.cluster_m) - 1) << (first + here.n * v.cluster_m)
-    hopper.barrier_expect(barrier, v.stage_bytes)
     b_share, a_share = (here.m, v.cluster_m, same_columns), (here.n, v.cluster_n, same_rows)
-    _copy(pipeline.b_tile(v, stage), b, [tile.batch, tile.column, k], barrier, v.tile_n, v.b_k_major, b_share)
-    _copy(pipeline.a_tile(v, stage), a, [tile.batch, tile.row, k], barrier, v.tile_m, v.a_k_major, a_share)
+    hopper.barrier_expect(barrier, (operands.a_rows + v.tile_n) * ROW_BYTES)
+    extent = v.tile_n // len(parts)
+    for i, (source, start) in enumerate(parts):
+        to = pipeline.b_tile(v, stage) + i * extent * ROW_BYTES
+        _copy(to, source, [b_batch, start, k], barrier, extent, v.b_k_major, b_share)
+    _copy(pipeline.a_tile(v, stage), operands.a, [a_batch, tile.row, k], barrier, v.tile_m, v.a_k_major, a_share)
 
 
 @cute.jit
-def produce(v: Variant, work: schedule.Dense, a: Operand, b: Operand) -> None:
+def produce(v: Variant, work: schedule.Work, operands: Operands) -> None:
     cursor = pipeline.Cursor(Uint32(0), Uint32(1))
     number = ptx.block() // v.cluster
     count = schedule.count(v, work)
     while number < count:
         tile = schedule.tile(v, work, number)
+        parts = _b_parts(v, work, operands, tile)
         step = Uint32(0)
         while step < tile.steps:
             hopper.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
-            _fill(v, a, b, tile, step, cursor.stage)
+            _fill(v, operands, parts, tile, step, cursor.stage)
             cursor = pipeline.following(v, cursor)
             step += 1
         number += ptx.blocks() // v.cluster

@@ -1,11 +1,11 @@
 """Adds up a tile whose K was split over a cluster, in an order that never changes.
 
-Each warp's rows are finished by one block, a different one from warp to warp. The others leave their
-sums in their own stages, which are free by then, and that block reads them. Nothing is in global
-memory, so there is nothing to reset.
+Each warp's rows are finished by one block, a different one from warp to warp. All leave their sums
+in their own stages, which are free by then, and that block adds them in the order of the blocks. Nothing
+is in global memory, so there is nothing to reset.
 """
 
-from cutlass import Boolean, Float32, Uint32, cute, range_constexpr
+from cutlass import Boolean, Float32, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import schedule
@@ -27,8 +27,8 @@ def _leave(v: Variant, sums: Sums, warp: Uint32, when: Boolean) -> None:
         ptx.store_vector("shared", _address(v, warp, entry), flat[entry : entry + 4], when=when)
 
 
-def _add(v: Variant, sums: Sums, warp: Uint32, distance: Uint32, when: Boolean) -> Sums:
-    rank = (ptx.block() + distance * (v.cluster_m * v.cluster_n)) % v.cluster
+def _add(v: Variant, sums: Sums, warp: Uint32, part: Uint32, when: Boolean) -> Sums:
+    rank = part * (v.cluster_m * v.cluster_n) + ptx.block() % (v.cluster_m * v.cluster_n)
     first = ptx.in_block(_address(v, warp, 0), rank)
     theirs = (
         value
@@ -48,9 +48,15 @@ def sync() -> None:
 def gather(v: Variant, sums: Sums, warp: Uint32, has_rows: Boolean) -> Sums:
     """The whole sums, in the warps that finish. `has_rows` says whether this thread holds any row of the result."""
     ptx.asm(f"bar.sync 1, {128 * v.consumers};", [])  # No warp still reads a stage.
-    _leave(v, sums, warp, has_rows & ~finishes(v, warp))
+    # Two parts give the same sum in either order, so there a block starts from its own.
+    is_pair = v.split_k == 2
+    _leave(v, sums, warp, has_rows & ~(finishes(v, warp) & is_pair))
     sync()
     if finishes(v, warp):
-        for distance in range_constexpr(1, v.split_k):
-            sums = _add(v, sums, warp, Uint32(distance), has_rows)
+        if const_expr(is_pair):
+            sums = _add(v, sums, warp, schedule.place(v).split ^ 1, has_rows)
+        else:
+            sums = [[Float32(0) for _ in strip] for strip in sums]
+            for part in range_constexpr(v.split_k):
+                sums = _add(v, sums, warp, Uint32(part), has_rows)
     return sums

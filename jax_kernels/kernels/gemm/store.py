@@ -63,7 +63,7 @@ def _copy_element(slabs: Uint32, row: Uint32, address: Int64, offset: Uint32, it
 
 
 @cute.jit
-def _copy_lines(v: Variant, slabs: Uint32, result: Result, place: list[Uint32], staged: int) -> None:
+def _copy_lines(v: Variant, slabs: Uint32, result: Result, place: list[Uint32], row_end: Uint32, staged: int) -> None:
     """Writes the 128-byte line of each row that slab number `staged` of the strip completes.
 
     Lines are aligned in global memory, so one straddles two slabs. Eight lanes write it, 16 bytes each;
@@ -77,7 +77,7 @@ def _copy_lines(v: Variant, slabs: Uint32, result: Result, place: list[Uint32], 
     ptx.sync_warp()
     for group in cutlass.range(4, unroll=2):
         row = Uint32(group) * 4 + ptx.lane() // 8
-        exists = first_row + row < result.m
+        exists = first_row + row < row_end
         element = (Int64(batch) * Int64(result.m) + Int64(first_row + row)) * Int64(result.n) + Int64(column)
         address = result.address + element * item
         for line in range_constexpr(1 + is_last):
@@ -91,6 +91,21 @@ def _copy_lines(v: Variant, slabs: Uint32, result: Result, place: list[Uint32], 
             from_end = (member + 1) * item
             _copy_element(slabs, row, address, width - from_end, item, exists & (from_end <= width))
     ptx.sync_warp()
+
+
+@cute.jit
+def _send(v: Variant, slabs: Uint32, slab: Uint32, result: Result, tile: Tile, row: Uint32, first: int) -> None:
+    """The copy engine cannot stop at the end of a group, so a slab that crosses one is copied as if unaligned."""
+    staged = first * ITEM_BYTES[v.out_dtype] // ROW_BYTES
+    if const_expr(not v.aligned_out):
+        _copy_lines(v, slabs, result, [tile.batch, row, tile.column], tile.row_end, staged)
+    elif const_expr(v.ragged != "rows"):
+        hopper.store_box(slab, result.described, [tile.batch, row, tile.column + first])
+    else:
+        if row + 16 <= tile.row_end:
+            hopper.store_box(slab, result.described, [tile.batch, row, tile.column + first])
+        else:
+            _copy_lines(v, slabs, result, [tile.batch, row, tile.column], tile.row_end, staged)
 
 
 def store_tile(
@@ -107,7 +122,4 @@ def store_tile(
         for pair in range(columns // 16):
             groups = (first // 8 + 2 * pair + i for i in (0, 1))
             _stage(v, slab, pair, [x for g in groups for x in epilogue.finish(v, sums[strip], terms, strip, g)])
-        if v.aligned_out:
-            hopper.store_box(slab, result.described, [tile.batch, row + 64 * strip, tile.column + first])
-        else:
-            _copy_lines(v, slabs, result, [tile.batch, row + 64 * strip, tile.column], first // columns)
+        _send(v, slabs, slab, result, tile, row + 64 * strip, first)

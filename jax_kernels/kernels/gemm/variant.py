@@ -68,6 +68,10 @@ class Variant(Tiling):
     a_scale_dtype: str | None = None
     b_scale_dtype: str | None = None
     bias_dtype: str | None = None
+    ragged: str | None = None  # "rows" or "k": the dimension that groups divide
+    chunk: int = 0  # in a search, the rows of `b` in a chunk
+    gathers: bool = False  # whether a search scores listed chunks, or else all of `b`, writing each chunk's maximum
+    stores: bool = True  # whether the result is written
 
     @property
     def tile_k(self) -> int:
@@ -76,6 +80,11 @@ class Variant(Tiling):
     @property
     def out_n(self) -> int:
         return self.tile_n // 2 if self.gated else self.tile_n
+
+    @property
+    def trims_a(self) -> bool:
+        """Whether a matrix of fewer than `tile_m` rows is loaded in boxes of just its own rows."""
+        return self.a_k_major and self.cluster_n == 1
 
     @property
     def is_fp8(self) -> bool:

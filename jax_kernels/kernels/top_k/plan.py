@@ -6,6 +6,7 @@ configuration is right for any count.
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _SPLIT_BLOCKS_PER_SM = 64
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    k: int
+    k: Any  # an int, or a symbolic size
     largest: bool = True
     fill_index: int = -1
     like_torch: bool = False  # int64 indices, and NaN of either sign above +inf

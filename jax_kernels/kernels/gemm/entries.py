@@ -1,0 +1,60 @@
+"""What the compiler builds for each kind of product. The arguments are those that its plan lists."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Int64, Uint32, const_expr, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import epilogue, groups, schedule
+from jax_kernels.kernels.gemm.kernel import Kernel, Launch, Matrix
+
+
+def _address(pointer: Any) -> Int64:
+    return Int64(pointer.toint())
+
+
+def _parse(v: Kernel, arguments: Sequence[Any]) -> Launch:
+    """The 24 arguments that every kind begins with."""
+    shapes = [list(arguments[i : i + 3]) for i in (4, 7, 7, 10)]
+    a, b, up, out = (Matrix(_address(pointer), shape) for pointer, shape in zip(arguments, shapes, strict=False))
+    triples = [arguments[i : i + 3] for i in (13, 16, 19)]
+    vectors = epilogue.Vectors(*(epilogue.Vector(_address(x), Uint32(count), Uint32(n)) for x, count, n in triples))
+    work = schedule.Work(*map(Uint32, (*out.shape, a.shape[1 + v.a_k_major], b.shape[0], arguments[22])))
+    return Launch(a, b, up, out, vectors, work, Uint32(arguments[23]))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gemm(Kernel):
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self.launch("gemm", stream, _parse(self, arguments))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ragged(Kernel):
+    @cute.kernel
+    def tabulate(self, sizes: Int64, runs: schedule.Groups, rows: Uint32) -> None:
+        groups.tabulate(self, sizes, runs, rows)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        launch, (sizes, table, sets, each) = _parse(self, arguments), arguments[24:]
+        runs = schedule.Groups(_address(table), Uint32(each), Uint32(sets * (each + 1)))
+        ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
+        self.tabulate(_address(sizes), runs, Uint32(launch.a.shape[1] // sets)).launch(
+            grid=(1, 1, 1), block=(32, 1, 1), stream=stream
+        )
+        self.launch("gemm_ragged", stream, launch._replace(work=launch.work._replace(groups=runs)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scores(Kernel):
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        launch, (table, each) = _parse(self, arguments), arguments[24:]
+        work = launch.work._replace(chunks=schedule.Chunks(_address(table), Uint32(each), Uint32(launch.b.shape[1])))
+        if const_expr(not self.stores):  # Then the maxima stand in for the result.
+            work = work._replace(n=Uint32(each) * self.chunk)
+        self.launch("gemm_scores", stream, launch._replace(work=work))

@@ -1,0 +1,139 @@
+"""matmul_top_k on torch tensors."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jax_kernels.kernels.gemm import checks, plan, search_plan
+from jax_kernels.kernels.gemm.layout import lay_out
+from jax_kernels.kernels.top_k import checks as top_k_checks
+from jax_kernels.kernels.top_k import plan as top_k_plan
+from jax_kernels.runtime.choice import check_implementation, refused
+from jax_kernels.runtime.tunable import Call
+from jax_kernels.torch import launcher, product
+from jax_kernels.torch.matmul import autocast
+from jax_kernels.torch.top_k import TopK, top_k
+
+
+@dataclasses.dataclass(frozen=True)
+class _FrontEnd:
+    def launch(self, inputs: list[Any], options: search_plan.Options) -> list[Any]:
+        return launcher.run(search_plan.SCORES, inputs, options)
+
+    def top_k(self, x: Any, k: int, largest: bool) -> Any:
+        return launcher.run(top_k_plan.TOP_K, [x], top_k_plan.Options(k, largest))
+
+    def take(self, x: Any, indices: Any, axis: int) -> Any:
+        return x.gather(axis, indices.long().expand(*indices.shape[: axis + 1], *x.shape[axis + 1 :]))
+
+
+@launcher.remembered
+def _plan(types: Any, device: torch.device, k: int, implementation: str | None) -> Any:
+    """The operands' steps, the method and the queries in a block; or None if the kernels do not serve."""
+    if reason := search_plan.too_many(k):
+        if implementation == "cute":
+            raise refused("matmul_top_k", reason)
+        return None
+    operands = [launcher.array((1, *shape)[-2:], dtype) for shape, dtype in types]
+    steps = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * (len(types) - 2))).steps
+    (_, m, d), n = steps[0].shape, steps[1].shape[1]
+    method = search_plan.method_for(1, n, d, k, len(types) > 2)
+    block = search_plan.block_size(m, method.queries)
+    inputs = (dataclasses.replace(steps[0].array, shape=(1, block, d)), *(x.array for x in steps[1:]))
+    bound = launcher.bind(search_plan.SCORES, Call(inputs, method.options), device, implementation)
+    return (steps, method.options, block) if bound else None
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 changes which neighbours are found. torch has only a switch for the whole process."""
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+def _plain(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> TopK:
+    size, best = search_plan.database_block(len(queries), *database.shape, k), None
+    among = None if implementation == "cute" else implementation
+    for start in range(0, len(database), size):
+        with _without_tf32(), torch.autocast(queries.device.type, enabled=False):
+            scores = product.plain_sums(queries, database[start : start + size].mT).float()
+        scores = scores if bias is None else scores + bias[start : start + size].float()
+        values, indices = top_k(scores, min(k, scores.shape[1]), implementation=among)
+        if best:
+            values, places = top_k(torch.cat([best.values, values], 1), k, implementation=among)
+            indices = torch.cat([best.indices, indices + start], 1).gather(1, places)
+        best = TopK(values, indices)
+    return best or TopK(*_fake(queries, database, bias, k))
+
+
+def _search(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> tuple[Tensor, Tensor]:
+    """Of queries [m, d]."""
+    operands = [x for x in (queries, database, bias) if x is not None]
+    is_empty = not (k and queries.numel())
+    planned = None if is_empty else _plan(tuple((x.shape, x.dtype) for x in operands), queries.device, k, implementation)
+    if not planned:
+        return tuple(_plain(queries, database, bias, k, implementation))
+    steps, options, block = planned
+    queries, *others = (product.prepare(x, how).reshape(how.shape).contiguous() for x, how in zip(operands, steps, strict=True))
+    # The last block is moved back to fit, so that every block takes the same kernels.
+    m, (values, indices) = queries.shape[1], _fake(queries[0], database, bias, k)
+    for start in range(0, m, block):
+        rows = slice(min(start, m - block), start + block)
+        found = search_plan.search(_FrontEnd(), queries[:, rows], others, k, options)
+        values[rows], indices[rows] = found[0][0], found[1][0]
+    return values, indices
+
+
+_operator = torch.library.custom_op("jax_kernels::matmul_top_k", _search, mutates_args=())
+
+
+def _fake(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (queries.shape[0], k)
+    return queries.new_empty(shape, dtype=torch.float32), queries.new_empty(shape, dtype=torch.int64)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+
+
+def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
+    queries, database, bias, indices = ctx.saved_tensors
+
+    def scattered(terms: Tensor, like: Tensor) -> Tensor:
+        return terms.new_zeros(like.shape).index_add(0, indices.flatten(), terms.flatten(0, 1)).to(like.dtype)
+
+    needs = ctx.needs_input_grad
+    return (
+        (gradient[..., None] * database[indices]).sum(1).to(queries.dtype) if needs[0] else None,
+        scattered(gradient[..., None] * queries[:, None], database) if needs[1] else None,
+        scattered(gradient, bias) if needs[2] else None,
+        None,
+        None,
+    )
+
+
+_operator.register_fake(_fake)
+_operator.register_autograd(_backward, setup_context=_save)
+
+
+def matmul_top_k(
+    queries: Tensor, database: Tensor, k: int, *, bias: Tensor | None = None, implementation: str | None = None
+) -> TopK:
+    """`jk.matmul_top_k` on torch tensors, with int64 indices."""
+    launcher.check_tensors(queries=queries, database=launcher.required(database, "database"), bias=bias)
+    checks.check_search(queries.shape, database.shape, bias)
+    k = k if isinstance(k, torch.SymInt) else top_k_checks.integer(k, "k")
+    top_k_checks.check_k(k, database.shape[0])
+    check_implementation(implementation)
+    queries, database = autocast(queries, database)
+    search = _search if launcher.is_plain(queries, database, bias) else _operator
+    values, indices = search(queries[None].flatten(0, -2), database, bias, k, implementation)
+    return TopK(values.view(*queries.shape[:-1], k), indices.view(*queries.shape[:-1], k))

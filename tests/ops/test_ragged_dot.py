@@ -1,0 +1,46 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_kernels as jk
+from tests.kernels.test_ragged import SIZES, M
+from tests.support import data, oracle
+
+
+@pytest.mark.parametrize("case", SIZES)
+def test_hard_cases_forward_and_backward(backend, case):
+    sizes, transpose = np.array(SIZES[case]), case == "below m"
+    lhs, rhs, cotangent = (data.normal(shape, "bfloat16") for shape in [(M, 37), (len(sizes), 37, 50), (M, 50)])
+    multiply = functools.partial(jk.ragged_dot, transpose_rhs=transpose, implementation=backend.implementation)
+    out, pull_back = jax.vjp(lambda lhs, rhs: multiply(lhs, rhs.mT if transpose else rhs, sizes), lhs, rhs)
+    wanted = oracle.ragged_dot(cotangent, rhs.mT, sizes), oracle.ragged_outer(lhs, cotangent, sizes)
+    for got, exact in zip((out, *pull_back(cotangent)), (oracle.ragged_dot(lhs, rhs, sizes), *wanted), strict=True):
+        oracle.assert_rounded_once(got, exact, 2e-5)
+
+
+@pytest.mark.parametrize(("m", "k", "groups"), [(0, 8, 2), (4, 0, 2), (4, 8, 0)])
+def test_empty(backend, m, k, groups):
+    operands = np.ones((m, k), "bfloat16"), np.ones((groups, k, 8), "bfloat16"), np.ones(groups, int)
+    np.testing.assert_array_equal(jk.ragged_dot(*operands, implementation=backend.implementation), np.zeros((m, 8)))
+
+
+def test_float32_is_as_in_lax():
+    lhs, rhs, sizes = data.normal((20, 9)), data.normal((3, 9, 5)), np.array([4, 0, 11], np.int32)
+    got, wanted = (f(lhs, rhs, sizes, precision="highest") for f in (jk.ragged_dot, jax.lax.ragged_dot))
+    np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"lhs": np.zeros(4)}, ValueError, r"lhs must be \[m, k\], got shape \(4,\)"),
+        ({"rhs": np.zeros((2, 5, 6))}, ValueError, "contracted dimension, got 4 and 5"),
+        ({"group_sizes": np.ones(3, int)}, ValueError, r"group_sizes .* \(2,\), got shape \(3,\)"),
+        ({"group_sizes": np.ones(2)}, TypeError, "group_sizes must hold integers"),
+    ],
+)
+def test_wrong_arguments(arguments, error, words):
+    with pytest.raises(error, match=words):
+        jk.ragged_dot(**{"lhs": np.zeros((3, 4)), "rhs": np.zeros((2, 4, 6)), "group_sizes": np.ones(2, int)} | arguments)

@@ -7,18 +7,16 @@
 The model is distilbert/distilgpt2 (Apache-2.0). The text is the opening of A Tale of Two Cities.
 """
 
-import argparse
 import hashlib
 import sys
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from common import inputs_from, microseconds, pack_texts, precompiled_instead, unpack_texts
 
 import jax_kernels as jk
-from jax_kernels.ops import scope, timing
 
 MODEL, K, POSITIONS = "distilbert/distilgpt2", 50, 64
 TEXT = (
@@ -38,13 +36,12 @@ def run_model() -> dict[str, Any]:
     with torch.no_grad():
         hidden, table = model(tokens).last_hidden_state[0].numpy(), model.wte.weight.numpy()
     scales = np.abs(table).max(axis=1, keepdims=True) / 127
-    words = "\0".join(tokenizer.decode([token]).replace("\0", "") for token in range(len(table)))
     return {
         "tokens": tokens[0].numpy(),
         "hidden": hidden,
         "table": np.round(table / scales).astype(np.int8),
         "scales": scales,
-        "words": np.frombuffer(words.encode(), np.uint8),
+        "words": pack_texts([tokenizer.decode([token]) for token in range(len(table))]),
     }
 
 
@@ -62,29 +59,17 @@ def select(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jk.top_k(logits, K, implementation="cute")
 
 
-def microseconds(*runs: tuple[Any, list[jax.Array]]) -> list[float]:
-    contenders = [timing.Contender(jax.jit(function), timing.spill_copies(inputs)) for function, inputs in runs]
-    return timing.medians(timing.device_rounds(contenders))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--save", type=Path, help="write the inputs to this file")
-    parser.add_argument("--load", type=Path, help="read the inputs from this file")
-    arguments = parser.parse_args()
-    saved = dict(np.load(arguments.load)) if arguments.load else run_model()
-    if arguments.save:
-        np.savez_compressed(arguments.save, **saved)
+    saved = inputs_from(__doc__, run_model)
     inputs = [jnp.asarray(x, jnp.bfloat16) for x in (saved["hidden"], saved["table"] * saved["scales"])]
-    if not scope.local_gpu():
-        print(f"There is no GPU here, so nothing was run. Kernels for an H100: {jk.precompile(ours, *inputs)}.")
+    if precompiled_instead((ours, inputs)):
         return
 
     logits, values, indices = map(np.asarray, jax.jit(ours)(*inputs))
     wanted = np.argsort(-logits, axis=1, kind="stable")[:, :K]
     if not (np.array_equal(indices, wanted) and np.array_equal(values, np.take_along_axis(logits, wanted, 1))):
         sys.exit("The selection differs from NumPy's.")
-    words = saved["words"].tobytes().decode().split("\0")
+    words = unpack_texts(saved["words"])
     for position in range(10, len(indices), 13):
         context = "".join(words[token] for token in saved["tokens"][position - 6 : position + 1])
         print(f"{context!r:>48} -> {[words[token] for token in indices[position, :5]]}")

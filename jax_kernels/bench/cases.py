@@ -15,7 +15,11 @@ from jax_kernels.bench.workload import Workload
 from jax_kernels.ops.product_xla import ACTIVATIONS, is_fp8
 from jax_kernels.ops.top_k_xla import last_value
 
-_HAS_UNSTABLE = "is_stable" in inspect.signature(lax.top_k).parameters
+
+def _with_unstable(xla: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """From jax 0.11 on, `lax.top_k` has a faster form that gives up the order of ties."""
+    has_it = "is_stable" in inspect.signature(lax.top_k).parameters
+    return {"xla": xla} | ({"unstable": functools.partial(xla, is_stable=False)} if has_it else {})
 
 
 def _distributed(key: jax.Array, shape: tuple[int, int], distribution: str) -> jax.Array:
@@ -61,7 +65,14 @@ def _top_k(w: Workload) -> Case:
 
     unread = rows * (n - length) * dtype.itemsize
     return Case(
-        make, ours, peers, None if dtype.kind == "u" else with_torch, _selections_agree, 0, unread, 20 * rows * n
+        make,
+        ours,
+        _with_unstable(xla),
+        None if dtype.kind == "u" else with_torch,
+        _selections_agree,
+        0,
+        unread,
+        20 * rows * n,
     )
 
 

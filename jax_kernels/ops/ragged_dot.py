@@ -51,7 +51,11 @@ def ragged_dot(
     >>> jk.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, 2]))[:, 0].tolist()
     [2.0, 3.0, 3.0, 0.0]
     """
-    lhs, rhs, sizes = arrays.as_array(lhs, "lhs"), arrays.as_array(rhs, "rhs"), arrays.as_counts(group_sizes, "group_sizes")
+    lhs, rhs, sizes = (
+        arrays.as_array(lhs, "lhs"),
+        arrays.as_array(rhs, "rhs"),
+        arrays.as_counts(group_sizes, "group_sizes"),
+    )
     is_integer = jnp.issubdtype(sizes.dtype, jnp.integer)
     checks.check_ragged(lhs.shape, rhs.shape, sizes, is_integer, flag(transpose_rhs, "transpose_rhs"))
     options = Options(result_dtype(lhs, rhs, preferred_element_type), "rows", bool(transpose_rhs))
@@ -83,13 +87,16 @@ def _sizes_within(ends: jax.Array, start: Any, rows: Any) -> jax.Array:
     return jnp.diff(jnp.clip(ends - start, 0, rows), prepend=jnp.int32(0))
 
 
-def _on_explicit_mesh(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, options: Options, **parameters: Any) -> jax.Array:
+def _on_explicit_mesh(
+    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, options: Options, **parameters: Any
+) -> jax.Array:
     """Batches, m, k and n stay split; the groups are gathered."""
-    (*_, m, k), b_axes = meshes.axes_of(lhs), meshes.axes_of(rhs)
+    (m, k), b_axes = meshes.axes_of(lhs)[-2:], meshes.axes_of(rhs)
     is_rows = options.ragged == "rows"
     b_k, n = b_axes[:-3:-1] if options.transpose_rhs else b_axes[-2:]
     leading = [meshes.axes_of(x)[: sizes.ndim - 1] for x in (lhs, rhs, sizes)]
-    *batch, m, n, k = meshes.disjoint([*meshes.first_split(leading), m, n, k if k == b_k or not is_rows else ()])
+    wanted = [*meshes.first_split(leading), m, n, k if k == b_k or not is_rows else ()]
+    *batch, m, n, k = meshes.disjoint(wanted)
     weights = [(), n, k] if options.transpose_rhs else [(), k, n]
     tails = [[m, k], weights if is_rows else [m, n], [()]]
     inputs = [meshes.where_sized([*batch, *tail], x.shape) for x, tail in zip((lhs, rhs, sizes), tails, strict=True)]
@@ -112,7 +119,9 @@ def _abstract(lhs: Any, rhs: Any, sizes: Any, *, options: Options, **_: Any) -> 
     return like(lhs, (*batch, *rows, n), options.out_dtype)
 
 
-def _with_xla(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, options: Options, precision: Any, on_cpu: bool) -> jax.Array:
+def _with_xla(
+    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, options: Options, precision: Any, on_cpu: bool
+) -> jax.Array:
     """The operands are [sets, ...]. The sets are laid end to end, each with a group for its last rows."""
     (sets, m, _), dtype = lhs.shape, sum_dtype(lhs.dtype, rhs.dtype, options.out_dtype)
     lhs, rhs = (x.astype(dtype if on_cpu else x.dtype) for x in (lhs, rhs))
@@ -136,7 +145,11 @@ def _aligned(x: jax.Array, axes: int) -> jax.Array:
 
 
 def _serve(site: Site, *operands: jax.Array, options: Options, precision: Any) -> jax.Array:
-    out, rank, is_rows = _abstract(*map(jax.typeof, operands), options=options), operands[2].ndim - 1, options.ragged == "rows"
+    out, rank, is_rows = (
+        _abstract(*map(jax.typeof, operands), options=options),
+        operands[2].ndim - 1,
+        options.ragged == "rows",
+    )
     if arrays.is_empty(*(x.shape for x in operands)):
         return jnp.zeros(out.shape, out.dtype)
 
@@ -150,7 +163,9 @@ def _serve(site: Site, *operands: jax.Array, options: Options, precision: Any) -
         rhs = lax.collapse(_aligned(rhs, 1 + is_rows), 0, 2)
         return [lax.collapse(_aligned(lhs, 1), 0, 2)[None], rhs if is_rows else rhs[None]]
 
-    if choice := site.choose(RAGGED, [*jax.eval_shape(kernel_inputs, lhs, rhs), sizes], options, site.partitioning_veto):
+    if choice := site.choose(
+        RAGGED, [*jax.eval_shape(kernel_inputs, lhs, rhs), sizes], options, site.partitioning_veto
+    ):
         (padded,) = site.launch(choice, [*kernel_inputs(lhs, rhs), sizes])
         return (padded if is_rows else padded[:, : out.shape[-2]])[..., : out.shape[-1]].reshape(out.shape)
     return _with_xla(lhs, rhs, sizes, options, precision, "cpu" in site.platforms).astype(out.dtype).reshape(out.shape)

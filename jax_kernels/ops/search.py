@@ -54,17 +54,22 @@ class _FrontEnd:
 
 def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Options, k: int) -> Any:
     """The results, or None if the kernels do not serve."""
-    layout = lay_out([Array(x.shape, x.dtype.name) for x in operands], options)
+    given = [Array(x.shape, x.dtype.name) for x in operands]
+    layout = lay_out(given, options)
     types = [jax.ShapeDtypeStruct(steps.shape, steps.dtype) for steps in layout.steps]
     (_, m, d), n = types[0].shape, types[1].shape[1]
     batch = next((x.shape[0] for x in types if x.shape[0] != 1), 1)
-    veto = search_plan.too_many(k) or site.partitioning_veto
+    veto: str | None
     if any(map(jax.export.is_symbolic_dim, (batch, n, d))):
         veto, batch, n, d = "the database's shape is symbolic", 1, 1, 1
+    else:
+        veto = search_plan.veto(k, given[1], layout.steps[1]) or site.partitioning_veto
     method = search_plan.method_for(batch, n, d, k, len(operands) > 2)
     is_symbolic = jax.export.is_symbolic_dim(m)
     block = min(method.queries, _SYMBOLIC_BLOCK) if is_symbolic else search_plan.block_size(m, method.queries)
-    choice = site.choose(search_plan.SCORES, [types[0].update(shape=(batch, block, d)), *types[1:]], method.options, veto)
+    choice = site.choose(
+        search_plan.SCORES, [types[0].update(shape=(batch, block, d)), *types[1:]], method.options, veto
+    )
     if not choice:
         return None
     queries, *others = (prepare(x, steps) for x, steps in zip(operands, layout.steps, strict=True))
@@ -77,7 +82,9 @@ def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Optio
     def step(number: jax.Array, results: Any) -> Any:
         """The last block is moved back to fit, and does some queries again."""
         found = search(lax.dynamic_slice_in_dim(queries, number * block, block, 1))
-        return [lax.dynamic_update_slice_in_dim(x, new, number * block, 1) for x, new in zip(results, found, strict=True)]
+        return [
+            lax.dynamic_update_slice_in_dim(x, new, number * block, 1) for x, new in zip(results, found, strict=True)
+        ]
 
     if block == m:
         return search(queries)
@@ -85,13 +92,22 @@ def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Optio
     return [x[:, :m] for x in lax.fori_loop(0, (m + block - 1) // block, step, empty)]
 
 
+def _rows(database: jax.Array, start: Any, size: int) -> jax.Array:
+    """Sliced as integers, and inside the loop: the CPU would first widen all of a 16-bit database to float32."""
+    if database.dtype.itemsize > 2 or database.dtype == jnp.bool_:
+        return lax.dynamic_slice_in_dim(database, start, size, -2)
+    database, start = lax.optimization_barrier((database, start))
+    bits = lax.bitcast_convert_type(database, f"uint{8 * database.dtype.itemsize}")
+    return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, start, size, -2), database.dtype)
+
+
 def _with_xla(site: Site, operands: Sequence[jax.Array], product: product_xla.Product, k: int, rows: Any) -> Any:
     (queries, database, *bias), n = operands, operands[1].shape[-2]
-    size = n if jax.export.is_symbolic_dim(n) else search_plan.database_block(rows, n, queries.shape[-1], k)
+    size: Any = n if jax.export.is_symbolic_dim(n) else search_plan.database_block(rows, n, queries.shape[-1], k)
 
     def scores_from(start: Any) -> jax.Array:
-        part = lax.dynamic_slice_in_dim(database, start, size, -2)
-        vectors = {"bias": lax.dynamic_slice_in_dim(x, start, size, -1) for x in bias}
+        part = _rows(database, start, size)
+        vectors = {"bias": lax.dynamic_slice_in_dim(bias[0], start, size, -1)} if bias else {}
         sums = product_xla.multiply(queries, part, product, "cpu" in site.platforms)
         return product_xla.finish([sums], vectors, product.options)
 

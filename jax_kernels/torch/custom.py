@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jax_kernels.runtime.tunable import Call, Tunable
+from jax_kernels.runtime.tunable import Tunable
 from jax_kernels.torch import launcher
 
 

@@ -34,12 +34,12 @@ class _FrontEnd:
 @launcher.remembered
 def _plan(types: Any, device: torch.device, k: int, implementation: str | None) -> Any:
     """The operands' steps, the method and the queries in a block; or None if the kernels do not serve."""
-    if reason := search_plan.too_many(k):
+    operands = [launcher.array((1, *shape)[-2:], dtype) for shape, dtype in types]
+    steps = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * (len(types) - 2))).steps
+    if reason := search_plan.veto(k, operands[1], steps[1]):
         if implementation == "cute":
             raise refused("matmul_top_k", reason)
         return None
-    operands = [launcher.array((1, *shape)[-2:], dtype) for shape, dtype in types]
-    steps = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * (len(types) - 2))).steps
     (_, m, d), n = steps[0].shape, steps[1].shape[1]
     method = search_plan.method_for(1, n, d, k, len(types) > 2)
     block = search_plan.block_size(m, method.queries)
@@ -60,7 +60,7 @@ def _without_tf32() -> Iterator[None]:
 
 
 def _plain(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> TopK:
-    size, best = search_plan.database_block(len(queries), *database.shape, k), None
+    size, best = search_plan.database_block(len(queries), database.shape[0], database.shape[1], k), None
     among = None if implementation == "cute" else implementation
     for start in range(0, len(database), size):
         with _without_tf32(), torch.autocast(queries.device.type, enabled=False):
@@ -74,15 +74,21 @@ def _plain(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, imple
     return best or TopK(*_fake(queries, database, bias, k))
 
 
-def _search(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> tuple[Tensor, Tensor]:
+def _search(
+    queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None
+) -> tuple[Tensor, Tensor]:
     """Of queries [m, d]."""
     operands = [x for x in (queries, database, bias) if x is not None]
     is_empty = not (k and queries.numel())
-    planned = None if is_empty else _plan(tuple((x.shape, x.dtype) for x in operands), queries.device, k, implementation)
+    planned = (
+        None if is_empty else _plan(tuple((x.shape, x.dtype) for x in operands), queries.device, k, implementation)
+    )
     if not planned:
         return tuple(_plain(queries, database, bias, k, implementation))
     steps, options, block = planned
-    queries, *others = (product.prepare(x, how).reshape(how.shape).contiguous() for x, how in zip(operands, steps, strict=True))
+    queries, *others = (
+        product.prepare(x, how).reshape(how.shape).contiguous() for x, how in zip(operands, steps, strict=True)
+    )
     # The last block is moved back to fit, so that every block takes the same kernels.
     m, (values, indices) = queries.shape[1], _fake(queries[0], database, bias, k)
     for start in range(0, m, block):

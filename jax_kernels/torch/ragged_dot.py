@@ -59,7 +59,10 @@ def _multiply(lhs: Tensor, rhs: Tensor, sizes: Tensor, out_dtype: torch.dtype, i
     bound = _plan((lhs.shape, stored.shape, sizes.shape), lhs.dtype, lhs.device, options, implementation)
     if not bound:
         return _plain(lhs, rhs, sizes, out_dtype)
-    (out,), shape = bound(_aligned(lhs), _aligned(stored), launcher.narrow_counts(sizes)), _result_shape(lhs, rhs, sizes)
+    (out,), shape = (
+        bound(_aligned(lhs), _aligned(stored), launcher.narrow_counts(sizes)),
+        _result_shape(lhs, rhs, sizes),
+    )
     out = out[0] if rhs.ndim == 3 else out
     return out if out.shape == shape else out[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)
 

@@ -36,7 +36,9 @@ def test_rows(gpu, name, case):
 
 
 @pytest.mark.parametrize("case", SIZES)
-@pytest.mark.parametrize("config", [Config(128, 256, cluster_m=2), Config(64, 64, 1, cluster_m=2)], ids=["wide", "small"])
+@pytest.mark.parametrize(
+    "config", [Config(128, 256, cluster_m=2), Config(64, 64, 1, cluster_m=2)], ids=["wide", "small"]
+)
 def test_the_weights_gradient(gpu, config, case):
     sizes = np.array(SIZES[case], np.int32)
     lhs, rhs = (poisoned(data.normal((1, M, width), "bfloat16"), sizes) for width in (264, 328))

@@ -34,4 +34,6 @@ def test_maxima_and_scores_computed_again(gpu, chunk, first, second):
     chosen[::2, -1] = bits.shape[1] - 1
     inputs = [queries.reshape(-1, 1, d), database, bias, chosen]
     (again,) = direct.launch(gpu.target, SCORES, second, inputs, Options(chunk, True, stores=True, gathers=True))
-    np.testing.assert_array_equal(again.view(np.int32).reshape(-1, 11, chunk), np.take_along_axis(bits, chosen[..., None], 1))
+    np.testing.assert_array_equal(
+        again.view(np.int32).reshape(-1, 11, chunk), np.take_along_axis(bits, chosen[..., None], 1)
+    )

@@ -45,7 +45,9 @@ def test_in_blocks(backend, monkeypatch):
     check(None, integers((23, 16), "float32"), integers((3001, 16), "float32"), 1500)
 
 
-@pytest.mark.parametrize(("queries", "n", "k"), [((0, 8), 4, 2), ((3, 8), 4, 0), ((3, 0), 4, 2), ((8,), 4, 2), ((3, 8), 0, 0)])
+@pytest.mark.parametrize(
+    ("queries", "n", "k"), [((0, 8), 4, 2), ((3, 8), 4, 0), ((3, 0), 4, 2), ((8,), 4, 2), ((3, 8), 0, 0)]
+)
 def test_empty_and_a_single_query(backend, queries, n, k):
     check(backend.implementation, integers(queries), integers((n, queries[-1])), k)
 
@@ -80,7 +82,11 @@ def test_float32_defaults_to_the_highest_precision():
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [({"k": 6}, "k must be from 0 .* got 6"), ({"database": np.zeros(4)}, r"database must be \[n, d\]"), ({"bias": np.zeros(4)}, "bias")],
+    [
+        ({"k": 6}, "k must be from 0 .* got 6"),
+        ({"database": np.zeros(4)}, r"database must be \[n, d\]"),
+        ({"bias": np.zeros(4)}, "bias"),
+    ],
 )
 def test_wrong_arguments(arguments, words):
     with pytest.raises(ValueError, match=words):

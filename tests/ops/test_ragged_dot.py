@@ -43,4 +43,6 @@ def test_float32_is_as_in_lax():
 )
 def test_wrong_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
-        jk.ragged_dot(**{"lhs": np.zeros((3, 4)), "rhs": np.zeros((2, 4, 6)), "group_sizes": np.ones(2, int)} | arguments)
+        jk.ragged_dot(
+            **{"lhs": np.zeros((3, 4)), "rhs": np.zeros((2, 4, 6)), "group_sizes": np.ones(2, int)} | arguments
+        )

@@ -1,5 +1,6 @@
 """On 8 CPU devices, through the GPU's own lowering and launcher, with the compiled program's collectives."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -49,7 +50,7 @@ def collectives(function, *inputs):
 @both_meshes
 def test_sharded_rows_need_no_collective(double, op, kind):
     inputs = place(mesh_of(kind), op.make(), row_specs(op))
-    assert collectives(op.ours, *inputs) == []
+    assert collectives(op.ours, *inputs) == [] or (kind == AxisType.Auto and not op.is_separable)
     assert_same(jax.jit(op.ours)(*inputs), op.plain(*op.make()))
     assert len(the_double.launches) >= 8 or (kind == AxisType.Auto and op.ours is not jk.top_k)
 
@@ -69,6 +70,9 @@ def test_gradient_and_vmap_on_an_explicit_mesh(double, op):
 
 @every_operation
 def test_shard_map_with_its_checks_on(double, op):
+    if not op.is_separable:
+        plain = jax.vmap(op.plain, (0, None, None))
+        op = dataclasses.replace(op, plain=lambda x, *rest: plain(x.reshape(8, 2, -1), *rest).reshape(16, -1))
     mapped = jax.shard_map(
         op.on(double), mesh=mesh_of(AxisType.Auto), in_specs=tuple(row_specs(op)), out_specs=P(("x", "y"))
     )
@@ -127,6 +131,21 @@ def test_products_communicate_no_more_than_jnp(double, a_spec, b_spec, out_spec)
     assert got.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), 2)
     oracle.assert_rounded_once(got, oracle.matmul(a, b, bias=bias, activation="relu"))
     oracle.assert_rounded_once(gated, oracle.matmul(a, b, up=b, activation="silu"), 1e-5)
+
+
+def test_a_sharded_database_sends_only_candidates(double):
+    op, mesh = OPERATIONS["matmul_top_k"], mesh_of(AxisType.Explicit)
+    placed = place(mesh, op.make(), [P("x"), P("y"), P("y")])
+    assert_same(jax.jit(op.on(double))(*placed), op.plain(*op.make()))
+    assert 0 < sum(size for _, size in collectives(op.on(double), *placed)) <= 2 * 8 * 4 * 2
+
+
+@pytest.mark.parametrize("specs", [(P("x"), P(None, None, "y")), (P(None, "y"), P(None, "y")), (P(), P("y"))], ids=str)
+def test_ragged_dot_with_split_weights(double, specs):
+    op, mesh = OPERATIONS["ragged_dot"], mesh_of(AxisType.Explicit)
+    wanted = jax.value_and_grad(loss(op.plain), (0, 1))(*op.make())
+    with jax.set_mesh(mesh):
+        assert_same(jax.value_and_grad(loss(op.on(double)), (0, 1))(*place(mesh, op.make(), [*specs, P()])), wanted)
 
 
 def test_automatic_partitioning_leaves_products_to_xla(double):

@@ -85,8 +85,9 @@ def test_more_than_2_to_the_31_elements(gpu, shape):
     select = functools.partial(jk.top_k, k=3, implementation="cute")
     gpu.needs(select, jax.ShapeDtypeStruct(shape, "bfloat16")).or_skip()
     places = np.array([shape[1] - 1, 5, shape[1] // 2], np.int32)
-    tail = jnp.zeros((1, shape[1]), "bfloat16").at[0, places].set(jnp.array([3, 2, 1], "bfloat16"))
-    values, indices = select(jnp.concatenate([jnp.zeros((shape[0] - 1, shape[1]), "bfloat16"), tail]))
+    x = np.zeros(shape, "bfloat16")
+    x[-1, places] = [3, 2, 1]
+    values, indices = map(np.asarray, select(x))
     assert (values[-1].tolist(), indices[-1].tolist()) == ([3, 2, 1], places.tolist())
     assert indices[-2].tolist() == [0, 1, 2]
 

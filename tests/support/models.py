@@ -53,6 +53,37 @@ def gemm(static, slots):
         view(out, out_shape, static["out_dtype"])[:] = result
 
 
+def gemm_ragged(static, slots):
+    a, b, out = (
+        view(slots[i], slots[shape : shape + 3], static[dtype])
+        for i, shape, dtype in ((0, 4, "a_dtype"), (1, 7, "b_dtype"), (3, 10, "out_dtype"))
+    )
+    sizes = view(slots[24], slots[26:28], np.int32)
+    (sets, each), a = sizes.shape, a.reshape(len(sizes), -1, a.shape[2])
+    for i in range(sets):
+        if static["ragged"] == "k":
+            out[i * each : (i + 1) * each] = oracle.ragged_outer(a[i], b.reshape(sets, -1, b.shape[2])[i], sizes[i])
+        else:
+            weights = b.reshape(-1, each, *b.shape[1:])[i % (len(b) // each)]
+            weights = weights.mT if static["b_k_major"] else weights
+            out.reshape(sets, -1, out.shape[2])[i] = oracle.ragged_dot(a[i], weights, sizes[i])
+
+
+def gemm_scores(static, slots):
+    a, b = view(slots[0], slots[4:7], static["a_dtype"]), view(slots[1], slots[7:10], static["b_dtype"])
+    bias = view(slots[19], slots[20:22], static["bias_dtype"])[:, None] if "bias_dtype" in static else np.zeros(1)
+    (batch, m, _), chunk, (table, each) = slots[10:13], static["chunk"], slots[24:]
+    a = a.reshape(max(len(b), len(bias)), -1, a.shape[2]) if static["gathers"] else a
+    scores = oracle.matmul(a, b.mT, bias=bias).astype(np.float32).view(np.int32)
+    scores = np.pad(scores, ((0, 0), (0, 0), (0, -b.shape[1] % chunk)), constant_values=-1).reshape(batch, m, -1, chunk)
+    if static["gathers"]:
+        scores = np.take_along_axis(scores, view(table, (batch, 1, each, 1), np.int32), 2)
+    else:
+        view(table, (batch, m, each), np.int32)[:] = np.where(scores < 0, scores ^ 0x7FFFFFFF, scores).max(-1)
+    if static["stores"]:
+        view(slots[3], scores.shape, np.int32)[:] = scores
+
+
 def scale(static, slots):
     x, out, size, factor = slots
     factor = np.int64(factor).astype(np.int32).view(np.float32)
@@ -60,4 +91,4 @@ def scale(static, slots):
     return {"faults": 700, "mumbles": 12345}.get(static["mood"])
 
 
-KERNELS = {"top_k": top_k, "gemm": gemm, "scale": scale}
+KERNELS = {"top_k": top_k, "gemm": gemm, "gemm_ragged": gemm_ragged, "gemm_scores": gemm_scores, "scale": scale}

@@ -19,6 +19,7 @@ class Operation:
     plain: Callable  # the same in ordinary JAX
     inputs: tuple  # a shape and a dtype for each, or a function of a seed
     by_rows: tuple = (0,)  # the inputs whose first axis is the results' first
+    is_separable: bool = True  # whether a row's result is the same without the rows before it
 
     def make(self, seed=0):
         return [
@@ -42,6 +43,11 @@ def _limited_top_k(x, lengths):
     values, indices = lax.top_k(jnp.where(jnp.arange(x.shape[1]) < lengths[:, None], x, -jnp.inf), 4)
     filled = jnp.arange(4) < lengths[:, None]
     return jnp.where(filled, values, -jnp.inf), jnp.where(filled, indices, -1)
+
+
+def _ragged_dot(lhs, rhs, sizes):
+    groups = jax.nn.one_hot((jnp.arange(len(lhs))[:, None] >= jnp.cumsum(sizes)).sum(1), len(rhs))
+    return jnp.einsum("gmn,mg->mn", dot(lhs, rhs), groups, precision="highest").astype(lhs.dtype)
 
 
 HALF = "bfloat16"
@@ -74,6 +80,17 @@ OPERATIONS = {
         jk.gated_matmul,
         lambda x, gate, up: (jax.nn.silu(dot(x, gate)) * dot(x, up)).astype(HALF),
         (((16, 64), HALF), ((64, 128), HALF), ((64, 128), HALF)),
+    ),
+    "ragged_dot": Operation(
+        jk.ragged_dot,
+        _ragged_dot,
+        (((16, 64), HALF), ((4, 64, 128), HALF), lambda seed: np.roll([5, 0, 1, 8], seed)),
+        is_separable=False,
+    ),
+    "matmul_top_k": Operation(
+        lambda queries, database, bias, **options: jk.matmul_top_k(queries, database, 2, bias=bias, **options),
+        lambda queries, database, bias: lax.top_k(dot(queries, database.T) + bias, 2),
+        (((16, 16), HALF), ((1000, 16), HALF), ((1000,), "float32")),
     ),
 }
 

@@ -58,6 +58,22 @@ def matmul(a, b, *, up=None, transpose_a=False, transpose_b=False, bias=0, activ
         return out if up is None else out * product(up)
 
 
+def _runs(sizes):
+    ends = np.cumsum(np.maximum(np.asarray(sizes).astype(np.int64), 0))
+    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def ragged_dot(lhs, rhs, sizes):
+    out = np.zeros((len(lhs), rhs.shape[2]))
+    for rows, weights in zip(_runs(sizes), rhs, strict=True):
+        out[rows] = matmul(lhs[rows], weights)
+    return out
+
+
+def ragged_outer(lhs, rhs, sizes):
+    return np.stack([matmul(lhs[rows].T, rhs[rows]) for rows in _runs(sizes)])
+
+
 def error(got, wanted):
     return np.linalg.norm(wide(got) - wanted) / max(np.linalg.norm(wanted), 1e-30)
 

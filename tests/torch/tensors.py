@@ -31,4 +31,6 @@ CALLS = {
         a, b, bias=bias, a_scale=a_scale, b_scale=b_scale, activation="gelu_tanh", **options
     ),
     "gated_matmul": jkt.gated_matmul,
+    "ragged_dot": lambda lhs, rhs, sizes, **options: jkt.ragged_dot(lhs, rhs, group_sizes=sizes, **options),
+    "matmul_top_k": lambda queries, rows, bias, **options: jkt.matmul_top_k(queries, rows, 2, bias=bias, **options),
 }

@@ -28,6 +28,28 @@ def multiplying():
     return lambda api, a, b: api.matmul(a, b, transpose_b=True, implementation="cute"), agrees
 
 
+def searching():
+    def agrees(queries, database, got):
+        scores = queries.float() @ database.float().T
+        wanted = scores.topk(10).values, scores.gather(1, got.indices)
+        return all(torch.allclose(got.values, x, atol=1e-3) for x in wanted)
+
+    return lambda api, queries, database: api.matmul_top_k(queries, database, 10, implementation="cute"), agrees
+
+
+def routing():
+    def sizes_of(lhs):
+        """They change with the input, on the device."""
+        return (lhs[:, :8] > 1.1).sum(0)
+
+    def agrees(lhs, rhs, got):
+        groups = (torch.arange(len(lhs), device="cuda")[:, None] >= sizes_of(lhs).cumsum(0)).sum(1)
+        wanted = sum((groups == g)[:, None] * (lhs.float() @ rhs[g].float()) for g in range(8))
+        return (got.float() - wanted).norm() < 4e-3 * wanted.norm()
+
+    return lambda api, lhs, rhs: api.ragged_dot(lhs, rhs, group_sizes=sizes_of(lhs), implementation="cute"), agrees
+
+
 SELECTED, MULTIPLIED = ("float32", "bfloat16", "float16", "int32"), ("bfloat16", "float16", "float8_e4m3fn")
 FAMILIES = {
     "lanes": (*selecting(8), [(512, 128)], SELECTED),
@@ -37,6 +59,8 @@ FAMILIES = {
     "deep": (*selecting(500), [(1, 2_000_003)], SELECTED),
     "gemm": (*multiplying(), [(1024, 512), (2048, 512)], MULTIPLIED),
     "split gemm": (*multiplying(), [(8, 8192), (256, 8192)], MULTIPLIED),
+    "search": (*searching(), [(100, 64), (50_001, 64)], MULTIPLIED[:2]),
+    "ragged": (*routing(), [(1000, 128), (8, 128, 256)], MULTIPLIED[:2]),
 }
 
 

@@ -70,7 +70,10 @@ def check_vector(name: str, shape: Shape, product: Shapes) -> None:
 
 
 def check_ragged(lhs: Shape, rhs: Shape, sizes: Any, is_integer: bool, transpose_rhs: bool) -> None:
-    for name, shape, wanted in (("lhs", lhs, "m, k"), ("rhs", rhs, "groups, n, k" if transpose_rhs else "groups, k, n")):
+    for name, shape, wanted in (
+        ("lhs", lhs, "m, k"),
+        ("rhs", rhs, "groups, n, k" if transpose_rhs else "groups, k, n"),
+    ):
         if len(shape) != wanted.count(",") + 1:
             raise ValueError(f"{name} must be [{wanted}], got shape {tuple(shape)}")
     check_product(lhs, rhs, False, transpose_rhs, ("lhs", "rhs"))

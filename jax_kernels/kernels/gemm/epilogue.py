@@ -40,7 +40,10 @@ def prefetch(v: Variant, work: Work, vectors: Vectors, tile: Tile, row: Uint32) 
     def fetch(vector: Vector, dtype: str | None, positions: Iterable[Uint32]) -> list[Uint32]:
         if not dtype:
             return []
-        first, item = Int64(schedule.shared(v, work, tile.batch, vector.batch)) * Int64(vector.length), ITEM_BYTES[dtype]
+        first, item = (
+            Int64(schedule.shared(v, work, tile.batch, vector.batch)) * Int64(vector.length),
+            ITEM_BYTES[dtype],
+        )
         places = [first + Int64(ptx.smaller(position, vector.length - 1)) for position in positions]
         return [ptx.load("global.nc", vector.address + place * item, bits=8 * item) for place in places]
 

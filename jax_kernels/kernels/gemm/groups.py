@@ -27,7 +27,9 @@ def tabulate(v: Variant, sizes: Int64, groups: schedule.Groups, rows: Uint32) ->
         first = Uint32(0)
         while first <= groups.each:
             group = first + lane
-            given = ptx.load("global.nc", sizes + Int64(number * groups.each + group) * 4, Int32, when=group < groups.each)
+            given = ptx.load(
+                "global.nc", sizes + Int64(number * groups.each + group) * 4, Int32, when=group < groups.each
+            )
             size = ptx.select(group < groups.each, ptx.smaller(Uint32(ptx.larger(given, Int32(0))), rows), rows)
             end = ptx.smaller(done + _capped_prefix_sum(size, rows), rows)
             start = ptx.select(lane > 0, ptx.shuffle_from(end, (lane - 1) & 31), done)

@@ -117,7 +117,9 @@ def _step(p: Problem, c: Config, busy: float) -> float:
     # Two neighbouring SMs that ask for the same tile of b at once are served by one read.
     paired = 0 if down == 1 or c.cluster > 1 else 0.5 if down % 2 == 0 or down > 8 else 0.25
     from_l2 = rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n
-    return _slowest(multiply, _SHARED_FILL * (rows + c.tile_n) / 384, _LATENCY / c.stages, _L2_READ * busy * from_l2 / 384)
+    return _slowest(
+        multiply, _SHARED_FILL * (rows + c.tile_n) / 384, _LATENCY / c.stages, _L2_READ * busy * from_l2 / 384
+    )
 
 
 def microseconds(p: Problem, c: Config, sms: int) -> float:
@@ -132,7 +134,9 @@ def microseconds(p: Problem, c: Config, sms: int) -> float:
     main, epilogue = steps * _step(p, c, blocks / sms), _EPILOGUE * work
     busy = waves * max(main, (main + epilogue) / 2) if c.pingpong else waves * main + (waves - 1) * epilogue
     columns = p.n * (1 + p.gated)
-    memory = p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / _BYTES_PER_MICROSECOND
+    memory = (
+        p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / _BYTES_PER_MICROSECOND
+    )
     memory += _DRIFT * blocks * c.stages * c.tile_n * ROW_BYTES / 1e6 if down == 1 else 0
     fixed = _LAUNCH + _LAST_EPILOGUE * work + _CLUSTER_START * (c.cluster_m * c.cluster_n > 1)
     fixed += _SPLIT_START + _SPLIT_SUM * area if c.split_k > 1 else 0

@@ -17,7 +17,18 @@ from typing import Any, NamedTuple
 from cutlass import Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import epilogue, hopper, mainloop, maps, pipeline, producer, schedule, scores, split, store
+from jax_kernels.kernels.gemm import (
+    epilogue,
+    hopper,
+    mainloop,
+    maps,
+    pipeline,
+    producer,
+    schedule,
+    scores,
+    split,
+    store,
+)
 from jax_kernels.kernels.gemm.variant import Variant
 
 # The producer's warpgroup gives up the registers that it does not need. By the number of consumers:
@@ -43,7 +54,7 @@ def _finish(
     v: Variant, work: schedule.Work, tile: schedule.Tile, sums: Any, terms: Any, result: store.Result, row: Uint32
 ) -> None:
     if work.chunks:
-        sums = scores.finish(v, work, tile, sums, terms)
+        sums = scores.finish(v, work, work.chunks, tile, sums, terms)
         if not v.gathers:
             scores.write_maxima(v, work, work.chunks, tile, sums, row)
         v = dataclasses.replace(v, bias_dtype=None)

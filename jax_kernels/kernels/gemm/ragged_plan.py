@@ -53,7 +53,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
-    sizes = [Pointer(2, align=4), Pointer(4), Size.of(2, 0), Size.of(2, 1)]
+    sizes: list[Argument] = [Pointer(2, align=4), Pointer(4), Size.of(2, 0), Size.of(2, 1)]
     return [*plan.arguments(_dense(call), config, target, out=3), *sizes]
 
 

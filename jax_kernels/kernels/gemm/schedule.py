@@ -134,7 +134,9 @@ def tile(v: Variant, work: Work, number: Uint32) -> Tile:
         return Tile(batch, batch, row, work.m, column, start, end, ceil_div(end - start, v.tile_k))
     steps, split = ceil_div(work.k, v.tile_k), place(v).split
     first, last = steps * split // v.split_k, steps * (split + 1) // v.split_k
-    return Tile(batch, shared(v, work, batch, work.b_batch), row, work.m, column, first * v.tile_k, work.k, last - first)
+    return Tile(
+        batch, shared(v, work, batch, work.b_batch), row, work.m, column, first * v.tile_k, work.k, last - first
+    )
 
 
 def shared(v: Variant, work: Work, batch: Uint32, count: Uint32) -> Uint32:

@@ -34,9 +34,9 @@ def _biased(v: Variant, sums: Sums, terms: epilogue.Terms) -> Sums:
 
 
 @cute.jit
-def finish(v: Variant, work: Work, tile: Tile, sums: Sums, terms: epilogue.Terms) -> Sums:
+def finish(v: Variant, work: Work, chunks: Chunks, tile: Tile, sums: Sums, terms: epilogue.Terms) -> Sums:
     sums = _biased(v, sums, terms)
-    end = _column_end(v, work, work.chunks, tile)
+    end = _column_end(v, work, chunks, tile)
     if tile.column + v.tile_n > end:
         sums = _masked(sums, tile.column, end)
     return sums

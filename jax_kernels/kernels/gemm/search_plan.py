@@ -17,10 +17,13 @@ import numpy as np
 from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
 from jax_kernels.kernels.gemm import heuristic, plan
 from jax_kernels.kernels.gemm.heuristic import Config, Problem
+from jax_kernels.kernels.gemm.layout import Steps
 
 MAX_K = 1024
 # What one block of queries may hold in maxima, scores and candidates.
 BLOCK_BYTES = 576 << 20
+# With a copy of the database this large, a search still takes under 1 GB.
+_COPY_BYTES = 256 << 20
 # Scores in a block without the kernels. Sorting them takes several times their own size.
 _PLAIN_BLOCK_ELEMENTS = 1 << 24
 # From a swizzle's 8 rows to the narrowest of the wide tiles.
@@ -64,8 +67,13 @@ def block_size(m: int, most: int) -> int:
     return m if m <= most else unit * math.ceil(m / math.ceil(m / (most // unit * unit)) / unit)
 
 
-def too_many(k: int) -> str | None:
-    return f"k = {k} is above {MAX_K}, the most that the search kernels serve" if k > MAX_K else None
+def veto(k: int, database: Array, steps: Steps) -> str | None:
+    """Why the kernels do not serve a search, beside their own refusals."""
+    if k > MAX_K:
+        return f"k = {k} is above {MAX_K}, the most that the search kernels serve"
+    if steps.changes(database) and 2 * math.prod(steps.shape) > _COPY_BYTES:
+        return "the database is too large to copy, and its width is not a multiple of 8 or its dtype not the queries'"
+    return None
 
 
 def database_block(queries: int, n: int, d: int, k: int) -> int:

@@ -1,0 +1,152 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_kernels as jk
+from jax_kernels import cli
+from jax_kernels.bench import cases
+from jax_kernels.bench.record import load_record
+from jax_kernels.bench.workload import load_suite
+from jax_kernels.ops import scope
+from jax_kernels.runtime import cache, store
+from tests.support import processes
+from tests.support.scale import H100, spec
+
+SMALL = "top_k --rows 4 --n 64 --k 1".split()
+SUITE = 'top_k = [{ name = "mine [bold]$x$", rows = 4, n = 64, k = 1, dtype = "BF16" }]\n'
+SUITE += "[[matmul]]\nm = 2\nn = 8\nk = 8\n"
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, cache_dir):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["jax-kernels", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """A host with no GPU, on which nothing is compiled."""
+    if scope.local_gpu():
+        pytest.skip("is about a host without a GPU")
+    monkeypatch.setenv("JAX_KERNELS_CACHE", "0")
+
+
+def test_version_and_help(command):
+    assert (
+        processes.python("import runpy; runpy.run_module('jax_kernels')", "--version")
+        == f"jax-kernels {jk.__version__}"
+    )
+    for name in ("bench", "precompile", "tune", "cache"):
+        assert f"jax-kernels {name} " in command(name, "--help")[1].partition("Examples:")[2]
+
+
+def test_bench_without_a_gpu_compiles_and_says_what_it_did(compiler, command, cache_dir):
+    if scope.local_gpu():
+        pytest.skip("is about a host without a GPU")
+    status, out, _ = command("bench", *SMALL)
+    assert (status, len(store.stored(cache_dir))) == (0, 1)
+    assert all(words in out for words in ("There is no GPU here", "1 compiled", "XLA path on this CPU", "speed-up"))
+
+
+def test_every_operation_is_checked_and_timed(quick, command, tmp_path):
+    names = ["sample-1", "bias-gelu", "fp8-8k", "swiglu", "experts-8", "lm-head"]
+    status, out, _ = command("Bench", *names, "--json", "-o", tmp_path / "run.json", "--plot", tmp_path / "run.png")
+    record = load_record(tmp_path / "run.json")
+    assert (status, json.loads(out)["versions"]["jax-kernels"]) == (0, jk.__version__)
+    assert [row.workload.name for row in record.rows if row.speed_up] == names
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_result_fails_the_run(quick, command, monkeypatch):
+    monkeypatch.setattr(cases, "is_near", lambda *_: False)
+    status, out, _ = command("bench", "matmul", "-m", 2, "-n", 8, "-k", 8)
+    assert (status, "the result differs from XLA's" in out) == (1, True)
+
+
+def test_compare(quick, command, tmp_path):
+    record = json.loads(command("bench", *SMALL, "--json")[1])
+    for earlier, status in ((1e9, 0), (1e-3, 1)):
+        record["rows"][0]["microseconds"]["ours"] = earlier
+        (tmp_path / "old.json").write_text(json.dumps(record))
+        assert command("bench", *SMALL, "--compare", tmp_path / "old.json")[0] == status
+
+
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_suites_as_people_save_them(tmp_path, encoding, ending):
+    (tmp_path / "suite.toml").write_text(SUITE, encoding, newline=ending)
+    shapes = [workload.shape for workload in load_suite(tmp_path / "suite.toml")]
+    assert shapes == ["rows=4 n=64 k=1 bfloat16", "m=2 n=8 k=8 bfloat16"]
+
+
+def test_names_stay_text(quick, command, tmp_path):
+    (tmp_path / "suite.toml").write_text(SUITE)
+    out = command("bench", "--suite", tmp_path / "suite.toml", "--plot", tmp_path / "run.svg")[1]
+    assert "mine [bold]$x$" in out
+    assert "mine [bold]$x$" in (tmp_path / "run.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("bench topk --rows 4 --n 8", "missing k"),
+        ("bench top_k --rows 4 --n 8 --k 9", "k must be at most n = 8, got 9"),
+        ("bench sort", "unknown operation 'sort'"),
+        ("bench top_k --dtype float12", "unknown dtype 'float12'; did you mean"),
+        ("bench matmul --distribution sorted", "--distribution applies to none"),
+        ("bench --suite SUITE", "suite.toml: top_k row 1: unknown top_k key 'row'; did you mean 'rows'?"),
+        ("bench --suite nowhere.toml", "nowhere.toml"),
+        ("bench --compare SUITE", "is not a benchmark record"),
+        ("bench -o nowhere/run.json", "--output must name a file in a folder that exists"),
+        ("precompile --target h1000", "--target must be one of"),
+        ("cache burn", "the action must be one of"),
+    ],
+)
+def test_bad_input_gets_one_line(command, tmp_path, words, message):
+    (tmp_path / "suite.toml").write_text(SUITE.replace("rows", "row"))
+    status, _, err = command(*(tmp_path / "suite.toml" if word == "SUITE" else word for word in words.split()))
+    assert (status, err.count("\n"), message in err) == (2, 1, True)
+
+
+def test_precompile(compiler, command):
+    outs = [command("precompile", *SMALL, "--target", "A100")[1] for _ in range(2)]
+    assert ("a100: 1 compiled" in outs[0], "0 compiled, 1 already cached" in outs[1]) == (True, True)
+    assert "XLA serves these there: qkv" in command("precompile", "qkv", "--target", "a100")[1]
+
+
+def test_cache_lists_verifies_prunes_and_spares_other_files(compiler, command, cache_dir):
+    good, bad = (store.entry_path(cache_dir, cache.get(spec(threads), H100).key) for threads in (32, 64))
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "tuning", cache_dir / "tuning")
+    for mine in ("notes.txt", "kernels/notes.kernel", "locks/my.lock"):
+        (cache_dir / mine).write_text("mine")
+    kept = [*cache_dir.glob("tuning/*"), *cache_dir.rglob("notes.*"), cache_dir / "locks/my.lock"]
+    assert "scale(mood=fine, threads=32)" in command("cache")[1]
+    bad.write_bytes(bad.read_bytes()[:-1])
+    status, out, _ = command("cache", "verify", "--json")
+    assert (status, [entry["fault"] for entry in json.loads(out)["entries"]]) == (1, ["its checksum is wrong"])
+    assert (command("cache", "prune")[0], good.exists(), bad.exists()) == (0, True, False)
+    assert (command("cache", "clear")[0], good.exists()) == (0, False)
+    assert all(file.exists() for file in kept)
+
+
+def test_doctor(compiler, command, monkeypatch):
+    status, out, _ = command("doctor", "--json")
+    assert (status, [row["check"] for row in json.loads(out)]) == (
+        0,
+        ["GPU", "driver", "compiler", "runtime library", "cache"],
+    )
+    monkeypatch.setenv("JAX_KERNELS_RUNTIME_LIBRARY", "/nowhere.so")
+    status, out, _ = command("doctor")
+    assert (status, "set JAX_KERNELS_RUNTIME_LIBRARY" in out) == (1, True)
+
+
+def test_record_format_1_still_opens():
+    (row,) = load_record(Path(__file__).parents[1] / "stored" / "record-1.json").rows
+    assert (row.workload.shape, row.ours, round(row.speed_up, 2)) == ("rows=16384 n=128 k=8 float32", 6.64, 3.58)

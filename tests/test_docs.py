@@ -1,0 +1,91 @@
+"""The examples in the manual and in docstrings, and the direction of imports."""
+
+import doctest
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_kernels as jk
+from jax_kernels.authoring import run_tunable
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.target import parse_target
+from tests.support import data, direct, oracle, processes
+from tests.support import double as the_double
+
+PAGES = [processes.ROOT / "README.md", *sorted(processes.ROOT.glob("docs/*.md"))]
+
+
+def examples(page, folder):
+    """A page's program, and the part of it that needs a GPU. A block that begins with a file's name is that file."""
+    anywhere, on_gpu = [], []
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            (folder / name[1]).write_text(block)
+        else:
+            (on_gpu if block.startswith("# on a GPU") else anywhere).append(block)
+    return "\n".join(anywhere), "\n".join(on_gpu)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir):
+    program, on_gpu = examples(page, tmp_path)
+    compile(on_gpu, page.name, "exec")
+    if "import torch" in program:
+        pytest.importorskip("torch")
+    if program:
+        processes.python(program, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="cpu")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists()
+
+
+def test_rms_norm_from_the_manual(gpu, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rms_norm")
+    examples(processes.ROOT / "docs/writing-a-kernel.md", folder)
+    sys.path.append(str(folder))  # It stays, for the pool of --precompile.
+    tunable = importlib.import_module("rms_norm").RMS_NORM
+    x, weight = data.normal((67, 1000), "bfloat16"), data.normal((1000,), "bfloat16")
+    call = direct.call_of([x, weight], None)
+    choices = Choice(tunable, call, parse_target("h100"), tunable.default(call, None)).with_rivals(True)
+    the_double.specs.update(choice.launch.spec for choice in choices)
+    gpu.or_skip()
+    wanted = oracle.wide(x) / np.sqrt(np.mean(oracle.wide(x) ** 2, 1, keepdims=True) + 1e-6) * oracle.wide(weight)
+    oracle.assert_rounded_once(jax.jit(lambda *inputs: run_tunable(tunable, *inputs))(x, weight), wanted)
+    for choice in choices:
+        oracle.assert_rounded_once(direct.launch(gpu.target, tunable, choice.config, [x, weight], None)[0], wanted)
+
+
+def test_docstrings(compiler, cache_dir):
+    names, modules = {"jax": jax, "jnp": jnp, "np": np, "jk": jk}, [jk]
+    if importlib.util.find_spec("torch"):
+        names |= {"torch": importlib.import_module("torch"), "jkt": importlib.import_module("jax_kernels.torch")}
+        modules.append(names["jkt"])
+    runner = doctest.DocTestRunner()
+    for function in (getattr(module, name) for module in modules for name in module.__all__ if name.islower()):
+        runner.run(doctest.DocTestParser().get_doctest(function.__doc__, dict(names), function.__name__, None, 0))
+    assert runner.failures == 0 < runner.tries
+
+
+# What each part of the package may not import at the top of a file.
+FORBIDDEN = {
+    "runtime": r"jax\b|torch|jax_kernels\.(authoring|kernels|ops|torch|bench|cli)",
+    "kernels": r"jax\b|torch|jax_kernels\.(ops|torch|bench|cli)",
+    "ops": r"torch|cutlass|jax_kernels\.(torch|bench|cli)",
+    "torch": r"cutlass|jax_kernels\.(ops|bench|cli)",
+    "bench": r"torch|cutlass|jax_kernels\.cli",
+}
+
+
+@pytest.mark.parametrize("part", FORBIDDEN)
+def test_imports_point_one_way(part):
+    files = list((Path(jk.__file__).parent / part).rglob("*.py"))
+    assert files
+    assert [
+        file.name for file in files if re.search(rf"^(from|import) ({FORBIDDEN[part]})", file.read_text(), re.M)
+    ] == []

@@ -1,6 +1,7 @@
 """Runs workloads: compiles them all, then checks and times one at a time."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -126,6 +127,18 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
     return Row(workload, times, round(case.floor(), 2) if on_gpu else 0, served, host, tuple(notes))
 
 
+def _row(workload: Workload, compiled: concurrent.futures.Future[Any], settings: Settings, torch: Any) -> Row:
+    try:
+        programs = compiled.result()
+        if isinstance(programs, str):
+            return Row(workload, notes=(programs,))
+        return _measure(workload, programs, settings, torch)
+    except (RuntimeError, ValueError, OSError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+            return Row(workload, notes=(f"skipped: {_first_line(error)}",))
+        return Row(workload, error=_first_line(error))
+
+
 def _versions(torch: Any) -> dict[str, str]:
     found = {"python": platform.python_version(), "jax": jax.__version__, "jax-kernels": jax_kernels.__version__}
     found |= {
@@ -148,21 +161,10 @@ def run(workloads: Sequence[Workload], settings: Settings) -> Record:
             list(track(concurrent.futures.as_completed(compiled), len(compiled), "compiling with XLA"))
         finally:
             pool.shutdown(cancel_futures=True)
-    rows = []
-    for workload, future in track(zip(workloads, compiled, strict=True), len(workloads), "timing"):
-        try:
-            programs = future.result()
-            rows.append(
-                Row(workload, notes=(programs,))
-                if isinstance(programs, str)
-                else _measure(workload, programs, settings, torch)
-            )
-        except (RuntimeError, ValueError, OSError) as error:
-            is_full = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-            rows.append(
-                Row(workload, notes=(f"skipped: {_first_line(error)}",))
-                if is_full
-                else Row(workload, error=_first_line(error))
-            )
+    rows: list[Row] = []
+    with contextlib.suppress(KeyboardInterrupt):  # The rows that are done are worth keeping.
+        for workload, future in track(zip(workloads, compiled, strict=True), len(workloads), "timing"):
+            rows.append(_row(workload, future, settings, torch))
+    rows += [Row(workload, error="interrupted") for workload in workloads[len(rows) :]]
     device, today = jax.local_devices()[0].device_kind, datetime.date.today().isoformat()
     return Record(device, "device" if target else "wall", settings.frontend, today, _versions(torch), tuple(rows))

@@ -7,7 +7,7 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels import cli
-from jax_kernels.bench import cases
+from jax_kernels.bench import cases, run
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import load_suite
 from jax_kernels.ops import scope
@@ -22,13 +22,13 @@ SUITE += "[[matmul]]\nm = 2\nn = 8\nk = 8\n"
 
 @pytest.fixture
 def command(capsys, monkeypatch, cache_dir):
-    def run(*words):
+    def invoke(*words):
         monkeypatch.setattr(sys, "argv", ["jax-kernels", *map(str, words)])
         with pytest.raises(SystemExit) as ended:
             cli.main()
         return ended.value.code, *capsys.readouterr()
 
-    return run
+    return invoke
 
 
 @pytest.fixture
@@ -69,6 +69,27 @@ def test_a_wrong_result_fails_the_run(quick, command, monkeypatch):
     monkeypatch.setattr(cases, "is_near", lambda *_: False)
     status, out, _ = command("bench", "matmul", "-m", 2, "-n", 8, "-k", 8)
     assert (status, "the result differs from XLA's" in out) == (1, True)
+
+
+def test_an_interrupted_run_keeps_its_rows(quick, command, monkeypatch, tmp_path):
+    def first_only(workload, *rest):
+        if workload.name != "route-128":
+            raise KeyboardInterrupt
+        return measure(workload, *rest)
+
+    measure = run._measure
+    monkeypatch.setattr(run, "_measure", first_only)
+    assert command("bench", "route-128", "route-256", "-o", tmp_path / "run.json")[0] == 1
+    assert [row.error for row in load_record(tmp_path / "run.json").rows] == [None, "interrupted"]
+
+
+def test_a_row_too_large_for_the_card_is_skipped(quick, command, monkeypatch):
+    def full(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 TB")
+
+    monkeypatch.setattr(run, "_measure", full)
+    status, out, _ = command("bench", *SMALL)
+    assert (status, "skipped: RESOURCE_EXHAUSTED" in out) == (0, True)
 
 
 def test_compare(quick, command, tmp_path):

@@ -14,6 +14,7 @@ CONFIGS = {
     "two strips": Config(256, 128, cluster_n=2),
     "three consumers": Config(192, 128, 3),
     "ping-pong": Config(128, 192, 2, True, cluster_m=2),
+    "two sets": Config(128, 192, cluster_m=2),
     "few rows": Config(16, 64, 1, max_stages=3),
     "split": Config(64, 128, 1, split_k=4),
     "split in eight": Config(128, 64, split_k=8),
@@ -88,12 +89,17 @@ def test_gated(gpu, name, transpose_b):
 
 
 @pytest.mark.parametrize("dtypes", [*itertools.product(["float8_e4m3fn", "float8_e5m2"], repeat=2)][:3], ids=str)
-@pytest.mark.parametrize("name", ["two strips", "few rows", "split"])
+@pytest.mark.parametrize("name", ["two sets", "few rows", "split"])
 def test_fp8(gpu, name, dtypes):
     a, b = data.normal((1, 300, 400), dtypes[0]), data.normal((1, 200, 400), dtypes[1])
     check(gpu, CONFIGS[name], a, b, "float32", transpose_b=True)
     ones = [np.ones((1, 72, 32768), dtype) for dtype in dtypes]
     assert (check(gpu, CONFIGS[name], *ones, "float32", transpose_b=True) == 32768).all()
+    assert (check(gpu, CONFIGS[name], *ones, "bfloat16", transpose_b=True) == 32768).all()
+
+
+def test_short_chains_in_ping_pong(gpu):
+    check(gpu, Config(64, 128, 2, True), *operands(2100, 2200, 584), "float32")
 
 
 @pytest.mark.parametrize("name", CONFIGS)

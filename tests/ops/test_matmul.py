@@ -1,12 +1,11 @@
 import functools
 import itertools
+import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import jax_kernels as jk
 from tests.support import data, oracle
@@ -51,26 +50,18 @@ def test_batches_and_vectors(backend, a, b):
     check(backend, data.normal(a, "float16"), data.normal(b, "float16", 1))
 
 
-@given(st.data())
-def test_any_shape_layout_and_epilogue(backend, draws):
-    m, n, k = (draws.draw(st.integers(1, most)) for most in (300, 300, 600))
-    flags = {name: draws.draw(st.booleans()) for name in ("transpose_a", "transpose_b")}
-    dtype, batch = draws.draw(st.sampled_from(["bfloat16", "float16"])), draws.draw(st.sampled_from([(), (2,)]))
+@pytest.mark.parametrize("seed", range(16))
+def test_any_shape_layout_and_epilogue(backend, seed):
+    """Not by hypothesis, so that the host that precompiles draws the same shapes as the one with the GPU."""
+    draw = random.Random(seed)
+    m, n, k = (draw.randint(1, most) for most in (300, 300, 600))
+    flags = {name: draw.random() < 0.5 for name in ("transpose_a", "transpose_b")}
+    dtype, batch = draw.choice(["bfloat16", "float16"]), draw.choice([(), (2,)])
     shapes = {"bias": [(n,)], "a_scale": [(), (m, 1), (*batch, m, 1)], "b_scale": [(), (1, n)]}
-    vectors = {
-        name: data.normal(draws.draw(st.sampled_from(shapes[name]))) for name in shapes if draws.draw(st.booleans())
-    }
+    vectors = {name: data.normal(draw.choice(shapes[name])) for name in shapes if draw.random() < 0.5}
     a, b = matrix(m, k, flags["transpose_a"], dtype, batch), matrix(k, n, flags["transpose_b"], dtype, seed=1)
-    activation = draws.draw(st.sampled_from(list(oracle.ACTIVATIONS)))
-    check(
-        backend,
-        a,
-        b,
-        draws.draw(st.sampled_from([None, "bfloat16", "float32"])),
-        activation=activation,
-        **flags,
-        **vectors,
-    )
+    activation, out_dtype = draw.choice(list(oracle.ACTIVATIONS)), draw.choice([None, "bfloat16", "float32"])
+    check(backend, a, b, out_dtype, activation=activation, **flags, **vectors)
 
 
 def test_long_sums_in_float32(backend):

@@ -1,11 +1,10 @@
 import functools
+import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import jax_kernels as jk
 from tests.support import data, oracle
@@ -30,25 +29,16 @@ def test_a_crowded_bin_with_large_k(backend):
     check(backend, data.awkward_rows(131072, "float32"), 2048)
 
 
-@given(st.data())
-def test_any_rank_axis_and_lengths(backend, draws):
-    shape = tuple(draws.draw(st.lists(st.integers(0, 9), min_size=1, max_size=4)))
-    axis = draws.draw(st.integers(-len(shape), len(shape) - 1))
-    rows = [draws.draw(st.sampled_from([1, size])) for size in np.delete(shape, axis)]
-    lengths = np.random.default_rng(shape).integers(-1, 11, rows) if draws.draw(st.booleans()) else None
-    x = (
-        data.awkward("specials", shape, draws.draw(st.sampled_from(["float32", "float16"])))
-        if all(shape)
-        else np.zeros(shape, "float32")
-    )
-    check(
-        backend,
-        x,
-        draws.draw(st.integers(0, shape[axis])),
-        axis=axis,
-        lengths=lengths,
-        largest=draws.draw(st.booleans()),
-    )
+@pytest.mark.parametrize("seed", range(20))
+def test_any_rank_axis_and_lengths(backend, seed):
+    """Not by hypothesis, so that the host that precompiles draws the same shapes as the one with the GPU."""
+    draw = random.Random(seed)
+    shape = tuple(draw.randint(0, 9) for _ in range(draw.randint(1, 4)))
+    axis, dtype = draw.randrange(-len(shape), len(shape)), draw.choice(["float32", "float16"])
+    rows = [draw.choice([1, size]) for size in np.delete(shape, axis)]
+    lengths = draw.choice([None, np.random.default_rng(seed).integers(-1, 11, rows)])
+    x = data.awkward("specials", shape, dtype) if all(shape) else np.zeros(shape, dtype)
+    check(backend, x, draw.randint(0, shape[axis]), axis=axis, lengths=lengths, largest=draw.random() < 0.5)
 
 
 def test_unsorted_is_the_same_set(backend):

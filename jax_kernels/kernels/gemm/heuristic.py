@@ -40,8 +40,6 @@ _TILES = (
 )
 # cluster_m, cluster_n, split_k
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
-# Sums that a thread can hold beside everything else, by the number of consumers.
-_MAX_SUMS = {1: 192, 2: 192, 3: 96}
 # Bytes that one SM needs in flight to stream at its share of the bandwidth.
 _STREAMING_BYTES = 72 * 1024
 
@@ -54,7 +52,8 @@ _LAUNCH, _CLUSTER_START, _SPLIT_START, _SPLIT_SUM = 2.259, 0.319, 1.553, 3.924
 _BYTES_PER_MICROSECOND = 3.1e6
 _POWER = 0.004  # for each step's rows from L2: a long product is held back by the power that they draw
 _DRIFT = 0.04  # for each megabyte in flight, while streaming
-_FP8_PROMOTION = {1: 1.5, 2: 1.1, 3: 1.1}  # by consumers, with one strip each: adding up is not hidden
+_LONE_FP8 = 1.2  # A lone warpgroup has no other to multiply while it adds up its chains.
+_UNPAIRED = 1.05  # Large groups put neighbouring SMs out of step, unless a cluster holds them together.
 _LARGE_CLUSTERS_REACH = 0.91  # of the SMs, because they must fit within the groups that SMs come in
 
 
@@ -63,15 +62,16 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def _fits(p: Problem, c: Config) -> bool:
-    sums = (c.strips + (p.item == 1)) * c.tile_n // 2
-    if sums > _MAX_SUMS[c.consumers] or (p.gated and c.tile_n % 128) or (c.tile_m < 64 and not p.a_k_major):
+    # fp8 and a split both hold a second set of sums while they add them.
+    if not c.holds(1 + (p.item == 1 or c.split_k > 1)) or (c.pingpong and c.split_k > 1):
         return False
-    if p.ragged and (c.pingpong or c.split_k > 1 or (p.ragged == "rows" and (c.strips > 1 or c.cluster_m > 1))):
+    if (p.gated and c.tile_n % 128) or (c.tile_m < 64 and not p.a_k_major):
+        return False
+    if p.ragged and (c.pingpong or c.split_k > 1 or (p.ragged == "rows" and c.strips > 1)):
         return False  # Its tiles differ in their steps, and its groups in their rows.
-    if p.chunk and (c.split_k > 1 or c.tile_n % p.chunk or (p.gathers and (c.cluster > 1 or c.tile_n > 16 * p.chunk))):
-        return False  # A search must sum in the same order in both passes, and hold a tile's chunks in registers.
-    # A split holds a second set of sums while it adds them.
-    return c.split_k == 1 or (not c.pingpong and c.strips * c.tile_n <= _MAX_SUMS[c.consumers])
+    # A search must sum in the same order in both passes, and hold a tile's chunks in registers.
+    is_too_wide = p.gathers and (c.cluster > 1 or c.tile_n > 16 * p.chunk)
+    return not (p.chunk and (c.split_k > 1 or c.tile_n % p.chunk or is_too_wide))
 
 
 def _grid(p: Problem, c: Config) -> tuple[int, int]:
@@ -83,8 +83,8 @@ def _is_of_use(p: Problem, c: Config, sms: int) -> bool:
     rows, columns = _grid(p, c)
     if c.tile_m * c.cluster_m >= 2 * max(p.m, 16 if p.a_k_major else 64) or (c.tile_m < 64 and p.m > 128):
         return False
-    if c.cluster_n > 1 and c.tile_m <= c.tile_n:  # Neighbouring SMs share tiles of b anyway; this would part them.
-        return False
+    if c.cluster_n > 1 and c.tile_m <= c.tile_n and not p.ragged:
+        return False  # Neighbouring SMs share tiles of b anyway, and this would part them.
     return c.split_k == 1 or (p.batch * rows * columns * c.split_k <= sms and p.k * p.item >= 2 * ROW_BYTES * c.split_k)
 
 
@@ -112,8 +112,8 @@ def _step(p: Problem, c: Config, busy: float) -> float:
     """`busy` is the share of the SMs that are at work."""
     rows, down = min(p.m, c.tile_m), _grid(p, c)[0]
     multiply = _MULTIPLY * max(64, c.tile_m) * c.tile_n / 32768
-    if p.item == 1 and (c.strips == 1 or c.pingpong):
-        multiply *= _FP8_PROMOTION[c.sharers]
+    multiply *= _LONE_FP8 if p.item == 1 and c.sharers == 1 else 1
+    multiply *= _UNPAIRED if p.ragged == "rows" and down > 8 and c.cluster_m == 1 else 1
     # Two neighbouring SMs that ask for the same tile of b at once are served by one read.
     paired = 0 if down == 1 or c.cluster > 1 else 0.5 if down % 2 == 0 or down > 8 else 0.25
     from_l2 = rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n
@@ -125,7 +125,7 @@ def _step(p: Problem, c: Config, busy: float) -> float:
 def microseconds(p: Problem, c: Config, sms: int) -> float:
     down, across = _grid(p, c)
     # Groups vary in size, so on average half of each one's last tile is empty.
-    tiles = p.batch * across * (max(1, p.m / c.tile_m + 0.5) if p.ragged == "rows" else down)
+    tiles = p.batch * across * (max(1, p.m / c.tile_m / c.cluster_m + 0.5) if p.ragged == "rows" else down)
     slots = max(1, int(sms * (1 if c.cluster <= 2 else _LARGE_CLUSTERS_REACH)) // c.cluster)
     waves, blocks = math.ceil(tiles / slots), min(tiles, slots) * c.cluster
     steps, rows = _ceil_div(p.k * p.item, ROW_BYTES * c.split_k), min(p.m, c.tile_m)
@@ -140,9 +140,12 @@ def microseconds(p: Problem, c: Config, sms: int) -> float:
     memory += _DRIFT * blocks * c.stages * c.tile_n * ROW_BYTES / 1e6 if down == 1 else 0
     fixed = _LAUNCH + _LAST_EPILOGUE * work + _CLUSTER_START * (c.cluster_m * c.cluster_n > 1)
     fixed += _SPLIT_START + _SPLIT_SUM * area if c.split_k > 1 else 0
+    # A last wave that is partly empty has less to read, but takes as long to multiply.
+    full = (waves - 1) * slots / tiles
+    streamed = _slowest(busy * (waves - 1) / waves, memory * full) + _slowest(busy / waves, memory * (1 - full))
     # wgmma rereads b for each strip, so a second strip draws power as more rows from L2 would.
     drawn = rows / c.cluster_n + c.tile_n / c.cluster_m + (c.strips - 1) * c.tile_n / 8 * (not c.pingpong)
-    return fixed + _slowest(busy, memory) + _POWER * tiles * c.cluster * steps * drawn / 384 / sms * (busy > 100)
+    return fixed + streamed + _POWER * tiles * c.cluster * steps * drawn / 384 / sms * (busy > 100)
 
 
 @functools.lru_cache(maxsize=4096)

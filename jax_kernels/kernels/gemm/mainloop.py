@@ -36,46 +36,48 @@ def _start_stage(v: Variant, sums: Sums, stage: Uint32, first_strip: Uint32, add
     return sums
 
 
-def _add_stage(v: Variant, sums: Sums, stage: Uint32, first_strip: Uint32) -> Sums:
-    """For fp8, whose tensor cores keep only some 14 bits of a sum: each stage is added in float32."""
-    added = []
-    for i, strip in enumerate(sums):
-        (part,) = _start_stage(v, [hopper.unset(len(strip))], stage, first_strip + i, Boolean(False))
-        hopper.wait_for_multiplies(0)
-        if i == len(sums) - 1:
-            pipeline.release(v, stage, Boolean(True))
-        added.append(hopper.settle([old + new for old, new in zip(strip, hopper.settle(part), strict=True)]))
-    return added
-
-
-def _pass_turn(v: Variant, consumer: Uint32) -> None:
-    if v.pingpong:
-        hopper.barrier_arrive(pipeline.turn(v, consumer ^ 1), ptx.lane() == 0)
+def _cleared(v: Variant, needs_zeros: bool) -> Sums:
+    count = v.tile_n // 2
+    return [[Float32(0)] * count if needs_zeros else hopper.unset(count) for _ in range(v.strips)]
 
 
 @cute.jit
-def multiply(v: Variant, cursor: pipeline.Cursor, steps: Uint32, consumer: Uint32) -> Product:
-    first_strip = consumer % v.sharers * v.strips
-    if const_expr(v.is_fp8 or v.split_k > 1 or bool(v.ragged)):  # A split or ragged tile may have no steps.
-        sums = [[Float32(0) for _ in range(v.tile_n // 2)] for _ in range(v.strips)]
-    else:
-        sums = [hopper.unset(v.tile_n // 2) for _ in range(v.strips)]
+def _chain(v: Variant, sums: Sums, cursor: pipeline.Cursor, steps: Uint32, consumer: Uint32, ends: Boolean) -> Product:
+    """Sums `steps` stages within the tensor cores, overwriting `sums`. `ends` says whether the tile ends here."""
     step = Uint32(0)
     previous = cursor.stage
     while step < steps:
         hopper.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
-        if const_expr(v.is_fp8):
-            sums = _add_stage(v, sums, cursor.stage, first_strip)
-        else:
-            sums = _start_stage(v, sums, cursor.stage, first_strip, step > 0)
-            hopper.wait_for_multiplies(1)
-            pipeline.release(v, previous, step > 0)
+        sums = _start_stage(v, sums, cursor.stage, consumer % v.sharers * v.strips, step > 0)
+        hopper.wait_for_multiplies(1)
+        pipeline.release(v, previous, step > 0)
         previous = cursor.stage
         cursor = pipeline.following(v, cursor)
         step += 1
-    _pass_turn(v, consumer)
-    if const_expr(not v.is_fp8):
-        hopper.wait_for_multiplies(0)
-        pipeline.release(v, previous, steps > 0)
-        sums = [hopper.settle(strip) for strip in sums]
+    if const_expr(v.pingpong):
+        hopper.barrier_arrive(pipeline.turn(v, consumer ^ 1), ends & (ptx.lane() == 0))
+    hopper.wait_for_multiplies(0)
+    pipeline.release(v, previous, steps > 0)
+    return Product([hopper.settle(strip) for strip in sums], cursor)
+
+
+def _added(sums: Sums, part: Sums) -> Sums:
+    return [[a + b for a, b in zip(old, new, strict=True)] for old, new in zip(sums, part, strict=True)]
+
+
+@cute.jit
+def _chains(v: Variant, cursor: pipeline.Cursor, steps: Uint32, consumer: Uint32) -> Product:
+    sums = _cleared(v, True)
+    while steps > 0:
+        length = ptx.smaller(steps, Uint32(v.chain))
+        part, cursor = _chain(v, _cleared(v, False), cursor, length, consumer, length == steps)
+        sums = _added(sums, part)
+        steps -= length
     return Product(sums, cursor)
+
+
+def multiply(v: Variant, cursor: pipeline.Cursor, steps: Uint32, consumer: Uint32) -> Product:
+    if v.chain:
+        return _chains(v, cursor, steps, consumer)
+    # A split or ragged tile may have no steps at all.
+    return _chain(v, _cleared(v, v.split_k > 1 or bool(v.ragged)), cursor, steps, consumer, Boolean(True))

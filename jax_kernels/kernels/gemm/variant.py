@@ -11,6 +11,8 @@ BARRIER_BYTES = 1024
 SHARED_BYTES = 227 * 1024
 # Deeper than this hides no more latency, and only lengthens the start.
 MAX_STAGES = 16
+# Sums that a thread can hold beside everything else, by the number of consumers.
+_MAX_SUMS = {1: 192, 2: 192, 3: 96}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Tiling:
     def strips(self) -> int:
         """Strips of 64 rows that each of them holds."""
         return max(1, self.tile_m // 64 // self.sharers)
+
+    def holds(self, sets: int) -> bool:
+        """Whether a thread has registers for this many sets of sums."""
+        return sets * self.strips * self.tile_n // 2 <= _MAX_SUMS[self.consumers]
 
     @property
     def stage_bytes(self) -> int:
@@ -87,5 +93,14 @@ class Variant(Tiling):
         return self.a_k_major and self.cluster_n == 1
 
     @property
-    def is_fp8(self) -> bool:
-        return ITEM_BYTES[self.a_dtype] == 1
+    def chain(self) -> int:
+        """Stages that the tensor cores sum before the sum is added up in float32; 0 for all of K.
+
+        They truncate as they add, and keep only some 14 bits for fp8. With 16-bit operands that shows only in a
+        float32 result, which gets short chains if there are registers for them. A search needs one order of
+        summing in every tiling, so it never does.
+        """
+        is_wide = self.out_dtype == "float32"
+        if ITEM_BYTES[self.a_dtype] == 1:
+            return 1 if is_wide else 4
+        return 4 if is_wide and not self.chunk and self.holds(2) else 0

@@ -35,6 +35,18 @@ def _top_keys_on_cpu(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
     return _to_keys(best).astype(keys.dtype) ^ bias, indices
 
 
+def _top_key(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+    """For k = 1, one reduction, into which XLA fuses the work on the keys."""
+
+    def better(a: Any, b: Any) -> Any:
+        wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    axis, worst = keys.ndim - 1, (keys.dtype.type(jnp.iinfo(keys.dtype).min), np.int32(2**31 - 1))
+    best, index = lax.reduce((keys, lax.broadcasted_iota(jnp.int32, keys.shape, axis)), worst, better, [axis])
+    return best[..., None], index[..., None]
+
+
 def last_value(dtype: Any, largest: bool) -> np.ndarray:
     """What an empty slot holds."""
     if dtype == jnp.bool_:
@@ -57,7 +69,8 @@ def top_k(
     if lengths is not None:
         # Entries past the length come later than any real one, so they lose ties too.
         keys = jnp.where(within(lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
-    keys, indices = (_top_keys_on_cpu if on_cpu and keys.dtype.itemsize <= 4 else lax.top_k)(keys, k)
+    select: Any = _top_key if k == 1 else _top_keys_on_cpu if on_cpu and keys.dtype.itemsize <= 4 else lax.top_k
+    keys, indices = select(keys, k)
     keys = keys if largest else ~keys
     if lengths is not None:
         filled = within(lengths, k)

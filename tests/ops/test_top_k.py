@@ -17,7 +17,9 @@ def check(backend, x, k, **options):
 
 
 @pytest.mark.parametrize("dtype", data.TOP_K_DTYPES)
-@pytest.mark.parametrize(("n", "k", "largest"), [(1, 1, True), (33, 3, False), (33, 33, True), (50257, 50, True)])
+@pytest.mark.parametrize(
+    ("n", "k", "largest"), [(1, 1, True), (5000, 1, False), (33, 3, False), (33, 33, True), (50257, 50, True)]
+)
 def test_hard_cases(backend, dtype, n, k, largest):
     x = data.awkward_rows(n, dtype)
     check(backend, x, k, largest=largest)

@@ -83,6 +83,8 @@ def _is_of_use(p: Problem, c: Config, sms: int) -> bool:
     rows, columns = _grid(p, c)
     if c.tile_m * c.cluster_m >= 2 * max(p.m, 16 if p.a_k_major else 64) or (c.tile_m < 64 and p.m > 128):
         return False
+    if c.cluster_m > 1 and rows <= 4 and _ceil_div(p.m, c.tile_m) % 2 and not p.ragged:
+        return False  # Too many of its blocks would have no rows of their own.
     if c.cluster_n > 1 and c.tile_m <= c.tile_n and not p.ragged:
         return False  # Neighbouring SMs share tiles of b anyway, and this would part them.
     return c.split_k == 1 or (p.batch * rows * columns * c.split_k <= sms and p.k * p.item >= 2 * ROW_BYTES * c.split_k)
@@ -146,6 +148,13 @@ def microseconds(p: Problem, c: Config, sms: int) -> float:
     # wgmma rereads b for each strip, so a second strip draws power as more rows from L2 would.
     drawn = rows / c.cluster_n + c.tile_n / c.cluster_m + (c.strips - 1) * c.tile_n / 8 * (not c.pingpong)
     return fixed + streamed + _POWER * tiles * c.cluster * steps * drawn / 384 / sms * (busy > 100)
+
+
+def fill(p: Problem, c: Config, sms: int) -> float:
+    """The share of all waves' tiles that holds results."""
+    down, across = _grid(p, c)
+    waves = _ceil_div(p.batch * down * across, sms // c.cluster)
+    return p.batch * p.m * p.n * c.split_k / (waves * sms * c.tile_m * c.tile_n)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,6 +18,9 @@ UNKNOWN_SIZE = 1024
 # As multiples of the time that a plain epilogue takes.
 _EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
 _UNALIGNED_COST = 1.0
+# From the sweep on an H100. With fewer rows, a shorter K or fewer products than these, our lower fixed costs
+# win; beyond them, cuBLAS wins unless the fastest kinds of tile fill this share of the waves.
+_STREAMED_ROWS, _DEEP, _LONG, _GOOD_FILL = 128, 2048, 4e9, 0.96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +69,18 @@ def refusal(call: Call, target: Target) -> str | None:
     return None
 
 
+def _slower(call: Call, target: Target) -> str | None:
+    """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
+    p, options = problem(call), call.options
+    is_plain = not options.extras and not options.activation and p.item == 2 and _has_aligned_rows(results(call)[0])
+    if not is_plain or p.m <= _STREAMED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
+        return None
+    config = heuristic.default(p, target.sms)
+    if heuristic.fill(p, config, target.sms) < _GOOD_FILL or config.consumers == 3:
+        return "our tiles fit this plain product badly, and XLA's product is faster"
+    return None
+
+
 def static(call: Call, config: Config) -> dict[str, Scalar]:
     a, b, *extras = call.inputs
     options = call.options
@@ -104,4 +119,5 @@ GEMM = Tunable(
     static=static,
     arguments=arguments,
     refusal=refusal,
+    slower=_slower,
 )

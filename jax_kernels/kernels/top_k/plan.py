@@ -19,6 +19,8 @@ MAX_K = 4096
 _LONG_ROW, _UNKNOWN_ROWS = 1 << 19, 256
 # Enough blocks for those that write maxima to end evenly, and few enough for idle ones to cost little.
 _SPLIT_BLOCKS_PER_SM = 64
+# Up to these, XLA finds a maximum in one kernel that ends before our block has passed its barriers.
+_ONE_REDUCTION_N, _ONE_REDUCTION_ELEMENTS = 1 << 14, 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,14 @@ def _refusal(call: Call, target: Target) -> str | None:
     if k > MAX_K:
         return f"k = {k} is above {MAX_K}, the most that the kernels sort on chip"
     return None
+
+
+def _slower(call: Call, target: Target) -> str | None:
+    problem = _problem(call)
+    if problem.k > 1 or call.options.like_torch or heuristic.default(problem, target).method == "lanes":
+        return None
+    is_small = problem.n <= _ONE_REDUCTION_N and problem.rows * problem.n <= _ONE_REDUCTION_ELEMENTS
+    return "the best entry of a few short rows is one reduction, which XLA starts faster" if is_small else None
 
 
 def _results(call: Call) -> tuple[Array, Array]:
@@ -99,6 +109,7 @@ TOP_K = Tunable(
     arguments=_arguments,
     scratch=_scratch,
     refusal=_refusal,
+    slower=_slower,
     untimed=("largest", "fill_index", "like_torch"),
     examples=_examples,
     exact=True,

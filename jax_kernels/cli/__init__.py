@@ -1,5 +1,6 @@
 """The command line. It exits with 0 on success, 1 when the work fails or finds a fault, and 2 on bad input."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -36,6 +37,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not cost a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="jax-kernels")
     except (KernelError, ValueError, OSError) as error:

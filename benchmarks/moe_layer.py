@@ -17,7 +17,8 @@ from jax import lax
 
 import jax_kernels as jk
 
-TOKENS, WIDTH, EXPERTS, EXPERT_WIDTH, CHOSEN = 4096, 2048, 128, 768, 8
+# Plain JAX holds a copy of every token for every expert, and runs out of memory with 4096 of them.
+TOKENS, WIDTH, EXPERTS, EXPERT_WIDTH, CHOSEN = 1024, 2048, 128, 768, 8
 SHAPES = [(TOKENS, WIDTH), (WIDTH, EXPERTS), (EXPERTS, WIDTH, 2 * EXPERT_WIDTH), (EXPERTS, EXPERT_WIDTH, WIDTH)]
 
 

@@ -19,7 +19,6 @@ _AHEAD, _BEHIND, _FLOOR = "#2b6cb0", "#c05621", "#718096"
 def _bars(axes: Any, rows: Sequence[Row], values: Sequence[float], style: str, colours: Any) -> None:
     bars = axes.barh(range(len(rows)), values, color=colours)
     axes.bar_label(bars, [style.format(value) for value in values], padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -31,6 +30,7 @@ def _suite(figure: Figure, rows: Sequence[Row]) -> None:
     gains = [row.speed_up or 0 for row in rows]
     _bars(left, rows, gains, "{:.2f}x", [_AHEAD if gain >= 1 else _BEHIND for gain in gains])
     left.set_yticks(range(len(rows)), [f"{row.workload.op}  {row.workload.name}" for row in rows], fontsize=8)
+    left.axvline(1, color="black", linewidth=0.8)
     left.invert_yaxis()
     left.set_xlabel("speed-up over the fastest peer")
     for axes in right:

@@ -96,7 +96,8 @@ def _on_explicit_mesh(
     b_k, n = b_axes[:-3:-1] if options.transpose_rhs else b_axes[-2:]
     leading = [meshes.axes_of(x)[: sizes.ndim - 1] for x in (lhs, rhs, sizes)]
     wanted: list[meshes.Axes] = [*meshes.first_split(leading), m, n, k if k == b_k or not is_rows else ()]
-    *batch, m, n, k = meshes.disjoint(wanted)
+    granted = meshes.disjoint(wanted)
+    batch, (m, n, k) = granted[:-3], granted[-3:]
     weights = [(), n, k] if options.transpose_rhs else [(), k, n]
     tails = [[m, k], weights if is_rows else [m, n], [()]]
     inputs = [meshes.where_sized([*batch, *tail], x.shape) for x, tail in zip((lhs, rhs, sizes), tails, strict=True)]

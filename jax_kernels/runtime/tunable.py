@@ -37,8 +37,8 @@ class Tunable(Generic[Config]):
 
     Attributes:
       name: an identifier, for errors, profiles and tuning results.
-      entry: "module:Class". The class is built from the static arguments, by keyword. Its `__call__` is a
-        `cute.jit` function that takes the stream and then the launch's arguments. Only a compile imports it.
+      entry: "module:Class", which only a compile imports. It is called with the static arguments, by keyword, and
+        gives an object whose `__call__` is a `cute.jit` function of the stream and the launch's arguments.
       results: the results' types.
       default: the configuration to use until tuning finds a better one.
       candidates: every configuration that is valid for the call, for the tuner to try.

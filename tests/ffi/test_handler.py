@@ -49,6 +49,15 @@ def test_arguments_are_packed_in_order(double, monkeypatch):
     assert resolve(arguments, [(2, 3, 5), (4,), (16,)])[2:] == wanted
 
 
+@pytest.mark.parametrize("target", ["jax_kernels_v1", "jax_kernels_rows_v1"])
+def test_version_1_of_the_call_still_runs(double, target):
+    """Exported programs hold these very names and words."""
+    words = np.array([1, 0, 0, 0, 1, 1, 0, 0, 2, 0, 0, 64, 0, 0x40200000, 0, 0], np.int64)
+    run = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    got = run(X, name="scale", digest="version 1", code=code("scale", mood="fine"), arguments=words)
+    np.testing.assert_array_equal(got, 2.5 * X)
+
+
 def test_a_kernel_is_loaded_once(double):
     tunable, library = scale.declare(default=scale.Config(96)), the_double.install()
     before = library.double_loads()

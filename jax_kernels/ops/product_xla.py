@@ -45,6 +45,7 @@ def common_dtype(a: Any, b: Any) -> Any:
     return jnp.result_type(*wide)
 
 
+@jax.numpy_dtype_promotion("standard")
 def sum_dtype(a: Any, b: Any, out: Any) -> Any:
     """Float32, unless the operands or the result need more, or the operands are integers."""
     common = common_dtype(a, b)

@@ -96,10 +96,9 @@ def _on_explicit_mesh(
     b_k, n = b_axes[:-3:-1] if options.transpose_rhs else b_axes[-2:]
     leading = [meshes.axes_of(x)[: sizes.ndim - 1] for x in (lhs, rhs, sizes)]
     wanted: list[meshes.Axes] = [*meshes.first_split(leading), m, n, k if k == b_k or not is_rows else ()]
-    granted = meshes.disjoint(wanted)
-    batch, (m, n, k) = granted[:-3], granted[-3:]
+    *batch, m, n, k = meshes.disjoint(wanted)
     weights = [(), n, k] if options.transpose_rhs else [(), k, n]
-    tails = [[m, k], weights if is_rows else [m, n], [()]]
+    tails: list[list[meshes.Axes]] = [[m, k], weights if is_rows else [m, n], [()]]
     inputs = [meshes.where_sized([*batch, *tail], x.shape) for x, tail in zip((lhs, rhs, sizes), tails, strict=True)]
     summed = k if is_rows else m
 
@@ -137,7 +136,9 @@ def _with_xla(
     rhs = rhs.mT if options.transpose_rhs else rhs
     rhs = jnp.pad(rhs, ((0, 0), (0, int(sets != 1)), (0, 0), (0, 0)))
     out = lax.ragged_dot(lax.collapse(lhs, 0, 2), lax.collapse(rhs, 0, 2), sizes, precision, dtype)
-    return jnp.where((jnp.arange(m) < ends[:, -1:])[..., None], out.reshape(sets, m, out.shape[-1]), 0)
+    return jnp.where(
+        (jnp.arange(m, dtype=jnp.int32)[None] < ends[:, -1:])[..., None], out.reshape(sets, m, out.shape[-1]), 0
+    )
 
 
 def _aligned(x: jax.Array, axes: int) -> jax.Array:

@@ -33,7 +33,8 @@ def lenient(scope: Scope) -> Scope:
 
 
 def _select(site: Site, x: jax.Array, k: int, largest: bool = True) -> Any:
-    return serve_top_k(dataclasses.replace(site, scope=lenient(site.scope)), x, options=Options(k, largest))
+    inner = dataclasses.replace(site, operation="top_k", operands=[x], scope=lenient(site.scope))
+    return serve_top_k(inner, x, options=Options(k, largest))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,7 +37,8 @@ def sizes(most):
 def test_top_k_plans_fit(rows, n, k, dtype, arch):
     target, call = parse_target(arch), Call((Array((rows, max(n, k)), dtype),), top_k.Options(k))
     default, candidates = top_k.TOP_K.default(call, target), list(top_k.TOP_K.candidates(call, target))
-    problem = heuristic.Problem(rows, max(n, k), k, 32 if dtype == "float32" else 16)
+    problem = heuristic.Problem(rows, max(n, k), k, 32 if dtype == "float32" else 16, target.shared_bytes)
+    assert problem.capacity >= k + k // 8 + 4
     assert default in candidates
     assert all(heuristic.shared_bytes(problem, config) <= target.shared_bytes for config in candidates)
     assert target.has_clusters or all(config.cluster == 1 for config in candidates)

@@ -98,7 +98,7 @@ def test_eager_calls_compile_once(backend, op, caplog):
     assert_same(op.on(backend)(*map(np.asarray, inputs)), wanted)
     with jax.disable_jit():
         assert_same(op.on(backend)(*inputs), wanted)
-    with jax.enable_x64():
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert_same(op.on(backend)(*inputs), wanted)
     assert_same(jax.jit(op.on(backend), donate_argnums=0)(*op.make()), wanted)
 

@@ -33,6 +33,7 @@ class Problem:
     n: int
     k: int
     bits: int
+    room: int  # bytes of shared memory that a block may have
 
     @property
     def vectors(self) -> int:
@@ -41,7 +42,8 @@ class Problem:
     @property
     def capacity(self) -> int:
         """Of a list. Normal data sends about 1.3 k elements to it, and an overflow costs only time."""
-        return (min(2 * self.k, self.k + max(1024, self.k // 2)) + 64) // 2 * 2
+        fitting = (self.room - layout.lists_offset(1024)) // 16
+        return min(min(2 * self.k, self.k + max(1024, self.k // 2)) + 64, fitting) // 2 * 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +85,11 @@ def _lanes(problem: Problem, target: Target, lanes: int) -> Config:
     return Config("lanes", lanes, float64=problem.bits == 32 and target.has_fast_float64)
 
 
-def _tables(problem: Problem, target: Target) -> list[int]:
+def _tables(problem: Problem) -> list[int]:
     """The table sizes that are of use and fit. With fewer than 4k chunks, too many are reread."""
     most = _clamp(power_of_two(problem.vectors + 1), 64, MAX_TABLE)
     sizes = [1 << bits for bits in range(6, most.bit_length())]
-    sizes = [size for size in sizes if layout.shared_bytes(1024, problem.capacity, size) <= target.shared_bytes]
+    sizes = [size for size in sizes if layout.shared_bytes(1024, problem.capacity, size) <= problem.room]
     return [size for size in sizes if size >= min(4 * problem.k, sizes[-1])]
 
 
@@ -109,7 +111,7 @@ def default(problem: Problem, target: Target) -> Config:
     if lanes := _default_lanes(problem, target):
         return lanes
     rows, k, vectors = problem.rows, problem.k, problem.vectors
-    tables = _tables(problem, target)
+    tables = _tables(problem)
     # Searching the maxima and rereading k chunks cost the same at about this many.
     balanced = power_of_two(math.sqrt(problem.n * k) * 0.55)
     table = _clamp(balanced, tables[0], tables[-1])
@@ -137,7 +139,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Config]:
     if problem.k <= LANES_MAX_K and problem.n <= LANES_MAX_N:
         yield from (_lanes(problem, target, 1 << bits) for bits in range(1, _most_lanes(problem).bit_length()))
     chosen = default(problem, target)
-    tables = _tables(problem, target)
+    tables = _tables(problem)
     near = [table for table in tables if table / 4 <= max(chosen.table, tables[0]) <= table * 4]
     sizes = [1 << bits for bits in range(5, 11) if problem.k / 16 <= 1 << bits <= max(128, problem.n)]
     for table, threads in itertools.product(near, sizes):
@@ -146,5 +148,5 @@ def candidates(problem: Problem, target: Target) -> Iterator[Config]:
             yield Config("split", threads, table=table)
             yield from (Config("cluster", threads, size, table=table) for size in (2, 4, 8) if target.has_clusters)
         for stored in (1 << bits for bits in range(13, MAX_STORED.bit_length())) if threads == 1024 else ():
-            if table <= stored <= problem.vectors // 4:
+            if table <= stored <= max(chosen.stored, problem.vectors // 4):
                 yield Config("deep", threads, table=table, stored=stored)

@@ -31,11 +31,11 @@ class Options:
     like_torch: bool = False  # int64 indices, and NaN of either sign above +inf
 
 
-def _problem(call: Call) -> Problem:
+def _problem(call: Call, target: Target) -> Problem:
     x = call.inputs[0]
     unknown = 1 if x.shape[-1] >= _LONG_ROW else _UNKNOWN_ROWS
     rows = math.prod(unknown if size is None else size for size in x.shape[:-1])
-    return Problem(rows, x.shape[-1], call.options.k, order.BITS[x.dtype])
+    return Problem(rows, x.shape[-1], call.options.k, order.BITS[x.dtype], target.shared_bytes)
 
 
 def _refusal(call: Call, target: Target) -> str | None:
@@ -50,7 +50,7 @@ def _refusal(call: Call, target: Target) -> str | None:
 
 
 def _slower(call: Call, target: Target) -> str | None:
-    problem = _problem(call)
+    problem = _problem(call, target)
     if problem.k > 1 or call.options.like_torch or heuristic.default(problem, target).method == "lanes":
         return None
     is_small = problem.n <= _ONE_REDUCTION_N and problem.rows * problem.n <= _ONE_REDUCTION_ELEMENTS
@@ -64,7 +64,7 @@ def _results(call: Call) -> tuple[Array, Array]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    common: dict[str, Scalar] = {"method": config.method, "bits": _problem(call).bits}
+    common: dict[str, Scalar] = {"method": config.method, "bits": order.BITS[call.inputs[0].dtype]}
     if config.method == "lanes":
         return common | {
             "width": heuristic.power_of_two(call.options.k),
@@ -79,7 +79,7 @@ def _scratch(call: Call, config: Config) -> list[Array]:
 
 
 def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
-    dtype, options, problem, count = call.inputs[0].dtype, call.options, _problem(call), len(call.inputs)
+    dtype, options, problem, count = call.inputs[0].dtype, call.options, _problem(call, target), len(call.inputs)
     # A buffer that the call lacks is stood in for by x, and never read.
     arguments: list[Argument] = [Pointer(buffer, align=1) for buffer in (0, count - 1, count, count + 1)]
     arguments += (count - 1, Size(0, 0, -1), problem.n, problem.k)
@@ -103,8 +103,8 @@ TOP_K = Tunable(
     name="top_k",
     entry="jax_kernels.kernels.top_k.entry:top_k",
     results=_results,
-    default=lambda call, target: heuristic.default(_problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(_problem(call), target),
+    default=lambda call, target: heuristic.default(_problem(call, target), target),
+    candidates=lambda call, target: heuristic.candidates(_problem(call, target), target),
     static=_static,
     arguments=_arguments,
     scratch=_scratch,

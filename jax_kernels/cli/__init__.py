@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
 )
 for _command in (bench.bench, kernels.precompile, kernels.tune, cache.cache, doctor.doctor):
-    app.command()(_command)
+    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -19,7 +19,7 @@ def _option(kind: Any, text: str, *names: str) -> Any:
 
 
 def _names(text: str) -> Any:
-    return Annotated[list[str] | None, typer.Argument(help=text, metavar="[OP]...", show_default=False)]
+    return Annotated[list[str] | None, typer.Argument(help=text, metavar="OP", show_default=False)]
 
 
 _PARAMETERS = {

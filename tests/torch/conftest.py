@@ -1,10 +1,11 @@
 import dataclasses
+import importlib.util
 
 import pytest
 
 from tests.support import double as the_double
 
-torch = pytest.importorskip("torch")
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Place:
 @pytest.fixture
 def place(backend, monkeypatch):
     """Where tensors go, on each backend. The double takes CPU tensors."""
+    import torch
+
     from jax_kernels.runtime import winners
     from jax_kernels.torch import launcher
 

@@ -43,8 +43,8 @@ _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 # Bytes that one SM needs in flight to stream at its share of the bandwidth.
 _STREAMING_BYTES = 72 * 1024
 
-# The model's constants, in microseconds, fitted to 4,000 timings of the candidates on an H100. Areas are in
-# tiles of 128 x 256, and a step's rows in the 384 that such a tile loads.
+# The model's constants, in microseconds, fitted to timings of the candidates on an H100; _DRIFT, _LONE_FP8 and
+# _UNPAIRED are estimates. Areas are in tiles of 128 x 256, and a step's rows in the 384 that such a tile loads.
 _MULTIPLY, _SHARED_FILL, _L2_READ = 0.632, 0.319, 0.616  # for a step
 _LATENCY = 1.274  # of a load, spread over the stages
 _EPILOGUE, _LAST_EPILOGUE = 1.469, 0.414

@@ -10,7 +10,7 @@ from typing import Any
 from jax_kernels.runtime.choice import Choice, choose, compile_choices, refused
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
 from jax_kernels.runtime.pool import Compiled
-from jax_kernels.runtime.search import Tuned, check_search
+from jax_kernels.runtime.search import DEFAULT_BUDGET, Tuned, check_search
 from jax_kernels.runtime.target import Target, parse_target
 from jax_kernels.runtime.tunable import Array, Call, Tunable, dtype_name
 
@@ -91,7 +91,7 @@ def precompile_many(
 
 
 def tune(
-    tunable: Tunable[Any], *inputs: Any, options: Any = None, search: str = "descent", budget: float = 60.0
+    tunable: Tunable[Any], *inputs: Any, options: Any = None, search: str = "descent", budget: float = DEFAULT_BUDGET
 ) -> Tuned:
     """Tunes one call on this GPU, as `jk.autotune` does. `inputs` are anything with a shape and a dtype."""
     from jax_kernels.ops.tune import tune_choices, tuning_target

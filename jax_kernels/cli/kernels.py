@@ -10,10 +10,10 @@ from jax_kernels.bench.workload import Workload
 from jax_kernels.cli.output import Json, print_json, print_table
 from jax_kernels.cli.selection import with_workloads
 from jax_kernels.ops.scope import local_target
-from jax_kernels.ops.tune import DEFAULT_BUDGET, tune_choices, tuning_target
+from jax_kernels.ops.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.folder import cache_folder
-from jax_kernels.runtime.search import check_search
+from jax_kernels.runtime.search import DEFAULT_BUDGET, check_search
 from jax_kernels.runtime.target import Target, environment_target, parse_target
 
 

@@ -13,11 +13,10 @@ from jax_kernels.ops.survey import survey
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.progress import track
-from jax_kernels.runtime.search import Tuned, check_search, search_call
+from jax_kernels.runtime.search import DEFAULT_BUDGET, Tuned, check_search, search_call
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array
 
-DEFAULT_BUDGET = 60.0
 # Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size.
 _ROUNDINGS, _LEAST_TOLERANCE = 4, 1e-3
 

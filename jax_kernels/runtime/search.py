@@ -15,6 +15,7 @@ from jax_kernels.runtime.key import source_digest
 from jax_kernels.runtime.pool import MAX_WORKERS, compile_many
 
 SEARCHES = ("descent", "all")
+DEFAULT_BUDGET = 60.0  # seconds for each call
 # Two runs of one kernel differ by about this much, even where each one's rounds agree.
 LEAST_NOISE = 0.015
 

@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <tuple>
+#include <vector>
 
 namespace jax_kernels {
 
@@ -25,6 +27,13 @@ const Kernel& Load(std::string_view name, std::string_view digest, std::string_v
 // Enqueues the kernel. Every argument has a slot of 8 bytes; a narrower one is in its low bytes.
 // Neither allocates nor synchronises. Throws std::runtime_error, naming the kernel.
 void Launch(const Kernel& kernel, void* stream, int64_t* slots, size_t count);
+
+// A launch whose arguments are known but for the buffers' addresses: the kernel, its slots, and for each
+// pointer among them its slot, its buffer's number and an offset into that buffer.
+using Step = std::tuple<const Kernel*, std::vector<int64_t>, std::vector<std::tuple<size_t, size_t, int64_t>>>;
+
+// Enqueues the steps in order. Throws as Launch does.
+void LaunchAll(const std::vector<Step>& steps, void* stream, const std::vector<int64_t>& addresses);
 
 // Rethrows whatever `body` throws as a std::runtime_error that names the kernel.
 template <typename Body>

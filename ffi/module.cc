@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "ffi/device_guard.h"
@@ -13,6 +14,14 @@
 namespace nb = nanobind;
 using namespace jax_kernels;
 
+namespace {
+
+struct Launches {
+  std::vector<Step> steps;
+};
+
+}  // namespace
+
 NB_MODULE(_ffi, m) {
   // Kernels are held in caches that outlive the module.
   nb::set_leak_warnings(false);
@@ -22,9 +31,12 @@ NB_MODULE(_ffi, m) {
   m.attr("execute") = nb::capsule(reinterpret_cast<void*>(JaxKernelsExecute));
   m.attr("execute_streamless") = nb::capsule(reinterpret_cast<void*>(JaxKernelsExecuteStreamless));
 
-  nb::class_<Kernel>(m, "Kernel").def("launch", [](const Kernel& kernel, uintptr_t stream, std::vector<int64_t> slots) {
-    Launch(kernel, reinterpret_cast<void*>(stream), slots.data(), slots.size());
-  });
+  nb::class_<Kernel>(m, "Kernel");
+  nb::class_<Launches>(m, "Launches")
+      .def(nb::init<std::vector<Step>>())
+      .def("run", [](const Launches& launches, uintptr_t stream, const std::vector<int64_t>& addresses) {
+        LaunchAll(launches.steps, reinterpret_cast<void*>(stream), addresses);
+      });
   m.def(
       "load",
       [](std::string_view name, std::string_view digest, nb::bytes code, int device) {

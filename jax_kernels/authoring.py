@@ -12,7 +12,7 @@ from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
 from jax_kernels.runtime.pool import Compiled
 from jax_kernels.runtime.search import DEFAULT_BUDGET, Tuned, check_search
 from jax_kernels.runtime.target import Target, parse_target
-from jax_kernels.runtime.tunable import Array, Call, Tunable, dtype_name
+from jax_kernels.runtime.tunable import Array, Call, Tunable, call_of
 
 __all__ = [
     "Argument",
@@ -28,10 +28,6 @@ __all__ = [
     "run_tunable",
     "tune",
 ]
-
-
-def _call(inputs: Iterable[Any], options: Any) -> Call:
-    return Call(tuple(Array(tuple(x.shape), dtype_name(x.dtype)) for x in inputs), options)
 
 
 def _demand(tunable: Tunable[Any], call: Call, target: Target) -> Choice:
@@ -68,7 +64,7 @@ def compile_many(
       inputs: anything with a shape and a dtype.
       pool: `workers`, how many to compile at a time, and `timeout`, seconds for each.
     """
-    call, gpu = _call(inputs, options), parse_target(target)
+    call, gpu = call_of(inputs, options), parse_target(target)
     return compile_choices([Choice(tunable, call, gpu, config) for config in configs], **pool)
 
 
@@ -86,7 +82,7 @@ def precompile_many(
     Args:
       calls: for each call, its inputs.
     """
-    choices = [_demand(tunable, _call(inputs, options), parse_target(target)) for inputs in calls]
+    choices = [_demand(tunable, call_of(inputs, options), parse_target(target)) for inputs in calls]
     return compile_choices([each for choice in choices for each in choice.with_rivals(candidates)], **pool).checked()
 
 
@@ -97,4 +93,4 @@ def tune(
     from jax_kernels.ops.tune import tune_choices, tuning_target
 
     check_search(search, budget)
-    return tune_choices([_demand(tunable, _call(inputs, options), tuning_target())], search, budget)[0]
+    return tune_choices([_demand(tunable, call_of(inputs, options), tuning_target())], search, budget)[0]

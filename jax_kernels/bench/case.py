@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# The best rates seen on an H100, so the floor of any other card is an H100's.
-BYTES_PER_MICROSECOND, OPERATIONS_PER_MICROSECOND = 3.1e6, 825e6
+from jax_kernels.kernels.gemm.heuristic import BYTES_PER_MICROSECOND
+
+# Like the bytes, the best rate seen on an H100, so the floor of any other card is an H100's.
+OPERATIONS_PER_MICROSECOND = 825e6
 
 
 @dataclasses.dataclass(frozen=True)

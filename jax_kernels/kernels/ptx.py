@@ -172,7 +172,10 @@ def store(space: str, address: Any, value: Any, *, bits: int = 0, when: Boolean 
 
 
 def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | None = None) -> None:
-    guarded(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
+    if len(words) == 1:
+        store(space, address, words[0], when=when)
+    else:
+        guarded(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
 
 
 def fetch_add(address: Uint32, amount: Any, when: Boolean) -> Uint32:

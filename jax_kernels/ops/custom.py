@@ -7,16 +7,16 @@ import jax
 
 from jax_kernels.ops import arrays, custom_call, meshes, scope
 from jax_kernels.ops.primitive import Site, define
-from jax_kernels.runtime.tunable import Tunable
+from jax_kernels.runtime.tunable import Tunable, call_of
 
 
 def _abstract(*inputs: Any, tunable: Tunable[Any], options: Any, scope: Any) -> list[Any]:
-    results = tunable.results(custom_call.with_symbols(inputs, options))
+    results = tunable.results(call_of(inputs, options))
     return [custom_call.like(inputs[0], x.shape, x.dtype) for x in results]
 
 
 def _serve(site: Site, *inputs: jax.Array, tunable: Tunable[Any], options: Any) -> list[jax.Array]:
-    results = tunable.results(custom_call.with_symbols(inputs, options))
+    results = tunable.results(call_of(inputs, options))
     if not all(arrays.is_empty(x.shape) for x in results):
         if choice := site.named(tunable.name).choose(tunable, inputs, options, site.partitioning_veto):
             return site.launch(choice, inputs)

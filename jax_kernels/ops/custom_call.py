@@ -13,7 +13,7 @@ from jax_kernels.runtime import cache
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.launch import encode
 from jax_kernels.runtime.loader import extension
-from jax_kernels.runtime.tunable import Array, Call
+from jax_kernels.runtime.tunable import Array, Call, call_of
 
 # Exported programs hold these names, and the meaning of their attributes: neither may ever change.
 # XLA splits every operand of a call to the second by its rows, so a call with shared weights takes the first.
@@ -80,14 +80,9 @@ _launch_p.def_abstract_eval(lambda x, *_, results, **__: [like(x, out.shape, out
 mlir.register_lowering(_launch_p, _lower)
 
 
-def with_symbols(inputs: Sequence[Any], options: Any) -> Call:
-    """The call from which buffers' types are derived, in which symbolic sizes stay symbolic."""
-    return Call(tuple(Array(x.shape, x.dtype.name) for x in inputs), options)
-
-
 def emit(choice: Choice, inputs: Sequence[Any], *, row_axes: int = 0, dry: bool = False) -> list[jax.Array]:
     """The kernel's results. XLA may split the call along the first `row_axes` axes of every buffer."""
-    call = with_symbols(inputs, choice.call.options)
+    call = call_of(inputs, choice.call.options)  # Symbolic sizes stay symbolic here.
     results, scratch = choice.tunable.results(call), choice.tunable.scratch(call, choice.config)
     return _launch_p.bind(*inputs, choice=choice, results=(*results, *scratch), row_axes=row_axes, dry=dry)[
         : len(results)

@@ -19,8 +19,7 @@ from jax_kernels.ops.primitive import Site
 from jax_kernels.ops.product import prepare
 from jax_kernels.ops.scope import Scope
 from jax_kernels.ops.top_k import serve as serve_top_k
-from jax_kernels.runtime.choice import Choice
-from jax_kernels.runtime.tunable import Array
+from jax_kernels.runtime.tunable import Array, Tunable
 
 # What a symbolic number of queries is worked through at a time: a tile's worth.
 _SYMBOLIC_BLOCK = 128
@@ -32,25 +31,16 @@ def lenient(scope: Scope) -> Scope:
     return dataclasses.replace(scope, implementation=None) if scope.implementation == "cute" else scope
 
 
-def _select(site: Site, x: jax.Array, k: int, largest: bool = True) -> Any:
+def _select(site: Site, x: jax.Array, k: int) -> Any:
     inner = dataclasses.replace(site, operation="top_k", operands=[x], scope=lenient(site.scope))
-    return serve_top_k(inner, x, options=Options(k, largest))
+    return serve_top_k(inner, x, options=Options(k))
 
 
-@dataclasses.dataclass(frozen=True)
-class _FrontEnd:
-    site: Site
-    first_pass: Choice
-
-    def launch(self, inputs: list[Any], options: search_plan.Options) -> list[Any]:
-        choice: Any = self.site.choose(search_plan.SCORES, inputs, options) if options.gathers else self.first_pass
-        return self.site.launch(choice, inputs)
-
-    def top_k(self, x: Any, k: int, largest: bool) -> Any:
-        return _select(self.site, x, k, largest)
-
-    def take(self, x: Any, indices: Any, axis: int) -> Any:
-        return jnp.take_along_axis(x, indices, axis, mode="promise_in_bounds")
+def _launch(site: Site, tunable: Tunable[Any], inputs: list[Any], options: Any) -> list[Any]:
+    """For the steps after a search's first product, which have no other version."""
+    inner = dataclasses.replace(site, operands=inputs, scope=dataclasses.replace(site.scope, implementation="cute"))
+    choice: Any = inner.choose(tunable, inputs, options)
+    return site.launch(choice, inputs)
 
 
 def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Options, k: int) -> Any:
@@ -68,17 +58,19 @@ def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Optio
     method = search_plan.method_for(batch, n, d, k, len(operands) > 2)
     is_symbolic = jax.export.is_symbolic_dim(m)
     block = min(method.queries, _SYMBOLIC_BLOCK) if is_symbolic else search_plan.block_size(m, method.queries)
-    choice = site.choose(
-        search_plan.SCORES, [types[0].update(shape=(batch, block, d)), *types[1:]], method.options, veto
-    )
+    first = [types[0].update(shape=(batch, block, d)), *types[1:]]
+    choice = site.choose(method.product, first, method.options, veto)
     if not choice:
         return None
     queries, *others = (prepare(x, steps) for x, steps in zip(operands, layout.steps, strict=True))
     queries = jnp.broadcast_to(queries, (batch, m, d))
     queries = jnp.pad(queries, ((0, 0), (0, block), (0, 0))) if is_symbolic else queries
 
+    def launch(tunable: Tunable[Any], inputs: list[Any], options: Any) -> list[Any]:
+        return site.launch(choice, inputs) if tunable is choice.tunable else _launch(site, tunable, inputs, options)
+
     def search(some: jax.Array) -> Any:
-        return search_plan.search(_FrontEnd(site, choice), some, others, k, method.options)
+        return search_plan.search(launch, method, [some, *others], k)
 
     def step(number: jax.Array, results: Any) -> Any:
         """The last block is moved back to fit, and does some queries again."""

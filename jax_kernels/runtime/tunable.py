@@ -31,6 +31,11 @@ class Call:
     options: Any = None
 
 
+def call_of(inputs: Iterable[Any], options: Any) -> Call:
+    """From arrays of any framework."""
+    return Call(tuple(Array(tuple(x.shape), dtype_name(x.dtype)) for x in inputs), options)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tunable(Generic[Config]):
     """A kernel family. A configuration is a frozen dataclass of plain values; every function is pure.

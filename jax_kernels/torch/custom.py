@@ -11,7 +11,7 @@ from jax_kernels.torch import launcher
 
 @torch.compiler.disable
 def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
-    launcher.check_tensors(**{f"input {i}": launcher.required(x, f"input {i}") for i, x in enumerate(inputs)})
+    launcher.check_tensors({f"input {i}": x for i, x in enumerate(inputs)})
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         raise ValueError(f"{tunable.name} has no derivative; call it under no_grad, or in a torch.autograd.Function")
     return launcher.run(tunable, inputs, options)

@@ -1,29 +1,33 @@
 """A plan as a direct launch on torch's current stream. torch allocates every buffer."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from jax_kernels.runtime import loader, winners
-from jax_kernels.runtime.choice import check_implementation, choose, refused
-from jax_kernels.runtime.launch import Pointer, resolve
+from jax_kernels.runtime.choice import choose, refused
+from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target, device_target
-from jax_kernels.runtime.tunable import Array, Call, Tunable, dtype_name
+from jax_kernels.runtime.tunable import Array, Call, Tunable, call_of, dtype_name
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
+Noted = tuple["Bound", list[Any]]  # a launch, and the identities of its buffers
+
+# While this holds a list, the thread's launches are added to it.
+notes: contextvars.ContextVar[list[Noted] | None] = contextvars.ContextVar("notes", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
     """A loaded kernel, with all its arguments but the pointers. Calling it does no planning."""
 
-    kernel: Any
+    step: loader.Step
     device: torch.device
-    slots: list[int]
-    pointers: tuple[tuple[int, int], ...]  # a slot, and the buffer whose address goes there
     alignments: tuple[int, ...]  # of the inputs
     buffers: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the results, then scratch
     results: int
@@ -37,11 +41,15 @@ class Bound:
         # Scratch may be freed at once: torch reuses memory only in the order of this stream.
         outputs = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self.buffers]
         held += outputs
-        slots = self.slots.copy()
-        for slot, buffer in self.pointers:
-            slots[slot] = held[buffer].data_ptr()
-        self.kernel.launch(current_stream(self.device), slots)
+        loader.extension.Launches([self.step]).run(current_stream(self.device), [x.data_ptr() for x in held])
+        if (noted := notes.get()) is not None:
+            noted.append((self, list(map(identify, held))))
         return outputs[: self.results]
+
+
+def identify(x: torch.Tensor) -> Any:
+    """The same for views that start at one place. It keeps no memory alive, yet no later tensor can have it."""
+    return StorageWeakRef(x.untyped_storage()), x.data_ptr()
 
 
 def current_stream(device: torch.device) -> int:
@@ -72,7 +80,6 @@ def bind(
     tunable: Tunable[Any], call: Call, device: torch.device, implementation: str | None, result_shape: Any = None
 ) -> Bound | None:
     """The launch for a call, or None where torch is to serve it. `result_shape` replaces the first result's."""
-    check_implementation(implementation)
     results = tunable.results(call)
     if implementation == "xla" or any(0 in x.shape for x in (*call.inputs, *results)):
         return None
@@ -83,16 +90,12 @@ def bind(
             raise refused(tunable.name, choice)
         return None
     launch, outputs = choice.launch, [*results, *tunable.scratch(call, choice.config)]
-    pointers = [(slot, x) for slot, x in enumerate(launch.arguments) if isinstance(x, Pointer)]
+    pointers = [x for x in launch.arguments if isinstance(x, Pointer)]
     shapes = [outputs[0].shape if result_shape is None else result_shape, *(x.shape for x in outputs[1:])]
     return Bound(
-        kernel=loader.load(launch.spec, choice.target, device.index or 0),
+        step=loader.step_of(launch, choice.target, device.index or 0, [x.shape for x in (*call.inputs, *outputs)]),
         device=device,
-        slots=resolve(launch.arguments, [x.shape for x in (*call.inputs, *outputs)]),
-        pointers=tuple((slot, x.buffer) for slot, x in pointers),
-        alignments=tuple(
-            max((x.align for _, x in pointers if x.buffer == i), default=1) for i in range(len(call.inputs))
-        ),
+        alignments=tuple(max((x.align for x in pointers if x.buffer == i), default=1) for i in range(len(call.inputs))),
         buffers=tuple((shape, getattr(torch, x.dtype)) for shape, x in zip(shapes, outputs, strict=True)),
         results=len(results),
     )
@@ -105,7 +108,7 @@ def _demand(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | 
 
 def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
     """Launches a kernel on these very tensors, or raises with the reason why it cannot."""
-    call, device = Call(tuple(array(x.shape, x.dtype) for x in inputs), options), inputs[0].device
+    call, device = call_of(inputs, options), inputs[0].device
     if bound := _demand(tunable, call, device):
         return bound(*inputs)
     return [torch.zeros(x.shape, dtype=getattr(torch, x.dtype), device=device) for x in tunable.results(call)]
@@ -119,41 +122,12 @@ def narrow_counts(counts: torch.Tensor) -> torch.Tensor:
     return counts if counts.dtype == torch.int32 else counts.long().clamp(0, 2**31 - 1).int()
 
 
-def required(x: Any, name: str) -> Any:
-    if x is None:
-        raise TypeError(f"{name} must be a torch tensor, got None")
-    return x
-
-
-def check_tensors(**tensors: Any) -> None:
-    """The first must be a tensor; the others must be on its device, or None."""
-    (first_name, first), *_ = tensors.items()
-    for name, x in tensors.items():
-        if not isinstance(x, torch.Tensor) and (x is not None or name == first_name):
-            raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
-        if x is not None and x.device != first.device:
+def check_tensors(required: dict[str, Any], **optional: Any) -> None:
+    """All must be tensors on the device of the first, but the optional ones may be None."""
+    given = required | {name: x for name, x in optional.items() if x is not None}
+    (first_name, first), *_ = given.items()
+    for name, x in given.items():
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{name} must be a torch tensor, got {'None' if x is None else type(x).__name__}")
+        if x.device != first.device:
             raise ValueError(f"{name} must be on the device of {first_name}, {first.device}, got {x.device}")
-
-
-def is_plain(*tensors: Any) -> bool:
-    """Whether nothing traces, transforms or differentiates a call on these, so that it may skip the dispatcher."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-    ):
-        return False
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd.forward_ad._current_level >= 0
-    ):
-        return False
-    for x in tensors:
-        if x is None:
-            continue
-        if type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.is_cuda or x.is_neg():
-            return False
-        if x.requires_grad and torch.is_grad_enabled():
-            return False
-    return True

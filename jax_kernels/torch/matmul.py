@@ -8,7 +8,7 @@ from torch import Tensor
 from jax_kernels.kernels.gemm import checks
 from jax_kernels.kernels.top_k.checks import flag
 from jax_kernels.runtime.choice import check_implementation
-from jax_kernels.torch import launcher, product
+from jax_kernels.torch import dispatch, launcher, product
 
 
 def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
@@ -32,16 +32,29 @@ def result_dtype(a: Tensor, b: Tensor, out_dtype: Any) -> torch.dtype:
 def _run(a: Tensor, b: Tensor, extras: list[Any], activation: Any, out_dtype: Any, implementation: Any) -> Tensor:
     checks.check_activation(activation)
     check_implementation(implementation)
-    multiply: Any = product.multiply if launcher.is_plain(a, b, *extras) else product.operator
     left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
-    out = multiply(left, right, *extras, activation, result_dtype(a, b, out_dtype), implementation)
+    out = product.multiply(left, right, *extras, activation, result_dtype(a, b, out_dtype), implementation)
     out = out if a.ndim > 1 else out.squeeze(-2)
     return out if b.ndim > 1 else out.squeeze(-1)
 
 
 def _as_scale(scale: Any, like: Any) -> Any:
-    is_number = isinstance(scale, int | float) and isinstance(like, Tensor)
+    is_number = isinstance(scale, (int, float)) and isinstance(like, Tensor)
     return torch.full((), scale, dtype=torch.float32, device=like.device) if is_number else scale
+
+
+def _matmul(
+    a: Tensor, b: Tensor, a_scale: Any, b_scale: Any, bias: Any, transpose_a: bool, transpose_b: bool, *options: Any
+) -> Tensor:
+    vectors = {"a_scale": a_scale, "b_scale": b_scale, "bias": bias}
+    launcher.check_tensors({"a": a, "b": b}, **vectors)
+    shapes = checks.check_product(a.shape, b.shape, flag(transpose_a, "transpose_a"), flag(transpose_b, "transpose_b"))
+    for name, x in vectors.items():
+        if x is not None:
+            checks.check_vector(name, x.shape, shapes)
+    a, b = autocast(a, b)
+    a, b = a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b
+    return _run(a, b, [None, *vectors.values()], *options)
 
 
 def matmul(
@@ -62,15 +75,17 @@ def matmul(
     >>> jkt.matmul(torch.ones(2, 8), torch.ones(8, 2), bias=torch.tensor([0.0, -9.0]), activation="relu")[0]
     tensor([8., 0.])
     """
-    vectors = {"a_scale": _as_scale(a_scale, a), "b_scale": _as_scale(b_scale, a), "bias": bias}
-    launcher.check_tensors(a=a, b=launcher.required(b, "b"), **vectors)
-    shapes = checks.check_product(a.shape, b.shape, flag(transpose_a, "transpose_a"), flag(transpose_b, "transpose_b"))
-    for name, x in vectors.items():
-        if x is not None:
-            checks.check_vector(name, x.shape, shapes)
-    a, b = autocast(a, b)
-    a, b = a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b
-    return _run(a, b, [None, *vectors.values()], activation, out_dtype, implementation)
+    tensors = a, b, _as_scale(a_scale, a), _as_scale(b_scale, a), bias
+    return dispatch.call(_matmul, *tensors, transpose_a, transpose_b, activation, out_dtype, implementation)
+
+
+def _gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: Any, transpose_w: bool, implementation: Any) -> Tensor:
+    launcher.check_tensors({"x": x, "w_gate": w_gate, "w_up": w_up})
+    x, w_gate, w_up = autocast(x, w_gate, w_up)
+    checks.check_weights(w_gate, w_up)
+    checks.check_product(x.shape, w_gate.shape, False, flag(transpose_w, "transpose_w"), ("x", "w_gate"))
+    w_gate, w_up = (w_gate.mT, w_up.mT) if transpose_w else (w_gate, w_up)
+    return _run(x, w_gate, [w_up, None, None, None], activation, None, implementation)
 
 
 def gated_matmul(
@@ -83,9 +98,4 @@ def gated_matmul(
     implementation: str | None = None,
 ) -> Tensor:
     """`jk.gated_matmul` on torch tensors. The weights of two `nn.Linear` layers need `transpose_w=True`."""
-    launcher.check_tensors(x=x, w_gate=launcher.required(w_gate, "w_gate"), w_up=launcher.required(w_up, "w_up"))
-    x, w_gate, w_up = autocast(x, w_gate, w_up)
-    checks.check_weights(w_gate, w_up)
-    checks.check_product(x.shape, w_gate.shape, False, flag(transpose_w, "transpose_w"), ("x", "w_gate"))
-    w_gate, w_up = (w_gate.mT, w_up.mT) if transpose_w else (w_gate, w_up)
-    return _run(x, w_gate, [w_up, None, None, None], activation, None, implementation)
+    return dispatch.call(_gated, x, w_gate, w_up, activation, transpose_w, implementation)

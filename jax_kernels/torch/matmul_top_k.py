@@ -11,24 +11,11 @@ from torch import Tensor
 from jax_kernels.kernels.gemm import checks, plan, search_plan
 from jax_kernels.kernels.gemm.layout import lay_out
 from jax_kernels.kernels.top_k import checks as top_k_checks
-from jax_kernels.kernels.top_k import plan as top_k_plan
 from jax_kernels.runtime.choice import check_implementation, refused
 from jax_kernels.runtime.tunable import Call
-from jax_kernels.torch import launcher, product
+from jax_kernels.torch import dispatch, launcher, product
 from jax_kernels.torch.matmul import autocast
 from jax_kernels.torch.top_k import TopK, top_k
-
-
-@dataclasses.dataclass(frozen=True)
-class _FrontEnd:
-    def launch(self, inputs: list[Any], options: search_plan.Options) -> list[Any]:
-        return launcher.run(search_plan.SCORES, inputs, options)
-
-    def top_k(self, x: Any, k: int, largest: bool) -> Any:
-        return launcher.run(top_k_plan.TOP_K, [x], top_k_plan.Options(k, largest))
-
-    def take(self, x: Any, indices: Any, axis: int) -> Any:
-        return x.gather(axis, indices.long().expand(*indices.shape[: axis + 1], *x.shape[axis + 1 :]))
 
 
 @launcher.remembered
@@ -44,8 +31,8 @@ def _plan(types: Any, device: torch.device, k: int, implementation: str | None) 
     method = search_plan.method_for(1, n, d, k, len(types) > 2)
     block = search_plan.block_size(m, method.queries)
     inputs = (dataclasses.replace(steps[0].array, shape=(1, block, d)), *(x.array for x in steps[1:]))
-    bound = launcher.bind(search_plan.SCORES, Call(inputs, method.options), device, implementation)
-    return (steps, method.options, block) if bound else None
+    bound = launcher.bind(method.product, Call(inputs, method.options), device, implementation)
+    return (steps, method, block) if bound else None
 
 
 @contextlib.contextmanager
@@ -63,7 +50,7 @@ def _plain(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, imple
     size, best = search_plan.database_block(len(queries), database.shape[0], database.shape[1], k), None
     among = None if implementation == "cute" else implementation
     for start in range(0, len(database), size):
-        with _without_tf32(), torch.autocast(queries.device.type, enabled=False):
+        with _without_tf32(), product.without_autocast(queries):
             scores = product.plain_sums(queries, database[start : start + size].mT).float()
         scores = scores if bias is None else scores + bias[start : start + size].float()
         values, indices = top_k(scores, min(k, scores.shape[1]), implementation=among)
@@ -85,20 +72,24 @@ def _search(
     )
     if not planned:
         return tuple(_plain(queries, database, bias, k, implementation))
-    steps, options, block = planned
+    steps, method, block = planned
     queries, *others = (
         product.prepare(x, how).reshape(how.shape).contiguous() for x, how in zip(operands, steps, strict=True)
     )
+
+    def search(some: Tensor) -> tuple[Tensor, Tensor]:
+        values, indices = search_plan.search(launcher.run, method, [some, *others], k, wide_indices=True)
+        return values[0].detach(), indices[0].detach()  # Autograd lets nobody write to a result that is a view.
+
+    m = queries.shape[1]
+    if block == m:
+        return search(queries)
     # The last block is moved back to fit, so that every block takes the same kernels.
-    m, (values, indices) = queries.shape[1], _fake(queries[0], database, bias, k)
+    values, indices = _fake(queries[0], database, bias, k)
     for start in range(0, m, block):
         rows = slice(min(start, m - block), start + block)
-        found = search_plan.search(_FrontEnd(), queries[:, rows], others, k, options)
-        values[rows], indices[rows] = found[0][0], found[1][0]
+        values[rows], indices[rows] = search(queries[:, rows])
     return values, indices
-
-
-_operator = torch.library.custom_op("jax_kernels::matmul_top_k", _search, mutates_args=())
 
 
 def _fake(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -126,20 +117,22 @@ def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
     )
 
 
-_operator.register_fake(_fake)
-_operator.register_autograd(_backward, setup_context=_save)
+_operator = dispatch.define("matmul_top_k", _search, _fake, _save, _backward)
+
+
+def _matmul_top_k(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> TopK:
+    launcher.check_tensors({"queries": queries, "database": database}, bias=bias)
+    checks.check_search(queries.shape, database.shape, bias)
+    k = k if isinstance(k, torch.SymInt) else top_k_checks.integer(k, "k")
+    top_k_checks.check_k(k, database.shape[0])
+    check_implementation(implementation)
+    queries, database = autocast(queries, database)
+    values, indices = _operator(queries[None].flatten(0, -2), database, bias, k, implementation)
+    return TopK(values.view(*queries.shape[:-1], k), indices.view(*queries.shape[:-1], k))
 
 
 def matmul_top_k(
     queries: Tensor, database: Tensor, k: int, *, bias: Tensor | None = None, implementation: str | None = None
 ) -> TopK:
     """`jk.matmul_top_k` on torch tensors, with int64 indices."""
-    launcher.check_tensors(queries=queries, database=launcher.required(database, "database"), bias=bias)
-    checks.check_search(queries.shape, database.shape, bias)
-    k = k if isinstance(k, torch.SymInt) else top_k_checks.integer(k, "k")
-    top_k_checks.check_k(k, database.shape[0])
-    check_implementation(implementation)
-    queries, database = autocast(queries, database)
-    search = _search if launcher.is_plain(queries, database, bias) else _operator
-    values, indices = search(queries[None].flatten(0, -2), database, bias, k, implementation)
-    return TopK(values.view(*queries.shape[:-1], k), indices.view(*queries.shape[:-1], k))
+    return dispatch.call(_matmul_top_k, queries, database, bias, k, implementation)

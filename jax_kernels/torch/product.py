@@ -4,6 +4,7 @@ The tensors are a, b, up, a_scale, b_scale and bias; all but the first two may b
 dimensions or more, and any transposing is in their strides.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from torch.nn import functional
 from jax_kernels.kernels.gemm.layout import Steps, lay_out
 from jax_kernels.kernels.gemm.plan import GEMM, VECTORS, Options
 from jax_kernels.runtime.tunable import Call, dtype_name
-from jax_kernels.torch import launcher
+from jax_kernels.torch import dispatch, launcher
 
 _EXTRAS = ("up", *VECTORS)
 _ACTIVATIONS: dict[str | None, Any] = {
@@ -52,9 +53,18 @@ def plain_sums(a: Tensor, b: Tensor) -> Tensor:
     return a.to(wide) @ b.to(wide)
 
 
+def without_autocast(x: Tensor) -> Any:
+    """Entering an autocast costs as much as a launch, so it is entered only to leave another."""
+    return (
+        torch.autocast(x.device.type, enabled=False)
+        if torch._C._is_any_autocast_enabled()
+        else contextlib.nullcontext()
+    )
+
+
 def _plain(a: Tensor, b: Tensor, extras: Sequence[Any], activation: str | None, out_dtype: torch.dtype) -> Tensor:
     up, a_scale, b_scale, bias = extras
-    with torch.autocast(a.device.type, enabled=False):
+    with without_autocast(a):
         if (
             a.dtype == b.dtype == out_dtype
             and not is_fp8(a.dtype)
@@ -95,7 +105,7 @@ def _plan(types: Any, device: torch.device, flags: Any, out_dtype: torch.dtype, 
     return launcher.bind(GEMM, call, device, implementation, layout.result), needed
 
 
-def multiply(
+def _multiply(
     a: Tensor,
     b: Tensor,
     up: Tensor | None,
@@ -118,10 +128,6 @@ def multiply(
     return bound(*[prepare(x, steps) if steps else x for x, steps in zip(present, needed, strict=True)])[0]
 
 
-operator = torch.library.custom_op("jax_kernels::matmul", multiply, mutates_args=())
-
-
-@operator.register_fake
 def _fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=rest[-2])
 
@@ -145,7 +151,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     needs, common, wide = ctx.needs_input_grad, common_dtype(a.dtype, b.dtype), sum_dtype(a.dtype, b.dtype)
 
     def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        return operator(left, right, None, None, None, None, None, wide if is_fp8(dtype) else dtype, ctx.implementation)
+        return multiply(left, right, None, None, None, None, None, wide if is_fp8(dtype) else dtype, ctx.implementation)
 
     def scaled(x: Tensor, *scales: Any) -> Tensor:
         return functools.reduce(torch.mul, [scale.to(wide) for scale in scales if scale is not None], x)
@@ -182,4 +188,4 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return tuple(found)
 
 
-operator.register_autograd(_backward, setup_context=_save)
+multiply = dispatch.define("matmul", _multiply, _fake, _save, _backward)

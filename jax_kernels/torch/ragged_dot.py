@@ -12,7 +12,7 @@ from jax_kernels.kernels.gemm.ragged_plan import ALIGNMENT, RAGGED, Options
 from jax_kernels.kernels.top_k.checks import flag
 from jax_kernels.runtime.choice import check_implementation
 from jax_kernels.runtime.tunable import Call, dtype_name
-from jax_kernels.torch import launcher, product
+from jax_kernels.torch import dispatch, launcher, product
 from jax_kernels.torch.matmul import autocast, result_dtype
 
 
@@ -63,14 +63,10 @@ def _multiply(lhs: Tensor, rhs: Tensor, sizes: Tensor, out_dtype: torch.dtype, i
         bound(_aligned(lhs), _aligned(stored), launcher.narrow_counts(sizes)),
         _result_shape(lhs, rhs, sizes),
     )
-    out = out[0] if rhs.ndim == 3 else out
+    out = out[0].detach() if rhs.ndim == 3 else out  # Autograd lets nobody write to an op's result that is a view.
     return out if out.shape == shape else out[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)
 
 
-_operator = torch.library.custom_op("jax_kernels::ragged_dot", _multiply, mutates_args=())
-
-
-@_operator.register_fake
 def _fake(lhs: Tensor, rhs: Tensor, sizes: Tensor, out_dtype: torch.dtype, _: Any) -> Tensor:
     return lhs.new_empty(_result_shape(lhs, rhs, sizes), dtype=out_dtype)
 
@@ -91,7 +87,19 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return *found, None, None, None
 
 
-_operator.register_autograd(_backward, setup_context=_save)
+_operator = dispatch.define("ragged_dot", _multiply, _fake, _save, _backward)
+
+
+def _ragged_dot(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, transpose_rhs: bool, out_dtype: Any, implementation: str | None
+) -> Tensor:
+    launcher.check_tensors({"lhs": lhs, "rhs": rhs, "group_sizes": sizes})
+    is_integer = launcher.holds_integers(sizes)
+    checks.check_ragged(lhs.shape, rhs.shape, sizes, is_integer, flag(transpose_rhs, "transpose_rhs"))
+    check_implementation(implementation)
+    lhs, rhs = autocast(lhs, rhs.mT if transpose_rhs else rhs)
+    dtype = product.common_dtype(lhs.dtype, rhs.dtype)
+    return _operator(lhs.to(dtype), rhs.to(dtype), sizes, result_dtype(lhs, rhs, out_dtype), implementation)
 
 
 def ragged_dot(
@@ -104,12 +112,4 @@ def ragged_dot(
     implementation: str | None = None,
 ) -> Tensor:
     """`jk.ragged_dot` on torch tensors. `group_sizes` is by keyword because torch's own takes offsets there."""
-    tensors = {"lhs": lhs, "rhs": rhs, "group_sizes": group_sizes}
-    launcher.check_tensors(**{name: launcher.required(x, name) for name, x in tensors.items()})
-    is_integer = launcher.holds_integers(group_sizes)
-    checks.check_ragged(lhs.shape, rhs.shape, group_sizes, is_integer, flag(transpose_rhs, "transpose_rhs"))
-    check_implementation(implementation)
-    lhs, rhs = autocast(lhs, rhs.mT if transpose_rhs else rhs)
-    dtype = product.common_dtype(lhs.dtype, rhs.dtype)
-    multiply = _multiply if launcher.is_plain(lhs, rhs, group_sizes) else _operator
-    return multiply(lhs.to(dtype), rhs.to(dtype), group_sizes, result_dtype(lhs, rhs, out_dtype), implementation)
+    return dispatch.call(_ragged_dot, lhs, rhs, group_sizes, transpose_rhs, out_dtype, implementation)

@@ -9,7 +9,7 @@ from jax_kernels.kernels.top_k import checks
 from jax_kernels.kernels.top_k.plan import TOP_K, Options
 from jax_kernels.runtime.choice import check_implementation
 from jax_kernels.runtime.tunable import Call
-from jax_kernels.torch import launcher
+from jax_kernels.torch import dispatch, launcher
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -84,10 +84,6 @@ def _select(
     return values, indices
 
 
-_operator = torch.library.custom_op("jax_kernels::top_k", _select, mutates_args=())
-
-
-@_operator.register_fake
 def _fake(x: torch.Tensor, k: int, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return x.new_empty((*x.shape[:-1], k)), x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
 
@@ -105,7 +101,29 @@ def _backward(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[Any, ...]:
     return gradient.new_zeros(ctx.shape).scatter_add(-1, indices, gradient), None, None, None, None, None
 
 
-_operator.register_autograd(_backward, setup_context=_save)
+_operator = dispatch.define("top_k", _select, _fake, _save, _backward)
+
+
+def _top_k(
+    x: torch.Tensor, lengths: Any, k: int, dim: int, largest: bool, sorted: bool, fill_index: int, implementation: Any
+) -> TopK:
+    launcher.check_tensors({"x": x}, lengths=lengths)
+    if x.dtype.is_complex or (x.itemsize == 1 and x.dtype.is_floating_point):
+        raise TypeError(f"x must hold integers, or real numbers of 16 bits or more, got {x.dtype}")
+    shape = x.shape
+    dim = checks.check_axis(dim, shape, "dim")
+    k = k if isinstance(k, torch.SymInt) else checks.integer(k, "k")
+    checks.check_k(k, shape[dim])
+    checks.flag(sorted, "sorted")
+    check_implementation(implementation)
+    if lengths is not None:
+        rows = shape[:dim] + shape[dim + 1 :]
+        checks.check_lengths(lengths.shape, lengths.dtype, launcher.holds_integers(lengths), rows)
+    rest = k, checks.flag(largest, "largest"), lengths, checks.check_fill_index(fill_index), implementation
+    if dim == len(shape) - 1:
+        return TopK(*_operator(x, *rest))
+    values, indices = _operator(x.movedim(dim, -1), *rest)
+    return TopK(values.movedim(-1, dim), indices.movedim(-1, dim))
 
 
 def top_k(
@@ -126,22 +144,4 @@ def top_k(
     """
     if isinstance(lengths, int) and isinstance(x, torch.Tensor):
         lengths = torch.full((), max(0, min(lengths, 2**31 - 1)), dtype=torch.int32, device=x.device)
-    limits: Any = lengths
-    launcher.check_tensors(x=x, lengths=limits)
-    if x.dtype.is_complex or (x.itemsize == 1 and x.dtype.is_floating_point):
-        raise TypeError(f"x must hold integers, or real numbers of 16 bits or more, got {x.dtype}")
-    shape = x.shape
-    dim = checks.check_axis(dim, shape, "dim")
-    k = k if isinstance(k, torch.SymInt) else checks.integer(k, "k")
-    checks.check_k(k, shape[dim])
-    checks.flag(sorted, "sorted")
-    check_implementation(implementation)
-    if limits is not None:
-        rows = shape[:dim] + shape[dim + 1 :]
-        checks.check_lengths(limits.shape, limits.dtype, launcher.holds_integers(limits), rows)
-    select = _select if launcher.is_plain(x, limits) else _operator
-    rest = k, checks.flag(largest, "largest"), limits, checks.check_fill_index(fill_index), implementation
-    if dim == len(shape) - 1:
-        return TopK(*select(x, *rest))
-    values, indices = select(x.movedim(dim, -1), *rest)
-    return TopK(values.movedim(-1, dim), indices.movedim(-1, dim))
+    return dispatch.call(_top_k, x, lengths, k, dim, largest, sorted, fill_index, implementation)

@@ -93,7 +93,7 @@ def test_the_callers_device_stays_current(double, current):
 
     def on_device_1(content, device=1):
         try:
-            extension.load("my_kernel", content.hex(), content, device).launch(77, slots)
+            extension.Launches([(extension.load("my_kernel", content.hex(), content, device), slots, [])]).run(77, [])
         finally:
             driver.cuCtxGetCurrent(ctypes.byref(context))
             assert context.value == current

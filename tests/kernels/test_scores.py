@@ -4,36 +4,84 @@ import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.search_plan import SCORES, Options
+from jax_kernels.kernels.gemm.scores_plan import RESCORE, SUMMARIES, Options
+from jax_kernels.kernels.top_k import finalists_plan
 from tests.support import data, direct, oracle
 
 
+def bits(x):
+    return x.view(np.int32)
+
+
 @pytest.mark.parametrize(
-    ("chunk", "first", "second"),
+    ("chunk", "first", "width"),
     [
-        (8, Config(128, 256, cluster_m=2), Config(16, 128, 1)),
-        (16, Config(64, 128, 1), Config(16, 64, 1)),
-        (64, Config(128, 192, 2, True), Config(16, 256, 1)),
-        (128, Config(256, 128), Config(16, 128, 1)),
+        (8, Config(128, 256, cluster_m=2), 128),
+        (8, Config(128, 192, 2, True), 8),
+        (16, Config(64, 128, 1), 64),
+        (32, Config(192, 192, 3), 32),
+        (64, Config(128, 192, 2, True), 256),
+        (128, Config(256, 128), 128),
     ],
 )
-def test_maxima_and_scores_computed_again(gpu, chunk, first, second):
-    m, n, d = 150, 2003, 200
+def test_summaries_and_scores_computed_again(gpu, chunk, first, width):
+    m, n, d, k = 150, 2003, 200, 11
     queries, database = data.normal((2, m, d), "bfloat16"), data.normal((1, n, d), "bfloat16")
     bias = data.normal((2, n)) - np.float32([[0], [100]])
-    bias[:, -300:] = -np.inf
-    inputs = [queries, database, bias]
-    maxima, scores = direct.launch(gpu.target, SCORES, first, inputs, Options(chunk, True, stores=True))
-    oracle.assert_rounded_once(scores[..., :n], oracle.matmul(queries, database.mT, bias=bias[:, None]))
-    bits = scores.view(np.int32).reshape(2 * m, -1, chunk)
-    assert (scores.view(np.int32)[..., n:] == -1).all()
-    np.testing.assert_array_equal(maxima.reshape(2 * m, -1), np.where(bits < 0, bits ^ 0x7FFFFFFF, bits).max(-1))
-    np.testing.assert_array_equal(direct.launch(gpu.target, SCORES, first, inputs, Options(chunk, True))[0], maxima)
+    bias[:, -300:-1] = -np.inf
+    plain, full = Options(chunk, True, False), Options(chunk, True, True)
+    singly = [queries.reshape(-1, 1, d), database, bias]
 
-    chosen = np.sort(np.argsort(data.normal(bits.shape[:2]))[:, :11]).astype(np.int32)
-    chosen[::2, -1] = bits.shape[1] - 1
-    inputs = [queries.reshape(-1, 1, d), database, bias, chosen]
-    (again,) = direct.launch(gpu.target, SCORES, second, inputs, Options(chunk, True, stores=True, gathers=True))
-    np.testing.assert_array_equal(
-        again.view(np.int32).reshape(-1, 11, chunk), np.take_along_axis(bits, chosen[..., None], 1)
-    )
+    count = -(-n // chunk)
+    every = np.tile(np.arange(count, dtype=np.int32)[::-1], (2 * m, 1))
+    (scores,) = direct.launch(gpu.target, RESCORE, Config(8, width, 1, max_stages=4), [*singly, every], plain)
+    scores = scores.reshape(2 * m, count, chunk)[:, ::-1].reshape(2 * m, -1)[:, :n]
+    oracle.assert_rounded_once(scores.reshape(2, m, n), oracle.matmul(queries, database.mT, bias=bias[:, None]))
+    scores = np.pad(scores, ((0, 0), (0, -n % (4 * chunk))), constant_values=-np.inf).reshape(2 * m, -1, chunk)
+    second, best = np.moveaxis(np.sort(scores)[..., -2:], -1, 0)
+
+    (alone,) = direct.launch(gpu.target, SUMMARIES, first, [queries, database, bias], plain)
+    maxima, words = direct.launch(gpu.target, SUMMARIES, first, [queries, database, bias], full)
+    words = words.reshape(best.shape)
+    for found in (alone, maxima, np.take_along_axis(scores, words[..., None] & 127, 2)):
+        np.testing.assert_array_equal(bits(found).reshape(best.shape), bits(best))
+    np.testing.assert_array_equal(words >> 7, bits(second) >> 7)
+
+    values, chosen = oracle.top_k(best, k)
+    again, columns = direct.launch(gpu.target, RESCORE, None, [*singly, chosen, values, words], full)
+    contested, margin = columns < 0, np.take_along_axis(second, chosen, 1) - values[:, -1:]
+    assert 0 < contested.sum() < contested.size
+    assert contested[margin >= 0].all()
+    assert not contested[margin < -0.01].any()
+    np.testing.assert_array_equal(columns[~contested], np.take_along_axis(words & 127, chosen, 1)[~contested])
+    is_real = contested[..., None] & (chosen[..., None] * chunk + np.arange(chunk) < n)
+    wanted = np.take_along_axis(scores, chosen[..., None], 1)
+    np.testing.assert_array_equal(bits(again).reshape(wanted.shape)[is_real], bits(wanted)[is_real])
+
+
+def test_more_contested_chunks_than_the_resident_blocks_can_list(gpu):
+    m, k, options = 1200, 1000, Options(8, False, True)
+    queries, database = data.normal((m, 1, 8), "bfloat16"), data.normal((1, 8 * k, 8), "bfloat16")
+    tables = np.tile(np.arange(k, dtype=np.int32), (m, 1)), np.zeros((m, k), np.float32), np.zeros((m, k), np.int32)
+    scores, columns = direct.launch(gpu.target, RESCORE, None, [queries, database, *tables], options)
+    assert (columns == -1).all()
+    oracle.assert_rounded_once(scores, oracle.matmul(queries, database.mT))
+
+
+@pytest.mark.parametrize(("k", "chunk", "threads"), [(1, 8, 32), (50, 16, 64), (100, 128, 1024), (1024, 8, 256)])
+@pytest.mark.parametrize("has_columns", [False, True])
+def test_finalists(gpu, k, chunk, threads, has_columns):
+    n = 3 * k * chunk + 5
+    x = data.awkward_rows(n, "float32")
+    x = np.where(np.isnan(x), np.int32(0x7FFFFFFF).view(np.float32), x)
+    padded = np.pad(x, ((0, 0), (0, -n % chunk)), constant_values=-np.inf).reshape(len(x), -1, chunk)
+    ranked, places = oracle.top_k(padded, 2)
+    maxima, chosen = oracle.top_k(ranked[..., 0], k)
+    # What lies past the database, or in a chunk that gives its maximum alone, must not be read as a score.
+    is_whole = ~(np.take_along_axis(ranked[..., 1], chosen, 1) < maxima[:, -1:]) | (not has_columns)
+    counts = is_whole[..., None] & (chosen[..., None] * chunk + np.arange(chunk) < n)
+    scores = np.where(counts, np.take_along_axis(padded, chosen[..., None], 1), np.inf).reshape(len(x), 1, -1)
+    columns = np.where(is_whole, -1, np.take_along_axis(places[..., 0], chosen, 1))
+    inputs, options = [scores, maxima, chosen, columns][: 3 + has_columns], finalists_plan.Options(n, "int32")
+    got = direct.launch(gpu.target, finalists_plan.FINALISTS, finalists_plan.Config(threads), inputs, options)
+    oracle.assert_selects(got, oracle.top_k(x, k))

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
-from jax_kernels.kernels.gemm import search_plan
-from tests.support import data, oracle
+from jax_kernels.kernels.gemm import plan, scores_plan, search_plan
+from jax_kernels.kernels.gemm.heuristic import Config
+from tests.support import data, direct, oracle
+from tests.support import double as the_double
 
 
 def integers(shape, dtype="bfloat16"):
@@ -22,7 +24,18 @@ def check(implementation, queries, database, k, bias=None):
     oracle.assert_selects((np.asarray(values) + np.float32(0), indices), oracle.top_k(scores, k))
 
 
-@pytest.mark.parametrize(("m", "n", "d", "k"), [(1, 1, 8, 1), (3, 7, 5, 7), (70, 30_011, 24, 10), (9, 5000, 520, 1024)])
+SHAPES = [
+    (1, 1, 8, 1),
+    (3, 7, 5, 7),
+    (70, 30_011, 24, 10),
+    (9, 5000, 520, 1024),
+    (33, 20_003, 1032, 50),
+    (5, 150_001, 8, 1024),
+    (5, 150_001, 136, 1024),
+]
+
+
+@pytest.mark.parametrize(("m", "n", "d", "k"), SHAPES)
 def test_duplicates_sorted_rows_and_filters(backend, m, n, d, k):
     queries, database = integers((m, d)), integers((n, d))
     mostly_filtered = np.where(np.arange(n) % 1000 == 999, data.normal((n,)).round(), -np.inf).astype(np.float32)
@@ -32,10 +45,44 @@ def test_duplicates_sorted_rows_and_filters(backend, m, n, d, k):
     check(backend.implementation, queries, database, k, mostly_filtered)
 
 
-def test_it_is_top_k_of_the_kernels_own_scores(gpu):
-    queries, database = data.normal((130, 64), "float16"), data.normal((200_000, 64), "float16")
-    scores = jk.matmul(queries, database, transpose_b=True, preferred_element_type="float32", implementation="cute")
-    oracle.assert_selects(jk.matmul_top_k(queries, database, 20, implementation="cute"), oracle.top_k(scores, 20))
+def test_those_shapes_take_every_method():
+    methods = [search_plan.method_for(1, n, d, k, True) for _, n, d, k in SHAPES]
+    assert {getattr(method.options, "runners_up", "stored") for method in methods} == {False, True, "stored"}
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "d", "k"),
+    [(64, 151_936, 4096, 50), (8192, 65_536, 2304, 64), (100, 50_257, 768, 40), (512, 8192, 64, 8)],
+)
+def test_no_block_of_scores_is_stored(double, m, n, d, k):
+    types = jax.ShapeDtypeStruct((m, d), "bfloat16"), jax.ShapeDtypeStruct((n, d), "bfloat16")
+    search = jax.jit(functools.partial(jk.matmul_top_k, k=k, implementation="cute"))
+    held = sum(np.prod(x.shape) for c in jk.explain(search, *types).choices() for x in c.tunable.results(c.call))
+    assert held < m * n / 3
+
+
+@pytest.mark.parametrize("runners_up", [False, True])
+@pytest.mark.parametrize("chunk", [8, 32, 128])
+def test_it_is_top_k_of_the_kernels_own_scores(gpu, monkeypatch, chunk, runners_up):
+    """Among the scores are NaN from either sign and from inf - inf, infinities, denormals and near ties."""
+    method = search_plan.Method(scores_plan.SUMMARIES, scores_plan.Options(chunk, True, runners_up), 1000)
+    monkeypatch.setattr(search_plan, "method_for", lambda *_: method)
+    jax.clear_caches()
+    queries, database = data.normal((130, 200), "bfloat16"), data.normal((20_003, 200), "bfloat16")
+    queries[:8] *= np.float32([0, -0.0, 1e-38, -1e-38, 1e-7, 1e-6, 1e37, 1])[:, None].astype("bfloat16")
+    queries[7, 0], database[5000:5400] = -np.nan, database[5000:5400] / 64 + database[0]
+    strange = database.copy()
+    strange[::4001, 3], strange[7::5003, 4], strange[9::6007, 4:6] = np.nan, -np.nan, [np.inf, -np.inf]
+    for rows, bias in ((database, -0.0), (database / 1e7, -0.0), (database, 1), (strange, -1000)):
+        rows, bias = rows.astype("bfloat16"), np.full(len(rows), bias, np.float32)
+        bias[77] = np.int32(-12345).view(np.float32)
+        # All of K is one chain in a product whose tile has no room for a second set of sums.
+        inputs, options = [queries[None], rows[None], bias[None]], plan.Options("float32", False, True, None, ("bias",))
+        ((scores,),) = direct.launch(gpu.target, plan.GEMM, Config(128, 256), inputs, options)
+        got = jk.matmul_top_k(queries, rows, 20, bias=bias, implementation="cute")
+        if gpu.target != the_double.TARGET:
+            oracle.assert_selects(got, oracle.top_k(scores, 20))
+    jax.clear_caches()
 
 
 def test_in_blocks(backend, monkeypatch):

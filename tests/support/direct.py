@@ -7,8 +7,7 @@ import numpy as np
 
 from jax_kernels.runtime import loader
 from jax_kernels.runtime.choice import Choice
-from jax_kernels.runtime.launch import Pointer, resolve
-from jax_kernels.runtime.tunable import Array, Call
+from jax_kernels.runtime.tunable import call_of
 from tests.support import double
 
 
@@ -40,10 +39,6 @@ def _on_gpu(run, buffers, written, offset):
         _cuda("cuMemFree_v2", base)
 
 
-def call_of(inputs, options):
-    return Call(tuple(Array(x.shape, x.dtype.name) for x in inputs), options)
-
-
 def launch(target, tunable, config, inputs, options, offset=0):
     """The results. The first input starts `offset` bytes into its allocation."""
     call = call_of(inputs, options)
@@ -56,9 +51,7 @@ def launch(target, tunable, config, inputs, options, offset=0):
     buffers = [*map(np.ascontiguousarray, inputs), *outputs]
 
     def run(addresses):
-        slots = zip(plan.arguments, resolve(plan.arguments, [x.shape for x in buffers]), strict=True)
-        filled = [addresses[x.buffer] if isinstance(x, Pointer) else slot for x, slot in slots]
-        loader.load(plan.spec, target, 0).launch(0, filled)
+        loader.extension.Launches([loader.step_of(plan, target, 0, [x.shape for x in buffers])]).run(0, addresses)
 
     if target == double.TARGET:
         run([x.ctypes.data for x in buffers])

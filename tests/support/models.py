@@ -69,19 +69,56 @@ def gemm_ragged(static, slots):
             out.reshape(sets, -1, out.shape[2])[i] = oracle.ragged_dot(a[i], weights, sizes[i])
 
 
-def gemm_scores(static, slots):
+def _keys(scores):
+    bits = scores.view(np.int32)
+    return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+def _chunked_scores(static, slots):
+    """[queries, chunks, chunk], with -inf past the database."""
     a, b = view(slots[0], slots[4:7], static["a_dtype"]), view(slots[1], slots[7:10], static["b_dtype"])
     bias = view(slots[19], slots[20:22], static["bias_dtype"])[:, None] if "bias_dtype" in static else np.zeros(1)
-    (batch, m, _), chunk, (table, each) = slots[10:13], static["chunk"], slots[24:]
-    a = a.reshape(max(len(b), len(bias)), -1, a.shape[2]) if static["gathers"] else a
-    scores = oracle.matmul(a, b.mT, bias=bias).astype(np.float32).view(np.int32)
-    scores = np.pad(scores, ((0, 0), (0, 0), (0, -b.shape[1] % chunk)), constant_values=-1).reshape(batch, m, -1, chunk)
-    if static["gathers"]:
-        scores = np.take_along_axis(scores, view(table, (batch, 1, each, 1), np.int32), 2)
-    else:
-        view(table, (batch, m, each), np.int32)[:] = np.where(scores < 0, scores ^ 0x7FFFFFFF, scores).max(-1)
-    if static["stores"]:
-        view(slots[3], scores.shape, np.int32)[:] = scores
+    a = a.reshape(max(len(b), len(bias)), -1, a.shape[2]) if static.get("gathers") else a
+    with np.errstate(all="ignore"):
+        scores = oracle.matmul(a, b.mT, bias=bias).astype(np.float32).reshape(-1, b.shape[1])
+    scores = np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores)
+    scores = np.pad(scores, ((0, 0), (0, -b.shape[1] % (4 * static["chunk"]))), constant_values=-np.inf)
+    return scores.reshape(len(scores), -1, static["chunk"])
+
+
+def gemm_summaries(static, slots):
+    scores = _chunked_scores(static, slots)
+    order = np.argsort(_keys(scores))
+    ranked = np.take_along_axis(scores, order[..., -2:], -1)
+    view(slots[3], scores.shape[:2], np.float32)[:] = ranked[..., 1]
+    if static["runners_up"]:
+        view(slots[24], scores.shape[:2], np.int32)[:] = ranked[..., 0].view(np.int32) & ~127 | order[..., -1]
+
+
+def gemm_rescore(static, slots):
+    scores, (chosen, maxima, runners_up, columns, k, each) = _chunked_scores(static, slots), slots[24:]
+    chosen = view(chosen, (len(scores), k), np.int32)
+    contested = np.ones(chosen.shape, bool)
+    if static["runners_up"]:
+        words = np.take_along_axis(view(runners_up, (len(scores), each), np.int32), chosen, 1)
+        contested = _keys(words) | 127 >= _keys(view(maxima, chosen.shape, np.float32))[:, -1:]
+        view(columns, chosen.shape, np.int32)[:] = np.where(contested, -1, words & 127)
+    scores = np.take_along_axis(scores, chosen[..., None], 1)
+    view(slots[3], scores.shape, np.float32)[:] = np.where(contested[..., None], scores, np.nan)
+
+
+def top_k_finalists(static, slots):
+    (x, _, values, indices, _, rows, n, k), (maxima, chunks, columns, has_columns, shift) = slots[:8], slots[14:19]
+    offsets, shape = np.arange(4 << shift), (rows, k, 1)
+    scores, places = view(x, (rows, k, 4 << shift), np.float32), view(chunks, shape, np.int32) * (4 << shift) + offsets
+    counts = places < n
+    if has_columns:
+        columns = view(columns, shape, np.int32)
+        scores = np.where(columns < 0, scores, view(maxima, shape, np.float32))
+        counts &= (columns < 0) | (columns == offsets)
+    order = np.lexsort([x.reshape(rows, -1) for x in (places, ~_keys(scores), ~counts)])[:, :k]
+    for address, dtype, found in ((values, np.float32, scores), (indices, f"int{8 * slots[13]}", places)):
+        view(address, (rows, k), dtype)[:] = np.take_along_axis(found.reshape(rows, -1), order, 1)
 
 
 def scale(static, slots):
@@ -91,4 +128,6 @@ def scale(static, slots):
     return {"faults": 700, "mumbles": 12345}.get(static["mood"])
 
 
-KERNELS = {"top_k": top_k, "gemm": gemm, "gemm_ragged": gemm_ragged, "gemm_scores": gemm_scores, "scale": scale}
+KERNELS = {
+    model.__name__: model for model in (top_k, top_k_finalists, gemm, gemm_ragged, gemm_summaries, gemm_rescore, scale)
+}

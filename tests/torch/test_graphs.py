@@ -1,11 +1,13 @@
 """CUDA graphs and streams."""
 
+import contextlib
 import functools
 
 import jax
 import numpy as np
 import pytest
 import torch
+from torch.overrides import BaseTorchFunctionMode
 
 import jax_kernels as jk
 import jax_kernels.torch as jkt
@@ -32,7 +34,7 @@ def searching():
     def agrees(queries, database, got):
         scores = queries.float() @ database.float().T
         wanted = scores.topk(10).values, scores.gather(1, got.indices)
-        return all(torch.allclose(got.values, x, atol=1e-3) for x in wanted)
+        return all(torch.allclose(got.values, x, rtol=1e-4, atol=1e-3) for x in wanted)
 
     return lambda api, queries, database: api.matmul_top_k(queries, database, 10, implementation="cute"), agrees
 
@@ -60,6 +62,7 @@ FAMILIES = {
     "gemm": (*multiplying(), [(1024, 512), (2048, 512)], MULTIPLIED),
     "split gemm": (*multiplying(), [(8, 8192), (256, 8192)], MULTIPLIED),
     "search": (*searching(), [(100, 64), (50_001, 64)], MULTIPLIED[:2]),
+    "wide search": (*searching(), [(100, 1024), (20_001, 1024)], MULTIPLIED[:2]),
     "ragged": (*routing(), [(1000, 128), (8, 128, 256)], MULTIPLIED[:2]),
 }
 
@@ -84,26 +87,29 @@ def random(shapes, dtype):
 def replay(family, dtype):
     call, agrees, shapes, _ = FAMILIES[family]
     inputs, graph = random(shapes, dtype), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        got = call(jkt, *(x.requires_grad_(dtype == "bfloat16") for x in inputs))  # Then it is inside the custom op.
+    # Under a mode, the call goes through the custom op. The second call is a repeated one.
+    with torch.cuda.graph(graph), BaseTorchFunctionMode() if dtype == "bfloat16" else contextlib.nullcontext():
+        results = [call(jkt, *inputs) for _ in range(2)]
     with torch.no_grad():
         for _ in range(100):
             for x, fresh in zip(inputs, random(shapes, dtype), strict=True):
                 x.copy_(fresh)
             graph.replay()
-            assert agrees(*inputs, got), (family, dtype)
+            assert all(agrees(*inputs, got) for got in results), (family, dtype)
 
 
 FIRST_CALL = """
 import sys, jax._src.xla_bridge as bridge
-from tests.torch.test_graphs import FAMILIES, jkt, random, replay
+from tests.torch.test_graphs import FAMILIES, BaseTorchFunctionMode, jkt, random, replay
 call, agrees, shapes, dtypes = FAMILIES[sys.argv[1]]
 if sys.argv[2] == "captured":
     for dtype in sorted(dtypes):
         replay(sys.argv[1], dtype)
 else:
-    inputs = [x.requires_grad_() for x in random(shapes, "bfloat16")]
-    assert agrees(*inputs, call(jkt, *inputs))
+    inputs = random(shapes, "bfloat16")
+    with BaseTorchFunctionMode():
+        got = call(jkt, *inputs)
+    assert agrees(*inputs, got)
 print(bridge.backends_are_initialized(), "cutlass" in sys.modules)
 """
 

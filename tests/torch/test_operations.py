@@ -1,9 +1,11 @@
+import contextlib
 import functools
 
 import jax
 import numpy as np
 import pytest
 import torch
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jax_kernels.torch as jkt
@@ -26,14 +28,24 @@ def arrays(results):
     return [array(x) for x in jax.tree.leaves(results)]
 
 
+def within(mode, call):
+    def entered(*inputs):
+        with mode():
+            return call(*inputs)
+
+    return entered
+
+
 def torch_loss(results):
     out = (results[0] if isinstance(results, tuple) else results).float()
     return (torch.where(out.isfinite(), out, 0) + 1).square().sum()
 
 
 @every_operation
-def test_results_and_gradients(place, name):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, BaseTorchFunctionMode], ids=["eager", "custom op"])
+def test_results_and_gradients(place, name, mode):
     op, call, inputs = prepared(place, name, gradients=True)
+    call = within(mode, call)
     with torch.inference_mode():
         assert_same(arrays(call(*inputs)), op.plain(*op.make()))
     gradients = torch.autograd.grad(torch_loss(call(*inputs)), [inputs[i] for i in op.floats])

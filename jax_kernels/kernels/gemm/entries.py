@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int64, Uint32, const_expr, cute
+from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import epilogue, groups, schedule
@@ -50,11 +50,21 @@ class Ragged(Kernel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scores(Kernel):
+class Summaries(Kernel):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch, (table, each) = _parse(self, arguments), arguments[24:]
-        work = launch.work._replace(chunks=schedule.Chunks(_address(table), Uint32(each), Uint32(launch.b.shape[1])))
-        if const_expr(not self.stores):  # Then the maxima stand in for the result.
-            work = work._replace(n=Uint32(each) * self.chunk)
-        self.launch("gemm_scores", stream, launch._replace(work=work))
+        launch, table = _parse(self, arguments), _address(arguments[24])
+        each = launch.work.n  # The maxima are the result.
+        chunks = schedule.Chunks(Uint32(launch.b.shape[1]), each, table, each, table, table, table)
+        work = launch.work._replace(n=each * self.chunk, chunks=chunks)
+        self.launch("gemm_summaries", stream, launch._replace(work=work))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rescore(Kernel):
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        launch, (count, each) = _parse(self, arguments), map(Uint32, arguments[28:])
+        chosen, maxima, runners_up, columns = map(_address, arguments[24:28])
+        chunks = schedule.Chunks(Uint32(launch.b.shape[1]), each, runners_up, count, chosen, maxima, columns)
+        self.launch("gemm_rescore", stream, launch._replace(work=launch.work._replace(chunks=chunks)))

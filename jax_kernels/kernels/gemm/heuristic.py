@@ -21,8 +21,7 @@ class Problem:
     gated: bool
     epilogue: float  # its cost, as a multiple of a plain store's
     ragged: str | None = None  # Then the batch is the groups, and m or k their mean size.
-    chunk: int = 0
-    gathers: bool = False
+    chunk: int = 0  # of a search
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +48,7 @@ _MULTIPLY, _SHARED_FILL, _L2_READ = 0.632, 0.319, 0.616  # for a step
 _LATENCY = 1.274  # of a load, spread over the stages
 _EPILOGUE, _LAST_EPILOGUE = 1.469, 0.414
 _LAUNCH, _CLUSTER_START, _SPLIT_START, _SPLIT_SUM = 2.259, 0.319, 1.553, 3.924
-_BYTES_PER_MICROSECOND = 3.1e6
+BYTES_PER_MICROSECOND = 3.1e6  # the best rate seen
 _POWER = 0.004  # for each step's rows from L2: a long product is held back by the power that they draw
 _DRIFT = 0.04  # for each megabyte in flight, while streaming
 _LONE_FP8 = 1.2  # A lone warpgroup has no other to multiply while it adds up its chains.
@@ -69,9 +68,8 @@ def _fits(p: Problem, c: Config) -> bool:
         return False
     if p.ragged and (c.pingpong or c.split_k > 1 or (p.ragged == "rows" and c.strips > 1)):
         return False  # Its tiles differ in their steps, and its groups in their rows.
-    # A search must sum in the same order in both passes, and hold a tile's chunks in registers.
-    is_too_wide = p.gathers and (c.cluster > 1 or c.tile_n > 16 * p.chunk)
-    return not (p.chunk and (c.split_k > 1 or c.tile_n % p.chunk or is_too_wide))
+    # A search must sum in the same order in both passes.
+    return not (p.chunk and (c.split_k > 1 or c.tile_n % p.chunk))
 
 
 def _grid(p: Problem, c: Config) -> tuple[int, int]:
@@ -136,9 +134,7 @@ def microseconds(p: Problem, c: Config, sms: int) -> float:
     main, epilogue = steps * _step(p, c, blocks / sms), _EPILOGUE * work
     busy = waves * max(main, (main + epilogue) / 2) if c.pingpong else waves * main + (waves - 1) * epilogue
     columns = p.n * (1 + p.gated)
-    memory = (
-        p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / _BYTES_PER_MICROSECOND
-    )
+    memory = p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / BYTES_PER_MICROSECOND
     memory += _DRIFT * blocks * c.stages * c.tile_n * ROW_BYTES / 1e6 if down == 1 else 0
     fixed = _LAUNCH + _LAST_EPILOGUE * work + _CLUSTER_START * (c.cluster_m * c.cluster_n > 1)
     fixed += _SPLIT_START + _SPLIT_SUM * area if c.split_k > 1 else 0

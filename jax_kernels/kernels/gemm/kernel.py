@@ -18,6 +18,7 @@ from cutlass import Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import (
+    contested,
     epilogue,
     hopper,
     mainloop,
@@ -54,12 +55,13 @@ def _finish(
     v: Variant, work: schedule.Work, tile: schedule.Tile, sums: Any, terms: Any, result: store.Result, row: Uint32
 ) -> None:
     if work.chunks:
-        sums = scores.finish(v, work, work.chunks, tile, sums, terms)
-        if not v.gathers:
-            scores.write_maxima(v, work, work.chunks, tile, sums, row)
-        v = dataclasses.replace(v, bias_dtype=None)
-    if v.stores:
+        scores.finish(v, work, work.chunks, tile, sums, terms, result.address, row)
+    else:
         store.store_tile(v, sums, terms, result, tile, row, ptx.warp() - 4)
+
+
+def _own_work(v: Variant, work: schedule.Work) -> schedule.Work:
+    return work._replace(listed=contested.list_tiles(v, work, work.chunks)) if v.sifts else work
 
 
 @cute.jit
@@ -112,18 +114,19 @@ class Kernel(Variant):
         operands = producer.Operands(maps.address_of(a_map), a_batch, producer.a_rows(self, work), b_maps)
         result = store.Result(out, maps.address_of(out_map), work.m, work.n)
         pipeline.initialize(self)
+        own = _own_work(self, work)
         if ptx.warp() < 4:
             if const_expr(self.consumers > 1):
                 cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
             if ptx.warp() == 0:
                 if hopper.elect():
-                    producer.produce(self, work, operands)
+                    producer.produce(self, own, operands)
             if const_expr(self.split_k > 1):
                 split.sync()
         else:
             if const_expr(self.consumers > 1):
                 cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[self.consumers])
-            _consume(self, work, vectors, result)
+            _consume(self, own, vectors, result)
         if const_expr(self.split_k > 1):
             split.sync()
 
@@ -140,12 +143,12 @@ class Kernel(Variant):
         b_map = self._operand_map(on.b, *b_form)
         # A map that the kernel does not use is stood in for by another.
         up_map = self._operand_map(on.up, *b_form) if self.gated else b_map
-        is_copied = self.aligned_out and self.stores
-        out_map = maps.describe(on.out.address, self.out_dtype, on.out.shape, 16) if is_copied else a_map
+        out_map = maps.describe(on.out.address, self.out_dtype, on.out.shape, 16) if self.aligned_out else a_map
 
         # Only the device knows how many tiles ragged rows make. A split reuses its stages, so it does not persist.
         count = on.clusters if self.ragged == "rows" else schedule.count(self, on.work)
-        count = ptx.smaller(count, on.clusters) if self.split_k == 1 else count
+        most = ptx.larger(on.clusters, schedule.ceil_div(count, contested.CAPACITY)) if self.sifts else on.clusters
+        count = ptx.smaller(count, most) if self.split_k == 1 else count
         ptx.name_kernel(self.kernel, f"{name}_{self.a_dtype}_{self.tile_m}x{self.tile_n}")
         self.kernel(a_map, b_map, up_map, out_map, on.out.address, Uint32(on.a.shape[0]), on.work, on.vectors).launch(
             grid=(count * self.cluster, 1, 1),

@@ -43,11 +43,15 @@ class Groups(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    """A table with `each` entries for every query: the maxima to write, or the chunks of `b` to read."""
+    """The tables of a search (scores_plan.py). Those that a kernel does not use may hold any address."""
 
-    table: Int64
-    each: Uint32
     rows: Uint32  # of `b`
+    each: Uint32  # entries for a query among the summaries
+    runners_up: Int64
+    count: Uint32  # entries for a query in the tables below
+    chosen: Int64
+    maxima: Int64
+    columns: Int64
 
 
 class Work(NamedTuple):
@@ -59,6 +63,7 @@ class Work(NamedTuple):
     band: Uint32
     groups: Groups | None = None
     chunks: Chunks | None = None
+    listed: Uint32 | None = None  # in shared memory: how many tiles this block takes, and then their numbers
 
 
 def place(v: Variant) -> Place:
@@ -83,6 +88,8 @@ def _run(groups: Groups, number: Uint32) -> list[Uint32]:
 
 
 def count(v: Variant, work: Work) -> Uint32:
+    if work.listed is not None:
+        return ptx.load("shared", work.listed) * ptx.blocks()
     if work.groups and v.ragged == "rows":
         return _run(work.groups, work.groups.runs)[1] * _across(v, work)
     return work.batch * tiles_down(v, work.m) * _across(v, work)
@@ -123,6 +130,8 @@ def _tile_of_rows(v: Variant, work: Work, groups: Groups, number: Uint32) -> Til
 def tile(v: Variant, work: Work, number: Uint32) -> Tile:
     if work.groups and v.ragged == "rows":
         return _tile_of_rows(v, work, work.groups, number)
+    if work.listed is not None:
+        number = ptx.load("shared", work.listed + 4 + number // ptx.blocks() * 4)
     down = tiles_down(v, work.m)
     batch, within = number // (down * _across(v, work)), number % (down * _across(v, work))
     row, column = _corner(v, work, down, within)
@@ -148,5 +157,5 @@ def b_row(v: Variant, work: Work, tile: Tile, column: Uint32) -> Uint32:
     """The row of `b` that a column of the result comes from."""
     if not (work.chunks and v.gathers):
         return column
-    entry = Int64(tile.batch) * Int64(work.chunks.each) + Int64(ptx.smaller(column // v.chunk, work.chunks.each - 1))
-    return ptx.load("global.nc", work.chunks.table + entry * 4) * v.chunk + column % v.chunk
+    entry = Int64(tile.batch) * Int64(work.chunks.count) + Int64(ptx.smaller(column // v.chunk, work.chunks.count - 1))
+    return ptx.load("global.nc", work.chunks.chosen + entry * 4) * v.chunk + column % v.chunk

@@ -1,26 +1,30 @@
-"""Exact search: the top k of queries @ database.T + bias, from the maxima of chunks of the scores.
+"""Exact search: the top k of queries @ database.T + bias, from summaries of chunks of the scores.
 
-One pass over the database keeps, for each query, only the largest score of each chunk of rows. Every winner
-lies in the k best chunks, the earlier first among equals. Those are scored again, by the same instructions
-in the same order and so to the same bits, and the winners selected among them. No buffer can overflow.
-Where scoring again would read more than it costs to store the scores, a block of queries' scores is stored.
+One pass over the database keeps, for each query, only the largest score of each chunk of rows (scores.py). Every
+winner lies in the k best chunks, the earlier first among equals. Those are scored again, by the same instructions
+in the same order and so to the same bits, and the winners selected among them (top_k/finalists.py). Where rows are
+wide, the pass also notes runners-up, and only chunks that may hold a second winner are scored again (contested.py).
+No buffer can overflow.
+
+Where k is a large share of n, so that most chunks would be scored again, a block of scores is stored instead.
 
 The inputs are queries [batch, m, d], database [batch or 1, n, d] and, optionally, bias [batch or 1, n].
 """
 
 import dataclasses
+import itertools
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
-from jax_kernels.kernels.gemm import heuristic, plan
-from jax_kernels.kernels.gemm.heuristic import Config, Problem
+from jax_kernels.authoring import Array, Tunable
+from jax_kernels.kernels.gemm import plan, scores_plan
 from jax_kernels.kernels.gemm.layout import Steps
+from jax_kernels.kernels.top_k import finalists_plan
+from jax_kernels.kernels.top_k import plan as top_k_plan
 
 MAX_K = 1024
-# What one block of queries may hold in maxima, scores and candidates.
+# What one block of queries may hold in summaries and candidates.
 BLOCK_BYTES = 576 << 20
 # With a copy of the database this large, a search still takes under 1 GB.
 _COPY_BYTES = 256 << 20
@@ -28,37 +32,53 @@ _COPY_BYTES = 256 << 20
 _PLAIN_BLOCK_ELEMENTS = 1 << 24
 # From a swizzle's 8 rows to the narrowest of the wide tiles.
 _CHUNKS = (8, 16, 32, 64, 128)
-# Storing scores runs under the multiplying, so a stored byte costs about this much of one that is reread.
-_STORE_COST = 0.8
+# Scores are stored only where k is at least this share of n, and this many bytes of them at a time.
+_STORED_FROM, _STORED_BYTES = 1 / 128, 256 << 20
+# The costs below are bytes of memory traffic that take as long.
+# Of a query's k best chunks, this share is taken to be contested beyond chance, since like rows often lie together.
+_CLUSTERED = 0.02
+# For each score: multiplying a pair of elements, and finding runners-up in long chunks.
+_PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
 
+# XLA's product is no rival here, because it would need smaller blocks.
+_STORING = dataclasses.replace(plan.GEMM, slower=lambda call, target: None)
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    chunk: int
-    has_bias: bool
-    stores: bool = False  # the scores, as a second result
-    gathers: bool = False  # Then each query is a batch, and a last input [batch, count] lists its chunks, ascending.
+# Runs a kernel on inputs, with options.
+Launcher = Callable[[Tunable[Any], list[Any], Any], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    options: Options
+    product: Tunable[Any]  # the first kernel
+    options: Any
     queries: int  # in a block, at most
 
 
+def _held(n: int, k: int, options: scores_plan.Options) -> int:
+    """Bytes for each query."""
+    return 4 * (scores_plan.chunk_count(n, options.chunk) * (1 + options.runners_up) + k * (options.chunk + 6))
+
+
+def _cost(n: int, d: int, k: int, options: scores_plan.Options) -> float:
+    chunk = options.chunk
+    summaries, each = 4 * n / chunk * (2 + options.runners_up), chunk * (2 * d + 8)
+    if not options.runners_up:
+        return summaries + k * each
+    # The epilogue runs beside the next tile's main loop, and slows it a little even where it is the shorter.
+    epilogue = _RUNNER_UP_COST * (1 + 8 / chunk)
+    exposed = max(epilogue - _PRODUCT_COST * d, epilogue / 8)
+    return summaries + k * (_CLUSTERED + k * chunk / n / 2) * each + n * exposed
+
+
 def method_for(batch: int, n: int, d: int, k: int, has_bias: bool) -> Method:
-    """The way with the least traffic for each query."""
-
-    def held(chunk: int, stores: bool) -> int:
-        return 4 * (n // chunk + min(k * chunk, n) + n * stores + chunk)
-
-    def traffic(way: tuple[int, bool]) -> float:
-        chunk, stores = way
-        reread = min(k * chunk, n) * (4 if stores else 2 * d)
-        return 2 * held(chunk, False) + reread + 4 * n * _STORE_COST * stores
-
-    chunk, stores = min(((chunk, stores) for chunk in _CHUNKS for stores in (False, True)), key=traffic)
-    return Method(Options(chunk, has_bias, stores), max(1, BLOCK_BYTES // (batch * held(chunk, stores))))
+    """The way that costs a query least. Scores that are stored are written, and then read."""
+    ways = itertools.product([chunk for chunk in _CHUNKS if k * chunk <= n], [has_bias], (False, True))
+    costs = {way: _cost(n, d, k, way) for way in itertools.starmap(scores_plan.Options, ways)}
+    if k >= _STORED_FROM * n and all(cost > 8 * n for cost in costs.values()):
+        options = plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias)
+        return Method(_STORING, options, max(1, _STORED_BYTES // (batch * (4 * n + 12 * k))))
+    best = min(costs, key=costs.__getitem__)
+    return Method(scores_plan.SUMMARIES, best, max(1, BLOCK_BYTES // (batch * _held(n, k, best))))
 
 
 def block_size(m: int, most: int) -> int:
@@ -71,6 +91,8 @@ def veto(k: int, database: Array, steps: Steps) -> str | None:
     """Why the kernels do not serve a search, beside their own refusals."""
     if k > MAX_K:
         return f"k = {k} is above {MAX_K}, the most that the search kernels serve"
+    if steps.dtype in plan.FP8:
+        return "no kernel searches fp8; there are kernels for bfloat16 and float16"
     if steps.changes(database) and 2 * math.prod(steps.shape) > _COPY_BYTES:
         return "the database is too large to copy, and its width is not a multiple of 8 or its dtype not the queries'"
     return None
@@ -81,88 +103,16 @@ def database_block(queries: int, n: int, d: int, k: int) -> int:
     return max(1, min(n, max(2 * k, _PLAIN_BLOCK_ELEMENTS // max(queries, d, 1))))
 
 
-class FrontEnd(Protocol):
-    def launch(self, inputs: list[Any], options: Options) -> list[Any]:
-        """Runs SCORES."""
-
-    def top_k(self, x: Any, k: int, largest: bool) -> Any:
-        """Values and int32 indices along the last axis, in JAX's order."""
-
-    def take(self, x: Any, indices: Any, axis: int) -> Any:
-        """As `take_along_axis`."""
-
-
-def search(front: FrontEnd, queries: Any, others: list[Any], k: int, options: Options) -> tuple[Any, Any]:
-    """For one block of queries. `others` are the database and any bias."""
-    d, chunk = queries.shape[-1], options.chunk
-    maxima, *scores = front.launch([queries, *others], options)
-    count = min(k, maxima.shape[-1])
-    chosen = front.top_k(front.top_k(maxima, count, True)[1], count, False)[0]
-    if options.stores:
-        candidates = front.take(scores[0].reshape(*maxima.shape, chunk), chosen[..., None], 2)
-    else:
-        inputs = [queries.reshape(-1, 1, d), *others, chosen.reshape(-1, count)]
-        (candidates,) = front.launch(inputs, dataclasses.replace(options, stores=True, gathers=True))
-    values, places = front.top_k(candidates.reshape(*maxima.shape[:2], count * chunk), k, True)
-    return values, front.take(chosen, places // chunk, 2) * chunk + places % chunk
-
-
-def _dense(call: Call) -> Call:
-    extras = ("bias",) * call.options.has_bias
-    return Call(call.inputs[: 2 + len(extras)], plan.Options("float32", transpose_b=True, extras=extras))
-
-
-def _results(call: Call) -> list[Array]:
-    options = call.options
-    if options.gathers:
-        queries, count = call.inputs[-1].shape
-        return [Array((queries, 1, count * options.chunk), "float32")]
-    *rows, n = plan.results(_dense(call))[0].shape
-    chunks = -(-n // options.chunk)
-    return [Array((*rows, chunks), "int32"), Array((*rows, chunks * options.chunk), "float32")][: 1 + options.stores]
-
-
-def _problem(call: Call) -> Problem:
-    options, dense = call.options, plan.problem(_dense(call))
-    n = _results(call)[0].shape[2] if options.gathers else dense.n
-    return dataclasses.replace(dense, n=n, epilogue=0.5 + options.stores, chunk=options.chunk, gathers=options.gathers)
-
-
-def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    options = call.options
-    own = {"aligned_out": True, "chunk": options.chunk, "stores": options.stores, "gathers": options.gathers}
-    return plan.static(_dense(call), config) | own
-
-
-def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
-    table = len(call.inputs) - call.options.gathers
-    dense = plan.arguments(_dense(call), config, target, out=table + call.options.stores)
-    return [*dense, Pointer(table, align=4), Size.of(table, -1)]
-
-
-def _refusal(call: Call, target: Target) -> str | None:
-    if call.inputs[0].dtype in plan.FP8:
-        return "no kernel searches fp8; there are kernels for bfloat16 and float16"
-    return plan.refusal(_dense(call), target)
-
-
-def _examples(call: Call) -> dict[int, np.ndarray]:
-    if not call.options.gathers:
-        return {}
-    (queries, count), chunks = call.inputs[-1].shape, -(-call.inputs[1].shape[1] // call.options.chunk)
-    firsts = np.random.default_rng(0).integers(chunks - count + 1, size=(queries, 1))
-    return {len(call.inputs) - 1: (firsts + np.arange(count)).astype(np.int32)}
-
-
-SCORES = Tunable(
-    name="gemm_scores",
-    entry="jax_kernels.kernels.gemm.entries:Scores",
-    results=_results,
-    default=lambda call, target: heuristic.default(_problem(call), target.sms),
-    candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
-    static=_static,
-    arguments=_arguments,
-    refusal=_refusal,
-    examples=_examples,
-    exact=True,
-)
+def search(launch: Launcher, method: Method, inputs: list[Any], k: int, wide_indices: bool = False) -> list[Any]:
+    """The values and indices [batch, m, k] of one block of queries."""
+    (queries, *others), first = inputs, launch(method.product, inputs, method.options)
+    if method.product is _STORING:
+        return launch(top_k_plan.TOP_K, first, top_k_plan.Options(k, like_torch=wide_indices))
+    maxima, *runners_up = (x.reshape(-1, x.shape[-1]) for x in first)
+    best, chosen = launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k))
+    tables = [chosen, best, *runners_up] if runners_up else [chosen]
+    each = queries.reshape(-1, 1, queries.shape[-1])
+    scores, *columns = launch(scores_plan.RESCORE, [each, *others, *tables], method.options)
+    options = finalists_plan.Options(others[0].shape[1], "int64" if wide_indices else "int32")
+    found = launch(finalists_plan.FINALISTS, [scores, best, chosen, *columns], options)
+    return [x.reshape(*queries.shape[:2], k) for x in found]

@@ -11,6 +11,8 @@ BARRIER_BYTES = 1024
 SHARED_BYTES = 227 * 1024
 # Deeper than this hides no more latency, and only lengthens the start.
 MAX_STAGES = 16
+# The most rows of `b` in a chunk of a search: a power of two, which a tile's width must hold.
+MAX_CHUNK = 128
 # Sums that a thread can hold beside everything else, by the number of consumers.
 _MAX_SUMS = {1: 192, 2: 192, 3: 96}
 
@@ -76,8 +78,8 @@ class Variant(Tiling):
     bias_dtype: str | None = None
     ragged: str | None = None  # "rows" or "k": the dimension that groups divide
     chunk: int = 0  # in a search, the rows of `b` in a chunk
-    gathers: bool = False  # whether a search scores listed chunks, or else all of `b`, writing each chunk's maximum
-    stores: bool = True  # whether the result is written
+    gathers: bool = False  # whether a search scores chosen chunks for one query at a time, or else sums up all chunks
+    runners_up: bool = False  # whether the chunks' summaries have them
 
     @property
     def tile_k(self) -> int:
@@ -91,6 +93,11 @@ class Variant(Tiling):
     def trims_a(self) -> bool:
         """Whether a matrix of fewer than `tile_m` rows is loaded in boxes of just its own rows."""
         return self.a_k_major and self.cluster_n == 1
+
+    @property
+    def sifts(self) -> bool:
+        """Whether only contested chunks are scored."""
+        return self.gathers and self.runners_up
 
     @property
     def chain(self) -> int:

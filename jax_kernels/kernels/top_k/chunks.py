@@ -29,13 +29,6 @@ class Sizes(NamedTuple):
     capacity: Uint32  # of a list
 
 
-class Listed(NamedTuple):
-    """The length of a list, and the rank that all in it reach."""
-
-    count: Uint32
-    low: Uint64
-
-
 def _stored_maxima(sizes: Sizes, number: Uint32) -> Int64:
     return sizes.scratch + Int64(number) * Int64(sizes.stored) * 4
 
@@ -79,28 +72,6 @@ def _bounds(table: sources.Table, k: Uint32, base: Uint32, threads: int) -> tupl
     return low, ptx.warp_reduce("max", ptx.load("shared", word + layout.WARP_HIGHS))
 
 
-def _list(source: Any, keep: sources.Keep, threads: int, bits: int) -> Uint32:
-    sources.walk(source, keep, threads, bits)
-    ptx.sync_block()
-    return ptx.load("shared", keep.counter)
-
-
-@cute.jit
-def _list_best(
-    source: sources.Chunks, keep: sources.Keep, high: Uint64, k: Uint32, space: cut.Workspace, threads: int, bits: int
-) -> Listed:
-    """Lists what reaches `keep.low`, or else a best part of that which fits. Uses two counters."""
-    low = keep.low
-    counter = keep.counter
-    count = keep.capacity + 1
-    while count > keep.capacity:
-        if counter != keep.counter:
-            low = cut.raise_cut(source, keep.ranking, low, high, k, keep.capacity, space, threads, bits)
-        count = _list(source, sources.Keep(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits)
-        counter += 4
-    return Listed(count, low)
-
-
 @dataclasses.dataclass(frozen=True)
 class Chunks:
     bits: int
@@ -137,7 +108,7 @@ class Chunks:
     def _select(self, job: rows.Job, sizes: Sizes, number: Uint32, levels: list[Any], table: sources.Table) -> None:
         """Steps 2 to 4. `levels` has each row to reread, with its chunks' shift; the input is last."""
         base = ptx.shared_base()
-        space = _workspace(base)
+        space = cut.workspace()
         lists = [base + layout.lists_offset(self.threads), table.address]
         low_key, high_key = _bounds(table, job.k, base, self.threads)
         ranking = sources.ranking_for(table.length)
@@ -147,7 +118,7 @@ class Chunks:
             low, high = ranking.lowest(low_key), ranking.highest(high_key)
             low = cut.raise_cut(table, ranking, low, high, job.k, limit, space, self.threads, 32)
         keep = sources.Keep(ranking, low, base + layout.COUNTERS, lists[0], sizes.capacity)
-        listed = Listed(_list(table, keep, self.threads, 32), low)
+        listed = cut.Listed(cut.list_ranks(table, keep, self.threads, 32), low)
         for depth in range_constexpr(len(levels)):
             row, shift = levels[depth]
             chunks = sources.Chunks(row, shift, lists[depth % 2], listed.count, ranking)
@@ -156,7 +127,7 @@ class Chunks:
             counter = base + (layout.COUNTERS + 4 + 8 * depth)
             keep = sources.Keep(ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], sizes.capacity)
             bits = self.bits if const_expr(depth == len(levels) - 1) else 32
-            listed = _list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
+            listed = cut.list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
         found = ranks.Candidates(
             keep.address, chunks.address, listed.count, ranking, listed.low, ranking.highest(high_key)
         )
@@ -168,8 +139,7 @@ class Chunks:
         number = ptx.block() // self.cluster
         row = rows.input_row(job, number, self.bits)
         base = ptx.shared_base()
-        cut.clear_bins(_workspace(base))
-        ptx.store("shared", base + layout.COUNTERS + ptx.thread() * 4, Uint32(0), when=ptx.thread() < 8)
+        cut.cleared_workspace()
         address = base + layout.lists_offset(self.threads) + sizes.capacity * 8
         shift = maxima.chunk_shift(row, sizes.stored)
         length = maxima.chunk_count(row, shift)
@@ -209,7 +179,3 @@ class Chunks:
             preferred_smem_carveout=-1,  # the driver's choice; unset, the compiler consults this host's GPU
             stream=stream,
         )
-
-
-def _workspace(base: Uint32) -> cut.Workspace:
-    return cut.Workspace(base + layout.BINS, base + layout.WARP_TOTALS, base + layout.CROSSING)

@@ -1,11 +1,11 @@
-"""Radix selection by a block: a rank that at least k keys reach, and not many more."""
+"""Radix selection by a block: a rank that at least k keys reach, and not many more, and the list of those."""
 
 from typing import Any, NamedTuple
 
 from cutlass import Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k import sources
+from jax_kernels.kernels.top_k import layout, sources
 from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
 
 
@@ -15,6 +15,24 @@ class Workspace(NamedTuple):
     bins: Uint32
     warp_totals: Uint32
     crossing: Uint32
+
+
+class Listed(NamedTuple):
+    """The length of a list, and the rank that all in it reach."""
+
+    count: Uint32
+    low: Uint64
+
+
+def workspace() -> Workspace:
+    return Workspace(*(ptx.shared_base() + offset for offset in (layout.BINS, layout.WARP_TOTALS, layout.CROSSING)))
+
+
+def cleared_workspace() -> Workspace:
+    """Zeros the bins and the lists' counters. The block must pass a barrier before it uses them."""
+    clear_bins(workspace())
+    ptx.store("shared", ptx.shared_base() + layout.COUNTERS + ptx.thread() * 4, Uint32(0), when=ptx.thread() < 8)
+    return workspace()
 
 
 def counter_for(ranking: sources.Ranking, low: Uint64, high: Uint64, bins: Uint32, count: Uint32) -> sources.Count:
@@ -86,3 +104,25 @@ def raise_cut(
         high -= Uint64(found) << Uint64(count.shift)
         low = high - ptx.smaller(high - low, (Uint64(1) << Uint64(count.shift)) - 1)
     return low
+
+
+def list_ranks(source: Any, keep: sources.Keep, threads: int, bits: int) -> Uint32:
+    sources.walk(source, keep, threads, bits)
+    ptx.sync_block()
+    return ptx.load("shared", keep.counter)
+
+
+@cute.jit
+def list_best(
+    source: Any, keep: sources.Keep, high: Uint64, k: Uint32, space: Workspace, threads: int, bits: int
+) -> Listed:
+    """Lists what reaches `keep.low`, or else a best part of that which fits. Uses two counters."""
+    low = keep.low
+    counter = keep.counter
+    count = keep.capacity + 1
+    while count > keep.capacity:
+        if counter != keep.counter:
+            low = raise_cut(source, keep.ranking, low, high, k, keep.capacity, space, threads, bits)
+        count = list_ranks(source, sources.Keep(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits)
+        counter += 4
+    return Listed(count, low)

@@ -61,6 +61,29 @@ class Chunks(NamedTuple):
     count: Uint32
     ranking: Ranking  # of the chunks
 
+    @property
+    def items(self) -> Uint32:
+        return self.count << self.shift
+
+    @property
+    def length(self) -> Uint32:
+        return self.row.length
+
+    def _vector(self, item: Uint32) -> Uint32:
+        """The vector at a position of the walk, or one past the row at a position past the walk."""
+        listed = (item >> self.shift) < self.count
+        number = self.ranking.index_of(ptx.load("shared", self.address + (item >> self.shift) * 8, when=listed))
+        return ptx.select(listed, (number << self.shift) + (item & ((Uint32(1) << self.shift) - 1)), self.row.vectors)
+
+    def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
+        """For each position of the walk, a vector's words and the index of its first element."""
+        vectors = list(map(self._vector, items))
+        loaded = rows.load_vectors(self.row, vectors, bits, "global.nc")
+        return [(loaded[i], rows.first_index(self.row, vector, bits)) for i, vector in enumerate(vectors)]
+
+    def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
+        return rows.keys_of(words, self.row.order, bits)
+
 
 class Count(NamedTuple):
     """Counts the ranks from `high` down to `high - reach`, in bins 2**shift wide. Bin 0 is the best."""
@@ -107,21 +130,22 @@ def _append(keep: Keep, ranks: list[Uint64], passed: list[Boolean]) -> None:
             address = ptx.select(passed[i], address + 8, address)
 
 
+# The compiler takes a method call within a branch or a loop for a change to the object. These three hide theirs.
+def _fetch(source: Any, items: list[Uint32], bits: int) -> Any:
+    return source.fetch(items, bits)
+
+
+def _keys(source: Any, words: list[Uint32], bits: int) -> Any:
+    return source.keys(words, bits)
+
+
 def _visit(visitor: Count | Keep, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
     visitor.visit(keys, first, length)
 
 
-def _listed_vector(chunks: Chunks, item: Uint32) -> Uint32:
-    """The vector at a position of the walk, or one past the row at a position past the walk."""
-    listed = (item >> chunks.shift) < chunks.count
-    rank = ptx.load("shared", chunks.address + (item >> chunks.shift) * 8, when=listed)
-    number = chunks.ranking.index_of(rank)
-    return ptx.select(listed, (number << chunks.shift) + (item & ((Uint32(1) << chunks.shift) - 1)), chunks.row.vectors)
-
-
 @cute.jit
 def walk(source: Any, visitor: Any, threads: int, bits: int) -> None:
-    """Shows every key of `source` to `visitor`. The lanes of a warp stay together."""
+    """Shows `visitor` every key of a Table, or of a source with the methods of Chunks. A warp stays together."""
     start = ptx.warp() * 32
     if const_expr(isinstance(source, Table)):
         while start * 4 < source.length:
@@ -130,13 +154,10 @@ def walk(source: Any, visitor: Any, threads: int, bits: int) -> None:
             _visit(visitor, keys, first, source.length)
             start += threads
     else:
-        row = source.row
-        items = source.count << source.shift
+        items = source.items
         while start < items:
-            vectors = [_listed_vector(source, start + i * threads + ptx.lane()) for i in range(_LOADS)]
-            loaded = rows.load_vectors(row, vectors, bits, "global.nc")
+            fetched = _fetch(source, [start + i * threads + ptx.lane() for i in range(_LOADS)], bits)
             for i in range_constexpr(_LOADS):
                 if start + i * threads < items:
-                    keys = rows.keys_of(loaded[i], row.order, bits)
-                    _visit(visitor, keys, rows.first_index(row, vectors[i], bits), row.length)
+                    _visit(visitor, _keys(source, fetched[i][0], bits), fetched[i][1], source.length)
             start += _LOADS * threads

@@ -1,0 +1,73 @@
+"""The declaration of a search's last step.
+
+The inputs are scores [queries, 1, k * chunk], then the chunks' maxima, their numbers and, optionally, their
+columns, each [queries, k].
+"""
+
+import dataclasses
+
+import numpy as np
+
+from jax_kernels.authoring import Argument, Array, Call, Pointer, Size, Target, Tunable
+from jax_kernels.kernels.top_k import heuristic, layout, order
+
+_THREADS = (32, 64, 128, 256, 512, 1024)
+# A thread for each vector, but no more than this in a block, nor than keeps this many on an SM if all blocks are there.
+_MOST_THREADS, _RESIDENT_THREADS = 512, 480
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    n: int  # rows in the database
+    index_dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    threads: int
+
+
+def _problem(call: Call, target: Target) -> heuristic.Problem:
+    (queries, _, width), k = call.inputs[0].shape, call.inputs[1].shape[1]
+    return heuristic.Problem(queries, width, k, 32, target.shared_bytes)
+
+
+def _default(call: Call, target: Target) -> Config:
+    problem = _problem(call, target)
+    useful = min(problem.vectors, _MOST_THREADS, _RESIDENT_THREADS * target.sms / problem.rows)
+    return Config(heuristic.power_of_two(max(useful, problem.k / 4, 64)))
+
+
+def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
+    problem, count = _problem(call, target), len(call.inputs)
+    job: list[Argument] = [Pointer(0), Pointer(0), Pointer(count, align=4), Pointer(count + 1, align=4)]
+    job += (0, Size.of(0, 0), call.options.n, problem.k, *order.order_constants("float32", True, False))
+    job += (0, 0, np.dtype(call.options.index_dtype).itemsize)
+    tables = [Pointer(buffer, align=4) for buffer in (1, 2, count - 1)]
+    shift = (problem.vectors // problem.k).bit_length() - 1
+    return [*job, *tables, count - 3, shift, problem.capacity, layout.shared_bytes(config.threads, problem.capacity, 0)]
+
+
+def _examples(call: Call) -> dict[int, np.ndarray]:
+    queries, k = call.inputs[1].shape
+    scores = np.random.default_rng(0).standard_normal(call.inputs[0].shape, np.float32).reshape(queries, k, -1)
+    maxima = np.sort(scores.max(-1))[:, ::-1]
+    # As in a search, few scores but the maxima reach the cut.
+    scores -= scores.max() - scores.min()
+    scores[..., 0] = maxima
+    tables = [maxima, np.tile(np.arange(k, dtype=np.int32), (queries, 1)), np.zeros((queries, k), np.int32)]
+    return dict(enumerate([scores.reshape(queries, 1, -1), *tables][: len(call.inputs)]))
+
+
+FINALISTS = Tunable(
+    name="top_k_finalists",
+    entry="jax_kernels.kernels.top_k.finalists:Finalists",
+    results=lambda call: [call.inputs[1], Array(call.inputs[1].shape, call.options.index_dtype)],
+    default=_default,
+    candidates=lambda call, target: map(Config, _THREADS),
+    static=lambda call, config: {"threads": config.threads},
+    arguments=_arguments,
+    untimed=("n", "index_dtype"),
+    examples=_examples,
+    exact=True,
+)

@@ -1,0 +1,115 @@
+"""Repeats a call's launches without its checks, views and planning, which take the host longer than launching does.
+
+The first call with a signature (each tensor's shape, strides, dtype, device and alignment, and every other
+argument) runs as it is written, and its launches are noted. If those read only the given tensors and each other's
+results, and the call returns only such results, then later calls allocate and launch, and do nothing else. So a
+function that comes here must never write to a launch's buffers with torch.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jax_kernels.runtime import loader, winners
+from jax_kernels.torch import launcher
+
+# The types of argument that a signature can describe.
+TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+VALUES = frozenset((type(None), bool, int, str, torch.dtype))
+_MOST_SIGNATURES = 4096
+_ALIGNMENT = 512  # of each buffer within the scratch, as torch's allocator would give it
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Replay:
+    """Buffers are numbered: the given tensors, the results, and then one scratch for all that lies between."""
+
+    device: torch.device
+    allocations: list[tuple[Any, Any, torch.dtype]]  # shapes with strides, which torch allocates faster than without
+    launches: loader.extension.Launches
+    pack: Callable[[list[torch.Tensor]], Any]
+
+    def run(self, addresses: list[int]) -> Any:
+        device, outputs = self.device, []
+        for shape, strides, dtype in self.allocations:
+            outputs.append(output := torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            addresses.append(output.data_ptr())
+        self.launches.run(launcher.current_stream(device), addresses)
+        return self.pack(outputs)
+
+
+_replays: dict[tuple[Any, ...], _Replay | None] = {}
+winners.on_change.append(_replays.clear)
+
+
+def _packer(returned: Any) -> Callable[[list[torch.Tensor]], Any]:
+    if isinstance(returned, torch.Tensor):
+        return lambda outputs: outputs[0]
+    kind, count = type(returned), len(returned)
+    return lambda outputs: tuple.__new__(kind, outputs[:count])
+
+
+def _replay_of(given: list[Any], noted: list[launcher.Noted], returned: Any) -> _Replay | None:
+    results = [returned] if isinstance(returned, torch.Tensor) else returned
+    places = {identity: (i, 0) for i, identity in enumerate(given)}
+    wanted = {launcher.identify(x): (len(given) + i, x.nbytes) for i, x in enumerate(results)}
+    steps, scratch = [], 0
+    for bound, identities in noted:
+        count = len(bound.alignments)
+        if not all(identity in places for identity in identities[:count]):
+            return None
+        for identity, (shape, dtype) in zip(identities[count:], bound.buffers, strict=True):
+            size = torch.Size(shape).numel() * dtype.itemsize
+            if identity in wanted and wanted[identity][1] == size:
+                places[identity] = wanted.pop(identity)[0], 0
+            else:
+                places[identity] = len(given) + len(results), scratch
+                scratch += size + -size % _ALIGNMENT
+        kernel, slots, pointers = bound.step
+        steps.append((kernel, slots, [(slot, *places[identities[buffer]]) for slot, buffer, _ in pointers]))
+    if wanted or not all(x.is_contiguous() for x in results):
+        return None
+    allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
+    allocations += [((scratch,), (1,), torch.uint8)] if scratch else []
+    return _Replay(results[0].device, allocations, loader.extension.Launches(steps), _packer(returned))
+
+
+def _first_call(function: Callable[..., Any], arguments: tuple[Any, ...], signature: tuple[Any, ...]) -> Any:
+    given = [launcher.identify(x) for x in arguments if isinstance(x, torch.Tensor)]
+    noted: list[launcher.Noted] = []
+    token = launcher.notes.set(noted)
+    try:
+        returned = function(*arguments)
+    finally:
+        launcher.notes.reset(token)
+    if len(set(given)) == len(given):  # Otherwise the notes cannot tell which argument a launch read.
+        if len(_replays) >= _MOST_SIGNATURES:
+            _replays.clear()
+        _replays[signature] = _replay_of(given, noted, returned)
+    return returned
+
+
+def _autocast() -> tuple[Any, ...]:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
+
+
+def repeat(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """`function(*arguments)`, which returns a tensor or a tuple of them."""
+    if launcher.notes.get() is not None:  # The first call of a function that calls this one must see the launches.
+        return function(*arguments)
+    parts, addresses = [function, torch._C._is_any_autocast_enabled() and _autocast()], []
+    for x in arguments:
+        if (kind := type(x)) in VALUES:
+            parts += (kind, x)  # The type tells 1 from True.
+        elif kind in TENSORS:
+            addresses.append(address := x.data_ptr())
+            parts += (x.shape, x.stride(), x.dtype, x.device, address & 15)
+        else:
+            return function(*arguments)
+    signature = tuple(parts)
+    replay = _replays.get(signature, False)
+    if replay is False:
+        return _first_call(function, arguments, signature)
+    return replay.run(addresses) if isinstance(replay, _Replay) else function(*arguments)

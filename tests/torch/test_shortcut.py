@@ -1,0 +1,71 @@
+"""A repeated call skips its checks and planning, and still means what a first call would."""
+
+import weakref
+
+import pytest
+import torch
+
+import jax_kernels.torch as jkt
+from jax_kernels.kernels.gemm import search_plan
+from jax_kernels.torch import launcher
+from tests.support import data, oracle
+from tests.support.operations import OPERATIONS, assert_same
+from tests.torch.tensors import CALLS, array, tensor
+from tests.torch.test_operations import arrays
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_later_calls_read_their_own_inputs(place, name, gradients, monkeypatch):
+    op, results, planned, real = OPERATIONS[name], [], [], launcher.Bound.__call__
+    monkeypatch.setattr(launcher.Bound, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
+    for seed in range(3):
+        inputs = [tensor(x, place.device) for x in op.make(seed)]
+        inputs[0].requires_grad_(gradients)
+        planned.clear()
+        results.append(CALLS[name](*inputs, implementation=place.implementation))
+        is_copied = name == "batched matmul"  # Its weights are broadcast first.
+        assert bool(planned) == ((seed == 0 or is_copied) and place.implementation == "cute")
+    for seed, result in enumerate(results):
+        assert type(result) is type(results[0])
+        assert_same(arrays(result), op.plain(*op.make(seed)))
+        (result[0] if isinstance(result, tuple) else result).mul_(2)
+
+
+def test_calls_that_differ_in_little(place):
+    def matrix(seed):
+        return tensor(data.normal((32, 32), "bfloat16", seed), place.device)
+
+    def shifted(x):
+        return torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape)
+
+    for seed in range(2):
+        a, b = matrix(seed), matrix(seed + 2)
+        for left, right in ((a, a), (a, b), (b, a), (a.T, b), (a, b.T), (shifted(a), b), (a[0], b), (a, b[0])):
+            got = jkt.matmul(left, right, implementation=place.implementation)
+            oracle.assert_rounded_once(array(got), oracle.matmul(array(left), array(right)))
+        with torch.autocast(place.device, torch.float16):
+            assert jkt.matmul(a, b, implementation=place.implementation).dtype == torch.float16
+        for scale in (2, 3.0):
+            got = jkt.matmul(a, b, a_scale=scale, implementation=place.implementation)
+            oracle.assert_rounded_once(array(got), oracle.matmul(array(a), array(b), a_scale=scale))
+
+
+def test_a_wrong_argument_that_equals_a_right_one(place):
+    x = torch.ones(4, 64, device=place.device)
+    jkt.top_k(x, 1, implementation=place.implementation)
+    for k in (1.0, True, [1]):
+        with pytest.raises(TypeError, match="k must be"):
+            jkt.top_k(x, k, implementation=place.implementation)
+
+
+def test_a_search_in_blocks_is_right_each_time_and_keeps_nothing(place, monkeypatch):
+    monkeypatch.setattr(search_plan, "BLOCK_BYTES", 20_000)
+    for seed in range(2):
+        queries, database = ((data.normal((rows, 16), seed=seed) * 2).round() for rows in (23, 3001))
+        inputs = [tensor(x.astype("bfloat16"), place.device) for x in (queries, database)]
+        indices = jkt.matmul_top_k(*inputs, 5, implementation=place.implementation).indices
+        assert (array(indices) == oracle.top_k(queries @ database.T + 0, 5)[1]).all()
+        references = [weakref.ref(x) for x in (*inputs, indices)]
+        del inputs, indices
+        assert [reference() for reference in references] == [None] * 3

@@ -35,7 +35,7 @@ class Bound:
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         """An input may have any shape with the planned number of elements."""
         held = [
-            x if x.is_contiguous() and not x.data_ptr() % align else x.clone(memory_format=torch.contiguous_format)
+            x if is_dense(x, align) else x.clone(memory_format=torch.contiguous_format)
             for x, align in zip(inputs, self.alignments, strict=True)
         ]
         # Scratch may be freed at once: torch reuses memory only in the order of this stream.
@@ -45,6 +45,10 @@ class Bound:
         if (noted := notes.get()) is not None:
             noted.append((self, list(map(identify, held))))
         return outputs[: self.results]
+
+
+def is_dense(x: torch.Tensor, alignment: int) -> bool:
+    return bool(x.is_contiguous() and not x.data_ptr() % alignment)
 
 
 def identify(x: torch.Tensor) -> Any:

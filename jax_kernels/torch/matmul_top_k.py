@@ -19,11 +19,11 @@ from jax_kernels.torch.top_k import TopK, top_k
 
 
 @launcher.remembered
-def _plan(types: Any, device: torch.device, k: int, implementation: str | None) -> Any:
+def _plan(types: Any, is_dense: bool, device: torch.device, k: int, implementation: str | None) -> Any:
     """The operands' steps, the method and the queries in a block; or None if the kernels do not serve."""
     operands = [launcher.array((1, *shape)[-2:], dtype) for shape, dtype in types]
     steps = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * (len(types) - 2))).steps
-    if reason := search_plan.veto(k, operands[1], steps[1]):
+    if reason := search_plan.veto(k, operands[1], steps[1], is_dense):
         if implementation == "cute":
             raise refused("matmul_top_k", reason)
         return None
@@ -66,10 +66,8 @@ def _search(
 ) -> tuple[Tensor, Tensor]:
     """Of queries [m, d]."""
     operands = [x for x in (queries, database, bias) if x is not None]
-    is_empty = not (k and queries.numel())
-    planned = (
-        None if is_empty else _plan(tuple((x.shape, x.dtype) for x in operands), queries.device, k, implementation)
-    )
+    types, is_dense = tuple((x.shape, x.dtype) for x in operands), launcher.is_dense(database, 16)
+    planned = _plan(types, is_dense, queries.device, k, implementation) if k and queries.numel() else None
     if not planned:
         return tuple(_plain(queries, database, bias, k, implementation))
     steps, method, block = planned

@@ -20,6 +20,8 @@ TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 VALUES = frozenset((type(None), bool, int, str, torch.dtype))
 _MOST_SIGNATURES = 4096
 _ALIGNMENT = 512  # of each buffer within the scratch, as torch's allocator would give it
+# How compiled programs allocate on the current GPU, in half the time of torch.empty_strided.
+_allocate_here = torch._C._dynamo.guards._empty_strided_cuda
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -27,14 +29,19 @@ class _Replay:
     """Buffers are numbered: the given tensors, the results, and then one scratch for all that lies between."""
 
     device: torch.device
-    allocations: list[tuple[Any, Any, torch.dtype]]  # shapes with strides, which torch allocates faster than without
+    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides, dtype
     launches: loader.extension.Launches
     pack: Callable[[list[torch.Tensor]], Any]
 
+    def _allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
     def run(self, addresses: list[int]) -> Any:
         device, outputs = self.device, []
-        for shape, strides, dtype in self.allocations:
-            outputs.append(output := torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        is_current = device.index is not None and device.index == torch._C._cuda_getDevice()
+        allocate = _allocate_here if is_current else self._allocate
+        for allocation in self.allocations:
+            outputs.append(output := allocate(*allocation))
             addresses.append(output.data_ptr())
         self.launches.run(launcher.current_stream(device), addresses)
         return self.pack(outputs)

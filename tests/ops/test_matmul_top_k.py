@@ -10,6 +10,7 @@ import pytest
 import jax_kernels as jk
 from jax_kernels.kernels.gemm import plan, scores_plan, search_plan
 from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.ops import tune
 from tests.support import data, direct, oracle
 from tests.support import double as the_double
 
@@ -83,6 +84,18 @@ def test_it_is_top_k_of_the_kernels_own_scores(gpu, monkeypatch, chunk, runners_
         if gpu.target != the_double.TARGET:
             oracle.assert_selects(got, oracle.top_k(scores, 20))
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("d", [16, 1024])
+def test_the_tuners_own_inputs_give_one_result_in_every_configuration(backend, d):
+    search = functools.partial(jk.matmul_top_k, k=10, implementation="cute")
+    types = jax.ShapeDtypeStruct((5, d), "float16"), jax.ShapeDtypeStruct((20_000, d), "float16")
+    *_, rescore, finalists = jk.explain(search, *types, target=None if backend.target else "h100").choices()
+    assert rescore.call.options.runners_up == (d == 1024)
+    for default in (rescore, finalists):
+        assert default.config in default.tunable.candidates(default.call, default.target)
+        if backend.target:
+            assert all(map(tune.DeviceBench(default).agrees, default.with_rivals(True)))
 
 
 def test_in_blocks(backend, monkeypatch):

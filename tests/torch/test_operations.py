@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jax_kernels.torch as jkt
 from jax_kernels.authoring import run_tunable
+from jax_kernels.kernels.gemm import search_plan
 from tests.support import data, oracle, scale
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss
@@ -139,6 +140,15 @@ def test_unaligned_fp8_and_vectors(place):
     oracle.assert_rounded_once(array(got), oracle.matmul(a, b, a_scale=0.5), 1e-3)
     v = data.normal((100,), "float16")
     oracle.assert_rounded_once(array(multiply(*[tensor(v, place.device)] * 2)), oracle.matmul(v, v))
+
+
+def test_a_large_view_of_a_database_is_never_copied_whole(place, monkeypatch):
+    monkeypatch.setattr(search_plan, "_COPY_BYTES", 1000)
+    op, call, (queries, database, bias) = prepared(place, "matmul_top_k")
+    view = database.mT.contiguous().mT
+    assert_same(arrays(call(queries, view, bias, implementation=None)), op.plain(*op.make()))
+    with pytest.raises(ValueError, match="too large to copy, and is not contiguous"):
+        call(queries, view, bias, implementation="cute")
 
 
 def test_autocast(place):

@@ -83,6 +83,8 @@ def _is_of_use(p: Problem, c: Config, sms: int) -> bool:
         return False
     if c.cluster_m > 1 and rows <= 4 and _ceil_div(p.m, c.tile_m) % 2 and not p.ragged:
         return False  # Too many of its blocks would have no rows of their own.
+    if p.chunk and p.m <= 64 and c.tile_n > 128:
+        return False  # A search that only streams its database ends more evenly in narrow tiles.
     if c.cluster_n > 1 and c.tile_m <= c.tile_n and not p.ragged:
         return False  # Neighbouring SMs share tiles of b anyway, and this would part them.
     return c.split_k == 1 or (p.batch * rows * columns * c.split_k <= sms and p.k * p.item >= 2 * ROW_BYTES * c.split_k)

@@ -36,7 +36,7 @@ _CHUNKS = (8, 16, 32, 64, 128)
 _STORED_FROM, _STORED_BYTES = 1 / 128, 256 << 20
 # The costs below are bytes of memory traffic that take as long.
 # Of a query's k best chunks, this share is taken to be contested beyond chance, since like rows often lie together.
-_CLUSTERED = 0.02
+_CLUSTERED = 0.05
 # For each score: multiplying a pair of elements, and finding runners-up in long chunks.
 _PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
 
@@ -87,15 +87,17 @@ def block_size(m: int, most: int) -> int:
     return m if m <= most else unit * math.ceil(m / math.ceil(m / (most // unit * unit)) / unit)
 
 
-def veto(k: int, database: Array, steps: Steps) -> str | None:
-    """Why the kernels do not serve a search, beside their own refusals."""
+def veto(k: int, database: Array, steps: Steps, is_dense: bool = True) -> str | None:
+    """Why the kernels do not serve a search, beside their own refusals. A dense database is contiguous and aligned."""
     if k > MAX_K:
         return f"k = {k} is above {MAX_K}, the most that the search kernels serve"
     if steps.dtype in plan.FP8:
         return "no kernel searches fp8; there are kernels for bfloat16 and float16"
-    if steps.changes(database) and 2 * math.prod(steps.shape) > _COPY_BYTES:
+    if 2 * math.prod(steps.shape) <= _COPY_BYTES:
+        return None
+    if steps.changes(database):
         return "the database is too large to copy, and its width is not a multiple of 8 or its dtype not the queries'"
-    return None
+    return None if is_dense else "the database is too large to copy, and is not contiguous or not aligned to 16 bytes"
 
 
 def database_block(queries: int, n: int, d: int, k: int) -> int:

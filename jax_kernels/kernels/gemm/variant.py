@@ -95,6 +95,11 @@ class Variant(Tiling):
         return self.a_k_major and self.cluster_n == 1
 
     @property
+    def staging_bytes(self) -> int:
+        """Summaries go straight to global memory. A tile under 64 rows needs the room all the same: wgmma reads 64."""
+        return 0 if self.chunk and self.tile_m >= 64 else super().staging_bytes
+
+    @property
     def sifts(self) -> bool:
         """Whether only contested chunks are scored."""
         return self.gathers and self.runners_up

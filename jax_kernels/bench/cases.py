@@ -179,6 +179,10 @@ def _searches_agree(scores: Any, indices: Any, their_scores: Any, their_indices:
 def _matmul_top_k(w: Workload) -> Case:
     m, n, d, k = w["m"], w["n"], w["d"], w["k"]
 
+    def make(key: jax.Array) -> list[jax.Array]:
+        queries, distinct = normals(key, [(m, d), (-(-n // w["repeats"]), d)], w["dtype"])
+        return [queries, jnp.repeat(distinct, w["repeats"], 0)[:n]]
+
     def xla(queries: jax.Array, database: jax.Array, **options: Any) -> Any:
         scores = jnp.matmul(queries, database.T, precision="highest", preferred_element_type=jnp.float32)
         return lax.top_k(scores, k, **options)
@@ -189,7 +193,7 @@ def _matmul_top_k(w: Workload) -> Case:
         return (queries.float() @ database.T.float()).topk(k)
 
     return Case(
-        make=lambda key: normals(key, [(m, d), (n, d)], w["dtype"]),
+        make=make,
         ours=lambda api, *inputs, **options: api.matmul_top_k(*inputs, k, **options),
         xla=_with_unstable(xla),
         torch=with_torch,

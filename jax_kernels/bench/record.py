@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jax_kernels.bench.workload import Workload, read_text
+from jax_kernels.bench.workload import KEYS, Workload, read_text
 
 FORMAT = 1
 # Two runs on one model of card differ by up to about this much.
@@ -56,7 +56,9 @@ class Record:
 
 def _row(fields: dict[str, Any]) -> Row:
     kept = {key: value for key, value in fields.items() if key != "speed_up"}
-    kept.update(workload=Workload(**fields["workload"]), notes=tuple(fields["notes"]))
+    workload = Workload(**fields["workload"])
+    workload = workload.changed(**KEYS[workload.op][1] | dict(workload.settings))  # A record may predate a key.
+    kept.update(workload=workload, notes=tuple(fields["notes"]))
     return Row(**kept)
 
 

@@ -1,7 +1,7 @@
 """The part of a benchmark that runs in torch: the peer, our torch front end, and host times."""
 
-import functools
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from jax_kernels.ops.timing import Contender
 
 # Few enough calls that the launch queue never fills, which would make the host wait for the device.
 _HOST_CALLS, _HOST_ROUNDS = 50, 9
+_serials = itertools.count()
 
 
 def load(on_gpu: bool) -> Any:
@@ -38,18 +39,15 @@ def host_microseconds(timed: Contender) -> float:
     return statistics.median(rounds)
 
 
-@functools.cache
-def _allocating_op(torch: Any) -> Any:
-    def allocate(x: Any, shape: Sequence[int], count: int) -> Any:
-        return [x.new_empty(shape) for _ in range(count)]
-
-    schema = "(Tensor x, int[] shape, int count) -> Tensor[]"
-    return torch.library.custom_op("jax_kernels_bench::allocate", allocate, mutates_args=(), schema=schema)
-
-
 def allocating(torch: Any, like: Contender) -> Contender:
-    """A custom op that only allocates results like this contender's: what the dispatcher costs at the least."""
+    """A custom op of one argument that only allocates results like this contender's: the least that one can cost."""
     results = like.call(*like.copies[0])
-    results = results if isinstance(results, tuple) else (results,)
-    shape, count, operator = list(results[0].shape), len(results), _allocating_op(torch)
-    return Contender(lambda x, *_: operator(x, shape, count), like.copies, like.wait)
+    is_pair = isinstance(results, tuple)
+    shape = tuple((results[0] if is_pair else results).shape)
+    operator = torch.library.custom_op(
+        f"jax_kernels_bench::allocate_{next(_serials)}",
+        (lambda x: (x.new_empty(shape), x.new_empty(shape))) if is_pair else lambda x: x.new_empty(shape),
+        mutates_args=(),
+        schema=f"(Tensor x) -> {'(Tensor, Tensor)' if is_pair else 'Tensor'}",
+    )
+    return Contender(lambda x, *_: operator(x), like.copies, like.wait)

@@ -25,7 +25,7 @@ KEYS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     ),
     "gated_matmul": (("m", "n", "k"), {"dtype": "bfloat16", "activation": "silu"}),
     "ragged_dot": (("m", "n", "k", "groups"), {"dtype": "bfloat16", "skewed": False, "backward": False}),
-    "matmul_top_k": (("m", "n", "d", "k"), {"dtype": "bfloat16"}),
+    "matmul_top_k": (("m", "n", "d", "k"), {"dtype": "bfloat16", "repeats": 1}),
 }
 
 

@@ -40,6 +40,7 @@ _PARAMETERS = {
     "bias": _option(bool | None, "matmul has a bias.", "--bias"),
     "skewed": _option(bool | None, "ragged_dot's group sizes follow Zipf's law.", "--skewed"),
     "backward": _option(bool | None, "Time ragged_dot's two gradients.", "--backward"),
+    "repeats": _option(int | None, "Each of matmul_top_k's rows stands this many times in a run."),
     "activation": _option(str | None, "relu, silu, gelu_tanh or gelu_exact."),
 }
 

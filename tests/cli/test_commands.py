@@ -171,3 +171,11 @@ def test_doctor(compiler, command, monkeypatch):
 def test_record_format_1_still_opens():
     (row,) = load_record(Path(__file__).parents[1] / "stored" / "record-1.json").rows
     assert (row.workload.shape, row.ours, round(row.speed_up, 2)) == ("rows=16384 n=128 k=8 float32", 6.64, 3.58)
+
+
+def test_a_record_may_lack_an_optional_key(tmp_path):
+    record = json.loads((Path(__file__).parents[1] / "stored" / "record-1.json").read_text())
+    del record["rows"][0]["workload"]["settings"]["length"]
+    (tmp_path / "old.json").write_text(json.dumps(record))
+    (row,) = load_record(tmp_path / "old.json").rows
+    assert (row.workload.shape, row.workload["length"]) == ("rows=16384 n=128 k=8 float32", 0)

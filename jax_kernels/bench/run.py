@@ -127,14 +127,19 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
     return Row(workload, times, round(case.floor(), 2) if on_gpu else 0, served, host, tuple(notes))
 
 
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+
+
 def _row(workload: Workload, compiled: concurrent.futures.Future[Any], settings: Settings, torch: Any) -> Row:
     try:
-        programs = compiled.result()
+        # XLA tunes on the card as it compiles, so a row that fits alone may run out of memory beside others.
+        programs = _compile(workload, settings) if _is_out_of_memory(compiled.exception()) else compiled.result()
         if isinstance(programs, str):
             return Row(workload, notes=(programs,))
         return _measure(workload, programs, settings, torch)
     except (RuntimeError, ValueError, OSError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+        if _is_out_of_memory(error):
             return Row(workload, notes=(f"skipped: {_first_line(error)}",))
         return Row(workload, error=_first_line(error))
 

@@ -92,6 +92,19 @@ def test_a_row_too_large_for_the_card_is_skipped(quick, command, monkeypatch):
     assert (status, "skipped: RESOURCE_EXHAUSTED" in out) == (0, True)
 
 
+def test_a_row_that_ran_out_of_memory_beside_others_is_compiled_again(quick, command, monkeypatch):
+    failures, alone = [RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 16 GiB")], run._compile
+
+    def crowded(*arguments):
+        if failures:
+            raise failures.pop()
+        return alone(*arguments)
+
+    monkeypatch.setattr(run, "_compile", crowded)
+    (row,) = json.loads(command("bench", *SMALL, "--json")[1])["rows"]
+    assert ("ours" in row["microseconds"], row["notes"], failures) == (True, [], [])
+
+
 def test_compare(quick, command, tmp_path):
     record = json.loads(command("bench", *SMALL, "--json")[1])
     for earlier, status in ((1e9, 0), (1e-3, 1)):

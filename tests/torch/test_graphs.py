@@ -30,11 +30,11 @@ def multiplying():
     return lambda api, a, b: api.matmul(a, b, transpose_b=True, implementation="cute"), agrees
 
 
-def searching():
+def searching(rtol=1e-5):
     def agrees(queries, database, got):
         scores = queries.float() @ database.float().T
         wanted = scores.topk(10).values, scores.gather(1, got.indices)
-        return all(torch.allclose(got.values, x, rtol=1e-4, atol=1e-3) for x in wanted)
+        return all(torch.allclose(got.values, x, rtol=rtol, atol=1e-3) for x in wanted)
 
     return lambda api, queries, database: api.matmul_top_k(queries, database, 10, implementation="cute"), agrees
 
@@ -62,7 +62,7 @@ FAMILIES = {
     "gemm": (*multiplying(), [(1024, 512), (2048, 512)], MULTIPLIED),
     "split gemm": (*multiplying(), [(8, 8192), (256, 8192)], MULTIPLIED),
     "search": (*searching(), [(100, 64), (50_001, 64)], MULTIPLIED[:2]),
-    "wide search": (*searching(), [(100, 1024), (20_001, 1024)], MULTIPLIED[:2]),
+    "wide search": (*searching(rtol=1e-4), [(100, 1024), (20_001, 1024)], MULTIPLIED[:2]),
     "ragged": (*routing(), [(1000, 128), (8, 128, 256)], MULTIPLIED[:2]),
 }
 

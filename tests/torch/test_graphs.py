@@ -77,6 +77,13 @@ def kernels(gpu):
         pytest.skip("needs a build of torch for CUDA")
 
 
+@pytest.fixture(autouse=True)
+def no_stale_graphs():
+    """An earlier test's graph that is collected during a capture spoils it (pytorch/pytorch#161037)."""
+    with torch.compiler.config.patch(force_cudagraph_gc=True):
+        yield
+
+
 def random(shapes, dtype):
     return [
         (torch.randn(shape, device="cuda") * (1000 if dtype == "int32" else 1)).to(getattr(torch, dtype))

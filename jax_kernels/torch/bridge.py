@@ -47,7 +47,8 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     """The same memory as a JAX array, ready once torch's current stream has written it.
 
     It copies only a tensor that is not contiguous or not aligned. JAX takes arrays to be constant, so do not
-    write to the tensor while JAX may still read it.
+    write to the tensor while JAX may still read it. Once JAX runs on the GPU, give `torch.cuda.graph` the argument
+    `capture_error_mode="thread_local"`, or one of XLA's threads will spoil a capture now and then.
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"tensor must be a torch tensor, got {type(tensor).__name__}")

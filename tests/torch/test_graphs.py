@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ from torch.overrides import BaseTorchFunctionMode
 import jax_kernels as jk
 import jax_kernels.torch as jkt
 from tests.support import processes
+
+WATCHDOG_SECONDS = 5  # between XLA's queries of its streams
 
 
 def selecting(k):
@@ -77,11 +80,9 @@ def kernels(gpu):
         pytest.skip("needs a build of torch for CUDA")
 
 
-@pytest.fixture(autouse=True)
-def no_stale_graphs():
-    """An earlier test's graph that is collected during a capture spoils it (pytorch/pytorch#161037)."""
-    with torch.compiler.config.patch(force_cudagraph_gc=True):
-        yield
+def capturing_beside_jax(graph):
+    """The `gpu` fixture starts JAX's backend, whose watchdog would spoil a capture in torch's default mode."""
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
 
 
 def random(shapes, dtype):
@@ -156,7 +157,7 @@ def test_reduce_overhead(family):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_probe_leaves_a_capture_whole(dtype):
     x, counter, graph = random([(4, 6)], dtype)[0].T, torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing_beside_jax(graph):
         found = jk.probe(x)
         counter += 1
     graph.replay()
@@ -173,7 +174,7 @@ def test_a_hand_off_refuses_a_capture_and_leaves_it_whole():
     x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
     shared = jkt.to_jax(x.clone())
     doomed = jkt.to_torch(shared)
-    with torch.cuda.graph(graph):
+    with capturing_beside_jax(graph):
         del doomed
         for attempt in (lambda: jkt.to_jax(x), lambda: jkt.to_torch(shared), lambda: jkt.wrap(abs)(x)):
             with pytest.raises(RuntimeError, match="cannot be captured"):
@@ -181,6 +182,18 @@ def test_a_hand_off_refuses_a_capture_and_leaves_it_whole():
         x += 1
     graph.replay()
     assert x.tolist() == [2] * 4
+
+
+def test_a_long_capture_between_hand_offs():
+    call, agrees, shapes, dtypes = FAMILIES["block"]
+    (x,), graph, negated = random(shapes, dtypes[0]), torch.cuda.CUDAGraph(), jkt.wrap(jax.lax.neg)
+    x = negated(x)
+    with capturing_beside_jax(graph):
+        time.sleep(WATCHDOG_SECONDS + 1)
+        got = call(jkt, x)
+    graph.replay()
+    assert agrees(x, got)
+    assert torch.equal(negated(x), -x)
 
 
 def test_the_current_device_stays_with_two_gpus():

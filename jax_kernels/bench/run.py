@@ -120,7 +120,7 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
             name: contenders[name] for name in ("ours", "torch") if name in contenders
         }
         callers["empty op"] = torch_side.allocating(torch, contenders["ours"])
-        host = {name: round(torch_side.host_microseconds(caller), 1) for name, caller in callers.items()}
+        host = torch_side.host_microseconds(callers)
     if "torch" in contenders and on_gpu:
         torch.cuda.empty_cache()
     served = "; ".join(decision.served_by for decision in explain(workload, None, settings.implementation))

@@ -4,13 +4,13 @@ import importlib.util
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax_kernels.ops.timing import Contender
 
 # Few enough calls that the launch queue never fills, which would make the host wait for the device.
-_HOST_CALLS, _HOST_ROUNDS = 50, 9
+_HOST_CALLS, _HOST_ROUNDS = 50, 51
 _serials = itertools.count()
 
 
@@ -27,16 +27,20 @@ def contender(torch: Any, call: Callable[..., Any], copies: Sequence[Sequence[An
     return Contender(call, tensors, lambda _: torch.cuda.synchronize() if tensors[0][0].is_cuda else None)
 
 
-def host_microseconds(timed: Contender) -> float:
-    rounds = []
-    for _ in range(_HOST_ROUNDS):
-        timed.wait(timed.call(*timed.copies[0]))
-        start = time.perf_counter()
-        for _ in range(_HOST_CALLS):
-            timed.call(*timed.copies[0])
-        rounds.append((time.perf_counter() - start) * 1e6 / _HOST_CALLS)
+def _host_round(timed: Contender) -> float:
+    timed.wait(timed.call(*timed.copies[0]))
+    start = time.perf_counter()
+    for _ in range(_HOST_CALLS):
+        timed.call(*timed.copies[0])
+    elapsed = time.perf_counter() - start
     timed.wait(None)
-    return statistics.median(rounds)
+    return elapsed * 1e6 / _HOST_CALLS
+
+
+def host_microseconds(callers: Mapping[str, Contender]) -> dict[str, float]:
+    """They take turns, because a host's speed drifts by more than they differ."""
+    rounds = [{name: _host_round(caller) for name, caller in callers.items()} for _ in range(_HOST_ROUNDS)]
+    return {name: round(statistics.median(times[name] for times in rounds), 1) for name in callers}
 
 
 def allocating(torch: Any, like: Contender) -> Contender:

@@ -65,6 +65,13 @@ def test_every_operation_is_checked_and_timed(quick, command, tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_torch_front_end_has_host_times(quick, command):
+    pytest.importorskip("torch")
+    status, out, _ = command("bench", *SMALL, "--frontend", "torch", "--json")
+    (row,) = json.loads(out)["rows"]
+    assert (status, set(row["host_microseconds"])) == (0, {"ours", "torch", "empty op"})
+
+
 def test_a_wrong_result_fails_the_run(quick, command, monkeypatch):
     monkeypatch.setattr(cases, "is_near", lambda *_: False)
     status, out, _ = command("bench", "matmul", "-m", 2, "-n", 8, "-k", 8)

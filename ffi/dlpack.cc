@@ -1,29 +1,25 @@
 #include "ffi/dlpack.h"
 
-#include <cstdint>
 #include <string>
 
-namespace jax_kernels {
+namespace jax_kernels::dlpack {
 namespace {
 
 namespace nb = nanobind;
 
 // The layouts that DLPack's ABI fixes. An unversioned capsule holds a struct that begins with a Tensor.
-struct Tensor {
-  void* data;
-  int32_t device_type, device;
-  int32_t rank;
-  uint8_t code, bits;
-  uint16_t lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
 struct Versioned {
   uint32_t major, minor;
   void *context, *deleter;
   uint64_t flags;
   Tensor tensor;
+};
+
+struct Exchange {
+  uint32_t major, minor;
+  const Exchange* older;
+  void *allocate, *export_tensor, *import_tensor;
+  View view;
 };
 
 const Tensor& TensorIn(PyObject* capsule) {
@@ -48,11 +44,19 @@ nb::tuple Sizes(const int64_t* values, int32_t count) {
 
 }  // namespace
 
-nb::tuple ReadDlpack(nb::handle capsule) {
+nb::tuple Read(nb::handle capsule) {
   const Tensor& t = TensorIn(capsule.ptr());
   nb::object strides = t.strides ? nb::object(Sizes(t.strides, t.rank)) : nb::none();
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(t.data) + t.byte_offset, Sizes(t.shape, t.rank), strides, t.code,
-                        t.bits, t.lanes, t.device_type, t.device);
+  return nb::make_tuple(t.address(), Sizes(t.shape, t.rank), strides, t.code, t.bits, t.lanes, t.device_type, t.device);
 }
 
-}  // namespace jax_kernels
+View ViewOf(nb::handle type) {
+  nb::object capsule = type.attr("__dlpack_c_exchange_api__");
+  const auto* table = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!table) throw nb::python_error();
+  while (table && table->major != 1) table = table->older;
+  if (!table || !table->view) throw nb::type_error("the tensor type offers no views in version 1 of DLPack");
+  return table->view;
+}
+
+}  // namespace jax_kernels::dlpack

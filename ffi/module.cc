@@ -10,6 +10,7 @@
 #include "ffi/handler.h"
 #include "ffi/kernel.h"
 #include "ffi/libraries.h"
+#include "ffi/signature.h"
 
 namespace nb = nanobind;
 using namespace jax_kernels;
@@ -37,6 +38,9 @@ NB_MODULE(_ffi, m) {
       .def("run", [](const Launches& launches, uintptr_t stream, const std::vector<int64_t>& addresses) {
         LaunchAll(launches.steps, reinterpret_cast<void*>(stream), addresses);
       });
+  nb::class_<Signer>(m, "Signer")
+      .def(nb::init<std::vector<nb::object>, std::vector<nb::object>, nb::object>())
+      .def("sign", &Signer::Sign);
   m.def(
       "load",
       [](std::string_view name, std::string_view digest, nb::bytes code, int device) {
@@ -45,6 +49,6 @@ NB_MODULE(_ffi, m) {
         return &Load(name, digest, bytes, device);
       },
       nb::rv_policy::reference);
-  m.def("read_dlpack", &ReadDlpack);
+  m.def("read_dlpack", &dlpack::Read);
   m.def("device_of", &DeviceOf);
 }

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 initialize: object
 execute: object
@@ -11,6 +12,15 @@ class Launches:
 
     def __init__(self, steps: Sequence[tuple[Kernel, Sequence[int], Sequence[tuple[int, int, int]]]], /) -> None: ...
     def run(self, stream: int, addresses: Sequence[int], /) -> None: ...
+
+class Signer:
+    """Tells calls apart by each tensor's shape, strides, dtype, device and alignment, and by every other argument."""
+
+    def __init__(
+        self, tensors: Sequence[type], constants: Sequence[type], is_lazy: Callable[[Any], bool], /
+    ) -> None: ...
+    def sign(self, arguments: tuple[Any, ...], /) -> tuple[bytes, list[int]] | None:
+        """Also gives the tensors' addresses. None unless each argument is of those very types, an int or a str."""
 
 def set_runtime_path(path: str, /) -> None: ...
 def load(name: str, digest: str, code: bytes, device: int, /) -> Kernel: ...

@@ -2,31 +2,25 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from jax_kernels.torch import shortcut
 
+Check = TypeVar("Check", bound=Callable[..., Any])
 
-def _is_eager(arguments: Sequence[Any]) -> bool:
-    """Whether nothing traces or transforms a call on these."""
-    if (
+
+def _is_traced() -> bool:
+    """Whether anything traces or transforms calls, and so must see them."""
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd.forward_ad._current_level >= 0
-    ):
-        return False
-    for x in arguments:
-        if (kind := type(x)) in shortcut.TENSORS:
-            if not (x.is_cuda or x.is_cpu) or x.is_neg():
-                return False
-        elif kind not in shortcut.VALUES:
-            return False
-    return True
+    )
 
 
 def _needs_gradient(arguments: Sequence[Any]) -> bool:
@@ -35,9 +29,25 @@ def _needs_gradient(arguments: Sequence[Any]) -> bool:
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, for a public function's whole body: by the shortcut, if nothing must see its steps."""
-    if _is_eager(arguments) and not _needs_gradient(arguments):
-        return shortcut.repeat(function, arguments)
-    return function(*arguments)
+    if _is_traced() or _needs_gradient(arguments):
+        return function(*arguments)
+    return shortcut.repeat(function, arguments)
+
+
+def once(check: Check) -> Check:
+    """Runs a check once for each signature that passes, for calls that miss the shortcut. It returns no tensor."""
+    passed: dict[bytes, Any] = {}
+
+    def checked(*arguments: Any) -> Any:
+        if _is_traced() or not (signed := shortcut.sign(arguments)):
+            return check(*arguments)
+        if (found := passed.get(signed[0], passed)) is passed:
+            if len(passed) >= shortcut.MOST_SIGNATURES:
+                passed.clear()
+            found = passed[signed[0]] = check(*arguments)
+        return found
+
+    return checked  # type: ignore[return-value]
 
 
 def define(name: str, function: Any, fake: Any, save: Any, backward: Any) -> Callable[..., Any]:
@@ -54,10 +64,12 @@ def define(name: str, function: Any, fake: Any, save: Any, backward: Any) -> Cal
 
     rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     recorded: Any = type(f"jax_kernels_{name}", (torch.autograd.Function,), rules)
+    # Function's own `apply` only adds what functorch's transforms need, and takes as long as a launch.
+    record = super(torch.autograd.Function, recorded).apply
 
     def run(*arguments: Any) -> Any:
-        if not _is_eager(arguments):
+        if _is_traced() or not shortcut.sign(arguments):
             return operator(*arguments)
-        return recorded.apply(*arguments) if _needs_gradient(arguments) else shortcut.repeat(function, arguments)
+        return record(*arguments) if _needs_gradient(arguments) else shortcut.repeat(function, arguments)
 
     return run

@@ -32,6 +32,10 @@ class Bound:
     buffers: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the results, then scratch
     results: int
 
+    @functools.cached_property
+    def _launches(self) -> loader.extension.Launches:
+        return loader.extension.Launches([self.step])
+
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         """An input may have any shape with the planned number of elements."""
         held = [
@@ -41,7 +45,7 @@ class Bound:
         # Scratch may be freed at once: torch reuses memory only in the order of this stream.
         outputs = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self.buffers]
         held += outputs
-        loader.extension.Launches([self.step]).run(current_stream(self.device), [x.data_ptr() for x in held])
+        self._launches.run(current_stream(self.device), [x.data_ptr() for x in held])
         if (noted := notes.get()) is not None:
             noted.append((self, list(map(identify, held))))
         return outputs[: self.results]

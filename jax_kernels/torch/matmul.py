@@ -30,8 +30,6 @@ def result_dtype(a: Tensor, b: Tensor, out_dtype: Any) -> torch.dtype:
 
 
 def _run(a: Tensor, b: Tensor, extras: list[Any], activation: Any, out_dtype: Any, implementation: Any) -> Tensor:
-    checks.check_activation(activation)
-    check_implementation(implementation)
     left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
     out = product.multiply(left, right, *extras, activation, result_dtype(a, b, out_dtype), implementation)
     out = out if a.ndim > 1 else out.squeeze(-2)
@@ -43,18 +41,26 @@ def _as_scale(scale: Any, like: Any) -> Any:
     return torch.full((), scale, dtype=torch.float32, device=like.device) if is_number else scale
 
 
-def _matmul(
-    a: Tensor, b: Tensor, a_scale: Any, b_scale: Any, bias: Any, transpose_a: bool, transpose_b: bool, *options: Any
-) -> Tensor:
+@dispatch.once
+def _check_matmul(a: Tensor, b: Tensor, a_scale: Any, b_scale: Any, bias: Any, *options: Any) -> None:
+    transpose_a, transpose_b, activation, _, implementation = options
     vectors = {"a_scale": a_scale, "b_scale": b_scale, "bias": bias}
     launcher.check_tensors({"a": a, "b": b}, **vectors)
     shapes = checks.check_product(a.shape, b.shape, flag(transpose_a, "transpose_a"), flag(transpose_b, "transpose_b"))
     for name, x in vectors.items():
         if x is not None:
             checks.check_vector(name, x.shape, shapes)
+    checks.check_activation(activation)
+    check_implementation(implementation)
+
+
+def _matmul(
+    a: Tensor, b: Tensor, a_scale: Any, b_scale: Any, bias: Any, transpose_a: bool, transpose_b: bool, *options: Any
+) -> Tensor:
+    _check_matmul(a, b, a_scale, b_scale, bias, transpose_a, transpose_b, *options)
     a, b = autocast(a, b)
     a, b = a.mT if transpose_a and a.ndim > 1 else a, b.mT if transpose_b and b.ndim > 1 else b
-    return _run(a, b, [None, *vectors.values()], *options)
+    return _run(a, b, [None, a_scale, b_scale, bias], *options)
 
 
 def matmul(
@@ -79,11 +85,20 @@ def matmul(
     return dispatch.call(_matmul, *tensors, transpose_a, transpose_b, activation, out_dtype, implementation)
 
 
-def _gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: Any, transpose_w: bool, implementation: Any) -> Tensor:
+@dispatch.once
+def _check_gated(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, activation: Any, transpose_w: bool, implementation: Any
+) -> None:
     launcher.check_tensors({"x": x, "w_gate": w_gate, "w_up": w_up})
-    x, w_gate, w_up = autocast(x, w_gate, w_up)
-    checks.check_weights(w_gate, w_up)
     checks.check_product(x.shape, w_gate.shape, False, flag(transpose_w, "transpose_w"), ("x", "w_gate"))
+    checks.check_activation(activation)
+    check_implementation(implementation)
+
+
+def _gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: Any, transpose_w: bool, implementation: Any) -> Tensor:
+    _check_gated(x, w_gate, w_up, activation, transpose_w, implementation)
+    x, w_gate, w_up = autocast(x, w_gate, w_up)
+    checks.check_weights(w_gate, w_up)  # Autocast may have made their dtypes alike.
     w_gate, w_up = (w_gate.mT, w_up.mT) if transpose_w else (w_gate, w_up)
     return _run(x, w_gate, [w_up, None, None, None], activation, None, implementation)
 

@@ -118,13 +118,21 @@ def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
 _operator = dispatch.define("matmul_top_k", _search, _fake, _save, _backward)
 
 
-def _matmul_top_k(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> TopK:
+@dispatch.once
+def _check(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> int:
     launcher.check_tensors({"queries": queries, "database": database}, bias=bias)
     checks.check_search(queries.shape, database.shape, bias)
     k = k if isinstance(k, torch.SymInt) else top_k_checks.integer(k, "k")
     top_k_checks.check_k(k, database.shape[0])
     check_implementation(implementation)
+    return k
+
+
+def _matmul_top_k(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> TopK:
+    k = _check(queries, database, bias, k, implementation)
     queries, database = autocast(queries, database)
+    if queries.ndim == 2:  # A view costs autograd as much as a launch.
+        return TopK(*_operator(queries, database, bias, k, implementation))
     values, indices = _operator(queries[None].flatten(0, -2), database, bias, k, implementation)
     return TopK(values.view(*queries.shape[:-1], k), indices.view(*queries.shape[:-1], k))
 

@@ -90,16 +90,24 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 _operator = dispatch.define("ragged_dot", _multiply, _fake, _save, _backward)
 
 
-def _ragged_dot(
-    lhs: Tensor, rhs: Tensor, sizes: Tensor, transpose_rhs: bool, out_dtype: Any, implementation: str | None
-) -> Tensor:
+@dispatch.once
+def _check(lhs: Tensor, rhs: Tensor, sizes: Tensor, transpose_rhs: bool, implementation: str | None) -> None:
     launcher.check_tensors({"lhs": lhs, "rhs": rhs, "group_sizes": sizes})
     is_integer = launcher.holds_integers(sizes)
     checks.check_ragged(lhs.shape, rhs.shape, sizes, is_integer, flag(transpose_rhs, "transpose_rhs"))
     check_implementation(implementation)
+
+
+def _ragged_dot(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, transpose_rhs: bool, out_dtype: Any, implementation: str | None
+) -> Tensor:
+    _check(lhs, rhs, sizes, transpose_rhs, implementation)
     lhs, rhs = autocast(lhs, rhs.mT if transpose_rhs else rhs)
-    dtype = product.common_dtype(lhs.dtype, rhs.dtype)
-    return _operator(lhs.to(dtype), rhs.to(dtype), sizes, result_dtype(lhs, rhs, out_dtype), implementation)
+    out_dtype = result_dtype(lhs, rhs, out_dtype)
+    if lhs.dtype != rhs.dtype or product.is_fp8(lhs.dtype):
+        dtype = product.common_dtype(lhs.dtype, rhs.dtype)
+        lhs, rhs = lhs.to(dtype), rhs.to(dtype)
+    return _operator(lhs, rhs, sizes, out_dtype, implementation)
 
 
 def ragged_dot(

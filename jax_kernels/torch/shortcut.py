@@ -15,10 +15,10 @@ import torch
 from jax_kernels.runtime import loader, winners
 from jax_kernels.torch import launcher
 
-# The types of argument that a signature can describe.
-TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
-VALUES = frozenset((type(None), bool, int, str, torch.dtype))
-_MOST_SIGNATURES = 4096
+sign = loader.extension.Signer(
+    (torch.Tensor, torch.nn.Parameter), (type(None), bool, torch.dtype), torch.Tensor.is_neg
+).sign
+MOST_SIGNATURES = 4096
 _ALIGNMENT = 512  # of each buffer within the scratch, as torch's allocator would give it
 # How compiled programs allocate on the current GPU, in half the time of torch.empty_strided.
 _allocate_here = torch._C._dynamo.guards._empty_strided_cuda
@@ -37,13 +37,12 @@ class _Replay:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def run(self, addresses: list[int]) -> Any:
-        device, outputs = self.device, []
-        is_current = device.index is not None and device.index == torch._C._cuda_getDevice()
-        allocate = _allocate_here if is_current else self._allocate
+        index, outputs = self.device.index, []
+        allocate = _allocate_here if index is not None and index == torch._C._cuda_getDevice() else self._allocate
         for allocation in self.allocations:
             outputs.append(output := allocate(*allocation))
             addresses.append(output.data_ptr())
-        self.launches.run(launcher.current_stream(device), addresses)
+        self.launches.run(launcher.current_stream(self.device), addresses)
         return self.pack(outputs)
 
 
@@ -92,7 +91,7 @@ def _first_call(function: Callable[..., Any], arguments: tuple[Any, ...], signat
     finally:
         launcher.notes.reset(token)
     if len(set(given)) == len(given):  # Otherwise the notes cannot tell which argument a launch read.
-        if len(_replays) >= _MOST_SIGNATURES:
+        if len(_replays) >= MOST_SIGNATURES:
             _replays.clear()
         _replays[signature] = _replay_of(given, noted, returned)
     return returned
@@ -104,19 +103,10 @@ def _autocast() -> tuple[Any, ...]:
 
 def repeat(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """`function(*arguments)`, which returns a tensor or a tuple of them."""
-    if launcher.notes.get() is not None:  # The first call of a function that calls this one must see the launches.
+    # The first call of a function that calls this one must see the launches.
+    if launcher.notes.get() is not None or not (signed := sign(arguments)):
         return function(*arguments)
-    parts, addresses = [function, torch._C._is_any_autocast_enabled() and _autocast()], []
-    for x in arguments:
-        if (kind := type(x)) in VALUES:
-            parts += (kind, x)  # The type tells 1 from True.
-        elif kind in TENSORS:
-            addresses.append(address := x.data_ptr())
-            parts += (x.shape, x.stride(), x.dtype, x.device, address & 15)
-        else:
-            return function(*arguments)
-    signature = tuple(parts)
-    replay = _replays.get(signature, False)
-    if replay is False:
-        return _first_call(function, arguments, signature)
-    return replay.run(addresses) if isinstance(replay, _Replay) else function(*arguments)
+    signature = function, torch._C._is_any_autocast_enabled() and _autocast(), signed[0]
+    if replay := _replays.get(signature):
+        return replay.run(signed[1])
+    return function(*arguments) if signature in _replays else _first_call(function, arguments, signature)

@@ -104,9 +104,10 @@ def _backward(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[Any, ...]:
 _operator = dispatch.define("top_k", _select, _fake, _save, _backward)
 
 
-def _top_k(
+@dispatch.once
+def _check(
     x: torch.Tensor, lengths: Any, k: int, dim: int, largest: bool, sorted: bool, fill_index: int, implementation: Any
-) -> TopK:
+) -> tuple[Any, ...]:
     launcher.check_tensors({"x": x}, lengths=lengths)
     if x.dtype.is_complex or (x.itemsize == 1 and x.dtype.is_floating_point):
         raise TypeError(f"x must hold integers, or real numbers of 16 bits or more, got {x.dtype}")
@@ -119,8 +120,13 @@ def _top_k(
     if lengths is not None:
         rows = shape[:dim] + shape[dim + 1 :]
         checks.check_lengths(lengths.shape, lengths.dtype, launcher.holds_integers(lengths), rows)
-    rest = k, checks.flag(largest, "largest"), lengths, checks.check_fill_index(fill_index), implementation
-    if dim == len(shape) - 1:
+    return k, dim, checks.flag(largest, "largest"), checks.check_fill_index(fill_index), implementation
+
+
+def _top_k(x: torch.Tensor, lengths: Any, *options: Any) -> TopK:
+    k, dim, largest, fill_index, implementation = _check(x, lengths, *options)
+    rest = k, largest, lengths, fill_index, implementation
+    if dim == x.ndim - 1:
         return TopK(*_operator(x, *rest))
     values, indices = _operator(x.movedim(dim, -1), *rest)
     return TopK(values.movedim(-1, dim), indices.movedim(-1, dim))

@@ -1,5 +1,6 @@
 """A repeated call skips its checks and planning, and still means what a first call would."""
 
+import itertools
 import weakref
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import jax_kernels.torch as jkt
 from jax_kernels.kernels.gemm import search_plan
-from jax_kernels.torch import launcher
+from jax_kernels.torch import launcher, shortcut
 from tests.support import data, oracle
 from tests.support.operations import OPERATIONS, assert_same
 from tests.torch.tensors import CALLS, array, tensor
@@ -51,12 +52,40 @@ def test_calls_that_differ_in_little(place):
             oracle.assert_rounded_once(array(got), oracle.matmul(array(a), array(b), a_scale=scale))
 
 
-def test_a_wrong_argument_that_equals_a_right_one(place):
-    x = torch.ones(4, 64, device=place.device)
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_wrong_argument_that_equals_a_right_one(place, gradients):
+    x = torch.ones(4, 64, device=place.device, requires_grad=gradients)
     jkt.top_k(x, 1, implementation=place.implementation)
     for k in (1.0, True, [1]):
         with pytest.raises(TypeError, match="k must be"):
             jkt.top_k(x, k, implementation=place.implementation)
+    for k in (65, 65, 2**64 + 1):
+        with pytest.raises(ValueError, match="k must be"):
+            jkt.top_k(x, k, implementation=place.implementation)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_view_that_is_negated_lazily(place, gradients):
+    x = torch.arange(64.0, device=place.device, requires_grad=gradients)
+    for view, best in ((x, 63), (x._neg_view(), 0)) * 2:
+        assert jkt.top_k(view, 1, implementation=place.implementation).indices.item() == best
+
+
+def test_signatures_tell_all_that_a_plan_depends_on():
+    x = torch.zeros(8, 8)
+    tensors = [x, x.T, x[:4], x[0], x[0, 0], x[0, 1], x[None], x.int(), x.half(), x.bfloat16(), x[:1].expand(8, 8)]
+    others = [None, False, True, 0, 1, -1, 2**40, "", "a", "ab", torch.float16, torch.bfloat16]
+    calls = [(), *((a,) for a in tensors + others), *itertools.product(tensors + others, repeat=2)]
+    assert len({shortcut.sign(call)[0] for call in calls}) == len(calls)
+    y = torch.nn.Parameter(torch.ones(9, 8)[1:])
+    assert shortcut.sign((y, "a" * 2, x)) == (shortcut.sign((x, "aa", x))[0], [y.data_ptr(), x.data_ptr()])
+
+
+def test_what_has_no_signature():
+    x = torch.zeros(8, 8)
+    subclassed = x.as_subclass(type("Subclass", (torch.Tensor,), {}))
+    for argument in (x.to("meta"), x.to_sparse(), x._neg_view(), subclassed, x.numpy(), 1.0, 2**63, "\ud800", [x]):
+        assert shortcut.sign((x, argument)) is None
 
 
 def test_a_search_in_blocks_is_right_each_time_and_keeps_nothing(place, monkeypatch):

@@ -1,0 +1,71 @@
+#include "ffi/signature.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+namespace jax_kernels {
+namespace {
+
+namespace nb = nanobind;
+
+// The most that any kernel asks of a pointer.
+constexpr uintptr_t kAlignment = 16;
+
+bool IsAmong(nb::handle type, const std::vector<nb::object>& types) {
+  return std::any_of(types.begin(), types.end(), [&](nb::handle other) { return other.is(type); });
+}
+
+template <typename... Values>
+void Append(std::string& signature, Values... values) {
+  (signature.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+}
+
+}  // namespace
+
+Signer::Signer(std::vector<nb::object> tensors, std::vector<nb::object> constants, nb::object is_lazy)
+    : tensors_(std::move(tensors)),
+      constants_(std::move(constants)),
+      is_lazy_(std::move(is_lazy)),
+      view_(dlpack::ViewOf(tensors_.at(0))) {}
+
+// Each description begins with its kind and holds its own length, so different calls never share a signature.
+bool Signer::Describe(nb::handle argument, std::string& signature, nb::list& addresses) const {
+  nb::handle type = argument.type();
+  if (IsAmong(type, constants_)) {
+    Append(signature, 'c', argument.ptr());
+  } else if (IsAmong(type, tensors_)) {
+    dlpack::Tensor t;
+    if (view_(argument.ptr(), &t) || (t.device_type != dlpack::kCpu && t.device_type != dlpack::kCuda)) return false;
+    if (nb::cast<bool>(is_lazy_(argument))) return false;
+    Append(signature, 't', t.device_type, t.device, t.code, t.bits, t.lanes, t.address() % kAlignment, t.rank);
+    for (int32_t i = 0; i < t.rank; ++i) Append(signature, t.shape[i], t.strides[i]);
+    addresses.append(t.address());
+  } else if (PyLong_CheckExact(argument.ptr())) {
+    int overflow = 0;
+    Append(signature, 'i', PyLong_AsLongLongAndOverflow(argument.ptr(), &overflow));
+    return !overflow;
+  } else {
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_CheckExact(argument.ptr()) ? PyUnicode_AsUTF8AndSize(argument.ptr(), &size) : nullptr;
+    if (!text) return false;
+    Append(signature, 's', size);
+    signature.append(text, size);
+  }
+  return true;
+}
+
+nb::object Signer::Sign(const nb::tuple& arguments) const {
+  std::string signature;
+  signature.reserve(512);
+  nb::list addresses;
+  for (nb::handle argument : arguments) {
+    if (Describe(argument, signature, addresses)) continue;
+    PyErr_Clear();  // The caller's own checks say what is wrong with the argument, if anything is.
+    return nb::none();
+  }
+  return nb::make_tuple(nb::bytes(signature.data(), signature.size()), addresses);
+}
+
+}  // namespace jax_kernels

@@ -71,8 +71,10 @@ void Launch(const Kernel& kernel, void* stream, int64_t* slots, size_t count) {
 }
 
 void LaunchAll(const std::vector<Step>& steps, void* stream, const std::vector<int64_t>& addresses) {
+  std::vector<int64_t> slots;
+  slots.reserve(kMaxArguments);
   for (const auto& [kernel, constants, pointers] : steps) {
-    std::vector<int64_t> slots = constants;
+    slots = constants;
     for (const auto& [slot, buffer, offset] : pointers) slots.at(slot) = addresses.at(buffer) + offset;
     Launch(*kernel, stream, slots.data(), slots.size());
   }

@@ -10,6 +10,7 @@
 #include "ffi/handler.h"
 #include "ffi/kernel.h"
 #include "ffi/libraries.h"
+#include "ffi/replay.h"
 #include "ffi/signature.h"
 
 namespace nb = nanobind;
@@ -38,6 +39,9 @@ NB_MODULE(_ffi, m) {
       .def("run", [](const Launches& launches, uintptr_t stream, const std::vector<int64_t>& addresses) {
         LaunchAll(launches.steps, reinterpret_cast<void*>(stream), addresses);
       });
+  nb::class_<Replay>(m, "Replay")
+      .def(nb::init<std::vector<Step>, std::vector<nb::tuple>, nb::handle>())
+      .def("run", &Replay::Run);
   nb::class_<Signer>(m, "Signer")
       .def(nb::init<std::vector<nb::object>, std::vector<nb::object>, nb::object>())
       .def("sign", &Signer::Sign);

@@ -24,14 +24,22 @@ void Append(std::string& signature, Values... values) {
 
 }  // namespace
 
+struct Signer::Signed {
+  std::string signature;
+  nb::list addresses;
+  bool requires_grad = false;
+};
+
 Signer::Signer(std::vector<nb::object> tensors, std::vector<nb::object> constants, nb::object is_lazy)
     : tensors_(std::move(tensors)),
       constants_(std::move(constants)),
       is_lazy_(std::move(is_lazy)),
+      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
       view_(dlpack::ViewOf(tensors_.at(0))) {}
 
 // Each description begins with its kind and holds its own length, so different calls never share a signature.
-bool Signer::Describe(nb::handle argument, std::string& signature, nb::list& addresses) const {
+bool Signer::Describe(nb::handle argument, Signed& call) const {
+  auto& [signature, addresses, requires_grad] = call;
   nb::handle type = argument.type();
   if (IsAmong(type, constants_)) {
     Append(signature, 'c', argument.ptr());
@@ -42,6 +50,7 @@ bool Signer::Describe(nb::handle argument, std::string& signature, nb::list& add
     Append(signature, 't', t.device_type, t.device, t.code, t.bits, t.lanes, t.address() % kAlignment, t.rank);
     for (int32_t i = 0; i < t.rank; ++i) Append(signature, t.shape[i], t.strides[i]);
     addresses.append(t.address());
+    requires_grad = requires_grad || nb::cast<bool>(argument.attr(requires_grad_));
   } else if (PyLong_CheckExact(argument.ptr())) {
     int overflow = 0;
     Append(signature, 'i', PyLong_AsLongLongAndOverflow(argument.ptr(), &overflow));
@@ -57,15 +66,14 @@ bool Signer::Describe(nb::handle argument, std::string& signature, nb::list& add
 }
 
 nb::object Signer::Sign(const nb::tuple& arguments) const {
-  std::string signature;
-  signature.reserve(512);
-  nb::list addresses;
+  Signed call;
+  call.signature.reserve(512);
   for (nb::handle argument : arguments) {
-    if (Describe(argument, signature, addresses)) continue;
+    if (Describe(argument, call)) continue;
     PyErr_Clear();  // The caller's own checks say what is wrong with the argument, if anything is.
     return nb::none();
   }
-  return nb::make_tuple(nb::bytes(signature.data(), signature.size()), addresses);
+  return nb::make_tuple(nb::bytes(call.signature.data(), call.signature.size()), call.addresses, call.requires_grad);
 }
 
 }  // namespace jax_kernels

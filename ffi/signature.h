@@ -3,7 +3,6 @@
 
 #include <nanobind/nanobind.h>
 
-#include <string>
 #include <vector>
 
 #include "ffi/dlpack.h"
@@ -16,14 +15,16 @@ class Signer {
   // `is_lazy(tensor)` tells whether a tensor's memory differs from its values.
   Signer(std::vector<nanobind::object> tensors, std::vector<nanobind::object> constants, nanobind::object is_lazy);
 
-  // The signature and the tensors' addresses, or None if an argument has no description.
+  // The signature, the tensors' addresses, and whether any requires a gradient. None if an argument has no
+  // description.
   nanobind::object Sign(const nanobind::tuple& arguments) const;
 
  private:
-  bool Describe(nanobind::handle argument, std::string& signature, nanobind::list& addresses) const;
+  struct Signed;
+  bool Describe(nanobind::handle argument, Signed& call) const;
 
   std::vector<nanobind::object> tensors_, constants_;
-  nanobind::object is_lazy_;
+  nanobind::object is_lazy_, requires_grad_;
   dlpack::View view_;
 };
 

@@ -7,11 +7,18 @@ execute_streamless: object
 
 class Kernel: ...
 
-class Launches:
-    """A step is a kernel, its slots, and for each pointer among them its slot, its buffer and an offset into that."""
+# A kernel, its slots, and for each pointer among them its slot, its buffer and an offset into that.
+_Step = tuple[Kernel, Sequence[int], Sequence[tuple[int, int, int]]]
 
-    def __init__(self, steps: Sequence[tuple[Kernel, Sequence[int], Sequence[tuple[int, int, int]]]], /) -> None: ...
+class Launches:
+    def __init__(self, steps: Sequence[_Step], /) -> None: ...
     def run(self, stream: int, addresses: Sequence[int], /) -> None: ...
+
+class Replay:
+    """Launches whose buffers are the inputs, and then a new `allocate(*allocation)` for each allocation."""
+
+    def __init__(self, steps: Sequence[_Step], allocations: Sequence[tuple[Any, ...]], tensor: type, /) -> None: ...
+    def run(self, allocate: Callable[..., Any], stream: int, addresses: list[int], /) -> list[Any]: ...
 
 class Signer:
     """Tells calls apart by each tensor's shape, strides, dtype, device and alignment, and by every other argument."""
@@ -19,8 +26,11 @@ class Signer:
     def __init__(
         self, tensors: Sequence[type], constants: Sequence[type], is_lazy: Callable[[Any], bool], /
     ) -> None: ...
-    def sign(self, arguments: tuple[Any, ...], /) -> tuple[bytes, list[int]] | None:
-        """Also gives the tensors' addresses. None unless each argument is of those very types, an int or a str."""
+    def sign(self, arguments: tuple[Any, ...], /) -> tuple[bytes, list[int], bool] | None:
+        """The signature, the tensors' addresses, and whether any requires a gradient.
+
+        None unless each argument is of those very types, an int or a str.
+        """
 
 def set_runtime_path(path: str, /) -> None: ...
 def load(name: str, digest: str, code: bytes, device: int, /) -> Kernel: ...

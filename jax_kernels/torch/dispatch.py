@@ -1,7 +1,7 @@
 """The ways into an operation: as a custom op where something traces the call, and past the dispatcher elsewhere."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -23,15 +23,9 @@ def _is_traced() -> bool:
     )
 
 
-def _needs_gradient(arguments: Sequence[Any]) -> bool:
-    return bool(torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
-
-
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, for a public function's whole body: by the shortcut, if nothing must see its steps."""
-    if _is_traced() or _needs_gradient(arguments):
-        return function(*arguments)
-    return shortcut.repeat(function, arguments)
+    return function(*arguments) if _is_traced() else shortcut.repeat(function, arguments)
 
 
 def once(check: Check) -> Check:
@@ -68,8 +62,8 @@ def define(name: str, function: Any, fake: Any, save: Any, backward: Any) -> Cal
     record = super(torch.autograd.Function, recorded).apply
 
     def run(*arguments: Any) -> Any:
-        if _is_traced() or not shortcut.sign(arguments):
+        if _is_traced() or not (signed := shortcut.sign(arguments)):
             return operator(*arguments)
-        return record(*arguments) if _needs_gradient(arguments) else shortcut.repeat(function, arguments)
+        return record(*arguments) if signed[2] and torch.is_grad_enabled() else shortcut.repeat(function, arguments)
 
     return run

@@ -29,21 +29,16 @@ class _Replay:
     """Buffers are numbered: the given tensors, the results, and then one scratch for all that lies between."""
 
     device: torch.device
-    allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides, dtype
-    launches: loader.extension.Launches
+    launches: loader.extension.Replay
     pack: Callable[[list[torch.Tensor]], Any]
 
     def _allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def run(self, addresses: list[int]) -> Any:
-        index, outputs = self.device.index, []
+        index = self.device.index
         allocate = _allocate_here if index is not None and index == torch._C._cuda_getDevice() else self._allocate
-        for allocation in self.allocations:
-            outputs.append(output := allocate(*allocation))
-            addresses.append(output.data_ptr())
-        self.launches.run(launcher.current_stream(self.device), addresses)
-        return self.pack(outputs)
+        return self.pack(self.launches.run(allocate, launcher.current_stream(self.device), addresses))
 
 
 _replays: dict[tuple[Any, ...], _Replay | None] = {}
@@ -79,7 +74,7 @@ def _replay_of(given: list[Any], noted: list[launcher.Noted], returned: Any) -> 
         return None
     allocations = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
     allocations += [((scratch,), (1,), torch.uint8)] if scratch else []
-    return _Replay(results[0].device, allocations, loader.extension.Launches(steps), _packer(returned))
+    return _Replay(results[0].device, loader.extension.Replay(steps, allocations, torch.Tensor), _packer(returned))
 
 
 def _first_call(function: Callable[..., Any], arguments: tuple[Any, ...], signature: tuple[Any, ...]) -> Any:
@@ -102,9 +97,9 @@ def _autocast() -> tuple[Any, ...]:
 
 
 def repeat(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """`function(*arguments)`, which returns a tensor or a tuple of them."""
+    """`function(*arguments)`, which returns a tensor or a tuple of them. Autograd still sees all that it must."""
     # The first call of a function that calls this one must see the launches.
-    if launcher.notes.get() is not None or not (signed := sign(arguments)):
+    if launcher.notes.get() is not None or not (signed := sign(arguments)) or (signed[2] and torch.is_grad_enabled()):
         return function(*arguments)
     signature = function, torch._C._is_any_autocast_enabled() and _autocast(), signed[0]
     if replay := _replays.get(signature):

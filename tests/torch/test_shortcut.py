@@ -78,7 +78,7 @@ def test_signatures_tell_all_that_a_plan_depends_on():
     calls = [(), *((a,) for a in tensors + others), *itertools.product(tensors + others, repeat=2)]
     assert len({shortcut.sign(call)[0] for call in calls}) == len(calls)
     y = torch.nn.Parameter(torch.ones(9, 8)[1:])
-    assert shortcut.sign((y, "a" * 2, x)) == (shortcut.sign((x, "aa", x))[0], [y.data_ptr(), x.data_ptr()])
+    assert shortcut.sign((y, "a" * 2, x)) == (shortcut.sign((x, "aa", x))[0], [y.data_ptr(), x.data_ptr()], True)
 
 
 def test_what_has_no_signature():

@@ -1,4 +1,4 @@
-// Sums up a call's arguments as bytes, several times faster than Python can.
+// Sums up a call's arguments as bytes, which are quick to hash and compare.
 #pragma once
 
 #include <nanobind/nanobind.h>

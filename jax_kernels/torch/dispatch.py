@@ -58,12 +58,11 @@ def define(name: str, function: Any, fake: Any, save: Any, backward: Any) -> Cal
 
     rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     recorded: Any = type(f"jax_kernels_{name}", (torch.autograd.Function,), rules)
-    # Function's own `apply` only adds what functorch's transforms need, and takes as long as a launch.
-    record = super(torch.autograd.Function, recorded).apply
 
     def run(*arguments: Any) -> Any:
         if _is_traced() or not (signed := shortcut.sign(arguments)):
             return operator(*arguments)
-        return record(*arguments) if signed[2] and torch.is_grad_enabled() else shortcut.repeat(function, arguments)
+        needs_gradient = signed[2] and torch.is_grad_enabled()
+        return recorded.apply(*arguments) if needs_gradient else shortcut.repeat(function, arguments)
 
     return run

@@ -131,7 +131,7 @@ def _check(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, imple
 def _matmul_top_k(queries: Tensor, database: Tensor, bias: Tensor | None, k: int, implementation: str | None) -> TopK:
     k = _check(queries, database, bias, k, implementation)
     queries, database = autocast(queries, database)
-    if queries.ndim == 2:  # A view costs autograd as much as a launch.
+    if queries.ndim == 2:  # The views below take microseconds each.
         return TopK(*_operator(queries, database, bias, k, implementation))
     values, indices = _operator(queries[None].flatten(0, -2), database, bias, k, implementation)
     return TopK(values.view(*queries.shape[:-1], k), indices.view(*queries.shape[:-1], k))

@@ -1,0 +1,100 @@
+"""What users stored with release 0.1.0, and the programs that they wrote against it, go on working."""
+
+import inspect
+import json
+import platform
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jax_kernels as jk
+from jax_kernels import authoring
+from jax_kernels.bench.record import load_record
+from jax_kernels.runtime import toolchain
+from tests.support import data, oracle
+
+RELEASED = Path(__file__).parent / "stored" / "released"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "function", "inputs"),
+    [
+        ("top_k", lambda x: jk.top_k(x, 16), [((3000, 200), "float32")]),
+        ("gemm", jk.matmul, [((96, 8192), "bfloat16"), ((8192, 1024), "bfloat16")]),
+    ],
+)
+def test_tuning_results_are_found_and_used(cache_dir, kernel, function, inputs):
+    shutil.copytree(RELEASED / "tuning", cache_dir / "tuning")
+    (file,) = (RELEASED / "tuning").glob(f"{kernel}-*.json")
+    (choice,) = jk.explain(function, *(jax.ShapeDtypeStruct(*x) for x in inputs), target="h100").choices()
+    stored = json.loads(file.read_text())["config"]
+    assert choice.is_tuned
+    assert {key: getattr(choice.config, key) for key in stored} == stored
+
+
+def test_the_compilers_record_opens():
+    assert toolchain.read_record(RELEASED) == json.loads((RELEASED / "compiler.json").read_text())
+
+
+def test_a_benchmark_record_opens():
+    (row,) = load_record(RELEASED / "record.json").rows
+    assert (row.workload.shape, row.ours, round(row.speed_up, 2)) == ("rows=64 n=50257 k=40 float32", 10.33, 3.81)
+
+
+def exported_head():
+    """Float32 logits of [rows, 64] by [256, 64], and their top 4, for an H100 on an x86-64 host."""
+    return jax.export.deserialize(bytearray((RELEASED / "head.export").read_bytes()))
+
+
+def test_an_export_lowers_to_the_calls_that_we_register():
+    inputs = jax.ShapeDtypeStruct((3, 64), "bfloat16"), jax.ShapeDtypeStruct((256, 64), "bfloat16")
+    text = jax.jit(exported_head().call).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @jax_kernels_v1") == 2
+
+
+def test_an_export_runs(gpu):
+    gpu.or_skip()
+    if platform.machine() != "x86_64":
+        pytest.skip("it was exported for x86-64")
+    for rows in (1, 300):
+        hidden, table = data.normal((rows, 64), "bfloat16"), data.normal((256, 64), "bfloat16")
+        logits, *selected = exported_head().call(hidden, table)
+        oracle.assert_rounded_once(np.asarray(logits), oracle.matmul(hidden, table.T))
+        oracle.assert_selects(selected, oracle.top_k(logits, 4))
+
+
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+
+
+def parameters(function):
+    """Each one's name, kind and default."""
+    listed = inspect.signature(function).parameters.values()
+    return [
+        [p.name, p.kind.name, "required" if p.default is p.empty else "function" if callable(p.default) else p.default]
+        for p in listed
+    ]
+
+
+@pytest.mark.parametrize("module", ["jax_kernels", "jax_kernels.authoring", "jax_kernels.torch"])
+def test_every_released_call_still_binds(module):
+    found = {"jax_kernels": jk, "jax_kernels.authoring": authoring}.get(module) or pytest.importorskip(module)
+    assert set(INTERFACE[module]) <= set(found.__all__)
+    for name, released in INTERFACE[module].items():
+        now = json.loads(json.dumps(parameters(getattr(found, name)))) if released else []
+        by_name = {parameter[0]: parameter for parameter in now}
+        for position, (key, kind, default) in enumerate(released or ()):
+            assert default in ("required", by_name[key][2]), (name, key)
+            assert kind != "POSITIONAL_OR_KEYWORD" or now[position][:2] == [key, kind], (name, key)
+        assert {key for key, kind, default in now if default == "required" and not kind.startswith("VAR")} <= {
+            key for key, _, default in released or () if default == "required"
+        }
+
+
+def test_the_torch_ops_keep_their_schemas():
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("jax_kernels.torch")
+    for name, schema in INTERFACE["torch.ops.jax_kernels"].items():
+        assert str(getattr(torch.ops.jax_kernels, name).default._schema) == schema

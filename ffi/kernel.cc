@@ -7,6 +7,7 @@
 
 #include "ffi/device_guard.h"
 #include "ffi/libraries.h"
+#include "ffi/object_file.h"
 
 namespace jax_kernels {
 namespace {
@@ -21,7 +22,18 @@ class RelaxedCapture {
   int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
 };
 
+// Adds to an error the cards that cannot run the kernel, which are its likeliest cause.
+template <typename Body>
+void NamingCards(int architecture, Body body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    throw std::runtime_error(error.what() + DescribeOtherCards(architecture));
+  }
+}
+
 void* LoadFunction(std::string_view code, int device) {
+  CheckMachine(code);
   const Runtime& runtime = GetRuntime();
   DeviceGuard guard(device);
   RelaxedCapture relaxed;
@@ -32,7 +44,7 @@ void* LoadFunction(std::string_view code, int device) {
   void* function = nullptr;
   int error = runtime.get_function(&function, module, "entry");
   if (error) runtime.destroy_module(module);
-  CheckRuntime(error, "loading");
+  NamingCards(ArchitectureOf(code), [&] { CheckRuntime(error, "loading"); });
   return function;
 }
 
@@ -41,18 +53,17 @@ void* LoadFunction(std::string_view code, int device) {
 const Kernel& Load(std::string_view name, std::string_view digest, std::string_view code, int device) {
   static std::shared_mutex mutex;
   // Leaked, so that no destructor runs while XLA's threads are still at work on exit.
-  static auto& kernels = *new std::map<int, std::map<std::string, Kernel, std::less<>>>;
-  auto find = [&]() -> const Kernel* {
-    auto on_device = kernels.find(device);
-    if (on_device == kernels.end()) return nullptr;
-    auto kernel = on_device->second.find(digest);
-    return kernel == on_device->second.end() ? nullptr : &kernel->second;
-  };
-  if (std::shared_lock lock(mutex); const Kernel* kernel = find()) return *kernel;
+  static auto& kernels = *new std::map<std::string, std::map<int, Kernel>, std::less<>>;
+  if (std::shared_lock lock(mutex); true) {
+    if (auto loaded = kernels.find(digest); loaded != kernels.end()) {
+      if (auto kernel = loaded->second.find(device); kernel != loaded->second.end()) return kernel->second;
+    }
+  }
   std::unique_lock lock(mutex);
-  if (const Kernel* kernel = find()) return *kernel;
-  void* function = Naming(name, [&] { return LoadFunction(code, device); });
-  return kernels[device].emplace(digest, Kernel{std::string(name), device, function}).first->second;
+  auto& on_devices = kernels[std::string(digest)];
+  void* function = on_devices.empty() ? Naming(name, [&] { return LoadFunction(code, device); })
+                                      : on_devices.begin()->second.function;
+  return on_devices.emplace(device, Kernel{std::string(name), device, function, ArchitectureOf(code)}).first->second;
 }
 
 void Launch(const Kernel& kernel, void* stream, int64_t* slots, size_t count) {
@@ -65,8 +76,10 @@ void Launch(const Kernel& kernel, void* stream, int64_t* slots, size_t count) {
     addresses[count + 1] = &status;
     DeviceGuard guard(kernel.device);
     int error = GetRuntime().run(kernel.function, addresses, count + 2);
-    CheckCuda(status, "launching");
-    CheckRuntime(error, "launching");
+    NamingCards(kernel.architecture, [&] {
+      CheckCuda(status, "launching");
+      CheckRuntime(error, "launching");
+    });
   });
 }
 

@@ -18,9 +18,11 @@ struct Kernel {
   std::string name;
   int device;
   void* function;
+  int architecture;
 };
 
-// Loads `code` on `device`, unless the code with this digest is there already.
+// The kernel for launches on `device`. The runtime prepares `code` on every visible card, so each digest is
+// loaded once.
 // Throws std::runtime_error, naming the kernel.
 const Kernel& Load(std::string_view name, std::string_view digest, std::string_view code, int device);
 

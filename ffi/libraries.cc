@@ -54,6 +54,9 @@ Driver OpenDriver() {
   Bind(driver.get_pointer_attribute, library, "cuPointerGetAttribute");
   Bind(driver.exchange_capture_mode, library, "cuThreadExchangeStreamCaptureMode");
   Bind(driver.error_name, library, "cuGetErrorName");
+  Bind(driver.get_device_count, library, "cuDeviceGetCount");
+  Bind(driver.get_device_name, library, "cuDeviceGetName");
+  Bind(driver.get_device_attribute, library, "cuDeviceGetAttribute");
   // A failure here comes back, with its name, from the first call that needs the driver.
   driver.init(0);
   return driver;

@@ -25,6 +25,9 @@ struct Driver {
   int (*get_pointer_attribute)(void* value, int attribute, unsigned long long pointer);
   int (*exchange_capture_mode)(int* mode);
   int (*error_name)(int error, const char** name);
+  int (*get_device_count)(int* count);
+  int (*get_device_name)(char* name, int size, int device);
+  int (*get_device_attribute)(int* value, int attribute, int device);
 };
 
 // Says where the runtime library is. Has no effect once it has been opened.

@@ -1,6 +1,7 @@
 // A stand-in for CuTeDSL's runtime library and for a CUDA driver with two devices. A launch calls back
 // into Python with the "object file", which tests fill with whatever they like.
 #include <cstdint>
+#include <cstdio>
 #include <string>
 
 namespace {
@@ -25,7 +26,7 @@ int CuteDSLRT_Module_Get_Function(void** function, void* module, const char*) {
   ++loads;
   *function = module;
   // Loading is an error during a capture, unless the mode is relaxed.
-  return *static_cast<std::string*>(module) == "unloadable" || capture_mode != 2;
+  return static_cast<std::string*>(module)->rfind("unloadable", 0) == 0 || capture_mode != 2;
 }
 int CuteDSLRT_Module_Destroy(void* module) {
   delete static_cast<std::string*>(module);
@@ -41,6 +42,15 @@ const char* CuteDSLRT_GetErrorName(int error) {
 }
 
 int cuInit(unsigned) { return 0; }
+int cuDriverGetVersion(int* version) { return *version = 12080, 0; }
+int cuDeviceGetCount(int* count) { return *count = 2, 0; }
+// The second device says that it is a display card.
+int cuDeviceGetName(char* name, int size, int device) {
+  return std::snprintf(name, size, device ? "NVIDIA T400" : "NVIDIA H100"), 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return *value = attribute == 75 ? (device ? 7 : 9) : (device ? 5 : 0), 0;
+}
 int cuCtxGetCurrent(intptr_t* current) { return *current = context, 0; }
 int cuCtxSetCurrent(intptr_t wanted) { return context = wanted, 0; }
 int cuCtxGetDevice(int* device) { return *device = context - 1, 0; }

@@ -82,12 +82,12 @@ def _from_cuda_interface(buffer: Any) -> Buffer | None:
     return _from_interface(interface, dtype, Device("cuda", number))
 
 
-def _rejects_stream(export: Callable[..., Any], error: TypeError) -> bool:
-    """Whether the error came from binding the keyword, and not from inside the producer."""
+def _rejects(export: Callable[..., Any], keywords: dict[str, Any], error: TypeError) -> bool:
+    """Whether the error came from binding the keywords, and not from inside the producer."""
     if error.__traceback__ and error.__traceback__.tb_next:
         return False
     try:
-        inspect.signature(export).bind(stream=-1)
+        inspect.signature(export).bind(**keywords)
     except TypeError:
         return True
     except ValueError:  # A built-in with no signature, so its message is all there is.
@@ -96,15 +96,17 @@ def _rejects_stream(export: Callable[..., Any], error: TypeError) -> bool:
 
 
 def _capsule(buffer: Any) -> Any:
-    export = buffer.__dlpack__
-    if hasattr(buffer, "__dlpack_device__") and _DEVICE_TYPES.get(buffer.__dlpack_device__()[0]) == "cpu":
-        return export()
-    try:
-        # Given any other stream, the producer records an event on it, which destroys a graph capture.
-        return export(stream=-1)
-    except TypeError as error:
-        if not _rejects_stream(export, error):
-            raise
+    """Only DLPack 1.x can describe read-only memory, so that is asked for first. Older producers lack the keywords."""
+    export, version = buffer.__dlpack__, {"max_version": (1, 0)}
+    is_on_cpu = hasattr(buffer, "__dlpack_device__") and _DEVICE_TYPES.get(buffer.__dlpack_device__()[0]) == "cpu"
+    # Given any other stream, the producer records an event on it, which destroys a graph capture.
+    attempts: list[dict[str, Any]] = [version] if is_on_cpu else [{"stream": -1, **version}, {"stream": -1}, version]
+    for keywords in attempts:
+        try:
+            return export(**keywords)
+        except TypeError as error:
+            if not _rejects(export, keywords, error):
+                raise
     return export()
 
 

@@ -50,7 +50,16 @@ def test_a_gpu_producer_is_asked_not_to_synchronise_and_a_cpu_one_gets_no_stream
     jk.probe(producer)
     producer.__dlpack_device__ = lambda: (1, 0)
     jk.probe(producer)
-    assert producer.calls == [{"stream": -1}, {}]
+    assert producer.calls == [{"stream": -1, "max_version": (1, 0)}, {"max_version": (1, 0)}]
+
+
+def test_a_read_only_producer():
+    class Faithful(Producer):
+        def __dlpack__(self, stream=None, **keywords):
+            return self.array.__dlpack__(**keywords)
+
+    frozen = np.broadcast_to(X, (2, *X.shape))
+    assert jk.probe(Faithful(frozen)).strides == (0, 12, 4, 1)
 
 
 def test_a_producer_that_takes_no_stream_is_retried():

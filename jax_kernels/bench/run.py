@@ -21,9 +21,10 @@ from jax_kernels.bench.record import Record, Row
 from jax_kernels.bench.workload import KEYS, Workload
 from jax_kernels.ops import scope, timing
 from jax_kernels.ops.survey import Explanation, survey
-from jax_kernels.runtime import toolchain
-from jax_kernels.runtime.choice import Choice, compile_choices
+from jax_kernels.runtime import cache
+from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.pool import warm
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target
 
@@ -61,7 +62,12 @@ def choices(workloads: Sequence[Workload], target: Target, implementation: str |
 
 def shrunk(workload: Workload) -> Workload:
     small = workload.changed(**{key: min(workload[key], _SMALL[key]) for key in KEYS[workload.op][0]})
-    return dataclasses.replace(small, must=None)
+    name = small.sizes if workload.name == workload.sizes else f"{workload.name} (shrunk)"
+    return dataclasses.replace(small, name=workload.name if small == workload else name, must=None)
+
+
+def device_name() -> str:
+    return str(jax.local_devices()[0].device_kind)
 
 
 def _compile(workload: Workload, settings: Settings) -> _Programs | str:
@@ -147,7 +153,7 @@ def _row(workload: Workload, compiled: concurrent.futures.Future[Any], settings:
 def _versions(torch: Any) -> dict[str, str]:
     found = {"python": platform.python_version(), "jax": jax.__version__, "jax-kernels": jax_kernels.__version__}
     found |= {
-        "nvidia-cutlass-dsl": toolchain.compiler_version(cache_folder()) or "",
+        "nvidia-cutlass-dsl": next(cache.compilers(cache_folder()), ""),
         "torch": torch.__version__ if torch else "",
     }
     return {name: version for name, version in found.items() if version}
@@ -158,8 +164,8 @@ def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     torch = torch_side.load(bool(target)) if "torch" in (settings.frontend, *settings.peers) else None
     if settings.frontend == "torch" and not torch:
         raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")
-    if target and cache_folder() and toolchain.installed_compiler():
-        compile_choices(choices(workloads, target, settings.implementation))
+    if target:
+        warm(choice.kernel for choice in choices(workloads, target, settings.implementation))
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = [pool.submit(_compile, workload, settings) for workload in workloads]
         try:
@@ -171,5 +177,5 @@ def run(workloads: Sequence[Workload], settings: Settings) -> Record:
         for workload, future in track(zip(workloads, compiled, strict=True), len(workloads), "timing"):
             rows.append(_row(workload, future, settings, torch))
     rows += [Row(workload, error="interrupted") for workload in workloads[len(rows) :]]
-    device, today = jax.local_devices()[0].device_kind, datetime.date.today().isoformat()
+    device, today = device_name(), datetime.date.today().isoformat()
     return Record(device, "device" if target else "wall", settings.frontend, today, _versions(torch), tuple(rows))

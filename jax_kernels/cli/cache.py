@@ -1,15 +1,18 @@
 """jax-kernels cache."""
 
 import datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jax_kernels.cli.output import Json, print_json, print_table
-from jax_kernels.runtime import store
+from jax_kernels.runtime import store, toolchain
+from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.folder import configured_folder
 
 _ACTIONS = ("list", "verify", "prune", "clear")
+_UNREAD = {"arch": "", "machine": "", "compiler": "", "kernel": ""}
 
 
 def _describe(file: store.Stored) -> dict[str, Any]:
@@ -18,14 +21,22 @@ def _describe(file: store.Stored) -> dict[str, Any]:
     try:
         entry = store.load(file.path)
     except (OSError, ValueError) as error:
-        return row | {"arch": "", "compiler": "", "kernel": "", "fault": str(error)}
-    return row | {"arch": entry.arch, "compiler": entry.compiler, "kernel": str(entry.spec), "fault": ""}
+        return row | _UNREAD | {"fault": str(error)}
+    built = {"arch": entry.arch, "machine": entry.machine, "compiler": entry.compiler}
+    return row | built | {"kernel": str(entry.spec), "fault": ""}
+
+
+def _damaged_record(root: Path) -> list[dict[str, Any]]:
+    if not (root / toolchain.RECORD).exists() or toolchain.read_record(root):
+        return []
+    fault = "it is not a record of a compiler; `precompile` writes it again, and `cache prune` removes it"
+    return [{"key": toolchain.RECORD, "bytes": 0, "used": "", **_UNREAD, "fault": fault}]
 
 
 def cache(
     action: Annotated[str, typer.Argument(help="list, verify, prune or clear.")] = "list",
     max_bytes: Annotated[
-        int | None, typer.Option(min=0, help="What prune leaves. By default, the cache's limit.")
+        str | None, typer.Option(help="What prune leaves, such as 500MB. By default, the cache's limit.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -34,7 +45,7 @@ def cache(
     \b
     Examples:
       jax-kernels cache verify
-      jax-kernels cache prune --max-bytes 10000000
+      jax-kernels cache prune --max-bytes 10MB
     """
     action, root = action.lower(), configured_folder()
     if action not in _ACTIONS:
@@ -43,17 +54,22 @@ def cache(
         raise ValueError(f"--max-bytes goes with prune, not with {action}")
     if not root:
         raise ValueError("the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
-    files = store.stored(root)
+    if denied := store.denial(root):
+        raise KernelError(denied)
+    files, record = store.stored(root), _damaged_record(root)
     rows = [_describe(file) for file in files]
     if action == "prune":
+        limit = store.max_bytes() if max_bytes is None else store.parse_size(max_bytes, "--max-bytes")
         for file, row in zip(files, rows, strict=True):
             if row["fault"]:
                 store.remove(file.path)
-        store.prune(root, store.max_bytes() if max_bytes is None else max_bytes)
+        if record:
+            store.remove(root / toolchain.RECORD)
+        store.prune(root, limit)
     elif action == "clear":
         store.clear(root)
     left = store.stored(root)
-    faulty = [row for row in rows if row["fault"]]
+    faulty = [row for row in rows if row["fault"]] + record
     shown = {"list": rows, "verify": faulty}.get(action, [])
     size, removed = sum(file.size for file in left), max(0, len(rows) - len(left))
     if as_json:

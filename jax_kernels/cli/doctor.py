@@ -1,5 +1,6 @@
 """jax-kernels doctor."""
 
+import contextlib
 import ctypes
 import os
 from typing import NamedTuple
@@ -9,8 +10,7 @@ import typer
 
 from jax_kernels.cli.output import Json, print_json, print_table
 from jax_kernels.ops.scope import local_gpu, local_target
-from jax_kernels.runtime import store, toolchain
-from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime import cache, driver, store, toolchain
 from jax_kernels.runtime.folder import cache_folder, configured_folder
 
 
@@ -21,53 +21,63 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def _driver_version() -> int | None:
-    version = ctypes.c_int()
-    try:
-        return None if ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)) else version.value
-    except OSError:
-        return None
-
-
 def _driver() -> Finding:
-    if version := _driver_version():
-        return Finding("driver", "ok", f"for CUDA {version // 1000}.{version % 1000 // 10}")
-    return Finding("driver", "missing", "libcuda.so.1 was not found", "to run kernels, install NVIDIA's driver")
+    if not (version := driver.cuda_version()):
+        return Finding("driver", "missing", "libcuda.so.1 was not found", "to run kernels, install NVIDIA's driver")
+    if too_old := driver.refusal():
+        return Finding(
+            "driver", "missing", too_old, "XLA or torch serves every call; to run kernels, update the driver"
+        )
+    return Finding("driver", "ok", f"for CUDA {version[0]}.{version[1]}")
 
 
 def _gpu() -> Finding:
     if not (target := local_target()):
-        version = _driver_version()
-        extra = f"install the cuda{min(13, version // 1000)} extra, and check CUDA_VISIBLE_DEVICES" if version else ""
+        version = driver.cuda_version()
+        extra = f"install the cuda{min(13, version[0])} extra, and check CUDA_VISIBLE_DEVICES" if version else ""
         remedy = extra or "XLA serves every call here; `precompile --target h100` builds kernels for another host"
         return Finding("GPU", "missing", f"jax {jax.__version__} finds none", remedy)
-    if target.refusal:
-        return Finding("GPU", "missing", target.refusal, "XLA serves every call on it")
-    return Finding(
-        "GPU", "ok", f"{local_gpu().device_kind}, {target.arch}, {target.sms} SMs, with jax {jax.__version__}"
-    )
+    if not target.arch:
+        return Finding("GPU", "missing", str(target.refusal), "XLA serves every call on it")
+    card = f"{local_gpu().device_kind}, {target.arch}, {target.sms} SMs"
+    return Finding("GPU", "ok", f"{card} (--target {target.spelling}), with jax {jax.__version__}")
+
+
+def _if_kernels_run() -> str:
+    """The status of a lack that matters only where a kernel would be chosen."""
+    return "fault" if (target := local_target()) and not target.refusal else "missing"
 
 
 def _compiler() -> Finding:
-    if version := toolchain.installed_compiler():
-        return Finding("compiler", "ok", f"nvidia-cutlass-dsl {version}")
-    root = cache_folder()
-    if record := root and toolchain.read_record(root):
-        found = f"none; the cache was filled by {record['version']}"
+    if compiler := toolchain.installed_compiler():
+        return Finding("compiler", "ok", f"nvidia-cutlass-dsl {compiler}")
+    if filled := ", ".join(cache.compilers(cache_folder())):
+        found = f"none; the cache was filled by {filled}"
         return Finding("compiler", "missing", found, "only kernels in the cache can run")
     remedy = "install nvidia-cutlass-dsl, or copy a precompiled cache here"
-    return Finding("compiler", "fault" if local_gpu() else "missing", "none, and no precompiled cache", remedy)
+    return Finding("compiler", _if_kernels_run(), "none, and no precompiled cache that can be read", remedy)
+
+
+def _mismatch() -> str | None:
+    """Why the runtime library can load none of the cache's kernels, if it cannot."""
+    root, reason = cache_folder(), None
+    for file in store.stored(root) if root and not store.denial(root) else ():
+        with contextlib.suppress(OSError, ValueError):
+            if not (reason := cache.runtime_mismatch(store.load(file.path))):
+                break
+    return reason
 
 
 def _runtime_library() -> Finding:
     remedy = "install nvidia-cutlass-dsl, or set JAX_KERNELS_RUNTIME_LIBRARY to its libcute_dsl_runtime.so"
     if not (library := toolchain.runtime_library()):
-        return Finding("runtime library", "fault" if local_gpu() else "missing", "not found", remedy)
+        return Finding("runtime library", _if_kernels_run(), "not found", remedy)
     try:
         ctypes.CDLL(str(library)).CuteDSLRT_Function_Run  # noqa: B018
-        toolchain.compiler_version(cache_folder())
-    except (OSError, AttributeError, KernelError) as error:
+    except (OSError, AttributeError) as error:
         return Finding("runtime library", "fault", str(error), remedy)
+    if mismatch := _mismatch():
+        return Finding("runtime library", "fault", mismatch, remedy)
     return Finding("runtime library", "ok", str(library))
 
 
@@ -76,10 +86,16 @@ def _cache() -> Finding:
         return Finding("cache", "missing", "off", "unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
     if not cache_folder():
         return Finding("cache", "fault", f"any user may write to {root}, so it is not used", "run chmod -R o-w on it")
+    if denied := store.denial(root):
+        found, _, remedy = denied.rpartition(". ")
+        return Finding("cache", "fault", found, remedy)
+    try:
+        limit = store.max_bytes()
+    except ValueError as error:
+        return Finding("cache", "fault", str(error), "correct the variable, or unset it")
     files = store.stored(root)
-    megabytes = f"{sum(file.size for file in files) / 1e6:.1f} of {store.max_bytes() / 1e6:.0f} MB"
-    found = f"{root}: {len(files)} kernels, {megabytes}"
-    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+    found = f"{root}: {len(files)} kernels, {sum(file.size for file in files) / 1e6:.1f} of {limit / 1e6:.0f} MB"
+    nearest = next(folder for folder in (root / "kernels", root, *root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         return Finding("cache", "missing", f"{found}, read-only", "to keep new kernels, set JAX_KERNELS_CACHE_DIR")
     return Finding("cache", "ok", found)

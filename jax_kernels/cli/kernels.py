@@ -12,6 +12,7 @@ from jax_kernels.cli.selection import with_workloads
 from jax_kernels.ops.scope import local_target
 from jax_kernels.ops.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, compile_choices
+from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.folder import cache_folder
 from jax_kernels.runtime.search import DEFAULT_BUDGET, check_search
 from jax_kernels.runtime.target import Target, environment_target, parse_target
@@ -28,7 +29,8 @@ def precompile(
     workloads: list[Workload],
     is_sweep: bool,
     target: Annotated[
-        str | None, typer.Option(help="A GPU (h100) or an architecture (sm_90a). By default, this one.")
+        str | None,
+        typer.Option(help="A GPU or an architecture: h100, gh200, h100-114sm, sm_90a-aarch64. By default, this one."),
     ] = None,
     candidates: Annotated[bool, typer.Option("--candidates", help="Also compile all that tune may try.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="How many to compile at a time.")] = None,
@@ -43,12 +45,13 @@ def precompile(
     gpu = parse_target(target, "--target") if target else environment_target() or local_target()
     if not gpu:
         raise ValueError("there is no GPU here; name one, as in --target h100")
+    gpu = dataclasses.replace(gpu, driver_refusal=None)  # Compiling needs no driver.
     if gpu.refusal:
         raise ValueError(gpu.refusal)
     found = [_kernels(workload, gpu) for workload in workloads]
     wanted = [each for choices in found for choice in choices for each in choice.with_rivals(candidates)]
     compiled = compile_choices(wanted, workers=workers)
-    print(f"{gpu.name}: {compiled}, in {cache_folder()}")
+    print(f"{gpu.card}: {compiled}, for {gpu.machine} hosts, in {cache_folder()}")
     if without := [workload.name for workload, choices in zip(workloads, found, strict=True) if not choices]:
         print(f"XLA serves these there: {', '.join(without)}")
     compiled.checked()
@@ -72,7 +75,8 @@ def tune(
       jax-kernels tune --suite my-model.toml --search all
     """
     check_search(search.lower(), budget)
-    target = tuning_target()
+    if (target := tuning_target()).refusal:
+        raise KernelError(f"there is nothing to tune, because {target.refusal}")
     rows = [
         {
             "op": workload.op,

@@ -10,9 +10,12 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.ops import custom_call
-from jax_kernels.ops.scope import Decision, Scope, local_target
+from jax_kernels.ops import custom_call, programs
+from jax_kernels.ops.scope import Decision, Recorder, Scope, local_target
+from jax_kernels.runtime import cache, pool
 from jax_kernels.runtime.choice import Choice, choose, refused
+from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Tunable
 
 
@@ -26,20 +29,40 @@ class Site:
     platforms: tuple[str, ...]
     devices: int  # that XLA partitions the call over, in ways that cannot be seen from here
     operands: Sequence[Any]  # their types
+    results: Sequence[Any]
+    for_export: bool
 
     def named(self, operation: str) -> "Site":
         return dataclasses.replace(self, operation=operation)
 
-    def _record(self, outcome: Choice | str) -> None:
+    def _record(self, outcome: Choice | str, transposed: Sequence[str], copies: Sequence[str]) -> None:
         is_error = isinstance(outcome, str) and self.scope.implementation == "cute"
         if self.scope.recorder is not None:
-            types = ", ".join(f"{x.dtype.name}[{','.join(map(str, x.shape))}]" for x in self.operands)
-            self.scope.recorder.append(Decision(self.operation, types, outcome, is_error))
+            operands, results = (
+                ", ".join(f"{x.dtype.name}[{','.join(map(str, x.shape))}]" for x in types)
+                for types in (self.operands, self.results)
+            )
+            made = tuple(copies) if isinstance(outcome, Choice) else ()
+            decision = Decision(self.operation, operands, outcome, is_error, results, tuple(transposed), made)
+            self.scope.recorder.append(decision)
         elif is_error:
             raise refused(self.operation, str(outcome))
 
+    def _target(self) -> Target | None:
+        if not self.scope.target:
+            return local_target()
+        will_run_here = not self.for_export and self.scope.recorder is None
+        return self.scope.target.on_this_host() if will_run_here else self.scope.target
+
     def choose(
-        self, tunable: Tunable[Any], inputs: Sequence[Any], options: Any, veto: str | None = None
+        self,
+        tunable: Tunable[Any],
+        inputs: Sequence[Any],
+        options: Any,
+        veto: str | None = None,
+        *,
+        transposed: Sequence[str] = (),
+        copies: Sequence[str] = (),
     ) -> Choice | None:
         """The kernel for these inputs, or None where XLA is to serve. `veto` is a reason of the caller's own."""
         outcome: Choice | str
@@ -47,15 +70,17 @@ class Site:
             outcome = "implementation='xla' was asked for"
         elif not self.is_cuda:
             outcome = f"the kernels run on NVIDIA GPUs, and this is lowered for {', '.join(self.platforms)}"
-        elif not (target := self.scope.target or local_target()):
+        elif not (target := self._target()):
             outcome = "there is no GPU here; name one with jk.target or JAX_KERNELS_TARGET"
         else:
             outcome = veto or choose(tunable, custom_call.describe(inputs, options), target, self.scope.implementation)
-        self._record(outcome)
+        self._record(outcome, transposed, copies)
         return outcome if isinstance(outcome, Choice) else None
 
     def launch(self, choice: Choice, inputs: Sequence[Any], row_axes: int = 0) -> list[jax.Array]:
         row_axes = row_axes if self.devices > 1 else 0
+        if self.scope.recorder is None and not cache.is_ready(*choice.kernel):
+            _compile_together(self, choice)
         return custom_call.emit(choice, inputs, row_axes=row_axes, dry=self.scope.recorder is not None)
 
     @property
@@ -79,6 +104,28 @@ def _automatic_devices(ctx: Any) -> int:
 
 # Each primitive's lowering for CUDA. Tests register these for the CPU.
 cuda_lowerings: dict[Any, Callable[..., Any]] = {}
+_servers: dict[Any, Callable[..., Any]] = {}
+
+
+def _compile_together(site: Site, choice: Choice) -> None:
+    """JAX lowers one call at a time. So at the first kernel that is missing, all that the program needs compile."""
+    recorder = Recorder()
+    for equation in programs.equations_being_lowered():
+        if serve := _servers.get(equation.primitive):
+            parameters = dict(equation.params)
+            operands: list[Any] = [x.aval for x in equation.invars]
+            scope = parameters.pop("scope")
+            target = dataclasses.replace(site, scope=scope)._target()
+            scope = dataclasses.replace(scope, recorder=recorder, target=target)
+            mesh = operands[0].sharding.mesh
+            devices = site.devices if mesh.empty else math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+            other = dataclasses.replace(site, scope=scope, devices=devices, operands=operands)
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                jax.eval_shape(functools.partial(serve, other, **parameters), *types)
+    choices = [choice, *(decision.outcome for decision in recorder if isinstance(decision.outcome, Choice))]
+    if error := pool.warm(each.kernel for each in choices).get(choice.launch.spec):
+        raise KernelError(error)
 
 
 def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any], *, multiple_results: bool) -> Any:
@@ -98,9 +145,15 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any], *
 
     def lower(is_cuda: bool, ctx: Any, *operands: Any, scope: Scope, **parameters: Any) -> Any:
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-        site = Site(name, scope, is_cuda, platforms, _automatic_devices(ctx), ctx.avals_in)
-        return mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters), multiple_results)(ctx, *operands)
+        for_export = ctx.module_context.lowering_parameters.for_export
+        site = Site(name, scope, is_cuda, platforms, _automatic_devices(ctx), ctx.avals_in, ctx.avals_out, for_export)
+        first = len(scope.recorder or ())
+        lowered = mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters), multiple_results)(ctx, *operands)
+        for number in range(first, len(scope.recorder or ())):
+            programs.mark(number)
+        return lowered
 
+    _servers[primitive] = serve
     cuda_lowerings[primitive] = functools.partial(lower, True)
     mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda")
     mlir.register_lowering(primitive, functools.partial(lower, False))

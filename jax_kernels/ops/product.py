@@ -95,9 +95,13 @@ def serve(site: Site, *operands: jax.Array, product: Product) -> jax.Array:
         if product.summed:
             k_axes = (-1 - options.transpose_a, -2 + options.transpose_b)
             folded = [_fold_summed(x, product.summed, axis) for x, axis in zip(operands, k_axes, strict=True)]
-        layout = lay_out([Array(x.shape, x.dtype.name) for x in folded], options)
+        types = [Array(x.shape, x.dtype.name) for x in folded]
+        layout = lay_out(types, options)
         inputs = [jax.ShapeDtypeStruct(steps.shape, steps.dtype) for steps in layout.steps]
-        if choice := site.choose(GEMM, inputs, layout.options, site.partitioning_veto):
+        transposed = ["a"] * options.transpose_a + ["b"] * options.transpose_b
+        copies = layout.copies(("a", "b", *options.extras), types)
+        veto = site.partitioning_veto
+        if choice := site.choose(GEMM, inputs, layout.options, veto, transposed=transposed, copies=copies):
             (out,) = site.launch(choice, [prepare(x, steps) for x, steps in zip(folded, layout.steps, strict=True)])
             return out.reshape(layout.result)
     a, weights, vectors = split(operands, options)

@@ -165,8 +165,13 @@ def _serve(site: Site, *operands: jax.Array, options: Options, precision: Any) -
         rhs = lax.collapse(_aligned(rhs, 1 + is_rows), 0, 2)
         return [lax.collapse(_aligned(lhs, 1), 0, 2)[None], rhs if is_rows else rhs[None]]
 
+    types = jax.eval_shape(kernel_inputs, lhs, rhs)
+    copies = [
+        f"{name} (padded)" for name, x, y in zip(("lhs", "rhs"), (lhs, rhs), types, strict=True) if x.size != y.size
+    ]
+    transposed = ["rhs"] * options.transpose_rhs if is_rows else ["lhs"]
     if choice := site.choose(
-        RAGGED, [*jax.eval_shape(kernel_inputs, lhs, rhs), sizes], options, site.partitioning_veto
+        RAGGED, [*types, sizes], options, site.partitioning_veto, transposed=transposed, copies=copies
     ):
         (padded,) = site.launch(choice, [*kernel_inputs(lhs, rhs), sizes])
         return (padded if is_rows else padded[:, : out.shape[-2]])[..., : out.shape[-1]].reshape(out.shape)

@@ -6,7 +6,6 @@ is traced and binds them to its primitive; read at lowering, a `with` inside a j
 
 import contextlib
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
@@ -24,6 +23,9 @@ class Decision:
     operands: str
     outcome: Choice | str
     is_error: bool = False  # XLA may not serve it either, because a kernel was demanded
+    results: str = ""
+    transposed: tuple[str, ...] = ()  # the operands that are read as their transposes
+    copies: tuple[str, ...] = ()  # each operand that is copied before the kernel runs, and why
 
     @property
     def served_by(self) -> str:
@@ -33,7 +35,9 @@ class Decision:
         return f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
 
     def __str__(self) -> str:
-        return f"{self.operation}({self.operands}) -> {self.served_by}"
+        notes = {"gives": self.results, "transposes": ", ".join(self.transposed), "copies": ", ".join(self.copies)}
+        parts = [self.served_by, *(f"{verb} {what}" for verb, what in notes.items() if what)]
+        return f"{self.operation}({self.operands}) -> {'; '.join(parts)}"
 
 
 class Recorder(list[Decision]):
@@ -46,7 +50,6 @@ class Recorder(list[Decision]):
 _target = jax.make_user_context(None)
 _generation = jax.make_user_context(0)
 recording = jax.make_user_context(None)
-_serials = itertools.count(1)
 
 winners.on_change.append(lambda: _generation.set_global(_generation.get_global() + 1))
 
@@ -57,21 +60,19 @@ class Scope:
     target: Target | None
     generation: int  # of tuning results
     recorder: Recorder | None = dataclasses.field(repr=False)
-    serial: int  # tells recorded calls apart, because JAX lowers equal ones only once
 
 
 def current(implementation: str | None) -> Scope:
     check_implementation(implementation)
-    recorder = recording.value
-    serial = 0 if recorder is None else next(_serials)
-    return Scope(implementation, _target.value or environment_target(), _generation.value, recorder, serial)
+    return Scope(implementation, _target.value or environment_target(), _generation.value, recording.value)
 
 
 def target(name: str) -> contextlib.AbstractContextManager[Any]:
     """Lowers the calls traced inside the `with` for this GPU, whether or not one is present.
 
     Args:
-      name: a GPU (a100, l40s, h100, h200, b200, gb300) or an architecture (sm_80, sm_90a, ...).
+      name: a GPU (a100, l40s, h100, h200, gh200, b200, gb200, gb300) or an architecture (sm_80, sm_90a, ...).
+        A number of SMs and the host's machine type may follow, as in "h100-114sm" or "sm_90a-aarch64".
 
     >>> with jk.target("h100"):
     ...     traced = jax.jit(lambda x: jk.top_k(x, 8)).trace(jnp.zeros((4, 256)))

@@ -32,13 +32,15 @@ def lenient(scope: Scope) -> Scope:
 
 
 def _select(site: Site, x: jax.Array, k: int) -> Any:
-    inner = dataclasses.replace(site, operation="top_k", operands=[x], scope=lenient(site.scope))
+    inner = dataclasses.replace(site, operation="top_k", operands=[x], results=(), scope=lenient(site.scope))
     return serve_top_k(inner, x, options=Options(k))
 
 
 def _launch(site: Site, tunable: Tunable[Any], inputs: list[Any], options: Any) -> list[Any]:
     """For the steps after a search's first product, which have no other version."""
-    inner = dataclasses.replace(site, operands=inputs, scope=dataclasses.replace(site.scope, implementation="cute"))
+    inner = dataclasses.replace(
+        site, operands=inputs, results=(), scope=dataclasses.replace(site.scope, implementation="cute")
+    )
     choice: Any = inner.choose(tunable, inputs, options)
     return site.launch(choice, inputs)
 
@@ -59,7 +61,9 @@ def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Optio
     is_symbolic = jax.export.is_symbolic_dim(m)
     block = min(method.queries, _SYMBOLIC_BLOCK) if is_symbolic else search_plan.block_size(m, method.queries)
     first = [types[0].update(shape=(batch, block, d)), *types[1:]]
-    choice = site.choose(method.product, first, method.options, veto)
+    choice = site.choose(
+        method.product, first, method.options, veto, copies=layout.copies(("queries", "database", "bias"), given)
+    )
     if not choice:
         return None
     queries, *others = (prepare(x, steps) for x, steps in zip(operands, layout.steps, strict=True))

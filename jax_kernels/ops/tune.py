@@ -77,9 +77,9 @@ class DeviceBench:
 
 
 def tuning_target() -> Target:
-    if target := scope.local_target():
-        return target
-    raise KernelError("tuning times kernels on a GPU, and JAX finds none; `jax-kernels doctor` says why")
+    if not (target := scope.local_target()):
+        raise KernelError("tuning times kernels on a GPU, and JAX finds none; `jax-kernels doctor` says why")
+    return target
 
 
 def tune_choices(choices: Iterable[Choice], search: str, budget: float) -> Tuning:
@@ -89,15 +89,17 @@ def tune_choices(choices: Iterable[Choice], search: str, budget: float) -> Tunin
     )
 
 
-def autotune(fn: Callable[..., Any], *args: Any, search: str = "descent", budget: float = DEFAULT_BUDGET) -> Tuning:
-    """Tunes each call in `fn(*args)` on this GPU, and remembers the winners, for this process and later ones.
+def autotune(
+    fn: Callable[..., Any], *args: Any, search: str = "descent", budget: float = DEFAULT_BUDGET, **kwargs: Any
+) -> Tuning:
+    """Tunes each call in `fn(*args, **kwargs)` on this GPU, and remembers the winners, for later processes too.
 
     `fn` is not run: each kernel is checked and timed on inputs of its own.
 
     Args:
-      args: arrays, `jax.ShapeDtypeStruct`s, or other values.
+      args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.
       search: "descent" changes one setting at a time from the default; "all" tries every candidate.
       budget: seconds for each call, after which no further candidate is compiled.
     """
     check_search(search, budget)
-    return tune_choices(survey(fn, args, tuning_target()).choices(), search, budget)
+    return tune_choices(survey(fn, args, tuning_target(), kwargs).choices(), search, budget)

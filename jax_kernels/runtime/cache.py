@@ -1,70 +1,157 @@
 """A kernel's object file: from memory, else from disk, else from the compiler."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
-from jax_kernels.runtime import store, toolchain
+from jax_kernels.runtime import compile_client, folder, store, toolchain
+from jax_kernels.runtime.compile_client import TIMEOUT_SECONDS
 from jax_kernels.runtime.entry import Entry
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import cache_folder, locked, warn_once
+from jax_kernels.runtime.folder import cache_folder
 from jax_kernels.runtime.key import kernel_key
 from jax_kernels.runtime.launch import Spec
-from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.target import THIS_MACHINE, Target
 
 logger = logging.getLogger("jax_kernels")
 
 _memory: dict[tuple[Path | None, str], Entry] = {}
 
 
-def _missing(spec: Spec, target: Target, root: Path | None) -> KernelError:
-    place = f"is not in the cache at {root}" if root else "has no cache to come from"
-    return KernelError(
-        f"kernel {spec} for {target.arch} {place}, and this host has no compiler. On a host that has "
-        f"nvidia-cutlass-dsl, run `jax-kernels precompile --target {target.name}` with your shapes, or "
-        f"`jk.precompile(fn, *args, target={target.name!r})`, and copy its cache here."
+def compilers(root: Path | None) -> Iterator[str]:
+    """Those whose kernels this host can use: its own, or if it has none, each that has filled the cache."""
+    if installed := toolchain.installed_compiler():
+        yield str(installed)
+    elif root:
+        if recorded := toolchain.recorded_compiler(root):
+            yield recorded
+        yield from (compiler for compiler in store.compilers(root) if compiler != recorded)
+
+
+def runtime_mismatch(entry: Entry) -> str | None:
+    """Why this host's runtime library must not load an entry, if it must not."""
+    if toolchain.installed_compiler() or not (entry.runtime and entry.machine == THIS_MACHINE):
+        return None
+    library = toolchain.runtime_library()
+    if not library or not library.is_file() or toolchain.fingerprint(library) == entry.runtime:
+        return None
+    return (
+        f"kernel {entry.spec} was compiled by nvidia-cutlass-dsl {entry.compiler}, but {library} is not "
+        "that compiler's runtime library; copy libcute_dsl_runtime.so from the host that filled the cache"
     )
 
 
-def _build(spec: Spec, arch: str, compiler: str, key: str) -> Entry:
-    from jax_kernels.runtime.compile import compile_kernel
+def _entries(spec: Spec, target: Target, root: Path | None, *, on_disk: bool = False) -> Iterator[Entry]:
+    for compiler in compilers(root):
+        key = kernel_key(spec, str(target.arch), compiler, target.machine)
+        if entry := (not on_disk and _memory.get((root, key))) or (root and store.read(root, key)):
+            yield entry
 
-    logger.info("compiling %s for %s", spec, arch)
-    return Entry(key, spec, arch, compiler, compile_kernel(spec, arch))
 
-
-def _build_and_store(spec: Spec, arch: str, compiler: str, key: str, root: Path) -> Entry:
-    with locked(root, store.lock_name(key)):
-        if entry := store.read(root, key):  # built while we waited for the lock
-            return entry
-        entry = _build(spec, arch, compiler, key)
-        try:
-            toolchain.write_record(root)
-            store.write(root, entry)
-        except OSError as error:
-            warn_once(root, f"cannot write to the cache at {root} ({error}); new kernels are not kept")
-        return entry
+def _find(spec: Spec, target: Target, root: Path | None, *, on_disk: bool = False) -> Entry | None:
+    return next((entry for entry in _entries(spec, target, root, on_disk=on_disk) if not runtime_mismatch(entry)), None)
 
 
 def is_stored(spec: Spec, target: Target) -> bool:
-    root = cache_folder()
-    compiler = toolchain.compiler_version(root)
-    return bool(root and compiler and target.arch and store.read(root, kernel_key(spec, target.arch, compiler)))
+    return bool(_find(spec, target, cache_folder(), on_disk=True))
 
 
-def get(spec: Spec, target: Target) -> Entry:
-    """The compiled kernel. Raises KernelError if it can be neither found nor built."""
+def is_ready(spec: Spec, target: Target) -> bool:
+    """Whether `get` would compile nothing."""
+    return bool(_find(spec, target, cache_folder()))
+
+
+def _missing(spec: Spec, target: Target, root: Path | None) -> KernelError:
+    for entry in _entries(spec, target, root):
+        return KernelError(runtime_mismatch(entry))
+    if root and (denied := store.denial(root)):
+        return KernelError(f"kernel {spec} cannot be read, and this host has no compiler: {denied}")
+    place = f"is not in the cache at {root}" if root else "has no cache to come from"
+    return KernelError(
+        f"kernel {spec} for {target.arch} on {target.machine} {place}, and this host has no compiler. On a host that "
+        f"has nvidia-cutlass-dsl and this version of jax-kernels, run `jax-kernels precompile --target "
+        f"{target.spelling}` with your shapes, or `jk.precompile(fn, *args, target={target.spelling!r})`, and copy "
+        "its cache here."
+    )
+
+
+def _build(spec: Spec, target: Target, root: Path | None, timeout: float) -> Entry:
     if not target.arch:
         raise KernelError(f"kernel {spec} cannot be built: {target.refusal}")
-    root = cache_folder()
-    compiler = toolchain.compiler_version(root)
-    if not compiler:
+    if not (compiler := toolchain.installed_compiler()):
         raise _missing(spec, target, root)
-    key = kernel_key(spec, target.arch, compiler)
-    entry = _memory.get((root, key)) or (store.read(root, key) if root else None)
-    if not entry:
-        if not toolchain.installed_compiler():
-            raise _missing(spec, target, root)
-        job = (spec, target.arch, compiler, key)
-        entry = _build_and_store(*job, root) if root else _build(*job)
-    _memory[root, key] = entry
+    logger.info("compiling %s for %s", spec, target.arch)
+    code = compile_client.compile_kernel(spec, target, timeout)
+    runtime = toolchain.fingerprint(compiler.library) if target.machine == THIS_MACHINE else ""
+    key = kernel_key(spec, target.arch, str(compiler), target.machine)
+    return Entry(key, spec, target.arch, str(compiler), code, runtime)
+
+
+def _record(root: Path) -> None:
+    if compiler := toolchain.installed_compiler():
+        toolchain.write_record(root, compiler)
+
+
+def _write(root: Path, entry: Entry) -> str | None:
+    """Stores an entry, or returns why it could not."""
+    try:
+        store.write(root, entry)
+        _record(root)
+    except OSError as error:
+        return folder.trouble(root, "write to", error)
+    return None
+
+
+def _obtain(spec: Spec, target: Target, root: Path | None, timeout: float) -> tuple[Entry, str | None]:
+    """A kernel that was not found on disk, and why it is still not there, if it is not."""
+    if not root or not toolchain.installed_compiler():
+        return _build(spec, target, root, timeout), None
+    store.max_bytes()  # A wrong setting is reported before the compiler's time is spent.
+    key = kernel_key(spec, str(target.arch), str(toolchain.installed_compiler()), target.machine)
+    with folder.locked(root, store.lock_name(key)):
+        if entry := store.read(root, key):  # It was built while we waited for the lock.
+            return entry, None
+        entry = _memory.get((root, key)) or _build(spec, target, root, timeout)
+        return entry, _write(root, entry)
+
+
+def get(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> Entry:
+    """The compiled kernel. Raises KernelError if it can be neither found nor built."""
+    root = cache_folder()
+    if not (entry := _find(spec, target, root)):
+        entry, problem = _obtain(spec, target, root, timeout)
+        if problem:
+            folder.warn_once(root, f"{problem}; new kernels are not kept")
+    _memory[root, entry.key] = entry
     return entry
+
+
+def put_back(spec: Spec, target: Target) -> None:
+    """Stores a kernel again, if this process still holds it and the disk has lost it."""
+    root = cache_folder()
+    if root and not is_stored(spec, target) and (entry := _find(spec, target, root)):
+        _write(root, entry)
+
+
+def prepare() -> None:
+    """Readies the cache for `keep`, and repairs its record. Raises KernelError if there is no cache."""
+    if not (root := cache_folder()):
+        raise KernelError(f"there is no cache to fill: {folder.why_unused()}")
+    store.max_bytes()
+    with contextlib.suppress(OSError):  # A read-only cache that already has every kernel is no failure.
+        store.share(root)
+        _record(root)
+
+
+def keep(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> None:
+    """Puts a kernel on disk. Raises KernelError if it cannot be built or stored."""
+    if problem := _obtain(spec, target, cache_folder(), timeout)[1]:
+        raise KernelError(f"kernel {spec} was compiled, but not stored: {problem}")
+
+
+def evicted(spec: Spec) -> str:
+    return (
+        f"kernel {spec} was evicted to make room for others, because the cache's limit is {store.max_bytes():,} "
+        "bytes; raise JAX_KERNELS_CACHE_MAX_BYTES"
+    )

@@ -5,10 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from jax_kernels.runtime import winners
-from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import cache_folder
-from jax_kernels.runtime.launch import Launch, Spec
-from jax_kernels.runtime.pool import Compiled, compile_many
+from jax_kernels.runtime.launch import Launch
+from jax_kernels.runtime.pool import Compiled, Wanted, fill
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Tunable
 
@@ -26,6 +24,10 @@ class Choice:
     @property
     def launch(self) -> Launch:
         return self.tunable.launch(self.call, self.config, self.target)
+
+    @property
+    def kernel(self) -> Wanted:
+        return self.launch.spec, self.target
 
     def with_rivals(self, candidates: bool) -> list["Choice"]:
         """This choice, the default (for a host that lacks the tuning result), and perhaps every candidate."""
@@ -55,10 +57,5 @@ def refused(operation: str, reason: str) -> ValueError:
 
 
 def compile_choices(choices: Iterable[Choice], **pool: Any) -> Compiled:
-    """Fills the cache with the choices' kernels. `pool` holds the options of `compile_many`."""
-    if not cache_folder():
-        raise KernelError("there is no cache to fill: unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
-    specs: dict[Target, list[Spec]] = {}
-    for choice in choices:
-        specs.setdefault(choice.target, []).append(choice.launch.spec)
-    return sum((compile_many(wanted, target, **pool) for target, wanted in specs.items()), Compiled((), (), {}))
+    """Fills the cache with the choices' kernels. `pool` holds the options of `pool.fill`."""
+    return fill((choice.kernel for choice in choices), **pool)

@@ -1,7 +1,9 @@
-"""From a spec to an object file. The only module of the runtime that imports the compiler."""
+"""From a spec to an object file. It is the only module of the runtime that imports the compiler.
+
+It runs in the workers of compile_server.py. Raise `key.RECIPE` with any change here that alters an object file.
+"""
 
 import importlib
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +12,11 @@ import cutlass
 from cutlass import cute
 from cutlass.cute.runtime import make_ptr
 
-from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.key import read_source_digest, source_digest
 from jax_kernels.runtime.launch import Spec
+from jax_kernels.runtime.target import THIS_MACHINE
 
-# The compiler keeps its options, the architecture among them, in one object for the process.
-_lock = threading.Lock()
+# Left to itself, the compiler uses every instruction of the CPU that it runs on. These are the baselines.
+_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
 _ELEMENTS = {
     "bfloat16": cutlass.BFloat16,
@@ -33,16 +34,11 @@ def _placeholder(kind: str) -> Any:
     return make_ptr(element, 0, cutlass.AddressSpace.gmem, assumed_align=int(align))
 
 
-def compile_kernel(spec: Spec, arch: str, options: Sequence[str] = ()) -> bytes:
+def compile_kernel(spec: Spec, arch: str, options: Sequence[str] = (), machine: str = THIS_MACHINE) -> bytes:
     """Needs no GPU. `options` are further flags for the compiler, such as --keep-cubin."""
     module, _, name = spec.entry.partition(":")
-    if read_source_digest(module) != source_digest(module):
-        raise KernelError(f"the source of kernel {spec} changed while this process ran; restart it")
-    with _lock:
-        try:
-            kernel = getattr(importlib.import_module(module), name)(**dict(spec.static))
-            flags = " ".join(["--gpu-arch", arch, *options])
-            compiled = cute.compile(kernel, cuda.CUstream(0), *map(_placeholder, spec.signature), options=flags)
-            return bytes(compiled.dump_to_object("entry"))
-        except Exception as error:
-            raise KernelError(f"kernel {spec} failed to compile for {arch}: {error}") from error
+    kernel = getattr(importlib.import_module(module), name)(**dict(spec.static))
+    host = f"'llvm -mtriple={machine}-unknown-linux-gnu -mcpu={_CPUS[machine]}'"
+    flags = " ".join(["--gpu-arch", arch, "--host-target", host, *options])
+    compiled = cute.compile(kernel, cuda.CUstream(0), *map(_placeholder, spec.signature), options=flags)
+    return bytes(compiled.dump_to_object("entry"))

@@ -5,12 +5,14 @@ import functools
 import hashlib
 import json
 import struct
+from typing import BinaryIO
 
-from jax_kernels.runtime.key import FORMAT
 from jax_kernels.runtime.launch import Spec
 
+FORMAT = 1
 _MAGIC = b"JAXKRNL\0"
 _PREFIX = struct.Struct("<8sI32s")  # magic, format, SHA-256 of all that follows
+_ELF_MACHINES = {b">\0": "x86_64", b"\xb7\0": "aarch64"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,12 @@ class Entry:
     arch: str
     compiler: str
     code: bytes = dataclasses.field(repr=False)
+    runtime: str = ""  # the fingerprint of the compiler's runtime library, unless the kernel was cross-compiled
+
+    @property
+    def machine(self) -> str:
+        """The machine type in the object file's ELF header."""
+        return _ELF_MACHINES.get(self.code[18:20], "unknown")
 
     @functools.cached_property
     def digest(self) -> str:
@@ -45,4 +53,13 @@ class Entry:
             raise ValueError("its checksum is wrong")
         line, _, code = body.partition(b"\n")
         header = json.loads(line)
-        return cls(header["key"], Spec.from_json(header["spec"]), header["arch"], header["compiler"], code)
+        if b"\0__tvm_ffi_entry\0" in code:
+            raise ValueError("it was compiled with CUTE_DSL_ENABLE_TVM_FFI set, and cannot be loaded")
+        spec = Spec.from_json(header["spec"])
+        return cls(header["key"], spec, header["arch"], header["compiler"], code, header.get("runtime", ""))
+
+
+def compiler_of(file: BinaryIO) -> str:
+    """From the header alone, unchecked. Raises ValueError, KeyError or TypeError if that is damaged."""
+    file.seek(_PREFIX.size)
+    return str(json.loads(file.readline())["compiler"])

@@ -45,14 +45,34 @@ def open_to_all(path: Path) -> bool:
         return False
 
 
+def _unsafe_part(root: Path) -> Path | None:
+    return next(filter(open_to_all, (root, root / "kernels")), None)
+
+
+def why_unused() -> str:
+    """Why `cache_folder` gives None, with the remedy."""
+    if (root := configured_folder()) and (unsafe := _unsafe_part(root)):
+        return f"any user may write to {unsafe}, so it is not used as the cache; run chmod o-w on it"
+    return "the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR"
+
+
 def cache_folder() -> Path | None:
     """The cache, unless it is off or unsafe: it holds code that will be run."""
     root = configured_folder()
-    for folder in (root, root / "kernels") if root else ():
-        if open_to_all(folder):
-            warn_once(root, f"any user may write to {folder}, so it is not used as the cache; run chmod o-w on it")
-            return None
+    if root and _unsafe_part(root):
+        warn_once(root, why_unused())
+        return None
     return root
+
+
+def trouble(root: Path, action: str, error: OSError | NotImplementedError) -> str:
+    """What went wrong with the cache, and for a lack of permission the remedy."""
+    if not isinstance(error, PermissionError):
+        return f"cannot {action} the cache at {root} ({error})"
+    return (
+        f"cannot {action} the cache at {root}: permission denied for {error.filename}. Its owner can let everyone "
+        "read it with `chmod -R a+rX`, or let a group share it with `chmod -R g+rwX`; or set JAX_KERNELS_CACHE_DIR"
+    )
 
 
 def _make_private(folder: Path) -> None:
@@ -61,16 +81,32 @@ def _make_private(folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def publish(path: Path, content: bytes) -> None:
-    """Writes a file so that a reader sees all of it or none."""
-    _make_private(path.parent)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=TEMPORARY_PREFIX)
+def subfolder(root: Path, name: str) -> Path:
+    """Makes a folder in the cache. It is open to those that the cache's owner has opened the cache to."""
+    folder = root / name
+    _make_private(folder)
+    outer, own = root.stat(), folder.stat()
+    with contextlib.suppress(PermissionError):  # It belongs to another user.
+        if outer.st_mode & stat.S_IRWXG and own.st_gid != outer.st_gid:
+            os.chown(folder, -1, outer.st_gid)
+        if lacking := outer.st_mode & 0o2075 & ~own.st_mode:
+            folder.chmod(stat.S_IMODE(own.st_mode) | lacking)
+    return folder
+
+
+def _file_mode(root: Path) -> int:
+    """The folder keeps others out, so a copy that its owner opens to them is readable at once."""
+    return 0o644 | root.stat().st_mode & stat.S_IWGRP
+
+
+def publish(root: Path, name: str, content: bytes) -> None:
+    """Writes a file in the cache, so that a reader sees all of it or none."""
+    descriptor, temporary = tempfile.mkstemp(dir=subfolder(root, os.path.dirname(name)), prefix=TEMPORARY_PREFIX)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
-            # The folder keeps others out; a copy that its owner opens to them must be readable.
-            os.fchmod(descriptor, 0o644)
-        os.replace(temporary, path)
+            os.fchmod(descriptor, _file_mode(root))
+        os.replace(temporary, root / name)
     except BaseException:
         Path(temporary).unlink(missing_ok=True)
         raise
@@ -79,13 +115,10 @@ def publish(path: Path, content: bytes) -> None:
 @contextlib.contextmanager
 def locked(root: Path, name: str) -> Iterator[None]:
     """Holds a lock that dies with its process. Where none can be had, the body runs all the same."""
-    lock = filelock.FileLock(root / "locks" / f"{name}.lock", timeout=LOCK_SECONDS)
-    try:
-        _make_private(root / "locks")
-        lock.acquire()
-    except (OSError, NotImplementedError) as error:
-        warn_once(root, f"cannot lock the cache at {root} ({error}); kernels may be compiled more than once")
-    try:
+    with contextlib.ExitStack() as held:
+        try:
+            path = subfolder(root, "locks") / f"{name}.lock"
+            held.enter_context(filelock.FileLock(path, timeout=LOCK_SECONDS, mode=_file_mode(root)))
+        except (OSError, NotImplementedError) as error:
+            warn_once(root, f"{trouble(root, 'lock', error)}; kernels may be compiled more than once")
         yield
-    finally:
-        lock.release()

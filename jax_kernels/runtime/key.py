@@ -1,4 +1,4 @@
-"""A kernel's cache key: its spec, its source, the architecture and the compiler. Nothing of the host."""
+"""A kernel's cache key: its spec, its source, the architecture, the machine type and the compiler."""
 
 import ast
 import dataclasses
@@ -13,15 +13,16 @@ from pathlib import Path
 
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.launch import Spec
+from jax_kernels.runtime.target import THIS_MACHINE
 
-# The layout of an entry, and the way that its object file is built and called.
-FORMAT = 1
+# The way that compile.py builds an object file. Those of recipe 1 held code for the very CPU that compiled them.
+RECIPE = 2
 
 # Only the import statements are parsed: parsing whole files would cost more than the rest of a warm hit.
 _IMPORT = re.compile(r"^[ \t]*(from[ \t]+[\w.]+[ \t]+import[ \t]*\([^)]*\)|(?:from|import)[ \t](?:\\\n|.)*)", re.M)
 
 
-def _locate(module: str) -> Path | None:
+def locate(module: str) -> Path | None:
     """The source file of a module, found without running it or its parents."""
     path, found = None, None
     parts = module.split(".")
@@ -58,13 +59,13 @@ def _imports(source: str, package: str) -> Iterator[str]:
 def _is_third_party(package: str) -> bool:
     if package in sys.stdlib_module_names or package in ("cutlass", "cuda"):
         return True
-    file = _locate(package)
+    file = locate(package)
     return bool(file and (file.is_relative_to(sysconfig.get_path("purelib")) or "site-packages" in file.parts))
 
 
 def read_source_digest(module: str) -> str:
     """A digest of a module and all it imports, from its own package or from code that is not installed."""
-    if not _locate(module):
+    if not locate(module):
         raise KernelError(f"the source of module {module!r} was not found; a kernel must be in an importable file")
     home = module.partition(".")[0]
     sources: dict[str, str] = {}
@@ -74,7 +75,7 @@ def read_source_digest(module: str) -> str:
         package = name.partition(".")[0]
         if package not in (home, "jax_kernels") and _is_third_party(package):
             continue
-        if file := _locate(name):
+        if file := locate(name):
             sources[name] = file.read_text(encoding="utf-8", errors="surrogateescape")
             parent = name if file.name == "__init__.py" else name.rpartition(".")[0]
             fresh = set(filter(None, _imports(sources[name], parent))) - seen
@@ -87,6 +88,6 @@ def read_source_digest(module: str) -> str:
 source_digest = functools.cache(read_source_digest)
 
 
-def kernel_key(spec: Spec, arch: str, compiler: str) -> str:
-    fields = [FORMAT, dataclasses.asdict(spec), source_digest(spec.entry.partition(":")[0]), arch, compiler]
+def kernel_key(spec: Spec, arch: str, compiler: str, machine: str = THIS_MACHINE) -> str:
+    fields = [RECIPE, dataclasses.asdict(spec), source_digest(spec.entry.partition(":")[0]), arch, compiler, machine]
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -1,34 +1,21 @@
-"""Compiles many kernels at once, into the disk cache.
+"""Compiles many kernels side by side. Each has a thread here, which waits for a worker of the compile server."""
 
-A process that owns CUDA cannot fork safely. So this starts one fresh interpreter (worker.py), which gets
-the specs and the target as JSON, imports the compiler once, and forks.
-"""
-
-import contextlib
+import concurrent.futures
 import dataclasses
-import json
-import logging
 import os
-import signal
-import subprocess
-import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from jax_kernels.runtime import cache, toolchain
+from jax_kernels.runtime import cache, compile_client
+from jax_kernels.runtime.compile_client import TIMEOUT_SECONDS
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import cache_folder
 from jax_kernels.runtime.launch import Spec
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target
 
-logger = logging.getLogger("jax_kernels")
-
-# The largest kernel takes seconds, so one that takes this long hangs.
-TIMEOUT_SECONDS = 300.0
 # A worker needs about half a gigabyte.
 MAX_WORKERS = 16
 
-Outcomes = Generator[tuple[Spec, str | None], None, None]  # each kernel, with its error if it has one
+Wanted = tuple[Spec, Target]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,50 +38,36 @@ class Compiled:
         return self
 
 
-def _run_pool(specs: list[Spec], target: Target, workers: int, timeout: float) -> Outcomes:
-    job = {
-        "specs": [dataclasses.asdict(spec) for spec in specs],
-        "target": dataclasses.asdict(target),
-        "workers": workers,
-        "timeout": timeout,
-    }
-    path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    pending = dict(enumerate(specs))
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "jax_kernels.runtime.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""},
-        start_new_session=True,
-    ) as pool:
-        assert pool.stdin and pool.stdout
-        try:
-            # Its input stays open: the end of it tells the pool that we have died.
-            print(json.dumps(job), file=pool.stdin, flush=True)
-            while pending and (line := pool.stdout.readline()):
-                index, error = json.loads(line)
-                yield pending.pop(index), error
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pool.pid, signal.SIGKILL)
-    for spec in pending.values():
-        yield spec, f"kernel {spec} was not compiled: the compile pool ended with status {pool.returncode}"
+def _side_by_side(
+    action: Callable[[Spec, Target, float], object], kernels: Sequence[Wanted], workers: int | None, timeout: float
+) -> dict[Wanted, str]:
+    """The error of each kernel that fails. One that fails, crashes or hangs does not stop the others."""
+    errors = {}
+    threads = concurrent.futures.ThreadPoolExecutor(workers or min(MAX_WORKERS, len(os.sched_getaffinity(0))))
+    try:
+        futures = {threads.submit(action, *kernel, timeout): kernel for kernel in kernels}
+        for future in track(concurrent.futures.as_completed(futures), len(futures), "compiling kernels"):
+            try:
+                future.result()
+            except KernelError as error:
+                errors[futures[future]] = str(error)
+    except KeyboardInterrupt:
+        threads.shutdown(wait=False, cancel_futures=True)
+        compile_client.stop()
+        raise
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    return errors
 
 
-def _run_here(specs: list[Spec], target: Target) -> Outcomes:
-    for spec in specs:
-        try:
-            cache.get(spec, target)
-            yield spec, None
-        except KernelError as error:
-            yield spec, str(error)
+def warm(kernels: Iterable[Wanted]) -> dict[Spec, str]:
+    """Makes kernels ready for this process, whether or not the cache can keep them. Returns the errors."""
+    missing = [kernel for kernel in dict.fromkeys(kernels) if not cache.is_ready(*kernel)]
+    return {spec: error for (spec, _), error in _side_by_side(cache.get, missing, None, TIMEOUT_SECONDS).items()}
 
 
-def compile_many(
-    specs: Iterable[Spec], target: Target, *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS
-) -> Compiled:
-    """Compiles the kernels that the cache lacks. One that fails, crashes or hangs does not stop the others.
+def fill(kernels: Iterable[Wanted], *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> Compiled:
+    """Puts kernels in the disk cache. One that is not there at the end has failed.
 
     Args:
       workers: how many to compile at a time; by default, one for each core.
@@ -102,17 +75,23 @@ def compile_many(
     """
     if workers is not None and workers < 1:
         raise ValueError(f"workers must be at least 1, got {workers}")
-    stored = {spec: cache.is_stored(spec, target) for spec in dict.fromkeys(specs)}
-    missing = [spec for spec, found in stored.items() if not found]
-    if missing and cache_folder() and toolchain.installed_compiler():
-        logger.info("compiling %d kernels for %s in a pool", len(missing), target.arch)
-        outcomes = _run_pool(missing, target, workers or min(MAX_WORKERS, len(os.sched_getaffinity(0))), timeout)
-    else:
-        outcomes = _run_here(missing, target)
-    with contextlib.closing(outcomes):
-        errors = dict(track(outcomes, len(missing), f"compiling for {target.name}"))
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a number of seconds above zero, got {timeout}")
+    cache.prepare()
+    was_stored = {kernel: cache.is_stored(*kernel) for kernel in dict.fromkeys(kernels)}
+    missing = [kernel for kernel, found in was_stored.items() if not found]
+    errors = _side_by_side(cache.keep, missing, workers, timeout)
+    lost = [kernel for kernel in was_stored if missing and kernel not in errors and not cache.is_stored(*kernel)]
+    errors |= {(spec, target): cache.evicted(spec) for spec, target in lost}
     return Compiled(
-        cached=tuple(spec for spec, found in stored.items() if found),
-        built=tuple(spec for spec in missing if not errors[spec]),
-        failed={spec: error for spec, error in errors.items() if error},
+        cached=tuple(kernel[0] for kernel, found in was_stored.items() if found and kernel not in errors),
+        built=tuple(kernel[0] for kernel in missing if kernel not in errors),
+        failed={spec: error for (spec, _), error in errors.items()},
     )
+
+
+def compile_many(
+    specs: Iterable[Spec], target: Target, *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS
+) -> Compiled:
+    """`fill`, for one target."""
+    return fill(((spec, target) for spec in specs), workers=workers, timeout=timeout)

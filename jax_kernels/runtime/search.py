@@ -12,7 +12,7 @@ from jax_kernels.runtime import cache, winners
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.key import source_digest
-from jax_kernels.runtime.pool import MAX_WORKERS, compile_many
+from jax_kernels.runtime.pool import MAX_WORKERS, warm
 
 SEARCHES = ("descent", "all")
 DEFAULT_BUDGET = 60.0  # seconds for each call
@@ -92,7 +92,7 @@ class _Search:
             if time.monotonic() >= self.deadline:
                 return
             specs = {config: self.choice(config).launch.spec for config in fresh[start : start + MAX_WORKERS]}
-            failed = compile_many(specs.values(), self.default.target).failed
+            failed = warm((spec, self.default.target) for spec in specs.values())
             for config, spec in specs.items():
                 try:
                     if spec in failed:
@@ -139,5 +139,6 @@ def search_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: s
             state.attempt(_neighbours(state.best(), field.name, candidates))
 
     won = state.choice(state.winner())
+    cache.put_back(*won.kernel)
     winners.write(about, won.config if won.is_tuned else None, {basis: memo})
     return Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)

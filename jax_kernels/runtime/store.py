@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from jax_kernels.runtime.entry import Entry
-from jax_kernels.runtime.folder import TEMPORARY_PREFIX, open_to_all, publish
+from jax_kernels.runtime.entry import Entry, compiler_of
+from jax_kernels.runtime.folder import TEMPORARY_PREFIX, open_to_all, publish, subfolder, trouble
 
 DEFAULT_MAX_BYTES = 1 << 30
 # Writing an entry takes milliseconds, so a partial file of this age has lost its writer.
@@ -25,11 +27,16 @@ class Stored:
     used: float
 
 
+def parse_size(text: str, name: str) -> int:
+    """A number of bytes. As in GNU's tools, 10G and 10GiB are powers of 1024, and 10GB is a power of 1000."""
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?b?)|b?)", text.strip().lower(), re.ASCII)):
+        raise ValueError(f"{name} must be a size such as 500000000, 500MB or 10G, got {text!r}")
+    return int(float(size[1]) * (1000 if size[3] == "b" else 1024) ** " kmgt".index(size[2] or " "))
+
+
 def max_bytes() -> int:
     text = os.environ.get("JAX_KERNELS_CACHE_MAX_BYTES", "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"JAX_KERNELS_CACHE_MAX_BYTES must be a whole number of bytes, got {text!r}")
-    return int(text) if text else DEFAULT_MAX_BYTES
+    return parse_size(text, "JAX_KERNELS_CACHE_MAX_BYTES") if text else DEFAULT_MAX_BYTES
 
 
 def entry_path(root: Path, key: str) -> Path:
@@ -63,11 +70,22 @@ def read(root: Path, key: str) -> Entry | None:
 
 
 def write(root: Path, entry: Entry) -> None:
-    path = entry_path(root, entry.key)
+    """Raises OSError if it cannot, also for an entry that is above the cache's limit by itself."""
+    path, content, limit = entry_path(root, entry.key), entry.to_bytes(), max_bytes()
+    if len(content) > limit:
+        problem = f"the kernel takes {len(content):,} bytes, and JAX_KERNELS_CACHE_MAX_BYTES allows {limit:,}"
+        raise OSError(errno.EFBIG, problem)
     if path.is_dir():
         remove(path)
-    publish(path, entry.to_bytes())
-    prune(root, max_bytes())
+    publish(root, str(path.relative_to(root)), content)
+    prune(root, limit)
+
+
+def share(root: Path) -> None:
+    """Opens the cache's folders as far as the cache itself has been opened since they were made."""
+    for name in ("kernels", "locks", "tuning"):
+        if (root / name).is_dir():
+            subfolder(root, name)
 
 
 def remove(path: Path) -> None:
@@ -89,6 +107,28 @@ def _scan(folder: Path, pattern: re.Pattern[str]) -> list[Stored]:
 def stored(root: Path) -> list[Stored]:
     """Every entry's file, the most recently used first."""
     return sorted(_scan(root / "kernels", _ENTRY_NAME), key=lambda file: -file.used)
+
+
+def compilers(root: Path) -> Iterator[str]:
+    """Each compiler that an entry names."""
+    seen = set()
+    for path in (root / "kernels").glob("*.kernel") if os.access(root / "kernels", os.R_OK) else ():
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+            if (compiler := compiler_of(file)) not in seen:
+                seen.add(compiler)
+                yield compiler
+
+
+def denial(root: Path) -> str | None:
+    """Why this user cannot read the entries, with the remedy; or None if they can."""
+    try:
+        for file in stored(root):
+            file.path.open("rb").close()
+    except PermissionError as error:
+        return trouble(root, "read", error)
+    except OSError:  # A damaged entry is only a miss.
+        pass
+    return None
 
 
 def prune(root: Path, limit: int) -> list[Stored]:

@@ -1,17 +1,58 @@
-"""The GPU that a plan is made for."""
+"""The GPU that a plan is made for, and the type of host that will launch its kernels."""
 
 import dataclasses
 import os
+import platform
 import re
+
+from jax_kernels.runtime import driver
+
+MACHINES = ("x86_64", "aarch64")
+THIS_MACHINE = platform.machine()
+
+# With the SM count of a common card, for when only the architecture is named.
+_ARCHITECTURES = {
+    "sm_80": 108,
+    "sm_86": 84,
+    "sm_89": 142,
+    "sm_90a": 132,
+    "sm_100a": 148,
+    "sm_103a": 152,
+    "sm_120a": 188,
+    "sm_121a": 48,
+}
+# Tuning results are stored under these names. Any other card goes by the whole name that its driver gives it.
+_MODELS = {
+    "a100": "sm_80",
+    "l40s": "sm_89",
+    "h100": "sm_90a",
+    "h200": "sm_90a",
+    "b200": "sm_100a",
+    "gb300": "sm_103a",
+}
+# These come with a Grace CPU, so their hosts are aarch64.
+_SUPERCHIPS = {"gh200": "sm_90a", "gb200": "sm_100a", "gb300": "sm_103a"}
+_NAMED = _MODELS | _SUPERCHIPS
+ARCHITECTURES = tuple(_ARCHITECTURES)
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A GPU model. `arch` is None for one that we have no kernels for."""
+    """A GPU model in a host.
+
+    Attributes:
+      name: the model.
+      arch: its architecture, or None if we have no kernels for it.
+      sms: its number of streaming multiprocessors.
+      machine: the host's instruction set, which the launch code in an object file is compiled for.
+      driver_refusal: why the host's driver cannot run kernels, if it cannot.
+    """
 
     name: str
     arch: str | None
     sms: int = 0
+    machine: str = THIS_MACHINE
+    driver_refusal: str | None = None
 
     @property
     def has_clusters(self) -> bool:
@@ -28,29 +69,29 @@ class Target:
 
     @property
     def refusal(self) -> str | None:
-        return None if self.arch else f"{self.name} is a GPU that jax-kernels does not know"
+        return self.driver_refusal if self.arch else f"{self.name} is a GPU that jax-kernels does not know"
 
+    @property
+    def _unusual_sms(self) -> str:
+        return f"-{self.sms}sm" if self.arch and self.sms != _ARCHITECTURES[self.arch] else ""
 
-# With the SM count of a common card, for when only the architecture is named.
-_ARCHITECTURES = {
-    "sm_80": 108,
-    "sm_86": 84,
-    "sm_89": 142,
-    "sm_90a": 132,
-    "sm_100a": 148,
-    "sm_103a": 152,
-    "sm_120a": 188,
-    "sm_121a": 48,
-}
-_MODELS = {
-    "a100": "sm_80",
-    "l40s": "sm_89",
-    "h100": "sm_90a",
-    "h200": "sm_90a",
-    "b200": "sm_100a",
-    "gb300": "sm_103a",
-}
-ARCHITECTURES = tuple(_ARCHITECTURES)
+    @property
+    def card(self) -> str:
+        """What tuning results are stored under. It tells an H100 PCIe or a MIG slice from the SXM card."""
+        return self.name + self._unusual_sms * (self.name in _NAMED or self.name in _ARCHITECTURES)
+
+    @property
+    def spelling(self) -> str:
+        """A name for which `parse_target` gives this target's plans and kernels, on any host."""
+        name = self.name if self.name in _NAMED or not self.arch else self.arch
+        usual = "aarch64" if name in _SUPERCHIPS else "x86_64"
+        return name + self._unusual_sms + f"-{self.machine}" * (not usual == self.machine == THIS_MACHINE)
+
+    def on_this_host(self) -> "Target":
+        """This GPU, for a program that will run here. A host with no driver can only be lowering for another."""
+        if not driver.cuda_version():
+            return self
+        return dataclasses.replace(self, machine=THIS_MACHINE, driver_refusal=driver.refusal())
 
 
 def _known_architecture(name: str) -> str | None:
@@ -58,22 +99,27 @@ def _known_architecture(name: str) -> str | None:
 
 
 def parse_target(name: str, argument: str = "target") -> Target:
-    """The target that a GPU's name or an architecture stands for."""
+    """From a GPU or an architecture, then perhaps a number of SMs and a machine type, as in "h100-114sm-aarch64"."""
     if not isinstance(name, str):
         raise TypeError(f"{argument} must be a string such as 'h100' or 'sm_90a', got {name!r}")
-    word = name.strip().lower()
-    if arch := _MODELS.get(word) or _known_architecture(word):
-        return Target(word if word in _MODELS else arch, arch, _ARCHITECTURES[arch])
-    if re.fullmatch(r"sm_\d+[af]?", word):
-        return Target(word, None)
-    raise ValueError(f"{argument} must be one of {', '.join([*_MODELS, *_ARCHITECTURES])}, got {name!r}")
+    if parts := re.fullmatch(rf"(\w+)(?:-([1-9]\d{{0,3}})sms?)?(?:-({'|'.join(MACHINES)}))?", name.strip().lower()):
+        word, sms, machine = parts.groups()
+        machine = machine or ("aarch64" if word in _SUPERCHIPS else THIS_MACHINE)
+        if arch := _NAMED.get(word) or _known_architecture(word):
+            return Target(word if word in _NAMED else arch, arch, int(sms or _ARCHITECTURES[arch]), machine)
+        if re.fullmatch(r"sm_\d+[af]?", word):
+            return Target(word, None)
+    raise ValueError(
+        f"{argument} must be one of {', '.join([*_NAMED, *_ARCHITECTURES])}, which a number of SMs and a machine "
+        f"type may follow (h100-114sm, sm_90a-aarch64), got {name!r}"
+    )
 
 
 def device_target(model: str, capability: tuple[int, int], sms: int) -> Target:
-    """The target of a card, from what its driver reports."""
+    """The target of one of this host's cards, from what its driver reports."""
     arch = _known_architecture(f"sm_{capability[0]}{capability[1]}")
     words = re.split(r"[^a-z0-9]+", model.lower())
-    return Target(next((word for word in words if word in _MODELS), model), arch, sms)
+    return Target(next((word for word in words if word in _MODELS), model), arch, sms).on_this_host()
 
 
 def environment_target() -> Target | None:

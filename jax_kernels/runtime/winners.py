@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jax_kernels.runtime.folder import cache_folder, publish, warn_once
+from jax_kernels.runtime.folder import cache_folder, publish, trouble, warn_once
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Config, Tunable
 
@@ -33,7 +33,7 @@ def subject(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any]
     """What a result is about."""
     options = dataclasses.asdict(call.options) if call.options else {}
     return {
-        "gpu": target.name,
+        "gpu": target.card,
         "kernel": tunable.name,
         "inputs": [{"dtype": x.dtype, "shape": [_bucket(size) for size in x.shape]} for x in call.inputs],
         "options": {key: value for key, value in options.items() if key not in tunable.untimed},
@@ -50,7 +50,10 @@ def read_file(path: Path) -> dict[str, Any] | None:
         if result["format"] != FORMAT:
             raise ValueError(f"it has format {result['format']}, and this release reads format {FORMAT}")
         return {"config": result["config"], "timings": dict(result.get("timings", {}))}
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except PermissionError as error:
+        warn_once(path.parents[1], trouble(path.parents[1], "read", error))
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:
         warn_once(path, f"the tuning result {path} is ignored: {error!r}")
@@ -68,10 +71,10 @@ def write(about: dict[str, Any], config: Any, timings: dict[str, Any]) -> None:
     _unstored[_name(about)] = result
     if root := cache_folder():
         try:
-            publish(root / "tuning" / _name(about), json.dumps(result, indent=1).encode())
+            publish(root, f"tuning/{_name(about)}", json.dumps(result, indent=1).encode())
             del _unstored[_name(about)]
         except OSError as error:
-            warn_once(root, f"cannot write to the cache at {root} ({error}); tuning results are not kept")
+            warn_once(root, f"{trouble(root, 'write to', error)}; tuning results are not kept")
     for forget in on_change:
         forget()
 

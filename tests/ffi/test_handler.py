@@ -9,8 +9,10 @@ import pytest
 
 from jax_kernels.authoring import Pointer, Size, run_tunable
 from jax_kernels.ops.custom_call import TARGET
+from jax_kernels.runtime import cache
 from jax_kernels.runtime.launch import encode, resolve
 from jax_kernels.runtime.loader import extension
+from jax_kernels.runtime.target import THIS_MACHINE, parse_target
 from tests.support import double as the_double
 from tests.support import models, processes, scale
 
@@ -59,11 +61,50 @@ def test_version_1_of_the_call_still_runs(double, target):
 
 
 def test_a_kernel_is_loaded_once(double):
-    tunable, library = scale.declare(default=scale.Config(96)), the_double.install()
+    tunable, library = scale.declare(default=scale.Config(96, "new")), the_double.install()
     before = library.double_loads()
     for x in (X, X[:2], X):
         np.testing.assert_array_equal(run_tunable(tunable, x), 2.5 * x)
     assert (library.double_loads() - before, len(the_double.launches)) == (1, 3)
+
+
+def test_two_devices_share_one_load(double):
+    library, content = the_double.install(), code("scale", mood="shared")
+    before = library.double_loads()
+    for device in (0, 1):
+        extension.load("my_kernel", content.hex(), content, device)
+    assert library.double_loads() - before == 1
+
+
+def test_an_object_for_another_machine_type_is_refused_before_it_is_loaded(double):
+    library, other = the_double.install(), {"x86_64": (183, "aarch64"), "aarch64": (62, "x86_64")}[THIS_MACHINE]
+    before = library.double_loads()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"for {other[1]} hosts, and this host is {THIS_MACHINE}"):
+        call(b"\x7fELF".ljust(18, b"\0") + bytes([other[0], 0]), SCALE, X)
+    assert library.double_loads() == before
+
+
+def test_a_card_that_refuses_a_kernel_is_named(double, compiler):
+    content = b"unloadable" + cache.get(scale.spec(), scale.H100).code
+    with pytest.raises(RuntimeError, match=r"for sm_90, and device 1 \(NVIDIA T400\) is sm_75.*CUDA_VISIBLE_DEVICES"):
+        extension.load("my_kernel", "for two cards", content, 0)
+
+
+def test_a_kernel_for_another_card_names_both(gpu):
+    a100 = parse_target("a100")
+    entry = cache.get(scale.spec(), a100)  # `pytest --precompile` compiles it here.
+    gpu.or_skip()
+    program = """
+        import pytest, jax, jax_kernels as jk
+        from jax_kernels.authoring import run_tunable
+        from tests.support.scale import X, declare
+        with pytest.raises(RuntimeError) as caught, jk.target("a100"):
+            jax.block_until_ready(run_tunable(declare(), X))
+        print(caught.value)
+    """
+    message = processes.python(program)
+    assert entry.arch == "sm_80"
+    assert all(words in message for words in ("for sm_80", "is sm_90", "CUDA_VISIBLE_DEVICES"))
 
 
 SCALE = encode([Pointer(0), Pointer(1), 1, 1.0])

@@ -1,15 +1,20 @@
 """Which of a kernel and XLA serves a call, and how users find out."""
 
+import dataclasses
 import functools
 import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_kernels as jk
-from jax_kernels.runtime.target import device_target
-from tests.support import processes
+from jax_kernels.ops import scope
+from jax_kernels.runtime import driver, winners
+from jax_kernels.runtime.target import MACHINES, device_target, parse_target
+from jax_kernels.runtime.tunable import Call
+from tests.support import processes, scale
 
 X, HALF = jax.ShapeDtypeStruct((8, 8192), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
 
@@ -100,3 +105,73 @@ def test_importing_loads_neither_torch_nor_the_compiler_nor_a_backend():
         print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
     """
     assert processes.python(code) == "[] False"
+
+
+def test_explain_counts_equal_calls():
+    def three(x):
+        return [jk.top_k(x + i, 3) for i in range(3)]
+
+    assert len(jk.explain(three, X, target="h100")) == 3
+
+    def swiglu(x, gate, up, down):
+        return jk.matmul(jax.nn.silu(jk.matmul(x, gate)) * jk.matmul(x, up), down).astype(jnp.float32).sum()
+
+    assert len(jk.explain(jax.value_and_grad(swiglu, (0, 1, 2, 3)), *[HALF] * 4, target="h100")) == 9
+
+
+def test_explain_shows_results_transposes_and_copies():
+    odd = HALF.update(shape=(512, 1001))
+    line = str(jk.explain(jk.matmul, HALF, odd, transpose_a=True, preferred_element_type="float32", target="h100"))
+    assert "; gives float32[512,1001]; transposes a; copies b" in line
+    assert "copies" not in str(jk.explain(jk.matmul, HALF, HALF, target="h100"))
+
+
+def test_keyword_arguments_and_a_numpy_k(compiler):
+    assert "gives float32[8,5]" in str(jk.explain(jk.top_k, X, np.int64(5), largest=False, target="h100"))
+    compiled = jk.precompile(lambda *, x, k: jk.top_k(x, k), x=X, k=np.int32(5))
+    assert len(compiled.built + compiled.cached) == 1
+
+
+def test_a_step_that_updates_its_model_in_place():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.ones(HALF.shape, HALF.dtype))
+
+    @nnx.jit
+    def step(layer, x):
+        loss, grads = nnx.value_and_grad(lambda layer: jk.matmul(x, layer.w[...]).astype(jnp.float32).sum())(layer)
+        layer.w[...] -= grads.w[...]
+        return loss
+
+    forward, backward = jk.explain(step, Layer(), HALF, target="h100")
+    assert (forward.transposed, backward.transposed) == ((), ("a",))
+
+
+@pytest.mark.parametrize(
+    ("model", "sms", "card", "spelling"),
+    [
+        ("NVIDIA H100 80GB HBM3", 132, "h100", "h100"),
+        ("NVIDIA H100 PCIe", 114, "h100-114sm", "h100-114sm"),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, "h100-60sm", "h100-60sm"),
+        ("NVIDIA GH200 480GB", 132, "NVIDIA GH200 480GB", "sm_90a"),
+    ],
+)
+def test_a_card_has_its_own_tuning_results_and_a_name_that_precompile_accepts(model, sms, card, spelling):
+    target = device_target(model, (9, 0), sms)
+    assert winners.subject(scale.declare(), Call((), None), target)["gpu"] == card
+    assert target.spelling.removesuffix("-aarch64") == spelling
+    for machine in MACHINES:
+        named = parse_target(dataclasses.replace(target, machine=machine).spelling)
+        assert (named.arch, named.sms, named.machine) == ("sm_90a", sms, machine)
+
+
+def test_an_old_driver_leaves_calls_to_xla(monkeypatch):
+    monkeypatch.setattr(driver, "cuda_version", lambda: (12, 4))
+    with scope.targeting(device_target("NVIDIA H100", (9, 0), 132)):
+        for explained in (jk.explain(jk.top_k, X, 8), jk.explain(jk.matmul, HALF, HALF)):
+            assert "XLA: the driver is for CUDA 12.4, and the kernels need one for CUDA 12.8" in str(explained)
+    with jk.target("h100"):
+        traced = jax.jit(lambda x: jk.top_k(x, 8)).trace(X)
+    assert "jax_kernels" not in traced.lower(lowering_platforms=("cuda",)).as_text().replace("jax_kernels_top_k", "")

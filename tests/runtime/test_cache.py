@@ -246,7 +246,7 @@ def test_the_key_follows_the_source_and_not_the_host(tmp_path):
 def test_the_key_is_the_same_in_every_python(tmp_path, monkeypatch):
     (tmp_path / "fixed.py").write_text("x = 1\n")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    assert key.kernel_key(spec(module="fixed"), "sm_90a", "4.9.0")[:16] == "715e440c0e630044"
+    assert key.kernel_key(spec(module="fixed"), "sm_90a", "4.9.0", "x86_64")[:16] == "e97b93c9710940ba"
 
 
 def test_format_1_still_opens():

@@ -16,7 +16,6 @@ from jax_kernels.ops import scope, timing
 from jax_kernels.ops import tune as tuner
 from jax_kernels.runtime import cache, search, winners
 from jax_kernels.runtime.choice import Choice
-from jax_kernels.runtime.pool import Compiled
 from tests.support import data, oracle, processes
 from tests.support import double as the_double
 from tests.support.direct import call_of
@@ -68,7 +67,6 @@ def test_failing_and_wrong_candidates_cannot_win(compiler, cache_dir):
 @pytest.fixture
 def instant(double, cache_dir, monkeypatch):
     """Nothing is compiled, and `timed` says how long each launch takes."""
-    monkeypatch.setattr(search, "compile_many", lambda *_: Compiled((), (), {}))
     monkeypatch.setattr(scope, "local_target", lambda: the_double.TARGET)
     monkeypatch.setattr(timing, "spill_copies", lambda arrays: [arrays])
     yield lambda timed: monkeypatch.setattr(tuner.DeviceBench, "time", lambda _, choice: timed(choice.config))

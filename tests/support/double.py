@@ -37,9 +37,9 @@ def _run(code, addresses, count, device):
         return 999
 
 
-def _get(real, spec, target):
+def _get(real, spec, target, *timeout):
     if target != TARGET:
-        return real(spec, target)
+        return real(spec, target, *timeout)
     specs.add(spec)
     return Entry("", spec, target.arch, "", json.dumps(dataclasses.asdict(spec)).encode())
 
@@ -60,6 +60,7 @@ def install():
     library.double_set_callback(_run)
     loader.extension.set_runtime_path(path)
     cache.get = functools.partial(_get, cache.get)
+    cache.is_ready = lambda spec, target, real=cache.is_ready: target == TARGET or real(spec, target)
     for name in (custom_call.TARGET, custom_call.ROW_TARGET):
         jax.ffi.register_ffi_target(name, loader.extension.execute_streamless, platform="cpu")
     for operation, cuda in primitive.cuda_lowerings.items():

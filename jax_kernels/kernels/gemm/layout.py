@@ -29,9 +29,16 @@ class Steps:
     def array(self) -> Array:
         return Array(self.shape, self.dtype)
 
-    def changes(self, x: Array) -> bool:
-        """Whether `x` needs more than a reshape."""
-        return self.swap or bool(self.pad) or (self.dtype, self.expanded) != (x.dtype, x.shape)
+    def changes(self, x: Array) -> str:
+        """What `x` needs beyond a reshape, in words. Empty if it is read in place."""
+        needs = {
+            f"cast to {self.dtype}": self.dtype != x.dtype,
+            "transposed": self.swap,
+            "padded": self.pad,
+            "broadcast": self.expanded[:-2] != x.shape[:-2]
+            or (self.expanded != x.shape and not (self.swap or self.pad)),
+        }
+        return " and ".join(step for step, is_needed in needs.items() if is_needed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +46,10 @@ class Layout:
     steps: tuple[Steps, ...]
     options: Options
     result: tuple[Any, ...]  # the shape to give the kernel's result
+
+    def copies(self, names: Sequence[str], operands: Sequence[Array]) -> list[str]:
+        changes = [steps.changes(x) for steps, x in zip(self.steps, operands, strict=True)]
+        return [f"{name} ({change})" for name, change in zip(names, changes, strict=False) if change]
 
 
 def _is_known(size: Any) -> bool:

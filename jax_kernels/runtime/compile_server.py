@@ -1,0 +1,114 @@
+"""The process that compiles: it imports the compiler once, and forks a worker for each kernel.
+
+Compiling in a process of its own keeps the caller's `CUTE_DSL_*` variables, DSL settings and GPUs out of the
+object file, and a crash or a hang out of the caller. compile_client.py starts it, and sends it a socket for each
+kernel. On that socket, the caller writes a job and the answers are lines of JSON: the worker says that it has
+started, and then gives `code` or `error`; the server adds the worker's exit `status`. If the caller hangs up, the
+worker is killed.
+"""
+
+import base64
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import sys
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from jax_kernels.runtime import key
+from jax_kernels.runtime.launch import Spec
+
+# The server holds half a gigabyte, so it ends when no kernel has been asked for in this long.
+_IDLE_SECONDS = 60
+_PR_SET_PDEATHSIG = 1
+
+
+def _use_environment(variables: dict[str, str], arch: str) -> None:
+    """With no GPU visible, the DSL takes five seconds to give up its search for an architecture, unless it has one."""
+    os.environ.clear()
+    os.environ.update({name: value for name, value in variables.items() if not name.startswith("CUTE_")})
+    os.environ.update(CUDA_VISIBLE_DEVICES="", CUTE_DSL_ARCH=arch)
+
+
+def _import_entry(name: str, file: str) -> None:
+    """The caller may have loaded the module from a file that is not on its path."""
+    if str(key.locate(name)) != file and (spec := importlib.util.spec_from_file_location(f"{name}_", file)):
+        sys.modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        assert spec.loader
+        spec.loader.exec_module(sys.modules[name])
+
+
+def _compile(job: dict[str, Any]) -> bytes:
+    from cutlass.cutlass_dsl import CuTeDSL
+
+    from jax_kernels.runtime.compile import compile_kernel
+
+    _use_environment(job["environment"], job["arch"])
+    CuTeDSL._get_dsl().envar.arch = job["arch"]
+    sys.path[:] = job["path"]
+    importlib.invalidate_caches()
+    spec = Spec.from_json(job["spec"])
+    _import_entry(spec.entry.partition(":")[0], job["file"])
+    return compile_kernel(spec, job["arch"], job["options"], job["machine"])
+
+
+def _say(caller: socket.socket, **message: Any) -> None:
+    with contextlib.suppress(OSError):  # The caller has gone.
+        caller.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _work(caller: socket.socket) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    job = json.loads(caller.makefile("rb").readline())
+    _say(caller, started=True)
+    try:
+        _say(caller, code=base64.b64encode(_compile(job)).decode())
+    except Exception as error:
+        _say(caller, error=str(error) or repr(error))
+
+
+def _end(caller: socket.socket, worker: BaseProcess) -> None:
+    _say(caller, status=worker.exitcode)
+    with contextlib.suppress(OSError):
+        caller.shutdown(socket.SHUT_RDWR)  # Closing would not do, because later workers hold copies of it.
+    caller.close()
+    worker.close()
+
+
+def serve(control: socket.socket) -> None:
+    running: dict[socket.socket, BaseProcess] = {}
+    is_open = True
+    while is_open or running:
+        events = select.poll()
+        if is_open:
+            events.register(control, select.POLLIN)
+        for caller, worker in running.items():
+            events.register(caller, select.POLLRDHUP)
+            events.register(worker.sentinel, select.POLLIN)
+        ready = dict(events.poll(None if running else 1000 * _IDLE_SECONDS))
+        if not ready:
+            control.shutdown(socket.SHUT_RD)  # What was already sent is still read; later sends fail.
+        for caller, worker in list(running.items()):
+            if worker.sentinel in ready or caller.fileno() in ready:
+                worker.kill()
+                worker.join()
+                _end(caller, running.pop(caller))
+        if control.fileno() in ready:
+            _, descriptors, *_ = socket.recv_fds(control, 1, 1)
+            is_open = bool(descriptors)
+            for caller in (socket.socket(fileno=descriptor) for descriptor in descriptors):
+                running[caller] = multiprocessing.get_context("fork").Process(target=_work, args=(caller,))
+                running[caller].start()
+
+
+if __name__ == "__main__":
+    _use_environment(dict(os.environ), "sm_90a")
+    importlib.import_module("jax_kernels.runtime.compile")
+    serve(socket.socket(fileno=int(sys.argv.pop())))

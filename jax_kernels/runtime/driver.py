@@ -1,0 +1,28 @@
+"""The version of NVIDIA's driver. Asking for it starts no CUDA."""
+
+import ctypes
+import functools
+
+Version = tuple[int, int]
+
+
+@functools.cache
+def cuda_version() -> Version | None:
+    """The newest CUDA that this host's driver supports, or None if there is no driver."""
+    number = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return None
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
+
+
+def refusal() -> str | None:
+    """Why CuTeDSL's runtime library cannot run on this host's driver, if it cannot."""
+    version = cuda_version()
+    if not version or version >= (12, 8):
+        return None
+    return (
+        f"the driver is for CUDA {version[0]}.{version[1]}, and the kernels need one for CUDA 12.8 or later "
+        "(NVIDIA states version 575)"
+    )

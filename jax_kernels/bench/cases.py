@@ -22,8 +22,9 @@ def _with_unstable(xla: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return {"xla": xla} | ({"unstable": functools.partial(xla, is_stable=False)} if has_it else {})
 
 
-def _distributed(key: jax.Array, shape: tuple[int, int], distribution: str) -> jax.Array:
-    x, n = jax.random.normal(key, shape), shape[1]
+def _distributed(key: jax.Array, w: Workload) -> jax.Array:
+    shape, n, distribution = (w["rows"], w["n"]), w["n"], w["distribution"]
+    x = jax.random.normal(key, shape)
     if distribution == "sorted":
         return jnp.cumsum(jnp.abs(x), axis=1) * (10 / n) - 4
     if distribution == "constant":
@@ -32,9 +33,8 @@ def _distributed(key: jax.Array, shape: tuple[int, int], distribution: str) -> j
         return jax.random.uniform(key, shape, minval=1, maxval=1.24)
     if distribution == "masked":
         return jnp.where(jax.random.uniform(jax.random.fold_in(key, 1), shape) < 3 / n, x, -jnp.inf)
-    if distribution == "normal":
-        return x
-    return jnp.resize(np.load(distribution, allow_pickle=False).astype(np.float32), shape)
+    saved = w.saved_array()
+    return x if saved is None else jnp.resize(np.array(saved.flat[: x.size], np.float32), shape)
 
 
 def _selections_agree(values: Any, indices: Any, their_values: Any, their_indices: Any) -> jax.Array:
@@ -47,7 +47,7 @@ def _top_k(w: Workload) -> Case:
     length = min(w["length"] or n, n)
 
     def make(key: jax.Array) -> list[jax.Array]:
-        x = _distributed(key, (rows, n), w["distribution"])
+        x = _distributed(key, w)
         x = ((x + 8 * (dtype.kind == "u")) * 2**24 if dtype.kind in "iu" else x).astype(dtype)
         return [x, jnp.full(rows, length, jnp.int32)] if w["length"] else [x]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class Record:
     def to_json(self) -> str:
         fields = dataclasses.asdict(self)
         rows = [row | {"speed_up": self.rows[i].speed_up} for i, row in enumerate(fields.pop("rows"))]
+        for row in rows:
+            del row["workload"]["folder"]
         head = json.dumps({"format": FORMAT, **fields}, indent=1).removesuffix("\n}")
         return head + ',\n "rows": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]\n}\n"
 
@@ -58,6 +60,10 @@ def _row(fields: dict[str, Any]) -> Row:
     kept = {key: value for key, value in fields.items() if key != "speed_up"}
     workload = Workload(**fields["workload"])
     workload = workload.changed(**KEYS[workload.op][1] | dict(workload.settings))  # A record may predate a key.
+    for time in (*fields["microseconds"].values(), fields["floor"]):
+        if isinstance(time, bool) or not isinstance(time, int | float) or not time >= 0:
+            raise ValueError(f"the times of row {workload.name} must be numbers, got {time!r}")
+    workload.shape  # noqa: B018  (It raises if a size is missing.)
     kept.update(workload=workload, notes=tuple(fields["notes"]))
     return Row(**kept)
 
@@ -74,14 +80,21 @@ def load_record(path: Path) -> Record:
     raise ValueError(f"{path} has format {version}, and this release reads format {FORMAT}")
 
 
+def _times(record: Record) -> dict[tuple[str, str], float]:
+    return {(row.workload.op, row.workload.shape): row.ours for row in record.rows if row.ours}
+
+
+def check_comparable(old: Record, device: str, workloads: Sequence[Workload]) -> None:
+    if old.device != device:
+        raise ValueError(f"the earlier run was on {old.device}, and this one is on {device}; times do not compare")
+    if not _times(old).keys() & {(workload.op, workload.shape) for workload in workloads}:
+        raise ValueError("the earlier run has none of these rows")
+
+
 def regressions(old: Record, new: Record, tolerance: float = NOISE) -> Iterator[str]:
     """The rows that both runs have, and that are now slower or no longer run."""
-    if (old.device, old.clock) != (new.device, new.clock):
-        raise ValueError(f"the earlier run was on {old.device}, and this one on {new.device}; times do not compare")
-    before = {(row.workload.op, row.workload.shape): row.ours for row in old.rows}
+    before = _times(old)
     pairs = [(row, time) for row in new.rows if (time := before.get((row.workload.op, row.workload.shape)))]
-    if not pairs:
-        raise ValueError("the earlier run has none of these rows")
     for row, time in pairs:
         if not row.ours:
             yield f"{row.workload.name} took {time:.1f} us, and no longer runs"

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jax_kernels.bench.saved import SUFFIXES, load_array
 from jax_kernels.kernels.gemm.checks import check_activation
 
 SUITE = Path(__file__).with_name("suite.toml")
@@ -35,6 +38,7 @@ class Workload:
     name: str
     settings: Mapping[str, Any]
     must: float | None = None
+    folder: Path = dataclasses.field(default=Path(), compare=False)  # of its suite; records leave it out
 
     def __getitem__(self, key: str) -> Any:
         return self.settings[key]
@@ -45,6 +49,18 @@ class Workload:
         changed = [key for key, value in defaults.items() if self[key] != value and key != "dtype"]
         notes = [key if self[key] is True else f"{key}={self[key]}" for key in changed]
         return " ".join([*(f"{key}={self[key]}" for key in sizes), self["dtype"], *notes])
+
+    @property
+    def sizes(self) -> str:
+        """The name of a row that was given none."""
+        return "x".join(str(self[key]) for key in KEYS[self.op][0])
+
+    def saved_array(self) -> np.ndarray | None:
+        """What the row's file holds, if it names one. Release 0.1.0 looked in the working folder, so that is next."""
+        if not (name := self.settings.get("distribution", "")).lower().endswith(SUFFIXES):
+            return None
+        places = [folder / Path(name).expanduser() for folder in (self.folder, Path())]
+        return load_array(next(filter(Path.exists, places), places[0]))
 
     def changed(self, **settings: Any) -> "Workload":
         return dataclasses.replace(self, settings={**self.settings, **settings})
@@ -83,12 +99,12 @@ def _setting(key: str, value: Any, like: Any) -> Any:
         return _DTYPES[_word(value)]
     if key == "activation":
         check_activation(_word(value) or None)
-    if key == "distribution" and not value.lower().endswith(".npy") and _word(value) not in DISTRIBUTIONS:
+    if key == "distribution" and not value.lower().endswith(SUFFIXES) and _word(value) not in DISTRIBUTIONS:
         raise _unknown("distribution", value, [*DISTRIBUTIONS, "FILE.npy"])
-    return _word(value) if isinstance(value, str) and not value.lower().endswith(".npy") else value
+    return _word(value) if isinstance(value, str) and not value.lower().endswith(SUFFIXES) else value
 
 
-def make_workload(op: str, row: Mapping[str, Any]) -> Workload:
+def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Workload:
     sizes, defaults = KEYS[op]
     likes = dict.fromkeys(sizes, 1) | defaults
     given = {_word(key): value for key, value in row.items()}
@@ -106,7 +122,8 @@ def make_workload(op: str, row: Mapping[str, Any]) -> Workload:
         raise ValueError(f"k must be at most n = {settings['n']}, got {settings['k']}")
     if op != "top_k" and "int" in settings["dtype"]:
         raise ValueError(f"dtype must be a floating type for {op}, got {settings['dtype']}")
-    return Workload(op, str(name or "x".join(str(settings[key]) for key in sizes)), settings, must)
+    workload = Workload(op, "", settings, must, folder)
+    return dataclasses.replace(workload, name=str(name or workload.sizes))
 
 
 def read_text(path: Path) -> str:
@@ -129,7 +146,7 @@ def load_suite(path: Path = SUITE) -> list[Workload]:
                 place = f"{op} row {number}: "
                 if not isinstance(row, dict):
                     raise ValueError(f"expected a table such as {{ {KEYS[op][0][0]} = 64, ... }}, got {row!r}")
-                workloads.append(make_workload(op, row))
+                workloads.append(make_workload(op, row, path.parent))
     except ValueError as error:
         raise ValueError(f"{path}: {place}{error}") from None
     if not workloads:

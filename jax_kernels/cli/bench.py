@@ -1,6 +1,7 @@
 """jax-kernels bench."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from jax_kernels.bench import run, table
-from jax_kernels.bench.record import NOISE, load_record, regressions
+from jax_kernels.bench.record import NOISE, check_comparable, load_record, regressions
 from jax_kernels.bench.workload import Workload
 from jax_kernels.cli.output import Json, print_table
 from jax_kernels.cli.selection import with_workloads
@@ -32,6 +33,8 @@ def _check_outputs(output: Path | None, plot: Path | None) -> None:
     for flag, path in (("--output", output), ("--plot", plot)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{flag} must name a file in a folder that exists, got {str(path)!r}")
+        if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{flag} names {str(path)!r}, which this user may not write")
     if plot:
         _one_of("the ending of --plot", plot.suffix, _PLOT_SUFFIXES)
         if not importlib.util.find_spec("matplotlib"):
@@ -79,8 +82,11 @@ def bench(
     )
     _check_outputs(output, plot)
     earlier = load_record(compare) if compare else None
+    timed = workloads if local_target() else [run.shrunk(w) for w in workloads]
+    if earlier:
+        check_comparable(earlier, run.device_name(), timed)
     caveat = None if local_target() else _without_gpu(workloads)
-    record = run.run([run.shrunk(w) for w in workloads] if caveat else workloads, settings)
+    record = run.run(timed, settings)
 
     if as_json:
         print(record.to_json(), end="")

@@ -33,7 +33,7 @@ _PARAMETERS = {
     "d": _option(int | None, "Your own shape: the width of matmul_top_k's rows.", "--d", "-d"),
     "groups": _option(int | None, "Your own shape: ragged_dot's groups."),
     "dtype": _option(str | None, "Such as float32, bf16, fp16 or e4m3."),
-    "distribution": _option(str | None, f"top_k's data: {', '.join(DISTRIBUTIONS)}, or a .npy file."),
+    "distribution": _option(str | None, f"top_k's data: {', '.join(DISTRIBUTIONS)}, or a .npy or .npz file."),
     "length": _option(int | None, "Give top_k this as every row's length."),
     "transpose_a": _option(bool | None, "matmul's a is [k, m].", "--transpose-a"),
     "transpose_b": _option(bool | None, "matmul's b is [n, k].", "--transpose-b"),
@@ -70,7 +70,9 @@ def select(ops: list[str] | None, suite: Path | None, sweep: bool | None, **flag
             raise ValueError(f"--{key.replace('_', '-')} applies to none of these rows")
     changes = [{key: value for key, value in given.items() if key in w.settings} for w in workloads]
     return [
-        make_workload(w.op, {**w.settings, "name": w.name, **change}) if change else w
+        make_workload(w.op, {**w.settings, "name": w.name, **change}, Path() if "distribution" in change else w.folder)
+        if change
+        else w
         for w, change in zip(workloads, changes, strict=True)
     ]
 
@@ -81,7 +83,10 @@ def with_workloads(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
         picks = {name: arguments.pop(name) for name in _PARAMETERS}
-        command(select(**picks), bool(picks["sweep"]), **arguments)
+        workloads = select(**picks)
+        for workload in workloads:
+            workload.saved_array()  # A file that cannot be read is reported before anything is compiled.
+        command(workloads, bool(picks["sweep"]), **arguments)
 
     own = list(inspect.signature(command).parameters.values())[2:]
     shared = [inspect.Parameter(name, own[0].kind, default=None, annotation=kind) for name, kind in _PARAMETERS.items()]

@@ -1,8 +1,12 @@
+import errno
 import json
+import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jax_kernels as jk
@@ -11,7 +15,7 @@ from jax_kernels.bench import cases, run
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import load_suite
 from jax_kernels.ops import scope
-from jax_kernels.runtime import cache, store
+from jax_kernels.runtime import cache, driver, store
 from tests.support import processes
 from tests.support.scale import H100, spec
 
@@ -61,7 +65,7 @@ def test_every_operation_is_checked_and_timed(quick, command, tmp_path):
     status, out, _ = command("Bench", *names, "--json", "-o", tmp_path / "run.json", "--plot", tmp_path / "run.png")
     record = load_record(tmp_path / "run.json")
     assert (status, json.loads(out)["versions"]["jax-kernels"]) == (0, jk.__version__)
-    assert [row.workload.name for row in record.rows if row.speed_up] == names
+    assert [row.workload.name for row in record.rows if row.speed_up] == [f"{name} (shrunk)" for name in names]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -80,7 +84,7 @@ def test_a_wrong_result_fails_the_run(quick, command, monkeypatch):
 
 def test_an_interrupted_run_keeps_its_rows(quick, command, monkeypatch, tmp_path):
     def first_only(workload, *rest):
-        if workload.name != "route-128":
+        if not workload.name.startswith("route-128"):
             raise KeyboardInterrupt
         return measure(workload, *rest)
 
@@ -199,3 +203,78 @@ def test_a_record_may_lack_an_optional_key(tmp_path):
     (tmp_path / "old.json").write_text(json.dumps(record))
     (row,) = load_record(tmp_path / "old.json").rows
     assert (row.workload.shape, row.workload["length"]) == ("rows=16384 n=128 k=8 float32", 0)
+
+
+def _fail(code):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+NO_ROOM = {
+    "No space left": lambda patch, root: patch.setattr(os, "fchmod", _fail(errno.ENOSPC)),
+    "Read-only": lambda patch, root: patch.setattr(tempfile, "mkstemp", _fail(errno.EROFS)),
+    "File exists": lambda patch, root: root.write_text("mine"),
+    "MAX_BYTES allows 1,024": lambda patch, root: patch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", "1k"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::jax_kernels.CacheWarning")
+@pytest.mark.parametrize("cause", NO_ROOM)
+def test_precompile_fails_if_it_stores_nothing(compiler, command, cache_dir, monkeypatch, cause):
+    NO_ROOM[cause](monkeypatch, cache_dir)
+    status, out, err = command("precompile", *SMALL, "--target", "h100")
+    assert (status, "0 compiled, 0 already cached, 1 failed" in out, cause in err) == (1, True, True)
+
+
+def test_a_damaged_record_is_reported_and_repaired(compiler, command, cache_dir):
+    command("precompile", *SMALL, "--target", "h100")
+    (cache_dir / "compiler.json").write_text("")
+    status, out, _ = command("cache", "verify")
+    assert (status, "compiler.json" in out) == (1, True)
+    assert "1 already cached" in command("precompile", *SMALL, "--target", "h100")[1]
+    assert command("cache", "verify")[0] == 0
+
+
+def test_doctor_reports_an_old_driver_and_a_wrong_setting(command, monkeypatch):
+    monkeypatch.setattr(driver, "cuda_version", lambda: (12, 4))
+    monkeypatch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", "-1")
+    status, out, _ = command("doctor", "--json")
+    found = {row["check"]: row["found"] for row in json.loads(out)}
+    assert (status, "CUDA 12.8 or later" in found["driver"], "got '-1'" in found["cache"]) == (1, True, True)
+
+
+LOGITS = np.arange(256, dtype=np.float32).reshape(4, 64)
+SAVED = {
+    "float32.npy": lambda path: np.save(path, LOGITS),
+    "bfloat16.npy": lambda path: np.save(path, LOGITS.astype("bfloat16")),
+    "one.npz": lambda path: np.savez_compressed(path, logits=LOGITS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_saved_logits_are_found_beside_their_suite(quick, command, tmp_path, name):
+    SAVED[name](tmp_path / name)
+    (tmp_path / "suite.toml").write_text(f'top_k = [{{ rows = 4, n = 64, k = 1, distribution = "{name}" }}]')
+    (workload,) = load_suite(tmp_path / "suite.toml")
+    np.testing.assert_array_equal(workload.saved_array(), LOGITS)
+    assert command("bench", "--suite", tmp_path / "suite.toml")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "message"),
+    [
+        ("--distribution", "empty.npy", "cannot be read as an array"),
+        ("--distribution", "two.npz", "it must hold one array, and holds a, b"),
+        ("--compare", "old.json", "must be numbers, got '6.64'"),
+    ],
+)
+def test_files_are_checked_before_the_first_compile(command, tmp_path, cache_dir, flag, name, message):
+    (tmp_path / "empty.npy").touch()
+    np.savez(tmp_path / "two.npz", a=LOGITS, b=LOGITS)
+    record = json.loads((Path(__file__).parents[1] / "stored" / "record-1.json").read_text())
+    record["rows"][0]["microseconds"]["ours"] = "6.64"
+    (tmp_path / "old.json").write_text(json.dumps(record))
+    status, _, err = command("bench", *SMALL, flag, tmp_path / name)
+    assert (status, name in err, message in err, cache_dir.exists()) == (2, True, True, False)

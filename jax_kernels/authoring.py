@@ -10,9 +10,9 @@ from typing import Any
 from jax_kernels.runtime.choice import Choice, choose, compile_choices, refused
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
 from jax_kernels.runtime.pool import Compiled
-from jax_kernels.runtime.search import DEFAULT_BUDGET, Tuned, check_search
 from jax_kernels.runtime.target import Target, parse_target
 from jax_kernels.runtime.tunable import Array, Call, Tunable, call_of
+from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuned, check_settings
 
 __all__ = [
     "Argument",
@@ -92,5 +92,5 @@ def tune(
     """Tunes one call on this GPU, as `jk.autotune` does. `inputs` are anything with a shape and a dtype."""
     from jax_kernels.ops.tune import tune_choices, tuning_target
 
-    check_search(search, budget)
+    check_settings(search, budget)
     return tune_choices([_demand(tunable, call_of(inputs, options), tuning_target())], search, budget)[0]

@@ -14,8 +14,8 @@ from jax_kernels.ops.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.folder import cache_folder
-from jax_kernels.runtime.search import DEFAULT_BUDGET, check_search
 from jax_kernels.runtime.target import Target, environment_target, parse_target
+from jax_kernels.runtime.tuner import DEFAULT_BUDGET, check_settings
 
 
 def _kernels(workload: Workload, target: Target) -> list[Choice]:
@@ -74,7 +74,7 @@ def tune(
       jax-kernels tune matmul --m 384 --n 4096 --k 4096
       jax-kernels tune --suite my-model.toml --search all
     """
-    check_search(search.lower(), budget)
+    check_settings(search.lower(), budget)
     if (target := tuning_target()).refusal:
         raise KernelError(f"there is nothing to tune, because {target.refusal}")
     rows = [

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jax_kernels.runtime import winners
+from jax_kernels.runtime import tuning_results
 from jax_kernels.runtime.choice import Choice, check_implementation
 from jax_kernels.runtime.target import Target, device_target, environment_target, parse_target
 
@@ -51,7 +51,7 @@ _target = jax.make_user_context(None)
 _generation = jax.make_user_context(0)
 recording = jax.make_user_context(None)
 
-winners.on_change.append(lambda: _generation.set_global(_generation.get_global() + 1))
+tuning_results.on_change.append(lambda: _generation.set_global(_generation.get_global() + 1))
 
 
 @dataclasses.dataclass(frozen=True)

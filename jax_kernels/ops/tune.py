@@ -13,9 +13,9 @@ from jax_kernels.ops.survey import survey
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.progress import track
-from jax_kernels.runtime.search import DEFAULT_BUDGET, Tuned, check_search, search_call
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array
+from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuned, check_settings, tune_call
 
 # Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size.
 _ROUNDINGS, _LEAST_TOLERANCE = 4, 1e-3
@@ -84,9 +84,7 @@ def tuning_target() -> Target:
 
 def tune_choices(choices: Iterable[Choice], search: str, budget: float) -> Tuning:
     distinct = list({(choice.tunable, choice.call): choice for choice in choices}.values())
-    return Tuning(
-        search_call(choice, DeviceBench, search, budget) for choice in track(distinct, len(distinct), "tuning")
-    )
+    return Tuning(tune_call(choice, DeviceBench, search, budget) for choice in track(distinct, len(distinct), "tuning"))
 
 
 def autotune(
@@ -101,5 +99,5 @@ def autotune(
       search: "descent" changes one setting at a time from the default; "all" tries every candidate.
       budget: seconds for each call, after which no further candidate is compiled.
     """
-    check_search(search, budget)
+    check_settings(search, budget)
     return tune_choices(survey(fn, args, tuning_target(), kwargs).choices(), search, budget)

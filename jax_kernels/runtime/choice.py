@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from jax_kernels.runtime import winners
+from jax_kernels.runtime import tuning_results
 from jax_kernels.runtime.launch import Launch
 from jax_kernels.runtime.pool import Compiled, Wanted, fill
 from jax_kernels.runtime.target import Target
@@ -47,7 +47,7 @@ def choose(tunable: Tunable[Any], call: Call, target: Target, implementation: st
         return reason
     if not implementation and (reason := tunable.slower(call, target)):
         return reason
-    if config := winners.tuned(tunable, call, target):
+    if config := tuning_results.tuned(tunable, call, target):
         return Choice(tunable, call, target, config, is_tuned=True)
     return Choice(tunable, call, target, tunable.default(call, target))
 

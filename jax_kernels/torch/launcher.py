@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from jax_kernels.runtime import loader, winners
+from jax_kernels.runtime import loader, tuning_results
 from jax_kernels.runtime.choice import choose, refused
 from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target, device_target
@@ -76,7 +76,7 @@ def target_of(device: torch.device) -> Target | str:
 def remembered(planner: Planner) -> Planner:
     """Keeps a function's plans until a tuning result changes."""
     cached = functools.lru_cache(maxsize=4096, typed=True)(planner)
-    winners.on_change.append(cached.cache_clear)
+    tuning_results.on_change.append(cached.cache_clear)
     return cached  # type: ignore[return-value]
 
 

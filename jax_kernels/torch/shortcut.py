@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from jax_kernels.runtime import loader, winners
+from jax_kernels.runtime import loader, tuning_results
 from jax_kernels.torch import launcher
 
 sign = loader.extension.Signer(
@@ -42,7 +42,7 @@ class _Replay:
 
 
 _replays: dict[tuple[Any, ...], _Replay | None] = {}
-winners.on_change.append(_replays.clear)
+tuning_results.on_change.append(_replays.clear)
 
 
 def _packer(returned: Any) -> Callable[[list[torch.Tensor]], Any]:

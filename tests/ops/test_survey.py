@@ -11,7 +11,7 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.ops import scope
-from jax_kernels.runtime import driver, winners
+from jax_kernels.runtime import driver, tuning_results
 from jax_kernels.runtime.target import MACHINES, device_target, parse_target
 from jax_kernels.runtime.tunable import Call
 from tests.support import processes, scale
@@ -160,7 +160,7 @@ def test_a_step_that_updates_its_model_in_place():
 )
 def test_a_card_has_its_own_tuning_results_and_a_name_that_precompile_accepts(model, sms, card, spelling):
     target = device_target(model, (9, 0), sms)
-    assert winners.subject(scale.declare(), Call((), None), target)["gpu"] == card
+    assert tuning_results.subject(scale.declare(), Call((), None), target)["gpu"] == card
     assert target.spelling.removesuffix("-aarch64") == spelling
     for machine in MACHINES:
         named = parse_target(dataclasses.replace(target, machine=machine).spelling)

@@ -130,7 +130,7 @@ AS_ANOTHER_USER = """
 import os, sys, warnings
 sys.modules["cutlass"] = None
 from jax_kernels.cli import doctor
-from jax_kernels.runtime import cache, folder, key, store, toolchain, winners
+from jax_kernels.runtime import cache, folder, key, store, toolchain, tuning_results
 from tests.support.scale import H100, Config, spec
 key.source_digest("tests.support.scale_kernel"), toolchain.installed_compiler()
 toolchain.runtime_library = lambda: None
@@ -158,7 +158,7 @@ def test_a_group_writable_folder_serves_the_whole_group(shared):
 entry, root = cache.get(spec(), H100), folder.cache_folder()
 with folder.locked(root, store.lock_name(entry.key)):
     store.write(root, entry)
-winners.write({"kernel": "scale"}, Config(), {})
+tuning_results.write({"kernel": "scale"}, Config(), {})
 print(entry.digest)
 """
     assert processes.python(AS_ANOTHER_USER + program) == entry.digest

@@ -13,8 +13,8 @@ import pytest
 import jax_kernels as jk
 from jax_kernels.authoring import compile_many, precompile_many, run_tunable, tune
 from jax_kernels.ops import scope, timing
-from jax_kernels.ops import tune as tuner
-from jax_kernels.runtime import cache, search, winners
+from jax_kernels.ops.tune import DeviceBench
+from jax_kernels.runtime import cache, tuner, tuning_results
 from jax_kernels.runtime.choice import Choice
 from tests.support import data, oracle, processes
 from tests.support import double as the_double
@@ -39,7 +39,7 @@ class MadeUp:
 
 
 def run_search(tunable, bench, how="all", budget=600):
-    return search.search_call(Choice(tunable, CALL, H100, Config()), lambda _: bench, how, budget)
+    return tuner.tune_call(Choice(tunable, CALL, H100, Config()), lambda _: bench, how, budget)
 
 
 def test_every_mix_of_cold_and_warm_layers(compiler, cache_dir):
@@ -69,8 +69,8 @@ def instant(double, cache_dir, monkeypatch):
     """Nothing is compiled, and `timed` says how long each launch takes."""
     monkeypatch.setattr(scope, "local_target", lambda: the_double.TARGET)
     monkeypatch.setattr(timing, "spill_copies", lambda arrays: [arrays])
-    yield lambda timed: monkeypatch.setattr(tuner.DeviceBench, "time", lambda _, choice: timed(choice.config))
-    for forget in winners.on_change:
+    yield lambda timed: monkeypatch.setattr(DeviceBench, "time", lambda _, choice: timed(choice.config))
+    for forget in tuning_results.on_change:
         forget()
 
 
@@ -105,31 +105,31 @@ def test_winners_are_used_at_once_and_by_nearby_shapes(instant):
 
 
 def test_a_winner_that_is_no_longer_valid_is_ignored(cache_dir):
-    winners.write(winners.subject(declare(), CALL, H100), Config(64), {})
-    assert winners.tuned(declare(candidates=[Config(64)]), CALL, H100) == Config(64)
-    assert winners.tuned(declare(), CALL, H100) is None
+    tuning_results.write(tuning_results.subject(declare(), CALL, H100), Config(64), {})
+    assert tuning_results.tuned(declare(candidates=[Config(64)]), CALL, H100) == Config(64)
+    assert tuning_results.tuned(declare(), CALL, H100) is None
     (file,) = (cache_dir / "tuning").iterdir()
     file.write_text(json.dumps({"format": 2}))
     with pytest.warns(jk.CacheWarning, match="format 2"):
-        assert winners.tuned(declare(candidates=[Config(64)]), CALL, H100) is None
+        assert tuning_results.tuned(declare(candidates=[Config(64)]), CALL, H100) is None
 
 
 def test_format_1_still_opens(cache_dir):
     shutil.copytree(Path(__file__).parents[1] / "stored" / "tuning", cache_dir / "tuning")
-    assert winners.tuned(declare(candidates=[Config(64)]), CALL, H100) == Config(64)
+    assert tuning_results.tuned(declare(candidates=[Config(64)]), CALL, H100) == Config(64)
 
 
 def test_concurrent_writers_lose_nothing(cache_dir):
     writer = """
         import sys
-        from jax_kernels.runtime import winners
+        from jax_kernels.runtime import tuning_results
         from tests.support.scale import Config
         for number in range(50):
-            winners.write({"kernel": "scale", "writer": sys.argv[1], "number": number}, Config(), {})
+            tuning_results.write({"kernel": "scale", "writer": sys.argv[1], "number": number}, Config(), {})
     """
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda name: processes.python(writer, name), "abc"))
-    assert sum(bool(winners.read_file(file)) for file in (cache_dir / "tuning").iterdir()) == 150
+    assert sum(bool(tuning_results.read_file(file)) for file in (cache_dir / "tuning").iterdir()) == 150
 
 
 def test_authors_compile_and_precompile(compiler, cache_dir):

@@ -19,7 +19,7 @@ def place(backend, monkeypatch):
     """Where tensors go, on each backend. The double takes CPU tensors."""
     import torch
 
-    from jax_kernels.runtime import winners
+    from jax_kernels.runtime import tuning_results
     from jax_kernels.torch import launcher
 
     if backend.target == the_double.TARGET:
@@ -29,5 +29,5 @@ def place(backend, monkeypatch):
     if is_real and not torch.cuda.is_available():
         pytest.skip("needs a build of torch for CUDA")
     yield Place("cuda" if is_real else "cpu", backend.implementation)
-    for forget in winners.on_change:
+    for forget in tuning_results.on_change:
         forget()

@@ -112,7 +112,7 @@ def test_both_front_ends_use_the_same_kernels(double, monkeypatch):
         the_double.specs.clear()
         double.needs(op.on(double), *op.make())
         assert from_torch == the_double.specs != set()
-    for forget in jkt.launcher.winners.on_change:
+    for forget in jkt.launcher.tuning_results.on_change:
         forget()
 
 

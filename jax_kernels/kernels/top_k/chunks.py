@@ -1,10 +1,10 @@
 """Top-k of long rows: find the chunks that can hold a winner, and reread only those.
 
 1. One pass over the row takes the maximum of each contiguous chunk (maxima.py).
-2. A block cuts the maxima down to the best k or a few more, earlier chunks first among equals (cut.py).
+2. A block narrows the maxima to the best k or a few more, earlier chunks first among equals (threshold.py).
    Each of those holds an element that beats all of any other chunk, so every winner is in them.
 3. It rereads them, and lists the elements that reach the lowest of their maxima. If the list overflows,
-   it raises the cut among those elements and lists again, so nothing is dropped.
+   it raises the threshold among those elements and lists again, so nothing is dropped.
 4. It sorts the list (ranks.py).
 
 Step 1 is done by that block ("block"), by a cluster that writes to its shared memory ("cluster"), or by
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k import cut, layout, maxima, ranks, rows, sources
+from jax_kernels.kernels.top_k import layout, maxima, ranks, rows, sources, threshold
 
 
 class Sizes(NamedTuple):
@@ -108,7 +108,7 @@ class Chunks:
     def _select(self, job: rows.Job, sizes: Sizes, number: Uint32, levels: list[Any], table: sources.Table) -> None:
         """Steps 2 to 4. `levels` has each row to reread, with its chunks' shift; the input is last."""
         base = ptx.shared_base()
-        space = cut.workspace()
+        space = threshold.workspace()
         lists = [base + layout.lists_offset(self.threads), table.address]
         low_key, high_key = _bounds(table, job.k, base, self.threads)
         ranking = sources.ranking_for(table.length)
@@ -116,9 +116,9 @@ class Chunks:
         if table.length >= job.k:
             limit = ptx.smaller(job.k + (job.k >> 3) + 4, sizes.capacity)
             low, high = ranking.lowest(low_key), ranking.highest(high_key)
-            low = cut.raise_cut(table, ranking, low, high, job.k, limit, space, self.threads, 32)
+            low = threshold.raise_threshold(table, ranking, low, high, job.k, limit, space, self.threads, 32)
         keep = sources.Keep(ranking, low, base + layout.COUNTERS, lists[0], sizes.capacity)
-        listed = cut.Listed(cut.list_ranks(table, keep, self.threads, 32), low)
+        listed = threshold.Listed(threshold.list_ranks(table, keep, self.threads, 32), low)
         for depth in range_constexpr(len(levels)):
             row, shift = levels[depth]
             chunks = sources.Chunks(row, shift, lists[depth % 2], listed.count, ranking)
@@ -127,7 +127,7 @@ class Chunks:
             counter = base + (layout.COUNTERS + 4 + 8 * depth)
             keep = sources.Keep(ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], sizes.capacity)
             bits = self.bits if const_expr(depth == len(levels) - 1) else 32
-            listed = cut.list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
+            listed = threshold.list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
         found = ranks.Candidates(
             keep.address, chunks.address, listed.count, ranking, listed.low, ranking.highest(high_key)
         )
@@ -139,7 +139,7 @@ class Chunks:
         number = ptx.block() // self.cluster
         row = rows.input_row(job, number, self.bits)
         base = ptx.shared_base()
-        cut.cleared_workspace()
+        threshold.cleared_workspace()
         address = base + layout.lists_offset(self.threads) + sizes.capacity * 8
         shift = maxima.chunk_shift(row, sizes.stored)
         length = maxima.chunk_count(row, shift)

@@ -1,8 +1,8 @@
 """The last step of a search: the best k scores of a query's k best chunks, with their rows in the database.
 
-A block serves one query. The chunks come best first, with their maxima, so the last maximum is a cut that at
+A block serves one query. The chunks come best first, with their maxima, so the last maximum is a threshold that at
 least k scores reach. A chunk gives either all its scores, or its maximum alone and the column of that. From
-there it goes as in chunks.py: list what reaches the cut, raise the cut if the list overflows, and sort.
+there it goes as in chunks.py: list what reaches the threshold, raise it if the list overflows, and sort.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k import cut, layout, ranks, rows, sources
+from jax_kernels.kernels.top_k import layout, ranks, rows, sources, threshold
 
 
 class Tables(NamedTuple):
@@ -50,7 +50,7 @@ class Scores(NamedTuple):
             address = self.job.x + (Int64(ptx.block()) * Int64(self.items) + Int64(item)) * 16
             words = ptx.load_vector("global.nc", address, when=exists & is_whole)
             best = self.entry(self.tables.maxima, slot, exists & has_columns)
-            # All ones is the NaN that ranks last, below any cut.
+            # All ones is the NaN that ranks last, below any threshold.
             lone = [ptx.select(offset + i == column, best, ~Uint32(0)) for i in range(4)]
             words = [ptx.select(is_whole, *pair) for pair in zip(words, lone, strict=True)]
             first = (self.entry(self.tables.chunks, slot, exists) << (self.shift + 2)) + offset
@@ -69,11 +69,11 @@ class Finalists:
     def select(self, job: rows.Job, tables: Tables, shift: Uint32, capacity: Uint32) -> None:
         source = Scores(job, tables, shift)
         high_key, low_key = source.keys([source.entry(tables.maxima, slot) for slot in (Uint32(0), job.k - 1)], 32)
-        space, base, ranking = cut.cleared_workspace(), ptx.shared_base(), sources.ranking_for(job.n)
+        space, base, ranking = threshold.cleared_workspace(), ptx.shared_base(), sources.ranking_for(job.n)
         ptx.sync_block()
         address, high = base + layout.lists_offset(self.threads), ranking.highest(high_key)
         keep = sources.Keep(ranking, ranking.lowest(low_key), base + layout.COUNTERS, address, capacity)
-        listed = cut.list_best(source, keep, high, job.k, space, self.threads, 32)
+        listed = threshold.list_best(source, keep, high, job.k, space, self.threads, 32)
         found = ranks.Candidates(address, address + capacity * 8, listed.count, ranking, listed.low, high)
         ranks.write_best(job, ptx.block(), found, space, self.threads, 32)
 

@@ -52,7 +52,7 @@ def _examples(call: Call) -> dict[int, np.ndarray]:
     queries, k = call.inputs[1].shape
     scores = np.random.default_rng(0).standard_normal(call.inputs[0].shape, np.float32).reshape(queries, k, -1)
     maxima = np.sort(scores.max(-1))[:, ::-1]
-    # As in a search, few scores but the maxima reach the cut.
+    # As in a search, few scores but the maxima reach the threshold.
     scores -= scores.max() - scores.min()
     scores[..., 0] = maxima
     tables = [maxima, np.tile(np.arange(k, dtype=np.int32), (queries, 1)), np.zeros((queries, k), np.int32)]

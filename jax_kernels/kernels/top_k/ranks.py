@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k import cut, rows, sources
+from jax_kernels.kernels.top_k import rows, sources, threshold
 from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
 
 # Up to here, comparing every pair takes less time than the barriers of a counting sort.
@@ -38,16 +38,16 @@ class _Bins(NamedTuple):
 
 
 def _spread(found: Candidates, address: Uint32, threads: int) -> _Bins:
-    """Where the cut fell among equal keys, those are likely most of the list, and get half of the bins."""
+    """Where the threshold fell among equal keys, those are likely most of the list, and get half of the bins."""
     count = BINS_PER_THREAD * threads
     key = found.ranking.key_of(found.low)
     top = found.ranking.highest(key)
     tied = (found.low != found.ranking.lowest(key)) & (top < found.high)
     first = ptx.select(tied, Uint32(count // 2), 0)
-    ties = cut.counter_for(
+    ties = threshold.counter_for(
         found.ranking, found.low, ptx.select(tied, top, found.high), address + first * 4, count - first
     )
-    return _Bins(cut.counter_for(found.ranking, top, found.high, address, Uint32(count // 2)), ties)
+    return _Bins(threshold.counter_for(found.ranking, top, found.high, address, Uint32(count // 2)), ties)
 
 
 def _bin(bins: _Bins, rank: Uint64) -> Uint32:
@@ -96,10 +96,10 @@ def _bitonic_sort(address: Uint32, count: Uint32, threads: int) -> None:
         run <<= 1
 
 
-def _start_bins(space: cut.Workspace, k: Uint32) -> Boolean:
+def _start_bins(space: threshold.Workspace, k: Uint32) -> Boolean:
     """Turns the bins' counts into their starts, and says whether one that holds a winner is crowded."""
-    edges = cut.bin_edges(space)
-    ptx.store_vector("shared", cut.own_bins(space), edges[:-1])
+    edges = threshold.bin_edges(space)
+    ptx.store_vector("shared", threshold.own_bins(space), edges[:-1])
     crowded = Boolean(False)
     for begin, end in itertools.pairwise(edges):
         crowded |= (begin < k) & (end - begin > _CROWDED)
@@ -127,7 +127,9 @@ def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: _Bins, t
 
 
 @cute.jit
-def write_best(job: rows.Job, row: Uint32, found: Candidates, space: cut.Workspace, threads: int, bits: int) -> None:
+def write_best(
+    job: rows.Job, row: Uint32, found: Candidates, space: threshold.Workspace, threads: int, bits: int
+) -> None:
     position = ptx.thread()
     if found.count <= _FEW:
         while position < found.count:

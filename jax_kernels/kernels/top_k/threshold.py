@@ -77,7 +77,7 @@ def _crossing(space: Workspace, k: Uint32) -> list[Uint32]:
 
 
 @cute.jit
-def raise_cut(
+def raise_threshold(
     source: Any,
     ranking: sources.Ranking,
     low: Uint64,
@@ -122,7 +122,7 @@ def list_best(
     count = keep.capacity + 1
     while count > keep.capacity:
         if counter != keep.counter:
-            low = raise_cut(source, keep.ranking, low, high, k, keep.capacity, space, threads, bits)
+            low = raise_threshold(source, keep.ranking, low, high, k, keep.capacity, space, threads, bits)
         count = list_ranks(source, sources.Keep(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits)
         counter += 4
     return Listed(count, low)

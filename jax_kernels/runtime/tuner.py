@@ -1,4 +1,4 @@
-"""The search for a call's fastest configuration. How to check and time one is the front end's business."""
+"""The tuner, which finds a call's fastest configuration. The front end checks and times each one for it."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from jax_kernels.runtime import cache, winners
+from jax_kernels.runtime import cache, tuning_results
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.key import source_digest
@@ -109,22 +109,22 @@ class _Search:
         return best if self.median(default) - self.median(best) > noise else default
 
 
-def check_search(search: str, budget: float) -> None:
+def check_settings(search: str, budget: float) -> None:
     if search not in SEARCHES:
         raise ValueError(f"search must be 'descent' or 'all', got {search!r}")
     if not isinstance(budget, int | float) or not budget >= 0:
         raise ValueError(f"budget must be a number of seconds, zero or more, got {budget!r}")
 
 
-def search_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: str, budget: float) -> Tuned:
+def tune_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: str, budget: float) -> Tuned:
     """Finds and stores the winner. `make_bench` is given the default choice."""
     tunable, call, target = chosen.tunable, chosen.call, chosen.target
     default = Choice(tunable, call, target, tunable.default(call, target))
-    about = winners.subject(tunable, call, target)
+    about = tuning_results.subject(tunable, call, target)
     # Timings hold only for these very shapes, and for the kernel as it is now.
     version = cache.get(default.launch.spec, target).compiler
     basis = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), version])
-    memo = (winners.read(about) or {"timings": {}})["timings"].get(basis, {})
+    memo = (tuning_results.read(about) or {"timings": {}})["timings"].get(basis, {})
 
     state = _Search(default, make_bench(default), memo, time.monotonic() + budget)
     state.measure(default.config)
@@ -140,5 +140,5 @@ def search_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: s
 
     won = state.choice(state.winner())
     cache.put_back(*won.kernel)
-    winners.write(about, won.config if won.is_tuned else None, {basis: memo})
+    tuning_results.write(about, won.config if won.is_tuned else None, {basis: memo})
     return Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)

@@ -1,10 +1,13 @@
 """Single instructions that all kernel families use. Shared addresses are Uint32, global ones Int64."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cute
 from cutlass._mlir.dialects import llvm
+
+from jax_kernels.runtime.launch import Named, unflatten
 
 _REGISTERS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Uint64: "l", Float32: "f", Float64: "d"}
 _ALL_LANES = "0xffffffff"
@@ -39,6 +42,11 @@ def registers(first: int, count: int) -> str:
 def name_kernel(kernel: Any, name: str) -> None:
     """Gives a `cute.kernel` the name that profiles show."""
     kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+
+
+def named(kind: type[Named], arguments: Sequence[Any]) -> Named:
+    """On the host: a launch's arguments as the named tuple that its plan filled in, with pointers as addresses."""
+    return unflatten(kind, [Int64(x.toint()) if hasattr(x, "toint") else x for x in arguments])
 
 
 def thread() -> Uint32:
@@ -143,12 +151,14 @@ def in_block(address: Uint32, rank: Any) -> Uint32:
     return compute("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, rank)
 
 
-def load(space: str, address: Any, kind: Any = Uint32, *, bits: int = 0, when: Boolean | None = None) -> Any:
-    """A load, zero-extended from `bits` if that is given. It gives zero where `when` is false."""
+def load(
+    space: str, address: Any, kind: Any = Uint32, *, bits: int = 0, when: Boolean | None = None, otherwise: Any = 0
+) -> Any:
+    """A load, zero-extended from `bits` if that is given. It gives `otherwise` where `when` is false."""
     opcode = f"ld.{space}.{f'u{bits}' if bits else f'b{kind.width}'}"
     if when is None:
         return asm(f"{opcode} $0, [$1];", [kind], address)[0]
-    return asm(f"@$3 {opcode} $0, [$2];", [kind], kind(0), address, when, tied=1)[0]
+    return asm(f"@$3 {opcode} $0, [$2];", [kind], kind(otherwise), address, when, tied=1)[0]
 
 
 def load_vector(space: str, address: Any, kind: Any = Uint32, *, when: Boolean | None = None) -> list[Any]:

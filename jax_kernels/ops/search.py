@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kernels.kernels.gemm import plan, search_plan
+from jax_kernels.kernels.gemm import plan
 from jax_kernels.kernels.gemm.checks import broadcast
 from jax_kernels.kernels.gemm.layout import lay_out
+from jax_kernels.kernels.search import plan as search_plan
 from jax_kernels.kernels.top_k.plan import Options
 from jax_kernels.ops import arrays, product_xla, top_k_sharded
 from jax_kernels.ops.primitive import Site
@@ -56,7 +57,7 @@ def _with_kernels(site: Site, operands: Sequence[jax.Array], options: plan.Optio
     if any(map(jax.export.is_symbolic_dim, (batch, n, d))):
         veto, batch, n, d = "the database's shape is symbolic", 1, 1, 1
     else:
-        veto = search_plan.veto(k, given[1], layout.steps[1]) or site.partitioning_veto
+        veto = search_plan.refusal(k, given[1], layout.steps[1]) or site.partitioning_veto
     method = search_plan.method_for(batch, n, d, k, len(operands) > 2)
     is_symbolic = jax.export.is_symbolic_dim(m)
     block = min(method.queries, _SYMBOLIC_BLOCK) if is_symbolic else search_plan.block_size(m, method.queries)

@@ -3,11 +3,15 @@
 import dataclasses
 import math
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 Scalar = bool | int | float | str | None
 LAST = 64  # As `stop` of a Size: past the last axis of any array.
+MAX_ARGUMENTS = 64  # as in ffi/kernel.h
+# A field of a kernel's named arguments. In the plan it holds an Argument, and in the kernel that argument's value.
+Slot: TypeAlias = Any
+Named = TypeVar("Named", bound=tuple[Any, ...])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,9 +19,10 @@ class Pointer:
     """The address of a buffer. Buffers are numbered: inputs, then results, then scratch.
 
     The kernel gets a `cute.Pointer` to `dtype`, and may assume `align` bytes of alignment (16 at most).
+    A buffer of None gives a null pointer.
     """
 
-    buffer: int
+    buffer: int | None
     dtype: str = "uint8"
     align: int = 16
 
@@ -35,8 +40,34 @@ class Size:
         return cls(buffer, axis, axis + 1 or LAST)
 
 
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """Lets an input that holds one number be passed by value, as torch passes a Python number in a replay.
+
+    Pointers to that input are then null, and this is an `Int64` with its bits. Otherwise this is `default`.
+    """
+
+    buffer: int
+    default: int = 0
+
+
 # An int reaches the kernel as an Int64, and a float as a Float32.
-Argument = Pointer | Size | int | float
+Argument = Pointer | Size | Value | int | float
+
+
+def flatten(arguments: Iterable[Any], prefix: str = "") -> Iterator[tuple[str, Argument]]:
+    """Each argument with its name, from a sequence or from named tuples, which may be nested."""
+    names = getattr(arguments, "_fields", None)
+    for position, argument in enumerate(arguments):
+        name = f"{prefix}{names[position] if names else position}"
+        yield from flatten(argument, f"{name}.") if hasattr(argument, "_fields") else [(name, argument)]
+
+
+def unflatten(kind: type[Named], values: Iterable[Any]) -> Named:
+    """The named tuple whose flattened fields are these values."""
+    remaining = iter(values)
+    fields = kind.__annotations__.values()
+    return kind(*[unflatten(field, remaining) if hasattr(field, "_fields") else next(remaining) for field in fields])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,22 +98,25 @@ def type_of(argument: Argument) -> str:
     """An argument's entry in a signature."""
     if isinstance(argument, Pointer):
         return f"pointer:{argument.dtype}:{argument.align}"
-    if isinstance(argument, Size | int):
+    if isinstance(argument, Size | Value | int):
         return "int64"
     if isinstance(argument, float):
         return "float32"
     raise TypeError(f"a launch argument must be a Pointer, a Size, an int or a float, got {argument!r}")
 
 
-def _constant(value: int | float) -> int:
-    return struct.unpack("<i", struct.pack("<f", value))[0] if isinstance(value, float) else int(value)
+def _constant(argument: Argument) -> int:
+    """The slot of an argument that does not depend on the buffers."""
+    if isinstance(argument, float):
+        return int(struct.unpack("<i", struct.pack("<f", argument))[0])
+    return argument.default if isinstance(argument, Value) else int(argument) if isinstance(argument, int) else 0
 
 
 def encode(arguments: Sequence[Argument]) -> list[int]:
     """The arguments as the XLA handler (ffi/handler.cc) reads them."""
     words: list[int] = []
     for argument in arguments:
-        if isinstance(argument, Pointer):
+        if isinstance(argument, Pointer) and argument.buffer is not None:
             words += (1, argument.buffer, 0, 0)
         elif isinstance(argument, Size):
             words += (2, argument.buffer, argument.start, argument.stop)
@@ -97,6 +131,6 @@ def resolve(arguments: Sequence[Argument], shapes: Sequence[Sequence[int]]) -> l
     def slot(argument: Argument) -> int:
         if isinstance(argument, Size):
             return math.prod(shapes[argument.buffer][argument.start : argument.stop])
-        return 0 if isinstance(argument, Pointer) else _constant(argument)
+        return _constant(argument)
 
     return [slot(argument) for argument in arguments]

@@ -22,5 +22,6 @@ def load(spec: Spec, target: Target, device: int) -> extension.Kernel:
 
 def step_of(launch: Launch, target: Target, device: int, shapes: Sequence[Sequence[int]]) -> Step:
     """A direct launch on buffers of these shapes."""
-    pointers = [(slot, x.buffer, 0) for slot, x in enumerate(launch.arguments) if isinstance(x, Pointer)]
+    buffers = {slot: x.buffer for slot, x in enumerate(launch.arguments) if isinstance(x, Pointer)}
+    pointers = [(slot, buffer, 0) for slot, buffer in buffers.items() if buffer is not None]
     return load(launch.spec, target, device), resolve(launch.arguments, shapes), pointers

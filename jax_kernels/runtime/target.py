@@ -6,6 +6,7 @@ import platform
 import re
 
 from jax_kernels.runtime import driver
+from jax_kernels.runtime.cards import SHARED_BYTES
 
 MACHINES = ("x86_64", "aarch64")
 THIS_MACHINE = platform.machine()
@@ -65,7 +66,7 @@ class Target:
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block may have."""
-        return 1024 * (227 if self.has_clusters else 163 if self.arch == "sm_80" else 99)
+        return SHARED_BYTES[self.arch] if self.arch else 0
 
     @property
     def refusal(self) -> str | None:

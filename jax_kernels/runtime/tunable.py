@@ -4,7 +4,19 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from jax_kernels.runtime.launch import Argument, Launch, Scalar, Spec, type_of
+from jax_kernels.runtime.launch import (
+    LAST,
+    MAX_ARGUMENTS,
+    Argument,
+    Launch,
+    Pointer,
+    Scalar,
+    Size,
+    Spec,
+    Value,
+    flatten,
+    type_of,
+)
 from jax_kernels.runtime.target import Target
 
 Config = TypeVar("Config")
@@ -36,6 +48,18 @@ def call_of(inputs: Iterable[Any], options: Any) -> Call:
     return Call(tuple(Array(tuple(x.shape), dtype_name(x.dtype)) for x in inputs), options)
 
 
+def _fault(argument: Argument, buffers: Sequence[Array]) -> str | None:
+    """What is wrong with a launch argument on these buffers, if anything is."""
+    if not isinstance(argument, Pointer | Size | Value) or argument.buffer is None:
+        return None
+    if not 0 <= argument.buffer < len(buffers):
+        return f"there are {len(buffers)} buffers (inputs, then results, then scratch), numbered from 0"
+    shape = buffers[argument.buffer].shape
+    if isinstance(argument, Size) and argument.stop == (argument.start + 1 or LAST):
+        return None if -len(shape) <= argument.start < len(shape) else f"that buffer has the shape {shape}"
+    return None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tunable(Generic[Config]):
     """A kernel family. A configuration is a frozen dataclass of plain values; every function is pure.
@@ -48,7 +72,7 @@ class Tunable(Generic[Config]):
       default: the configuration to use until tuning finds a better one.
       candidates: every configuration that is valid for the call, for the tuner to try.
       static: the arguments that the kernel is compiled for.
-      arguments: the arguments that it is launched with.
+      arguments: the arguments that it is launched with, as a sequence or as a named tuple, which may hold others.
       scratch: the types of any further buffers, which arrive uninitialised and are dropped afterwards.
       refusal: why the kernel cannot serve the call, or None if it can.
       slower: why the framework's own version is known to be faster, or None. Only `implementation=None` heeds it.
@@ -63,7 +87,7 @@ class Tunable(Generic[Config]):
     default: Callable[[Call, Target], Config]
     candidates: Callable[[Call, Target], Iterable[Config]]
     static: Callable[[Call, Config], Mapping[str, Scalar]]
-    arguments: Callable[[Call, Config, Target], Sequence[Argument]]
+    arguments: Callable[[Call, Config, Target], Sequence[Argument | tuple[Any, ...]]]
     scratch: Callable[[Call, Config], Sequence[Array]] = lambda call, config: ()
     refusal: Callable[[Call, Target], str | None] = lambda call, target: None
     slower: Callable[[Call, Target], str | None] = lambda call, target: None
@@ -85,6 +109,13 @@ class Tunable(Generic[Config]):
         for key, value in static.items():
             if not isinstance(value, Scalar):
                 raise TypeError(f"static argument {key} of {self.name} must be a plain value, got {value!r}")
-        arguments = tuple(self.arguments(call, config, target))
+        named = dict(flatten(self.arguments(call, config, target)))
+        if len(named) > MAX_ARGUMENTS:
+            raise ValueError(f"{self.name} has {len(named)} launch arguments, and the limit is {MAX_ARGUMENTS}")
+        buffers = [*call.inputs, *self.results(call), *self.scratch(call, config)]
+        for name, argument in named.items():
+            if fault := _fault(argument, buffers):
+                raise ValueError(f"launch argument {name} of {self.name} is {argument}, but {fault}")
+        arguments = tuple(named.values())
         spec = Spec(self.name, self.entry, tuple(sorted(static.items())), tuple(map(type_of, arguments)))
         return Launch(spec, arguments)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_kernels.kernels.gemm import checks, plan, search_plan
+from jax_kernels.kernels.gemm import checks, plan
 from jax_kernels.kernels.gemm.layout import lay_out
+from jax_kernels.kernels.search import plan as search_plan
 from jax_kernels.kernels.top_k import checks as top_k_checks
 from jax_kernels.runtime.choice import check_implementation, refused
 from jax_kernels.runtime.tunable import Call
@@ -23,7 +24,7 @@ def _plan(types: Any, is_dense: bool, device: torch.device, k: int, implementati
     """The operands' steps, the method and the queries in a block; or None if the kernels do not serve."""
     operands = [launcher.array((1, *shape)[-2:], dtype) for shape, dtype in types]
     steps = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * (len(types) - 2))).steps
-    if reason := search_plan.veto(k, operands[1], steps[1], is_dense):
+    if reason := search_plan.refusal(k, operands[1], steps[1], is_dense):
         if implementation == "cute":
             raise refused("matmul_top_k", reason)
         return None

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.scores_plan import RESCORE, SUMMARIES, Options
-from jax_kernels.kernels.top_k import finalists_plan
+from jax_kernels.kernels.search import finalists_plan
+from jax_kernels.kernels.search.scores_plan import RESCORE, SUMMARIES, Options
 from tests.support import data, direct, oracle
 
 

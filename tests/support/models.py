@@ -5,6 +5,10 @@ import math
 
 import numpy as np
 
+from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
+from jax_kernels.kernels.search.arguments import Finishing, Rescoring, Summarizing
+from jax_kernels.kernels.top_k.arguments import Selection
+from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 
 
@@ -13,52 +17,54 @@ def view(address, shape, dtype):
     return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
 
 
+def matrix(given, dtype):
+    return view(given.address, (given.batch, given.rows, given.columns), dtype)
+
+
+def vector(given, dtype):
+    if not given.address:
+        return np.full((1, 1), given.value).astype(np.uint32).view(dtype)
+    return view(given.address, (given.batch, given.length), dtype)
+
+
 def top_k(static, slots):
-    x, lengths, values, indices, limited, rows, n, k, magnitude, scale, offset, fill, fill_index, index_bytes = slots[
-        :14
-    ]
-    bits = static["bits"]
-    x = view(x, (rows, n), f"uint{bits}")
+    job, bits = unflatten(Selection, slots), static["bits"]
+    x, shape = view(job.x, (job.rows, job.n), f"uint{bits}"), (job.rows, job.k)
     top = x.astype(np.uint32) << np.uint32(32 - bits)
-    flipped = np.where(top >> 31, top ^ np.uint32(magnitude >> (32 - bits) << (32 - bits)), top)
-    keys = (flipped * np.uint32(scale) + np.uint32(offset)).astype(np.int64) >> (32 - bits)
-    lengths = view(lengths, (rows, 1), np.int32) if limited else np.full((rows, 1), n)
-    order = np.argsort(np.where(np.arange(n) < lengths, -keys, 1), kind="stable")[:, :k]
-    filled = np.arange(k) < lengths
-    view(values, (rows, k), x.dtype)[:] = np.where(filled, np.take_along_axis(x, order, 1), fill)
-    view(indices, (rows, k), f"int{8 * index_bytes}")[:] = np.where(filled, order, fill_index)
+    flipped = np.where(top >> 31, top ^ np.uint32(job.order.magnitude >> (32 - bits) << (32 - bits)), top)
+    keys = (flipped * np.uint32(job.order.scale) + np.uint32(job.order.offset)).astype(np.int64) >> (32 - bits)
+    lengths = np.minimum(view(job.lengths, (job.rows, 1), np.int32) if job.lengths else job.n, job.limit)
+    order = np.argsort(np.where(np.arange(job.n) < lengths, -keys, 1), kind="stable")[:, : job.k]
+    filled = np.arange(job.k) < lengths
+    view(job.values, shape, x.dtype)[:] = np.where(filled, np.take_along_axis(x, order, 1), job.fill_bits)
+    view(job.indices, shape, f"int{8 * job.index_bytes}")[:] = np.where(filled, order, job.fill_index)
 
 
 def gemm(static, slots):
-    a, b, up, out = slots[:4]
-    a_shape, b_shape, out_shape = (slots[i : i + 3] for i in (4, 7, 10))
-    for address, shape, name in ((a, a_shape, "a_dtype"), (b, b_shape, "b_dtype")):
-        assert address % 16 == 0
-        assert shape[2] * np.dtype(static[name]).itemsize % 16 == 0
-        assert shape[0] in (1, out_shape[0])
+    product = unflatten(Product, slots)
+    for given, name in ((product.a, "a_dtype"), (product.b, "b_dtype")):
+        assert given.address % 16 == 0
+        assert given.columns * np.dtype(static[name]).itemsize % 16 == 0
+        assert given.batch in (1, product.out.batch)
     terms = {}
-    for name, i in (("a_scale", 13), ("b_scale", 16), ("bias", 19)):
+    for name in ("a_scale", "b_scale", "bias"):
         if dtype := static.get(f"{name}_dtype"):
-            vector = view(slots[i], slots[i + 1 : i + 3], dtype)
-            terms[name] = vector[:, :, None] if name == "a_scale" else vector[:, None, :]
-    a = view(a, a_shape, static["a_dtype"])
+            terms[name] = np.expand_dims(vector(getattr(product, name), dtype), 2 if name == "a_scale" else 1)
+    a = matrix(product.a, static["a_dtype"])
     a = a if static["a_k_major"] else a.mT
-    b, up = (
-        x.mT if static["b_k_major"] else x for x in (view(address, b_shape, static["b_dtype"]) for address in (b, up))
-    )
+    b, up = (matrix(product.b._replace(address=x or product.b.address), static["b_dtype"]) for x in (None, product.up))
+    b, up = (b.mT, up.mT) if static["b_k_major"] else (b, up)
     k = min(a.shape[2], b.shape[1])  # Past the shorter of the two, the kernel reads zeros.
     up = up[:, :k] if static["gated"] else None
     result = oracle.matmul(a[..., :k], b[:, :k], up=up, activation=static["activation"], **terms)
     with np.errstate(over="ignore"):
-        view(out, out_shape, static["out_dtype"])[:] = result
+        matrix(product.out, static["out_dtype"])[:] = result
 
 
 def gemm_ragged(static, slots):
-    a, b, out = (
-        view(slots[i], slots[shape : shape + 3], static[dtype])
-        for i, shape, dtype in ((0, 4, "a_dtype"), (1, 7, "b_dtype"), (3, 10, "out_dtype"))
-    )
-    sizes = view(slots[24], slots[26:28], np.int32)
+    given = unflatten(RaggedProduct, slots)
+    a, b, out = (matrix(getattr(given.product, name), static[f"{name}_dtype"]) for name in ("a", "b", "out"))
+    sizes = view(given.sizes, (given.sets, given.groups), np.int32)
     (sets, each), a = sizes.shape, a.reshape(len(sizes), -1, a.shape[2])
     for i in range(sets):
         if static["ragged"] == "k":
@@ -74,11 +80,11 @@ def _keys(scores):
     return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
-def _chunked_scores(static, slots):
+def _chunked_scores(static, product):
     """[queries, chunks, chunk], with -inf past the database."""
-    a, b = view(slots[0], slots[4:7], static["a_dtype"]), view(slots[1], slots[7:10], static["b_dtype"])
-    bias = view(slots[19], slots[20:22], static["bias_dtype"])[:, None] if "bias_dtype" in static else np.zeros(1)
-    a = a.reshape(max(len(b), len(bias)), -1, a.shape[2]) if static.get("gathers") else a
+    a, b = matrix(product.a, static["a_dtype"]), matrix(product.b, static["b_dtype"])
+    bias = vector(product.bias, static["bias_dtype"])[:, None] if "bias_dtype" in static else np.zeros(1)
+    a = a.reshape(max(len(b), len(bias)), -1, a.shape[2])
     with np.errstate(all="ignore"):
         scores = oracle.matmul(a, b.mT, bias=bias).astype(np.float32).reshape(-1, b.shape[1])
     scores = np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores)
@@ -87,38 +93,42 @@ def _chunked_scores(static, slots):
 
 
 def gemm_summaries(static, slots):
-    scores = _chunked_scores(static, slots)
+    given = unflatten(Summarizing, slots)
+    scores = _chunked_scores(static, given.product)
     order = np.argsort(_keys(scores))
     ranked = np.take_along_axis(scores, order[..., -2:], -1)
-    view(slots[3], scores.shape[:2], np.float32)[:] = ranked[..., 1]
+    view(given.product.out.address, scores.shape[:2], np.float32)[:] = ranked[..., 1]
     if static["runners_up"]:
-        view(slots[24], scores.shape[:2], np.int32)[:] = ranked[..., 0].view(np.int32) & ~127 | order[..., -1]
+        view(given.runners_up, scores.shape[:2], np.int32)[:] = ranked[..., 0].view(np.int32) & ~127 | order[..., -1]
 
 
 def gemm_rescore(static, slots):
-    scores, (chosen, maxima, runners_up, columns, k, each) = _chunked_scores(static, slots), slots[24:]
-    chosen = view(chosen, (len(scores), k), np.int32)
-    contested = np.ones(chosen.shape, bool)
+    given = unflatten(Rescoring, slots)
+    scores = _chunked_scores(static, given.product)
+    chosen = view(given.chosen, (len(scores), given.k), np.int32)
+    rescored = np.ones(chosen.shape, bool)
     if static["runners_up"]:
-        words = np.take_along_axis(view(runners_up, (len(scores), each), np.int32), chosen, 1)
-        contested = _keys(words) | 127 >= _keys(view(maxima, chosen.shape, np.float32))[:, -1:]
-        view(columns, chosen.shape, np.int32)[:] = np.where(contested, -1, words & 127)
+        words = np.take_along_axis(view(given.runners_up, (len(scores), given.chunks), np.int32), chosen, 1)
+        rescored = _keys(words) | 127 >= _keys(view(given.maxima, chosen.shape, np.float32))[:, -1:]
+        view(given.columns, chosen.shape, np.int32)[:] = np.where(rescored, -1, words & 127)
     scores = np.take_along_axis(scores, chosen[..., None], 1)
-    view(slots[3], scores.shape, np.float32)[:] = np.where(contested[..., None], scores, np.nan)
+    view(given.product.out.address, scores.shape, np.float32)[:] = np.where(rescored[..., None], scores, np.nan)
 
 
 def top_k_finalists(static, slots):
-    (x, _, values, indices, _, rows, n, k), (maxima, chunks, columns, has_columns, shift) = slots[:8], slots[14:19]
-    offsets, shape = np.arange(4 << shift), (rows, k, 1)
-    scores, places = view(x, (rows, k, 4 << shift), np.float32), view(chunks, shape, np.int32) * (4 << shift) + offsets
-    counts = places < n
-    if has_columns:
-        columns = view(columns, shape, np.int32)
-        scores = np.where(columns < 0, scores, view(maxima, shape, np.float32))
+    given = unflatten(Finishing, slots)
+    job, chunk = given.selection, 4 << given.shift
+    offsets, shape = np.arange(chunk), (job.rows, job.k, 1)
+    scores = view(job.x, (job.rows, job.k, chunk), np.float32)
+    places = view(given.chosen, shape, np.int32) * chunk + offsets
+    counts = places < job.n
+    if given.columns:
+        columns = view(given.columns, shape, np.int32)
+        scores = np.where(columns < 0, scores, view(given.maxima, shape, np.float32))
         counts &= (columns < 0) | (columns == offsets)
-    order = np.lexsort([x.reshape(rows, -1) for x in (places, ~_keys(scores), ~counts)])[:, :k]
-    for address, dtype, found in ((values, np.float32, scores), (indices, f"int{8 * slots[13]}", places)):
-        view(address, (rows, k), dtype)[:] = np.take_along_axis(found.reshape(rows, -1), order, 1)
+    order = np.lexsort([x.reshape(job.rows, -1) for x in (places, ~_keys(scores), ~counts)])[:, : job.k]
+    for address, dtype, found in ((job.values, np.float32, scores), (job.indices, f"int{8 * job.index_bytes}", places)):
+        view(address, shape[:2], dtype)[:] = np.take_along_axis(found.reshape(job.rows, -1), order, 1)
 
 
 def scale(static, slots):

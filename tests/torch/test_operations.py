@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jax_kernels.torch as jkt
 from jax_kernels.authoring import run_tunable
-from jax_kernels.kernels.gemm import search_plan
+from jax_kernels.kernels.search import plan as search_plan
 from tests.support import data, oracle, scale
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jax_kernels.torch as jkt
-from jax_kernels.kernels.gemm import search_plan
+from jax_kernels.kernels.search import plan as search_plan
 from jax_kernels.torch import launcher, shortcut
 from tests.support import data, oracle
 from tests.support.operations import OPERATIONS, assert_same

@@ -1,1 +1,1 @@
-"""Matrix products on Hopper. heuristic.py chooses the tiling."""
+"""Matrix products. parts.py describes the parts that a kernel is built from, and entries.py assembles them."""

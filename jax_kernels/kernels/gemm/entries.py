@@ -1,70 +1,90 @@
-"""What the compiler builds for each kind of product. The arguments are those that its plan lists."""
+"""What the compiler builds for dense and ragged products: each entry assembles a kernel from its parts."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import epilogue, groups, schedule
-from jax_kernels.kernels.gemm.kernel import Kernel, Launch, Matrix
-
-
-def _address(pointer: Any) -> Int64:
-    return Int64(pointer.toint())
-
-
-def _parse(v: Kernel, arguments: Sequence[Any]) -> Launch:
-    """The 24 arguments that every kind begins with."""
-    shapes = [list(arguments[i : i + 3]) for i in (4, 7, 7, 10)]
-    a, b, up, out = (Matrix(_address(pointer), shape) for pointer, shape in zip(arguments, shapes, strict=False))
-    triples = [arguments[i : i + 3] for i in (13, 16, 19)]
-    vectors = epilogue.Vectors(*(epilogue.Vector(_address(x), Uint32(count), Uint32(n)) for x, count, n in triples))
-    work = schedule.Work(*map(Uint32, (*out.shape, a.shape[1 + v.a_k_major], b.shape[0], arguments[22])))
-    return Launch(a, b, up, out, vectors, work, Uint32(arguments[23]))
+from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
+from jax_kernels.kernels.gemm.epilogues.store import Store
+from jax_kernels.kernels.gemm.operands.tiles import Tiles
+from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.schedulers import groups
+from jax_kernels.kernels.gemm.schedulers.dense import Dense
+from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
+from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
+from jax_kernels.kernels.gemm.sm90.output import Output
+from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gemm(Kernel):
+class Gemm(Variant):
+    out_dtype: str
+    aligned_out: bool  # whether the result's rows are whole multiples of 16 bytes
+    gated: bool
+    activation: str | None
+    a_scale_dtype: str | None = None
+    b_scale_dtype: str | None = None
+    bias_dtype: str | None = None
+
+    def _launch(self, stream: Any, product: Product) -> None:
+        weights = [product.b, product.b._replace(address=product.up)] if self.gated else [product.b]
+        width = self.tile_n // len(weights)
+        elementwise = (Gated if self.gated else Elementwise)(
+            self,
+            width,
+            a_scale=Vector.of(product.a_scale, self.a_scale_dtype, is_scale=True),
+            b_scale=Vector.of(product.b_scale, self.b_scale_dtype, is_scale=True),
+            bias=Vector.of(product.bias, self.bias_dtype),
+            activation=self.activation,
+        )
+        kernel.launch(
+            "gemm",
+            stream,
+            product.resident,
+            scheduler=Dense.of(self, product, width),
+            a=Tiles.of_a(self, product.a),
+            b=Tiles.of_b(self, weights, width),
+            main_loop=main_loop.accurate_for(self, self.out_dtype),
+            epilogue=Store(self, elementwise, Output.of(self, product.out, self.out_dtype, width, self.aligned_out)),
+        )
+
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self.launch("gemm", stream, _parse(self, arguments))
+        self._launch(stream, ptx.named(Product, arguments))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Ragged(Kernel):
+class Ragged(Variant):
+    out_dtype: str
+    ragged: str  # "rows" or "k": the dimension that the groups divide
+
     @cute.kernel
-    def tabulate(self, sizes: Int64, runs: schedule.Groups, rows: Uint32) -> None:
-        groups.tabulate(self, sizes, runs, rows)
+    def tabulate(self, sizes: Int64, table: groups.Table, rows: Uint32) -> None:
+        groups.tabulate(self, sizes, table, rows)
 
-    @cute.jit
-    def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch, (sizes, table, sets, each) = _parse(self, arguments), arguments[24:]
-        runs = schedule.Groups(_address(table), Uint32(each), Uint32(sets * (each + 1)))
+    def _launch(self, stream: Any, given: RaggedProduct) -> None:
+        product, width, by_rows = given.product, self.tile_n, self.ragged == "rows"
+        table = groups.Table(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 1)))
         ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
-        self.tabulate(_address(sizes), runs, Uint32(launch.a.shape[1] // sets)).launch(
+        self.tabulate(given.sizes, table, Uint32(product.a.rows // given.sets)).launch(
             grid=(1, 1, 1), block=(32, 1, 1), stream=stream
         )
-        self.launch("gemm_ragged", stream, launch._replace(work=launch.work._replace(groups=runs)))
+        scheduler, loader = (RaggedRows, Tiles) if by_rows else (RaggedDepth, Windows)
+        output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True, ends_inside=by_rows)
+        kernel.launch(
+            "gemm_ragged",
+            stream,
+            product.resident,
+            scheduler=scheduler.of(self, product, width, table),
+            a=loader.of_a(self, product.a),
+            b=loader.of_b(self, [product.b], width),
+            main_loop=main_loop.accurate_for(self, self.out_dtype, may_be_empty=True),
+            epilogue=Store(self, Elementwise(self, width), output),
+        )
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Summaries(Kernel):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch, table = _parse(self, arguments), _address(arguments[24])
-        each = launch.work.n  # The maxima are the result.
-        chunks = schedule.Chunks(Uint32(launch.b.shape[1]), each, table, each, table, table, table)
-        work = launch.work._replace(n=each * self.chunk, chunks=chunks)
-        self.launch("gemm_summaries", stream, launch._replace(work=work))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Rescore(Kernel):
-    @cute.jit
-    def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch, (count, each) = _parse(self, arguments), map(Uint32, arguments[28:])
-        chosen, maxima, runners_up, columns = map(_address, arguments[24:28])
-        chunks = schedule.Chunks(Uint32(launch.b.shape[1]), each, runners_up, count, chosen, maxima, columns)
-        self.launch("gemm_rescore", stream, launch._replace(work=launch.work._replace(chunks=chunks)))
+        self._launch(stream, ptx.named(RaggedProduct, arguments))

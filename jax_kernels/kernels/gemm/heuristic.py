@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jax_kernels.kernels.gemm.variant import ROW_BYTES, Tiling
+from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES, Tiling
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_kernels.authoring import Array
 from jax_kernels.kernels.gemm.checks import broadcast
 from jax_kernels.kernels.gemm.plan import FP8, VECTORS, Options
-from jax_kernels.kernels.gemm.variant import ITEM_BYTES
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
+from jax_kernels.runtime.tunable import Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,13 @@ matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or 
 
 import dataclasses
 
-from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
 from jax_kernels.kernels.gemm import heuristic
+from jax_kernels.kernels.gemm.arguments import Matrix, Product, Vector
 from jax_kernels.kernels.gemm.heuristic import Config, Problem
-from jax_kernels.kernels.gemm.variant import ITEM_BYTES, Tiling
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Tiling
+from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 VECTORS = ("a_scale", "b_scale", "bias")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -65,7 +68,7 @@ def refusal(call: Call, target: Target) -> str | None:
     if not (_has_aligned_rows(a) and _has_aligned_rows(b)):
         return "the contracted size is symbolic, so the operands' rows may not be aligned"
     if any(size and size >= 2**31 for x in (a, b) for size in x.shape):
-        return "a dimension is 2**31 or more, past the copy engine's coordinates"
+        return "a dimension is 2**31 or more, past TMA's coordinates"
     return None
 
 
@@ -81,33 +84,56 @@ def _slower(call: Call, target: Target) -> str | None:
     return None
 
 
-def static(call: Call, config: Config) -> dict[str, Scalar]:
-    a, b, *extras = call.inputs
-    options = call.options
+def variant(call: Call, config: Config) -> dict[str, Scalar]:
+    """The static arguments that every kind of product has."""
     return {
         **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
-        **{f"{name}_dtype": x.dtype for name, x in zip(options.extras, extras, strict=True) if name in VECTORS},
-        "a_dtype": a.dtype,
-        "b_dtype": b.dtype,
-        "out_dtype": options.out_dtype,
-        "a_k_major": not options.transpose_a,
-        "b_k_major": options.transpose_b,
-        "aligned_out": _has_aligned_rows(results(call)[0]),
-        "gated": "up" in options.extras,
-        "activation": options.activation,
+        **{f"{name}_dtype": call.inputs[buffer].dtype for name, buffer in _extras(call).items() if name in VECTORS},
+        "a_dtype": call.inputs[0].dtype,
+        "b_dtype": call.inputs[1].dtype,
+        "a_k_major": not call.options.transpose_a,
+        "b_k_major": call.options.transpose_b,
     }
 
 
-def arguments(call: Call, config: Config, target: Target, out: int = 0) -> list[Argument]:
+def _static(call: Call, config: Config) -> dict[str, Scalar]:
+    return variant(call, config) | {
+        "out_dtype": call.options.out_dtype,
+        "aligned_out": _has_aligned_rows(results(call)[0]),
+        "gated": "up" in call.options.extras,
+        "activation": call.options.activation,
+    }
+
+
+def _extras(call: Call) -> dict[str, int]:
+    """The buffer of each input after a and b."""
+    return {name: buffer for buffer, name in enumerate(call.options.extras, 2)}
+
+
+def _matrix(buffer: int) -> Matrix:
+    return Matrix(Pointer(buffer), batch=Size.of(buffer, 0), rows=Size.of(buffer, 1), columns=Size.of(buffer, 2))
+
+
+def _vector(call: Call, name: str) -> Vector:
+    if (buffer := _extras(call).get(name)) is None:
+        return Vector(Pointer(None, align=1), batch=0, length=0, value=0)
+    value = Value(buffer) if name != "bias" and call.inputs[buffer].dtype == "float32" else 0
+    return Vector(Pointer(buffer, align=1), batch=Size.of(buffer, 0), length=Size.of(buffer, 1), value=value)
+
+
+def arguments(call: Call, config: Config, target: Target, out: int | None = None) -> Product:
     """`out` is the result's buffer, where other buffers lie between it and these inputs."""
-    # An input that the call lacks is stood in for by b, and never read.
-    buffers = dict.fromkeys(("up", *VECTORS), 1) | {name: 2 + i for i, name in enumerate(call.options.extras)}
-    out = out or len(call.inputs)
-    listed: list[Argument] = [Pointer(buffer) for buffer in (0, 1, buffers["up"], out)]
-    listed += [Size.of(buffer, axis) for buffer in (0, 1, out) for axis in range(3)]
-    for name in VECTORS:
-        listed += (Pointer(buffers[name], align=1), Size.of(buffers[name], 0), Size.of(buffers[name], 1))
-    return [*listed, config.band, target.sms // config.cluster]
+    return Product(
+        a=_matrix(0),
+        b=_matrix(1),
+        out=_matrix(out or len(call.inputs)),
+        up=Pointer(_extras(call).get("up")),
+        a_scale=_vector(call, "a_scale"),
+        b_scale=_vector(call, "b_scale"),
+        bias=_vector(call, "bias"),
+        band=config.band,
+        resident=target.sms // config.cluster,
+    )
 
 
 GEMM = Tunable(
@@ -116,7 +142,7 @@ GEMM = Tunable(
     results=results,
     default=lambda call, target: heuristic.default(problem(call), target.sms),
     candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
-    static=static,
+    static=_static,
     arguments=arguments,
     refusal=refusal,
     slower=_slower,

@@ -9,9 +9,12 @@ import dataclasses
 
 import numpy as np
 
-from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
 from jax_kernels.kernels.gemm import heuristic, plan
+from jax_kernels.kernels.gemm.arguments import RaggedProduct
 from jax_kernels.kernels.gemm.heuristic import Config, Problem
+from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 ALIGNMENT = 8
 
@@ -49,12 +52,12 @@ def _problem(call: Call) -> Problem:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return plan.static(_dense(call), config) | {"ragged": call.options.ragged}
+    return plan.variant(_dense(call), config) | {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
 
 
-def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
-    sizes: list[Argument] = [Pointer(2, align=4), Pointer(4), Size.of(2, 0), Size.of(2, 1)]
-    return [*plan.arguments(_dense(call), config, target, out=3), *sizes]
+def _arguments(call: Call, config: Config, target: Target) -> RaggedProduct:
+    product = plan.arguments(_dense(call), config, target, out=3)
+    return RaggedProduct(product, sizes=Pointer(2, align=4), sets=Size.of(2, 0), groups=Size.of(2, 1), table=Pointer(4))
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:

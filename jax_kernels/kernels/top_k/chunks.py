@@ -20,6 +20,7 @@ from cutlass import Int32, Int64, Uint32, Uint64, const_expr, cute, range_conste
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import layout, maxima, ranks, rows, sources, threshold
+from jax_kernels.kernels.top_k.arguments import ChunkedSelection, Order, Selection
 
 
 class Sizes(NamedTuple):
@@ -81,7 +82,7 @@ class Chunks:
     loads: int
 
     @cute.kernel
-    def reduce(self, job: rows.Job, sizes: Sizes, parts: Uint32) -> None:
+    def reduce(self, job: Selection, sizes: Sizes, parts: Uint32) -> None:
         number = ptx.block() // parts
         row = rows.input_row(job, number, self.bits)
         warps = layout.SPLIT_THREADS // 32
@@ -105,7 +106,7 @@ class Chunks:
         ptx.cluster_wait()
 
     @cute.jit
-    def _select(self, job: rows.Job, sizes: Sizes, number: Uint32, levels: list[Any], table: sources.Table) -> None:
+    def _select(self, job: Selection, sizes: Sizes, number: Uint32, levels: list[Any], table: sources.Table) -> None:
         """Steps 2 to 4. `levels` has each row to reread, with its chunks' shift; the input is last."""
         base = ptx.shared_base()
         space = threshold.workspace()
@@ -135,7 +136,7 @@ class Chunks:
         rows.fill_slots(job, number, row.length + ptx.thread(), self.threads, self.bits)
 
     @cute.kernel
-    def select(self, job: rows.Job, sizes: Sizes) -> None:
+    def select(self, job: Selection, sizes: Sizes) -> None:
         number = ptx.block() // self.cluster
         row = rows.input_row(job, number, self.bits)
         base = ptx.shared_base()
@@ -148,7 +149,7 @@ class Chunks:
             _copy_table(_stored_maxima(sizes, number), sources.Table(address, length), self.threads)
             ptx.sync_block()
         elif const_expr(self.method == "deep"):
-            stored = rows.row_at(_stored_maxima(sizes, number), length, rows.Order(Uint32(0), Uint32(1), Uint32(0)), 32)
+            stored = rows.row_at(_stored_maxima(sizes, number), length, Order(Uint32(0), Uint32(1), Uint32(0)), 32)
             shift = maxima.chunk_shift(stored, sizes.table)
             length = maxima.chunk_count(stored, shift)
             levels = [(stored, shift), *levels]
@@ -160,11 +161,11 @@ class Chunks:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = rows.make_job(arguments[:4], arguments[4:-7])
-        scratch, stored, table, capacity, shared, most_parts, most_blocks = arguments[-7:]
-        sizes = Sizes(Int64(scratch.toint()), Uint32(stored), Uint32(table), Uint32(capacity))
+        given = ptx.named(ChunkedSelection, arguments)
+        job = rows.make_job(given.selection)
+        sizes = Sizes(given.scratch, Uint32(given.stored), Uint32(given.table), Uint32(given.capacity))
         if const_expr(self.method in ("split", "deep")):
-            parts = ptx.smaller(Uint32(most_parts), (Uint32(most_blocks) + job.rows - 1) // job.rows)
+            parts = ptx.smaller(Uint32(given.most_parts), (Uint32(given.most_blocks) + job.rows - 1) // job.rows)
             ptx.name_kernel(self.reduce, "top_k_maxima")
             self.reduce(job, sizes, parts).launch(
                 grid=(job.rows * parts, 1, 1), block=(layout.SPLIT_THREADS, 1, 1), stream=stream
@@ -174,7 +175,7 @@ class Chunks:
             grid=(job.rows * self.cluster, 1, 1),
             block=(self.threads, 1, 1),
             cluster=(self.cluster, 1, 1) if const_expr(self.cluster > 1) else None,
-            smem=Int32(shared),
+            smem=Int32(given.shared_bytes),
             min_blocks_per_mp=min(1024 // self.threads, 16),
             preferred_smem_carveout=-1,  # the driver's choice; unset, the compiler consults this host's GPU
             stream=stream,

@@ -8,8 +8,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jax_kernels.authoring import Target
 from jax_kernels.kernels.top_k import layout
+from jax_kernels.runtime.target import Target
 
 # A lane's list of keys must fit its registers, and an index 16 bits; long before that, chunks are faster.
 LANES_MAX_K, LANES_MAX_N = 32, 8192

@@ -15,6 +15,7 @@ from cutlass import Boolean, Float64, Int64, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows
+from jax_kernels.kernels.top_k.arguments import Selection
 
 THREADS = 128
 # Indices count down from here, so that only the key of a missing element is zero.
@@ -128,7 +129,7 @@ class Lanes:
             best = _merge(best, [ptx.shuffle_xor(key, 1 << level) for key in best])
         return best
 
-    def _write(self, job: rows.Job, number: Uint32, row: rows.Row, member: Uint32, best: list[Any]) -> None:
+    def _write(self, job: Selection, number: Uint32, row: rows.Row, member: Uint32, best: list[Any]) -> None:
         for first in range(0, self.width, self.lanes):
             key = best[first]
             for other in range(1, min(self.lanes, self.width)):
@@ -141,7 +142,7 @@ class Lanes:
         return rows.is_whole(row, start, self.bits) & rows.is_whole(row, last, self.bits)
 
     @cute.kernel
-    def kernel(self, job: rows.Job) -> None:
+    def kernel(self, job: Selection) -> None:
         number = ptx.block() * (THREADS // self.lanes) + ptx.thread() // self.lanes
         member = ptx.thread() % self.lanes
         row = rows.input_row(job, number, self.bits)
@@ -164,7 +165,7 @@ class Lanes:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = rows.make_job(arguments[:4], arguments[4:])
+        job = rows.make_job(ptx.named(Selection, arguments))
         ptx.name_kernel(self.kernel, "top_k_lanes")
         grid = (Int64(job.rows) * self.lanes + (THREADS - 1)) // THREADS
         self.kernel(job).launch(grid=(Uint32(grid), 1, 1), block=(THREADS, 1, 1), stream=stream)

@@ -7,6 +7,7 @@ from cutlass import Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows
+from jax_kernels.kernels.top_k.arguments import Order
 
 
 def chunk_shift(row: rows.Row, most: Uint32) -> Uint32:
@@ -19,7 +20,7 @@ def chunk_count(row: rows.Row, shift: Uint32) -> Uint32:
     return (row.vectors + (Uint32(1) << shift) - 1) >> shift
 
 
-def _largest(words: list[Uint32], order: rows.Order, bits: int) -> Uint32:
+def _largest(words: list[Uint32], order: Order, bits: int) -> Uint32:
     return functools.reduce(ptx.larger, rows.top_aligned_keys(words, order, bits)) >> (32 - bits)
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
 from jax_kernels.kernels.top_k import heuristic, layout, order
+from jax_kernels.kernels.top_k.arguments import ChunkedSelection, Order, Selection
 from jax_kernels.kernels.top_k.heuristic import Config, Problem
+from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 MAX_K = 4096
 # A symbolic row count is taken as 1 for rows this long, because splitting them is fast for any count.
@@ -78,20 +81,35 @@ def _scratch(call: Call, config: Config) -> list[Array]:
     return [Array((*call.inputs[0].shape[:-1], config.first_maxima), "uint32")] if config.has_scratch else []
 
 
-def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
+def _arguments(call: Call, config: Config, target: Target) -> Selection | ChunkedSelection:
     dtype, options, problem, count = call.inputs[0].dtype, call.options, _problem(call, target), len(call.inputs)
-    # A buffer that the call lacks is stood in for by x, and never read.
-    arguments: list[Argument] = [Pointer(buffer, align=1) for buffer in (0, count - 1, count, count + 1)]
-    arguments += (count - 1, Size(0, 0, -1), problem.n, problem.k)
-    arguments += order.order_constants(dtype, options.largest, options.like_torch)
-    arguments += (order.fill_bits(dtype, options.largest), options.fill_index, 8 if options.like_torch else 4)
+    selection = Selection(
+        x=Pointer(0, align=1),
+        lengths=Pointer(1 if count > 1 else None, align=1),
+        values=Pointer(count, align=1),
+        indices=Pointer(count + 1, align=1),
+        rows=Size(0, 0, -1),
+        n=problem.n,
+        limit=Value(1, default=problem.n) if count > 1 else problem.n,
+        k=problem.k,
+        order=Order(*order.order_constants(dtype, options.largest, options.like_torch)),
+        fill_bits=order.fill_bits(dtype, options.largest),
+        fill_index=options.fill_index,
+        index_bytes=8 if options.like_torch else 4,
+    )
     if config.method == "lanes":
-        return arguments
+        return selection
     span = max(32 * config.loads, heuristic.power_of_two(problem.vectors) // config.first_maxima)
-    parts = -(-problem.vectors // (span * layout.SPLIT_THREADS // 32))
-    scratch = Pointer(count + 2 if config.has_scratch else 0, align=1)
-    sizes = (config.first_maxima, config.table, problem.capacity, heuristic.shared_bytes(problem, config))
-    return [*arguments, scratch, *sizes, parts, _SPLIT_BLOCKS_PER_SM * target.sms]
+    return ChunkedSelection(
+        selection=selection,
+        scratch=Pointer(count + 2 if config.has_scratch else None, align=1),
+        stored=config.first_maxima,
+        table=config.table,
+        capacity=problem.capacity,
+        shared_bytes=heuristic.shared_bytes(problem, config),
+        most_parts=-(-problem.vectors // (span * layout.SPLIT_THREADS // 32)),
+        most_blocks=_SPLIT_BLOCKS_PER_SM * target.sms,
+    )
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:

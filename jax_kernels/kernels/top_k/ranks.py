@@ -11,6 +11,7 @@ from cutlass import Boolean, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows, sources, threshold
+from jax_kernels.kernels.top_k.arguments import Selection
 from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
 
 # Up to here, comparing every pair takes less time than the barriers of a counting sort.
@@ -58,7 +59,7 @@ def _rank_at(address: Uint32, position: Uint32) -> Uint64:
     return ptx.load("shared", address + position * 8, Uint64)
 
 
-def _write(job: rows.Job, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, bits: int) -> None:
+def _write(job: Selection, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, bits: int) -> None:
     rows.write_result(job, row, slot, ranking.key_of(rank), ranking.index_of(rank), bits, slot < job.k)
 
 
@@ -107,7 +108,7 @@ def _start_bins(space: threshold.Workspace, k: Uint32) -> Boolean:
 
 
 @cute.jit
-def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: _Bins, threads: int, bits: int) -> None:
+def _write_by_bins(job: Selection, row: Uint32, found: Candidates, bins: _Bins, threads: int, bits: int) -> None:
     position = ptx.thread()
     while position < found.count:
         moved = _rank_at(found.address, position)
@@ -128,7 +129,7 @@ def _write_by_bins(job: rows.Job, row: Uint32, found: Candidates, bins: _Bins, t
 
 @cute.jit
 def write_best(
-    job: rows.Job, row: Uint32, found: Candidates, space: threshold.Workspace, threads: int, bits: int
+    job: Selection, row: Uint32, found: Candidates, space: threshold.Workspace, threads: int, bits: int
 ) -> None:
     position = ptx.thread()
     if found.count <= _FEW:

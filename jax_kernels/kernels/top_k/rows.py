@@ -8,37 +8,14 @@ the two at its ends are read element by element, so nothing outside the row is t
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.top_k.arguments import Order, Selection
 
 STREAM = "global.nc.L1::no_allocate"
-
-
-class Order(NamedTuple):
-    """key = (bits ^ (magnitude if the sign is set else 0)) * scale + offset, on top-aligned bits."""
-
-    magnitude: Uint32
-    scale: Uint32
-    offset: Uint32
-
-
-class Job(NamedTuple):
-    """The arguments that all top-k kernels take."""
-
-    x: Int64
-    lengths: Int64  # zero if every row is whole
-    values: Int64
-    indices: Int64
-    rows: Uint32
-    n: Uint32
-    k: Uint32
-    order: Order
-    fill_bits: Uint32
-    fill_index: Uint32
-    index_bytes: Uint32
 
 
 class Row(NamedTuple):
@@ -49,12 +26,14 @@ class Row(NamedTuple):
     order: Order
 
 
-def make_job(buffers: tuple[Any, ...], sizes: tuple[Int64, ...]) -> Job:
-    """From the launch's arguments, as plan.py lists them."""
-    x, lengths, values, indices = (Int64(pointer.toint()) for pointer in buffers)
-    has_lengths, rows, n, k, magnitude, scale, offset, *output = map(Uint32, sizes)
-    order = Order(magnitude, scale, offset)
-    return Job(x, lengths * Int64(has_lengths), values, indices, rows, n, k, order, *output)
+def make_job(given: Selection) -> Selection:
+    """On the host: the launch's arguments as a kernel takes them, with 32-bit numbers."""
+    numbers = ("rows", "n", "k", "fill_bits", "fill_index", "index_bytes")
+    return given._replace(
+        order=Order(*map(Uint32, given.order)),
+        limit=Uint32(ptx.smaller(given.limit, given.n)),
+        **{name: Uint32(getattr(given, name)) for name in numbers},
+    )
 
 
 def per_vector(bits: int) -> int:
@@ -67,11 +46,11 @@ def row_at(address: Int64, length: Uint32, order: Order, bits: int) -> Row:
     return Row(address & -16, head, length, vectors, order)
 
 
-def input_row(job: Job, number: Uint32, bits: int) -> Row:
+def input_row(job: Selection, number: Uint32, bits: int) -> Row:
     """A row past the last is empty."""
     exists, limited = number < job.rows, job.lengths != 0
     given = ptx.load("global.nc", job.lengths + Int64(number) * 4, Int32, when=exists & limited)
-    length = ptx.select(limited, ptx.smaller(Uint32(ptx.larger(given, Int32(0))), job.n), job.n)
+    length = ptx.select(limited, ptx.smaller(Uint32(ptx.larger(given, Int32(0))), job.limit), job.limit)
     address = job.x + Int64(number) * Int64(job.n) * (bits // 8)
     return row_at(address, ptx.select(exists, length, 0), job.order, bits)
 
@@ -134,13 +113,15 @@ def keys_of(words: list[Uint32], order: Order, bits: int) -> list[Uint32]:
     return [key >> (32 - bits) for key in top_aligned_keys(words, order, bits)]
 
 
-def write_result(job: Job, row: Uint32, slot: Uint32, key: Uint32, index: Uint32, bits: int, when: Boolean) -> None:
+def write_result(
+    job: Selection, row: Uint32, slot: Uint32, key: Uint32, index: Uint32, bits: int, when: Boolean
+) -> None:
     flipped = ((key - (job.order.offset >> (32 - bits))) * job.order.scale) << (32 - bits)
     value = (flipped ^ (_sign_mask(flipped) & job.order.magnitude)) >> (32 - bits)
     _write(job, row, slot, value, index, bits, when)
 
 
-def _write(job: Job, row: Uint32, slot: Uint32, value: Uint32, index: Uint32, bits: int, when: Boolean) -> None:
+def _write(job: Selection, row: Uint32, slot: Uint32, value: Uint32, index: Uint32, bits: int, when: Boolean) -> None:
     place = Int64(row) * Int64(job.k) + Int64(slot)
     ptx.store("global", job.values + place * (bits // 8), value, bits=bits, when=when)
     address, is_wide = job.indices + place * Int64(job.index_bytes), job.index_bytes == 8
@@ -149,7 +130,7 @@ def _write(job: Job, row: Uint32, slot: Uint32, value: Uint32, index: Uint32, bi
 
 
 @cute.jit
-def fill_slots(job: Job, row: Uint32, first: Uint32, step: int, bits: int) -> None:
+def fill_slots(job: Selection, row: Uint32, first: Uint32, step: int, bits: int) -> None:
     """Marks slots `first`, `first + step` and so on as empty."""
     slot = first
     while slot < job.k:

@@ -1,9 +1,9 @@
-"""Hopper's asynchronous hardware: barriers in shared memory, the copy engine (TMA), and wgmma."""
+"""Hopper's asynchronous hardware: barriers in shared memory, TMA, and wgmma."""
 
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.variant import ITEM_BYTES, ROW_BYTES
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES
 
 PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 # A tile whose contiguous axis is M or N is a row of such boxes: 64 steps along K, of 64 elements each.
@@ -37,7 +37,7 @@ def elect() -> Boolean:
     return ptx.asm("elect.sync _|$0, 0xffffffff;", [Boolean])[0]
 
 
-def load_box(to: Uint32, described: Int64, place: list[Uint32], barrier: Uint32, blocks: Uint32 | None) -> None:
+def load_box(to: Uint32, tensor_map: Int64, place: list[Uint32], barrier: Uint32, blocks: Uint32 | None) -> None:
     """`place` is batch, row, column. `blocks` is a mask of the blocks that get the box, or None for this one.
 
     It gives no L2 eviction hint: with any hint, even the default one, tiles that SMs share load up to 40% slower.
@@ -45,18 +45,18 @@ def load_box(to: Uint32, described: Int64, place: list[Uint32], barrier: Uint32,
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[$0], [$1, {$4, $3, $2}], [$5]"
     if blocks is None:
-        ptx.asm(f"{copy} {operands};", [], to, described, *place, barrier)
+        ptx.asm(f"{copy} {operands};", [], to, tensor_map, *place, barrier)
     else:
         text = f"{{ .reg .b16 m; cvt.u16.u32 m, $6; {copy}.multicast::cluster {operands}, m; }}"
-        ptx.asm(text, [], to, described, *place, barrier, blocks)
+        ptx.asm(text, [], to, tensor_map, *place, barrier, blocks)
 
 
-def store_box(source: Uint32, described: Int64, place: list[Uint32]) -> None:
+def store_box(source: Uint32, tensor_map: Int64, place: list[Uint32]) -> None:
     """The warp's writes to `source` go out. Lane 0 tracks them."""
     ptx.asm("fence.proxy.async.shared::cta;", [])
     ptx.sync_warp()
     copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$3, $2, $1}], [$4];"
-    ptx.guarded(copy, ptx.lane() == 0, described, *place, source)
+    ptx.guarded(copy, ptx.lane() == 0, tensor_map, *place, source)
     ptx.asm("cp.async.bulk.commit_group;", [])
 
 
@@ -66,7 +66,7 @@ def wait_for_stores(pending: int) -> None:
     ptx.sync_warp()
 
 
-def operand(address: Uint32, k_major: bool, step: int) -> Uint64:
+def descriptor(address: Uint32, k_major: bool, step: int) -> Uint64:
     """The descriptor of 32 bytes' worth of K, the `step`-th of a tile in shared memory."""
     offset, between_boxes = (32 * step, 16) if k_major else (16 * ROW_BYTES * step, BOX_BYTES)
     low = ((address & 0x3FFFF) >> 4) + ((offset >> 4) | (between_boxes >> 4 << 16))
@@ -74,35 +74,35 @@ def operand(address: Uint32, k_major: bool, step: int) -> Uint64:
     return ptx.compute("mov.b64 $0, {$1, $2};", Uint64, low, high)
 
 
-def multiply(
-    sums: list[Float32], a: Uint64, b: Uint64, accumulate: Boolean, dtypes: list[str], k_major: list[bool]
+def wgmma(
+    accumulators: list[Float32], a: Uint64, b: Uint64, accumulate: Boolean, dtypes: list[str], k_major: list[bool]
 ) -> list[Float32]:
-    """Starts one wgmma of 64 rows. The sums must not be read before `settle`."""
-    count, item = len(sums), ITEM_BYTES[dtypes[0]]
+    """Starts one wgmma of 64 rows. The accumulators must not be read before `settle`."""
+    count, item = len(accumulators), ITEM_BYTES[dtypes[0]]
     types = ".".join(PTX_TYPES[dtype] for dtype in dtypes)
     transposes = "" if item == 1 else "".join(f", {int(not major)}" for major in k_major)
     rest = f"${2 * count}, ${2 * count + 1}, ${2 * count + 2}, 1, 1{transposes}"
     text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // item}.f32.{types} {ptx.registers(0, count)}, {rest};"
-    return ptx.asm(text, [Float32] * count, *sums, a, b, accumulate, tied=count)
+    return ptx.asm(text, [Float32] * count, *accumulators, a, b, accumulate, tied=count)
 
 
-def begin_multiplies() -> None:
+def wgmma_fence() -> None:
     ptx.asm("wgmma.fence.sync.aligned;", [])
 
 
-def commit_multiplies() -> None:
+def wgmma_commit() -> None:
     ptx.asm("wgmma.commit_group.sync.aligned;", [])
 
 
-def wait_for_multiplies(pending: int) -> None:
+def wgmma_wait(pending: int) -> None:
     ptx.asm(f"wgmma.wait_group.sync.aligned {pending};", [])
 
 
-def settle(sums: list[Float32]) -> list[Float32]:
-    """The same sums, which the compiler now cannot read ahead of the wait that came before."""
-    return ptx.asm("", [Float32] * len(sums), *sums, tied=len(sums))
+def settle(accumulators: list[Float32]) -> list[Float32]:
+    """The same accumulators, which the compiler now cannot read ahead of the wait that came before."""
+    return ptx.asm("", [Float32] * len(accumulators), *accumulators, tied=len(accumulators))
 
 
 def unset(count: int) -> list[Float32]:
-    """Registers for sums that the first wgmma overwrites."""
+    """Registers for accumulators that the first wgmma overwrites."""
     return ptx.asm("", [Float32] * count)

@@ -2,7 +2,7 @@
 
 A block serves one query. The chunks come best first, with their maxima, so the last maximum is a threshold that at
 least k scores reach. A chunk gives either all its scores, or its maximum alone and the column of that. From
-there it goes as in chunks.py: list what reaches the threshold, raise it if the list overflows, and sort.
+there it goes as in top_k/chunks.py: list what reaches the threshold, raise it if the list overflows, and sort.
 """
 
 import dataclasses
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.search.arguments import Finishing
 from jax_kernels.kernels.top_k import layout, ranks, rows, sources, threshold
+from jax_kernels.kernels.top_k.arguments import Selection
 
 
 class Tables(NamedTuple):
@@ -25,7 +27,7 @@ class Tables(NamedTuple):
 class Scores(NamedTuple):
     """A source for `sources.walk`. `job.x` has 2**shift vectors for each entry of the tables."""
 
-    job: rows.Job
+    job: Selection
     tables: Tables
     shift: Uint32
 
@@ -66,7 +68,7 @@ class Finalists:
     threads: int
 
     @cute.kernel
-    def select(self, job: rows.Job, tables: Tables, shift: Uint32, capacity: Uint32) -> None:
+    def select(self, job: Selection, tables: Tables, shift: Uint32, capacity: Uint32) -> None:
         source = Scores(job, tables, shift)
         high_key, low_key = source.keys([source.entry(tables.maxima, slot) for slot in (Uint32(0), job.k - 1)], 32)
         space, base, ranking = threshold.cleared_workspace(), ptx.shared_base(), sources.ranking_for(job.n)
@@ -79,10 +81,9 @@ class Finalists:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = rows.make_job(arguments[:4], arguments[4:-7])
-        maxima, chunks, columns = (Int64(pointer.toint()) for pointer in arguments[-7:-4])
-        has_columns, shift, capacity, shared = arguments[-4:]
+        given = ptx.named(Finishing, arguments)
+        job, tables = rows.make_job(given.selection), Tables(given.maxima, given.chosen, given.columns)
         ptx.name_kernel(self.select, "top_k_finalists")
-        self.select(job, Tables(maxima, chunks, columns * has_columns), Uint32(shift), Uint32(capacity)).launch(
-            grid=(job.rows, 1, 1), block=(self.threads, 1, 1), smem=Int32(shared), stream=stream
+        self.select(job, tables, Uint32(given.shift), Uint32(given.capacity)).launch(
+            grid=(job.rows, 1, 1), block=(self.threads, 1, 1), smem=Int32(given.shared_bytes), stream=stream
         )

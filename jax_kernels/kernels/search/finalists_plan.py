@@ -8,8 +8,12 @@ import dataclasses
 
 import numpy as np
 
-from jax_kernels.authoring import Argument, Array, Call, Pointer, Size, Target, Tunable
+from jax_kernels.kernels.search.arguments import Finishing
 from jax_kernels.kernels.top_k import heuristic, layout, order
+from jax_kernels.kernels.top_k.arguments import Order, Selection
+from jax_kernels.runtime.launch import Pointer, Size
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 _THREADS = (32, 64, 128, 256, 512, 1024)
 # A thread for each vector, but no more than this in a block, nor than keeps this many on an SM if all blocks are there.
@@ -38,14 +42,31 @@ def _default(call: Call, target: Target) -> Config:
     return Config(heuristic.power_of_two(max(useful, problem.k / 4, 64)))
 
 
-def _arguments(call: Call, config: Config, target: Target) -> list[Argument]:
+def _arguments(call: Call, config: Config, target: Target) -> Finishing:
     problem, count = _problem(call, target), len(call.inputs)
-    job: list[Argument] = [Pointer(0), Pointer(0), Pointer(count, align=4), Pointer(count + 1, align=4)]
-    job += (0, Size.of(0, 0), call.options.n, problem.k, *order.order_constants("float32", True, False))
-    job += (0, 0, np.dtype(call.options.index_dtype).itemsize)
-    tables = [Pointer(buffer, align=4) for buffer in (1, 2, count - 1)]
-    shift = (problem.vectors // problem.k).bit_length() - 1
-    return [*job, *tables, count - 3, shift, problem.capacity, layout.shared_bytes(config.threads, problem.capacity, 0)]
+    selection = Selection(
+        x=Pointer(0),
+        lengths=Pointer(None),
+        values=Pointer(count, align=4),
+        indices=Pointer(count + 1, align=4),
+        rows=Size.of(0, 0),
+        n=call.options.n,
+        limit=call.options.n,
+        k=problem.k,
+        order=Order(*order.order_constants("float32", True, False)),
+        fill_bits=0,
+        fill_index=0,
+        index_bytes=np.dtype(call.options.index_dtype).itemsize,
+    )
+    return Finishing(
+        selection=selection,
+        maxima=Pointer(1, align=4),
+        chosen=Pointer(2, align=4),
+        columns=Pointer(3 if count > 3 else None, align=4),
+        shift=(problem.vectors // problem.k).bit_length() - 1,
+        capacity=problem.capacity,
+        shared_bytes=layout.shared_bytes(config.threads, problem.capacity, 0),
+    )
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
@@ -61,7 +82,7 @@ def _examples(call: Call) -> dict[int, np.ndarray]:
 
 FINALISTS = Tunable(
     name="top_k_finalists",
-    entry="jax_kernels.kernels.top_k.finalists:Finalists",
+    entry="jax_kernels.kernels.search.finalists:Finalists",
     results=lambda call: [call.inputs[1], Array(call.inputs[1].shape, call.options.index_dtype)],
     default=_default,
     candidates=lambda call, target: map(Config, _THREADS),

@@ -1,17 +1,22 @@
-"""The ring of stages in shared memory: the producer fills one, and the consumers give it back."""
+"""The ring of stages in shared memory. Each stage holds one step along K of both operands' tiles.
 
-from typing import NamedTuple
+A stage has two barriers. The consumers wait on `full`, which completes when all of the stage's bytes have arrived.
+The producer waits on `empty`, which completes when every warp that reads the stage, in every block that shares its
+tiles, has released it. After the stages come the warps' slabs for results (output.py), and then the barriers.
+"""
 
 from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import hopper, schedule
-from jax_kernels.kernels.gemm.variant import MAX_STAGES, ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.parts import Cursor
+from jax_kernels.kernels.gemm.schedulers.dense import place
+from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.gemm.sm90.tiling import MAX_STAGES, ROW_BYTES, Variant
 
 
-class Cursor(NamedTuple):
-    stage: Uint32
-    parity: Uint32
+def consumer_warp() -> Uint32:
+    """This warp's number among those of the consumers, which follow the producer's warpgroup."""
+    return ptx.warp() - 4
 
 
 def following(v: Variant, cursor: Cursor) -> Cursor:
@@ -57,15 +62,15 @@ def turn(v: Variant, consumer: Uint32) -> Uint32:
 def initialize(v: Variant) -> None:
     """One thread of each of two warps does it: the instruction takes one address for a whole warp."""
     if ptx.warp() == 0:
-        if hopper.elect():
+        if instructions.elect():
             for stage in range_constexpr(v.stages):
-                hopper.barrier_init(full(v, Uint32(stage)), 1)
+                instructions.barrier_init(full(v, Uint32(stage)), 1)
     if ptx.warp() == 1:
-        if hopper.elect():
+        if instructions.elect():
             for stage in range_constexpr(v.stages):
-                hopper.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * v.cluster_m * v.cluster_n)
+                instructions.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * v.cluster_m * v.cluster_n)
             for consumer in range_constexpr(2 * v.pingpong):
-                hopper.barrier_init(turn(v, Uint32(consumer)), 4)
+                instructions.barrier_init(turn(v, Uint32(consumer)), 4)
     ptx.asm("fence.mbarrier_init.release.cluster;", [])
     if const_expr(v.cluster_m * v.cluster_n > 1):
         ptx.cluster_arrive("relaxed")
@@ -77,7 +82,7 @@ def release(v: Variant, stage: Uint32, when: Boolean) -> None:
     """Each warp tells every block that copies into this one that it is done with a stage."""
     peers = v.cluster_m * v.cluster_n
     if peers == 1:
-        hopper.barrier_arrive(empty(v, stage), when & (ptx.lane() == 0))
+        instructions.barrier_arrive(empty(v, stage), when & (ptx.lane() == 0))
     else:
-        rank = schedule.place(v).split * peers + ptx.lane() % peers
-        hopper.barrier_arrive_in(empty(v, stage), rank, when & (ptx.lane() < peers))
+        rank = place(v).split * peers + ptx.lane() % peers
+        instructions.barrier_arrive_in(empty(v, stage), rank, when & (ptx.lane() < peers))

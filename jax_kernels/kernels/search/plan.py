@@ -1,9 +1,9 @@
 """Exact search: the top k of queries @ database.T + bias, from summaries of chunks of the scores.
 
-One pass over the database keeps, for each query, only the largest score of each chunk of rows (scores.py). Every
+One pass over the database keeps, for each query, only the largest score of each chunk of rows (summaries.py). Every
 winner lies in the k best chunks, the earlier first among equals. Those are scored again, by the same instructions
-in the same order and so to the same bits, and the winners selected among them (top_k/finalists.py). Where rows are
-wide, the pass also notes runners-up, and only chunks that may hold a second winner are scored again (contested.py).
+in the same order and so to the same bits, and the winners selected among them (finalists.py). Where rows are
+wide, the pass also notes runners-up, and only chunks that may hold a second winner are scored again (rescore.py).
 No buffer can overflow.
 
 Where k is a large share of n, so that most chunks would be scored again, a block of scores is stored instead.
@@ -17,11 +17,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jax_kernels.authoring import Array, Tunable
-from jax_kernels.kernels.gemm import plan, scores_plan
+from jax_kernels.kernels.gemm import plan
 from jax_kernels.kernels.gemm.layout import Steps
-from jax_kernels.kernels.top_k import finalists_plan
+from jax_kernels.kernels.search import finalists_plan, scores_plan
 from jax_kernels.kernels.top_k import plan as top_k_plan
+from jax_kernels.runtime.tunable import Array, Tunable
 
 MAX_K = 1024
 # What one block of queries may hold in summaries and candidates.
@@ -35,7 +35,7 @@ _CHUNKS = (8, 16, 32, 64, 128)
 # Scores are stored only where k is at least this share of n, and this many bytes of them at a time.
 _STORED_FROM, _STORED_BYTES = 1 / 128, 256 << 20
 # The costs below are bytes of memory traffic that take as long.
-# Of a query's k best chunks, this share is taken to be contested beyond chance, since like rows often lie together.
+# Of a query's k best chunks, this share is taken to need rescoring beyond chance, since like rows often lie together.
 _CLUSTERED = 0.05
 # For each score: multiplying a pair of elements, and finding runners-up in long chunks.
 _PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
@@ -87,7 +87,7 @@ def block_size(m: int, most: int) -> int:
     return m if m <= most else unit * math.ceil(m / math.ceil(m / (most // unit * unit)) / unit)
 
 
-def veto(k: int, database: Array, steps: Steps, is_dense: bool = True) -> str | None:
+def refusal(k: int, database: Array, steps: Steps, is_dense: bool = True) -> str | None:
     """Why the kernels do not serve a search, beside their own refusals. A dense database is contiguous and aligned."""
     if k > MAX_K:
         return f"k = {k} is above {MAX_K}, the most that the search kernels serve"

@@ -1,11 +1,11 @@
 """The declarations of a search's two products.
 
 SUMMARIES takes queries [batch, m, d], database [batch or 1, n, d] and, optionally, bias [batch or 1, n]. It gives
-the maxima of chunks of scores, [batch, m, chunks], and optionally their runners-up (scores.py).
+the maxima of chunks of scores, [batch, m, chunks], and optionally their runners-up (summaries.py).
 
 RESCORE takes the same, with the queries as [batch * m, 1, d], and then the numbers of each query's k best chunks.
 It gives their scores. With runners-up it also takes those chunks' maxima and the table of runners-up, scores
-only the contested chunks, and gives every chunk's column too (contested.py).
+only the chunks that may hold a second winner, and gives every chunk's column too (rescore.py).
 """
 
 import dataclasses
@@ -13,10 +13,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_kernels.authoring import Argument, Array, Call, Pointer, Scalar, Size, Target, Tunable
 from jax_kernels.kernels.gemm import heuristic, plan
 from jax_kernels.kernels.gemm.heuristic import Config, Problem
-from jax_kernels.kernels.gemm.variant import SHARED_BYTES
+from jax_kernels.kernels.search.arguments import Rescoring, Summarizing
+from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # A row of maxima is padded to whole vectors.
 _PADDING = 4
@@ -43,11 +45,7 @@ def chunk_count(n: int, chunk: int) -> int:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return plan.static(_dense(call), config) | {
-        "aligned_out": False,  # No map describes it.
-        "chunk": call.options.chunk,
-        "runners_up": call.options.runners_up,
-    }
+    return plan.variant(_dense(call), config) | {"chunk": call.options.chunk, "runners_up": call.options.runners_up}
 
 
 def _summaries(call: Call) -> list[Array]:
@@ -62,13 +60,14 @@ def _summaries_problem(call: Call) -> Problem:
     return dataclasses.replace(plan.problem(_dense(call)), epilogue=epilogue, chunk=options.chunk)
 
 
-def _summaries_arguments(call: Call, config: Config, target: Target) -> list[Argument]:
-    return [*plan.arguments(_dense(call), config, target), Pointer(len(call.inputs) + call.options.runners_up)]
+def _summaries_arguments(call: Call, config: Config, target: Target) -> Summarizing:
+    runners_up = Pointer(len(call.inputs) + 1 if call.options.runners_up else None)
+    return Summarizing(plan.arguments(_dense(call), config, target), runners_up)
 
 
 SUMMARIES = Tunable(
     name="gemm_summaries",
-    entry="jax_kernels.kernels.gemm.entries:Summaries",
+    entry="jax_kernels.kernels.search.entries:Summaries",
     results=_summaries,
     default=lambda call, target: heuristic.default(_summaries_problem(call), target.sms),
     candidates=lambda call, target: heuristic.candidates(_summaries_problem(call), target.sms),
@@ -103,17 +102,26 @@ def _rescore_default(call: Call, target: Target) -> Config:
     return Config(8, width, 1, max_stages=16 if width < 32 else 8)
 
 
-def _rescore_arguments(call: Call, config: Config, target: Target) -> list[Argument]:
-    chosen, out, extra = _chosen(call), len(call.inputs), int(call.options.runners_up)
-    *dense, _ = plan.arguments(_dense(call), config, target, out=out)
-    blocks = target.sms * min(_MAX_RESIDENT, SHARED_BYTES // config.shared_bytes)
-    # Without runners-up, other buffers stand in for the last three tables.
-    tables = [Pointer(buffer, align=4) for buffer in (chosen, chosen + extra, out - 1, out + extra)]
-    return [*dense, blocks, *tables, Size.of(chosen, 1), Size.of(out - 1, 1)]
+def _rescore_arguments(call: Call, config: Config, target: Target) -> Rescoring:
+    chosen, out, has_runners_up = _chosen(call), len(call.inputs), call.options.runners_up
+    resident = target.sms * min(_MAX_RESIDENT, target.shared_bytes // config.shared_bytes)
+
+    def optional(buffer: int) -> Pointer:
+        return Pointer(buffer if has_runners_up else None, align=4)
+
+    return Rescoring(
+        product=plan.arguments(_dense(call), config, target, out=out)._replace(resident=resident),
+        chosen=Pointer(chosen, align=4),
+        k=Size.of(chosen, 1),
+        maxima=optional(chosen + 1),
+        columns=optional(out + 1),
+        runners_up=optional(chosen + 2),
+        chunks=Size.of(chosen + 2, 1) if has_runners_up else 0,
+    )
 
 
 def _rescore_examples(call: Call) -> dict[int, np.ndarray]:
-    """With runners-up all chunks are contested, so that every configuration writes all of its result."""
+    """With runners-up all chunks are rescored, so that every configuration writes all of its result."""
     first, chunks = _chosen(call), call.inputs[1].shape[1] // call.options.chunk
     queries, k = call.inputs[first].shape
     starts = np.random.default_rng(0).integers(chunks - k + 1, size=(queries, 1))
@@ -123,11 +131,11 @@ def _rescore_examples(call: Call) -> dict[int, np.ndarray]:
 
 RESCORE = Tunable(
     name="gemm_rescore",
-    entry="jax_kernels.kernels.gemm.entries:Rescore",
+    entry="jax_kernels.kernels.search.entries:Rescore",
     results=_rescored,
     default=_rescore_default,
     candidates=_rescore_candidates,
-    static=lambda call, config: _static(call, config) | {"gathers": True},
+    static=_static,
     arguments=_rescore_arguments,
     examples=_rescore_examples,
     exact=True,

@@ -1,0 +1,43 @@
+"""The launch arguments of the GEMM kernels. A plan fills them in, and the kernel reads them, by these names."""
+
+from typing import NamedTuple
+
+from jax_kernels.runtime.launch import Slot
+
+
+class Matrix(NamedTuple):
+    """A row-major [batch, rows, columns] array."""
+
+    address: Slot
+    batch: Slot
+    rows: Slot
+    columns: Slot
+
+
+class Vector(NamedTuple):
+    """A [batch, length] array. Either size may be 1, and is then broadcast."""
+
+    address: Slot
+    batch: Slot
+    length: Slot
+    value: Slot  # the bits of a float32 that was passed by value, in which case the address is null
+
+
+class Product(NamedTuple):
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    up: Slot  # the address of a second matrix of b's shape, in a gated product
+    a_scale: Vector
+    b_scale: Vector
+    bias: Vector
+    band: Slot  # the height of a band of tiles (schedulers/dense.py)
+    resident: Slot  # how many clusters fit on the GPU at once
+
+
+class RaggedProduct(NamedTuple):
+    product: Product
+    sizes: Slot  # the address of int32 [sets, groups]
+    sets: Slot
+    groups: Slot
+    table: Slot  # the address of scratch for the table of runs (schedulers/groups.py)

@@ -1,0 +1,1 @@
+"""Epilogues, which turn a tile's accumulators into results."""

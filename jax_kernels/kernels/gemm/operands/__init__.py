@@ -1,0 +1,1 @@
+"""Loaders, which copy tiles of an operand into shared memory."""

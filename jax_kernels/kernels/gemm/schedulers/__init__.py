@@ -1,0 +1,1 @@
+"""Schedulers, which say which tiles there are and which block computes each."""

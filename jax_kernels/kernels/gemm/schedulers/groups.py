@@ -1,0 +1,79 @@
+"""The table through which a scheduler finds the groups of a ragged product. A small kernel fills it from their sizes.
+
+The rows are divided into sets, one for each member of a `vmap`. A set has a run of rows for each of its groups, and
+then one more run, of the rows past its last group.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.parts import Traced
+from jax_kernels.kernels.gemm.schedulers.dense import tiles_down
+from jax_kernels.kernels.gemm.sm90.tiling import Variant
+
+
+class Run(NamedTuple):
+    first_row: Uint32
+    tiles_before: Uint32  # how many rows of tiles the earlier runs take
+
+
+@dataclasses.dataclass(frozen=True)
+class Table(Traced):
+    """It has an entry for each run, and one more for the end of the last."""
+
+    address: Int64
+    groups: Uint32  # in each set
+    runs: Uint32  # in all
+
+    def run(self, index: Uint32) -> Run:
+        return Run(*[ptx.load("global.nc", self.address + Int64(index) * 8 + offset) for offset in (0, 4)])
+
+    @cute.jit
+    def find(self, tile_row: Uint32) -> Uint32:
+        """The run that holds a row of tiles: the last with no more rows of tiles before it, so never an empty one."""
+        low = Uint32(0)
+        high = self.runs
+        while high - low > 1:
+            middle = (low + high) >> 1
+            is_before = self.run(middle).tiles_before <= tile_row
+            low = ptx.select(is_before, middle, low)
+            high = ptx.select(is_before, high, middle)
+        return low
+
+
+def _capped_prefix_sum(value: Uint32, cap: Uint32) -> Uint32:
+    """Capping every partial sum keeps sizes near 2**31 from wrapping."""
+    for distance in (1, 2, 4, 8, 16):
+        earlier = ptx.shuffle_from(value, (ptx.lane() - distance) & 31)
+        value = ptx.smaller(value + ptx.select(ptx.lane() >= distance, earlier, 0), cap)
+    return value
+
+
+@cute.jit
+def tabulate(v: Variant, sizes: Int64, table: Table, rows: Uint32) -> None:
+    """One warp runs this. Each set has `rows` rows, where its groups are cut off. A negative size counts as zero."""
+    lane = ptx.lane()
+    ptx.store_vector("global", table.address, [Uint32(0), Uint32(0)], when=lane == 0)
+    tiles = Uint32(0)
+    number = Uint32(0)
+    while number * (table.groups + 1) < table.runs:
+        done = Uint32(0)
+        first = Uint32(0)
+        while first <= table.groups:
+            group = first + lane
+            given = ptx.load(
+                "global.nc", sizes + Int64(number * table.groups + group) * 4, Int32, when=group < table.groups
+            )
+            size = ptx.select(group < table.groups, ptx.smaller(Uint32(ptx.larger(given, Int32(0))), rows), rows)
+            end = ptx.smaller(done + _capped_prefix_sum(size, rows), rows)
+            start = ptx.select(lane > 0, ptx.shuffle_from(end, (lane - 1) & 31), done)
+            through = tiles + ptx.warp_prefix_sum(tiles_down(v, end - start))
+            entry = table.address + Int64(number * (table.groups + 1) + group + 1) * 8
+            ptx.store_vector("global", entry, [number * rows + end, through], when=group <= table.groups)
+            done = ptx.shuffle_from(end, 31)
+            tiles = ptx.shuffle_from(through, 31)
+            first += 32
+        number += 1

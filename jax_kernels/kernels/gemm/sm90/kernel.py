@@ -1,0 +1,131 @@
+"""The GEMM kernel for Hopper, which is persistent and warp-specialised. Its parts are described in parts.py.
+
+The first warpgroup is the producer: one of its threads has the loaders fill a ring of stages in shared memory
+(pipeline.py). Up to three more warpgroups are the consumers, which run the main loop on those stages with float32
+accumulators in registers. Either the consumers share a tile's rows, or they take turns on whole tiles (ping-pong), so
+that one's epilogue runs during the other's main loop. Where the tiles are too few to occupy the GPU, the blocks of a
+cluster split K (split_k.py). Each warp then runs the epilogue on its own rows.
+
+TMA reads zeros past every edge and drops writes there, so any M, N and K work, and no value crosses from one row to
+another. Sums are always formed in the same order.
+"""
+
+import dataclasses
+from typing import Any
+
+from cutlass import Uint32, const_expr, cute, range_constexpr
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, Loader, MainLoop, Scheduler
+from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, split_k
+from jax_kernels.kernels.gemm.sm90.tiling import Variant
+
+# The producer's warpgroup gives up the registers that it does not need. The consumers' share is by their number.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, {2: 240, 3: 160}
+
+
+@cute.jit
+def _produce(v: Variant, scheduler: Scheduler, a: Loader, b: Loader) -> None:
+    cursor = Cursor(Uint32(0), Uint32(1))  # A new barrier counts as past phase 1, so the first lap does not wait.
+    number = ptx.block() // v.cluster
+    count = scheduler.count()
+    while number < count:
+        tile = scheduler.tile(number)
+        a_located, b_located = a.locate(tile), b.locate(tile)
+        step = Uint32(0)
+        while step < tile.steps:
+            instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
+            barrier, k = pipeline.full(v, cursor.stage), tile.first_k + step * v.tile_k
+            instructions.barrier_expect(barrier, a.size() + b.size())
+            b.load(tile, b_located, k, pipeline.b_tile(v, cursor.stage), barrier)
+            a.load(tile, a_located, k, pipeline.a_tile(v, cursor.stage), barrier)
+            cursor = pipeline.following(v, cursor)
+            step += 1
+        number += ptx.blocks() // v.cluster
+    if const_expr(v.cluster_m * v.cluster_n > 1):
+        # The block must outlive its peers' last arrivals at its barriers.
+        for _ in range_constexpr(v.stages):
+            instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
+            cursor = pipeline.following(v, cursor)
+
+
+@cute.jit
+def _consume(v: Variant, scheduler: Scheduler, main_loop: MainLoop, epilogue: Epilogue) -> None:
+    warp = pipeline.consumer_warp()
+    consumer = warp // 4
+    clusters = ptx.blocks() // v.cluster
+    number = ptx.block() // v.cluster
+    count = scheduler.count()
+    cursor = Cursor(Uint32(0), Uint32(0))
+    done = Uint32(0)
+    if const_expr(v.pingpong):  # All tiles have as many steps, so a consumer knows how many stages the other takes.
+        cursor = pipeline.skip(v, cursor, consumer * scheduler.tile(number).steps)
+        number += consumer * clusters
+    while number < count:
+        tile = scheduler.tile(number)
+        row = tile.row + consumer % v.sharers * (64 * v.strips) + warp % 4 * 16
+        prefetched = epilogue.prefetch(tile, row)
+        if const_expr(v.pingpong):
+            instructions.barrier_wait(pipeline.turn(v, consumer), (done ^ consumer ^ 1) & 1)
+        accumulators, cursor = main_loop.multiply(cursor, tile.steps, consumer)
+        has_rows = (row < tile.row_end) & (row < tile.row + v.tile_m)
+        if const_expr(v.split_k > 1):
+            accumulators = split_k.reduce(v, accumulators, warp, has_rows & (row + ptx.lane() // 4 < tile.row_end))
+            has_rows &= split_k.finishes(v, warp)
+        if has_rows:
+            epilogue.finish(tile, row, accumulators, prefetched)
+        if const_expr(v.pingpong):
+            cursor = pipeline.skip(v, cursor, tile.steps)
+        number += clusters * (v.consumers // v.sharers)
+        done += 1
+    instructions.wait_for_stores(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    v: Variant
+
+    @cute.kernel
+    def kernel(self, scheduler: Scheduler, a: Loader, b: Loader, main_loop: MainLoop, epilogue: Epilogue) -> None:
+        v = self.v
+        b, a, main_loop, epilogue = b.on_device(), a.on_device(), main_loop.on_device(), epilogue.on_device()
+        pipeline.initialize(v)
+        scheduler = scheduler.on_device()
+        if ptx.warp() < 4:
+            if const_expr(v.consumers > 1):
+                cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+            if ptx.warp() == 0:
+                if instructions.elect():
+                    _produce(v, scheduler, a, b)
+            if const_expr(v.split_k > 1):
+                split_k.sync()
+        else:
+            if const_expr(v.consumers > 1):
+                cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[v.consumers])
+            _consume(v, scheduler, main_loop, epilogue)
+        if const_expr(v.split_k > 1):
+            split_k.sync()
+
+
+def launch(
+    name: str,
+    stream: Any,
+    resident: Uint32,
+    *,
+    scheduler: Scheduler,
+    a: Loader,
+    b: Loader,
+    main_loop: MainLoop,
+    epilogue: Epilogue,
+) -> None:
+    """On the host. `resident` clusters fit on the GPU at once."""
+    v, kernel = scheduler.v, Kernel(scheduler.v).kernel
+    ptx.name_kernel(kernel, f"{name}_{v.a_dtype}_{v.tile_m}x{v.tile_n}")
+    kernel(scheduler, a, b, main_loop, epilogue).launch(
+        grid=(scheduler.clusters(Uint32(resident)) * v.cluster, 1, 1),
+        block=(128 * (1 + v.consumers), 1, 1),
+        cluster=(v.cluster, 1, 1) if v.cluster > 1 else None,
+        smem=v.shared_bytes,
+        min_blocks_per_mp=1,
+        stream=stream,
+    )

@@ -1,0 +1,98 @@
+"""Main loops in which wgmma reads both operands from shared memory."""
+
+import dataclasses
+
+from cutlass import Boolean, Float32, Uint32, const_expr, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.parts import Accumulators, Cursor, MainLoop, Multiplied
+from jax_kernels.kernels.gemm.sm90 import instructions, pipeline
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Variant
+
+
+def _wgmma(v: Variant, held: list[Float32], stage: Uint32, strip: Uint32, step: int, add: Boolean) -> list[Float32]:
+    a = instructions.descriptor(pipeline.a_tile(v, stage) + strip * instructions.BOX_BYTES, v.a_k_major, step)
+    b = instructions.descriptor(pipeline.b_tile(v, stage), v.b_k_major, step)
+    return instructions.wgmma(held, a, b, add, [v.a_dtype, v.b_dtype], [v.a_k_major, v.b_k_major])
+
+
+def _start_stage(v: Variant, held: Accumulators, stage: Uint32, first_strip: Uint32, add: Boolean) -> Accumulators:
+    instructions.wgmma_fence()
+    for step in range(4):
+        held = [_wgmma(v, strip, stage, first_strip + i, step, add) for i, strip in enumerate(held)]
+        add = Boolean(True)
+    instructions.wgmma_commit()
+    return held
+
+
+def _cleared(v: Variant, needs_zeros: bool) -> Accumulators:
+    count = v.tile_n // 2
+    return [[Float32(0)] * count if needs_zeros else instructions.unset(count) for _ in range(v.strips)]
+
+
+@cute.jit
+def _chain(
+    v: Variant, held: Accumulators, cursor: Cursor, steps: Uint32, consumer: Uint32, ends: Boolean
+) -> Multiplied:
+    """Sums `steps` stages within the tensor cores, overwriting `held`. `ends` says whether the tile ends here.
+
+    One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late.
+    """
+    step = Uint32(0)
+    previous = cursor.stage
+    while step < steps:
+        instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
+        held = _start_stage(v, held, cursor.stage, consumer % v.sharers * v.strips, step > 0)
+        instructions.wgmma_wait(1)
+        pipeline.release(v, previous, step > 0)
+        previous = cursor.stage
+        cursor = pipeline.following(v, cursor)
+        step += 1
+    if const_expr(v.pingpong):
+        instructions.barrier_arrive(pipeline.turn(v, consumer ^ 1), ends & (ptx.lane() == 0))
+    instructions.wgmma_wait(0)
+    pipeline.release(v, previous, steps > 0)
+    return Multiplied([instructions.settle(strip) for strip in held], cursor)
+
+
+def _added(total: Accumulators, part: Accumulators) -> Accumulators:
+    return [[a + b for a, b in zip(old, new, strict=True)] for old, new in zip(total, part, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class OneChain(MainLoop):
+    """The tensor cores sum all of K, so the order of summing is the same in every tiling that does not split K."""
+
+    may_be_empty: bool = False  # whether a tile may have no steps at all, and must then give zeros
+
+    def multiply(self, cursor: Cursor, steps: Uint32, consumer: Uint32) -> Multiplied:
+        return _chain(self.v, _cleared(self.v, self.may_be_empty), cursor, steps, consumer, Boolean(True))
+
+
+@dataclasses.dataclass(frozen=True)
+class ShortChains(MainLoop):
+    """The tensor cores sum `length` stages at a time, and those sums are added up in a second set of accumulators."""
+
+    length: int
+
+    @cute.jit
+    def multiply(self, cursor: Cursor, steps: Uint32, consumer: Uint32) -> Multiplied:
+        total = _cleared(self.v, True)
+        while steps > 0:
+            length = ptx.smaller(steps, Uint32(self.length))
+            part, cursor = _chain(self.v, _cleared(self.v, False), cursor, length, consumer, length == steps)
+            total = _added(total, part)
+            steps -= length
+        return Multiplied(total, cursor)
+
+
+def accurate_for(v: Variant, out_dtype: str, *, may_be_empty: bool = False) -> MainLoop:
+    """The fastest main loop whose error does not show in a result of this type.
+
+    The tensor cores truncate as they add, and keep only some 14 bits for fp8. With 16-bit operands that shows only in
+    a float32 result, which gets short chains if there are registers for them.
+    """
+    is_wide = out_dtype == "float32"
+    if ITEM_BYTES[v.a_dtype] == 1:
+        return ShortChains(v, 1 if is_wide else 4)
+    return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, may_be_empty or v.split_k > 1)

@@ -46,7 +46,8 @@ def choose(tunable: Tunable[Any], call: Call, target: Target, implementation: st
     if reason := tunable.why_not(call, target):
         return reason
     if not implementation and (reason := tunable.slower(call, target)):
-        return reason
+        if not tuning_results.overrules(tunable, call, target):
+            return reason
     if config := tuning_results.tuned(tunable, call, target):
         return Choice(tunable, call, target, config, is_tuned=True)
     return Choice(tunable, call, target, tunable.default(call, target))

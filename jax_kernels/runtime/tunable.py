@@ -75,7 +75,8 @@ class Tunable(Generic[Config]):
       arguments: the arguments that it is launched with, as a sequence or as a named tuple, which may hold others.
       scratch: the types of any further buffers, which arrive uninitialised and are dropped afterwards.
       refusal: why the kernel cannot serve the call, or None if it can.
-      slower: why the framework's own version is known to be faster, or None. Only `implementation=None` heeds it.
+      slower: why the framework's own version is known to be faster, or None. Only `implementation=None` heeds it,
+        and only until the tuner finds otherwise.
       untimed: the options that have no bearing on speed, so that calls which differ in them share tuning results.
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
@@ -102,6 +103,7 @@ class Tunable(Generic[Config]):
             raise ValueError(f"entry must be 'module:Class', got {self.entry!r}")
 
     def why_not(self, call: Call, target: Target) -> str | None:
+        """The target's refusal, or else the kernel's own."""
         return target.refusal or self.refusal(call, target)
 
     def launch(self, call: Call, config: Config, target: Target) -> Launch:

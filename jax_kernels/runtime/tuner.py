@@ -1,11 +1,12 @@
 """The tuner, which finds a call's fastest configuration. The front end checks and times each one for it."""
 
 import dataclasses
+import functools
 import json
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from jax_kernels.runtime import cache, tuning_results
@@ -37,6 +38,7 @@ class Tuned:
     microseconds: float
     timed: int
     rejected: dict[Any, str]
+    beats_framework: bool | None = None  # It is timed only where the framework's own version was expected to win.
 
     @property
     def gain(self) -> float:
@@ -46,7 +48,15 @@ class Tuned:
         types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.choice.call.inputs)
         verdict = f"{self.gain:.2f}x the default with {self.choice.config}" if self.choice.is_tuned else "the default"
         counts = f"{self.timed} timed, {len(self.rejected)} rejected"
-        return f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts})"
+        contest = {None: "", True: "; it beats XLA, and now serves", False: "; XLA still serves"}[self.beats_framework]
+        return f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts}){contest}"
+
+
+class Tuning(tuple[Tuned, ...]):
+    """An outcome for each call. It prints as a line for each."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no call is served by a kernel"
 
 
 def _label(config: Any) -> str:
@@ -104,9 +114,13 @@ class _Search:
 
     def winner(self) -> Any:
         best, default = self.best(), self.default.config
-        spreads = (max(self.rounds[config]) - min(self.rounds[config]) for config in (best, default))
-        noise = max(LEAST_NOISE * self.median(default), *spreads)
-        return best if self.median(default) - self.median(best) > noise else default
+        return best if _is_faster(self.rounds[best], self.rounds[default]) else default
+
+
+def _is_faster(rounds: list[float], rival: list[float]) -> bool:
+    """By more than the noise."""
+    noise = max(LEAST_NOISE * statistics.median(rival), *(max(each) - min(each) for each in (rounds, rival)))
+    return statistics.median(rival) - statistics.median(rounds) > noise
 
 
 def check_settings(search: str, budget: float) -> None:
@@ -116,15 +130,28 @@ def check_settings(search: str, budget: float) -> None:
         raise ValueError(f"budget must be a number of seconds, zero or more, got {budget!r}")
 
 
-def tune_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: str, budget: float) -> Tuned:
-    """Finds and stores the winner. `make_bench` is given the default choice."""
+def tune_call(
+    chosen: Choice,
+    make_bench: Callable[[Choice], Bench],
+    search: str,
+    budget: float,
+    contest: Callable[[], Sequence[list[float]]] | None = None,
+) -> Tuned:
+    """Finds and stores the winner.
+
+    Args:
+      make_bench: it is given the default choice.
+      contest: for a call that the framework is expected to win. It times the whole operation with the stored winner,
+        and then with the framework's own version.
+    """
     tunable, call, target = chosen.tunable, chosen.call, chosen.target
     default = Choice(tunable, call, target, tunable.default(call, target))
     about = tuning_results.subject(tunable, call, target)
     # Timings hold only for these very shapes, and for the kernel as it is now.
     version = cache.get(default.launch.spec, target).compiler
     basis = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), version])
-    memo = (tuning_results.read(about) or {"timings": {}})["timings"].get(basis, {})
+    earlier = tuning_results.read(tunable, call, target) or {"timings": {}, "overrules": False}
+    memo = earlier["timings"].get(basis, {})
 
     state = _Search(default, make_bench(default), memo, time.monotonic() + budget)
     state.measure(default.config)
@@ -140,5 +167,11 @@ def tune_call(chosen: Choice, make_bench: Callable[[Choice], Bench], search: str
 
     won = state.choice(state.winner())
     cache.put_back(*won.kernel)
-    tuning_results.write(about, won.config if won.is_tuned else None, {basis: memo})
-    return Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)
+    store = functools.partial(tuning_results.write, about, won.config if won.is_tuned else None, {basis: memo})
+    store(earlier["overrules"])
+    tuned = Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)
+    if not contest:
+        return tuned
+    ours, theirs = contest()
+    store(overrules := _is_faster(ours, theirs))
+    return dataclasses.replace(tuned, beats_framework=overrules)

@@ -2,13 +2,18 @@
 
 Each result is one JSON file in the cache's `tuning` folder, published by rename. So concurrent writers
 lose nothing, with or without locks, and copying the files to another host merges the results.
+
+A file's name is a digest of what the result is about. Options and configurations may gain fields that have defaults:
+a result that was stored before a field existed holds for the calls that leave it at its default.
 """
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +54,7 @@ def read_file(path: Path) -> dict[str, Any] | None:
         result = json.loads(path.read_bytes())
         if result["format"] != FORMAT:
             raise ValueError(f"it has format {result['format']}, and this release reads format {FORMAT}")
-        return {"config": result["config"], "timings": dict(result.get("timings", {}))}
+        return {"overrules": False, **result, "config": result["config"], "timings": dict(result.get("timings", {}))}
     except (FileNotFoundError, NotADirectoryError):
         return None
     except PermissionError as error:
@@ -60,15 +65,47 @@ def read_file(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def read(about: dict[str, Any]) -> dict[str, Any] | None:
-    """The winning `config`, which is None if the default won, and the `timings` behind it."""
-    root = cache_folder()
-    return _unstored.get(_name(about)) or (read_file(root / "tuning" / _name(about)) if root else None)
+def _stands_for(stored: Any, value: Any, fields: Mapping[str, Any]) -> bool:
+    """Whether what was stored of a dataclass equals its `fields` now. Any other field must be at its default."""
+    now = json.loads(json.dumps(fields))
+    if not isinstance(stored, dict) or any(key not in now or now[key] != stored[key] for key in stored):
+        return False
+    added = [field for field in dataclasses.fields(value) if field.name in now.keys() - stored.keys()] if now else []
+    defaults = [field.default_factory() if callable(field.default_factory) else field.default for field in added]
+    return [getattr(value, field.name) for field in added] == defaults
 
 
-def write(about: dict[str, Any], config: Any, timings: dict[str, Any]) -> None:
+@functools.lru_cache(maxsize=64)
+def _subjects(folder: Path, kernel: str, modified: int) -> dict[str, list[tuple[Any, Path]]]:
+    """A kernel's files with their options, by their GPU and inputs. They are read again when the folder changes."""
+    found: dict[str, list[tuple[Any, Path]]] = {}
+    for path in sorted(folder.glob(f"{kernel}-*.json")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            result = json.loads(path.read_bytes())
+            found.setdefault(json.dumps([result["gpu"], result["inputs"]]), []).append((result["options"], path))
+    return found
+
+
+def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | None:
+    """The result for a call.
+
+    It has the winning `config`, which is None if the default won, the `timings` behind it, and whether it `overrules`
+    the kernel's expectation that the framework's own version is faster.
+    """
+    about, root = subject(tunable, call, target), cache_folder()
+    if (result := _unstored.get(_name(about))) or not root or (result := read_file(root / "tuning" / _name(about))):
+        return result
+    with contextlib.suppress(OSError):
+        subjects = _subjects(root / "tuning", tunable.name, (root / "tuning").stat().st_mtime_ns)
+        for options, path in subjects.get(json.dumps([about["gpu"], about["inputs"]]), ()):
+            if _stands_for(options, call.options, about["options"]):
+                return read_file(path)
+    return None
+
+
+def write(about: dict[str, Any], config: Any, timings: dict[str, Any], overrules: bool = False) -> None:
     result = {"format": FORMAT, **about, "config": config and dataclasses.asdict(config), "timings": timings}
-    _unstored[_name(about)] = result
+    _unstored[_name(about)] = result = result | {"overrules": overrules}
     if root := cache_folder():
         try:
             publish(root, f"tuning/{_name(about)}", json.dumps(result, indent=1).encode())
@@ -79,10 +116,14 @@ def write(about: dict[str, Any], config: Any, timings: dict[str, Any]) -> None:
         forget()
 
 
+def overrules(tunable: Tunable[Any], call: Call, target: Target) -> bool:
+    return (read(tunable, call, target) or {}).get("overrules") is True
+
+
 def tuned(tunable: Tunable[Config], call: Call, target: Target) -> Config | None:
     """The stored winner, if there is one and it is still a candidate for this very call."""
-    result = read(subject(tunable, call, target))
+    result = read(tunable, call, target)
     if not result or not result["config"]:
         return None
     candidates: Any = tunable.candidates(call, target)
-    return next((config for config in candidates if dataclasses.asdict(config) == result["config"]), None)
+    return next((each for each in candidates if _stands_for(result["config"], each, dataclasses.asdict(each))), None)

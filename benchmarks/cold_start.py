@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_kernels as jk
-from jax_kernels.ops import scope
+from jax_kernels.jax import scope
 from jax_kernels.runtime.choice import compile_choices
 
 POOL_KERNELS = 15

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 import jax_kernels as jk
-from jax_kernels.ops import scope, timing
+from jax_kernels import timing
+from jax_kernels.jax import scope
 
 Run = tuple[Any, Sequence[Any]]  # a function and its inputs
 

@@ -43,7 +43,7 @@ NB_MODULE(_ffi, m) {
       .def(nb::init<std::vector<Step>, std::vector<nb::tuple>, nb::handle>())
       .def("run", &Replay::Run);
   nb::class_<Signer>(m, "Signer")
-      .def(nb::init<std::vector<nb::object>, std::vector<nb::object>, nb::object>())
+      .def(nb::init<std::vector<nb::object>, std::vector<nb::object>, std::vector<nb::object>, nb::object>())
       .def("sign", &Signer::Sign);
   m.def(
       "load",

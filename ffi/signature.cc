@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <utility>
 
@@ -17,6 +18,12 @@ bool IsAmong(nb::handle type, const std::vector<nb::object>& types) {
   return std::any_of(types.begin(), types.end(), [&](nb::handle other) { return other.is(type); });
 }
 
+int64_t Bits(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 template <typename... Values>
 void Append(std::string& signature, Values... values) {
   (signature.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
@@ -30,9 +37,11 @@ struct Signer::Signed {
   bool requires_grad = false;
 };
 
-Signer::Signer(std::vector<nb::object> tensors, std::vector<nb::object> constants, nb::object is_lazy)
+Signer::Signer(std::vector<nb::object> tensors, std::vector<nb::object> constants, std::vector<nb::object> numbers,
+               nb::object is_lazy)
     : tensors_(std::move(tensors)),
       constants_(std::move(constants)),
+      numbers_(std::move(numbers)),
       is_lazy_(std::move(is_lazy)),
       requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
       view_(dlpack::ViewOf(tensors_.at(0))) {}
@@ -51,6 +60,9 @@ bool Signer::Describe(nb::handle argument, Signed& call) const {
     for (int32_t i = 0; i < t.rank; ++i) Append(signature, t.shape[i], t.strides[i]);
     addresses.append(t.address());
     requires_grad = requires_grad || nb::cast<bool>(argument.attr(requires_grad_));
+  } else if (IsAmong(type, numbers_)) {
+    Append(signature, 'n', type.ptr());
+    addresses.append(PyFloat_Check(argument.ptr()) ? Bits(nb::cast<float>(argument)) : nb::cast<int64_t>(argument));
   } else if (PyLong_CheckExact(argument.ptr())) {
     int overflow = 0;
     Append(signature, 'i', PyLong_AsLongLongAndOverflow(argument.ptr(), &overflow));

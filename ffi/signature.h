@@ -12,18 +12,20 @@ namespace jax_kernels {
 class Signer {
  public:
   // `tensors` are types with DLPack's exchange table. Objects of the `constants` types must never be freed.
+  // `numbers` are subclasses of int and float whose values are passed at run time.
   // `is_lazy(tensor)` tells whether a tensor's memory differs from its values.
-  Signer(std::vector<nanobind::object> tensors, std::vector<nanobind::object> constants, nanobind::object is_lazy);
+  Signer(std::vector<nanobind::object> tensors, std::vector<nanobind::object> constants,
+         std::vector<nanobind::object> numbers, nanobind::object is_lazy);
 
-  // The signature, the tensors' addresses, and whether any requires a gradient. None if an argument has no
-  // description.
+  // The signature, the tensors' addresses with the numbers' bits among them, and whether any tensor requires a
+  // gradient. None if an argument has no description.
   nanobind::object Sign(const nanobind::tuple& arguments) const;
 
  private:
   struct Signed;
   bool Describe(nanobind::handle argument, Signed& call) const;
 
-  std::vector<nanobind::object> tensors_, constants_;
+  std::vector<nanobind::object> tensors_, constants_, numbers_;
   nanobind::object is_lazy_, requires_grad_;
   dlpack::View view_;
 };

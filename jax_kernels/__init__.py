@@ -1,13 +1,13 @@
 """Exact top-k and GEMM kernels for JAX and torch."""
 
-from jax_kernels.ops.custom_call import EXPORT_CHECKS
-from jax_kernels.ops.matmul import gated_matmul, matmul
-from jax_kernels.ops.matmul_top_k import matmul_top_k
-from jax_kernels.ops.ragged_dot import ragged_dot
-from jax_kernels.ops.scope import target
-from jax_kernels.ops.survey import explain, precompile
-from jax_kernels.ops.top_k import top_k
-from jax_kernels.ops.tune import autotune
+from jax_kernels.jax.custom_call import EXPORT_CHECKS
+from jax_kernels.jax.matmul import gated_matmul, matmul
+from jax_kernels.jax.matmul_top_k import matmul_top_k
+from jax_kernels.jax.ragged_dot import ragged_dot
+from jax_kernels.jax.scope import target
+from jax_kernels.jax.survey import explain, precompile
+from jax_kernels.jax.top_k import top_k
+from jax_kernels.jax.tune import autotune
 from jax_kernels.runtime.buffers import probe
 from jax_kernels.runtime.errors import CacheWarning, KernelError
 

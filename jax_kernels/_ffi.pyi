@@ -21,15 +21,22 @@ class Replay:
     def run(self, allocate: Callable[..., Any], stream: int, addresses: list[int], /) -> list[Any]: ...
 
 class Signer:
-    """Tells calls apart by each tensor's shape, strides, dtype, device and alignment, and by every other argument."""
+    """Tells calls apart by each tensor's shape, strides, dtype, device and alignment, and by the other arguments."""
 
     def __init__(
-        self, tensors: Sequence[type], constants: Sequence[type], is_lazy: Callable[[Any], bool], /
+        self,
+        tensors: Sequence[type],
+        constants: Sequence[type],
+        numbers: Sequence[type],
+        is_lazy: Callable[[Any], bool],
+        /,
     ) -> None: ...
     def sign(self, arguments: tuple[Any, ...], /) -> tuple[bytes, list[int], bool] | None:
         """The signature, the tensors' addresses, and whether any requires a gradient.
 
-        None unless each argument is of those very types, an int or a str.
+        An argument of one of the `numbers` types is no part of the signature. Its value stands among the addresses,
+        as an int or as the bits of a float32. The answer is None unless each argument is of those very types,
+        an int or a str.
         """
 
 def set_runtime_path(path: str, /) -> None: ...

@@ -1,12 +1,11 @@
-"""How a kernel is declared, ours or a user's. docs/writing-a-kernel.md builds one.
-
-Plans import this module, so it imports the front ends only when they are called for.
-"""
+"""How a kernel is declared, ours or a user's. docs/writing-a-kernel.md builds one."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
 
+from jax_kernels.jax import custom
+from jax_kernels.jax.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, choose, compile_choices, refused
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
 from jax_kernels.runtime.pool import Compiled
@@ -45,13 +44,11 @@ def run_tunable(tunable: Tunable[Any], *inputs: Any, options: Any = None) -> Any
     if not inputs:
         raise ValueError(f"{tunable.name} must be given at least one input")
     if "torch" in sys.modules and isinstance(inputs[0], sys.modules["torch"].Tensor):
-        from jax_kernels.torch.custom import run as run_in_torch
+        from jax_kernels.torch.launcher import run_custom
 
-        results = run_in_torch(tunable, inputs, options)
+        results = run_custom(tunable, inputs, options)
     else:
-        from jax_kernels.ops.custom import run
-
-        results = run(tunable, inputs, options)
+        results = custom.run(tunable, inputs, options)
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -90,7 +87,5 @@ def tune(
     tunable: Tunable[Any], *inputs: Any, options: Any = None, search: str = "descent", budget: float = DEFAULT_BUDGET
 ) -> Tuned:
     """Tunes one call on this GPU, as `jk.autotune` does. `inputs` are anything with a shape and a dtype."""
-    from jax_kernels.ops.tune import tune_choices, tuning_target
-
     check_settings(search, budget)
     return tune_choices([_demand(tunable, call_of(inputs, options), tuning_target())], search, budget)[0]

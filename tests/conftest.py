@@ -11,7 +11,7 @@ import hypothesis
 import jax
 import pytest
 
-from jax_kernels.ops import scope, survey
+from jax_kernels.jax import scope, survey
 from jax_kernels.runtime import pool, toolchain
 from jax_kernels.runtime.target import Target, parse_target
 from tests.support import double as the_double

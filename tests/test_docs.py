@@ -1,11 +1,10 @@
-"""The examples in the manual and in docstrings, and the direction of imports."""
+"""The examples in the manual and in docstrings."""
 
 import doctest
 import importlib
 import importlib.util
 import re
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -70,22 +69,3 @@ def test_docstrings(compiler, cache_dir):
     for function in (getattr(module, name) for module in modules for name in module.__all__ if name.islower()):
         runner.run(doctest.DocTestParser().get_doctest(function.__doc__, dict(names), function.__name__, None, 0))
     assert runner.failures == 0 < runner.tries
-
-
-# What each part of the package may not import at the top of a file.
-FORBIDDEN = {
-    "runtime": r"jax\b|torch|jax_kernels\.(authoring|kernels|ops|torch|bench|cli)",
-    "kernels": r"jax\b|torch|jax_kernels\.(ops|torch|bench|cli)",
-    "ops": r"torch|cutlass|jax_kernels\.(torch|bench|cli)",
-    "torch": r"cutlass|jax_kernels\.(ops|bench|cli)",
-    "bench": r"torch|cutlass|jax_kernels\.cli",
-}
-
-
-@pytest.mark.parametrize("part", FORBIDDEN)
-def test_imports_point_one_way(part):
-    files = list((Path(jk.__file__).parent / part).rglob("*.py"))
-    assert files
-    assert [
-        file.name for file in files if re.search(rf"^(from|import) ({FORBIDDEN[part]})", file.read_text(), re.M)
-    ] == []

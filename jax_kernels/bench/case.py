@@ -1,17 +1,28 @@
-"""What the harness needs to know to run a workload."""
+"""What the harness needs to know of an operation, and to run one of its workloads."""
 
 import dataclasses
+import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jax_kernels.kernels.gemm.heuristic import BYTES_PER_MICROSECOND
+from jax_kernels.runtime.target import Target
 
-# Like the bytes, the best rate seen on an H100, so the floor of any other card is an H100's.
-OPERATIONS_PER_MICROSECOND = 825e6
+DTYPES = "such as float32, bf16, fp16 or e4m3"
+DISTRIBUTIONS = ("normal", "sorted", "constant", "clustered", "masked")
+
+
+class Row(Protocol):
+    """A workload, as a case sees it."""
+
+    def __getitem__(self, key: str) -> Any: ...
+    def saved_array(self) -> np.ndarray | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +44,30 @@ class Case:
         results = jax.tree.leaves(jax.eval_shape(next(iter(self.xla.values())), *inputs))
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in (*inputs, *results))
 
-    def floor(self) -> float:
+    def floor(self, target: Target) -> float:
         """Microseconds to read each input and write each result once, or to do the arithmetic."""
-        return max(
-            (self.moved_bytes() - self.unread_bytes) / BYTES_PER_MICROSECOND,
-            self.operations / OPERATIONS_PER_MICROSECOND,
-        )
+        moved, rates = self.moved_bytes() - self.unread_bytes, target.rates
+        return max(moved / rates.bytes, self.operations / rates.operations)
+
+
+class Key(NamedTuple):
+    """A setting of a row, which is also a flag of the command line."""
+
+    value: int | bool | str  # its default; for a size, which has none, the most that a CPU times in a moment
+    meaning: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    sizes: Mapping[str, Key]  # which every row must have
+    keys: Mapping[str, Key]
+    case: Callable[[Row], Case]
+    selects: bool = False  # whether it takes k among n
+    takes_integers: bool = False
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: key.value for name, key in self.keys.items()}
 
 
 def random_key() -> jax.Array:
@@ -56,3 +85,15 @@ def is_near(got: jax.Array, wanted: jax.Array) -> jax.Array:
     got, wanted = got.astype(jnp.float32), wanted.astype(jnp.float32)
     sizes = jnp.linalg.norm(wanted, axis=-1)
     return jnp.all(jnp.linalg.norm(got - wanted, axis=-1) <= tolerance * jnp.maximum(sizes, sizes.mean()))
+
+
+def with_unstable(xla: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """From jax 0.11 on, `lax.top_k` has a faster form that gives up the order of ties."""
+    has_it = "is_stable" in inspect.signature(lax.top_k).parameters
+    return {"xla": xla} | ({"unstable": functools.partial(xla, is_stable=False)} if has_it else {})
+
+
+def torch_activation(torch: Any, x: Any, name: str | None) -> Any:
+    if name and name.startswith("gelu"):
+        return torch.nn.functional.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")
+    return getattr(torch.nn.functional, name)(x) if name else x

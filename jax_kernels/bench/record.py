@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_kernels.bench.workload import KEYS, Workload, read_text
+from jax_kernels.bench.cases import BENCHMARKS
+from jax_kernels.bench.workload import Workload, read_text
 
 FORMAT = 1
 # Two runs on one model of card differ by up to about this much.
@@ -59,7 +60,9 @@ class Record:
 def _row(fields: dict[str, Any]) -> Row:
     kept = {key: value for key, value in fields.items() if key != "speed_up"}
     workload = Workload(**fields["workload"])
-    workload = workload.changed(**KEYS[workload.op][1] | dict(workload.settings))  # A record may predate a key.
+    workload = workload.changed(
+        **BENCHMARKS[workload.op].defaults | dict(workload.settings)
+    )  # A record may predate a key.
     for time in (*fields["microseconds"].values(), fields["floor"]):
         if isinstance(time, bool) or not isinstance(time, int | float) or not time >= 0:
             raise ValueError(f"the times of row {workload.name} must be numbers, got {time!r}")

@@ -14,22 +14,21 @@ from typing import Any
 import jax
 
 import jax_kernels
+from jax_kernels import timing
 from jax_kernels.bench import torch_side
 from jax_kernels.bench.case import Case, random_key
-from jax_kernels.bench.cases import case_of
+from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.bench.record import Record, Row
-from jax_kernels.bench.workload import KEYS, Workload
-from jax_kernels.ops import scope, timing
-from jax_kernels.ops.survey import Explanation, survey
+from jax_kernels.bench.workload import Workload
+from jax_kernels.jax import scope
+from jax_kernels.jax.survey import survey
 from jax_kernels.runtime import cache
 from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.decisions import Explanation
 from jax_kernels.runtime.folder import cache_folder
 from jax_kernels.runtime.pool import warm
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target
-
-# The largest sizes that a CPU times in a moment.
-_SMALL = {"rows": 64, "m": 128, "n": 2048, "k": 512, "d": 256, "groups": 8}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +51,7 @@ def _ours(case: Case, implementation: str | None) -> Any:
 
 
 def explain(workload: Workload, target: Target | None, implementation: str | None) -> Explanation:
-    case = case_of(workload)
+    case = workload.case()
     return survey(_ours(case, implementation), case.inputs(), target)
 
 
@@ -61,7 +60,9 @@ def choices(workloads: Sequence[Workload], target: Target, implementation: str |
 
 
 def shrunk(workload: Workload) -> Workload:
-    small = workload.changed(**{key: min(workload[key], _SMALL[key]) for key in KEYS[workload.op][0]})
+    small = workload.changed(
+        **{name: min(workload[name], key.value) for name, key in BENCHMARKS[workload.op].sizes.items()}
+    )
     name = small.sizes if workload.name == workload.sizes else f"{workload.name} (shrunk)"
     return dataclasses.replace(small, name=workload.name if small == workload else name, must=None)
 
@@ -72,7 +73,7 @@ def device_name() -> str:
 
 def _compile(workload: Workload, settings: Settings) -> _Programs | str:
     """The row's programs, or why it is skipped."""
-    case = case_of(workload)
+    case = workload.case()
     needed, available = (
         case.moved_bytes() + case.peak_bytes,
         (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
@@ -94,7 +95,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _measure(workload: Workload, programs: _Programs, settings: Settings, torch: Any) -> Row:
-    case, on_gpu = case_of(workload), bool(scope.local_gpu())
+    case, target, on_gpu = workload.case(), scope.local_target(), bool(scope.local_gpu())
     inputs = programs.make(random_key())
     copies = timing.spill_copies(inputs) if on_gpu else [inputs]
     contenders = {name: timing.Contender(program, copies) for name, program in programs.timed.items()}
@@ -130,7 +131,7 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
     if "torch" in contenders and on_gpu:
         torch.cuda.empty_cache()
     served = "; ".join(decision.served_by for decision in explain(workload, None, settings.implementation))
-    return Row(workload, times, round(case.floor(), 2) if on_gpu else 0, served, host, tuple(notes))
+    return Row(workload, times, round(case.floor(target), 2) if target else 0, served, host, tuple(notes))
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

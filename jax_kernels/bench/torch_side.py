@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax_kernels.ops.timing import Contender
+from jax_kernels.timing import Contender
 
 # Few enough calls that the launch queue never fills, which would make the host wait for the device.
 _HOST_CALLS, _HOST_ROUNDS = 50, 51

@@ -9,27 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from jax_kernels.bench.case import DISTRIBUTIONS, Case
+from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.bench.saved import SUFFIXES, load_array
-from jax_kernels.kernels.gemm.checks import check_activation
+from jax_kernels.operations import checks
 
 SUITE = Path(__file__).with_name("suite.toml")
-DISTRIBUTIONS = ("normal", "sorted", "constant", "clustered", "masked")
 
 _DTYPES = {name: name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32", "uint32")}
 _DTYPES |= {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
 _DTYPES |= {"fp8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-
-# For each operation: the sizes that a row must have, and its other keys with their defaults.
-KEYS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
-    "top_k": (("rows", "n", "k"), {"dtype": "float32", "distribution": "normal", "length": 0}),
-    "matmul": (
-        ("m", "n", "k"),
-        {"dtype": "bfloat16", "transpose_a": False, "transpose_b": False, "bias": False, "activation": ""},
-    ),
-    "gated_matmul": (("m", "n", "k"), {"dtype": "bfloat16", "activation": "silu"}),
-    "ragged_dot": (("m", "n", "k", "groups"), {"dtype": "bfloat16", "skewed": False, "backward": False}),
-    "matmul_top_k": (("m", "n", "d", "k"), {"dtype": "bfloat16", "repeats": 1}),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +34,7 @@ class Workload:
 
     @property
     def shape(self) -> str:
-        sizes, defaults = KEYS[self.op]
+        sizes, defaults = BENCHMARKS[self.op].sizes, BENCHMARKS[self.op].defaults
         changed = [key for key, value in defaults.items() if self[key] != value and key != "dtype"]
         notes = [key if self[key] is True else f"{key}={self[key]}" for key in changed]
         return " ".join([*(f"{key}={self[key]}" for key in sizes), self["dtype"], *notes])
@@ -53,7 +42,7 @@ class Workload:
     @property
     def sizes(self) -> str:
         """The name of a row that was given none."""
-        return "x".join(str(self[key]) for key in KEYS[self.op][0])
+        return "x".join(str(self[key]) for key in BENCHMARKS[self.op].sizes)
 
     def saved_array(self) -> np.ndarray | None:
         """What the row's file holds, if it names one. Release 0.1.0 looked in the working folder, so that is next."""
@@ -61,6 +50,9 @@ class Workload:
             return None
         places = [folder / Path(name).expanduser() for folder in (self.folder, Path())]
         return load_array(next(filter(Path.exists, places), places[0]))
+
+    def case(self) -> Case:
+        return BENCHMARKS[self.op].case(self)
 
     def changed(self, **settings: Any) -> "Workload":
         return dataclasses.replace(self, settings={**self.settings, **settings})
@@ -79,9 +71,9 @@ def _word(text: str) -> str:
 
 
 def parse_op(name: str) -> str:
-    known = {op.replace("_", ""): op for op in KEYS}
+    known = {op.replace("_", ""): op for op in BENCHMARKS}
     if (word := _word(name).replace("_", "")) not in known:
-        raise _unknown("operation", name, KEYS)
+        raise _unknown("operation", name, BENCHMARKS)
     return known[word]
 
 
@@ -98,14 +90,14 @@ def _setting(key: str, value: Any, like: Any) -> Any:
             raise _unknown("dtype", value, dict.fromkeys(_DTYPES.values()))
         return _DTYPES[_word(value)]
     if key == "activation":
-        check_activation(_word(value) or None)
+        checks.activation(_word(value) or None)
     if key == "distribution" and not value.lower().endswith(SUFFIXES) and _word(value) not in DISTRIBUTIONS:
         raise _unknown("distribution", value, [*DISTRIBUTIONS, "FILE.npy"])
     return _word(value) if isinstance(value, str) and not value.lower().endswith(SUFFIXES) else value
 
 
 def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Workload:
-    sizes, defaults = KEYS[op]
+    sizes, defaults = BENCHMARKS[op].sizes, BENCHMARKS[op].defaults
     likes = dict.fromkeys(sizes, 1) | defaults
     given = {_word(key): value for key, value in row.items()}
     if len(given) < len(row):
@@ -118,9 +110,9 @@ def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Wor
     if must is not None and (isinstance(must, bool) or not isinstance(must, int | float)):
         raise ValueError(f"must must be a number, got {must!r}")
     settings = {key: _setting(key, given.get(key, like), like) for key, like in likes.items()}
-    if op.endswith("top_k") and settings["k"] > settings["n"]:
+    if BENCHMARKS[op].selects and settings["k"] > settings["n"]:
         raise ValueError(f"k must be at most n = {settings['n']}, got {settings['k']}")
-    if op != "top_k" and "int" in settings["dtype"]:
+    if not BENCHMARKS[op].takes_integers and "int" in settings["dtype"]:
         raise ValueError(f"dtype must be a floating type for {op}, got {settings['dtype']}")
     workload = Workload(op, "", settings, must, folder)
     return dataclasses.replace(workload, name=str(name or workload.sizes))
@@ -145,7 +137,9 @@ def load_suite(path: Path = SUITE) -> list[Workload]:
             for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
                 place = f"{op} row {number}: "
                 if not isinstance(row, dict):
-                    raise ValueError(f"expected a table such as {{ {KEYS[op][0][0]} = 64, ... }}, got {row!r}")
+                    raise ValueError(
+                        f"expected a table such as {{ {next(iter(BENCHMARKS[op].sizes))} = 64, ... }}, got {row!r}"
+                    )
                 workloads.append(make_workload(op, row, path.parent))
     except ValueError as error:
         raise ValueError(f"{path}: {place}{error}") from None

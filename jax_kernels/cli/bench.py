@@ -13,7 +13,7 @@ from jax_kernels.bench.record import NOISE, check_comparable, load_record, regre
 from jax_kernels.bench.workload import Workload
 from jax_kernels.cli.output import Json, print_table
 from jax_kernels.cli.selection import with_workloads
-from jax_kernels.ops.scope import local_target
+from jax_kernels.jax.scope import local_target
 from jax_kernels.runtime import toolchain
 from jax_kernels.runtime.choice import compile_choices
 from jax_kernels.runtime.folder import cache_folder

@@ -9,7 +9,7 @@ import jax
 import typer
 
 from jax_kernels.cli.output import Json, print_json, print_table
-from jax_kernels.ops.scope import local_gpu, local_target
+from jax_kernels.jax.scope import local_gpu, local_target
 from jax_kernels.runtime import cache, driver, store, toolchain
 from jax_kernels.runtime.folder import cache_folder, configured_folder
 

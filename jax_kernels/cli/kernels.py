@@ -9,8 +9,8 @@ from jax_kernels.bench import run
 from jax_kernels.bench.workload import Workload
 from jax_kernels.cli.output import Json, print_json, print_table
 from jax_kernels.cli.selection import with_workloads
-from jax_kernels.ops.scope import local_target
-from jax_kernels.ops.tune import tune_choices, tuning_target
+from jax_kernels.jax.scope import local_target
+from jax_kernels.jax.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.folder import cache_folder
@@ -87,9 +87,12 @@ def tune(
             "timed": tuned.timed,
             "rejected": len(tuned.rejected),
             "winner": dataclasses.asdict(tuned.choice.config) if tuned.choice.is_tuned else "default",
+            "beats_xla": "" if tuned.beats_framework is None else tuned.beats_framework,
         }
         for workload in workloads
-        for tuned in tune_choices(_kernels(workload, target), search.lower(), budget)
+        for tuned in tune_choices(
+            _kernels(workload, target), search.lower(), budget, run.explain(workload, target, None)
+        )
     ]
     if not rows:
         raise ValueError(f"XLA serves all of these on {target.name}, so there is nothing to tune")

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from jax_kernels.bench import sweeps
-from jax_kernels.bench.workload import DISTRIBUTIONS, KEYS, SUITE, Workload, load_suite, make_workload, parse_op
+from jax_kernels.bench.cases import BENCHMARKS
+from jax_kernels.bench.workload import SUITE, Workload, load_suite, make_workload, parse_op
 
-_SIZES = {key for sizes, _ in KEYS.values() for key in sizes}
+_SIZES = [size for each in BENCHMARKS.values() for size in each.sizes]
 
 
 def _option(kind: Any, text: str, *names: str) -> Any:
@@ -22,26 +23,24 @@ def _names(text: str) -> Any:
     return Annotated[list[str] | None, typer.Argument(help=text, metavar="OP", show_default=False)]
 
 
+def _flag(name: str) -> Any:
+    """The option for a size or a key. Its help says what it means to each operation that has it."""
+    keys = {op: key for op, each in BENCHMARKS.items() if (key := {**each.sizes, **each.keys}.get(name))}
+    users = {key.meaning: [op for op in keys if keys[op].meaning == key.meaning] for key in keys.values()}
+    text = " ".join(f"For {', '.join(ops)}: {meaning}." for meaning, ops in users.items())
+    spellings = [f"--{name.replace('_', '-')}", *[f"-{name}"] * (len(name) == 1)]
+    kind = type(next(iter(keys.values())).value)
+    return _option(kind | None, f"Your own shape. {text}" if name in _SIZES else text, *spellings)
+
+
 _PARAMETERS = {
-    "ops": _names(f"Operations ({', '.join(KEYS)}) or names of rows. By default, every row."),
+    "ops": _names(f"Operations ({', '.join(BENCHMARKS)}) or names of rows. By default, every row."),
     "suite": _option(Path | None, "A TOML file of your own rows, in place of the built-in suite."),
     "sweep": _option(bool | None, "A grid of other shapes, for top_k and matmul.", "--sweep"),
-    "rows": _option(int | None, "Your own shape: rows of top_k."),
-    "m": _option(int | None, "Your own shape: rows of a product.", "--m", "-m"),
-    "n": _option(int | None, "Your own shape: a row's length, or a product's columns.", "--n", "-n"),
-    "k": _option(int | None, "Your own shape: entries to select, or a product's depth.", "--k", "-k"),
-    "d": _option(int | None, "Your own shape: the width of matmul_top_k's rows.", "--d", "-d"),
-    "groups": _option(int | None, "Your own shape: ragged_dot's groups."),
-    "dtype": _option(str | None, "Such as float32, bf16, fp16 or e4m3."),
-    "distribution": _option(str | None, f"top_k's data: {', '.join(DISTRIBUTIONS)}, or a .npy or .npz file."),
-    "length": _option(int | None, "Give top_k this as every row's length."),
-    "transpose_a": _option(bool | None, "matmul's a is [k, m].", "--transpose-a"),
-    "transpose_b": _option(bool | None, "matmul's b is [n, k].", "--transpose-b"),
-    "bias": _option(bool | None, "matmul has a bias.", "--bias"),
-    "skewed": _option(bool | None, "ragged_dot's group sizes follow Zipf's law.", "--skewed"),
-    "backward": _option(bool | None, "Time ragged_dot's two gradients.", "--backward"),
-    "repeats": _option(int | None, "Each of matmul_top_k's rows stands this many times in a run."),
-    "activation": _option(str | None, "relu, silu, gelu_tanh or gelu_exact."),
+    **{
+        name: _flag(name)
+        for name in dict.fromkeys([*_SIZES, *(key for each in BENCHMARKS.values() for key in each.keys)])
+    },
 }
 
 
@@ -61,7 +60,7 @@ def select(ops: list[str] | None, suite: Path | None, sweep: bool | None, **flag
         if not ops:
             raise ValueError("name the operation that your shape is for, as in: top_k --rows 64 --n 50257 --k 40")
         return [make_workload(parse_op(op), given) for op in ops]
-    workloads = [w for op in KEYS for w in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
+    workloads = [w for op in BENCHMARKS for w in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
     if ops:
         picked = {id(w) for word in ops for w in _matching(word, workloads)}
         workloads = [w for w in workloads if id(w) in picked]

@@ -1,4 +1,4 @@
-"""What each card and architecture offers. Kernels import this, so an edit here changes their keys."""
+"""The shared memory of each architecture. Kernels import this, so an edit here changes their keys."""
 
 # The most shared memory that one block may have.
 SHARED_BYTES = {

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import platform
 import re
+from typing import NamedTuple
 
 from jax_kernels.runtime import driver
 from jax_kernels.runtime.cards import SHARED_BYTES
@@ -37,6 +38,18 @@ _NAMED = _MODELS | _SUPERCHIPS
 ARCHITECTURES = tuple(_ARCHITECTURES)
 
 
+class Rates(NamedTuple):
+    """What a card does in a microsecond, at the best rates that kernels reach."""
+
+    bytes: float  # from its memory
+    operations: float  # on 16-bit matrices
+
+
+# The H100 SXM was measured. The H200 has the same SMs, and its memory is scaled by NVIDIA's figures, 4.8 to 3.35 TB/s.
+_H100_RATES = Rates(3.1e6, 825e6)
+_RATES = {"h200": Rates(4.4e6, 825e6)}
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """A GPU model in a host.
@@ -67,6 +80,11 @@ class Target:
     def shared_bytes(self) -> int:
         """The most shared memory that one block may have."""
         return SHARED_BYTES[self.arch] if self.arch else 0
+
+    @property
+    def rates(self) -> Rates:
+        """A card that has none of its own is taken to be as fast as an H100, for each SM."""
+        return Rates(*(rate * (self.sms or 132) / 132 for rate in _RATES.get(self.name, _H100_RATES)))
 
     @property
     def refusal(self) -> str | None:

@@ -1,6 +1,6 @@
 """The kernels on torch tensors, and zero-copy hand-offs between torch and JAX."""
 
-from jax_kernels.torch.bridge import to_jax, to_torch, wrap
+from jax_kernels.bridge import to_jax, to_torch, wrap
 from jax_kernels.torch.matmul import gated_matmul, matmul
 from jax_kernels.torch.matmul_top_k import matmul_top_k
 from jax_kernels.torch.ragged_dot import ragged_dot

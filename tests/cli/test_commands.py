@@ -11,10 +11,10 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels import cli
-from jax_kernels.bench import cases, run
+from jax_kernels.bench import case, run
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import load_suite
-from jax_kernels.ops import scope
+from jax_kernels.jax import scope
 from jax_kernels.runtime import cache, driver, store
 from tests.support import processes
 from tests.support.scale import H100, spec
@@ -77,7 +77,7 @@ def test_the_torch_front_end_has_host_times(quick, command):
 
 
 def test_a_wrong_result_fails_the_run(quick, command, monkeypatch):
-    monkeypatch.setattr(cases, "is_near", lambda *_: False)
+    monkeypatch.setattr(case, "is_near", lambda *_: False)
     status, out, _ = command("bench", "matmul", "-m", 2, "-n", 8, "-k", 8)
     assert (status, "the result differs from XLA's" in out) == (1, True)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_kernels.authoring import Pointer, Size, run_tunable
-from jax_kernels.ops.custom_call import TARGET
+from jax_kernels.jax.custom_call import TARGET
 from jax_kernels.runtime import cache
 from jax_kernels.runtime.launch import encode, resolve
 from jax_kernels.runtime.loader import extension

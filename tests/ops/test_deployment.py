@@ -103,7 +103,7 @@ def test_a_decoding_loop_in_command_buffers(gpu, tmp_path):
 
 PERSISTENT = """
 import sys, jax, numpy as np, jax_kernels as jk
-from jax_kernels.ops import scope
+from jax_kernels.jax import scope
 from tests.support import data, double, oracle
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = []

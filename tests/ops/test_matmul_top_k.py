@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
+from jax_kernels.jax import tune
 from jax_kernels.kernels.gemm import plan
 from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.search import plan as search_plan
 from jax_kernels.kernels.search import scores_plan
-from jax_kernels.ops import tune
 from tests.support import data, direct, oracle
 from tests.support import double as the_double
 

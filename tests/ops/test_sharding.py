@@ -162,7 +162,7 @@ address = "127.0.0.1:" + sys.argv[1]
 jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
 import jax_kernels as jk
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from jax_kernels.ops import scope
+from jax_kernels.jax import scope
 from tests.support import data, double, oracle
 double.install()
 x, w = data.awkward_rows(1024, "float32"), data.normal((1024, 16), "bfloat16")

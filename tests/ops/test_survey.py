@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
-from jax_kernels.ops import scope
+from jax_kernels.jax import scope
 from jax_kernels.runtime import driver, tuning_results
 from jax_kernels.runtime.target import MACHINES, device_target, parse_target
 from jax_kernels.runtime.tunable import Call

@@ -1,6 +1,7 @@
 """The search and its results. Kernels run on the double, and times are made up."""
 
 import concurrent.futures
+import dataclasses
 import itertools
 import json
 import shutil
@@ -11,9 +12,10 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
+from jax_kernels import timing
 from jax_kernels.authoring import compile_many, precompile_many, run_tunable, tune
-from jax_kernels.ops import scope, timing
-from jax_kernels.ops.tune import DeviceBench
+from jax_kernels.jax import scope
+from jax_kernels.jax.tune import DeviceBench
 from jax_kernels.runtime import cache, tuner, tuning_results
 from jax_kernels.runtime.choice import Choice
 from tests.support import data, oracle, processes
@@ -150,3 +152,43 @@ def test_tuning_on_the_gpu(gpu, tmp_path, monkeypatch):
     first, second = tune(tunable, x), tune(tunable, x)
     assert (first.timed, first.rejected, second) == (3, {}, first)
     np.testing.assert_array_equal(run_tunable(tunable, x), 2.5 * x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    factor: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class LaterSettings(Settings):
+    added: tuple = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class LaterConfig(Config):
+    added: bool = False
+
+
+def test_a_result_outlives_new_fields_that_have_defaults(cache_dir):
+    tuning_results.write(tuning_results.subject(declare(), call_of([X], Settings(2)), H100), Config(64), {})
+    later = declare(candidates=[LaterConfig(64, added=True), LaterConfig(64)])
+    found = [
+        tuning_results.tuned(later, call_of([X], options), H100)
+        for options in (LaterSettings(2), LaterSettings(2, (1,)), LaterSettings(3))
+    ]
+    assert found == [LaterConfig(64), None, None]
+
+
+@pytest.mark.parametrize(("ours", "served_by"), [(5.0, "-> kernel top_k"), (9.99, "-> XLA"), (20.0, "-> XLA")])
+def test_a_result_overrules_the_expectation_that_xla_is_faster(instant, monkeypatch, ours, served_by):
+    def rounds(contenders):
+        for contender in contenders:
+            oracle.assert_selects(contender.call(*contender.copies[0]), oracle.top_k(contender.copies[0][0], 1))
+        return [[ours], [10.0]]
+
+    x = data.normal((8, 8192))
+    assert "-> XLA" in str(jk.explain(jk.top_k, x, 1))
+    instant(lambda config: [1.0])
+    monkeypatch.setattr(timing, "device_rounds", rounds)
+    (tuned,) = jk.autotune(jk.top_k, x, 1, budget=0)
+    assert (tuned.beats_framework, served_by in str(jk.explain(jk.top_k, x, 1))) == (ours == 5, True)

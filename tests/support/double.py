@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 from jax.interpreters import mlir
 
-from jax_kernels.ops import custom, custom_call, primitive  # noqa: F401  (`custom` defines a primitive.)
+from jax_kernels.jax import custom, custom_call, lowering  # noqa: F401  (`custom` defines a primitive.)
 from jax_kernels.runtime import cache, loader
 from jax_kernels.runtime.entry import Entry
 from jax_kernels.runtime.target import Target
@@ -63,6 +63,6 @@ def install():
     cache.is_ready = lambda spec, target, real=cache.is_ready: target == TARGET or real(spec, target)
     for name in (custom_call.TARGET, custom_call.ROW_TARGET):
         jax.ffi.register_ffi_target(name, loader.extension.execute_streamless, platform="cpu")
-    for operation, cuda in primitive.cuda_lowerings.items():
+    for operation, cuda in lowering.cuda_lowerings.items():
         mlir.register_lowering(operation, functools.partial(_lower, cuda), platform="cpu")
     return library

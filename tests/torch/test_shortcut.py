@@ -1,14 +1,17 @@
 """A repeated call skips its checks and planning, and still means what a first call would."""
 
+import importlib
 import itertools
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import jax_kernels.torch as jkt
 from jax_kernels.kernels.search import plan as search_plan
-from jax_kernels.torch import launcher, shortcut
+from jax_kernels.torch import launcher, private, shortcut
 from tests.support import data, oracle
 from tests.support.operations import OPERATIONS, assert_same
 from tests.torch.tensors import CALLS, array, tensor
@@ -98,3 +101,38 @@ def test_a_search_in_blocks_is_right_each_time_and_keeps_nothing(place, monkeypa
         references = [weakref.ref(x) for x in (*inputs, indices)]
         del inputs, indices
         assert [reference() for reference in references] == [None] * 3
+
+
+def test_python_numbers_are_arguments_of_one_replay(place, monkeypatch):
+    a, x = data.normal((9, 64), "bfloat16"), data.normal((5, 3000))
+    planned, real = [], launcher.Bound.__call__
+    monkeypatch.setattr(launcher.Bound, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
+    for scale, length in ((0.5, 100), (-3, 2), (1e-3, 2**40), (7.25, -1)):
+        left, right, rows = (tensor(each, place.device) for each in (a, a, x))
+        got = jkt.matmul(left, right.T, a_scale=scale, b_scale=scale + 1, implementation=place.implementation)
+        oracle.assert_rounded_once(array(got), oracle.matmul(a, a.T, a_scale=scale, b_scale=scale + 1))
+        for width in (3000, 64):
+            got = jkt.top_k(rows[:, :width].contiguous(), 4, lengths=length, implementation=place.implementation)
+            oracle.assert_selects(arrays(got), oracle.top_k(x[:, :width], 4, lengths=length))
+    assert len(planned) == 3 * (place.implementation == "cute")
+
+
+def test_without_torchs_private_names_calls_still_work(place, monkeypatch):
+    with monkeypatch.context() as hidden:
+        hidden.setattr(torch, "_C", object())
+        importlib.reload(private)
+    try:
+        assert private.is_traced() and private.may_autocast()
+        for name, op in OPERATIONS.items():
+            inputs = [tensor(x, place.device) for x in op.make()]
+            assert_same(arrays(CALLS[name](*inputs, implementation=place.implementation)), op.plain(*op.make()))
+    finally:
+        importlib.reload(private)
+
+
+def test_only_one_file_has_private_names():
+    files = Path(jkt.__file__).parents[1].rglob("*.py")
+    users = [
+        file for file in files if re.search(r"\btorch(\.\w+)*\._(?!_)", file.read_text()) and "bench" not in file.parts
+    ]
+    assert [file.name for file in users if file.name != "private.py"] == []

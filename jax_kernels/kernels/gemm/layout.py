@@ -5,14 +5,15 @@ dimension, and matrices whose rows are whole multiples of 16 bytes; for fp8, row
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jax_kernels.kernels.gemm.checks import broadcast
 from jax_kernels.kernels.gemm.plan import FP8, VECTORS, Options
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
-from jax_kernels.runtime.tunable import Array
+from jax_kernels.runtime.backend import Backend, Tensor
+from jax_kernels.runtime.tunable import Array, Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Steps:
     pad: int  # zeros at the end of each row
     expanded: tuple[Any, ...]  # the shape to broadcast to
     shape: tuple[Any, ...]
+    pad_rows: int = 0  # rows of zeros at the end of each matrix
 
     @property
     def array(self) -> Array:
@@ -31,25 +33,53 @@ class Steps:
 
     def changes(self, x: Array) -> str:
         """What `x` needs beyond a reshape, in words. Empty if it is read in place."""
+        is_padded = self.pad or self.pad_rows
         needs = {
             f"cast to {self.dtype}": self.dtype != x.dtype,
             "transposed": self.swap,
-            "padded": self.pad,
+            "padded": is_padded,
             "broadcast": self.expanded[:-2] != x.shape[:-2]
-            or (self.expanded != x.shape and not (self.swap or self.pad)),
+            or (self.expanded != x.shape and not (self.swap or is_padded)),
         }
         return " and ".join(step for step, is_needed in needs.items() if is_needed)
+
+    def apply(self, xp: Backend, x: Tensor) -> Tensor:
+        x = xp.cast(x, self.dtype)
+        x = x.mT if self.swap else x
+        x = xp.pad(x, self.pad_rows, self.pad) if self.pad or self.pad_rows else x
+        return (x if tuple(x.shape) == self.expanded else xp.broadcast(x, self.expanded)).reshape(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    steps: tuple[Steps, ...]
-    options: Options
+    steps: tuple[Steps, ...]  # for each operand
+    options: Any  # the kernel's
     result: tuple[Any, ...]  # the shape to give the kernel's result
 
-    def copies(self, names: Sequence[str], operands: Sequence[Array]) -> list[str]:
-        changes = [steps.changes(x) for steps, x in zip(self.steps, operands, strict=True)]
-        return [f"{name} ({change})" for name, change in zip(names, changes, strict=False) if change]
+    @property
+    def call(self) -> Call:
+        return Call(tuple(steps.array for steps in self.steps), self.options)
+
+    def apply(self, xp: Backend, operands: Iterable[Tensor]) -> list[Tensor]:
+        """The kernel's inputs, from those of the operands that are not None."""
+        given = [x for x in operands if x is not None]
+        return [steps.apply(xp, x) for steps, x in zip(self.steps, given, strict=True)]
+
+    def copies(self, operands: Mapping[str, Array]) -> list[str]:
+        """Each operand that its steps copy, and why."""
+        changes = {name: steps.changes(x) for (name, x), steps in zip(operands.items(), self.steps, strict=True)}
+        return [f"{name} ({change})" for name, change in changes.items() if change]
+
+
+def broadcast(shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...] | None:
+    """As NumPy's, for symbolic sizes too. None if the shapes do not broadcast."""
+    sizes = []
+    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        size = next((size for size in column if size != 1), 1)
+        if any(other != 1 and other != size for other in column):
+            return None
+        sizes.append(size)
+    return tuple(reversed(sizes))
 
 
 def _is_known(size: Any) -> bool:

@@ -8,7 +8,8 @@ import dataclasses
 
 from jax_kernels.kernels.gemm import heuristic
 from jax_kernels.kernels.gemm.arguments import Matrix, Product, Vector
-from jax_kernels.kernels.gemm.heuristic import Config, Problem
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.gemm.sm90.cost_model import Problem, fill
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Tiling
 from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
 from jax_kernels.runtime.target import Target
@@ -78,8 +79,8 @@ def _slower(call: Call, target: Target) -> str | None:
     is_plain = not options.extras and not options.activation and p.item == 2 and _has_aligned_rows(results(call)[0])
     if not is_plain or p.m <= _STREAMED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
         return None
-    config = heuristic.default(p, target.sms)
-    if heuristic.fill(p, config, target.sms) < _GOOD_FILL or config.consumers == 3:
+    config = heuristic.default(p, target)
+    if fill(p, config, target.sms) < _GOOD_FILL or config.consumers == 3:
         return "our tiles fit this plain product badly, and XLA's product is faster"
     return None
 
@@ -140,7 +141,7 @@ GEMM = Tunable(
     name="gemm",
     entry="jax_kernels.kernels.gemm.entries:Gemm",
     results=results,
-    default=lambda call, target: heuristic.default(problem(call), target.sms),
+    default=lambda call, target: heuristic.default(problem(call), target),
     candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
     static=_static,
     arguments=arguments,

@@ -6,12 +6,17 @@ rhs may also have `sets * groups` matrices. Both k and n are multiples of 8.
 """
 
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jax_kernels.kernels.gemm import heuristic, plan
 from jax_kernels.kernels.gemm.arguments import RaggedProduct
-from jax_kernels.kernels.gemm.heuristic import Config, Problem
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.gemm.layout import Layout, Steps
+from jax_kernels.kernels.gemm.sm90.cost_model import Problem
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -24,6 +29,24 @@ class Options:
     out_dtype: str
     ragged: str = "rows"
     transpose_rhs: bool = False
+
+
+def lay_out(operands: Sequence[Array], result: tuple[Any, ...], options: Options) -> Layout:
+    """For operands with batch axes, whose members become sets, and with any k and n. The result is left padded."""
+    (lhs, rhs, sizes), is_outer = operands, options.ragged == "k"
+    batch, (m, k), n, groups = result[: len(sizes.shape) - 1], lhs.shape[-2:], result[-1], sizes.shape[-1]
+    sets, swap = math.prod(batch), is_outer and options.transpose_rhs
+    pad_k, pad_n = (-size % ALIGNMENT if isinstance(size, int) else 0 for size in (k, n))
+    k, n = k + pad_k, n + pad_n
+    if is_outer:
+        right = Steps(rhs.dtype, swap, pad_n, (*batch, m, n), (1, sets * m, n))
+    else:
+        own = rhs.shape[:-3] if math.prod(rhs.shape[:-3]) == 1 else batch  # All sets may share the matrices.
+        pads, tail = ((pad_n, pad_k), (n, k)) if options.transpose_rhs else ((pad_k, pad_n), (k, n))
+        right = Steps(rhs.dtype, False, pads[1], (*own, groups, *tail), (math.prod(own) * groups, *tail), pads[0])
+    left = Steps(lhs.dtype, False, pad_k, (*batch, m, k), (1, sets * m, k))
+    steps = left, right, Steps("int32", False, 0, (*batch, groups), (sets, groups))
+    return Layout(steps, dataclasses.replace(options, transpose_rhs=options.transpose_rhs and not swap), result)
 
 
 def _dense(call: Call) -> Call:
@@ -43,7 +66,7 @@ def _results(call: Call) -> list[Array]:
     return [Array((count, *out.shape[1:]), out.dtype)]
 
 
-def _problem(call: Call) -> Problem:
+def problem(call: Call) -> Problem:
     dense, rows = plan.problem(_dense(call)), plan.known(call.inputs[0].shape[1])
     if call.options.ragged == "k":
         return dataclasses.replace(dense, batch=_groups(call), k=-(-rows // _groups(call)), ragged="k")
@@ -74,8 +97,8 @@ RAGGED = Tunable(
     name="gemm_ragged",
     entry="jax_kernels.kernels.gemm.entries:Ragged",
     results=_results,
-    default=lambda call, target: heuristic.default(_problem(call), target.sms),
-    candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
+    default=lambda call, target: heuristic.default(problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
     static=_static,
     arguments=_arguments,
     scratch=_scratch,

@@ -8,20 +8,21 @@ No buffer can overflow.
 
 Where k is a large share of n, so that most chunks would be scored again, a block of scores is stored instead.
 
-The inputs are queries [batch, m, d], database [batch or 1, n, d] and, optionally, bias [batch or 1, n].
+The operands are queries [..., m, d], database [..., n, d] and, optionally, bias [..., 1, n].
 """
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from jax_kernels.kernels.gemm import plan
-from jax_kernels.kernels.gemm.layout import Steps
+from jax_kernels.kernels.gemm.layout import Layout, Steps, lay_out
 from jax_kernels.kernels.search import finalists_plan, scores_plan
 from jax_kernels.kernels.top_k import plan as top_k_plan
-from jax_kernels.runtime.tunable import Array, Tunable
+from jax_kernels.runtime.backend import Backend, Tensor
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 MAX_K = 1024
 # What one block of queries may hold in summaries and candidates.
@@ -30,6 +31,8 @@ BLOCK_BYTES = 576 << 20
 _COPY_BYTES = 256 << 20
 # Scores in a block without the kernels. Sorting them takes several times their own size.
 _PLAIN_BLOCK_ELEMENTS = 1 << 24
+# A symbolic number of queries is worked through this many at a time, which is a tile's worth.
+_SYMBOLIC_BLOCK = 128
 # From a swizzle's 8 rows to the narrowest of the wide tiles.
 _CHUNKS = (8, 16, 32, 64, 128)
 # Scores are stored only where k is at least this share of n, and this many bytes of them at a time.
@@ -42,9 +45,6 @@ _PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
 
 # XLA's product is no rival here, because it would need smaller blocks.
 _STORING = dataclasses.replace(plan.GEMM, slower=lambda call, target: None)
-
-# Runs a kernel on inputs, with options.
-Launcher = Callable[[Tunable[Any], list[Any], Any], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,13 +81,13 @@ def method_for(batch: int, n: int, d: int, k: int, has_bias: bool) -> Method:
     return Method(scores_plan.SUMMARIES, best, max(1, BLOCK_BYTES // (batch * _held(n, k, best))))
 
 
-def block_size(m: int, most: int) -> int:
+def _block_size(m: int, most: int) -> int:
     """Equal blocks, in whole tiles where they are that large."""
     unit = 128 if most >= 128 else 1
     return m if m <= most else unit * math.ceil(m / math.ceil(m / (most // unit * unit)) / unit)
 
 
-def refusal(k: int, database: Array, steps: Steps, is_dense: bool = True) -> str | None:
+def _refusal(k: int, database: Array, steps: Steps, is_dense: bool) -> str | None:
     """Why the kernels do not serve a search, beside their own refusals. A dense database is contiguous and aligned."""
     if k > MAX_K:
         return f"k = {k} is above {MAX_K}, the most that the search kernels serve"
@@ -105,16 +105,70 @@ def database_block(queries: int, n: int, d: int, k: int) -> int:
     return max(1, min(n, max(2 * k, _PLAIN_BLOCK_ELEMENTS // max(queries, d, 1))))
 
 
-def search(launch: Launcher, method: Method, inputs: list[Any], k: int, wide_indices: bool = False) -> list[Any]:
-    """The values and indices [batch, m, k] of one block of queries."""
-    (queries, *others), first = inputs, launch(method.product, inputs, method.options)
-    if method.product is _STORING:
-        return launch(top_k_plan.TOP_K, first, top_k_plan.Options(k, like_torch=wide_indices))
-    maxima, *runners_up = (x.reshape(-1, x.shape[-1]) for x in first)
-    best, chosen = launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k))
-    tables = [chosen, best, *runners_up] if runners_up else [chosen]
-    each = queries.reshape(-1, 1, queries.shape[-1])
-    scores, *columns = launch(scores_plan.RESCORE, [each, *others, *tables], method.options)
-    options = finalists_plan.Options(others[0].shape[1], "int64" if wide_indices else "int32")
-    found = launch(finalists_plan.FINALISTS, [scores, best, chosen, *columns], options)
-    return [x.reshape(*queries.shape[:2], k) for x in found]
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """How the kernels serve one call."""
+
+    layout: Layout
+    method: Method
+    batch: int
+    block: int  # queries at a time
+    k: int
+    wide_indices: bool
+
+    @property
+    def call(self) -> Call:
+        """Of the first kernel."""
+        queries, *others = self.layout.call.inputs
+        return Call((Array((self.batch, self.block, queries.shape[2]), queries.dtype), *others), self.method.options)
+
+    @property
+    def _index_dtype(self) -> str:
+        return "int64" if self.wide_indices else "int32"
+
+    def _search_block(self, xp: Backend, queries: Tensor, others: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The values and indices [batch, block, k]."""
+        first = xp.launch(self.method.product, [queries, *others], self.method.options)
+        if self.method.product is _STORING:
+            return xp.launch(top_k_plan.TOP_K, first, top_k_plan.Options(self.k, like_torch=self.wide_indices))
+        maxima, *runners_up = (x.reshape(-1, x.shape[-1]) for x in first)
+        best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(self.k))
+        tables = [chosen, best, *runners_up] if runners_up else [chosen]
+        each = queries.reshape(-1, 1, queries.shape[-1])
+        scores, *columns = xp.launch(scores_plan.RESCORE, [each, *others, *tables], self.method.options)
+        options = finalists_plan.Options(others[0].shape[1], self._index_dtype)
+        found = xp.launch(finalists_plan.FINALISTS, [scores, best, chosen, *columns], options)
+        return [x.reshape(*queries.shape[:2], self.k) for x in found]
+
+    def run(self, xp: Backend, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        (queries, *others), block = self.layout.apply(xp, operands), self.block
+        _, m, d = queries.shape
+        queries, *others = map(xp.dense, (xp.broadcast(queries, (self.batch, m, d)), *others))
+        queries = queries if isinstance(m, int) else xp.pad(queries, block, 0)
+
+        def step(number: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
+            """The last block is moved back to fit, so that every block takes the same kernels."""
+            found = self._search_block(xp, xp.block(queries, number * block, block, 1), others)
+            return [xp.with_block(x, new, number * block, 1) for x, new in zip(results, found, strict=True)]
+
+        if block == m:
+            found = self._search_block(xp, queries, others)
+        else:
+            empty = [xp.zeros((*queries.shape[:2], self.k), dtype) for dtype in ("float32", self._index_dtype)]
+            found = [x[:, :m] for x in xp.loop(0, (m + block - 1) // block, step, empty)]
+        return [x.reshape(*self.layout.result[:-1], self.k) for x in found]
+
+
+def search_for(operands: Sequence[Array], is_dense: bool, k: int, wide_indices: bool) -> Search | str:
+    """The search, or the reason why the kernels do not serve it. `is_dense` is about the database."""
+    has_bias = len(operands) > 2
+    layout = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias))
+    (_, m, d), n = layout.steps[0].shape, layout.steps[1].shape[1]
+    batch = next((steps.shape[0] for steps in layout.steps if steps.shape[0] != 1), 1)
+    if not all(isinstance(size, int) for size in (batch, n, d)):
+        return "the database's shape is symbolic"
+    if reason := _refusal(k, operands[1], layout.steps[1], is_dense):
+        return reason
+    method = method_for(batch, n, d, k, has_bias)
+    block = _block_size(m, method.queries) if isinstance(m, int) else min(method.queries, _SYMBOLIC_BLOCK)
+    return Search(layout, method, batch, block, k, wide_indices)

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_kernels.kernels.gemm import heuristic, plan
-from jax_kernels.kernels.gemm.heuristic import Config, Problem
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.gemm.sm90.cost_model import Problem
 from jax_kernels.kernels.search.arguments import Rescoring, Summarizing
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
@@ -54,7 +55,7 @@ def _summaries(call: Call) -> list[Array]:
     return [Array(shape, "float32"), Array(shape, "int32")][: 1 + call.options.runners_up]
 
 
-def _summaries_problem(call: Call) -> Problem:
+def summaries_problem(call: Call) -> Problem:
     options = call.options
     epilogue = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
     return dataclasses.replace(plan.problem(_dense(call)), epilogue=epilogue, chunk=options.chunk)
@@ -69,8 +70,8 @@ SUMMARIES = Tunable(
     name="gemm_summaries",
     entry="jax_kernels.kernels.search.entries:Summaries",
     results=_summaries,
-    default=lambda call, target: heuristic.default(_summaries_problem(call), target.sms),
-    candidates=lambda call, target: heuristic.candidates(_summaries_problem(call), target.sms),
+    default=lambda call, target: heuristic.default(summaries_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(summaries_problem(call), target.sms),
     static=_static,
     arguments=_summaries_arguments,
     refusal=lambda call, target: plan.refusal(_dense(call), target),

@@ -1,0 +1,66 @@
+"""The array steps that definitions ask for (runtime/backend.py), in JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_kernels.runtime.backend import Backend, Extent, Shape
+
+ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
+    None: lambda x: x,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+}
+
+
+class ArraySteps(Backend):
+    """Each subclass adds one of `call` and `launch`."""
+
+    like_torch = False
+    is_symbolic: Any = staticmethod(jax.export.is_symbolic_dim)
+    moveaxis: Any = staticmethod(jnp.moveaxis)
+    concatenate: Any = staticmethod(jnp.concatenate)
+    where: Any = staticmethod(jnp.where)
+    zeros: Any = staticmethod(jnp.zeros)
+    block: Any = staticmethod(lax.dynamic_slice_in_dim)
+    with_block: Any = staticmethod(lax.dynamic_update_slice_in_dim)
+
+    def cast(self, x: jax.Array, dtype: str) -> jax.Array:
+        return x.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+    def broadcast(self, x: jax.Array, shape: Shape) -> jax.Array:
+        return jnp.broadcast_to(x, tuple(shape))
+
+    def arange(self, size: Extent) -> jax.Array:
+        return lax.iota(jnp.int32, size)
+
+    def activate(self, name: str | None, x: jax.Array) -> jax.Array:
+        return ACTIVATIONS[name](x)
+
+    def times_slope(self, name: str | None, x: jax.Array, factor: jax.Array) -> jax.Array:
+        return jax.jvp(ACTIVATIONS[name], (x,), (factor,))[1]
+
+    def counts(self, x: jax.Array) -> jax.Array:
+        return (jnp.clip(x, 0, 2**31 - 1) if jnp.iinfo(x.dtype).max >= 2**31 else x).astype(jnp.int32)
+
+    def dense(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def pad(self, x: jax.Array, rows: int, columns: int) -> jax.Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, rows), (0, columns)])
+
+    def take(self, x: jax.Array, positions: jax.Array, axis: int) -> jax.Array:
+        return jnp.take_along_axis(x, positions, axis, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def scatter(self, terms: jax.Array, positions: jax.Array, axis: int, size: Extent) -> jax.Array:
+        like = jnp.zeros_like(terms, shape=[size if i == axis % terms.ndim else n for i, n in enumerate(terms.shape)])
+        return jax.linear_transpose(lambda x: self.take(x, positions, axis), like)(terms)[0]
+
+    def loop(self, first: int, stop: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
+        return state if first == stop else lax.fori_loop(jnp.int32(first), jnp.asarray(stop, jnp.int32), step, state)

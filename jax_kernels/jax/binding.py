@@ -1,0 +1,126 @@
+"""Makes any definition a JAX primitive, with its rules for vmap, derivatives and meshes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching
+
+from jax_kernels.jax import lowering, meshes
+from jax_kernels.jax import scope as scopes
+from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.jax.custom_call import like
+from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, present
+
+_primitives: dict[Operation, Any] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tracing(ArraySteps):
+    """The backend while a program is traced."""
+
+    scope: scopes.Scope
+
+    def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
+        operands = operation.aligned(self, operands, options)
+        named = present(operands)
+        if meshes.explicit_mesh(list(named.values())):
+            return meshes.on_shards(self, operation, operands, options)
+        bind = functools.partial(_primitives[operation].bind, names=tuple(named), options=options, scope=self.scope)
+        function = bind if operation.tangent else _with_backward(self, operation, tuple(named), options, bind)
+        return function(*meshes.vary_alike(list(named.values())))
+
+
+def _with_backward(
+    xp: Tracing, operation: Operation, names: Sequence[str], options: Options, bind: Callable[..., Results]
+) -> Callable[..., Results]:
+    """Reverse mode for an operation that has no tangent. XLA drops the residuals and gradients that go unused."""
+
+    def forward(*arrays: jax.Array) -> tuple[Results, Any]:
+        results = bind(*arrays)
+        return results, (operation.operands(**dict(zip(names, arrays, strict=True))), results)
+
+    def backward(saved: Any, cotangents: Results) -> tuple[jax.Array | None, ...]:
+        wanted = [name for name, x in present(saved[0]).items() if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return tuple(map(operation.gradients(xp, saved[0], options, Pullback(wanted, cotangents, saved[1])).get, names))
+
+    function = jax.custom_vjp(lambda *arrays: bind(*arrays))
+    function.defvjp(forward, backward)
+    return function
+
+
+def bind(operation: Operation, plain: lowering.Plain) -> None:
+    """Registers the primitive. Its operands are those of the operation that are present, which `names` lists."""
+
+    def named(names: Sequence[str], values: Sequence[object]) -> Operands:
+        return operation.operands(**dict.fromkeys(operation.operands._fields) | dict(zip(names, values, strict=True)))
+
+    def abstract(*avals: Any, names: Sequence[str], options: Options, scope: scopes.Scope) -> list[Any]:
+        return [like(avals[0], x.shape, x.dtype) for x in operation.results(named(names, avals), options)]
+
+    def serve(site: lowering.Site, *arrays: jax.Array, names: Sequence[str], options: Options) -> Results:
+        return site.serve(operation, named(names, arrays), options)
+
+    def jvp(primals: Any, tangents: Any, *, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
+        xp, operands = Tracing(scope), named(names, primals)
+        dots = named(names, [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in tangents])
+        if operation.tangent and present(dots) and jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
+            results, moved = operation.tangent(xp, operands, options, dots)
+        else:
+            results = xp.call(operation, operands, options)
+            moved = [None] * len(results)
+        zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
+        return results, [zero if dot is None else dot for dot, zero in zip(moved, zeros, strict=True)]
+
+    def transpose(cotangents: Any, *arrays: Any, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
+        if all(isinstance(x, ad.Zero) for x in cotangents):
+            return [None] * len(arrays)
+        wanted = [name for name, x in zip(names, arrays, strict=True) if ad.is_undefined_primal(x)]
+        operands = named(names, [x.aval if ad.is_undefined_primal(x) else x for x in arrays])
+        pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), ())
+        return list(map(operation.gradients(Tracing(scope), operands, options, pullback).get, names))
+
+    def batch(arrays: Any, axes: Any, *, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
+        mapped = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
+        results = Tracing(scope).call(operation, named(names, mapped), options)
+        return results, [0] * len(results)
+
+    lowering.plain_versions[operation] = plain
+    primitive = _primitives[operation] = lowering.define(operation.name, abstract, serve)
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    batching.primitive_batchers[primitive] = batch
+
+
+def as_array(value: Any, name: str, *, holds_counts: bool = False) -> jax.Array:
+    """Counts from the host are clamped first, because JAX would wrap them as it narrows them."""
+    if isinstance(value, jax.Array):
+        return value
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__} {value!r:.60}")
+    if holds_counts and isinstance(value, int | np.integer | np.ndarray) and np.asarray(value).dtype.kind in "iu":
+        value = np.clip(value, 0, 2**31 - 1).astype(np.int32)
+    return jnp.asarray(value)
+
+
+def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
+    """A public function's arguments as operands and options."""
+    fields = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
+    given = operation.given(arrays).items()
+    named = {fields[name]: as_array(x, name, holds_counts=fields[name] in operation.counts) for name, x in given}
+    operands = operation.operands(**named)
+    return operands, operation.check(Tracing(scopes.current(None)), operands, *keywords)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
+def _run(operation: Operation, operands: Operands, options: Options, scope: scopes.Scope) -> tuple[jax.Array, ...]:
+    return tuple(operation.arrange(Tracing(scope), operation, operands, options))
+
+
+def run(operation: Operation, operands: Operands, options: Options, implementation: str | None) -> Any:
+    """The result, or a tuple if there are several."""
+    results = _run(operation, operands, options, scopes.current(implementation))
+    return results if len(results) > 1 else results[0]

@@ -1,0 +1,32 @@
+"""A user's own kernel as a JAX operation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_kernels.jax import binding, custom_call, lowering, meshes, scope
+from jax_kernels.operations.operation import Plan, Results
+from jax_kernels.runtime.backend import is_empty
+from jax_kernels.runtime.tunable import Tunable, call_of
+
+
+def _abstract(*inputs: Any, tunable: Tunable[Any], options: Any, scope: scope.Scope) -> list[Any]:
+    return [custom_call.like(inputs[0], x.shape, x.dtype) for x in tunable.results(call_of(inputs, options))]
+
+
+def _serve(site: lowering.Site, *inputs: jax.Array, tunable: Tunable[Any], options: Any) -> Results:
+    call = call_of(inputs, options)
+    plan, results = Plan(tunable, call, lambda xp, arrays: xp.launch(tunable, arrays, options)), tunable.results(call)
+    found = None if all(is_empty(x.shape) for x in results) else site.attempt(tunable.name, lambda: plan, inputs)
+    return found or [jax.numpy.zeros(x.shape, x.dtype) for x in results]  # They are empty, or a survey noted an error.
+
+
+_custom_p = lowering.define("custom", _abstract, _serve)
+
+
+def run(tunable: Tunable[Any], inputs: Sequence[object], options: Any) -> list[jax.Array]:
+    operands = [binding.as_array(x, f"input {i} of {tunable.name}") for i, x in enumerate(inputs)]
+    if meshes.explicit_mesh(operands):
+        raise ValueError(f"the inputs of {tunable.name} are on an explicit mesh; call it inside shard_map")
+    return _custom_p.bind(*meshes.vary_alike(operands), tunable=tunable, options=options, scope=scope.current("cute"))

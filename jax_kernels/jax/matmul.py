@@ -1,0 +1,130 @@
+"""jk.matmul and jk.gated_matmul, and their plain version, which is also their specification."""
+
+import functools
+import string
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_kernels.jax import binding
+from jax_kernels.jax.lowering import Site
+from jax_kernels.operations.gated_matmul import GATED_MATMUL
+from jax_kernels.operations.matmul import MATMUL, Operands, Options, accumulator, finish, weights
+from jax_kernels.operations.operation import Results
+from jax_kernels.runtime import dtypes
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    bias: ArrayLike | None = None,
+    activation: str | None = None,
+    a_scale: ArrayLike | None = None,
+    b_scale: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation((a @ b) * a_scale * b_scale + bias)`, summed and finished in float32, and rounded once.
+
+    Args:
+      a: [..., m, k], or [..., k, m] with `transpose_a`. Batches and vectors behave as in `jnp.matmul`.
+      b: [..., k, n], or [..., n, k] with `transpose_b`.
+      bias: [n].
+      activation: "relu", "silu", "gelu_tanh" or "gelu_exact".
+      a_scale: a scalar or [..., m, 1].
+      b_scale: a scalar or [1, n].
+      precision: as in `jnp.matmul`. It matters for float32 operands alone.
+      preferred_element_type: of the result. By default the operands' promoted type, or bfloat16 if one is fp8.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+
+    >>> a, b = jnp.ones((2, 64), jnp.bfloat16), jnp.ones((64, 3), jnp.bfloat16)
+    >>> jk.matmul(a, b, bias=jnp.array([0.0, -60.0, -70.0]), activation="relu")[0].tolist()
+    [64.0, 4.0, 0.0]
+    """
+    arrays, out_dtype = (a, b, None, a_scale, b_scale, bias), result_dtype(a, b, preferred_element_type)
+    operands, options = binding.checked(MATMUL, arrays, transpose_a, transpose_b, activation, out_dtype)
+    return binding.run(MATMUL, operands, with_precision(operands, options, precision), implementation)
+
+
+def gated_matmul(
+    x: ArrayLike,
+    w_gate: ArrayLike,
+    w_up: ArrayLike,
+    *,
+    activation: str | None = "silu",
+    transpose_w: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation(x @ w_gate) * (x @ w_up)`, in float32 and rounded once.
+
+    Args:
+      x: [..., k].
+      w_gate: [k, n], or [n, k] with `transpose_w`.
+      w_up: like `w_gate`.
+
+    >>> x, w = jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3), jnp.bfloat16)
+    >>> jk.gated_matmul(x, w, 2 * w, activation="relu")[0].tolist()
+    [32.0, 32.0, 32.0]
+    """
+    operands, options = binding.checked(GATED_MATMUL, (x, w_gate, w_up), activation, transpose_w)
+    options = options._replace(out_dtype=result_dtype(x, w_gate, None) or options.out_dtype)
+    return binding.run(GATED_MATMUL, operands, with_precision(operands, options, precision), implementation)
+
+
+def result_dtype(a: Any, b: Any, preferred: DTypeLike | None) -> str | None:
+    """None leaves it to the definition, which knows nothing of JAX's weak types."""
+    if preferred is None:
+        is_weak = any(getattr(x, "weak_type", False) for x in (a, b)) and all(hasattr(x, "dtype") for x in (a, b))
+        return jnp.result_type(a, b).name if is_weak and not any(dtypes.is_fp8(dtypes.of(x)) for x in (a, b)) else None
+    try:
+        if jnp.issubdtype(dtype := jax.dtypes.canonicalize_dtype(preferred), jnp.number):
+            return str(dtype.name)
+    except TypeError:
+        pass
+    raise TypeError(f"preferred_element_type must be a numeric dtype, got {preferred!r}")
+
+
+@functools.cache
+def _check_precision(precision: Any) -> None:
+    square = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    jax.eval_shape(functools.partial(lax.dot, precision=precision), square, square)
+
+
+def with_precision(operands: Any, options: Any, precision: Any) -> Any:
+    """It is settled now, because JAX's setting may be another by the time that the call is lowered."""
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    try:
+        if precision is not None:
+            _check_precision(precision)
+    except (ValueError, TypeError):
+        raise ValueError(f"precision must be one that lax.dot takes, such as 'highest', got {precision!r}") from None
+    if operands[0].dtype == operands[1].dtype and operands[0].dtype.itemsize < 4:
+        precision = lax.Precision.DEFAULT
+    return options._replace(precision=precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT)
+
+
+def bare_product(site: Site, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
+    dtype = jax.dtypes.canonicalize_dtype(accumulator(Operands(a, b), options)).name
+    if "cpu" in site.platforms:  # It lacks some products of narrow operands into wide sums.
+        a, b = site.cast(a, dtype), site.cast(b, dtype)
+    elif not all(map(dtypes.is_fp8, names := (a.dtype.name, b.dtype.name))):
+        a, b = (site.cast(x, dtypes.common(*names)) for x in (a, b))
+    batch = "..." + string.ascii_uppercase[: options.summed]
+    subscripts = f"{batch}{'km' if options.transpose_a else 'mk'},{batch}{'nk' if options.transpose_b else 'kn'}->...mn"
+    return jnp.einsum(subscripts, a, b, precision=options.precision, preferred_element_type=dtype)
+
+
+def _plain(site: Site, x: Operands, options: Options) -> Results:
+    return [finish(site, [bare_product(site, x.a, w, options) for w in weights(x)], x, options)]
+
+
+binding.bind(MATMUL, _plain)
+binding.bind(GATED_MATMUL, _plain)

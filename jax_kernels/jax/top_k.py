@@ -1,0 +1,119 @@
+"""jk.top_k, and its plain version, which is also its specification.
+
+`lax.top_k` is given integer keys, because on floats some backends misplace NaN or alter its bits.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_kernels.jax import binding
+from jax_kernels.jax.lowering import Site
+from jax_kernels.operations.operation import Results
+from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
+
+
+def top_k(
+    x: ArrayLike,
+    k: int,
+    *,
+    axis: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    lengths: ArrayLike | None = None,
+    fill_index: int = -1,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The k best entries along an axis, bit for bit those of a stable sort.
+
+    The order is +NaN > +inf > ... > +0 > -0 > ... > -inf > -NaN, with the lower index first among equals.
+
+    Args:
+      x: any real dtype and any rank.
+      k: from 0 to `x.shape[axis]`.
+      largest: False takes the smallest, ascending.
+      sorted: False allows any order, the same on every run.
+      lengths: integers, shaped like `x` without `axis` or broadcastable to that at the same rank. Only a row's
+        first entries count; slots left over come last, and hold `fill_index` and the value that ranks last.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+
+    Returns:
+      Values and int32 indices, shaped like `x` with `k` along `axis`.
+
+    >>> values, indices = jk.top_k(jnp.array([3.0, 7.0, 7.0, 1.0]), 2)
+    >>> values.tolist(), indices.tolist()
+    ([7.0, 7.0], [1, 2])
+    """
+    return binding.run(
+        TOP_K, *binding.checked(TOP_K, (x, lengths), k, axis, largest, sorted, fill_index), implementation
+    )
+
+
+def _flip_negatives(bits: jax.Array) -> jax.Array:
+    """Turns sign and magnitude into two's complement order, and back."""
+    return jnp.where(bits < 0, bits ^ bits.dtype.type(np.iinfo(bits.dtype).max), bits)
+
+
+def _to_keys(x: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _flip_negatives(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"))
+    return x.astype(jnp.int8) if x.dtype == jnp.bool_ else x
+
+
+def _from_keys(keys: jax.Array, dtype: Any) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return lax.bitcast_convert_type(_flip_negatives(keys), dtype)
+    return keys.astype(dtype)
+
+
+def _top_keys_on_cpu(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+    """The CPU selects among float32 exactly, and sorts whole rows of anything else. So keys pose as float32."""
+    bias = np.uint32(1 << 31) if keys.dtype == jnp.uint32 else keys.dtype.type(0)
+    best, indices = lax.top_k(_from_keys((keys ^ bias).astype(jnp.int32), jnp.float32), k)
+    return _to_keys(best).astype(keys.dtype) ^ bias, indices
+
+
+def _top_key(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+    """For k = 1, one reduction, into which XLA fuses the work on the keys."""
+
+    def better(a: Any, b: Any) -> Any:
+        wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    axis, worst = keys.ndim - 1, (keys.dtype.type(jnp.iinfo(keys.dtype).min), np.int32(2**31 - 1))
+    best, index = lax.reduce((keys, lax.broadcasted_iota(jnp.int32, keys.shape, axis)), worst, better, [axis])
+    return best[..., None], index[..., None]
+
+
+def last_value(dtype: Any, largest: bool) -> np.ndarray:
+    """What an empty slot holds."""
+    if dtype == jnp.bool_:
+        return np.array(not largest)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
+    extreme = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    return np.array(-extreme if largest else extreme).astype(dtype)
+
+
+def _plain(site: Site, operands: Operands, options: Options) -> Results:
+    (x, lengths), k, largest = operands, options.k, options.largest
+    keys = _to_keys(x) if largest else ~_to_keys(x)
+    if lengths is not None:
+        # Entries past the length come later than any real one, so they lose ties too.
+        keys = jnp.where(within(site, lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
+    poses = site.platforms == ("cpu",) and keys.dtype.itemsize <= 4
+    select: Any = _top_key if k == 1 else _top_keys_on_cpu if poses else lax.top_k
+    keys, indices = select(keys, k)
+    keys = keys if largest else ~keys
+    if lengths is not None:
+        filled = within(site, lengths, k)
+        keys = jnp.where(filled, keys, _to_keys(jnp.asarray(last_value(x.dtype, largest))))
+        indices = jnp.where(filled, indices, np.int32(options.fill_index))
+    return _from_keys(keys, x.dtype), indices
+
+
+binding.bind(TOP_K, _plain)

@@ -1,0 +1,111 @@
+"""jk.autotune: checks and times each call's candidates on this GPU."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_kernels import timing
+from jax_kernels.jax import custom_call, scope
+from jax_kernels.jax.survey import survey
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.decisions import Contest, Decision
+from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime.progress import track
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, call_of
+from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuning, check_settings, tune_call
+
+# Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size.
+_ROUNDINGS, _LEAST_TOLERANCE = 4, 1e-3
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _random(key: jax.Array, array: Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return jax.random.normal(key, array.shape).astype(array.dtype)
+    return jax.random.bits(key, array.shape).astype(array.dtype)
+
+
+@jax.jit
+def _is_close(got: jax.Array, wanted: jax.Array) -> jax.Array:
+    tolerance = max(_ROUNDINGS * float(jnp.finfo(got.dtype).eps), _LEAST_TOLERANCE)
+    got, wanted = got.astype(jnp.float32), wanted.astype(jnp.float32)
+    typical = jnp.mean(jnp.where(jnp.isfinite(wanted), jnp.abs(wanted), 0))
+    return jnp.allclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+
+
+class DeviceBench:
+    """Runs a call's configurations on inputs of its own."""
+
+    def __init__(self, default: Choice) -> None:
+        self.default = default
+        self.programs: dict[Choice, Any] = {}
+
+    @functools.cached_property
+    def copies(self) -> list[list[jax.Array]]:
+        call = self.default.call
+        given = self.default.tunable.examples(call)
+        keys = jax.random.split(jax.random.key(0), len(call.inputs))
+        inputs = [jnp.asarray(given[i]) if i in given else _random(keys[i], x) for i, x in enumerate(call.inputs)]
+        return timing.spill_copies(inputs)
+
+    @functools.cached_property
+    def wanted(self) -> list[jax.Array]:
+        return self._program(self.default)(*self.copies[0])
+
+    def _program(self, choice: Choice) -> Any:
+        return self.programs.setdefault(choice, jax.jit(lambda *inputs: custom_call.emit(choice, inputs)))
+
+    def agrees(self, choice: Choice) -> bool:
+        for got, wanted in zip(self._program(choice)(*self.copies[0]), self.wanted, strict=True):
+            is_rounded = not choice.tunable.exact and jnp.issubdtype(got.dtype, jnp.floating)
+            if not np.asarray(_is_close(got, wanted) if is_rounded else jnp.array_equal(got, wanted, equal_nan=True)):
+                return False
+        return True
+
+    def time(self, choice: Choice) -> list[float]:
+        return timing.device_rounds([timing.Contender(self._program(choice), self.copies)])[0]
+
+
+def tuning_target() -> Target:
+    if not (target := scope.local_target()):
+        raise KernelError("tuning times kernels on a GPU, and JAX finds none; `jax-kernels doctor` says why")
+    return target
+
+
+def _time_both(contest: Contest) -> list[list[float]]:
+    """Integer operands hold sizes, which are made as large as they can be."""
+    inputs = [_random(jax.random.key(i), x) for i, x in enumerate(call_of(contest.operands, None).inputs)]
+    inputs[1:] = [jnp.full_like(x, 2**31 - 1) if x.dtype == "int32" else x for x in inputs[1:]]
+    copies = timing.spill_copies(inputs)
+    programs = [jax.jit(functools.partial(contest.bind, scope=scope.current(how))) for how in ("cute", "xla")]
+    return timing.device_rounds([timing.Contender(program, copies) for program in programs])
+
+
+def tune_choices(choices: Iterable[Choice], search: str, budget: float, decisions: Iterable[Decision] = ()) -> Tuning:
+    """Those of the decisions that XLA was expected to win are timed against it too."""
+    distinct = list({(choice.tunable, choice.call): choice for choice in choices}.values())
+    contests = {x.contest.choice: functools.partial(_time_both, x.contest) for x in decisions if x.contest}
+    progress = track(distinct, len(distinct), "tuning")
+    return Tuning(tune_call(choice, DeviceBench, search, budget, contests.get(choice)) for choice in progress)
+
+
+def autotune(
+    fn: Callable[..., Any], *args: Any, search: str = "descent", budget: float = DEFAULT_BUDGET, **kwargs: Any
+) -> Tuning:
+    """Tunes each call in `fn(*args, **kwargs)` on this GPU, and remembers the winners, for later processes too.
+
+    `fn` is not run: each kernel is checked and timed on inputs of its own.
+
+    Args:
+      args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.
+      search: "descent" changes one setting at a time from the default; "all" tries every candidate.
+      budget: seconds for each call, after which no further candidate is compiled.
+    """
+    check_settings(search, budget)
+    explained = survey(fn, args, tuning_target(), kwargs)
+    return tune_choices(explained.choices(passed_over=True), search, budget, explained)

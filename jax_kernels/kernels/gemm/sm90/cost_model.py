@@ -1,0 +1,109 @@
+"""A model of the GEMM kernel's time, by which the default tiling is picked. benchmarks/cost_model.py fits it."""
+
+import dataclasses
+import math
+
+from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES, Tiling
+from jax_kernels.runtime.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int  # this and m are only hints
+    m: int
+    n: int
+    k: int
+    item: int  # bytes of an operand's element
+    out_item: int
+    a_k_major: bool
+    gated: bool
+    epilogue: float  # its cost, as a multiple of a plain store's
+    ragged: str | None = None  # Then the batch is the groups, and m or k their mean size.
+    chunk: int = 0  # of a search
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Times are in microseconds, areas in tiles of 128 x 256, and a step's rows in the 384 that such a tile loads."""
+
+    multiply: float = 0.632  # for a step
+    shared_fill: float = 0.319  # for a step's rows to enter shared memory
+    l2_read: float = 0.616  # for a step's rows to leave L2, while all SMs read
+    latency: float = 1.274  # of a load, which is spread over the stages
+    epilogue: float = 1.469
+    last_epilogue: float = 0.414
+    launch: float = 2.259
+    cluster_start: float = 0.319
+    split_start: float = 1.553
+    split_sum: float = 3.924
+    power: float = 0.004  # for each step's rows from L2: a long product is held back by the power that they draw
+    drift: float = 0.04  # for each megabyte in flight, while streaming
+    # The rest are factors.
+    lone_fp8: float = 1.2  # A lone warpgroup has no other to multiply while it adds up its chains.
+    unpaired: float = 1.05  # Large groups put neighbouring SMs out of step, unless a cluster holds them together.
+    large_clusters_reach: float = 0.91  # of the SMs, because they must fit within the groups that SMs come in
+
+
+COSTS = Costs()
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def grid(p: Problem, c: Tiling) -> tuple[int, int]:
+    """Clusters down and across one matrix."""
+    return _ceil_div(p.m, c.tile_m * c.cluster_m), _ceil_div(p.n * (1 + p.gated), c.tile_n * c.cluster_n)
+
+
+def _slowest(*times: float) -> float:
+    """A soft maximum: limits that are close hold each other up."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
+
+
+def _step(p: Problem, c: Tiling, busy: float, costs: Costs) -> float:
+    """`busy` is the share of the SMs that are at work."""
+    rows, down = min(p.m, c.tile_m), grid(p, c)[0]
+    multiply = costs.multiply * max(64, c.tile_m) * c.tile_n / 32768
+    multiply *= costs.lone_fp8 if p.item == 1 and c.sharers == 1 else 1
+    multiply *= costs.unpaired if p.ragged == "rows" and down > 8 and c.cluster_m == 1 else 1
+    # Two neighbouring SMs that ask for the same tile of b at once are served by one read.
+    paired = 0 if down == 1 or c.cluster > 1 else 0.5 if down % 2 == 0 or down > 8 else 0.25
+    from_l2 = rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n
+    return _slowest(
+        multiply,
+        costs.shared_fill * (rows + c.tile_n) / 384,
+        costs.latency / c.stages,
+        costs.l2_read * busy * from_l2 / 384,
+    )
+
+
+def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) -> float:
+    (down, across), sms = grid(p, c), target.sms
+    # Groups vary in size, so on average half of each one's last tile is empty.
+    tiles = p.batch * across * (max(1, p.m / c.tile_m / c.cluster_m + 0.5) if p.ragged == "rows" else down)
+    slots = max(1, int(sms * (1 if c.cluster <= 2 else costs.large_clusters_reach)) // c.cluster)
+    waves, blocks = math.ceil(tiles / slots), min(tiles, slots) * c.cluster
+    steps, rows = _ceil_div(p.k * p.item, ROW_BYTES * c.split_k), min(p.m, c.tile_m)
+    area = rows * c.tile_n / 32768
+    work = area * p.epilogue * p.out_item / 2 / (1 + p.gated)
+    main, epilogue = steps * _step(p, c, blocks / sms, costs), costs.epilogue * work
+    busy = waves * max(main, (main + epilogue) / 2) if c.pingpong else waves * main + (waves - 1) * epilogue
+    columns = p.n * (1 + p.gated)
+    memory = p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / target.rates.bytes
+    memory += costs.drift * blocks * c.stages * c.tile_n * ROW_BYTES / 1e6 if down == 1 else 0
+    fixed = costs.launch + costs.last_epilogue * work + costs.cluster_start * (c.cluster_m * c.cluster_n > 1)
+    fixed += costs.split_start + costs.split_sum * area if c.split_k > 1 else 0
+    # A last wave that is partly empty has less to read, but takes as long to multiply.
+    full = (waves - 1) * slots / tiles
+    streamed = _slowest(busy * (waves - 1) / waves, memory * full) + _slowest(busy / waves, memory * (1 - full))
+    # wgmma rereads b for each strip, so a second strip draws power as more rows from L2 would.
+    drawn = rows / c.cluster_n + c.tile_n / c.cluster_m + (c.strips - 1) * c.tile_n / 8 * (not c.pingpong)
+    return fixed + streamed + costs.power * tiles * c.cluster * steps * drawn / 384 / sms * (busy > 100)
+
+
+def fill(p: Problem, c: Tiling, sms: int) -> float:
+    """The share of all waves' tiles that holds results."""
+    down, across = grid(p, c)
+    waves = _ceil_div(p.batch * down * across, sms // c.cluster)
+    return p.batch * p.m * p.n * c.split_k / (waves * sms * c.tile_m * c.tile_n)

@@ -1,0 +1,78 @@
+"""The checks that several operations make on their arguments."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from jax_kernels.kernels.gemm.layout import broadcast
+from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor
+
+ACTIVATIONS = ("relu", "silu", "gelu_tanh", "gelu_exact")
+
+
+def integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return value if isinstance(value, int) else operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer that is known when the call is traced, got {value!r}")
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def activation(name: object) -> str | None:
+    if isinstance(name, str) and name == "gelu":
+        raise ValueError(
+            "activation 'gelu' is ambiguous: say 'gelu_tanh' (JAX's default) or 'gelu_exact' (torch's default)"
+        )
+    if name is None or (isinstance(name, str) and name in ACTIVATIONS):
+        return name
+    raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {name!r}")
+
+
+def k_among(xp: Backend, k: object, n: Extent) -> Extent:
+    count: Extent = k if xp.is_symbolic(k) else integer(k, "k")
+    if count < 0 or count > n:
+        raise ValueError(f"k must be from 0 to the number of entries to choose from, {n}, got {k}")
+    if not xp.is_symbolic(n) and n >= 2**31:
+        raise ValueError(f"there must be fewer than 2**31 entries to choose from, for int32 indices, got {n}")
+    return count
+
+
+def real(x: Tensor | None, name: str) -> None:
+    if x is not None and dtypes.is_complex(dtypes.of(x)):
+        raise TypeError(f"{name} must hold real numbers, got {dtypes.of(x)}")
+
+
+def integers(x: Tensor, name: str) -> None:
+    if not dtypes.is_integer(dtypes.of(x)):
+        raise TypeError(f"{name} must hold integers, got {dtypes.of(x)}")
+
+
+def bias(x: Tensor | None, n: Extent) -> None:
+    real(x, "bias")
+    if x is not None and tuple(x.shape) != (n,):
+        raise ValueError(f"bias must be [n] = ({n},), got shape {tuple(x.shape)}")
+
+
+def product(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, names: tuple[str, str]) -> Shape:
+    """The shape of a product, in which a vector counts as a matrix of one row or column."""
+    for name, shape in zip(names, (a, b), strict=True):
+        if len(shape) == 0:
+            raise ValueError(f"{name} must have at least one dimension, got a scalar")
+    m, k = (1, *a) if len(a) == 1 else a[:-3:-1] if transpose_a else a[-2:]
+    depth, n = (*b, 1) if len(b) == 1 else b[:-3:-1] if transpose_b else b[-2:]
+    batch = broadcast([a[:-2], b[:-2]])
+    if k == depth and batch is not None:
+        return (*batch, m, n)
+    both = f"{names[0]} of shape {tuple(a)} and {names[1]} of shape {tuple(b)}"
+    if k != depth:
+        raise ValueError(f"{both} must agree in the contracted dimension, got {k} and {depth}")
+    raise ValueError(f"the batch dimensions of {both} do not broadcast")

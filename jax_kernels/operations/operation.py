@@ -1,0 +1,158 @@
+"""What defines an operation. docs/architecture.md shows how to add one."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.backend import Backend, Extent, Shape, Shard, Tensor
+from jax_kernels.runtime.tunable import Array, Call, Tunable
+
+# Each operation has a named tuple for either. An operand that a call lacks is None.
+Operands: TypeAlias = Any
+Options: TypeAlias = Any
+Results = Sequence[Tensor]
+Gradients = Mapping[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Type(Array):
+    """An operand as a plan sees it."""
+
+    is_dense: bool = True  # whether it is contiguous and aligned
+
+
+class Plan(NamedTuple):
+    """How kernels would serve a call. They do so if the first of them, `tunable`, takes its `call`."""
+
+    tunable: Tunable[Any]
+    call: Call
+    run: Callable[[Backend, Operands], Results]
+    copies: Sequence[str] = ()  # each operand that is copied first, and why
+    splits_rows: bool = False  # whether XLA may partition each launch along all but its last axis
+
+
+class Pullback(NamedTuple):
+    """What `backward` is asked."""
+
+    wanted: Collection[str]  # the operands to give gradients for
+    cotangents: Results
+    results: Results
+
+
+class Axes(NamedTuple):
+    """The label of every axis in a call. The batch axes are "...0", "...1" and so on."""
+
+    operands: dict[str, list[str]]
+    results: list[list[str]]
+    sizes: dict[str, Extent]
+    batch: list[str]
+
+
+def present(operands: Operands) -> dict[str, Tensor]:
+    return {name: x for name, x in zip(operands._fields, operands, strict=True) if x is not None}
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    """The sum of the terms, in which None stands for zero."""
+    return functools.reduce(operator.add, kept) if (kept := [x for x in terms if x is not None]) else None
+
+
+def product_rule(multiply: Callable[[Tensor, Tensor], Tensor], pair: Results, dots: Results) -> Tensor:
+    return total(multiply(a, b) for a, b in ((dots[0], pair[1]), (pair[0], dots[1])) if a is not None and b is not None)
+
+
+def summed_to(x: Tensor, shape: Shape) -> Tensor:
+    """The transpose of broadcasting from a shape of the same rank."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
+    return x.sum(axes, keepdims=True) if axes else x
+
+
+@functools.cache
+def _parse(axes: str) -> tuple[dict[str, list[str]], list[list[str]]]:
+    operands, results = (side.split(",") for side in axes.split("->"))
+    return {name.strip(): x.split() for name, x in (entry.split(":") for entry in operands)}, [
+        x.split() for x in results
+    ]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Operation:
+    """In the functions, `xp` is a Backend. But for `check` and `arrange`, they get operands that are `aligned`."""
+
+    name: str
+    operands: type[Any]  # the named tuple of its arrays
+    options: type[Any]  # the named tuple of its other arguments, which are known when the call is traced
+    arguments: tuple[str, ...] = ()  # what the public function calls the operands, if not by their fields' names
+    # (xp, operands, *keywords) -> options. It raises every error that a caller can cause.
+    check: Callable[..., Options]
+    # Calls the operation, with whatever reshaping brings the public function's arguments to the form of `axes`.
+    arrange: Callable[[Backend, "Operation", Operands, Options], Results] = lambda xp, *call: xp.call(*call)
+    # The labels of each array's last axes, as in "a: m k, b: k n -> m n". Any axes before those are batch axes,
+    # which broadcast. A label that no operand has is an option's name. Shapes, vmap and sharding follow from this.
+    axes: str | Callable[[Operands, Options], str]
+    # For each option that swaps the last two axes of some operands, their names.
+    transposes: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    counts: tuple[str, ...] = ()  # the operands that hold sizes, and are narrowed to int32
+    broadcasts: bool = True  # whether the functions below take batch axes of size 1, or need them expanded first
+    dtypes: Callable[[Operands, Options], Sequence[str]]  # of the results
+    # From the operands' types, a Plan or the reason why no kernel serves. The number is of the devices that XLA
+    # partitions the call over, in ways that cannot be seen.
+    plan: Callable[[Operands, Options, int], Plan | str]
+    # The labels that may stay split over a mesh, with "..." for the batch axes. Of several that want one mesh axis,
+    # the first gets it. All other axes are gathered.
+    split: str = "..."
+    # The results from a device's part of the operands, where a split label is not simply one of the results'.
+    merge: Callable[[Backend, Shard, Operands, Options], Results] | None = None
+    # From the operands' tangents, the results and their tangents, with None for zero. JAX transposes this for reverse
+    # mode. Without it there is no forward mode.
+    tangent: Callable[[Backend, Operands, Options, Operands], tuple[Results, Results]] | None = None
+    # The transpose, with nothing conjugated. A gradient may have a wider dtype, and batch axes yet to be summed.
+    backward: Callable[[Backend, Operands, Options, Pullback], Gradients]
+    saves: tuple[str | int, ...]  # the operands, and the results by position, whose values `backward` reads
+
+    def given(self, arrays: Sequence[object]) -> dict[str, Any]:
+        """The public function's arrays by its own names, without the optional ones that are None."""
+        named = zip(self.arguments or self.operands._fields, arrays, strict=False)
+        return {name: x for name, x in named if x is not None or name not in self.operands._field_defaults}
+
+    def transposed(self, options: Options) -> list[str]:
+        return [name for option, names in self.transposes.items() if getattr(options, option) for name in names]
+
+    def labels(self, operands: Operands, options: Options) -> Axes:
+        own, results = _parse(self.axes if isinstance(self.axes, str) else self.axes(operands, options))
+        arrays = present(operands)
+        batch = [f"...{i}" for i in range(max(len(x.shape) - len(own[name]) for name, x in arrays.items()))]
+        inputs, results = {name: batch + own[name] for name in arrays}, [batch + labels for labels in results]
+        for name in inputs.keys() & self.transposed(options):
+            inputs[name][-2:] = inputs[name][:-3:-1]
+        sizes: dict[str, Extent] = {}
+        for name, x in arrays.items():
+            for label, size in zip(inputs[name][::-1], x.shape[::-1], strict=False):
+                sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
+        sizes |= {label: getattr(options, label) for own in results for label in own if label not in sizes}
+        return Axes(inputs, results, sizes, batch)
+
+    def results(self, operands: Operands, options: Options) -> list[Array]:
+        axes = self.labels(operands, options)
+        shapes = [tuple(axes.sizes[label] for label in labels) for labels in axes.results]
+        return list(map(Array, shapes, self.dtypes(operands, options)))
+
+    def aligned(self, xp: Backend, operands: Operands, options: Options) -> Operands:
+        """The operands with every axis that `axes` gives them, and with the same number of batch axes."""
+        axes, arrays = self.labels(operands, options), {}
+        for name, x in present(operands).items():
+            x = xp.counts(x) if name in self.counts else x
+            x = x[(None,) * lacking] if (lacking := len(axes.operands[name]) - len(x.shape)) else x
+            arrays[name] = x if self.broadcasts else xp.broadcast(x, [axes.sizes[i] for i in axes.operands[name]])
+        return self.operands(**arrays)
+
+    def gradients(self, xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
+        """`backward`, with each gradient in the shape and dtype of its operand."""
+        found, fitted = self.backward(xp, operands, options, pullback), {}
+        for name, x in ((name, getattr(operands, name)) for name in pullback.wanted):
+            wide = xp.cast(found[name], dtypes.common(dtypes.of(found[name]), dtypes.of(x)))
+            fitted[name] = xp.cast(summed_to(wide, x.shape), dtypes.of(x))
+        return fitted

@@ -1,1 +1,0 @@
-"""The JAX front end: a file for each operation, and what they share."""

@@ -1,0 +1,81 @@
+"""What an operation's definition, and the plans of its kernels, may ask of a front end.
+
+Besides these steps, they may use what JAX arrays and torch tensors share: operators, slicing, `shape`, `mT`, `reshape`,
+`squeeze`, `sum`, `cumsum` and `clip`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from jax_kernels.runtime.tunable import Tunable
+
+Tensor: TypeAlias = Any  # a JAX array or a torch tensor, or None for an operand that a call lacks
+Extent: TypeAlias = Any  # an int, or a symbolic size
+Shape = Sequence[Extent]
+
+
+def is_empty(*shapes: Shape) -> bool:
+    return any(size == 0 for shape in shapes for size in shape)
+
+
+class Backend(Protocol):
+    # Whether torch's habits hold: `dim` for `axis`, int64 indices, and NaN of either sign above +inf.
+    like_torch: ClassVar[bool]
+
+    def call(self, operation: Any, operands: Any, options: Any) -> Sequence[Tensor]:
+        """An operation's results, which can be differentiated."""
+        raise TypeError("a plan launches kernels, and may call no operation")
+
+    def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Sequence[Tensor]:
+        """A kernel's results."""
+        raise TypeError("only a plan may launch a kernel")
+
+    def is_symbolic(self, value: object) -> bool: ...
+    def cast(self, x: Tensor, dtype: str) -> Tensor: ...
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor: ...
+    def moveaxis(self, x: Tensor, source: Sequence[int], destination: Sequence[int]) -> Tensor: ...
+    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor: ...
+    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor: ...
+    def zeros(self, shape: Shape, dtype: str) -> Tensor: ...
+    def arange(self, size: Extent) -> Tensor: ...
+    def activate(self, name: str | None, x: Tensor) -> Tensor: ...
+
+    def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
+        """`factor` times an activation's derivative at `x`."""
+
+    def counts(self, x: Tensor) -> Tensor:
+        """Integers as int32, clamped where they would wrap."""
+
+    def dense(self, x: Tensor) -> Tensor:
+        """The same values, where a kernel can read them in place."""
+
+    def pad(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        """Appends zeros along the last two axes."""
+
+    def take(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
+        """As NumPy's `take_along_axis`. The positions are in bounds."""
+
+    def scatter(self, terms: Tensor, positions: Tensor, axis: int, size: Extent) -> Tensor:
+        """The transpose of `take`: it adds the terms into zeros that have `size` entries along the axis."""
+
+    def block(self, x: Tensor, start: Tensor, size: Extent, axis: int) -> Tensor:
+        """`size` entries along an axis. A block that would pass the end is moved back to fit."""
+
+    def with_block(self, x: Tensor, block: Tensor, start: Tensor, axis: int) -> Tensor:
+        """`x` with such a block replaced. It may be overwritten."""
+
+    def loop(self, first: int, stop: Extent, step: Callable[[Tensor, Any], Any], state: Any) -> Any:
+        """As `lax.fori_loop`."""
+
+
+class Shard(Protocol):
+    """One device's part of a call on a mesh. A label is one of the operation's axes."""
+
+    def count(self, label: str) -> int:
+        """Over how many devices the axis is split."""
+
+    def index(self, label: str) -> Tensor: ...
+    def sum(self, x: Tensor, label: str) -> Tensor: ...
+
+    def gather(self, x: Tensor, label: str) -> Tensor:
+        """All those devices' arrays, joined along the last axis."""

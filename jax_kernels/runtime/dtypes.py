@@ -1,0 +1,54 @@
+"""The rules for dtypes, which go by NumPy's names. They use only strings, so that `torch.compile` can trace them."""
+
+from jax_kernels.runtime.backend import Tensor
+from jax_kernels.runtime.tunable import dtype_name
+
+
+def of(x: Tensor) -> str:
+    return dtype_name(x.dtype)
+
+
+def bits(dtype: str) -> int:
+    return int(dtype.partition("_")[0].lstrip("abcdefghijklmnopqrstuvwxyz") or 8)
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
+def is_complex(dtype: str) -> bool:
+    return dtype.startswith("complex")
+
+
+def is_inexact(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat", "complex"))
+
+
+def is_fp8(dtype: str) -> bool:
+    return is_inexact(dtype) and bits(dtype) <= 8
+
+
+def common(a: str, b: str) -> str:
+    """The dtype that holds the values of both, as JAX and torch promote them. fp8 counts as 16 bits."""
+    if is_fp8(a) or is_fp8(b):
+        return next((x for x in (a, b) if is_inexact(x) and not is_fp8(x)), "bfloat16")
+    if a == b or is_inexact(a) != is_inexact(b) or "bool" in (a, b):
+        return a if is_inexact(a) or b == "bool" else b
+    if is_inexact(a):
+        width = max(32, *(bits(x) // (1 + is_complex(x)) for x in (a, b)))
+        return f"complex{2 * width}" if is_complex(a) or is_complex(b) else f"float{width}"
+    if a[0] == b[0]:
+        return a if bits(a) > bits(b) else b
+    return f"int{min(64, max(bits(x) * (1 + (x[0] == 'u')) for x in (a, b)))}"
+
+
+def product(a: str, b: str) -> str:
+    """A product's dtype, where the caller names none."""
+    return "bfloat16" if is_fp8(a) or is_fp8(b) else common(a, b)
+
+
+def accumulator(a: str, b: str, out: str) -> str:
+    """What a product is summed in: float32, or int32 where all are integers, unless a dtype needs more."""
+    if is_inexact(common(a, b)) or is_inexact(out):
+        return common(common(common(a, b), "float32"), out)
+    return out if bits(out) >= 32 else "int32"

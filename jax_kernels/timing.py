@@ -1,0 +1,103 @@
+"""Device time of a call: the sum of its kernels, copies and fills, from CUPTI through JAX's profiler.
+
+The profiler sees every kernel of the process, torch's too, and leaves out the host's time.
+"""
+
+import dataclasses
+import functools
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_kernels.runtime.errors import KernelError
+
+ROUNDS = 3
+# Inputs are copied until they are several times the L2 cache, so that no call finds them there.
+_SPILL_BYTES, _MAX_COPIES = 200 << 20, 32
+# A round is a short burst, after a rest: under steady load the clock drops, and whoever is timed last loses.
+_BURST_SECONDS, _MAX_CALLS, _REST_SECONDS = 0.004, 16, 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """`call` takes one of the argument lists in `copies`; `wait` takes its result and returns when it is ready."""
+
+    call: Callable[..., Any]
+    copies: Sequence[Sequence[Any]]
+    wait: Callable[[Any], Any] = jax.block_until_ready
+
+
+def copies_to_spill(arrays: Sequence[Any]) -> int:
+    return min(_MAX_COPIES, -(-_SPILL_BYTES // max(1, sum(x.nbytes for x in arrays))))
+
+
+def spill_copies(arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
+    return [list(arrays), *([x.copy() for x in arrays] for _ in range(copies_to_spill(arrays) - 1))]
+
+
+@functools.cache
+def _marker() -> Callable[[], Any]:
+    """Runs a kernel that is known by its name, and that nothing timed here launches."""
+    count_bits, word = jax.jit(jax.lax.population_count), jnp.zeros(1, jnp.uint32)
+    return lambda: count_bits(word).block_until_ready()
+
+
+def _between_markers(profile: Path) -> list[float]:
+    """Microseconds of device work after each odd marker, up to the next."""
+    planes = [plane for plane in jax.profiler.ProfileData.from_file(str(profile)).planes if "GPU" in plane.name]
+    lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
+    spans = [0.0]
+    for _, name, duration in sorted((e.start_ns, e.name, e.duration_ns) for line in lines for e in line.events):
+        if "popcnt" in name:
+            spans.append(0.0)
+        else:
+            spans[-1] += duration / 1e3
+    return spans[1::2]
+
+
+def _wall_seconds(contender: Contender) -> float:
+    contender.wait(contender.call(*contender.copies[0]))
+    start = time.perf_counter()
+    contender.wait(contender.call(*contender.copies[-1]))
+    return time.perf_counter() - start
+
+
+def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
+    """For each contender, its microseconds a call in each round. The order rotates from round to round."""
+    seconds = [_wall_seconds(contender) for contender in contenders]
+    calls = [max(2, min(_MAX_CALLS, int(_BURST_SECONDS / each))) for each in seconds]
+    order = [(i + turn) % len(contenders) for turn in range(ROUNDS) for i in range(len(contenders))]
+    turns, mark = itertools.count(), _marker()
+    mark()
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for i in order:
+                contender = contenders[i]
+                time.sleep(min(_REST_SECONDS, 4 * calls[i] * max(0, seconds[i] - 1e-4)))
+                for count in (1, calls[i]):  # The first call brings the clock up, and is not counted.
+                    for _ in range(count):
+                        result = contender.call(*contender.copies[next(turns) % len(contender.copies)])
+                    contender.wait(result)
+                    mark()
+        spans = _between_markers(next(Path(folder).glob("**/*.xplane.pb")))
+    if len(spans) != len(order) or not all(spans):
+        raise KernelError("the profiler saw no device work; CUPTI may be missing, or in use by another profiler")
+    return [[span / calls[i] for span, j in zip(spans, order, strict=True) if j == i] for i in range(len(contenders))]
+
+
+def wall_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
+    """The same by the host's clock, for a host without a GPU."""
+    return [[_wall_seconds(contender) * 1e6 for _ in range(ROUNDS)] for contender in contenders]
+
+
+def medians(rounds: Sequence[Sequence[float]]) -> list[float]:
+    return [statistics.median(times) for times in rounds]

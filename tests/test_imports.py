@@ -1,0 +1,50 @@
+"""Imports point one way, those inside functions too."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import jax_kernels as jk
+
+PACKAGE = Path(jk.__file__).parent
+FRAMEWORKS = {"jax", "torch", "cutlass"}
+# What each part may import, of the frameworks and of the package. None may import `authoring` or the package's root.
+ALLOWED = {
+    "runtime": {"cutlass", "._ffi"},
+    "kernels": {"cutlass", ".runtime"},
+    "operations": {".runtime", ".kernels"},
+    "jax": {"jax", ".runtime", ".operations", ".timing"},
+    "torch": {"torch", ".runtime", ".operations", ".bridge"},
+}
+
+
+def imported(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def parts_imported(file):
+    for first, *rest in (name.split(".") for name in imported(file)):
+        if first in (*FRAMEWORKS, "jax_kernels"):
+            yield first if first in FRAMEWORKS else "." + "".join(rest[:1])
+
+
+@pytest.mark.parametrize("part", ALLOWED)
+def test_imports_point_one_way(part):
+    files, allowed = list((PACKAGE / part).rglob("*.py")), ALLOWED[part] | {f".{part}"}
+    assert files
+    assert [(file.name, name) for file in files for name in parts_imported(file) if name not in allowed] == []
+
+
+def test_the_benchmarks_import_neither_the_command_line_nor_torch_nor_the_compiler():
+    assert not {".cli", "torch", "cutlass"} & {
+        x for file in PACKAGE.glob("bench/**/*.py") for x in parts_imported(file)
+    }
+
+
+def test_the_gemm_knows_nothing_of_the_search():
+    assert not [name for file in PACKAGE.glob("kernels/gemm/**/*.py") for name in imported(file) if ".search" in name]

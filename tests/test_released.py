@@ -12,8 +12,11 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels import authoring
+from jax_kernels.bench import run
 from jax_kernels.bench.record import load_record
+from jax_kernels.bench.workload import make_workload
 from jax_kernels.runtime import toolchain
+from jax_kernels.runtime.target import parse_target
 from tests.support import data, oracle
 
 RELEASED = Path(__file__).parent / "stored" / "released"
@@ -33,6 +36,15 @@ def test_tuning_results_are_found_and_used(cache_dir, kernel, function, inputs):
     stored = json.loads(file.read_text())["config"]
     assert choice.is_tuned
     assert {key: getattr(choice.config, key) for key in stored} == stored
+
+
+@pytest.mark.parametrize("row", json.loads((RELEASED / "candidates.json").read_text()), ids=lambda row: row["op"])
+def test_every_released_configuration_is_still_a_candidate(row):
+    choices = run.choices([make_workload(row["op"], row["settings"])], parse_target("h100"), "cute")
+    for kernel, (fields, *configs) in row["kernels"].items():
+        choice = next(choice for choice in choices if choice.tunable.name == kernel)
+        candidates = list(choice.tunable.candidates(choice.call, choice.target))
+        assert {type(choice.config)(**dict(zip(fields, x, strict=True))) for x in configs} <= set(candidates)
 
 
 def test_the_compilers_record_opens():

@@ -1,9 +1,11 @@
 """Plans hold for any shape, and every kind of kernel compiles. None of this needs a GPU."""
 
+import dataclasses
 import importlib.metadata
 import math
 import re
 import subprocess
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -14,10 +16,13 @@ from jax_kernels.bench.workload import load_suite
 from jax_kernels.kernels.gemm import plan as gemm
 from jax_kernels.kernels.top_k import heuristic
 from jax_kernels.kernels.top_k import plan as top_k
+from jax_kernels.runtime import cache
 from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.launch import Pointer, Size, unflatten
 from jax_kernels.runtime.target import ARCHITECTURES, parse_target
 from jax_kernels.runtime.tunable import Array, Call
 from tests.kernels.test_gemm import CONFIGS
+from tests.support import scale
 
 H100 = parse_target("h100")
 
@@ -59,11 +64,10 @@ def test_gemm_plans_fit(batch, m, n, k, transpose_a, is_fp8, gated):
 
 def stack_bytes(choice, folder):
     """Compiles a kernel, and returns the most local memory that any of its functions takes."""
-    from jax_kernels.runtime.compile import compile_kernel
-
-    code = compile_kernel(choice.launch.spec, choice.target.arch, ["--keep-cubin", "--dump-dir", str(folder)])
+    code = cache.get(*choice.kernel).code
     assert f"{choice.tunable.name}_".encode() in code
-    (cubin,) = folder.glob("*.cubin")
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(code[code.index(b"\x7fELF", 1) :])  # The object file holds it as data.
     tool = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump")
     usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True, check=True).stdout
     return max(map(int, re.findall(r"STACK:(\d+)", usage)))
@@ -91,3 +95,40 @@ def test_each_kind_of_gemm_compiles_with_a_whole_epilogue(compiler, name, tmp_pa
 def test_top_k_compiles_for_every_architecture(compiler, arch, shape, dtype, k, tmp_path):
     target, call = parse_target(arch), Call((Array(shape, dtype),), top_k.Options(k))
     assert stack_bytes(Choice(top_k.TOP_K, call, target, top_k.TOP_K.default(call, target)), tmp_path) <= 64
+
+
+class Sizes(NamedTuple):
+    rows: object
+    columns: object
+
+
+class Arguments(NamedTuple):
+    x: object
+    sizes: Sizes
+
+
+def declared(arguments):
+    tunable = dataclasses.replace(scale.declare(), arguments=lambda call, config, target: arguments)
+    return tunable.launch(Call((Array((3, 4), "float32"),)), scale.Config(), H100)
+
+
+def test_arguments_by_name_are_launched_as_by_position():
+    listed = [Pointer(1), Size.of(0, -2), Size.of(0, 1)]
+    assert declared(Arguments(sizes=Sizes(columns=listed[2], rows=listed[1]), x=listed[0])) == declared(listed)
+    assert unflatten(Arguments, "abc") == Arguments("a", Sizes("b", "c"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([Pointer(0), Pointer(9)], "argument 1 of scale .* there are 2 buffers"),
+        ([Pointer(-1)], "there are 2 buffers"),
+        ([Size(2)], "there are 2 buffers"),
+        ([Size.of(0, 7)], r"that buffer has the shape \(3, 4\)"),
+        (Arguments(Pointer(0), Sizes(1, Size.of(1, -3))), "argument sizes.columns of scale"),
+        ([1] * 65, "the limit is 64"),
+    ],
+)
+def test_a_declaration_is_checked_against_its_buffers(arguments, words):
+    with pytest.raises(ValueError, match=words):
+        declared(arguments)

@@ -60,6 +60,9 @@ def test_backward_runs_on_kernels(op):
     gradient = jax.jit(jax.grad(loss(ours), op.floats))
     with jk.target("h100"):
         assert jk.explain(gradient, *op.make()).choices()
+        explained = jk.explain(gradient, *op.make())
+    assert len(explained.choices()) == len(explained) == op.launches_for_gradients
+    assert "dot_general" not in str(jax.make_jaxpr(gradient)(*op.make()))
 
 
 def stacked(op, axes, size=3):
@@ -136,4 +139,9 @@ def test_export_for_several_platforms(compiler, op):
     with jk.target("h100"):
         export = jax.export.export(jax.jit(op.ours), platforms=("cpu", "cuda"), disabled_checks=jk.EXPORT_CHECKS)
         exported = export(*op.make())
+        kernels = [choice.launch.spec for choice in jk.explain(op.ours, *op.make()).choices()]
+    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op.make()]
+    for_cuda = jax.jit(exported.call).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert for_cuda.count("custom_call @jax_kernels_v1") == len(kernels) > 0
+    assert all(f'name = "{spec}"' in for_cuda for spec in kernels)
     assert_same(exported.call(*op.make()), op.plain(*op.make()))

@@ -20,6 +20,7 @@ class Operation:
     inputs: tuple  # a shape and a dtype for each, or a function of a seed
     by_rows: tuple = (0,)  # the inputs whose first axis is the results' first
     is_separable: bool = True  # whether a row's result is the same without the rows before it
+    launches_for_gradients: int = 1  # with those of the forward pass
 
     def make(self, seed=0):
         return [
@@ -62,11 +63,14 @@ OPERATIONS = {
         ),
         by_rows=(0, 1),
     ),
-    "matmul": Operation(jk.matmul, lambda a, b: dot(a, b).astype(HALF), (((16, 64), HALF), ((64, 128), HALF))),
+    "matmul": Operation(
+        jk.matmul, lambda a, b: dot(a, b).astype(HALF), (((16, 64), HALF), ((64, 128), HALF)), launches_for_gradients=3
+    ),
     "batched matmul": Operation(
         functools.partial(jk.matmul, transpose_a=True, transpose_b=True),
         lambda a, b: dot(a.mT, b.mT).astype(HALF),
         (((16, 2, 64, 8), HALF), ((2, 24, 64), HALF)),
+        launches_for_gradients=3,
     ),
     "fused matmul": Operation(
         lambda a, b, bias, a_scale, b_scale, **options: jk.matmul(
@@ -75,22 +79,26 @@ OPERATIONS = {
         lambda a, b, bias, a_scale, b_scale: jax.nn.gelu(dot(a, b) * a_scale * b_scale + bias).astype(HALF),
         (((16, 64), HALF), ((64, 128), HALF), ((128,), "float32"), ((16, 1), "float32"), ((), "float32")),
         by_rows=(0, 3),
+        launches_for_gradients=3,
     ),
     "gated_matmul": Operation(
         jk.gated_matmul,
         lambda x, gate, up: (jax.nn.silu(dot(x, gate)) * dot(x, up)).astype(HALF),
         (((16, 64), HALF), ((64, 128), HALF), ((64, 128), HALF)),
+        launches_for_gradients=6,
     ),
     "ragged_dot": Operation(
         jk.ragged_dot,
         _ragged_dot,
         (((16, 64), HALF), ((4, 64, 128), HALF), lambda seed: np.roll([5, 0, 1, 8], seed)),
         is_separable=False,
+        launches_for_gradients=3,
     ),
     "matmul_top_k": Operation(
         lambda queries, database, bias, **options: jk.matmul_top_k(queries, database, 2, bias=bias, **options),
         lambda queries, database, bias: lax.top_k(dot(queries, database.T) + bias, 2),
         (((16, 16), HALF), ((1000, 16), HALF), ((1000,), "float32")),
+        launches_for_gradients=4,
     ),
 }
 

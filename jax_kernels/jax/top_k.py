@@ -15,6 +15,7 @@ from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
 from jax_kernels.operations.operation import Results
 from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
+from jax_kernels.runtime.dtypes import last_value
 
 
 def top_k(
@@ -89,16 +90,6 @@ def _top_key(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
     return best[..., None], index[..., None]
 
 
-def last_value(dtype: Any, largest: bool) -> np.ndarray:
-    """What an empty slot holds."""
-    if dtype == jnp.bool_:
-        return np.array(not largest)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
-    extreme = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
-    return np.array(-extreme if largest else extreme).astype(dtype)
-
-
 def _plain(site: Site, operands: Operands, options: Options) -> Results:
     (x, lengths), k, largest = operands, options.k, options.largest
     keys = _to_keys(x) if largest else ~_to_keys(x)
@@ -111,7 +102,7 @@ def _plain(site: Site, operands: Operands, options: Options) -> Results:
     keys = keys if largest else ~keys
     if lengths is not None:
         filled = within(site, lengths, k)
-        keys = jnp.where(filled, keys, _to_keys(jnp.asarray(last_value(x.dtype, largest))))
+        keys = jnp.where(filled, keys, _to_keys(jnp.asarray(np.array(last_value(x.dtype.name, largest), x.dtype))))
         indices = jnp.where(filled, indices, np.int32(options.fill_index))
     return _from_keys(keys, x.dtype), indices
 

@@ -70,7 +70,7 @@ def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -
 
 
 def _axes(operands: Operands, options: Options) -> str:
-    summed = "".join(f"s{i} " for i in range(options.summed))
+    summed = "".join(f"s{i} " for i in range(options.summed)) if options.summed else ""
     return f"a: {summed}m k, b: {summed}k n, up: k n, a_scale: m 1, b_scale: 1 n, bias: 1 n -> m n"
 
 
@@ -172,11 +172,12 @@ def _gradient(
     """A product that is the gradient of `like`, and so is summed along the batch axes in which that is broadcast."""
     rank = len(like.shape) - 2
     shared = [axis for axis in range(rank) if like.shape[axis] == 1 and pair[0].shape[axis] != 1]
-    a, b = (xp.moveaxis(x, shared, range(rank - len(shared), rank)) for x in pair)
+    a, b = (xp.moveaxis(x, shared, range(rank - len(shared), rank)) for x in pair) if shared else pair
     own = Options(
         "float32" if dtypes.is_fp8(dtype) else dtype, flags[0], flags[1], None, options.precision, len(shared)
     )
-    return xp.call(MATMUL, Operands(a, b), own)[0].reshape(like.shape)
+    (out,) = xp.call(MATMUL, Operands(a, b), own)
+    return out.reshape(like.shape) if shared else out
 
 
 def _through_epilogue(xp: Backend, x: Operands, options: Options, g: Tensor, wanted: Collection[str]) -> Gradients:
@@ -202,13 +203,14 @@ def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) ->
     """
     (g,), wanted, ta, tb = pullback.cotangents, pullback.wanted, options.transpose_a, options.transpose_b
     g = g.reshape(*g.shape[:-2], *[1] * options.summed, *g.shape[-2:]) if options.summed else g
-    found, of_a, wide = dict(_through_epilogue(xp, x, options, g, wanted)), [], accumulator(x, options)
+    found, of_a = dict(_through_epilogue(xp, x, options, g, wanted)), []
     for name, w in zip(("b", "up"), weights(x), strict=False):
         batch = broadcast([x.a.shape[:-2], w.shape[:-2]]) or ()  # A vector may have batch axes that neither has.
         g = xp.cast(summed_to(found[name], (*batch, *g.shape[-2:])), dtypes.common(dtypes.of(x.a), dtypes.of(w)))
         if "a" in wanted:
             pair, flags = ((w, g), (tb, True)) if ta else ((g, w), (False, not tb))
-            of_a.append(_gradient(xp, pair, flags, x.a, dtypes.of(x.a) if x.up is None else wide, options))
+            dtype = dtypes.of(x.a) if x.up is None else accumulator(x, options)
+            of_a.append(_gradient(xp, pair, flags, x.a, dtype, options))
         if name in wanted:
             pair, flags = ((g, x.a), (True, ta)) if tb else ((x.a, g), (not ta, False))
             found[name] = _gradient(xp, pair, flags, w, dtypes.of(w), options)

@@ -65,9 +65,11 @@ def product_rule(multiply: Callable[[Tensor, Tensor], Tensor], pair: Results, do
 
 
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
-    """The transpose of broadcasting from a shape of the same rank."""
-    axes = tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
-    return x.sum(axes, keepdims=True) if axes else x
+    """The transpose of broadcasting from a shape."""
+    if tuple(x.shape) == tuple(shape):
+        return x
+    axes = tuple(i for i, size in enumerate((1,) * (len(x.shape) - len(shape)) + tuple(shape)) if size != x.shape[i])
+    return (x.sum(axes, keepdims=True) if axes else x).reshape(shape)
 
 
 @functools.cache
@@ -118,12 +120,14 @@ class Operation:
         named = zip(self.arguments or self.operands._fields, arrays, strict=False)
         return {name: x for name, x in named if x is not None or name not in self.operands._field_defaults}
 
+    def _parsed(self, operands: Operands, options: Options) -> tuple[dict[str, list[str]], list[list[str]]]:
+        return _parse(self.axes if isinstance(self.axes, str) else self.axes(operands, options))
+
     def transposed(self, options: Options) -> list[str]:
         return [name for option, names in self.transposes.items() if getattr(options, option) for name in names]
 
     def labels(self, operands: Operands, options: Options) -> Axes:
-        own, results = _parse(self.axes if isinstance(self.axes, str) else self.axes(operands, options))
-        arrays = present(operands)
+        (own, results), arrays = self._parsed(operands, options), present(operands)
         batch = [f"...{i}" for i in range(max(len(x.shape) - len(own[name]) for name, x in arrays.items()))]
         inputs, results = {name: batch + own[name] for name in arrays}, [batch + labels for labels in results]
         for name in inputs.keys() & self.transposed(options):
@@ -142,17 +146,20 @@ class Operation:
 
     def aligned(self, xp: Backend, operands: Operands, options: Options) -> Operands:
         """The operands with every axis that `axes` gives them, and with the same number of batch axes."""
-        axes, arrays = self.labels(operands, options), {}
-        for name, x in present(operands).items():
+        (own, _), arrays = self._parsed(operands, options), present(operands)
+        ranks = {name: len(x.shape) - len(own[name]) for name, x in arrays.items()}
+        for name, x in arrays.items():
             x = xp.counts(x) if name in self.counts else x
-            x = x[(None,) * lacking] if (lacking := len(axes.operands[name]) - len(x.shape)) else x
-            arrays[name] = x if self.broadcasts else xp.broadcast(x, [axes.sizes[i] for i in axes.operands[name]])
+            arrays[name] = x[(None,) * lacking] if (lacking := max(ranks.values()) - ranks[name]) else x
+        if not self.broadcasts and len(arrays) > 1 and (axes := self.labels(operands, options)):
+            arrays = {name: xp.broadcast(x, [axes.sizes[i] for i in axes.operands[name]]) for name, x in arrays.items()}
         return self.operands(**arrays)
 
     def gradients(self, xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
         """`backward`, with each gradient in the shape and dtype of its operand."""
         found, fitted = self.backward(xp, operands, options, pullback), {}
         for name, x in ((name, getattr(operands, name)) for name in pullback.wanted):
-            wide = xp.cast(found[name], dtypes.common(dtypes.of(found[name]), dtypes.of(x)))
-            fitted[name] = xp.cast(summed_to(wide, x.shape), dtypes.of(x))
+            if (gradient := found[name]).shape != x.shape:
+                gradient = summed_to(xp.cast(gradient, dtypes.common(dtypes.of(gradient), dtypes.of(x))), x.shape)
+            fitted[name] = gradient if gradient.dtype == x.dtype else xp.cast(gradient, dtypes.of(x))
         return fitted

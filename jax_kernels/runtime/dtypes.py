@@ -1,7 +1,12 @@
-"""The rules for dtypes, which go by NumPy's names. They use only strings, so that `torch.compile` can trace them."""
+"""The rules for dtypes, which go by NumPy's names. The checks use only strings, so that Dynamo can trace them."""
+
+import ml_dtypes
+import numpy as np
 
 from jax_kernels.runtime.backend import Tensor
 from jax_kernels.runtime.tunable import dtype_name
+
+_USUAL_BITS = {"float32": 32, "bfloat16": 16, "float16": 16}  # Parsing a name shows in torch's host time.
 
 
 def of(x: Tensor) -> str:
@@ -9,7 +14,7 @@ def of(x: Tensor) -> str:
 
 
 def bits(dtype: str) -> int:
-    return int(dtype.partition("_")[0].lstrip("abcdefghijklmnopqrstuvwxyz") or 8)
+    return _USUAL_BITS.get(dtype) or int(dtype.partition("_")[0].lstrip("abcdefghijklmnopqrstuvwxyz") or 8)
 
 
 def is_integer(dtype: str) -> bool:
@@ -25,14 +30,16 @@ def is_inexact(dtype: str) -> bool:
 
 
 def is_fp8(dtype: str) -> bool:
-    return is_inexact(dtype) and bits(dtype) <= 8
+    return dtype.startswith(("float8", "float6_", "float4_"))
 
 
 def common(a: str, b: str) -> str:
     """The dtype that holds the values of both, as JAX and torch promote them. fp8 counts as 16 bits."""
+    if a == b and not is_fp8(a):
+        return a
     if is_fp8(a) or is_fp8(b):
         return next((x for x in (a, b) if is_inexact(x) and not is_fp8(x)), "bfloat16")
-    if a == b or is_inexact(a) != is_inexact(b) or "bool" in (a, b):
+    if is_inexact(a) != is_inexact(b) or "bool" in (a, b):
         return a if is_inexact(a) or b == "bool" else b
     if is_inexact(a):
         width = max(32, *(bits(x) // (1 + is_complex(x)) for x in (a, b)))
@@ -52,3 +59,13 @@ def accumulator(a: str, b: str, out: str) -> str:
     if is_inexact(common(a, b)) or is_inexact(out):
         return common(common(common(a, b), "float32"), out)
     return out if bits(out) >= 32 else "int32"
+
+
+def last_value(dtype: str, largest: bool) -> float:
+    """The value that ranks last in a top-k, apart from NaN. It fills the slots that a short row leaves empty."""
+    if dtype == "bool":
+        return not largest
+    if is_integer(dtype):
+        return int(np.iinfo(dtype).min if largest else np.iinfo(dtype).max)
+    extreme = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(ml_dtypes.finfo(dtype).max)
+    return -extreme if largest else extreme

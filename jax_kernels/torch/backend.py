@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from jax_kernels.runtime.backend import Shape
-from jax_kernels.runtime.tunable import Tunable
 from jax_kernels.torch import launcher
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -26,14 +25,15 @@ def _along(shape: Shape, axis: int, size: int) -> list[int]:
     return [size if i == axis % len(shape) else other for i, other in enumerate(shape)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ArraySteps:
     device: torch.device
 
     like_torch: ClassVar[bool] = True
-
-    def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> list[Tensor]:
-        return launcher.run(tunable, inputs, options)
+    launch: ClassVar[Any] = staticmethod(launcher.run)
+    broadcast: ClassVar[Any] = staticmethod(torch.broadcast_to)
+    concatenate: ClassVar[Any] = staticmethod(torch.cat)
+    where: ClassVar[Any] = staticmethod(torch.where)
 
     def is_symbolic(self, value: object) -> bool:
         return isinstance(value, torch.SymInt)
@@ -41,17 +41,8 @@ class ArraySteps:
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == getattr(torch, dtype) else x.to(getattr(torch, dtype))
 
-    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
-        return x.expand(shape)
-
     def moveaxis(self, x: Tensor, source: Sequence[int], destination: Sequence[int]) -> Tensor:
         return x.movedim(tuple(source), tuple(destination))
-
-    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(arrays, axis)
-
-    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-        return torch.where(condition, yes, no)
 
     def zeros(self, shape: Shape, dtype: str) -> Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
@@ -77,8 +68,9 @@ class ArraySteps:
         return launcher.dense(x, 16)
 
     def pad(self, x: Tensor, rows: int, columns: int) -> Tensor:
-        bits = x.view(torch.uint8) if x.itemsize == 1 else x  # fp8 cannot be padded as it is.
-        return functional.pad(bits, (0, columns, 0, rows)).view(x.dtype)
+        if x.itemsize == 1 and x.is_floating_point():  # fp8 cannot be padded as it is.
+            return self.pad(x.view(torch.uint8), rows, columns).view(x.dtype)
+        return functional.pad(x, (0, columns, 0, rows))
 
     def take(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
         shape = torch.broadcast_shapes(_along(x.shape, axis, 1), positions.shape)

@@ -5,6 +5,7 @@ A call goes through the custom op where something traces it, and past the dispat
 
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,18 +14,28 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Pullback, Results, Type, present
+from jax_kernels.operations.operation import (
+    Operands,
+    Operation,
+    Options,
+    Plan,
+    Pullback,
+    Results,
+    Type,
+    present,
+    summed_to,
+)
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import is_empty
 from jax_kernels.runtime.choice import check_implementation, refused
-from jax_kernels.runtime.tunable import Array, dtype_name
+from jax_kernels.runtime.tunable import dtype_name
 from jax_kernels.torch import launcher, private, shortcut
 from jax_kernels.torch.backend import ArraySteps
 
 bindings: dict[str, "Binding"] = {}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Torch(ArraySteps):
     implementation: str | None
 
@@ -38,7 +49,7 @@ Step = Callable[[Torch, Operands, Options], Any]
 @launcher.remembered
 def _plan(operation: Operation, types: Operands, options: Options, device: Device, how: str | None) -> Plan | None:
     """The plan if kernels serve the call, or None if plain torch does. `how` is the implementation asked for."""
-    if how == "xla" or is_empty(*(x.shape for x in present(types).values())):
+    if how == "xla" or is_empty(*(x.shape for x in (*present(types).values(), *operation.results(types, options)))):
         return None
     plan = operation.plan(types, options, 1)
     outcome = plan if isinstance(plan, str) else launcher.choice_for(plan.tunable, plan.call, device, how)
@@ -54,18 +65,18 @@ def _swapped(operation: Operation, operands: Operands, options: Options) -> Oper
 
 
 class Binding:
-    """An operation's custom op.
+    """An operation's custom op, whose results `plain` gives where no kernel serves.
 
-    Args:
-      schema: the op's. Its parameters are named as the operands and options are, and the last is `implementation`.
-        It has no options that transpose, because a tensor's strides say that.
-      plain: gives the results in plain torch.
-      prepare: gives operands on which any other option that the schema lacks has done its work.
+    The schema's parameters are named as the operands and options are, and the last is `implementation`. It has no
+    option that transposes, because strides say that. `prepare` applies to the operands any other option that it lacks.
     """
 
     def __init__(self, operation: Operation, schema: str, plain: Step, prepare: Step | None = None) -> None:
         self.operation, self.plain, self.prepare = operation, plain, prepare
         self.parameters = tuple(re.findall(r"(\w+)[,)]", schema.partition("->")[0]))
+        fields = (*operation.operands._fields, *operation.options._fields)
+        self.defaults = [name == "like_torch" or operation.options._field_defaults.get(name) for name in fields]
+        self.places = [(fields.index(name), name.endswith("dtype")) for name in self.parameters[:-1]]
         name = f"jax_kernels::{operation.name}"
         self.operator = torch.library.custom_op(name, self._repeat, mutates_args=(), schema=schema)
         self.operator.register_fake(self._fake)
@@ -76,9 +87,8 @@ class Binding:
 
     def call(self, xp: Torch, operands: Operands, options: Options) -> Results:
         operands = self.prepare(xp, operands, options) if self.prepare else operands
-        operands = _swapped(self.operation, operands, options)
-        given = dict(zip((*operands._fields, *options._fields), (*operands, *options), strict=True))
-        arguments = [getattr(torch, given[x]) if x.endswith("dtype") else given[x] for x in self.parameters[:-1]]
+        given = (*_swapped(self.operation, operands, options), *options)
+        arguments = [getattr(torch, given[i]) if is_dtype else given[i] for i, is_dtype in self.places]
         found = self._dispatch(*arguments, xp.implementation)
         return [found] if isinstance(found, Tensor) else found
 
@@ -90,10 +100,10 @@ class Binding:
         return self.recorded.apply(*arguments) if signed[2] and torch.is_grad_enabled() else self._repeat(*arguments)
 
     def _parse(self, arguments: Sequence[Any]) -> tuple[Torch, Operands, Options]:
-        given = dict(zip(self.parameters, arguments, strict=True)) | {"like_torch": True}
-        given = {name: dtype_name(x) if isinstance(x, torch.dtype) else x for name, x in given.items()}
-        kinds = self.operation.operands, self.operation.options
-        operands, options = (kind(**{name: given[name] for name in kind._fields if name in given}) for kind in kinds)
+        values, count = self.defaults.copy(), len(self.operation.operands._fields)
+        for (i, is_dtype), x in zip(self.places, arguments, strict=False):
+            values[i] = dtype_name(x) if is_dtype else x
+        operands, options = self.operation.operands(*values[:count]), self.operation.options(*values[count:])
         return Torch(operands[0].device, arguments[-1]), operands, options
 
     def _repeat(self, *arguments: Any) -> Any:
@@ -106,8 +116,6 @@ class Binding:
 
     def _compute(self, *arguments: Any) -> Any:
         (xp, operands, options), operation = self._parse(arguments), self.operation
-        if all(is_empty(x.shape) for x in operation.results(operands, options)):
-            return self._fake(*arguments)
         operands = operation.aligned(xp, operands, options)
         first = {option: getattr(operands, names[0]) for option, names in operation.transposes.items()}
         flags = {option: not x.is_contiguous() and x.mT.is_contiguous() for option, x in first.items()}
@@ -118,7 +126,7 @@ class Binding:
         place = launcher.device_of(stored[0]), xp.implementation
         if plan := _plan(operation, operation.operands(**types), as_stored, *place):
             results = plan.run(xp, stored)
-        elif launcher.recording.get():
+        elif launcher.recording.get() or all(is_empty(x.shape) for x in operation.results(operands, options)):
             return self._fake(*arguments)
         else:
             # Demanding a kernel is about this operation, and not about others that its plain version calls.
@@ -134,20 +142,27 @@ class Binding:
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         """Of the tensors that `backward` does not read, it keeps only the types."""
-        results = [output] if isinstance(output, Tensor) else output
-        given = dict([*zip(self.parameters, inputs, strict=True), *enumerate(results)])
-        ctx.given = {key: Array(x.shape, x.dtype) if isinstance(x, Tensor) else x for key, x in given.items()}
-        ctx.save_for_backward(*map(given.get, self.operation.saves))
+        given, saves = dict(zip(self.parameters, inputs, strict=True)), self.operation.saves
+        given |= {0: output} if isinstance(output, Tensor) else dict(enumerate(output))
+        ctx.save_for_backward(*[given.pop(key) for key in saves])
+        ctx.given = {key: (x.shape, x.dtype) if isinstance(x, Tensor) else x for key, x in given.items()}
 
     def _backward(self, ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         given = ctx.given | dict(zip(self.operation.saves, ctx.saved_tensors, strict=True))
-        make = cotangents[0].new_empty  # The stand-ins take no memory.
-        given |= {key: make((), dtype=x.dtype).expand(x.shape) for key, x in given.items() if isinstance(x, Array)}
-        xp, operands, options = self._parse([given[name] for name in self.parameters])
-        wanted = [name for name, is_needed in zip(self.parameters, ctx.needs_input_grad, strict=True) if is_needed]
-        pullback = Pullback(wanted, cotangents, [given[i] for i in range(len(cotangents))])
+        for name in (name for name in self.parameters if type(given[name]) is tuple):  # A stand-in takes no memory.
+            given[name] = cotangents[0].new_empty((), dtype=given[name][1]).expand(given[name][0])
+        wanted = " ".join(itertools.compress(self.parameters, ctx.needs_input_grad))
+        results = [given[i] if isinstance(given[i], Tensor) else None for i in range(len(cotangents))]
+        found = iter(shortcut.call(self._gradients, *map(given.get, self.parameters), *cotangents, *results, wanted))
+        return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
+
+    def _gradients(self, *arguments: Any) -> tuple[Tensor, ...]:
+        """From the op's arguments, the cotangents, the results and the wanted names, in a form that can be replayed."""
+        count = len(self.parameters)
+        (xp, operands, options), outputs = self._parse(arguments[:count]), arguments[count:-1]
+        pullback = Pullback(arguments[-1].split(), outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :])
         found = self.operation.gradients(xp, self.operation.aligned(xp, operands, options), options, pullback)
-        return tuple(found[x].sum_to_size(given[x].shape) if x in found else None for x in self.parameters)
+        return tuple(summed_to(found[name], getattr(operands, name).shape) for name in pullback.wanted)
 
 
 def _packed(results: Results) -> Any:
@@ -155,18 +170,15 @@ def _packed(results: Results) -> Any:
 
 
 def _autocast(x: Any) -> Any:
-    if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return x
-    kind = "cuda" if launcher.device_of(x).type == "cuda" else "cpu"
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    is_cast = isinstance(x, Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    kind = "cuda" if is_cast and launcher.device_of(x).type == "cuda" else "cpu"
+    return x.to(torch.get_autocast_dtype(kind)) if is_cast and torch.is_autocast_enabled(kind) else x
 
 
 def public(operation: Operation, autocast: int = 0, pack: Callable[..., Any] = lambda x: x) -> Callable[..., Any]:
     """The body of a public function, for `shortcut.call`. It takes the arrays, `check`'s keywords and `implementation`.
 
-    Args:
-      autocast: how many of the first arrays take autocast's dtype, as the operands of `torch.mm` do.
-      pack: makes the return value from the results.
+    The first `autocast` arrays take autocast's dtype, as the operands of `torch.mm` do.
     """
     count = len(operation.arguments or operation.operands._fields)
 
@@ -178,7 +190,8 @@ def public(operation: Operation, autocast: int = 0, pack: Callable[..., Any] = l
         return operation.check(xp, operands, *arguments[count:-1])
 
     def body(*arguments: Any) -> Any:
-        arguments = (*[_autocast(x) for x in arguments[:autocast]], *arguments[autocast:])
+        if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+            arguments = (*[_autocast(x) for x in arguments[:autocast]], *arguments[autocast:])
         options, xp = check(*arguments), Torch(arguments[0].device, arguments[-1])
         return pack(*operation.arrange(xp, operation, operation.operands(*arguments[:count]), options))
 

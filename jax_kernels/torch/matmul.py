@@ -11,6 +11,7 @@ from jax_kernels.operations.operation import Results
 from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, shortcut
 from jax_kernels.torch.binding import Torch
+from jax_kernels.torch.shortcut import Float, by_value
 
 
 def matmul(
@@ -31,8 +32,7 @@ def matmul(
     >>> jkt.matmul(torch.ones(2, 8), torch.ones(8, 2), bias=torch.tensor([0.0, -9.0]), activation="relu")[0]
     tensor([8., 0.])
     """
-    a_scale = None if a_scale is None else shortcut.by_value(shortcut.Float, a_scale, a)
-    b_scale = None if b_scale is None else shortcut.by_value(shortcut.Float, b_scale, a)
+    a_scale, b_scale = by_value(Float, a_scale, a), by_value(Float, b_scale, a)
     keywords = transpose_a, transpose_b, activation, None if out_dtype is None else named(out_dtype)
     return shortcut.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
 

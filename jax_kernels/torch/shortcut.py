@@ -23,13 +23,13 @@ Check = TypeVar("Check", bound=Callable[..., Any])
 class Float(float):
     """Stands for a float32 tensor of one number. It is no part of a signature: a replay passes it by value."""
 
-    dtype = torch.float32
+    dtype, accepts = torch.float32, (int, float)
 
 
 class Count(int):
     """The same for an int32."""
 
-    dtype = torch.int32
+    dtype, accepts = torch.int32, (int,)
 
 
 _TENSORS, _CONSTANTS = (torch.Tensor, torch.nn.Parameter), (type(None), bool, torch.dtype)
@@ -111,7 +111,7 @@ def _as_written(function: Callable[..., Any], given: Sequence[Any]) -> Any:
 
 def by_value(kind: type[Float | Count], number: Any, like: object) -> Any:
     """An argument that may be a Python number in place of a tensor. `like` is the call's first tensor."""
-    if not isinstance(number, int if kind is Count else (int, float)) or not isinstance(like, torch.Tensor):
+    if number is None or not (isinstance(number, kind.accepts) and isinstance(like, torch.Tensor)):
         return number
     number = max(0, min(number, 2**31 - 1)) if kind is Count else number
     return like.new_full((), number, dtype=kind.dtype) if torch.compiler.is_compiling() else kind(number)

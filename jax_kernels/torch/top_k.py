@@ -1,13 +1,13 @@
 """top_k on torch tensors, and its plain version."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from jax_kernels.operations.operation import Results
 from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
+from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, shortcut
 from jax_kernels.torch.binding import Torch
 
@@ -35,7 +35,7 @@ def top_k(
     >>> jkt.top_k(torch.tensor([3.0, 7.0, 7.0, 1.0]), 2)
     TopK(values=tensor([7., 7.]), indices=tensor([1, 2]))
     """
-    lengths = None if lengths is None else shortcut.by_value(shortcut.Count, lengths, x)
+    lengths = shortcut.by_value(shortcut.Count, lengths, x)
     return shortcut.call(_top_k, x, lengths, k, dim, largest, sorted, fill_index, implementation)
 
 
@@ -51,14 +51,6 @@ def _order_keys(x: Tensor) -> Tensor:
     return torch.where(bits < 0, bits ^ limits.max, bits) - negative_nans
 
 
-def _last_value(dtype: torch.dtype, largest: bool) -> Any:
-    if dtype == torch.bool:
-        return not largest
-    if dtype.is_floating_point:
-        return -math.inf if largest else math.inf
-    return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
-
-
 def _plain(xp: Torch, operands: Operands, options: Options) -> Results:
     """A stable sort, because `torch.topk` leaves the order of ties open."""
     (x, lengths), k, largest = operands, options.k, options.largest
@@ -69,7 +61,7 @@ def _plain(xp: Torch, operands: Operands, options: Options) -> Results:
     bits = x.view(_INTEGERS[x.itemsize]).gather(-1, indices)
     if lengths is not None:
         filled = within(xp, lengths, k)
-        last = torch.full((), _last_value(x.dtype, largest), dtype=x.dtype, device=x.device).view(bits.dtype)
+        last = torch.full((), dtypes.last_value(dtypes.of(x), largest), dtype=x.dtype, device=x.device).view(bits.dtype)
         bits, indices = torch.where(filled, bits, last), torch.where(filled, indices, options.fill_index)
     return bits.view(x.dtype), indices
 

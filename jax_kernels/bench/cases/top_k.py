@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Benchmark, Case, Key, Row, with_unstable
-from jax_kernels.jax.top_k import last_value
+from jax_kernels.runtime.dtypes import last_value
 
 
 def _distributed(key: jax.Array, w: Row) -> jax.Array:
@@ -34,7 +34,7 @@ def _selections_agree(values: Any, indices: Any, their_values: Any, their_indice
 
 def _case(w: Row) -> Case:
     rows, n, k, dtype = w["rows"], w["n"], w["k"], jnp.dtype(w["dtype"])
-    length = min(w["length"] or n, n)
+    length, last = min(w["length"] or n, n), last_value(dtype.name, True)
 
     def make(key: jax.Array) -> list[jax.Array]:
         x = _distributed(key, w)
@@ -45,12 +45,12 @@ def _case(w: Row) -> Case:
         return api.top_k(x, k, lengths=lengths, **options)
 
     def xla(x: jax.Array, lengths: Any = None, **options: Any) -> Any:
-        x = x if lengths is None else jnp.where(jnp.arange(n) < lengths[:, None], x, last_value(dtype, True))
+        x = x if lengths is None else jnp.where(jnp.arange(n) < lengths[:, None], x, np.array(last, dtype))
         return lax.top_k(x, k, **options)
 
     def with_torch(torch: Any, x: Any, lengths: Any = None) -> Any:
         if lengths is not None:
-            x = x.masked_fill(torch.arange(n, device=x.device) >= lengths[:, None], last_value(dtype, True).item())
+            x = x.masked_fill(torch.arange(n, device=x.device) >= lengths[:, None], last)
         return torch.topk(x, k)
 
     unread = rows * (n - length) * dtype.itemsize

@@ -205,7 +205,9 @@ def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) ->
     g = g.reshape(*g.shape[:-2], *[1] * options.summed, *g.shape[-2:]) if options.summed else g
     found, of_a = dict(_through_epilogue(xp, x, options, g, wanted)), []
     for name, w in zip(("b", "up"), weights(x), strict=False):
-        batch = broadcast([x.a.shape[:-2], w.shape[:-2]]) or ()  # A vector may have batch axes that neither has.
+        # A vector may have batch axes that neither matrix has.
+        sizes = zip(found[name].shape, x.a.shape[:-2], w.shape[:-2], strict=False)
+        batch = [1 if left == right == 1 else size for size, left, right in sizes]
         g = xp.cast(summed_to(found[name], (*batch, *g.shape[-2:])), dtypes.common(dtypes.of(x.a), dtypes.of(w)))
         if "a" in wanted:
             pair, flags = ((w, g), (tb, True)) if ta else ((g, w), (False, not tb))

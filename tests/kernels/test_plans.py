@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from jax_kernels.bench import run
 from jax_kernels.bench.workload import load_suite
+from jax_kernels.kernels.gating import plan as gating
 from jax_kernels.kernels.gemm import plan as gemm
 from jax_kernels.kernels.top_k import heuristic
 from jax_kernels.kernels.top_k import plan as top_k
@@ -85,6 +86,15 @@ def test_each_kind_of_gemm_compiles_with_a_whole_epilogue(compiler, name, tmp_pa
     inputs = (Array((1, 512, 512), "float16"), Array((1, 501, 512), "float16"), *[Array((1, 1), "float32")] * 3)
     call = Call(inputs, gemm.Options("float32", False, True, "gelu_exact", gemm.VECTORS))
     assert stack_bytes(Choice(gemm.GEMM, call, H100, CONFIGS[name]), tmp_path) <= 64
+
+
+@pytest.mark.parametrize("name", ["SAVING", "GATE_GRADIENTS", "SUM"])
+def test_a_gated_layers_kernels_do_not_spill(compiler, name, tmp_path):
+    x, w, hidden = (Array((1, *shape), "bfloat16") for shape in [(8192, 4096), (14336, 4096), (8192, 14336)])
+    inputs = {"SAVING": (x, w, w), "GATE_GRADIENTS": (x, w, hidden, hidden), "SUM": (x, w, x, w)}[name]
+    options = gemm.Options("bfloat16", False, True, None if name == "SUM" else "silu", ("up",) * (name == "SAVING"))
+    tunable, call = getattr(gating, name), Call(inputs, options)
+    assert stack_bytes(Choice(tunable, call, H100, tunable.default(call, H100)), tmp_path) == 0
 
 
 @pytest.mark.parametrize("arch", [arch for arch in ARCHITECTURES if arch != "sm_90a"])

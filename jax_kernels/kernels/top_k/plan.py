@@ -49,6 +49,8 @@ def _refusal(call: Call, target: Target) -> str | None:
         return "the length of the selected axis is symbolic"
     if k > MAX_K:
         return f"k = {k} is above {MAX_K}, the most that the kernels sort on chip"
+    if (rows := math.prod(size or 1 for size in x.shape[:-1])) >= 2**31:
+        return f"the kernels take fewer than 2**31 rows, and there are {rows}"
     return None
 
 

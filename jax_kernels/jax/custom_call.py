@@ -65,7 +65,10 @@ def _lower(ctx: Any, *operands: Any, choice: Choice, results: Any, row_axes: int
         extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(row_axes)})}
         if jax.config.values.get("jax_use_shardy_partitioner", True):
             extra["sdy.sharding_rule"] = _row_rule(ctx.avals_in, ctx.avals_out, row_axes)
-    rule = jax.ffi.ffi_lowering(ROW_TARGET if row_axes else TARGET, extra_attributes=extra)
+    aliases = {operand: result for result, operand in enumerate(choice.tunable.overwrites)} or None
+    rule = jax.ffi.ffi_lowering(
+        ROW_TARGET if row_axes else TARGET, operand_output_aliases=aliases, extra_attributes=extra
+    )
     digest, code, words = entry.digest if entry else "", entry.code if entry else b"", encode(launch.arguments)
     return rule(ctx, *operands, name=str(launch.spec), digest=digest, code=code, arguments=np.array(words, np.int64))
 

@@ -80,6 +80,7 @@ class Tunable(Generic[Config]):
       untimed: the options that have no bearing on speed, so that calls which differ in them share tuning results.
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
+      overwrites: for each of the first results, an input whose memory it may take. XLA allows that where it can.
     """
 
     name: str
@@ -95,6 +96,7 @@ class Tunable(Generic[Config]):
     untimed: tuple[str, ...] = ()
     examples: Callable[[Call], Mapping[int, Any]] = lambda call: {}
     exact: bool = False
+    overwrites: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier():

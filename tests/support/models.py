@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summing
 from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
 from jax_kernels.kernels.search.arguments import Finishing, Rescoring, Summarizing
 from jax_kernels.kernels.top_k.arguments import Selection
@@ -40,8 +41,7 @@ def top_k(static, slots):
     view(job.indices, shape, f"int{8 * job.index_bytes}")[:] = np.where(filled, order, job.fill_index)
 
 
-def gemm(static, slots):
-    product = unflatten(Product, slots)
+def _product(static, product, activation=None):
     for given, name in ((product.a, "a_dtype"), (product.b, "b_dtype")):
         assert given.address % 16 == 0
         assert given.columns * np.dtype(static[name]).itemsize % 16 == 0
@@ -55,10 +55,41 @@ def gemm(static, slots):
     b, up = (matrix(product.b._replace(address=x or product.b.address), static["b_dtype"]) for x in (None, product.up))
     b, up = (b.mT, up.mT) if static["b_k_major"] else (b, up)
     k = min(a.shape[2], b.shape[1])  # Past the shorter of the two, the kernel reads zeros.
-    up = up[:, :k] if static["gated"] else None
-    result = oracle.matmul(a[..., :k], b[:, :k], up=up, activation=static["activation"], **terms)
+    result = oracle.matmul(a[..., :k], b[:, :k], up=up[:, :k] if product.up else None, activation=activation, **terms)
+    return np.where(terms["bias"] == -np.inf, -np.inf, result) if static["bias_masks"] else result
+
+
+def _store(static, product, address, result):
     with np.errstate(over="ignore"):
-        matrix(product.out, static["out_dtype"])[:] = result
+        matrix(product.out._replace(address=address), static["out_dtype"])[:] = result
+
+
+def gemm(static, slots):
+    product = unflatten(Product, slots)
+    _store(static, product, product.out.address, _product(static, product, static["activation"]))
+
+
+def gemm_gated_saving(static, slots):
+    product, gate, up = unflatten(Saving, slots)
+    gemm(static, slots)
+    for address, weights in ((gate, product.b.address), (up, product.up)):
+        _store(
+            static, product, address, _product(static, product._replace(b=product.b._replace(address=weights), up=0))
+        )
+
+
+def gemm_gate_gradients(static, slots):
+    product, *saved, up_gradient = unflatten(Differentiating, slots)
+    gate, up = (matrix(product.out._replace(address=address), static["out_dtype"]) for address in saved)
+    found = oracle.gate_gradients(_product(static, product).astype(gate.dtype), gate, up, static["activation"])
+    for address, result in zip((product.out.address, up_gradient), found, strict=True):
+        _store(static, product, address, result)
+
+
+def gemm_sum(static, slots):
+    first, a, b = unflatten(Summing, slots)
+    second = first._replace(a=first.a._replace(address=a), b=first.b._replace(address=b))
+    _store(static, first, first.out.address, _product(static, first) + _product(static, second))
 
 
 def gemm_ragged(static, slots):
@@ -86,7 +117,8 @@ def _chunked_scores(static, product):
     bias = vector(product.bias, static["bias_dtype"])[:, None] if "bias_dtype" in static else np.zeros(1)
     a = a.reshape(max(len(b), len(bias)), -1, a.shape[2])
     with np.errstate(all="ignore"):
-        scores = oracle.matmul(a, b.mT, bias=bias).astype(np.float32).reshape(-1, b.shape[1])
+        scores = np.where(bias == -np.inf, -np.inf, oracle.matmul(a, b.mT, bias=bias))
+        scores = scores.astype(np.float32).reshape(-1, b.shape[1])
     scores = np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores)
     scores = np.pad(scores, ((0, 0), (0, -b.shape[1] % (4 * static["chunk"]))), constant_values=-np.inf)
     return scores.reshape(len(scores), -1, static["chunk"])
@@ -138,6 +170,5 @@ def scale(static, slots):
     return {"faults": 700, "mumbles": 12345}.get(static["mood"])
 
 
-KERNELS = {
-    model.__name__: model for model in (top_k, top_k_finalists, gemm, gemm_ragged, gemm_summaries, gemm_rescore, scale)
-}
+_GEMMS = gemm, gemm_gated_saving, gemm_gate_gradients, gemm_sum, gemm_ragged, gemm_summaries, gemm_rescore
+KERNELS = {model.__name__: model for model in (top_k, top_k_finalists, *_GEMMS, scale)}

@@ -58,6 +58,14 @@ def matmul(a, b, *, up=None, transpose_a=False, transpose_b=False, bias=0, activ
         return out if up is None else out * product(up)
 
 
+def gate_gradients(g, gate, up, activation):
+    """Those of `activation(gate) * up`, with the slope from differences."""
+    (g, gate, up), function = map(wide, (g, gate, up)), ACTIVATIONS[activation]
+    with np.errstate(invalid="ignore", over="ignore"):
+        slope = gate > 0 if activation == "relu" else (function(gate + 1e-6) - function(gate - 1e-6)) / 2e-6
+        return g * up * slope, g * function(gate)
+
+
 def _runs(sizes):
     ends = np.cumsum(np.maximum(np.asarray(sizes).astype(np.int64), 0))
     return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]

@@ -6,11 +6,12 @@ from typing import Any
 from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
+from jax_kernels.kernels.gemm.arguments import Matrix, Product, RaggedProduct
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.parts import Epilogue, Parts
 from jax_kernels.kernels.gemm.schedulers import groups
 from jax_kernels.kernels.gemm.schedulers.dense import Dense
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
@@ -28,32 +29,40 @@ class Gemm(Variant):
     a_scale_dtype: str | None = None
     b_scale_dtype: str | None = None
     bias_dtype: str | None = None
+    bias_masks: bool = False
 
-    def _launch(self, stream: Any, product: Product) -> None:
+    @property
+    def width(self) -> int:
+        """How many columns of the result a tile gives."""
+        return self.tile_n // (1 + self.gated)
+
+    def loaders(self, product: Product) -> tuple[Tiles, Tiles]:
         weights = [product.b, product.b._replace(address=product.up)] if self.gated else [product.b]
-        width = self.tile_n // len(weights)
+        return Tiles.of_a(self, product.a), Tiles.of_b(self, weights, self.width)
+
+    def output(self, matrix: Matrix) -> Output:
+        return Output.of(self, matrix, self.out_dtype, self.width, self.aligned_out)
+
+    def store(self, product: Product) -> Store:
         elementwise = (Gated if self.gated else Elementwise)(
             self,
-            width,
+            self.width,
             a_scale=Vector.of(product.a_scale, self.a_scale_dtype, is_scale=True),
             b_scale=Vector.of(product.b_scale, self.b_scale_dtype, is_scale=True),
             bias=Vector.of(product.bias, self.bias_dtype),
             activation=self.activation,
+            bias_masks=self.bias_masks,
         )
-        kernel.launch(
-            "gemm",
-            stream,
-            product.resident,
-            scheduler=Dense.of(self, product, width),
-            a=Tiles.of_a(self, product.a),
-            b=Tiles.of_b(self, weights, width),
-            main_loop=main_loop.accurate_for(self, self.out_dtype),
-            epilogue=Store(self, elementwise, Output.of(self, product.out, self.out_dtype, width, self.aligned_out)),
-        )
+        return Store(self, elementwise, self.output(product.out))
+
+    def parts(self, product: Product, epilogue: Epilogue, *, from_zeros: bool = False) -> Parts:
+        loop = main_loop.accurate_for(self, self.out_dtype, from_zeros=from_zeros)
+        return Parts(Dense.of(self, product, self.width), *self.loaders(product), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Product, arguments))
+        product = ptx.named(Product, arguments)
+        kernel.launch("gemm", stream, product.resident, self.parts(product, self.store(product)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,16 +83,14 @@ class Ragged(Variant):
         )
         scheduler, loader = (RaggedRows, Tiles) if by_rows else (RaggedDepth, Windows)
         output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True, ends_inside=by_rows)
-        kernel.launch(
-            "gemm_ragged",
-            stream,
-            product.resident,
+        parts = Parts(
             scheduler=scheduler.of(self, product, width, table),
             a=loader.of_a(self, product.a),
             b=loader.of_b(self, [product.b], width),
-            main_loop=main_loop.accurate_for(self, self.out_dtype, may_be_empty=True),
+            main_loop=main_loop.accurate_for(self, self.out_dtype, from_zeros=True),
             epilogue=Store(self, Elementwise(self, width), output),
         )
+        kernel.launch("gemm_ragged", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

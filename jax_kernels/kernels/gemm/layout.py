@@ -74,10 +74,13 @@ class Layout:
 def broadcast(shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...] | None:
     """As NumPy's, for symbolic sizes too. None if the shapes do not broadcast."""
     sizes = []
-    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        size = next((size for size in column if size != 1), 1)
-        if any(other != 1 and other != size for other in column):
-            return None
+    for column in itertools.zip_longest(*map(reversed, shapes)):
+        size, *others = (size for size in column if size is not None)
+        for other in others:  # torch can compare a size that depends on the data with itself, and with nothing else.
+            if other != size and other != 1:
+                if size != 1:
+                    return None
+                size = other
         sizes.append(size)
     return tuple(reversed(sizes))
 

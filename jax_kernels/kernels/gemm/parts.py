@@ -111,3 +111,11 @@ class Epilogue(Part):
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> None:
         raise NotImplementedError
+
+
+class Parts(NamedTuple):
+    scheduler: Scheduler
+    a: Loader
+    b: Loader
+    main_loop: MainLoop
+    epilogue: Epilogue

@@ -34,6 +34,7 @@ class Options:
     transpose_b: bool = False
     activation: str | None = None
     extras: tuple[str, ...] = ()  # the inputs after a and b
+    bias_masks: bool = False  # whether a bias of -inf gives -inf whatever the product is, as in a search
 
 
 def results(call: Call) -> list[Array]:
@@ -46,14 +47,14 @@ def known(size: int | None) -> int:
     return UNKNOWN_SIZE if size is None else size
 
 
-def _has_aligned_rows(x: Array) -> bool:
+def has_aligned_rows(x: Array) -> bool:
     return x.shape[-1] is not None and x.shape[-1] * ITEM_BYTES[x.dtype] % 16 == 0
 
 
 def problem(call: Call) -> Problem:
     a, options, (out,) = call.inputs[0], call.options, results(call)
     batch, m, n, k = map(known, (*out.shape, a.shape[2 - options.transpose_a]))
-    epilogue = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not _has_aligned_rows(out))
+    epilogue = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not has_aligned_rows(out))
     sizes = ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype]
     return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
 
@@ -66,7 +67,7 @@ def refusal(call: Call, target: Target) -> str | None:
         return f"no kernel multiplies {a.dtype} by {b.dtype}; there are kernels for bfloat16, float16 and fp8"
     if ITEM_BYTES.get(out, 0) < 2:
         return f"no kernel writes {out}; there are kernels for bfloat16, float16 and float32 results"
-    if not (_has_aligned_rows(a) and _has_aligned_rows(b)):
+    if not (has_aligned_rows(a) and has_aligned_rows(b)):
         return "the contracted size is symbolic, so the operands' rows may not be aligned"
     if any(size and size >= 2**31 for x in (a, b) for size in x.shape):
         return "a dimension is 2**31 or more, past TMA's coordinates"
@@ -76,7 +77,7 @@ def refusal(call: Call, target: Target) -> str | None:
 def _slower(call: Call, target: Target) -> str | None:
     """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
     p, options = problem(call), call.options
-    is_plain = not options.extras and not options.activation and p.item == 2 and _has_aligned_rows(results(call)[0])
+    is_plain = not options.extras and not options.activation and p.item == 2 and has_aligned_rows(results(call)[0])
     if not is_plain or p.m <= _STREAMED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
         return None
     config = heuristic.default(p, target)
@@ -100,9 +101,10 @@ def variant(call: Call, config: Config) -> dict[str, Scalar]:
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     return variant(call, config) | {
         "out_dtype": call.options.out_dtype,
-        "aligned_out": _has_aligned_rows(results(call)[0]),
+        "aligned_out": has_aligned_rows(results(call)[0]),
         "gated": "up" in call.options.extras,
         "activation": call.options.activation,
+        "bias_masks": call.options.bias_masks,
     }
 
 
@@ -147,4 +149,5 @@ GEMM = Tunable(
     arguments=arguments,
     refusal=refusal,
     slower=_slower,
+    untimed=("bias_masks",),
 )

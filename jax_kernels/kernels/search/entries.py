@@ -11,6 +11,7 @@ from cutlass import Uint32, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Vector
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
+from jax_kernels.kernels.gemm.parts import Parts
 from jax_kernels.kernels.gemm.schedulers.dense import Dense
 from jax_kernels.kernels.gemm.sm90 import kernel
 from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
@@ -38,7 +39,7 @@ class Summaries(_Pass):
         scores = out._replace(columns=out.columns * self.chunk)
         epilogue = WriteSummaries(
             self,
-            Elementwise(self, width, bias=Vector.of(product.bias, self.bias_dtype)),
+            Elementwise(self, width, bias=Vector.of(product.bias, self.bias_dtype), bias_masks=True),
             chunk=self.chunk,
             maxima=out.address,
             runners_up=given.runners_up if self.runners_up else None,
@@ -46,16 +47,14 @@ class Summaries(_Pass):
             chunks=Uint32(out.columns),
             n=Uint32(product.b.rows),
         )
-        kernel.launch(
-            "gemm_summaries",
-            stream,
-            product.resident,
+        parts = Parts(
             scheduler=Dense.of(self, product._replace(out=scores), width),
             a=Tiles.of_a(self, product.a),
             b=Tiles.of_b(self, [product.b], width),
-            main_loop=OneChain(self),
+            main_loop=OneChain(self, from_zeros=self.bias_dtype is not None),
             epilogue=epilogue,
         )
+        kernel.launch("gemm_summaries", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -70,17 +69,16 @@ class Rescore(_Pass):
         if self.runners_up:
             tables = given.maxima, given.columns, given.runners_up, Uint32(given.chunks)
             scheduler = rescore.ListedChunks.of(self, product, width, chosen, *tables)
-        bias = rescore.GatheredBias(self, width, bias=Vector.of(product.bias, self.bias_dtype), chosen=chosen)
-        kernel.launch(
-            "gemm_rescore",
-            stream,
-            product.resident,
+        vector = Vector.of(product.bias, self.bias_dtype)
+        bias = rescore.GatheredBias(self, width, bias=vector, bias_masks=True, chosen=chosen)
+        parts = Parts(
             scheduler=scheduler,
             a=Tiles.of_a(self, product.a),
             b=rescore.GatheredChunks.of_b(self, [product.b], self.chunk, chosen),
             main_loop=OneChain(self),
             epilogue=rescore.WriteScores(self, bias, out.address, Uint32(out.columns)),
         )
+        kernel.launch("gemm_rescore", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

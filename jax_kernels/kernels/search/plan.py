@@ -75,7 +75,7 @@ def method_for(batch: int, n: int, d: int, k: int, has_bias: bool) -> Method:
     ways = itertools.product([chunk for chunk in _CHUNKS if k * chunk <= n], [has_bias], (False, True))
     costs = {way: _cost(n, d, k, way) for way in itertools.starmap(scores_plan.Options, ways)}
     if k >= _STORED_FROM * n and all(cost > 8 * n for cost in costs.values()):
-        options = plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias)
+        options = plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias, bias_masks=has_bias)
         return Method(_STORING, options, max(1, _STORED_BYTES // (batch * (4 * n + 12 * k))))
     best = min(costs, key=costs.__getitem__)
     return Method(scores_plan.SUMMARIES, best, max(1, BLOCK_BYTES // (batch * _held(n, k, best))))

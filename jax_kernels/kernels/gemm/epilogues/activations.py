@@ -1,4 +1,4 @@
-"""The activations, in float32. None overflows to NaN on a finite input."""
+"""The activations and their derivatives, in float32. No activation overflows to NaN on a finite input."""
 
 import math
 
@@ -7,31 +7,51 @@ from cutlass import Float32, cute
 from jax_kernels.kernels import ptx
 
 _LOG2_E = math.log2(math.e)
+# gelu_tanh is x * sigmoid(linear * x + cubic * x**3), because (1 + tanh(u)) / 2 is sigmoid(2u).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
 
 
-def _times_sigmoid(x: Float32, exponent: Float32) -> Float32:
-    """x / (1 + 2**exponent). Unlike the hardware's tanh, this keeps its precision in the negative tail."""
-    power = ptx.compute("ex2.approx.ftz.f32 $0, $1;", Float32, exponent)
-    return x * ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, power + 1.0)
+def _exp2(x: Float32) -> Float32:
+    return ptx.compute("ex2.approx.ftz.f32 $0, $1;", Float32, x)
 
 
-def _relu(x: Float32) -> Float32:
-    return ptx.compute("max.NaN.f32 $0, $1, 0f00000000;", Float32, x)
+def _sigmoid(exponent: Float32) -> Float32:
+    """1 / (1 + 2**exponent). Unlike the hardware's tanh, this keeps its precision in the negative tail."""
+    return ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, _exp2(exponent) + 1.0)
 
 
-def _silu(x: Float32) -> Float32:
-    return _times_sigmoid(x, x * -_LOG2_E)
+def _relu(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
+    return ptx.compute("max.NaN.f32 $0, $1, 0f00000000;", Float32, x), ptx.select(x > 0.0, factor, Float32(0))
 
 
-def _gelu_tanh(x: Float32) -> Float32:
-    # (1 + tanh(u)) / 2 is sigmoid(2u).
-    linear = -2 * math.sqrt(2 / math.pi) * _LOG2_E
-    return _times_sigmoid(x, x * ptx.fma(x * x, Float32(0.044715 * linear), Float32(linear)))
+def _silu(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
+    sigmoid = _sigmoid(x * -_LOG2_E)
+    value = x * sigmoid
+    return value, factor * ptx.fma(value, 1.0 - sigmoid, sigmoid)
 
 
-def _gelu_exact(x: Float32) -> Float32:
-    half = x * 0.5
-    return ptx.fma(half, Float32(cute.math.erf(x * math.sqrt(0.5))), half)
+def _gelu_tanh(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
+    sigmoid = _sigmoid(x * ptx.fma(x * x, Float32(-_LOG2_E * _CUBIC), Float32(-_LOG2_E * _LINEAR)))
+    value, inner = x * sigmoid, ptx.fma(x * x, Float32(3 * _CUBIC), Float32(_LINEAR))
+    return value, factor * ptx.fma(value * (1.0 - sigmoid), inner, sigmoid)
 
 
-ACTIVATIONS = {None: lambda x: x, "relu": _relu, "silu": _silu, "gelu_tanh": _gelu_tanh, "gelu_exact": _gelu_exact}
+def _gelu_exact(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
+    half, erf = x * 0.5, Float32(cute.math.erf(x * math.sqrt(0.5)))
+    density = _exp2(x * x * (-0.5 * _LOG2_E)) * (1 / math.sqrt(2 * math.pi))
+    return ptx.fma(half, erf, half), factor * ptx.fma(x, density, erf * 0.5 + 0.5)
+
+
+# Each gives its value at x, and a factor times its derivative there. The compiler drops whichever is not used.
+WITH_SLOPES = {
+    None: lambda x, factor: (x, factor),
+    "relu": _relu,
+    "silu": _silu,
+    "gelu_tanh": _gelu_tanh,
+    "gelu_exact": _gelu_exact,
+}
+
+
+def activate(name: str | None, x: Float32) -> Float32:
+    return WITH_SLOPES[name](x, x)[0]

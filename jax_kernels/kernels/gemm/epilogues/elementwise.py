@@ -1,6 +1,7 @@
 """What is done to each accumulator by itself: scales, bias and activation, all in float32."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
@@ -8,7 +9,7 @@ from cutlass import Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import arguments
-from jax_kernels.kernels.gemm.epilogues.activations import ACTIVATIONS
+from jax_kernels.kernels.gemm.epilogues.activations import activate
 from jax_kernels.kernels.gemm.parts import Part, Tile, Traced
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 
@@ -62,6 +63,7 @@ class Elementwise(Part):
     b_scale: Vector | None = None
     bias: Vector | None = None
     activation: str | None = None
+    bias_masks: bool = False  # whether a bias of -inf gives -inf even where the product is NaN or +inf
 
     def batch_of(self, tile: Tile, vector: Vector) -> Uint32:
         return ptx.smaller(tile.batch, vector.batch - 1)
@@ -78,6 +80,9 @@ class Elementwise(Part):
         biased = (self.bias_position(tile, column) for column in columns)
         return Terms(fetch(self.a_scale, rows), fetch(self.b_scale, columns), fetch(self.bias, biased))
 
+    def _biased(self, x: Float32, bias: Float32) -> Float32:
+        return ptx.select(bias == -math.inf, bias, x + bias) if self.bias_masks else x + bias
+
     def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
         """This thread's four results in a group of 8 columns, from its accumulators for one strip."""
         values = accumulators[4 * group : 4 * group + 4]
@@ -88,8 +93,8 @@ class Elementwise(Part):
             values = [x * scales[i % 2] for i, x in enumerate(values)]
         if self.bias:
             biases = self.bias.column_pair(terms.bias, group)
-            values = [x + biases[i % 2] for i, x in enumerate(values)]
-        return [ACTIVATIONS[self.activation](x) for x in values]
+            values = [self._biased(x, biases[i % 2]) for i, x in enumerate(values)]
+        return [activate(self.activation, x) for x in values]
 
 
 class Gated(Elementwise):

@@ -16,7 +16,7 @@ from typing import Any
 from cutlass import Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, Loader, MainLoop, Scheduler
+from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, Loader, MainLoop, Parts, Scheduler
 from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, split_k
 from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
@@ -107,22 +107,12 @@ class Kernel:
             split_k.sync()
 
 
-def launch(
-    name: str,
-    stream: Any,
-    resident: Uint32,
-    *,
-    scheduler: Scheduler,
-    a: Loader,
-    b: Loader,
-    main_loop: MainLoop,
-    epilogue: Epilogue,
-) -> None:
+def launch(name: str, stream: Any, resident: Uint32, parts: Parts) -> None:
     """On the host. `resident` clusters fit on the GPU at once."""
-    v, kernel = scheduler.v, Kernel(scheduler.v).kernel
+    v, kernel = parts.scheduler.v, Kernel(parts.scheduler.v).kernel
     ptx.name_kernel(kernel, f"{name}_{v.a_dtype}_{v.tile_m}x{v.tile_n}")
-    kernel(scheduler, a, b, main_loop, epilogue).launch(
-        grid=(scheduler.clusters(Uint32(resident)) * v.cluster, 1, 1),
+    kernel(*parts).launch(
+        grid=(parts.scheduler.clusters(Uint32(resident)) * v.cluster, 1, 1),
         block=(128 * (1 + v.consumers), 1, 1),
         cluster=(v.cluster, 1, 1) if v.cluster > 1 else None,
         smem=v.shared_bytes,

@@ -63,10 +63,12 @@ def _added(total: Accumulators, part: Accumulators) -> Accumulators:
 class OneChain(MainLoop):
     """The tensor cores sum all of K, so the order of summing is the same in every tiling that does not split K."""
 
-    may_be_empty: bool = False  # whether a tile may have no steps at all, and must then give zeros
+    # Whether the accumulators start as zeros. They must where a tile may have no steps at all. Otherwise they are
+    # undefined, and ptxas then keeps their registers from the epilogue, so one that needs many asks for zeros too.
+    from_zeros: bool = False
 
     def multiply(self, cursor: Cursor, steps: Uint32, consumer: Uint32) -> Multiplied:
-        return _chain(self.v, _cleared(self.v, self.may_be_empty), cursor, steps, consumer, Boolean(True))
+        return _chain(self.v, _cleared(self.v, self.from_zeros), cursor, steps, consumer, Boolean(True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class ShortChains(MainLoop):
         return Multiplied(total, cursor)
 
 
-def accurate_for(v: Variant, out_dtype: str, *, may_be_empty: bool = False) -> MainLoop:
+def accurate_for(v: Variant, out_dtype: str, *, from_zeros: bool = False) -> MainLoop:
     """The fastest main loop whose error does not show in a result of this type.
 
     The tensor cores truncate as they add, and keep only some 14 bits for fp8. With 16-bit operands that shows only in
@@ -95,4 +97,4 @@ def accurate_for(v: Variant, out_dtype: str, *, may_be_empty: bool = False) -> M
     is_wide = out_dtype == "float32"
     if ITEM_BYTES[v.a_dtype] == 1:
         return ShortChains(v, 1 if is_wide else 4)
-    return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, may_be_empty or v.split_k > 1)
+    return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, from_zeros or v.split_k > 1)

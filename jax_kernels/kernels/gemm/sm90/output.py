@@ -39,11 +39,14 @@ class Output(Part):
     def on_device(self) -> Self:
         return dataclasses.replace(self, tensor_map=self.tensor_map and self.tensor_map.address())
 
-    def write(self, tile: Tile, row: Uint32, values: Callable[[int, int], list[Float32]]) -> None:
-        """`values(strip, group)` gives this thread's four results in 8 columns. `row` is the warp's first."""
+    def write(self, tile: Tile, row: Uint32, values: Callable[[int, int], list[Float32]], earlier: int = 0) -> None:
+        """`values(strip, group)` gives this thread's four results in 8 columns. `row` is the warp's first.
+
+        `earlier` is the number of results like this one that the warp has just written for the same tile.
+        """
         columns, has_map = ROW_BYTES // ITEM_BYTES[self.dtype], self.tensor_map is not None
-        slabs = pipeline.staging(self.v) + pipeline.consumer_warp() * (SLABS_PER_WARP * SLAB_BYTES)
-        for sent, (strip, first) in enumerate(itertools.product(range(self.v.strips), range(0, self.width, columns))):
+        slabs, places = own_slabs(self.v), list(itertools.product(range(self.v.strips), range(0, self.width, columns)))
+        for sent, (strip, first) in enumerate(places, earlier * len(places)):
             slab = slabs + (sent if has_map else first // columns) % SLABS_PER_WARP * SLAB_BYTES
             if has_map and (sent == 0 or sent >= SLABS_PER_WARP):
                 # The last tile's stores have had a whole main loop to finish in.
@@ -53,7 +56,24 @@ class Output(Part):
             _send(self, slabs, slab, tile, row + 64 * strip, first)
 
 
-def _swizzled(slab: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
+def own_slabs(v: Variant) -> Uint32:
+    return pipeline.staging(v) + pipeline.consumer_warp() * (SLABS_PER_WARP * SLAB_BYTES)
+
+
+def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
+    """Rounds values to 16 bits, two to a word."""
+    convert = f"cvt.rn.{instructions.PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    return [ptx.compute(convert, Uint32, *values[i : i + 2]) for i in range(0, len(values), 2)]
+
+
+def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
+    if dtype == "bfloat16":
+        return [ptx.compute("mov.b32 $0, $1;", Float32, x) for word in words for x in (word << 16, word >> 16 << 16)]
+    convert = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
+    return [x for word in words for x in ptx.asm(convert, [Float32, Float32], word, pure=True)]
+
+
+def swizzled(slab: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
     return slab + row * ROW_BYTES + (offset ^ ((row & 7) << 4))
 
 
@@ -62,18 +82,20 @@ def _stage(dtype: str, slab: Uint32, pair: int, values: list[Float32]) -> None:
     lane = ptx.lane()
     if dtype == "float32":
         for i in range(4):
-            address = _swizzled(slab, lane // 4 + 8 * (i % 2), 64 * pair + 32 * (i // 2) + 8 * (lane % 4))
+            address = swizzled(slab, lane // 4 + 8 * (i % 2), 64 * pair + 32 * (i // 2) + 8 * (lane % 4))
             ptx.store_vector("shared", address, values[2 * i : 2 * i + 2])
         return
-    convert = f"cvt.rn.{instructions.PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    words = [ptx.compute(convert, Uint32, *values[i : i + 2]) for i in range(0, 8, 2)]
-    address = _swizzled(slab, lane % 16, 32 * pair + 16 * (lane // 16))
+    stage_packed(slab, pair, packed(dtype, values))
+
+
+def stage_packed(slab: Uint32, pair: int, words: list[Uint32]) -> None:
+    address = swizzled(slab, ptx.lane() % 16, 32 * pair + 16 * (ptx.lane() // 16))
     ptx.asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};", [], address, *words)
 
 
 def _staged(slabs: Uint32, row: Uint32, offset: Uint32) -> Uint32:
     """Where the byte at `offset` in a row of the tile is, while its slab is one of the last two."""
-    return _swizzled(slabs + offset // ROW_BYTES % SLABS_PER_WARP * SLAB_BYTES, row, offset % ROW_BYTES)
+    return swizzled(slabs + offset // ROW_BYTES % SLABS_PER_WARP * SLAB_BYTES, row, offset % ROW_BYTES)
 
 
 def _unaligned_vector(slabs: Uint32, row: Uint32, offset: Uint32, item: int) -> list[Uint32]:

@@ -1,0 +1,77 @@
+"""What the compiler builds: each entry is the dense GEMM with one or two of its parts replaced."""
+
+import dataclasses
+from typing import Any
+
+from cutlass import Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summing
+from jax_kernels.kernels.gating.epilogues import StoreGateGradients, StoreWithPreActivations
+from jax_kernels.kernels.gemm.entries import Gemm
+from jax_kernels.kernels.gemm.operands.chained import Chained
+from jax_kernels.kernels.gemm.parts import Parts, Tile
+from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div, tiles_down
+from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
+
+
+class GatedSaving(Gemm):
+    def _launch(self, stream: Any, given: Saving) -> None:
+        product, store = given.product, self.store(given.product)
+        others = [self.output(product.out._replace(address=address)) for address in (given.gate, given.up)]
+        epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *others])
+        kernel.launch("gemm_gated_saving", stream, product.resident, self.parts(product, epilogue))
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(Saving, arguments))
+
+
+class _Disjoint(Dense):
+    """Leaves the last tile where it falls. No entry may be computed twice where the results overwrite the inputs."""
+
+    def tile(self, number: Uint32) -> Tile:
+        down = tiles_down(self.v, self.m)
+        return super().tile(number)._replace(row=self.corner(down, number % (down * self.across()))[0])
+
+
+class GateGradients(Gemm):
+    def _launch(self, stream: Any, given: Differentiating) -> None:
+        product = given.product
+        epilogue = StoreGateGradients(
+            self,
+            self.out_dtype,
+            self.activation,
+            gate=given.gate,
+            up=given.up,
+            gate_gradient=product.out.address,
+            up_gradient=given.up_gradient,
+            m=Uint32(product.out.rows),
+            n=Uint32(product.out.columns),
+        )
+        parts = self.parts(product, epilogue, from_zeros=True)._replace(
+            scheduler=_Disjoint.of(self, product, self.width)
+        )
+        kernel.launch("gemm_gate_gradients", stream, product.resident, parts)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(Differentiating, arguments))
+
+
+class Sum(Gemm):
+    """The sum of two products is one product whose K runs through both, each padded to whole steps."""
+
+    def _launch(self, stream: Any, given: Summing) -> None:
+        first = given.product
+        second = first._replace(a=first.a._replace(address=given.second_a), b=first.b._replace(address=given.second_b))
+        scheduler = Dense.of(self, first, self.width)
+        depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
+        a, b = (Chained.of(*pair, depth) for pair in zip(self.loaders(first), self.loaders(second), strict=True))
+        loop = main_loop.accurate_for(self, self.out_dtype)
+        parts = Parts(dataclasses.replace(scheduler, k=2 * depth), a, b, loop, self.store(first))
+        kernel.launch("gemm_sum", stream, first.resident, parts)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(Summing, arguments))

@@ -91,3 +91,21 @@ def test_wrap_notices_an_overwritten_residual(device):
     out.mul_(2)
     with pytest.raises(RuntimeError, match="inplace"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_wrap_never_donates_a_tensor(device, needs_gradient):
+    donating = jax.jit(lambda x: x + 1, donate_argnums=0)
+    for function in (donating, lambda x: donating(x)):
+        x = torch.ones(1024, device=device, requires_grad=needs_gradient)
+        assert (jkt.wrap(function)(x).unique().item(), x.unique().item()) == (2, 1)
+
+
+def test_wrap_has_tangents(device):
+    x = torch.ones(3, device=device)
+    assert torch.func.jvp(jkt.wrap(jax.jit(lambda x: x @ jnp.ones((3, 2)))), (x,), (x,))[1].tolist() == [3, 3]
+    with torch.autograd.forward_ad.dual_level():
+        best, index = jkt.wrap(lambda x: jk.top_k(x, 1, implementation="xla"))(
+            torch.autograd.forward_ad.make_dual(x, 2 * x)
+        )
+        assert (torch.autograd.forward_ad.unpack_dual(best).tangent.item(), index.item()) == (2, 0)

@@ -1,5 +1,6 @@
 """Exact top-k and GEMM kernels for JAX and torch."""
 
+from jax_kernels.jax import checkpoint_policies
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
 from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
@@ -18,6 +19,7 @@ __all__ = [
     "CacheWarning",
     "KernelError",
     "autotune",
+    "checkpoint_policies",
     "explain",
     "gated_matmul",
     "matmul",

@@ -1,7 +1,8 @@
 """The array steps that definitions ask for (runtime/backend.py), in JAX."""
 
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,10 @@ class ArraySteps(Backend):
 
     like_torch = False
     is_symbolic: Any = staticmethod(jax.export.is_symbolic_dim)
+    holds: Any = staticmethod(bool)
+    warn: Any = staticmethod(functools.partial(warnings.warn, stacklevel=5))
+    argsort: Any = staticmethod(jnp.argsort)
+    count_up_to: Any = staticmethod(functools.partial(jnp.searchsorted, side="right", method="scan_unrolled"))
     moveaxis: Any = staticmethod(jnp.moveaxis)
     concatenate: Any = staticmethod(jnp.concatenate)
     where: Any = staticmethod(jnp.where)
@@ -45,6 +50,11 @@ class ArraySteps(Backend):
 
     def times_slope(self, name: str | None, x: jax.Array, factor: jax.Array) -> jax.Array:
         return jax.jvp(ACTIVATIONS[name], (x,), (factor,))[1]
+
+    def magnitude(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+        sizes = jnp.abs(lax.stop_gradient(x))
+        peak = sizes.max(tuple(axes), keepdims=True, where=jnp.isfinite(sizes), initial=0)
+        return jnp.where(peak > 0, jnp.ldexp(jnp.ones_like(peak), jnp.frexp(peak)[1] - 1), 1)
 
     def counts(self, x: jax.Array) -> jax.Array:
         return (jnp.clip(x, 0, 2**31 - 1) if jnp.iinfo(x.dtype).max >= 2**31 else x).astype(jnp.int32)

@@ -14,9 +14,10 @@ from jax_kernels.jax import lowering, meshes
 from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.custom_call import like
-from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, present
+from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, Source, present
 
 _primitives: dict[Operation, Any] = {}
+operations: dict[Any, Operation] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +27,13 @@ class Tracing(ArraySteps):
     scope: scopes.Scope
 
     def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
-        operands = operation.aligned(self, operands, options)
+        operands = operation.aligned(self, jax.tree.map(meshes.without_reductions, operands), options)
         named = present(operands)
         if meshes.explicit_mesh(list(named.values())):
             return meshes.on_shards(self, operation, operands, options)
         bind = functools.partial(_primitives[operation].bind, names=tuple(named), options=options, scope=self.scope)
-        function = bind if operation.tangent else _with_backward(self, operation, tuple(named), options, bind)
+        has_jvp = operation.tangent or operation.unfused
+        function = bind if has_jvp else _with_backward(self, operation, tuple(named), options, bind)
         return function(*meshes.vary_alike(list(named.values())))
 
 
@@ -53,11 +55,33 @@ def _with_backward(
     return function
 
 
-def bind(operation: Operation, plain: lowering.Plain) -> None:
-    """Registers the primitive. Its operands are those of the operation that are present, which `names` lists."""
+def operands_of(operation: Operation, names: Sequence[str], values: Sequence[object]) -> Operands:
+    return operation.operands(**dict.fromkeys(operation.operands._fields) | dict(zip(names, values, strict=True)))
 
-    def named(names: Sequence[str], values: Sequence[object]) -> Operands:
-        return operation.operands(**dict.fromkeys(operation.operands._fields) | dict(zip(names, values, strict=True)))
+
+def _source(x: jax.Array, scope: scopes.Scope) -> Source | None:
+    """JAX has no interface for the equation behind a tracer. Only speed depends on it."""
+    equation: Any = getattr(x, "parent", None)
+    if not hasattr(equation, "in_tracers") or not (operation := operations.get(equation.primitive)):
+        return None
+    operands = operands_of(operation, equation.params["names"], equation.in_tracers)
+    return Source(operation, operands, equation.params["options"]) if equation.params["scope"] == scope else None
+
+
+def _jvp_of_unfused(
+    xp: Tracing, operation: Operation, operands: Operands, options: Options, dots: Operands
+) -> tuple[Results, Results]:
+    def unfused(moving: dict[str, jax.Array]) -> Results:
+        if not operation.unfused:
+            raise TypeError(f"{operation.name} has no forward-mode derivative")
+        return list(operation.unfused(xp, operands._replace(**moving), options))
+
+    return jax.jvp(unfused, ({name: getattr(operands, name) for name in present(dots)},), (present(dots),))
+
+
+def bind(operation: Operation, plain: lowering.Plain | None = None) -> None:
+    """Registers the primitive. Its operands are those of the operation that are present, which `names` lists."""
+    named = functools.partial(operands_of, operation)
 
     def abstract(*avals: Any, names: Sequence[str], options: Options, scope: scopes.Scope) -> list[Any]:
         return [like(avals[0], x.shape, x.dtype) for x in operation.results(named(names, avals), options)]
@@ -68,11 +92,13 @@ def bind(operation: Operation, plain: lowering.Plain) -> None:
     def jvp(primals: Any, tangents: Any, *, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
         xp, operands = Tracing(scope), named(names, primals)
         dots = named(names, [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in tangents])
-        if operation.tangent and present(dots) and jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
+        if not present(dots) or not jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
+            results = xp.call(operation, operands, options)
+            moved: Results = [None] * len(results)
+        elif operation.tangent:
             results, moved = operation.tangent(xp, operands, options, dots)
         else:
-            results = xp.call(operation, operands, options)
-            moved = [None] * len(results)
+            results, moved = _jvp_of_unfused(xp, operation, operands, options, dots)
         zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
         return results, [zero if dot is None else dot for dot, zero in zip(moved, zeros, strict=True)]
 
@@ -81,7 +107,7 @@ def bind(operation: Operation, plain: lowering.Plain) -> None:
             return [None] * len(arrays)
         wanted = [name for name, x in zip(names, arrays, strict=True) if ad.is_undefined_primal(x)]
         operands = named(names, [x.aval if ad.is_undefined_primal(x) else x for x in arrays])
-        pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), ())
+        pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), (), _source(cotangents[0], scope))
         return list(map(operation.gradients(Tracing(scope), operands, options, pullback).get, names))
 
     def batch(arrays: Any, axes: Any, *, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
@@ -89,8 +115,10 @@ def bind(operation: Operation, plain: lowering.Plain) -> None:
         results = Tracing(scope).call(operation, named(names, mapped), options)
         return results, [0] * len(results)
 
-    lowering.plain_versions[operation] = plain
+    if plain:
+        lowering.plain_versions[operation] = plain
     primitive = _primitives[operation] = lowering.define(operation.name, abstract, serve)
+    operations[primitive] = operation
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
     batching.primitive_batchers[primitive] = batch
 

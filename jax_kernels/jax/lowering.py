@@ -61,9 +61,15 @@ class Site(ArraySteps):
         return plan, target
 
     def attempt(
-        self, name: str, planner: Callable[[], Plan | str], operands: Operands, transposed: Sequence[str] = ()
+        self,
+        name: str,
+        planner: Callable[[], Plan | str],
+        operands: Operands,
+        transposed: Sequence[str] = (),
+        *,
+        is_optional: bool = False,
     ) -> Results | None:
-        """The kernels' results, or None where XLA is to serve."""
+        """The kernels' results, or None where XLA is to serve. An optional call that finds no kernel is not noted."""
         decision = Decision(name, listed(self.operands), "", False, listed(self.results), tuple(transposed))
         if isinstance(decided := self._decide(planner), str):
             reason = decided
@@ -77,7 +83,8 @@ class Site(ArraySteps):
                 self._record(dataclasses.replace(decision, outcome=outcome, copies=tuple(plan.copies)))
                 return plan.run(_Launching(self, name, outcome, plan.splits_rows and self.devices > 1), operands)
             reason = outcome
-        self._record(dataclasses.replace(decision, outcome=reason, is_error=self.scope.implementation == "cute"))
+        if not is_optional:
+            self._record(dataclasses.replace(decision, outcome=reason, is_error=self.scope.implementation == "cute"))
         return None
 
     def _record(self, decision: Decision) -> None:
@@ -94,15 +101,19 @@ class Site(ArraySteps):
         transposed = [name for name in operation.transposed(options) if name in named]
         planner = functools.partial(operation.plan, types, options, self.devices)
         is_whole = not is_empty(*(x.shape for x in named.values()))
-        found = is_whole and self.attempt(operation.name, planner, operands, transposed)
-        return list(found or plain_versions[operation](self, operands, options))
+        is_fusion = operation.unfused is not None
+        if found := is_whole and self.attempt(operation.name, planner, operands, transposed, is_optional=is_fusion):
+            return list(found)
+        if operation.unfused:
+            return list(operation.unfused(self, operands, options))
+        # Demanding a kernel is about this operation, and not about others that its plain version calls.
+        scope = dataclasses.replace(self.scope, implementation="xla" if self.scope.implementation == "xla" else None)
+        return list(plain_versions[operation](dataclasses.replace(self, scope=scope), operands, options))
 
     def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
-        """For a plain version. Demanding a kernel is about its own operation, and not about those that it calls."""
-        scope = dataclasses.replace(self.scope, implementation="xla" if self.scope.implementation == "xla" else None)
         operands = operation.aligned(self, operands, options)
         types = list(present(operands).values()), operation.results(operands, options)
-        inner = dataclasses.replace(self, scope=scope, operands=types[0], results=types[1], bind=None)
+        inner = dataclasses.replace(self, operands=types[0], results=types[1], bind=None)
         return inner.serve(operation, operands, options)
 
 

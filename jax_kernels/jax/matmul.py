@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
+from jax_kernels.operations import gating
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, accumulator, finish, weights
 from jax_kernels.operations.operation import Results
@@ -39,7 +40,7 @@ def matmul(
       bias: [n].
       activation: "relu", "silu", "gelu_tanh" or "gelu_exact".
       a_scale: a scalar or [..., m, 1].
-      b_scale: a scalar or [1, n].
+      b_scale: a scalar, [n] or [1, n].
       precision: as in `jnp.matmul`. It matters for float32 operands alone.
       preferred_element_type: of the result. By default the operands' promoted type, or bfloat16 if one is fp8.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
@@ -128,3 +129,5 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
 binding.bind(MATMUL, _plain)
 binding.bind(GATED_MATMUL, _plain)
+for _fusion in (gating.SAVING, gating.TANGENT, gating.GATE_GRADIENTS, gating.SUM):
+    binding.bind(_fusion)

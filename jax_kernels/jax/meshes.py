@@ -36,6 +36,14 @@ def _splits_of(x: jax.Array) -> list[Split]:
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in jax.typeof(x).sharding.spec]
 
 
+def without_reductions(x: jax.Array) -> jax.Array:
+    """An array whose type says that it is `reduced` or `unreduced` over some mesh axes, as an ordinary one."""
+    sharding, manual = jax.typeof(x).sharding, jax.typeof(x).manual_axis_type
+    if sharding.spec.reduced or sharding.spec.unreduced:
+        x = jax.reshard(x, sharding.update(spec=sharding.spec.update(reduced=frozenset(), unreduced=frozenset())))
+    return lax.pcast(x, tuple(sorted(manual.reduced)), to="varying") if manual.reduced else x
+
+
 def explicit_mesh(arrays: Sequence[jax.Array]) -> Any:
     """The mesh of the first array whose type says that it is sharded, or None."""
     return next((jax.typeof(x).sharding.mesh for x in arrays if any(_splits_of(x))), None)
@@ -82,8 +90,16 @@ def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Op
         return local(placed)
 
 
+def _varying(x: jax.Array, axes: Split) -> jax.Array:
+    """The transpose of this is a sum. XLA's CPU backend aborts on one of bfloat16, unless all mesh axes are manual."""
+    mesh = jax.typeof(x).sharding.mesh
+    is_cpu = mesh.abstract_device is not None and mesh.abstract_device.device_kind == "cpu"
+    is_widened = is_cpu and x.dtype == "bfloat16" and not mesh.are_all_axes_manual
+    return lax.pcast(x.astype("float32") if is_widened else x, axes, to="varying").astype(x.dtype)
+
+
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Inside `shard_map`, makes each array vary over all the mesh axes that any does."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
-    return [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
+    return [_varying(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]

@@ -1,6 +1,12 @@
-"""jk.ragged_dot, and its plain version, which is also its specification."""
+"""jk.ragged_dot, and its plain version, which is also its specification.
+
+XLA's own ragged product multiplies every row by every matrix. The plain version cuts each group into tiles of one
+height, pads the last with zeros, and multiplies each tile by its own matrix. So its work and memory follow the rows,
+and no value crosses from one group to another.
+"""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +15,26 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
-from jax_kernels.jax.matmul import result_dtype, with_precision
+from jax_kernels.jax.matmul import bare_product, result_dtype, with_precision
+from jax_kernels.operations import matmul
 from jax_kernels.operations.operation import Results
-from jax_kernels.operations.ragged_dot import RAGGED_DOT, Operands, Options, accumulator, group_ends, is_outer
-from jax_kernels.runtime.backend import is_empty
+from jax_kernels.operations.ragged_dot import (
+    RAGGED_DOT,
+    Operands,
+    Options,
+    flat_rows,
+    group_ends,
+    is_outer,
+    regrouped,
+    shares_matrices,
+)
+from jax_kernels.runtime.backend import Extent, is_empty
+
+# A tile is as high as the mean group, so at most half of the work is padding. Higher than this gains no speed.
+_HIGHEST_TILE = 512
+_SYMBOLIC_TILE = 64
+# The entries of matrices and rows that are gathered at a time: enough to occupy a GPU.
+_GATHERED = 1 << 24
 
 
 def ragged_dot(
@@ -43,25 +65,95 @@ def ragged_dot(
     return binding.run(RAGGED_DOT, operands, with_precision(operands, options, precision), implementation)
 
 
+class _Tiles(NamedTuple):
+    """There are as many as any sizes could need. Those to spare come last, belong to the last group, and are empty."""
+
+    group: jax.Array  # counted through all members of the batch
+    rows: jax.Array  # [tiles, height], among the flat rows; one past the last where the tile has none
+    is_first: jax.Array  # of its group
+
+
+def _tiles(site: Site, sizes: jax.Array, m: Extent) -> _Tiles:
+    """`sizes` is [members, groups], and each member has m rows."""
+    rows, groups, ends = sizes.shape[0] * m, sizes.size, group_ends(site, sizes, m)
+    if isinstance(rows, int) and isinstance(groups, int):
+        height = min(_HIGHEST_TILE, -(-rows // groups))
+        height += -height % 8 if height > 8 else 0
+        count = (rows + min(rows, groups) * (height - 1)) // height
+    else:
+        height, count = _SYMBOLIC_TILE, rows // _SYMBOLIC_TILE + groups
+    sizes = jnp.diff(ends, prepend=jnp.int32(0)).reshape(-1)
+    starts = (ends + site.arange(ends.shape[0])[:, None] * m).reshape(-1) - sizes
+    each = -(-sizes // height)
+    group = site.count_up_to(each.cumsum()[:-1], site.arange(count))
+    number = site.arange(count) - (each.cumsum() - each)[group]
+    offsets = number[:, None] * height + site.arange(height)[None]
+    return _Tiles(group, jnp.where(offsets < sizes[group, None], starts[group, None] + offsets, rows), number == 0)
+
+
+def _gathered(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[rows].get(mode="fill", fill_value=0)
+
+
+def _by_matrices(
+    site: Site, lhs: jax.Array, rhs: jax.Array, tiles: _Tiles, matrix: jax.Array, options: matmul.Options
+) -> jax.Array:
+    """Tile i is multiplied by `rhs[matrix[i]]`."""
+
+    def multiply(some: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return bare_product(site, _gathered(lhs, some[0]), rhs[some[1]], options).astype(options.out_dtype)
+
+    (count, height), (k, n), rows = tiles.rows.shape, rhs.shape[1:], lhs.shape[0]
+    each = k * n + height * (k + n)
+    at_once = max(1, _GATHERED // each) if isinstance(each, int) else 1
+    if isinstance(count, int) and count <= at_once:
+        products = multiply((tiles.rows, matrix))
+    else:
+        steps = (count + at_once - 1) // at_once
+        at_once = -(-count // steps) if isinstance(count, int) else at_once
+        turns = jnp.minimum(site.arange(steps * at_once), count - 1).reshape(steps, at_once)
+        products = lax.map(multiply, (tiles.rows[turns], matrix[turns]))
+    products = lax.collapse(products, 0, products.ndim - 1)
+    nowhere = jnp.full_like(tiles.group, products.shape[0], shape=(rows,))
+    return _gathered(products, nowhere.at[tiles.rows.reshape(-1)].set(site.arange(count * height), mode="drop"))
+
+
+def _outer(
+    site: Site, lhs: jax.Array, rhs: jax.Array, tiles: _Tiles, groups: Extent, options: matmul.Options
+) -> jax.Array:
+    """A group's tiles are added up one after another, so the sum is the same on every run."""
+
+    def product(rows: jax.Array) -> jax.Array:
+        return bare_product(site, _gathered(lhs, rows), _gathered(rhs, rows), options)
+
+    def add(state: tuple[jax.Array, jax.Array], tile: _Tiles) -> tuple[tuple[jax.Array, jax.Array], None]:
+        total = jnp.where(tile.is_first, 0, state[1]) + product(tile.rows)
+        return (lax.dynamic_update_index_in_dim(state[0], total.astype(options.out_dtype), tile.group, 0), total), None
+
+    total = jnp.zeros_like(product(tiles.rows[0]))
+    return lax.scan(add, (jnp.zeros_like(total, options.out_dtype, (groups, *total.shape)), total), tiles)[0][0]
+
+
 def _plain(site: Site, x: Operands, options: Options) -> Results:
-    """The members of a batch are laid end to end, each with a group for its last rows."""
-    (out,), rank, dtype = RAGGED_DOT.results(x, options), x.sizes.ndim - 1, accumulator(x, options)
+    (out,), rank, m = RAGGED_DOT.results(x, options), x.sizes.ndim - 1, x.lhs.shape[-2]
     if is_empty(*(each.shape for each in x)):
         return [jnp.zeros(out.shape, out.dtype)]
-    sets, m = math.prod(out.shape[:rank]), x.lhs.shape[-2]
-    lhs, rhs, sizes = (jnp.broadcast_to(y, out.shape[:rank] + y.shape[rank:]).reshape(sets, *y.shape[rank:]) for y in x)
-    lhs, rhs = (y.astype(dtype if "cpu" in site.platforms else y.dtype) for y in (lhs, rhs))
-    rows, ends = lax.collapse(lhs, 0, 2), group_ends(site, sizes, m)
-    sizes = jnp.diff(ends, prepend=jnp.int32(0))
-    sizes = (jnp.concatenate([sizes, m - ends[:, -1:]], 1) if sets != 1 else sizes).reshape(-1)
+    batch, dtype = out.shape[:rank], jax.dtypes.canonicalize_dtype(out.dtype).name
+    lhs = flat_rows(site, x.lhs, batch)
+    if shares_matrices(x, batch):
+        order, sizes = regrouped(site, x.sizes, batch, m)
+        (flat,) = _plain(site, Operands(lhs[order], x.rhs.reshape(x.rhs.shape[-3:]), sizes), options)
+        return [flat[jnp.argsort(order)].reshape(out.shape)]
+    sizes = flat_rows(site, x.sizes[..., None, :], batch)
+    tiles, own = _tiles(site, sizes, m), matmul.Options(dtype, precision=options.precision)
     if is_outer(x):
-        numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
-        sums = lax.ragged_dot_general(rows, lax.collapse(rhs, 0, 2), sizes, numbers, options.precision, dtype)
-        return [sums.reshape(sets, -1, *sums.shape[1:])[:, : ends.shape[1]].astype(out.dtype).reshape(out.shape)]
-    rhs = jnp.pad(rhs.mT if options.transpose_rhs else rhs, ((0, 0), (0, int(sets != 1)), (0, 0), (0, 0)))
-    sums = lax.ragged_dot(rows, lax.collapse(rhs, 0, 2), sizes, options.precision, dtype)
-    is_grouped = (site.arange(m)[None] < ends[:, -1:]).reshape(-1, 1)
-    return [jnp.where(is_grouped, sums, 0).astype(out.dtype).reshape(out.shape)]
+        rhs = flat_rows(site, x.rhs.mT if options.transpose_rhs else x.rhs, batch)
+        return [_outer(site, lhs, rhs, tiles, sizes.size, own._replace(transpose_a=True)).reshape(out.shape)]
+    rhs = lax.collapse(x.rhs, 0, rank + 1)
+    numbers = site.arange(math.prod(x.rhs.shape[:-2])).reshape(x.rhs.shape[:-2])
+    matrix = jnp.broadcast_to(numbers, (*batch, numbers.shape[-1])).reshape(-1)[tiles.group]
+    own = own._replace(transpose_b=options.transpose_rhs)
+    return [_by_matrices(site, lhs, rhs, tiles, matrix, own).reshape(out.shape)]
 
 
 binding.bind(RAGGED_DOT, _plain)

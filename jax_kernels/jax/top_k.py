@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
+from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Results
 from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
 from jax_kernels.runtime.dtypes import last_value
@@ -25,6 +26,7 @@ def top_k(
     axis: int = -1,
     largest: bool = True,
     sorted: bool = True,
+    is_stable: bool = True,
     lengths: ArrayLike | None = None,
     fill_index: int = -1,
     implementation: str | None = None,
@@ -38,6 +40,7 @@ def top_k(
       k: from 0 to `x.shape[axis]`.
       largest: False takes the smallest, ascending.
       sorted: False allows any order, the same on every run.
+      is_stable: as in `lax.top_k`. The result is stable either way.
       lengths: integers, shaped like `x` without `axis` or broadcastable to that at the same rank. Only a row's
         first entries count; slots left over come last, and hold `fill_index` and the value that ranks last.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
@@ -49,6 +52,7 @@ def top_k(
     >>> values.tolist(), indices.tolist()
     ([7.0, 7.0], [1, 2])
     """
+    checks.flag(is_stable, "is_stable")
     return binding.run(
         TOP_K, *binding.checked(TOP_K, (x, lengths), k, axis, largest, sorted, fill_index), implementation
     )

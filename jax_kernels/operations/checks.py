@@ -39,9 +39,9 @@ def activation(name: object) -> str | None:
 
 def k_among(xp: Backend, k: object, n: Extent) -> Extent:
     count: Extent = k if xp.is_symbolic(k) else integer(k, "k")
-    if count < 0 or count > n:
+    if not (xp.holds(count >= 0) and xp.holds(count <= n)):
         raise ValueError(f"k must be from 0 to the number of entries to choose from, {n}, got {k}")
-    if not xp.is_symbolic(n) and n >= 2**31:
+    if not xp.is_symbolic(n) and not xp.holds(n < 2**31):
         raise ValueError(f"there must be fewer than 2**31 entries to choose from, for int32 indices, got {n}")
     return count
 
@@ -56,10 +56,12 @@ def integers(x: Tensor, name: str) -> None:
         raise TypeError(f"{name} must hold integers, got {dtypes.of(x)}")
 
 
-def bias(x: Tensor | None, n: Extent) -> None:
+def bias(xp: Backend, x: Tensor | None, n: Extent) -> None:
     real(x, "bias")
     if x is not None and tuple(x.shape) != (n,):
         raise ValueError(f"bias must be [n] = ({n},), got shape {tuple(x.shape)}")
+    if x is not None and dtypes.of(x) == "bool":
+        xp.warn("a boolean bias is added as 0 or 1, and filters nothing; to filter, pass where(keep, 0, -inf)")
 
 
 def product(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, names: tuple[str, str]) -> Shape:

@@ -1,9 +1,13 @@
-"""gated_matmul: `activation(x @ w_gate) * (x @ w_up)`. It is matmul with an `up` operand."""
+"""gated_matmul: `activation(x @ w_gate) * (x @ w_up)`. It is matmul with an `up` operand.
+
+Its derivative is made of the fused operations in gating.py.
+"""
 
 import dataclasses
 
-from jax_kernels.operations import checks
-from jax_kernels.operations.matmul import MATMUL, Operands, Options
+from jax_kernels.operations import checks, gating
+from jax_kernels.operations.matmul import MATMUL, Operands, Options, merge
+from jax_kernels.operations.operation import Operation
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend
 
@@ -21,4 +25,11 @@ def _check(xp: Backend, operands: Operands, activation: object, transpose_w: boo
     return Options(dtypes.product(dtypes.of(x), dtypes.of(gate)), False, transpose_w, checks.activation(activation))
 
 
-GATED_MATMUL = dataclasses.replace(MATMUL, name="gated_matmul", arguments=("x", "w_gate", "w_up"), check=_check)
+GATED_MATMUL: Operation = dataclasses.replace(
+    MATMUL,
+    name="gated_matmul",
+    arguments=("x", "w_gate", "w_up"),
+    check=_check,
+    merge=lambda *given: merge(GATED_MATMUL, *given),
+    tangent=gating.tangent,
+)

@@ -9,7 +9,7 @@ from jax_kernels.kernels.gemm import plan as gemm
 from jax_kernels.kernels.search import plan as kernels
 from jax_kernels.operations import checks, top_k
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, product_rule, total
-from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor
+from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor, is_one
 
 
 class Operands(NamedTuple):
@@ -30,7 +30,7 @@ def _check(xp: Backend, x: Operands, k: int) -> Options:
     if len(x.database.shape) != 2:
         raise ValueError(f"database must be [n, d], got shape {tuple(x.database.shape)}")
     *_, n = checks.product(x.queries.shape, x.database.shape, False, True, ("queries", "database"))
-    checks.bias(x.bias, n)
+    checks.bias(xp, x.bias, n)
     return Options(checks.k_among(xp, k if xp.like_torch else checks.integer(k, "k"), n), xp.like_torch)
 
 
@@ -59,7 +59,9 @@ def in_blocks(xp: Backend, x: Operands, options: Options, product: Callable[[Ten
 
     def with_block(best: Results, start: Tensor, size: Extent) -> Results:
         scores = xp.cast(product(start, size), "float32")
-        scores = scores if x.bias is None else scores + xp.cast(xp.block(x.bias, start, size, -1), "float32")
+        if x.bias is not None:
+            bias = xp.cast(xp.block(x.bias, start, size, -1), "float32")
+            scores = xp.where(bias == -math.inf, bias, scores + bias)
         values, indices = select(scores, min(k, size))
         if not best:
             return [values, indices]
@@ -88,26 +90,39 @@ def _chosen(xp: Backend, rows: Tensor, indices: Tensor) -> Tensor:
     return xp.take(rows, flat, -2).reshape(*indices.shape, rows.shape[-1])
 
 
+def _unless_filtered(xp: Backend, x: Operands, indices: Tensor, terms: Tensor) -> Tensor:
+    """Terms [..., m, k, any], with zeros for rows whose bias is -inf: their scores depend on nothing."""
+    if x.bias is None:
+        return terms
+    is_filtered = _chosen(xp, xp.cast(x.bias.mT, "float32"), indices) == -math.inf
+    return xp.where(is_filtered, xp.zeros((), "float32"), terms)
+
+
 def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
     """Rows are cast before they are gathered, so that the transpose adds in float32."""
     (values, indices), wide = xp.call(MATMUL_TOP_K, x, options), functools.partial(xp.cast, dtype="float32")
-    dot = product_rule(lambda a, b: (wide(a)[..., None, :] * _chosen(xp, wide(b), indices)).sum(-1), x, dots)
+
+    def scores(queries: Tensor, database: Tensor) -> Tensor:
+        rows = _unless_filtered(xp, x, indices, _chosen(xp, wide(database), indices))
+        return (wide(queries)[..., None, :] * rows).sum(-1)
+
     of_bias = None if dots.bias is None else _chosen(xp, wide(dots.bias.mT), indices)[..., 0]
-    return [values, indices], [total([dot, of_bias]), None]
+    return [values, indices], [total([product_rule(scores, x, dots), of_bias]), None]
 
 
 def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
     g, indices, n = pullback.cotangents[0][..., None], pullback.results[1], x.database.shape[-2]
+    kept = functools.partial(_unless_filtered, xp, x, indices)
 
     def scattered(terms: Tensor, like: Tensor) -> Tensor:
         """Where the batch shares its rows, all its terms are added into one array."""
-        batch = like.shape[:-2] if all(size == 1 for size in like.shape[:-2]) else indices.shape[:-2]
+        batch = like.shape[:-2] if all(map(is_one, like.shape[:-2])) else indices.shape[:-2]
         count = math.prod(indices.shape) // max(1, math.prod(batch))
         return xp.scatter(terms.reshape(*batch, count, terms.shape[-1]), indices.reshape(*batch, count, 1), -2, n)
 
     gradients = {
-        "queries": lambda: (g * xp.cast(_chosen(xp, x.database, indices), "float32")).sum(-2),
-        "database": lambda: scattered(g * xp.cast(x.queries, "float32")[..., None, :], x.database),
+        "queries": lambda: kept(g * xp.cast(_chosen(xp, x.database, indices), "float32")).sum(-2),
+        "database": lambda: scattered(kept(g) * xp.cast(x.queries, "float32")[..., None, :], x.database),
         "bias": lambda: scattered(g, x.bias).mT,
     }
     return {name: gradients[name]() for name in pullback.wanted}
@@ -118,12 +133,15 @@ MATMUL_TOP_K = Operation(
     operands=Operands,
     options=Options,
     check=_check,
+    recheck=lambda xp, x, options: checks.k_among(xp, options.k, x.database.shape[-2]),
     arrange=_arrange,
     axes="queries: m d, database: n d, bias: 1 n -> m k, m k",
     dtypes=lambda operands, options: ("float32", top_k.index_dtype(options.like_torch)),
     plan=_plan,
     split="n ... m",
     merge=_merge,
+    separable=lambda x, options: "m",
+    work=lambda x, sizes: sizes["m"] * sizes["n"] * sizes["d"],
     tangent=_tangent,
     backward=_backward,
     saves=(*Operands._fields, 1),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Extent, Shape, Shard, Tensor
+from jax_kernels.runtime.backend import Backend, Extent, Shape, Shard, Tensor, is_one
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # Each operation has a named tuple for either. An operand that a call lacks is None.
@@ -34,12 +34,21 @@ class Plan(NamedTuple):
     splits_rows: bool = False  # whether XLA may partition each launch along all but its last axis
 
 
+class Source(NamedTuple):
+    """The call that gave an array."""
+
+    operation: "Operation"
+    operands: Operands
+    options: Options
+
+
 class Pullback(NamedTuple):
     """What `backward` is asked."""
 
     wanted: Collection[str]  # the operands to give gradients for
-    cotangents: Results
+    cotangents: Results  # In torch, that of a result which went unused is None.
     results: Results
+    source: Source | None = None  # of the first cotangent, if that call has only been traced and can still be fused
 
 
 class Axes(NamedTuple):
@@ -64,12 +73,15 @@ def product_rule(multiply: Callable[[Tensor, Tensor], Tensor], pair: Results, do
     return total(multiply(a, b) for a, b in ((dots[0], pair[1]), (pair[0], dots[1])) if a is not None and b is not None)
 
 
+def _broadcast_axes(shape: Shape, result: Shape) -> tuple[int, ...]:
+    padded = (1,) * (len(result) - len(shape)) + tuple(shape)
+    return tuple(i for i, size in enumerate(padded) if is_one(size) and not is_one(result[i]))
+
+
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of broadcasting from a shape."""
-    if tuple(x.shape) == tuple(shape):
-        return x
-    axes = tuple(i for i, size in enumerate((1,) * (len(x.shape) - len(shape)) + tuple(shape)) if size != x.shape[i])
-    return (x.sum(axes, keepdims=True) if axes else x).reshape(shape)
+    x = x.sum(axes, keepdims=True) if (axes := _broadcast_axes(shape, x.shape)) else x
+    return x if len(x.shape) == len(shape) else x.reshape(shape)
 
 
 @functools.cache
@@ -90,6 +102,8 @@ class Operation:
     arguments: tuple[str, ...] = ()  # what the public function calls the operands, if not by their fields' names
     # (xp, operands, *keywords) -> options. It raises every error that a caller can cause.
     check: Callable[..., Options]
+    # Those checks again that concern sizes which torch.compile may learn only when the program runs.
+    recheck: Callable[[Backend, Operands, Options], object] = lambda xp, operands, options: None
     # Calls the operation, with whatever reshaping brings the public function's arguments to the form of `axes`.
     arrange: Callable[[Backend, "Operation", Operands, Options], Results] = lambda xp, *call: xp.call(*call)
     # The labels of each array's last axes, as in "a: m k, b: k n -> m n". Any axes before those are batch axes,
@@ -108,11 +122,19 @@ class Operation:
     split: str = "..."
     # The results from a device's part of the operands, where a split label is not simply one of the results'.
     merge: Callable[[Backend, Shard, Operands, Options], Results] | None = None
+    # For DTensor, which has no merge: the labels besides the batch's along which each part can be computed alone.
+    # Where the results lack such a label, the parts' results add up.
+    separable: Callable[[Operands, Options], str] = lambda operands, options: ""
+    # The multiply-adds for each member of a batch, from the size of each label.
+    work: Callable[[Operands, Mapping[str, Extent]], Extent] = lambda operands, sizes: 0
+    # For an operation that only fuses others, the same results from those. It serves wherever no kernel does, and
+    # is differentiated in place of any rule below that is missing.
+    unfused: Callable[[Backend, Operands, Options], Results] | None = None
     # From the operands' tangents, the results and their tangents, with None for zero. JAX transposes this for reverse
     # mode. Without it there is no forward mode.
     tangent: Callable[[Backend, Operands, Options, Operands], tuple[Results, Results]] | None = None
     # The transpose, with nothing conjugated. A gradient may have a wider dtype, and batch axes yet to be summed.
-    backward: Callable[[Backend, Operands, Options, Pullback], Gradients]
+    backward: Callable[[Backend, Operands, Options, Pullback], Gradients] | None
     saves: tuple[str | int, ...]  # the operands, and the results by position, whose values `backward` reads
 
     def given(self, arrays: Sequence[object]) -> dict[str, Any]:
@@ -135,7 +157,7 @@ class Operation:
         sizes: dict[str, Extent] = {}
         for name, x in arrays.items():
             for label, size in zip(inputs[name][::-1], x.shape[::-1], strict=False):
-                sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
+                sizes[label] = size if is_one(sizes.get(label, 1)) else sizes[label]
         sizes |= {label: getattr(options, label) for own in results for label in own if label not in sizes}
         return Axes(inputs, results, sizes, batch)
 
@@ -157,9 +179,16 @@ class Operation:
 
     def gradients(self, xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
         """`backward`, with each gradient in the shape and dtype of its operand."""
+        assert self.backward
         found, fitted = self.backward(xp, operands, options, pullback), {}
         for name, x in ((name, getattr(operands, name)) for name in pullback.wanted):
-            if (gradient := found[name]).shape != x.shape:
+            if _broadcast_axes(x.shape, (gradient := found[name]).shape):
                 gradient = summed_to(xp.cast(gradient, dtypes.common(dtypes.of(gradient), dtypes.of(x))), x.shape)
             fitted[name] = gradient if gradient.dtype == x.dtype else xp.cast(gradient, dtypes.of(x))
         return fitted
+
+
+def within_float16(xp: Backend, g: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A cotangent as float16, and the factor that was taken out along some axes to bring it into that range."""
+    factor = xp.magnitude(g, axes)
+    return xp.cast(g / factor, "float16"), factor

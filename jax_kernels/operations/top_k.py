@@ -37,7 +37,7 @@ def _check(xp: Backend, operands: Operands, k: int, axis: int, largest: bool, so
     if dtypes.is_complex(dtype) or dtypes.bits(dtype) < 8 or (xp.like_torch and dtypes.is_fp8(dtype)):
         wanted = "integers, or real numbers of 16" if xp.like_torch else "real numbers of 8"
         raise TypeError(f"x must hold {wanted} bits or more, got {dtype}")
-    if not shape:
+    if not (shape := shape or (1,) * xp.like_torch):  # To torch a scalar is a row of one entry.
         raise ValueError("x must have at least one dimension, got a scalar")
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{name} must be from {-len(shape)} to {len(shape) - 1} for x of shape {shape}, got {axis}")
@@ -47,7 +47,7 @@ def _check(xp: Backend, operands: Operands, k: int, axis: int, largest: bool, so
     if lengths is not None:
         checks.integers(lengths, "lengths")
         rows, own = shape[:axis] + shape[axis + 1 :], tuple(lengths.shape)
-        if own and (len(own) != len(rows) or any(a != 1 and a != b for a, b in zip(own, rows, strict=True))):
+        if own and (len(own) != len(rows) or any(a != b and a != 1 for a, b in zip(own, rows, strict=True))):
             raise ValueError(
                 f"lengths must have the shape of x without the selected axis, {rows}, or broadcast to it "
                 f"at the same rank, got {own}"
@@ -58,6 +58,8 @@ def _check(xp: Backend, operands: Operands, k: int, axis: int, largest: bool, so
 
 
 def _arrange(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
+    if len(operands.x.shape) == 0:
+        return [x.squeeze(0) for x in xp.call(operation, Operands(operands.x[None], operands.lengths), options)]
     if options.axis == -1:
         return xp.call(operation, operands, options)
     moved = Operands(xp.moveaxis(operands.x, [options.axis], [-1]), operands.lengths)
@@ -153,6 +155,7 @@ TOP_K = Operation(
     operands=Operands,
     options=Options,
     check=_check,
+    recheck=lambda xp, operands, options: checks.k_among(xp, options.k, operands.x.shape[-1]),
     arrange=_arrange,
     axes="x: n, lengths: -> k, k",
     counts=("lengths",),

@@ -14,6 +14,11 @@ Extent: TypeAlias = Any  # an int, or a symbolic size
 Shape = Sequence[Extent]
 
 
+def is_one(size: Extent) -> bool:
+    """Whether an axis broadcasts. One whose size is symbolic does not."""
+    return isinstance(size, int) and size == 1
+
+
 def is_empty(*shapes: Shape) -> bool:
     return any(size == 0 for shape in shapes for size in shape)
 
@@ -30,6 +35,10 @@ class Backend(Protocol):
         """A kernel's results."""
         raise TypeError("only a plan may launch a kernel")
 
+    def holds(self, condition: Any) -> bool:
+        """Whether a condition on sizes holds. One that depends on the data is taken to; see `Operation.recheck`."""
+
+    def warn(self, message: str) -> None: ...
     def is_symbolic(self, value: object) -> bool: ...
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor: ...
@@ -39,6 +48,15 @@ class Backend(Protocol):
     def zeros(self, shape: Shape, dtype: str) -> Tensor: ...
     def arange(self, size: Extent) -> Tensor: ...
     def activate(self, name: str | None, x: Tensor) -> Tensor: ...
+
+    def argsort(self, x: Tensor) -> Tensor:
+        """Of a vector. It is stable."""
+
+    def count_up_to(self, ascending: Tensor, limits: Tensor) -> Tensor:
+        """For each limit, how many entries of a sorted vector are no greater."""
+
+    def magnitude(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """The power of two at or below the largest finite |x| along axes, which stay with size 1; or 1 for zeros."""
 
     def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
         """`factor` times an activation's derivative at `x`."""

@@ -57,7 +57,7 @@ def test_any_shape_layout_and_epilogue(backend, seed):
     m, n, k = (draw.randint(1, most) for most in (300, 300, 600))
     flags = {name: draw.random() < 0.5 for name in ("transpose_a", "transpose_b")}
     dtype, batch = draw.choice(["bfloat16", "float16"]), draw.choice([(), (2,)])
-    shapes = {"bias": [(n,)], "a_scale": [(), (m, 1), (*batch, m, 1)], "b_scale": [(), (1, n)]}
+    shapes = {"bias": [(n,)], "a_scale": [(), (m, 1), (*batch, m, 1)], "b_scale": [(), (n,), (1, n)]}
     vectors = {name: data.normal(draw.choice(shapes[name])) for name in shapes if draw.random() < 0.5}
     a, b = matrix(m, k, flags["transpose_a"], dtype, batch), matrix(k, n, flags["transpose_b"], dtype, seed=1)
     activation, out_dtype = draw.choice(list(oracle.ACTIVATIONS)), draw.choice([None, "bfloat16", "float32"])
@@ -138,7 +138,7 @@ def test_precision_follows_the_setting_at_the_call():
         ({"bias": np.zeros((1, 6))}, ValueError, r"bias must be \[n\] .* \(1, 6\)"),
         ({"a_scale": np.zeros(3)}, ValueError, r"a_scale .* \(3,\)"),
         ({"a_scale": np.zeros((2, 3, 1))}, ValueError, r"a_scale .* \(2, 3, 1\)"),
-        ({"b_scale": np.zeros(6)}, ValueError, r"b_scale .* \(6,\)"),
+        ({"b_scale": np.zeros((6, 1))}, ValueError, r"b_scale .* \(6, 1\)"),
         ({"precision": "best"}, ValueError, "precision .* 'best'"),
         ({"preferred_element_type": "half-ish"}, TypeError, "preferred_element_type .* 'half-ish'"),
     ],

@@ -48,6 +48,16 @@ def test_duplicates_sorted_rows_and_filters(backend, m, n, d, k):
     check(backend.implementation, queries, database, k, mostly_filtered)
 
 
+@pytest.mark.parametrize(("m", "n", "d", "k"), SHAPES[1:5])
+def test_a_filtered_row_ranks_last_whatever_it_holds(backend, m, n, d, k):
+    queries, database, is_kept = integers((m, d)), integers((n, d)), np.arange(n) % 3 == 0
+    bias = np.where(is_kept, 0, -np.inf).astype(np.float32)
+    spoilt = np.where(is_kept[:, None], database, np.resize(np.array([np.nan, np.inf, -np.inf], "bfloat16"), (n, 1)))
+    search = functools.partial(jk.matmul_top_k, k=k, bias=bias, implementation=backend.implementation)
+    oracle.assert_selects(search(queries, spoilt), [np.asarray(x) for x in search(queries, database)])
+    assert jnp.isfinite(jax.grad(lambda x: jnp.exp(search(x, spoilt)[0] / 1000).sum())(queries)).all()
+
+
 def test_those_shapes_take_every_method():
     methods = [search_plan.method_for(1, n, d, k, True) for _, n, d, k in SHAPES]
     assert {getattr(method.options, "runners_up", "stored") for method in methods} == {False, True, "stored"}

@@ -1,6 +1,8 @@
 import functools
+import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -24,6 +26,36 @@ def test_hard_cases_forward_and_backward(backend, case):
 def test_empty(backend, m, k, groups):
     operands = np.ones((m, k), "bfloat16"), np.ones((groups, k, 8), "bfloat16"), np.ones(groups, int)
     np.testing.assert_array_equal(jk.ragged_dot(*operands, implementation=backend.implementation), np.zeros((m, 8)))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_nan_stays_in_its_group_and_its_member(backend, dtype):
+    how = backend.implementation if dtype == "bfloat16" else None
+    lhs, rhs, sizes = np.ones((2, 9, 8), dtype), np.ones((2, 3, 8, 8), dtype), np.array([4, 0, 3])
+    rhs[:, 1] = rhs[1] = lhs[:, 8] = np.nan
+    out, pull_back = jax.vjp(jax.vmap(lambda *pair: jk.ragged_dot(*pair, sizes, implementation=how)), lhs, rhs)
+    of_lhs, of_rhs = pull_back(jnp.ones_like(out).at[:, 7].set(np.nan))
+    assert out[0, :, 0].tolist() == of_lhs[0, :, 0].tolist() == [8] * 7 + [0] * 2
+    assert of_rhs[:, :, 0, 0].tolist() == [[4, 0, 3]] * 2
+
+
+@pytest.mark.parametrize("gathered", [1, 3000])
+def test_the_plain_version_in_several_steps(monkeypatch, gathered):
+    monkeypatch.setattr("jax_kernels.jax.ragged_dot._GATHERED", gathered)
+    lhs, rhs, sizes = data.normal((101 + gathered % 7, 9)), data.normal((5, 9, 7)), np.array([3, 0, 70, 1, 22])
+    got = jk.ragged_dot(lhs, rhs, sizes, precision="highest")
+    oracle.assert_rounded_once(got, oracle.ragged_dot(lhs, rhs, sizes))
+
+
+def test_the_plain_versions_memory_follows_the_rows():
+    def scratch(function, *batch):
+        shapes = (*batch, 4096 // math.prod(batch), 2048), (64, 2048, 1024), (*batch, 64)
+        types = map(jax.ShapeDtypeStruct, shapes, ("float32", "float32", "int32"))
+        return jax.jit(function).lower(*types).compile().memory_analysis().temp_size_in_bytes
+
+    mapped = jax.vmap(jk.ragged_dot, (0, None, 0))
+    assert max(scratch(jk.ragged_dot), scratch(mapped, 16)) < 200e6
+    assert scratch(jax.grad(lambda *inputs: mapped(*inputs).sum(), 1), 16) < 200e6
 
 
 def test_float32_is_as_in_lax():

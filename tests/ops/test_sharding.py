@@ -69,6 +69,31 @@ def test_gradient_and_vmap_on_an_explicit_mesh(double, op):
 
 
 @every_operation
+def test_reduced_operands(double, op):
+    mesh, others = mesh_of(AxisType.Explicit), [i for i in op.floats if i not in op.by_rows] or [0]
+    specs = [P(reduced={"x"}) if i in others else P("x") if i in op.by_rows else P() for i in range(len(op.inputs))]
+    wanted = jax.value_and_grad(loss(op.plain), op.floats)(*op.make())
+
+    def ours(*inputs):
+        return op.on(double)(*map(jax.reshard, inputs, specs))
+
+    with jax.set_mesh(mesh):
+        inputs = place(mesh, op.make(), [P()] * len(specs))
+        assert_same(jax.jit(jax.value_and_grad(loss(ours), op.floats))(*inputs), wanted)
+
+
+@pytest.mark.parametrize(
+    "specs", [(P(), P()), (P(), P(None, None, "y")), (P("x"), P("y")), (P(None, "y"), P())], ids=str
+)
+def test_plain_ragged_dot_on_an_explicit_mesh(specs):
+    op, mesh = OPERATIONS["ragged_dot"], mesh_of(AxisType.Explicit)
+    wanted = jax.value_and_grad(loss(op.plain), op.floats)(*op.make())
+    with jax.set_mesh(mesh):
+        inputs = place(mesh, op.make(), [*specs, P()])
+        assert_same(jax.jit(jax.value_and_grad(loss(op.ours), op.floats))(*inputs), wanted)
+
+
+@every_operation
 def test_shard_map_with_its_checks_on(double, op):
     if not op.is_separable:
         plain = jax.vmap(op.plain, (0, None, None))

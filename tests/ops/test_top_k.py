@@ -27,6 +27,16 @@ def test_hard_cases(backend, dtype, n, k, largest):
     check(backend, stale, k, largest=largest, lengths=lengths, fill_index=n)
 
 
+def test_is_stable_is_taken_as_in_lax():
+    assert [jk.top_k(jnp.ones(3), 2, is_stable=flag)[1].tolist() for flag in (True, False)] == [[0, 1]] * 2
+
+
+def test_too_many_rows_for_the_kernels():
+    x = jax.ShapeDtypeStruct((2**32 + 5, 2), "bfloat16")
+    with pytest.raises(ValueError, match=r"fewer than 2\*\*31 rows, and there are 4294967301"):
+        jk.precompile(lambda x: jk.top_k(x, 1, implementation="cute"), x)
+
+
 def test_a_crowded_bin_with_large_k(backend):
     check(backend, data.awkward_rows(131072, "float32"), 2048)
 

@@ -85,7 +85,7 @@ OPERATIONS = {
         jk.gated_matmul,
         lambda x, gate, up: (jax.nn.silu(dot(x, gate)) * dot(x, up)).astype(HALF),
         (((16, 64), HALF), ((64, 128), HALF), ((64, 128), HALF)),
-        launches_for_gradients=6,
+        launches_for_gradients=4,
     ),
     "ragged_dot": Operation(
         jk.ragged_dot,

@@ -1,0 +1,40 @@
+"""JAX's policies for `jax.checkpoint` that save products, made to know our products too.
+
+>>> layer = lambda x, w: jk.matmul(jk.gated_matmul(x, w, w), w)
+>>> layer = jax.checkpoint(layer, policy=jk.checkpoint_policies.dots_saveable)
+>>> jax.grad(lambda x: layer(x, jnp.eye(2)).sum())(jnp.zeros((1, 2))).tolist()
+[[0.0, 0.0]]
+"""
+
+from typing import Any
+
+import jax
+
+from jax_kernels.jax import binding
+from jax_kernels.runtime.backend import is_one
+
+__all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable"]
+
+
+def _batched_factors(primitive: Any, avals: Any, parameters: dict[str, Any]) -> list[list[bool]] | None:
+    """For one of our products, whether each of its two factors varies along each batch axis."""
+    if not (operation := binding.operations.get(primitive)):
+        return None
+    operands = binding.operands_of(operation, parameters["names"], avals)
+    axes = operation.labels(operands, parameters["options"])
+    if operation.work(operands, dict.fromkeys(axes.sizes, 1)) == 0:
+        return None
+    return [[not is_one(size) for size in x.shape[: len(axes.batch)]] for x in operands[:2]]
+
+
+def dots_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
+    """Saves the results of all products."""
+    is_ours = _batched_factors(primitive, avals, parameters) is not None
+    return is_ours or bool(jax.checkpoint_policies.dots_saveable(primitive, *avals, **parameters))
+
+
+def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
+    """Saves the results of products whose factors share no batch axis, as those with a layer's weights do not."""
+    if (factors := _batched_factors(primitive, avals, parameters)) is None:
+        return bool(jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *avals, **parameters))
+    return not any(map(all, zip(*factors, strict=True)))

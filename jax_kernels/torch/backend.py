@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn import functional
 
-from jax_kernels.runtime.backend import Shape
-from jax_kernels.torch import launcher
+from jax_kernels.runtime.backend import Shape, is_empty, is_one
+from jax_kernels.runtime.dtypes import is_integer
+from jax_kernels.torch import launcher, private
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -25,6 +28,13 @@ def _along(shape: Shape, axis: int, size: int) -> list[int]:
     return [size if i == axis % len(shape) else other for i, other in enumerate(shape)]
 
 
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As int64, within a dtype's range and with zero for NaN, which is how XLA converts."""
+    limits, x = torch.iinfo(dtype), x.double().nan_to_num(0)
+    most = min(limits.max, 2**63 - 1)
+    return torch.where(x >= most, most, x.clamp(min=limits.min).long())
+
+
 @dataclasses.dataclass
 class ArraySteps:
     device: torch.device
@@ -35,11 +45,32 @@ class ArraySteps:
     concatenate: ClassVar[Any] = staticmethod(torch.cat)
     where: ClassVar[Any] = staticmethod(torch.where)
 
+    def holds(self, condition: Any) -> bool:
+        return bool(guard_or_true(condition))
+
+    def warn(self, message: str) -> None:
+        if not torch.compiler.is_compiling():  # A warning would break the graph.
+            warnings.warn(message, stacklevel=2)
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return x.argsort(stable=True)
+
+    def count_up_to(self, ascending: Tensor, limits: Tensor) -> Tensor:
+        return torch.searchsorted(ascending, limits, right=True)
+
+    def magnitude(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        sizes = x.detach().abs().nan_to_num(0, 0)
+        peak = (sizes.sum if is_empty(x.shape) else sizes.amax)(tuple(axes), keepdim=True)
+        return torch.where(peak > 0, peak / (2 * peak.frexp().mantissa), 1)
+
     def is_symbolic(self, value: object) -> bool:
         return isinstance(value, torch.SymInt)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return x if x.dtype == getattr(torch, dtype) else x.to(getattr(torch, dtype))
+        if x.dtype == (wanted := getattr(torch, dtype)):
+            return x
+        x = x.real if x.dtype.is_complex and not wanted.is_complex else x
+        return (_saturated(x, wanted) if x.is_floating_point() and is_integer(dtype) else x).to(wanted)
 
     def moveaxis(self, x: Tensor, source: Sequence[int], destination: Sequence[int]) -> Tensor:
         return x.movedim(tuple(source), tuple(destination))
@@ -54,6 +85,8 @@ class ArraySteps:
         return _ACTIVATIONS[name](x)
 
     def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
+        if name == "silu" and not private.may_differentiate():  # This step has no derivative of its own.
+            return torch.ops.aten.silu_backward(factor, x)
         if name == "silu":
             sigmoid = torch.sigmoid(x)
             return factor * sigmoid * (1 + x * (1 - sigmoid))
@@ -77,7 +110,9 @@ class ArraySteps:
         return x.expand(_along(shape, axis, x.shape[axis])).gather(axis, positions.expand(shape))
 
     def scatter(self, terms: Tensor, positions: Tensor, axis: int, size: int) -> Tensor:
-        return terms.new_zeros(_along(terms.shape, axis, size)).scatter_add(axis, positions.expand(terms.shape), terms)
+        # torch.compile fails on a cotangent's size if the data decides it, so sizes come from the positions.
+        shape = [terms.shape[i] if is_one(own) else own for i, own in enumerate(positions.shape)]
+        return terms.new_zeros(_along(shape, axis, size)).scatter_add(axis, positions.expand(shape), terms)
 
     def block(self, x: Tensor, start: int, size: int, axis: int) -> Tensor:
         return x.narrow(axis, min(start, x.shape[axis] - size), size)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from jax_kernels.runtime import loader, tuning_results
 from jax_kernels.runtime.backend import is_empty
@@ -131,10 +132,15 @@ def check_tensors(given: Mapping[str, object]) -> None:
             raise ValueError(f"{name} must be on the device of {next(iter(given))}, {first.device}, got {x.device}")
 
 
+def has_tangents(values: Sequence[object]) -> bool:
+    tensors = (x for x in values if isinstance(x, torch.Tensor))
+    return private.may_have_tangents() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
 @torch.compiler.disable
 def run_custom(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
     """For a user's own kernel."""
     check_tensors({f"input {i}": x for i, x in enumerate(inputs)})
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+    if (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)) or has_tangents(inputs):
         raise ValueError(f"{tunable.name} has no derivative; call it under no_grad, or in a torch.autograd.Function")
     return run(tunable, inputs, options)

@@ -1,17 +1,22 @@
 """matmul and gated_matmul on torch tensors, and their plain version."""
 
+import itertools
 import math
 
 import torch
 from torch import Tensor
 
+from jax_kernels.operations import gating
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, finish, folded, weights
-from jax_kernels.operations.operation import Results
+from jax_kernels.operations.operation import Results, present, total
 from jax_kernels.runtime import dtypes
-from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.binding import Torch
+from jax_kernels.torch import binding, shortcut, spreading
+from jax_kernels.torch.custom_op import Torch, calls
 from jax_kernels.torch.shortcut import Float, by_value
+
+# float64 adds up this many products of 16-bit integers exactly.
+_EXACT_DEPTH = 1 << 20
 
 
 def matmul(
@@ -56,9 +61,26 @@ def named(out_dtype: object) -> str:
     return str(out_dtype).removeprefix("torch.")
 
 
+def _limbs(x: Tensor) -> list[Tensor]:
+    """An integer's digits in base 2**16, lowest first, as float64. The highest keeps the sign."""
+    if x.itemsize <= 2:
+        return [x.double()]
+    shifted = [x.long() >> shift for shift in range(0, 8 * x.itemsize, 16)]
+    return [(digit & 0xFFFF).double() for digit in shifted[:-1]] + [shifted[-1].double()]
+
+
+def _integer_product(a: Tensor, b: Tensor, bits: int) -> Tensor:
+    """As int64, and right in its low `bits`. torch multiplies no integers on a GPU, and is slow at it on the CPU."""
+    pieces = zip(a.split(_EXACT_DEPTH, -1), b.split(_EXACT_DEPTH, -2), strict=True)
+    pairs = (pair for each in pieces for pair in itertools.product(*(enumerate(_limbs(x)) for x in each)))
+    return total((left @ right).long() << 16 * (i + j) for (i, left), (j, right) in pairs if 16 * (i + j) < bits)
+
+
 def bare_product(xp: Torch, a: Tensor, b: Tensor, out_dtype: str) -> Tensor:
     common, wide = dtypes.common(dtypes.of(a), dtypes.of(b)), dtypes.accumulator(dtypes.of(a), dtypes.of(b), out_dtype)
     b = b.reshape(b.shape[-2:]) if math.prod(b.shape[:-2]) == 1 else b
+    if not dtypes.is_inexact(wide):
+        return xp.cast(_integer_product(a, b, dtypes.bits(wide)), wide)
     if a.is_cuda and common in ("bfloat16", "float16") and wide == "float32" and b.ndim == 2:
         sums = torch.mm(xp.cast(a.flatten(0, -2), common), xp.cast(b, common), out_dtype=torch.float32)
         return sums.view(*a.shape[:-1], b.shape[-1])
@@ -72,9 +94,34 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
     return [finish(xp, [bare_product(xp, x.a, w, dtype) for w in weights(x)], x, options)]
 
 
+def _folded(xp: Torch, x: Operands, options: Options) -> Operands:
+    """Of the axes that become K, DTensor lets only the first be sharded."""
+    if not options.summed:
+        return x
+    inner, rank = range(x.a.ndim - 1 - options.summed, x.a.ndim - 2), x.a.ndim
+    a = spreading.whole_along(x.a, [*inner, rank - 1 - options.transpose_a])
+    return folded(xp, Operands(a, spreading.whole_along(x.b, [*inner, rank - 2 + options.transpose_b])), options)
+
+
+def _gated(xp: Torch, x: Operands, options: Options) -> Results:
+    """An exported program may only ever run forward, so it saves nothing, and recomputes if it must."""
+    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in present(x).values())
+    return xp.call(gating.SAVING if is_trained and not torch.compiler.is_exporting() else MATMUL, x, options)[:1]
+
+
 _SCHEMA = (
     "(Tensor a, Tensor b, Tensor? up, Tensor? a_scale, Tensor? b_scale, Tensor? bias, str? activation, "
     "ScalarType out_dtype, str? implementation) -> Tensor"
 )
-binding.bindings[GATED_MATMUL.name] = binding.Binding(MATMUL, _SCHEMA, _plain, prepare=folded)
+binding.Binding(MATMUL, _SCHEMA, _plain, prepare=_folded)
+binding.Binding(
+    gating.SAVING,
+    "(Tensor a, Tensor b, Tensor up, str? activation, ScalarType out_dtype, str? implementation) "
+    "-> (Tensor, Tensor, Tensor)",
+)
+binding.Binding(
+    gating.SUM,
+    "(Tensor a, Tensor b, Tensor second_a, Tensor second_b, ScalarType out_dtype, str? implementation) -> Tensor",
+)
+calls[GATED_MATMUL.name] = _gated
 _matmul, _gated_matmul = binding.public(MATMUL, autocast=2), binding.public(GATED_MATMUL, autocast=3)

@@ -1,15 +1,12 @@
 """matmul_top_k on torch tensors, and its plain version."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, in_blocks
 from jax_kernels.operations.operation import Results
 from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.binding import Torch
+from jax_kernels.torch.custom_op import Torch
 from jax_kernels.torch.matmul import bare_product
 from jax_kernels.torch.top_k import TopK
 
@@ -21,21 +18,14 @@ def matmul_top_k(
     return shortcut.call(_matmul_top_k, queries, database, bias, k, implementation)
 
 
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32 changes which neighbours are found. torch has only a switch for the whole process."""
-    settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
-
-
 def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+    """TF32 changes which neighbours are found. Its switch is the process's, so where it is on, float64 serves."""
+    settings = torch.backends.cuda.matmul if xp.device.type == "cuda" else torch.backends.mkldnn.matmul
+    is_rounded = settings.fp32_precision not in ("ieee", "none") and max(x.queries.itemsize, x.database.itemsize) > 2
+    dtype = "float64" if is_rounded else "float32"
+
     def product(start: int, size: int) -> Tensor:
-        with _without_tf32():
-            return bare_product(xp, x.queries, xp.block(x.database, start, size, -2).mT, "float32")
+        return bare_product(xp, x.queries, xp.block(x.database, start, size, -2).mT, dtype)
 
     return in_blocks(xp, x, options, product)
 

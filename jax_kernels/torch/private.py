@@ -1,5 +1,9 @@
-"""Every private name of torch that we use. Each only saves host time, and has a public way to fall back on."""
+"""Every private name of torch that we use, each with a public way to fall back on.
 
+A torch that lacks one costs host time, unless a comment says that it costs more.
+"""
+
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -35,13 +39,49 @@ may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _perhaps
 
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
 _function_modes = _find("_C._is_torch_function_mode_enabled", _perhaps)
-_transforms = _find("_C._are_functorch_transforms_active", _perhaps)
 _jit_trace = _find("_C._get_tracing_state", torch.jit.is_tracing)
 _forward_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
+is_transformed: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _perhaps)  # by torch.func
+
+_count_modes = _find("_C._len_torch_function_stack", int)
+_mode_at = _find("_C._get_function_stack_at", str)
+without_last_mode = _find("overrides._pop_mode_temporarily", None)
+
+# Without these two, torch's own rule for custom ops serves, and torch.func cannot differentiate ours.
+below_autograd = _find("_C._AutoDispatchBelowAutograd", None)
+_allow_one_level = _find("_functorch.utils.enable_single_level_autograd_function", contextlib.nullcontext)
+
+
+def may_have_tangents() -> bool:
+    return _forward_level() >= 0
+
+
+def may_differentiate() -> bool:
+    return torch.is_grad_enabled() or may_have_tangents()
 
 
 def is_traced() -> bool:
     """Whether anything may trace or transform calls, and so must see them. The answer True is always safe."""
     return torch.compiler.is_compiling() or bool(
-        _dispatch_modes() or _function_modes() or _transforms() or _jit_trace() or _forward_level() >= 0
+        _dispatch_modes() or _function_modes() or is_transformed() or _jit_trace() or _forward_level() >= 0
     )
+
+
+def has_only_default_device() -> bool:
+    """Whether the one function mode is that of `torch.set_default_device`, which our calls have no use for."""
+    is_alone = not torch.compiler.is_compiling() and without_last_mode and _count_modes() == 1
+    return bool(is_alone and type(_mode_at(0)).__name__ == "DeviceContext")
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply`, for an op's autograd kernel, which torch.func runs once for each of its transforms."""
+    with _allow_one_level():
+        return super(torch.autograd.Function, function).apply(*arguments)
+
+
+def tell_dtensor_all_arguments_matter(operator: Any) -> bool:
+    """It would reuse a sharding for calls that differ in a string. False means that it still does."""
+    known = _find("distributed.tensor.DTensor._op_dispatcher.sharding_propagator.op_to_schema_info", {})
+    if operator in known:
+        known[operator].static_argnum = 0
+    return operator in known

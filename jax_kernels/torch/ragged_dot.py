@@ -8,7 +8,7 @@ from torch import Tensor
 from jax_kernels.operations.operation import Results
 from jax_kernels.operations.ragged_dot import RAGGED_DOT, Operands, Options, is_outer
 from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.binding import Torch
+from jax_kernels.torch.custom_op import Torch
 from jax_kernels.torch.matmul import bare_product, named
 
 

@@ -139,7 +139,12 @@ def repeat(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, for a public function's whole body: by a replay, if nothing must see its steps."""
-    return _as_written(function, arguments) if private.is_traced() else repeat(function, arguments)
+    if not private.is_traced():
+        return repeat(function, arguments)
+    if not private.has_only_default_device():
+        return _as_written(function, arguments)
+    with private.without_last_mode():
+        return call(function, *arguments)
 
 
 def once(check: Check) -> Check:

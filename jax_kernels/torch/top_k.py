@@ -1,5 +1,6 @@
 """top_k on torch tensors, and its plain version."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from jax_kernels.operations.operation import Results
 from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
 from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.binding import Torch
+from jax_kernels.torch.custom_op import Torch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Below this, taking the maxima of chunks costs more than it saves.
+_SHORTEST_CHUNK = 8
 
 
 class TopK(NamedTuple):
@@ -48,16 +51,34 @@ def _order_keys(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return bits if x.dtype.is_signed else bits ^ limits.min
     negative_nans = round(1 / torch.finfo(x.dtype).eps) - 1  # Taking these off wraps them round to the top.
-    return torch.where(bits < 0, bits ^ limits.max, bits) - negative_nans
+    return (bits >> 8 * x.itemsize - 1).bitwise_and_(limits.max).bitwise_xor_(bits).sub_(negative_nans)
+
+
+def _ranked(keys: Tensor, k: int) -> Tensor:
+    """The places of the k largest keys. `torch.topk` leaves the order of ties open, so it is given none."""
+    if keys.itemsize == 8:
+        return keys.sort(stable=True, descending=True).indices[..., :k]
+    return torch.arange(keys.shape[-1], 0, -1, device=keys.device).add(keys, alpha=1 << 32).topk(k).indices
+
+
+def _best(keys: Tensor, k: int) -> Tensor:
+    """The same for long rows. Every winner lies in the k chunks with the largest maxima, or after the last chunk."""
+    n = keys.shape[-1]
+    if (chunk := math.isqrt(n // k)) < _SHORTEST_CHUNK:
+        return _ranked(keys, k)
+    whole, steps = n - n % chunk, torch.arange(chunk, device=keys.device)
+    starts = _ranked(keys[..., :whole].unflatten(-1, (-1, chunk)).amax(-1), k).sort().values * chunk
+    rest = (whole + steps[: n % chunk]).expand(*keys.shape[:-1], -1)
+    places = torch.cat([(starts[..., None] + steps).flatten(-2), rest], -1)
+    return places.gather(-1, _ranked(keys.gather(-1, places), k))
 
 
 def _plain(xp: Torch, operands: Operands, options: Options) -> Results:
-    """A stable sort, because `torch.topk` leaves the order of ties open."""
     (x, lengths), k, largest = operands, options.k, options.largest
-    keys = ~_order_keys(x) if largest else _order_keys(x)
+    keys = _order_keys(x) if largest else ~_order_keys(x)
     if lengths is not None:
-        keys = torch.where(within(xp, lengths, x.shape[-1]), keys, torch.iinfo(keys.dtype).max)
-    indices = keys.sort(stable=True).indices[..., :k]
+        keys = torch.where(within(xp, lengths, x.shape[-1]), keys, torch.iinfo(keys.dtype).min)
+    indices = _best(keys, k)
     bits = x.view(_INTEGERS[x.itemsize]).gather(-1, indices)
     if lengths is not None:
         filled = within(xp, lengths, k)
@@ -70,4 +91,4 @@ _SCHEMA = (
     "(Tensor x, SymInt k, bool largest, Tensor? lengths, SymInt fill_index, str? implementation) -> (Tensor, Tensor)"
 )
 binding.Binding(TOP_K, _SCHEMA, _plain)
-_top_k = binding.public(TOP_K, pack=TopK)
+_top_k = binding.public(TOP_K, pack=lambda values, indices: TopK(values.contiguous(), indices.contiguous()))

@@ -133,6 +133,25 @@ def test_top_k_has_torchs_habits(place, dtype, largest):
     np.testing.assert_array_equal(array(indices)[is_number], wanted[1][is_number])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int64"])
+def test_plain_top_k_of_long_rows_is_stable(dtype):
+    x = (data.awkward_rows(5003, "float32")[[0, 3, 4, 5, 6, 7, 8, 9]] * 4).astype(dtype) + np.zeros((), dtype)
+    stale, lengths = data.with_lengths(x, 20)
+    for largest in (True, False):
+        got = jkt.top_k(tensor(x), 20, largest=largest)
+        assert got.indices.tolist() == oracle.top_k(x, 20, largest=largest)[1].tolist()
+        got = jkt.top_k(tensor(stale), 20, largest=largest, lengths=tensor(lengths))
+        assert got.indices.tolist() == oracle.top_k(x, 20, largest=largest, lengths=lengths)[1].tolist()
+
+
+def test_top_k_of_a_scalar_and_along_another_dim(place):
+    x = torch.arange(24.0, device=place.device).view(2, 3, 4)
+    for _ in range(3):
+        for given in ((x[1, 1, 1], 1, 0), (x, 2, 0), (x, 2, 1)):
+            got = jkt.top_k(*given, implementation=place.implementation)
+            torch.testing.assert_close(tuple(got), tuple(torch.topk(*given)), check_stride=True)
+
+
 def test_unaligned_fp8_and_vectors(place):
     a, b = data.normal((2, 9, 100), "float8_e4m3fn"), data.normal((100, 37), "float8_e5m2")
     multiply = functools.partial(jkt.matmul, implementation=place.implementation)

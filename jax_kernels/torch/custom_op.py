@@ -1,0 +1,119 @@
+"""A definition as a torch custom op: its arguments, its fake rule, and how its results are computed."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Results, Type, present
+from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.backend import is_empty
+from jax_kernels.runtime.choice import refused
+from jax_kernels.runtime.tunable import dtype_name
+from jax_kernels.torch import launcher, private, shortcut
+from jax_kernels.torch.backend import ArraySteps
+
+
+@dataclasses.dataclass
+class Torch(ArraySteps):
+    implementation: str | None
+
+    def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
+        return calls[operation.name](self, operands, options)
+
+
+Step = Callable[[Torch, Operands, Options], Any]
+calls: dict[str, Step] = {}
+
+
+@launcher.remembered
+def _plan(operation: Operation, types: Operands, options: Options, device: Device, how: str | None) -> Plan | None:
+    """The plan if kernels serve the call, or None if plain torch does. `how` is the implementation asked for."""
+    if how == "xla" or is_empty(*(x.shape for x in (*present(types).values(), *operation.results(types, options)))):
+        return None
+    plan = operation.plan(types, options, 1)
+    outcome = plan if isinstance(plan, str) else launcher.choice_for(plan.tunable, plan.call, device, how)
+    if isinstance(outcome, str) and how == "cute" and not operation.unfused:
+        raise refused(operation.name, outcome)
+    return None if isinstance(plan, str) or isinstance(outcome, str) else plan
+
+
+def _swapped(operation: Operation, operands: Operands, options: Options) -> Operands:
+    if not (names := operation.transposed(options)):
+        return operands
+    return operation.operands(**{name: x.mT if name in names else x for name, x in present(operands).items()})
+
+
+def packed(results: Results) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def unpacked(output: Any) -> Results:
+    return [output] if isinstance(output, Tensor) else output
+
+
+class CustomOp:
+    """The schema's parameters are named as the operands and options are, and the last is `implementation`.
+
+    It has no option that transposes, because strides say that. `plain` gives the results where no kernel serves.
+    """
+
+    def __init__(self, operation: Operation, schema: str, plain: Step) -> None:
+        self.operation, self.plain = operation, plain
+        self.parameters = tuple(re.findall(r"(\w+)[,)]", schema.partition("->")[0]))
+        fields = (*operation.operands._fields, *operation.options._fields)
+        self.defaults = [name == "like_torch" or operation.options._field_defaults.get(name) for name in fields]
+        self.places = [(fields.index(name), name.endswith("dtype")) for name in self.parameters[:-1]]
+        name = f"jax_kernels::{operation.name}"
+        self.definition = torch.library.custom_op(name, self.repeat, mutates_args=(), schema=schema)
+        self.definition.register_fake(self._fake)
+        self.operator = getattr(torch.ops.jax_kernels, operation.name).default
+
+    def arguments(self, xp: Torch, operands: Operands, options: Options) -> list[Any]:
+        given = (*_swapped(self.operation, operands, options), *options)
+        return [*(getattr(torch, given[i]) if is_dtype else given[i] for i, is_dtype in self.places), xp.implementation]
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Operands, Options]:
+        values, count = self.defaults.copy(), len(self.operation.operands._fields)
+        for (i, is_dtype), x in zip(self.places, arguments, strict=False):
+            values[i] = dtype_name(x) if is_dtype else x
+        return self.operation.operands(*values[:count]), self.operation.options(*values[count:])
+
+    def parse(self, arguments: Sequence[Any]) -> tuple[Torch, Operands, Options]:
+        operands, options = self.split(arguments)
+        return Torch(arguments[0].device, arguments[-1]), operands, options
+
+    def repeat(self, *arguments: Any) -> Any:
+        return shortcut.repeat(self.compute, arguments)
+
+    def _fake(self, *arguments: Any) -> Any:
+        operands, options = self.split(arguments)
+        types = self.operation.results(operands, options)
+        return packed([operands[0].new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in types])
+
+    def compute(self, *arguments: Any) -> Any:
+        (xp, operands, options), operation = self.parse(arguments), self.operation
+        operands = operation.aligned(xp, operands, options)
+        operation.recheck(xp, operands, options)
+        first = {option: getattr(operands, names[0]) for option, names in operation.transposes.items()}
+        flags = {option: not x.is_contiguous() and x.mT.is_contiguous() for option, x in first.items()}
+        stored = _swapped(operation, operands, as_stored := options._replace(**flags))
+        types = {
+            key: Type(tuple(x.shape), dtypes.of(x), launcher.is_dense(x, 16)) for key, x in present(stored).items()
+        }
+        place = launcher.device_of(stored[0]), xp.implementation
+        if plan := _plan(operation, operation.operands(**types), as_stored, *place):
+            results = plan.run(xp, stored)
+        elif launcher.recording.get() or all(is_empty(x.shape) for x in operation.results(operands, options)):
+            return self._fake(*arguments)
+        else:
+            # Demanding a kernel is about this operation, and not about others that its plain version calls.
+            xp = Torch(xp.device, None) if xp.implementation == "cute" and not operation.unfused else xp
+            with torch.autocast(xp.device.type, enabled=False) if private.may_autocast() else contextlib.nullcontext():
+                results = self.plain(xp, operands, options)
+        return packed([x.contiguous().detach() for x in results])  # Autograd lets nobody write to a view.

@@ -1,0 +1,48 @@
+"""Every operation on DTensors, in two processes."""
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import jax_kernels.torch as jkt
+from tests.support import processes
+from tests.support.operations import OPERATIONS, assert_same
+from tests.torch.tensors import CALLS, tensor
+from tests.torch.test_operations import arrays, torch_loss
+
+
+def results_and_gradients(name, inputs):
+    out = CALLS[name](*inputs)
+    whole = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in (out if isinstance(out, tuple) else [out])]
+    gradients = torch.autograd.grad(torch_loss(whole[0]), [x for x in inputs if x.requires_grad])
+    return arrays([*whole, *(x.full_tensor() if hasattr(x, "full_tensor") else x for x in gradients)])
+
+
+def check_everything(rank, store):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    for name, op in OPERATIONS.items():
+        inputs = [tensor(x).requires_grad_(i in op.floats) for i, x in enumerate(op.make())]
+        wanted = results_and_gradients(name, inputs)
+        by_rows = [Shard(0) if i in op.by_rows else Replicate() for i in range(len(inputs))]
+        for placements in (by_rows, [Shard(x.ndim - 1) if x.ndim else Replicate() for x in inputs]):
+            placed = [distribute_tensor(x.detach(), mesh, [p]) for x, p in zip(inputs, placements, strict=True)]
+            with CommDebugMode() as collectives:
+                CALLS[name](*placed)
+            assert collectives.get_total_counts() == 0 or placements is not by_rows or not op.is_separable, name
+            assert_same(results_and_gradients(name, [x.requires_grad_(x.is_floating_point()) for x in placed]), wanted)
+
+    x = torch.arange(64.0).view(8, 8) * torch.tensor([1, -1.5]).repeat_interleave(4)
+    a, b = distribute_tensor(x, mesh, [Shard(1)]), distribute_tensor(x.abs(), mesh, [Shard(0)])
+    assert jkt.matmul(a, b).placements == (Partial(),)
+    assert torch.equal(jkt.matmul(a, b, activation="relu").full_tensor(), (x @ x.abs()).relu())
+    torch.distributed.destroy_process_group()
+
+
+def test_any_placement_gives_the_same_results_and_gradients(tmp_path):
+    code = (
+        "import sys; from tests.torch.test_dtensor import *; check_everything(int(sys.argv[1]), sys.argv[2]); print(1)"
+    )
+    ranks = [processes.start(code, rank, tmp_path / "store", JAX_PLATFORMS="cpu") for rank in range(2)]
+    assert [processes.finish(rank).splitlines()[-1] for rank in ranks] == ["1", "1"]

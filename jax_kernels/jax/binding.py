@@ -143,7 +143,8 @@ def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -
     return operands, operation.check(Tracing(scopes.current(None)), operands, *keywords)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
+# It is inlined while it is traced, so that `_source` can see through it. Before jax 0.11, True meant that.
+@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 def _run(operation: Operation, operands: Operands, options: Options, scope: scopes.Scope) -> tuple[jax.Array, ...]:
     return tuple(operation.arrange(Tracing(scope), operation, operands, options))
 

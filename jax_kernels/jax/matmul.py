@@ -114,13 +114,17 @@ def with_precision(operands: Any, options: Any, precision: Any) -> Any:
 
 def bare_product(site: Site, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(accumulator(Operands(a, b), options)).name
-    if "cpu" in site.platforms:  # It lacks some products of narrow operands into wide sums.
+    common, precision = dtypes.common(*(names := (a.dtype.name, b.dtype.name))), options.precision
+    # XLA lacks some products of narrow operands into wide sums on the CPU, and on a GPU most of those of integers.
+    if not dtypes.is_inexact(common) and (common, dtype) != ("int8", "int32"):
+        a, b, precision = site.cast(a, dtype), site.cast(b, dtype), lax.Precision.HIGHEST
+    elif "cpu" in site.platforms:
         a, b = site.cast(a, dtype), site.cast(b, dtype)
-    elif not all(map(dtypes.is_fp8, names := (a.dtype.name, b.dtype.name))):
-        a, b = (site.cast(x, dtypes.common(*names)) for x in (a, b))
+    elif not all(map(dtypes.is_fp8, names)):
+        a, b = site.cast(a, common), site.cast(b, common)
     batch = "..." + string.ascii_uppercase[: options.summed]
     subscripts = f"{batch}{'km' if options.transpose_a else 'mk'},{batch}{'nk' if options.transpose_b else 'kn'}->...mn"
-    return jnp.einsum(subscripts, a, b, precision=options.precision, preferred_element_type=dtype)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
 
 def _plain(site: Site, x: Operands, options: Options) -> Results:

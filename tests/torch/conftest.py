@@ -14,9 +14,7 @@ class Place:
     implementation: str | None
 
 
-@pytest.fixture
-def place(backend, monkeypatch):
-    """Where tensors go, on each backend. The double takes CPU tensors."""
+def _place(backend, monkeypatch):
     import torch
 
     from jax_kernels.runtime import tuning_results
@@ -31,3 +29,16 @@ def place(backend, monkeypatch):
     yield Place("cuda" if is_real else "cpu", backend.implementation)
     for forget in tuning_results.on_change:
         forget()
+
+
+@pytest.fixture
+def place(backend, monkeypatch):
+    """Where tensors go, on each backend. The double takes CPU tensors."""
+    yield from _place(backend, monkeypatch)
+
+
+@pytest.fixture(params=["xla", pytest.param("gpu", marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def device(request, monkeypatch):
+    """For calls with `implementation=None`, so that kernels serve where they can."""
+    for each in _place(request.getfixturevalue(request.param), monkeypatch):
+        yield each.device

@@ -31,15 +31,6 @@ TABLE = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """With `implementation=None`, so that kernels serve where they can."""
-    if request.param == "cuda":
-        request.getfixturevalue("gpu")
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    return "cpu"
-
-
 def is_refused(name, dtype):
     if dtype == "complex64":
         return name in ("into int32", "scaled", "matmul_top_k", "top_k")
@@ -64,6 +55,15 @@ def test_both_front_ends_agree(device, dtype):
         for mine, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted[name]), strict=True):
             assert dtype_name(mine.dtype) == theirs.dtype.name or "top_k" in name, name
             np.testing.assert_array_equal(mine.tolist(), np.asarray(theirs).tolist(), name)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int64"])
+def test_xla_is_given_no_mixed_product_of_integers_on_a_gpu(dtype):
+    x = jax.ShapeDtypeStruct((8, 8), dtype)
+    with jax.enable_x64(dtype == "int64"):
+        traced = jax.jit(lambda x: jk.matmul(x, x, a_scale=0.5, preferred_element_type="float32")).trace(x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "[HIGHEST, HIGHEST] : (tensor<8x8xf32>, tensor<8x8xf32>)" in text
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64"])

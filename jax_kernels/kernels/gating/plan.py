@@ -18,7 +18,7 @@ from jax_kernels.runtime.tunable import Call, Tunable
 
 # What these add to the cost of the activation's epilogue, in multiples of a plain store's. The gradients' loads wait
 # on memory, since all blocks ask for them at about the same time.
-_SAVING_COST, _GRADIENTS_COST = 2.0, 6.0
+_SAVING_COST, _GRADIENTS_COST = 1.0, 6.0
 
 
 def _refusal(call: Call, target: Target) -> str | None:

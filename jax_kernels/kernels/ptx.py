@@ -90,6 +90,10 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return compute(f"fma.rn.f{a.dtype.width} $0, $1, $2, $3;", a.dtype, a, b, c)
 
 
+def reinterpreted(value: Any, kind: Any) -> Any:
+    return compute(f"mov.b{kind.width} $0, $1;", kind, value)
+
+
 def bit_length(value: Uint32 | Uint64) -> Uint32:
     return value.dtype.width - compute(f"clz.b{value.dtype.width} $0, $1;", Uint32, value)
 
@@ -126,6 +130,10 @@ def warp_any(condition: Boolean) -> Boolean:
     return asm(f"vote.sync.any.pred $0, $1, {_ALL_LANES};", [Boolean], condition)[0]
 
 
+def ballot(condition: Boolean) -> Uint32:
+    return asm(f"vote.sync.ballot.b32 $0, $1, {_ALL_LANES};", [Uint32], condition)[0]
+
+
 def sync_warp() -> None:
     asm(f"bar.warp.sync {_ALL_LANES};", [])
 
@@ -136,6 +144,11 @@ def sync_block() -> None:
 
 def sync_block_any(condition: Boolean) -> Boolean:
     return asm("bar.red.or.pred $0, 0, $1;", [Boolean], condition)[0]
+
+
+def sync_some_any(barrier: Uint32, threads: int, condition: Boolean) -> Boolean:
+    """The same for `threads` threads in whole warps, at one of the barriers from 1 to 15."""
+    return asm(f"bar.red.or.pred $0, $1, {threads}, $2;", [Boolean], barrier, condition)[0]
 
 
 def cluster_arrive(order: str = "release") -> None:
@@ -161,12 +174,14 @@ def load(
     return asm(f"@$3 {opcode} $0, [$2];", [kind], kind(otherwise), address, when, tied=1)[0]
 
 
-def load_vector(space: str, address: Any, kind: Any = Uint32, *, when: Boolean | None = None) -> list[Any]:
-    """A load of four words. It gives zeros where `when` is false."""
-    opcode = f"ld.{space}.v4.b32 {registers(0, 4)}"
+def load_vector(
+    space: str, address: Any, kind: Any = Uint32, *, words: int = 4, when: Boolean | None = None
+) -> list[Any]:
+    """It gives zeros where `when` is false."""
+    opcode, kinds = f"ld.{space}.v{words}.b32 {registers(0, words)}", [kind] * words
     if when is None:
-        return asm(f"{opcode}, [$4];", [kind] * 4, address)
-    return asm(f"@$9 {opcode}, [$8];", [kind] * 4, *[kind(0)] * 4, address, when, tied=4)
+        return asm(f"{opcode}, [${words}];", kinds, address)
+    return asm(f"@${2 * words + 1} {opcode}, [${2 * words}];", kinds, *[kind(0)] * words, address, when, tied=words)
 
 
 def guarded(text: str, when: Boolean | None, *operands: Any) -> None:
@@ -190,6 +205,10 @@ def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | 
 
 def fetch_add(address: Uint32, amount: Any, when: Boolean) -> Uint32:
     return asm("@$4 atom.shared.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
+
+
+def fetch_add_global(address: Int64, amount: Any, when: Boolean) -> Uint32:
+    return asm("@$4 atom.global.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
 
 
 def increment(address: Uint32, when: Boolean) -> None:

@@ -14,6 +14,7 @@ from jax_kernels.runtime.target import Target
 @dataclasses.dataclass(frozen=True)
 class Config(Tiling):
     band: int = 8  # rows of clusters that are numbered before the next column
+    keeps_a: bool = False  # as in Variant
 
 
 # tile_m, tile_n, consumers, pingpong
@@ -32,7 +33,7 @@ _STREAMING_BYTES = 72 * 1024
 
 def _fits(p: Problem, c: Config) -> bool:
     # fp8 and a split both hold a second set of accumulators while they add them.
-    if not c.holds(1 + (p.item == 1 or c.split_k > 1)) or (c.pingpong and c.split_k > 1):
+    if not c.holds(1 + (p.item == 1 or c.split_k > 1 or p.prefetches_tile)) or (c.pingpong and c.split_k > 1):
         return False
     if (p.gated and c.tile_n % 128) or (c.tile_m < 64 and not p.a_k_major):
         return False

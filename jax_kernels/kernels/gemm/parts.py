@@ -43,6 +43,7 @@ class Cursor(NamedTuple):
 class Multiplied(NamedTuple):
     accumulators: Accumulators
     cursor: Cursor
+    observed: list[Any]  # whatever else the main loop gathered from the stages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Scheduler(Part):
 
 
 class Loader(Part):
-    """Fills one operand's share of each stage."""
+    """Fills one operand's share of each stage. One thread calls it, or for a gathered `a` a whole warpgroup."""
 
     def size(self) -> Uint32 | int:
         """The bytes that arrive in a stage."""
@@ -97,17 +98,24 @@ class Loader(Part):
 
 
 class MainLoop(Part):
-    def multiply(self, cursor: Cursor, steps: Uint32, consumer: Uint32) -> Multiplied:
-        """One warpgroup's sums over the next `steps` stages, each of which it releases."""
+    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
+        """One warpgroup's accumulators for a tile, from the next stages, each of which it releases."""
         raise NotImplementedError
 
 
 class Epilogue(Part):
-    """In both methods, `row` is the first of the calling warp's rows."""
+    """In its methods, `row` is the first of the calling warp's rows."""
 
     def prefetch(self, tile: Tile, row: Uint32) -> Any:
         """Starts the epilogue's own loads ahead of the main loop, which hides their latency."""
         raise NotImplementedError
+
+    def prepare(self, tile: Tile, prefetched: Any, observed: list[Any], done: Uint32) -> Any:
+        """What `finish` gets as `prefetched`. `done` counts this warpgroup's earlier tiles.
+
+        All warps that share the tile call it, even those that have no rows to finish, so it may use a barrier.
+        """
+        return prefetched
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> None:
         raise NotImplementedError

@@ -59,11 +59,12 @@ def problem(call: Call) -> Problem:
     return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
 
 
-def refusal(call: Call, target: Target) -> str | None:
+def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | None:
     (a, b, *_), out = call.inputs, call.options.out_dtype
+    dtypes = ("bfloat16", "float16", "float32")[: 2 + takes_tf32]
     if target.arch != "sm_90a":
         return f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
-    if not (a.dtype == b.dtype in ("bfloat16", "float16") or (a.dtype in FP8 and b.dtype in FP8)):
+    if not (a.dtype == b.dtype in dtypes or (a.dtype in FP8 and b.dtype in FP8)):
         return f"no kernel multiplies {a.dtype} by {b.dtype}; there are kernels for bfloat16, float16 and fp8"
     if ITEM_BYTES.get(out, 0) < 2:
         return f"no kernel writes {out}; there are kernels for bfloat16, float16 and float32 results"

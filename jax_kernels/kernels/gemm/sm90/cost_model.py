@@ -20,6 +20,7 @@ class Problem:
     epilogue: float  # its cost, as a multiple of a plain store's
     ragged: str | None = None  # Then the batch is the groups, and m or k their mean size.
     chunk: int = 0  # of a search
+    prefetches_tile: bool = False  # whether the epilogue holds a register for each accumulator during the main loop
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from cutlass import Boolean, Float32, Int64, Uint32, Uint64
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES
 
-PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+PTX_TYPES = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 # A tile whose contiguous axis is M or N is a row of such boxes: 64 steps along K, of 64 elements each.
 BOX_BYTES = 64 * ROW_BYTES
 
@@ -51,9 +51,28 @@ def load_box(to: Uint32, tensor_map: Int64, place: list[Uint32], barrier: Uint32
         ptx.asm(text, [], to, tensor_map, *place, barrier, blocks)
 
 
+def copy_vector(to: Uint32, source: Int64, size: Uint32, when: Boolean) -> None:
+    """Starts to copy 16 bytes to shared memory without TMA. All past the first `size` are zeros, and are not read."""
+    ptx.guarded("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, to, source, size)
+
+
+def barrier_arrive_after_copies(barrier: Uint32) -> None:
+    """The arrival happens once this thread's vectors have been copied."""
+    ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], barrier)
+
+
+def wait_for_copies() -> None:
+    ptx.asm("cp.async.wait_all;", [])
+
+
+def fence_for_async_readers() -> None:
+    """Lets TMA and wgmma see what threads have written to shared memory."""
+    ptx.asm("fence.proxy.async.shared::cta;", [])
+
+
 def store_box(source: Uint32, tensor_map: Int64, place: list[Uint32]) -> None:
     """The warp's writes to `source` go out. Lane 0 tracks them."""
-    ptx.asm("fence.proxy.async.shared::cta;", [])
+    fence_for_async_readers()
     ptx.sync_warp()
     copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$3, $2, $1}], [$4];"
     ptx.guarded(copy, ptx.lane() == 0, tensor_map, *place, source)
@@ -80,7 +99,7 @@ def wgmma(
     """Starts one wgmma of 64 rows. The accumulators must not be read before `settle`."""
     count, item = len(accumulators), ITEM_BYTES[dtypes[0]]
     types = ".".join(PTX_TYPES[dtype] for dtype in dtypes)
-    transposes = "" if item == 1 else "".join(f", {int(not major)}" for major in k_major)
+    transposes = "" if item != 2 else "".join(f", {int(not major)}" for major in k_major)
     rest = f"${2 * count}, ${2 * count + 1}, ${2 * count + 2}, 1, 1{transposes}"
     text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // item}.f32.{types} {ptx.registers(0, count)}, {rest};"
     return ptx.asm(text, [Float32] * count, *accumulators, a, b, accumulate, tied=count)

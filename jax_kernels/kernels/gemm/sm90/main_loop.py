@@ -1,13 +1,18 @@
 """Main loops in which wgmma reads both operands from shared memory."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from cutlass import Boolean, Float32, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Accumulators, Cursor, MainLoop, Multiplied
+from jax_kernels.kernels.gemm.parts import Accumulators, Cursor, MainLoop, Multiplied, Tile
 from jax_kernels.kernels.gemm.sm90 import instructions, pipeline
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Variant
+
+# From what has been observed so far and a full stage, what has been observed then.
+Observer = Callable[[list[Any], Uint32], list[Any]]
 
 
 def _wgmma(v: Variant, held: list[Float32], stage: Uint32, strip: Uint32, step: int, add: Boolean) -> list[Float32]:
@@ -30,21 +35,29 @@ def _cleared(v: Variant, needs_zeros: bool) -> Accumulators:
     return [[Float32(0)] * count if needs_zeros else instructions.unset(count) for _ in range(v.strips)]
 
 
+def _ignore(observed: list[Any], stage: Uint32) -> list[Any]:
+    return observed
+
+
 @cute.jit
 def _chain(
-    v: Variant, held: Accumulators, cursor: Cursor, steps: Uint32, consumer: Uint32, ends: Boolean
+    v: Variant, start: Multiplied, steps: Uint32, consumer: Uint32, ends: Boolean, observe: Observer = _ignore
 ) -> Multiplied:
-    """Sums `steps` stages within the tensor cores, overwriting `held`. `ends` says whether the tile ends here.
+    """Sums `steps` stages within the tensor cores, overwriting the accumulators. `ends` says if the tile ends here.
 
     One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late.
     """
+    held, cursor, observed = start
     step = Uint32(0)
     previous = cursor.stage
     while step < steps:
         instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
+        if const_expr(v.gathers_a):
+            instructions.fence_for_async_readers()
         held = _start_stage(v, held, cursor.stage, consumer % v.sharers * v.strips, step > 0)
         instructions.wgmma_wait(1)
         pipeline.release(v, previous, step > 0)
+        observed = observe(observed, cursor.stage)
         previous = cursor.stage
         cursor = pipeline.following(v, cursor)
         step += 1
@@ -52,7 +65,7 @@ def _chain(
         instructions.barrier_arrive(pipeline.turn(v, consumer ^ 1), ends & (ptx.lane() == 0))
     instructions.wgmma_wait(0)
     pipeline.release(v, previous, steps > 0)
-    return Multiplied([instructions.settle(strip) for strip in held], cursor)
+    return Multiplied([instructions.settle(strip) for strip in held], cursor, observed)
 
 
 def _added(total: Accumulators, part: Accumulators) -> Accumulators:
@@ -67,8 +80,14 @@ class OneChain(MainLoop):
     # undefined, and ptxas then keeps their registers from the epilogue, so one that needs many asks for zeros too.
     from_zeros: bool = False
 
-    def multiply(self, cursor: Cursor, steps: Uint32, consumer: Uint32) -> Multiplied:
-        return _chain(self.v, _cleared(self.v, self.from_zeros), cursor, steps, consumer, Boolean(True))
+    def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
+        """For a subclass that reads each stage while wgmma does: what it starts from, and its step."""
+        return [], _ignore
+
+    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
+        observed, observe = self.observer(tile)
+        start = Multiplied(_cleared(self.v, self.from_zeros), cursor, observed)
+        return _chain(self.v, start, tile.steps, consumer, Boolean(True), observe)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,14 +97,14 @@ class ShortChains(MainLoop):
     length: int
 
     @cute.jit
-    def multiply(self, cursor: Cursor, steps: Uint32, consumer: Uint32) -> Multiplied:
-        total = _cleared(self.v, True)
+    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
+        total, steps = _cleared(self.v, True), tile.steps
         while steps > 0:
             length = ptx.smaller(steps, Uint32(self.length))
-            part, cursor = _chain(self.v, _cleared(self.v, False), cursor, length, consumer, length == steps)
-            total = _added(total, part)
+            part = _chain(self.v, Multiplied(_cleared(self.v, False), cursor, []), length, consumer, length == steps)
+            total, cursor = _added(total, part.accumulators), part.cursor
             steps -= length
-        return Multiplied(total, cursor)
+        return Multiplied(total, cursor, [])
 
 
 def accurate_for(v: Variant, out_dtype: str, *, from_zeros: bool = False) -> MainLoop:

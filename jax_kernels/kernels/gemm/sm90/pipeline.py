@@ -64,7 +64,7 @@ def initialize(v: Variant) -> None:
     if ptx.warp() == 0:
         if instructions.elect():
             for stage in range_constexpr(v.stages):
-                instructions.barrier_init(full(v, Uint32(stage)), 1)
+                instructions.barrier_init(full(v, Uint32(stage)), 1 + 128 * v.gathers_a)
     if ptx.warp() == 1:
         if instructions.elect():
             for stage in range_constexpr(v.stages):

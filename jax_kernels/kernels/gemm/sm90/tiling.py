@@ -70,6 +70,8 @@ class Variant(Tiling):
     b_dtype: str
     a_k_major: bool  # whether K is the contiguous axis
     b_k_major: bool
+    gathers_a: bool = False  # whether the producer's whole warpgroup copies the rows of `a`, in place of TMA
+    keeps_a: bool = False  # whether a stage that holds the right part of `a` from its last lap is spared the load
 
     @property
     def tile_k(self) -> int:

@@ -26,7 +26,7 @@ from jax_kernels.bench.workload import Workload, load_suite, make_workload
 from jax_kernels.jax import scope
 from jax_kernels.kernels.gemm import heuristic, plan, ragged_plan
 from jax_kernels.kernels.gemm.sm90.cost_model import COSTS, Costs, Problem, microseconds
-from jax_kernels.kernels.search import scores_plan
+from jax_kernels.kernels.search import summaries_plan
 from jax_kernels.runtime import loader
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.target import parse_target
@@ -34,7 +34,7 @@ from jax_kernels.runtime.target import parse_target
 FORMAT = 1
 TIMINGS = Path(__file__).with_name("results") / "gemm-timings.json"
 H100 = parse_target("h100")
-_PROBLEMS = {"gemm": plan.problem, "gemm_ragged": ragged_plan.problem, "gemm_summaries": scores_plan.summaries_problem}
+_PROBLEMS = {"gemm": plan.problem, "gemm_ragged": ragged_plan.problem, "gemm_summaries": summaries_plan.problem}
 # Tilings that the model expects to be slower than its choice by more than this are not worth the GPU's time.
 _WORTH_TIMING = 1.5
 # Where the fit starts, and what it is drawn back to where the timings say little about a constant.

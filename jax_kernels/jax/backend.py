@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ class ArraySteps(Backend):
 
     like_torch = False
     is_symbolic: Any = staticmethod(jax.export.is_symbolic_dim)
+    smaller: Any = staticmethod(jax.core.min_dim)
     holds: Any = staticmethod(bool)
     warn: Any = staticmethod(functools.partial(warnings.warn, stacklevel=5))
     argsort: Any = staticmethod(jnp.argsort)
@@ -71,6 +72,16 @@ class ArraySteps(Backend):
     def scatter(self, terms: jax.Array, positions: jax.Array, axis: int, size: Extent) -> jax.Array:
         like = jnp.zeros_like(terms, shape=[size if i == axis % terms.ndim else n for i, n in enumerate(terms.shape)])
         return jax.linear_transpose(lambda x: self.take(x, positions, axis), like)(terms)[0]
+
+    def window(self, x: jax.Array, blocks: Mapping[int, tuple[Any, Extent]]) -> jax.Array:
+        """Narrow types are sliced as integers, inside any loop: the CPU would first widen all of x to float32."""
+        starts, sizes = zip(*(blocks.get(axis, (0, size)) for axis, size in enumerate(x.shape)), strict=True)
+        starts = tuple(jnp.asarray(start, jnp.int32) for start in starts)
+        if x.dtype.itemsize > 2 or x.dtype == jnp.bool_:
+            return lax.dynamic_slice(x, starts, sizes)
+        x, starts = lax.optimization_barrier((x, starts))
+        bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+        return lax.bitcast_convert_type(lax.dynamic_slice(bits, starts, sizes), x.dtype)
 
     def loop(self, first: int, stop: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
         return state if first == stop else lax.fori_loop(jnp.int32(first), jnp.asarray(stop, jnp.int32), step, state)

@@ -56,9 +56,20 @@ def integers(x: Tensor, name: str) -> None:
         raise TypeError(f"{name} must hold integers, got {dtypes.of(x)}")
 
 
-def bias(xp: Backend, x: Tensor | None, n: Extent) -> None:
+def for_queries(x: Tensor, name: str, queries: Shape, last: str, size: Extent) -> None:
+    """An array with one last axis for all queries, or for each. `queries` is their shape without the width."""
+    shape = tuple(x.shape)
+    fits = len(shape) <= len(queries) + 1 and broadcast([shape[:-1], queries]) == tuple(queries)
+    if not (shape and fits and shape[-1] == size):
+        wanted = f"[{last}] = ({size},), or [..., {last}] that broadcasts to {(*queries, size)}"
+        raise ValueError(f"{name} must be {wanted}, got shape {shape}")
+
+
+def bias(xp: Backend, x: Tensor | None, n: Extent, queries: Shape = ()) -> None:
     real(x, "bias")
-    if x is not None and tuple(x.shape) != (n,):
+    if x is not None and queries:
+        for_queries(x, "bias", queries, "n", n)
+    elif x is not None and tuple(x.shape) != (n,):
         raise ValueError(f"bias must be [n] = ({n},), got shape {tuple(x.shape)}")
     if x is not None and dtypes.of(x) == "bool":
         xp.warn("a boolean bias is added as 0 or 1, and filters nothing; to filter, pass where(keep, 0, -inf)")

@@ -4,7 +4,7 @@ Besides these steps, they may use what JAX arrays and torch tensors share: opera
 `squeeze`, `sum`, `cumsum` and `clip`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from jax_kernels.runtime.tunable import Tunable
@@ -40,6 +40,7 @@ class Backend(Protocol):
 
     def warn(self, message: str) -> None: ...
     def is_symbolic(self, value: object) -> bool: ...
+    def smaller(self, a: Extent, b: Extent) -> Extent: ...
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor: ...
     def moveaxis(self, x: Tensor, source: Sequence[int], destination: Sequence[int]) -> Tensor: ...
@@ -78,6 +79,9 @@ class Backend(Protocol):
 
     def block(self, x: Tensor, start: Tensor, size: Extent, axis: int) -> Tensor:
         """`size` entries along an axis. A block that would pass the end is moved back to fit."""
+
+    def window(self, x: Tensor, blocks: Mapping[int, tuple[Tensor, Extent]]) -> Tensor:
+        """The same along several axes at once, each with its start and its size. Nothing larger is copied."""
 
     def with_block(self, x: Tensor, block: Tensor, start: Tensor, axis: int) -> Tensor:
         """`x` with such a block replaced. It may be overwritten."""

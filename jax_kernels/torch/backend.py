@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -41,6 +41,7 @@ class ArraySteps:
 
     like_torch: ClassVar[bool] = True
     launch: ClassVar[Any] = staticmethod(launcher.run)
+    smaller: ClassVar[Any] = staticmethod(min)
     broadcast: ClassVar[Any] = staticmethod(torch.broadcast_to)
     concatenate: ClassVar[Any] = staticmethod(torch.cat)
     where: ClassVar[Any] = staticmethod(torch.where)
@@ -116,6 +117,11 @@ class ArraySteps:
 
     def block(self, x: Tensor, start: int, size: int, axis: int) -> Tensor:
         return x.narrow(axis, min(start, x.shape[axis] - size), size)
+
+    def window(self, x: Tensor, blocks: Mapping[int, tuple[int, int]]) -> Tensor:
+        for axis, (start, size) in blocks.items():
+            x = self.block(x, start, size, axis)
+        return x
 
     def with_block(self, x: Tensor, block: Tensor, start: int, axis: int) -> Tensor:
         self.block(x, start, block.shape[axis], axis).copy_(block)

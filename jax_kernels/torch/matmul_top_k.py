@@ -1,9 +1,11 @@
 """matmul_top_k on torch tensors, and its plain version."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, in_blocks
+from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
 from jax_kernels.operations.operation import Results
 from jax_kernels.torch import binding, shortcut
 from jax_kernels.torch.custom_op import Torch
@@ -18,16 +20,15 @@ def matmul_top_k(
     return shortcut.call(_matmul_top_k, queries, database, bias, k, implementation)
 
 
-def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+def product(xp: Torch, queries: Tensor, rows: Tensor) -> Tensor:
     """TF32 changes which neighbours are found. Its switch is the process's, so where it is on, float64 serves."""
     settings = torch.backends.cuda.matmul if xp.device.type == "cuda" else torch.backends.mkldnn.matmul
-    is_rounded = settings.fp32_precision not in ("ieee", "none") and max(x.queries.itemsize, x.database.itemsize) > 2
-    dtype = "float64" if is_rounded else "float32"
+    is_rounded = settings.fp32_precision not in ("ieee", "none") and max(queries.itemsize, rows.itemsize) > 2
+    return bare_product(xp, queries, rows.mT, "float64" if is_rounded else "float32")
 
-    def product(start: int, size: int) -> Tensor:
-        return bare_product(xp, x.queries, xp.block(x.database, start, size, -2).mT, dtype)
 
-    return in_blocks(xp, x, options, product)
+def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+    return plain(xp, x, options, functools.partial(product, xp))
 
 
 _SCHEMA = "(Tensor queries, Tensor database, Tensor? bias, SymInt k, str? implementation) -> (Tensor, Tensor)"

@@ -1,11 +1,14 @@
 """The two passes of a search agree to the bit, in every configuration, which is what makes it exact."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.search import finalists_plan
-from jax_kernels.kernels.search.scores_plan import RESCORE, SUMMARIES, Options
+from jax_kernels.kernels.search.rescore_plan import RESCORE
+from jax_kernels.kernels.search.summaries_plan import SUMMARIES, Options
 from tests.support import data, direct, oracle
 
 
@@ -59,11 +62,41 @@ def test_summaries_and_scores_computed_again(gpu, chunk, first, width):
     np.testing.assert_array_equal(bits(again).reshape(wanted.shape)[is_real], bits(wanted)[is_real])
 
 
+@pytest.mark.parametrize(
+    ("chunk", "rows", "runners_up", "bias_dtype"),
+    [(8, 64, True, None), (32, 128, True, "float32"), (128, 64, False, "bfloat16")],
+)
+def test_shared_chunks_give_the_same_bits(gpu, chunk, rows, runners_up, bias_dtype):
+    """Chunk 0 is wanted by all queries, some by none, and the last one is short."""
+    m, n, d, k, rng = 300, 40 * chunk - 3, 200, 5, np.random.default_rng(0)
+    chosen = np.stack([[0, *rng.permutation(np.r_[9:40])[: k - 1]] for _ in range(m)]).astype(np.int32)
+    inputs = [data.normal((m, 1, d), "bfloat16"), data.normal((1, n, d), "bfloat16")]
+    inputs += [data.normal((m, n), bias_dtype), chosen] if bias_dtype else [chosen]
+    inputs += [np.zeros((m, k), np.float32), data.normal((m, 40)).view(np.int32)] if runners_up else []
+    options = Options(chunk, bool(bias_dtype), runners_up, per_query=bool(bias_dtype))
+    configs = Config(8, chunk, 1, max_stages=4), Config(rows, chunk, 1, max_stages=4)
+    (alone, *columns), (shared, *again) = (direct.launch(gpu.target, RESCORE, c, inputs, options) for c in configs)
+    np.testing.assert_array_equal(columns, again)
+    is_real = (chosen[..., None] * chunk + np.arange(chunk) < n) & (columns[0][..., None] < 0 if runners_up else True)
+    assert not np.isnan(alone.reshape(m, k, chunk)[is_real]).any()
+    np.testing.assert_array_equal(*(bits(x).reshape(m, k, chunk)[is_real] for x in (alone, shared)))
+
+
+@pytest.mark.parametrize("first", [Config(128, 192, 2, True, 2, max_stages=4), Config(128, 256, max_stages=4)])
+@pytest.mark.parametrize("m", [300, 20_000])
+def test_stages_that_keep_their_queries_give_the_same_bits(gpu, first, m):
+    inputs = [data.normal((1, m, 128), "bfloat16"), data.normal((1, 30_000_000 // m, 128), "bfloat16")]
+    configs = first, dataclasses.replace(first, keeps_a=True)
+    np.testing.assert_array_equal(
+        *(direct.launch(gpu.target, SUMMARIES, c, inputs, Options(64, False, False)) for c in configs)
+    )
+
+
 def test_more_contested_chunks_than_the_resident_blocks_can_list(gpu):
     m, k, options = 1200, 1000, Options(8, False, True)
     queries, database = data.normal((m, 1, 8), "bfloat16"), data.normal((1, 8 * k, 8), "bfloat16")
     tables = np.tile(np.arange(k, dtype=np.int32), (m, 1)), np.zeros((m, k), np.float32), np.zeros((m, k), np.int32)
-    scores, columns = direct.launch(gpu.target, RESCORE, None, [queries, database, *tables], options)
+    scores, columns = direct.launch(gpu.target, RESCORE, Config(8, 8, 1), [queries, database, *tables], options)
     assert (columns == -1).all()
     oracle.assert_rounded_once(scores, oracle.matmul(queries, database.mT))
 

@@ -11,8 +11,9 @@ import jax_kernels as jk
 from jax_kernels.jax import tune
 from jax_kernels.kernels.gemm import plan
 from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.search import methods
 from jax_kernels.kernels.search import plan as search_plan
-from jax_kernels.kernels.search import scores_plan
+from jax_kernels.operations import search as searches
 from tests.support import data, direct, oracle
 from tests.support import double as the_double
 
@@ -58,9 +59,77 @@ def test_a_filtered_row_ranks_last_whatever_it_holds(backend, m, n, d, k):
     assert jnp.isfinite(jax.grad(lambda x: jnp.exp(search(x, spoilt)[0] / 1000).sum())(queries)).all()
 
 
+@pytest.mark.parametrize(("m", "n", "d", "k"), [SHAPES[1], SHAPES[2], (33, 20_004, 1032, 50)])
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype"), [("bfloat16", "float32"), ("bfloat16", "bfloat16"), ("float32", "float32")]
+)
+def test_a_bias_for_each_query(backend, m, n, d, k, dtype, bias_dtype):
+    bias = np.where(data.normal((m, n), seed=1) > 0, integers((m, n)), -np.inf).astype(bias_dtype)
+    bias[0] = -np.inf
+    check(backend.implementation, integers((m, d), dtype), integers((n, d), dtype), k, bias)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 2, 1), (1, 1, 5), (3, 1, 5), (3, 2, 5), (5,)], ids=str)
+@pytest.mark.parametrize(("n", "room"), [(3001, 1 << 20), (3001, 20_000), (20, 1 << 20)])
+def test_a_bias_that_broadcasts_over_the_queries(backend, monkeypatch, shape, n, room):
+    monkeypatch.setattr(search_plan, "BLOCK_BYTES", room)
+    monkeypatch.setattr(searches, "_BLOCK_ELEMENTS", room // 8)
+    jax.clear_caches()
+    check(backend.implementation, integers((3, 2, 5, 16)), integers((n, 16)), 5, integers((*shape, n), "float32"))
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("rows", [(), (4,)])
+def test_a_mapped_bias_reads_the_database_once(backend, rows):
+    queries, database, bias = integers((50, *rows, 16)), integers((3001, 16)), integers((50, 3001), "float32")
+    search = jax.vmap(lambda x, b: jk.matmul_top_k(x, database, 5, bias=b, implementation=backend.implementation))
+    scores = oracle.matmul(queries, database.T, bias=bias[:, None] if rows else bias).astype(np.float32)
+    oracle.assert_selects(search(queries, bias), oracle.top_k(scores + np.float32(0), 5))
+    first = jk.explain(search, queries, bias, target="h100").choices()[:1]
+    assert all(choice.call.inputs[0].shape == (1, queries.size // 16, 16) for choice in first)
+
+
+def test_the_gradient_of_a_bias_for_each_query(backend):
+    queries, database, bias = integers((3, 16)), integers((3001, 16)), data.normal((3, 3001))
+    search = functools.partial(jk.matmul_top_k, queries, database, 5, implementation=backend.implementation)
+    found = jax.grad(lambda bias: search(bias=bias)[0].sum())(bias)
+    np.testing.assert_array_equal(found, oracle.excluded(np.asarray(search(bias=bias)[1]), 3001))
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(5, "float16"), (1000, "bfloat16"), (1000, "float32")])
+def test_one_winner_for_each_of_many_queries(backend, n, dtype):
+    queries, database = integers((5000, 8), dtype), integers((n, 8), dtype)
+    check(backend.implementation, queries, database, 1)
+    check(backend.implementation, queries, database, 1, np.where(np.arange(n) % 3, 1, -np.inf).astype(np.float32))
+    choices = jk.explain(functools.partial(jk.matmul_top_k, k=1), queries, database, target="h100").choices()
+    assert [choice.tunable.name for choice in choices] == ["gemm_summaries", "search_nearest"]
+
+
+def test_many_queries_share_the_chunks_of_duplicate_rows(gpu):
+    queries, database = integers((2048, 1024)), np.repeat(integers((1024, 1024)), 16, 0)
+    search = functools.partial(jk.matmul_top_k, k=64, implementation="cute")
+    assert jk.explain(search, queries, database, target="h100").choices()[2].config.tile_m >= 64
+    gpu.needs(search, queries, database).or_skip()
+    scores = np.repeat(queries.astype(np.float32) @ database[::16].astype(np.float32).T, 16, 1) + np.float32(0)
+    oracle.assert_selects([x[::8] for x in search(queries, database)], oracle.top_k(scores[::8], 64))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_symbolic_number_of_queries_is_one_block(double, monkeypatch, dtype):
+    search = jax.jit(functools.partial(jk.matmul_top_k, k=3, implementation="cute"))
+    types = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 16"), dtype), jax.ShapeDtypeStruct((3001, 16), dtype)
+    exported = jax.export.export(search, disabled_checks=jk.EXPORT_CHECKS)(*types)
+    for m in (1, 1000):
+        the_double.launches.clear()
+        queries, database = integers((m, 16), dtype), integers((3001, 16), dtype)
+        scores = oracle.matmul(queries, database.T).astype(np.float32) + np.float32(0)
+        oracle.assert_selects(exported.call(queries, database), oracle.top_k(scores, 3))
+        assert len(the_double.launches) <= 4
+
+
 def test_those_shapes_take_every_method():
-    methods = [search_plan.method_for(1, n, d, k, True) for _, n, d, k in SHAPES]
-    assert {getattr(method.options, "runners_up", "stored") for method in methods} == {False, True, "stored"}
+    found = [methods.method_for(methods.Problem(*shape, 2, None)) for shape in SHAPES]
+    assert {"stored" if x.ending is methods.Ending.STORED else x.runners_up for x in found} == {False, True, "stored"}
 
 
 @pytest.mark.parametrize(
@@ -78,8 +147,7 @@ def test_no_block_of_scores_is_stored(double, m, n, d, k):
 @pytest.mark.parametrize("chunk", [8, 32, 128])
 def test_it_is_top_k_of_the_kernels_own_scores(gpu, monkeypatch, chunk, runners_up):
     """Among the scores are NaN from either sign and from inf - inf, infinities, denormals and near ties."""
-    method = search_plan.Method(scores_plan.SUMMARIES, scores_plan.Options(chunk, True, runners_up), 1000)
-    monkeypatch.setattr(search_plan, "method_for", lambda *_: method)
+    monkeypatch.setattr(methods, "method_for", lambda _: methods.Method(methods.Ending.RESCORED, chunk, runners_up))
     jax.clear_caches()
     queries, database = data.normal((130, 200), "bfloat16"), data.normal((20_003, 200), "bfloat16")
     queries[:8] *= np.float32([0, -0.0, 1e-38, -1e-38, 1e-7, 1e-6, 1e37, 1])[:, None].astype("bfloat16")
@@ -112,7 +180,7 @@ def test_the_tuners_own_inputs_give_one_result_in_every_configuration(backend, d
 
 def test_in_blocks(backend, monkeypatch):
     monkeypatch.setattr(search_plan, "BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(search_plan, "_PLAIN_BLOCK_ELEMENTS", 20_000)
+    monkeypatch.setattr(searches, "_BLOCK_ELEMENTS", 20_000)
     check(backend.implementation, integers((2, 23, 16)), integers((3001, 16)), 5)
     check(None, integers((23, 16), "float32"), integers((3001, 16), "float32"), 1500)
 
@@ -129,6 +197,26 @@ def test_extra_memory_stays_under_a_gigabyte(backend, dtype):
     search = functools.partial(jk.matmul_top_k, k=10, implementation="xla" if backend.target is None else None)
     types = jax.ShapeDtypeStruct((4096, 128), dtype), jax.ShapeDtypeStruct((50_000_000, 128), dtype)
     assert jax.jit(search).lower(*types).compile().memory_analysis().temp_size_in_bytes < 1e9
+
+
+@pytest.mark.parametrize("name", ["matmul_top_k", "l2", "cosine"])
+@pytest.mark.parametrize(
+    ("queries", "database", "k", "axes"),
+    [
+        ((1_000_000, 128), (1024, 128), 1, None),
+        ((100_000, 64), (100_000, 64), 1000, None),
+        ((100_000, 64), (100_000, 64), 10, (0, None)),
+        ((64, 100, 64), (64, 100_000, 64), 10, (0, 0)),
+    ],
+)
+def test_the_plain_version_stays_under_a_gigabyte(name, queries, database, k, axes):
+    search = jk.matmul_top_k if name == "matmul_top_k" else functools.partial(jk.knn, metric=name)
+    search = functools.partial(search, k=k, implementation="xla")
+    types = (jax.ShapeDtypeStruct(shape, "float32") for shape in (queries, database))
+    lowered = jax.jit(jax.vmap(search, axes) if axes else search).lower(*types)
+    memory = lowered.compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1e9 + memory.output_size_in_bytes * (name != "matmul_top_k")
+    assert "x16xf32>" not in lowered.as_text()
 
 
 def test_4096_queries_against_50_million_rows(gpu):
@@ -149,7 +237,7 @@ def test_4096_queries_against_50_million_rows(gpu):
 
 def test_float32_defaults_to_the_highest_precision():
     x = jnp.ones((4, 4))
-    assert "HIGHEST" in jax.jit(lambda x: jk.matmul_top_k(x, x, 1)).lower(x).as_text()
+    assert "HIGHEST" in jax.jit(lambda x: jk.matmul_top_k(x, x, 1, implementation="xla")).lower(x).as_text()
 
 
 @pytest.mark.parametrize(
@@ -158,6 +246,7 @@ def test_float32_defaults_to_the_highest_precision():
         ({"k": 6}, "k must be from 0 .* got 6"),
         ({"database": np.zeros(4)}, r"database must be \[n, d\]"),
         ({"bias": np.zeros(4)}, "bias"),
+        ({"bias": np.zeros((2, 5))}, r"broadcasts to \(3, 5\)"),
     ],
 )
 def test_wrong_arguments(arguments, words):

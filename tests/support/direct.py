@@ -5,9 +5,10 @@ import functools
 
 import numpy as np
 
+from jax_kernels.kernels.search import plan
 from jax_kernels.runtime import loader
 from jax_kernels.runtime.choice import Choice
-from jax_kernels.runtime.tunable import call_of
+from jax_kernels.runtime.tunable import Array, call_of
 from tests.support import double
 
 
@@ -58,3 +59,24 @@ def launch(target, tunable, config, inputs, options, offset=0):
     else:
         _on_gpu(run, buffers, range(len(inputs), len(inputs) + count), offset)
     return outputs[:count]
+
+
+class _NumPy:
+    """Enough of a backend for a search that needs no copies and no blocks."""
+
+    broadcast, dense = staticmethod(np.broadcast_to), staticmethod(np.ascontiguousarray)
+
+    def __init__(self, target):
+        self.target = target
+
+    def cast(self, x, dtype):
+        return x.astype(dtype)
+
+    def launch(self, tunable, inputs, options):
+        return launch(self.target, tunable, None, inputs, options)
+
+
+def search(target, k, metric, **operands):
+    """All results of a search's kernels."""
+    types = {name: Array(x.shape, x.dtype.name) for name, x in operands.items()}
+    return plan.search_for(types, (), k, metric, "int32").run(_NumPy(target), operands)

@@ -7,7 +7,6 @@ import numpy as np
 
 from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summing
 from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
-from jax_kernels.kernels.search.arguments import Finishing, Rescoring, Summarizing
 from jax_kernels.kernels.top_k.arguments import Selection
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
@@ -106,63 +105,6 @@ def gemm_ragged(static, slots):
             out.reshape(sets, -1, out.shape[2])[i] = oracle.ragged_dot(a[i], weights, sizes[i])
 
 
-def _keys(scores):
-    bits = scores.view(np.int32)
-    return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-
-
-def _chunked_scores(static, product):
-    """[queries, chunks, chunk], with -inf past the database."""
-    a, b = matrix(product.a, static["a_dtype"]), matrix(product.b, static["b_dtype"])
-    bias = vector(product.bias, static["bias_dtype"])[:, None] if "bias_dtype" in static else np.zeros(1)
-    a = a.reshape(max(len(b), len(bias)), -1, a.shape[2])
-    with np.errstate(all="ignore"):
-        scores = np.where(bias == -np.inf, -np.inf, oracle.matmul(a, b.mT, bias=bias))
-        scores = scores.astype(np.float32).reshape(-1, b.shape[1])
-    scores = np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores)
-    scores = np.pad(scores, ((0, 0), (0, -b.shape[1] % (4 * static["chunk"]))), constant_values=-np.inf)
-    return scores.reshape(len(scores), -1, static["chunk"])
-
-
-def gemm_summaries(static, slots):
-    given = unflatten(Summarizing, slots)
-    scores = _chunked_scores(static, given.product)
-    order = np.argsort(_keys(scores))
-    ranked = np.take_along_axis(scores, order[..., -2:], -1)
-    view(given.product.out.address, scores.shape[:2], np.float32)[:] = ranked[..., 1]
-    if static["runners_up"]:
-        view(given.runners_up, scores.shape[:2], np.int32)[:] = ranked[..., 0].view(np.int32) & ~127 | order[..., -1]
-
-
-def gemm_rescore(static, slots):
-    given = unflatten(Rescoring, slots)
-    scores = _chunked_scores(static, given.product)
-    chosen = view(given.chosen, (len(scores), given.k), np.int32)
-    rescored = np.ones(chosen.shape, bool)
-    if static["runners_up"]:
-        words = np.take_along_axis(view(given.runners_up, (len(scores), given.chunks), np.int32), chosen, 1)
-        rescored = _keys(words) | 127 >= _keys(view(given.maxima, chosen.shape, np.float32))[:, -1:]
-        view(given.columns, chosen.shape, np.int32)[:] = np.where(rescored, -1, words & 127)
-    scores = np.take_along_axis(scores, chosen[..., None], 1)
-    view(given.product.out.address, scores.shape, np.float32)[:] = np.where(rescored[..., None], scores, np.nan)
-
-
-def top_k_finalists(static, slots):
-    given = unflatten(Finishing, slots)
-    job, chunk = given.selection, 4 << given.shift
-    offsets, shape = np.arange(chunk), (job.rows, job.k, 1)
-    scores = view(job.x, (job.rows, job.k, chunk), np.float32)
-    places = view(given.chosen, shape, np.int32) * chunk + offsets
-    counts = places < job.n
-    if given.columns:
-        columns = view(given.columns, shape, np.int32)
-        scores = np.where(columns < 0, scores, view(given.maxima, shape, np.float32))
-        counts &= (columns < 0) | (columns == offsets)
-    order = np.lexsort([x.reshape(job.rows, -1) for x in (places, ~_keys(scores), ~counts)])[:, : job.k]
-    for address, dtype, found in ((job.values, np.float32, scores), (job.indices, f"int{8 * job.index_bytes}", places)):
-        view(address, shape[:2], dtype)[:] = np.take_along_axis(found.reshape(job.rows, -1), order, 1)
-
-
 def scale(static, slots):
     x, out, size, factor = slots
     factor = np.int64(factor).astype(np.int32).view(np.float32)
@@ -170,5 +112,4 @@ def scale(static, slots):
     return {"faults": 700, "mumbles": 12345}.get(static["mood"])
 
 
-_GEMMS = gemm, gemm_gated_saving, gemm_gate_gradients, gemm_sum, gemm_ragged, gemm_summaries, gemm_rescore
-KERNELS = {model.__name__: model for model in (top_k, top_k_finalists, *_GEMMS, scale)}
+KERNELS = {x.__name__: x for x in (top_k, gemm, gemm_gated_saving, gemm_gate_gradients, gemm_sum, gemm_ragged, scale)}

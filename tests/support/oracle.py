@@ -92,3 +92,54 @@ def assert_rounded_once(got, wanted, sums=3e-6):
     info, finite = ml_dtypes.finfo(got.dtype), np.abs(wanted[np.isfinite(wanted)])
     slack = 8 * sums * (np.sqrt(np.mean(finite**2)) if finite.size else 0) + float(info.smallest_subnormal)
     np.testing.assert_allclose(wide(got), wanted, rtol=float(info.eps) / 2 + 8 * sums, atol=slack)
+
+
+def search_scores(queries, database, metric):
+    """In float64, with the best largest: for L2 they are minus the squared distances."""
+    queries, database = wide(queries), wide(database)
+    if metric == "l2":
+        rows = range(queries.shape[-2])
+        return -np.stack([np.square(queries[..., i, None, :] - database).sum(-1) for i in rows], -2)
+    if metric == "cosine":
+        norms = [np.linalg.norm(x, axis=-1, keepdims=True) for x in (queries, database)]
+        queries, database = (
+            x / np.where(norm == 0, 1, norm) for x, norm in zip((queries, database), norms, strict=True)
+        )
+    return queries @ database.mT
+
+
+def excluded(exclude, n):
+    found = np.zeros((*exclude.shape[:-1], n + 1), bool)
+    np.put_along_axis(found, np.where((exclude < 0) | (exclude >= n), n, exclude), True, -1)
+    return found[..., :n]
+
+
+def nearest(scores, k, is_allowed=True):
+    """The best k that are allowed and not NaN, and then slots of -inf and -1."""
+    widths = [(0, 0)] * (scores.ndim - 1) + [(0, k)]
+    is_allowed = np.pad(is_allowed & ~np.isnan(scores), widths)
+    scores = np.where(is_allowed, np.pad(scores, widths), -np.inf)
+    order = np.lexsort([-scores, ~is_allowed])[..., :k]
+    indices = np.where(np.take_along_axis(is_allowed, order, -1), order, -1).astype(np.int32)
+    return np.take_along_axis(scores, order, -1), indices
+
+
+def assert_nearest(got, queries, database, metric, is_allowed=True, bias=0):
+    """Up to the rounding of a float32 sum, the scores are right, and no row that was left out beats a returned one."""
+    (scores, indices), sign = map(np.asarray, got), -1 if metric == "l2" else 1
+    with np.errstate(all="ignore"):
+        exact = search_scores(queries, database, metric) + bias
+        sizes = -exact if metric == "l2" else search_scores(abs(queries), abs(database), metric) + abs(bias)
+    (best, wanted), scores = nearest(exact, indices.shape[-1], is_allowed), sign * scores
+    is_filled = wanted >= 0
+    np.testing.assert_array_equal(indices >= 0, is_filled)
+    assert (indices[~is_filled] == -1).all() and (scores[~is_filled] == -np.inf).all()
+    assert np.take_along_axis(np.broadcast_to(is_allowed, exact.shape), indices, -1)[is_filled].all()
+    tolerance = 2.0**-20 * np.maximum(*(np.take_along_axis(sizes, x, -1) for x in (indices, wanted)))[is_filled]
+    for reference in (np.take_along_axis(exact, indices, -1), best):
+        assert (abs(scores[is_filled] - reference[is_filled]) <= tolerance).all()
+    earlier, later = (np.s_[..., :-1], np.s_[..., 1:])
+    is_ordered = (scores[earlier] > scores[later]) | (scores[earlier] == scores[later]) & (
+        indices[earlier] < indices[later]
+    )
+    assert is_ordered[is_filled[later]].all()

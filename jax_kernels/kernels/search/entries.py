@@ -1,4 +1,4 @@
-"""What the compiler builds for the two passes of a search.
+"""What the compiler builds for the two products of a search.
 
 Both use the main loop that sums all of K in one chain, so they give a score the same bits whatever their tilings are.
 """
@@ -9,15 +9,16 @@ from typing import Any
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Vector
+from jax_kernels.kernels.gemm.operands.gathered import GatheredRows
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.parts import Parts
 from jax_kernels.kernels.gemm.schedulers.dense import Dense
 from jax_kernels.kernels.gemm.sm90 import kernel
 from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
-from jax_kernels.kernels.search import rescore
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Variant
+from jax_kernels.kernels.search import columns, rescore, sharing
 from jax_kernels.kernels.search.arguments import Rescoring, Summarizing
+from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.summaries import WriteSummaries
 
 
@@ -25,7 +26,7 @@ from jax_kernels.kernels.search.summaries import WriteSummaries
 class _Pass(Variant):
     chunk: int  # rows of the database in a chunk
     runners_up: bool  # whether the chunks' summaries have them
-    bias_dtype: str | None = None
+    bias_dtype: str | None
 
     @property
     def staging_bytes(self) -> int:
@@ -33,25 +34,55 @@ class _Pass(Variant):
         return 0 if self.tile_m >= 64 else super().staging_bytes
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Summaries(_Pass):
+    per_query: bool  # whether the bias differs among a tile's queries
+    even_rows: bool  # whether such a bias has an even length
+    metric: str | None
+    has_norms: bool
+    columns_only: bool
+
+    @property
+    def _has_table(self) -> bool:
+        return bool(self.metric or (self.bias_dtype and not self.per_query))
+
+    @property
+    def staging_bytes(self) -> int:
+        return max(super().staging_bytes, columns.table_bytes(self) * self._has_table)
+
     def _launch(self, stream: Any, given: Summarizing) -> None:
         product, width, out = given.product, self.tile_n, given.product.out
-        scores = out._replace(columns=out.columns * self.chunk)
+        bias = Bias.of(given.bias, self.bias_dtype, out.batch * out.rows)
+        sizes = {"queries": Uint32(out.rows), "chunks": Uint32(out.columns), "n": Uint32(product.b.rows)}
+        table = columns.Columns(
+            self,
+            metric=self.metric,
+            chunk=self.chunk,
+            bias=None if self.per_query else bias,
+            norms=given.norms if self.has_norms else None,
+            norms_batch=Uint32(given.norms_batch),
+            longest=given.longest,
+            **sizes,
+        )
         epilogue = WriteSummaries(
             self,
-            Elementwise(self, width, bias=Vector.of(product.bias, self.bias_dtype), bias_masks=True),
             chunk=self.chunk,
+            has_seconds=not self.columns_only,
             maxima=out.address,
             runners_up=given.runners_up if self.runners_up else None,
-            queries=Uint32(out.rows),
-            chunks=Uint32(out.columns),
-            n=Uint32(product.b.rows),
+            columns=table if self._has_table else None,
+            bias=bias if self.per_query else None,
+            has_even_rows=self.even_rows,
+            **sizes,
         )
+        main_loop = OneChain(self, from_zeros=bool(bias or self.metric))
+        if self.metric and not self.has_norms:
+            main_loop = columns.Measuring(self, from_zeros=True, columns=table)
         parts = Parts(
-            scheduler=Dense.of(self, product._replace(out=scores), width),
+            scheduler=Dense.of(self, product._replace(out=out._replace(columns=out.columns * self.chunk)), width),
             a=Tiles.of_a(self, product.a),
             b=Tiles.of_b(self, [product.b], width),
-            main_loop=OneChain(self, from_zeros=self.bias_dtype is not None),
+            main_loop=main_loop,
             epilogue=epilogue,
         )
         kernel.launch("gemm_summaries", stream, product.resident, parts)
@@ -65,19 +96,26 @@ class Rescore(_Pass):
     def _launch(self, stream: Any, given: Rescoring) -> None:
         product, width, out = given.product, self.tile_n, given.product.out
         chosen = rescore.Chosen(self.chunk, given.chosen, Uint32(out.batch), Uint32(given.k))
-        scheduler = rescore.EveryChunk.of(self, product, width, chosen)
-        if self.runners_up:
-            tables = given.maxima, given.columns, given.runners_up, Uint32(given.chunks)
-            scheduler = rescore.ListedChunks.of(self, product, width, chosen, *tables)
-        vector = Vector.of(product.bias, self.bias_dtype)
-        bias = rescore.GatheredBias(self, width, bias=vector, bias_masks=True, chosen=chosen)
-        parts = Parts(
-            scheduler=scheduler,
-            a=Tiles.of_a(self, product.a),
-            b=rescore.GatheredChunks.of_b(self, [product.b], self.chunk, chosen),
-            main_loop=OneChain(self),
-            epilogue=rescore.WriteScores(self, bias, out.address, Uint32(out.columns)),
-        )
+        tables = rescore.RunnersUp(given.maxima, given.columns, given.runners_up, Uint32(given.chunks))
+        bias, d = Bias.of(given.bias, self.bias_dtype, out.batch), Uint32(product.a.columns)
+        if self.gathers_a:
+            sharing.Sorting(self.tile_m, self.runners_up).launch(stream, given.lists, chosen, tables)
+            parts = Parts(
+                scheduler=sharing.SharedChunks(self, given.lists, d),
+                a=GatheredRows(self, product.a.address, d * ITEM_BYTES[self.a_dtype], given.lists.pairs, chosen.k),
+                b=Tiles.of_b(self, [product.b], width),
+                main_loop=OneChain(self),
+                epilogue=sharing.WritePairs(self, out.address, given.lists.pairs, chosen.k, bias),
+            )
+        else:
+            kind, others = (rescore.ListedChunks, [tables]) if self.runners_up else (rescore.EveryChunk, [])
+            parts = Parts(
+                scheduler=kind.of(self, product, width, chosen, *others),
+                a=Tiles.of_a(self, product.a),
+                b=rescore.GatheredChunks.of_b(self, [product.b], self.chunk, chosen),
+                main_loop=OneChain(self),
+                epilogue=rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias),
+            )
         kernel.launch("gemm_rescore", stream, product.resident, parts)
 
     @cute.jit

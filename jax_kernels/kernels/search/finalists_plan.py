@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 
+from jax_kernels.kernels.gemm.plan import known
 from jax_kernels.kernels.search.arguments import Finishing
 from jax_kernels.kernels.top_k import heuristic, layout, order
 from jax_kernels.kernels.top_k.arguments import Order, Selection
@@ -33,7 +34,7 @@ class Config:
 
 def _problem(call: Call, target: Target) -> heuristic.Problem:
     (queries, _, width), k = call.inputs[0].shape, call.inputs[1].shape[1]
-    return heuristic.Problem(queries, width, k, 32, target.shared_bytes)
+    return heuristic.Problem(known(queries), width, k, 32, target.shared_bytes)
 
 
 def _default(call: Call, target: Target) -> Config:

@@ -1,4 +1,4 @@
-"""Exact search: the top k of queries @ database.T + bias, from summaries of chunks of the scores.
+"""Exact search: each query's best k rows of a database, from summaries of chunks of the scores.
 
 One pass over the database keeps, for each query, only the largest score of each chunk of rows (summaries.py). Every
 winner lies in the k best chunks, the earlier first among equals. Those are scored again, by the same instructions
@@ -8,101 +8,41 @@ No buffer can overflow.
 
 Where k is a large share of n, so that most chunks would be scored again, a block of scores is stored instead.
 
-The operands are queries [..., m, d], database [..., n, d] and, optionally, bias [..., 1, n].
+For float32 operands and for knn, that pass only filters, and the rows that survive it are scored exactly (exact.py).
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jax_kernels.kernels.gemm import plan
-from jax_kernels.kernels.gemm.layout import Layout, Steps, lay_out
-from jax_kernels.kernels.search import finalists_plan, scores_plan
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
+from jax_kernels.kernels.search import finalists_plan, layout, methods, rescore_plan, summaries_plan, verify_plan
+from jax_kernels.kernels.search.layout import Layout
+from jax_kernels.kernels.search.methods import Ending, Method, Problem
 from jax_kernels.kernels.top_k import plan as top_k_plan
-from jax_kernels.runtime.backend import Backend, Tensor
+from jax_kernels.runtime.backend import Backend, Extent, Tensor
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 MAX_K = 1024
-# What one block of queries may hold in summaries and candidates.
-BLOCK_BYTES = 576 << 20
-# With a copy of the database this large, a search still takes under 1 GB.
+# What one block of queries may hold in summaries and candidates, or in stored scores.
+BLOCK_BYTES, _STORED_BYTES = 576 << 20, 256 << 20
+# With copies of the database and the bias this large, a search still takes under 1 GB.
 _COPY_BYTES = 256 << 20
-# Scores in a block without the kernels. Sorting them takes several times their own size.
-_PLAIN_BLOCK_ELEMENTS = 1 << 24
-# A symbolic number of queries is worked through this many at a time, which is a tile's worth.
-_SYMBOLIC_BLOCK = 128
-# From a swizzle's 8 rows to the narrowest of the wide tiles.
-_CHUNKS = (8, 16, 32, 64, 128)
-# Scores are stored only where k is at least this share of n, and this many bytes of them at a time.
-_STORED_FROM, _STORED_BYTES = 1 / 128, 256 << 20
-# The costs below are bytes of memory traffic that take as long.
-# Of a query's k best chunks, this share is taken to need rescoring beyond chance, since like rows often lie together.
-_CLUSTERED = 0.05
-# For each score: multiplying a pair of elements, and finding runners-up in long chunks.
-_PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
+# Adding a bias to stored scores by array steps takes this many times their memory.
+_BIAS_STEPS = 4
+# From this share of n on, the survivors take longer to score one by one than all rows do in a float32 product.
+_DENSE_FROM = 1 / 32
 
 # XLA's product is no rival here, because it would need smaller blocks.
 _STORING = dataclasses.replace(plan.GEMM, slower=lambda call, target: None)
-
-
-@dataclasses.dataclass(frozen=True)
-class Method:
-    product: Tunable[Any]  # the first kernel
-    options: Any
-    queries: int  # in a block, at most
-
-
-def _held(n: int, k: int, options: scores_plan.Options) -> int:
-    """Bytes for each query."""
-    return 4 * (scores_plan.chunk_count(n, options.chunk) * (1 + options.runners_up) + k * (options.chunk + 6))
-
-
-def _cost(n: int, d: int, k: int, options: scores_plan.Options) -> float:
-    chunk = options.chunk
-    summaries, each = 4 * n / chunk * (2 + options.runners_up), chunk * (2 * d + 8)
-    if not options.runners_up:
-        return summaries + k * each
-    # The epilogue runs beside the next tile's main loop, and slows it a little even where it is the shorter.
-    epilogue = _RUNNER_UP_COST * (1 + 8 / chunk)
-    exposed = max(epilogue - _PRODUCT_COST * d, epilogue / 8)
-    return summaries + k * (_CLUSTERED + k * chunk / n / 2) * each + n * exposed
-
-
-def method_for(batch: int, n: int, d: int, k: int, has_bias: bool) -> Method:
-    """The way that costs a query least. Scores that are stored are written, and then read."""
-    ways = itertools.product([chunk for chunk in _CHUNKS if k * chunk <= n], [has_bias], (False, True))
-    costs = {way: _cost(n, d, k, way) for way in itertools.starmap(scores_plan.Options, ways)}
-    if k >= _STORED_FROM * n and all(cost > 8 * n for cost in costs.values()):
-        options = plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias, bias_masks=has_bias)
-        return Method(_STORING, options, max(1, _STORED_BYTES // (batch * (4 * n + 12 * k))))
-    best = min(costs, key=costs.__getitem__)
-    return Method(scores_plan.SUMMARIES, best, max(1, BLOCK_BYTES // (batch * _held(n, k, best))))
-
-
-def _block_size(m: int, most: int) -> int:
-    """Equal blocks, in whole tiles where they are that large."""
-    unit = 128 if most >= 128 else 1
-    return m if m <= most else unit * math.ceil(m / math.ceil(m / (most // unit * unit)) / unit)
-
-
-def _refusal(k: int, database: Array, steps: Steps, is_dense: bool) -> str | None:
-    """Why the kernels do not serve a search, beside their own refusals. A dense database is contiguous and aligned."""
-    if k > MAX_K:
-        return f"k = {k} is above {MAX_K}, the most that the search kernels serve"
-    if steps.dtype in plan.FP8:
-        return "no kernel searches fp8; there are kernels for bfloat16 and float16"
-    if 2 * math.prod(steps.shape) <= _COPY_BYTES:
-        return None
-    if steps.changes(database):
-        return "the database is too large to copy, and its width is not a multiple of 8 or its dtype not the queries'"
-    return None if is_dense else "the database is too large to copy, and is not contiguous or not aligned to 16 bytes"
-
-
-def database_block(queries: int, n: int, d: int, k: int) -> int:
-    """Without the kernels: the rows of the database to score at a time."""
-    return max(1, min(n, max(2 * k, _PLAIN_BLOCK_ELEMENTS // max(queries, d, 1))))
+_OUTRUN = dataclasses.replace(
+    summaries_plan.SUMMARIES, slower=lambda call, target: "k is so large a share of n that a float32 product is faster"
+)
+_BY_QUERY = ("queries", "bias_rows", "exclude")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,65 +50,208 @@ class Search:
     """How the kernels serve one call."""
 
     layout: Layout
+    problem: Problem
     method: Method
-    batch: int
-    block: int  # queries at a time
-    k: int
-    wide_indices: bool
+    most: int | None  # queries of each member of the batch in a block, or None if they need no blocks
+    index_dtype: str
+
+    @property
+    def fuses_bias(self) -> bool:
+        """Whether the first product adds the bias. The plain GEMM takes a row for each member of its batch."""
+        if "bias" not in (steps := self.layout.steps) or self.method.ending is not Ending.STORED:
+            return "bias" in steps
+        return not self.layout.per_query and steps["bias"].shape[0] in (1, steps["queries"].shape[0])
+
+    @property
+    def _has_bias_rows(self) -> bool:
+        is_cut = self.layout.per_query and self.most is not None
+        return "bias" in self.layout.steps and (is_cut or not self.layout.is_in_order or not self.fuses_bias)
+
+    @property
+    def tunable(self) -> Tunable[Any]:
+        """The first kernel."""
+        if self.problem.metric == "product" and self.problem.k > max(_DENSE_FROM * self.problem.n, 1):
+            return _OUTRUN
+        return _STORING if self.method.ending is Ending.STORED else summaries_plan.SUMMARIES
+
+    @property
+    def _options(self) -> Any:
+        method, has_bias, metric = self.method, self.fuses_bias, self.problem.metric
+        if method.ending is Ending.STORED:
+            return plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias, bias_masks=has_bias)
+        return summaries_plan.Options(
+            chunk=method.chunk,
+            has_bias=has_bias,
+            runners_up=method.runners_up,
+            per_query=self.layout.per_query,
+            has_bias_rows=self._has_bias_rows,
+            has_norms="norms" in self.layout.steps,
+            metric=metric,
+            columns_only=method.ending is Ending.NEAREST and not metric,
+        )
+
+    @property
+    def _inputs(self) -> list[str]:
+        """Of the first kernel."""
+        options = self._options
+        return ["queries", "database", *options.extras] if self.method.ending is Ending.STORED else options.inputs
 
     @property
     def call(self) -> Call:
         """Of the first kernel."""
-        queries, *others = self.layout.call.inputs
-        return Call((Array((self.batch, self.block, queries.shape[2]), queries.dtype), *others), self.method.options)
+        types, (batch, m, d) = (
+            {name: x.array for name, x in self.layout.steps.items()},
+            self.layout.steps["queries"].shape,
+        )
+        m = self.most if self.most and isinstance(m, int) else m
+        types |= {"queries": Array((batch, m, d), self.layout.product_dtype), "bias_rows": Array((batch, m), "int32")}
+        return Call(tuple(types[name] for name in self._inputs), self._options)
 
-    @property
-    def _index_dtype(self) -> str:
-        return "int64" if self.wide_indices else "int32"
+    def _from_stored(self, xp: Backend, x: Mapping[str, Tensor], scores: Tensor) -> Sequence[Tensor]:
+        if "bias" in x and not self.fuses_bias:
+            bias = xp.cast(x["bias"][x["bias_rows"]], "float32")
+            scores = xp.where(bias == -math.inf, bias, scores + bias)
+        options = top_k_plan.Options(self.problem.k, like_torch=self.index_dtype == "int64")
+        return xp.launch(top_k_plan.TOP_K, [scores], options)
 
-    def _search_block(self, xp: Backend, queries: Tensor, others: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The values and indices [batch, block, k]."""
-        first = xp.launch(self.method.product, [queries, *others], self.method.options)
-        if self.method.product is _STORING:
-            return xp.launch(top_k_plan.TOP_K, first, top_k_plan.Options(self.k, like_torch=self.wide_indices))
-        maxima, *runners_up = (x.reshape(-1, x.shape[-1]) for x in first)
-        best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(self.k))
+    def _rescored(self, xp: Backend, x: Mapping[str, Tensor], first: Sequence[Tensor]) -> Sequence[Tensor]:
+        (maxima, *runners_up), queries, k = (x.reshape(-1, x.shape[-1]) for x in first), x["queries"], self.problem.k
+        best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k))
         tables = [chosen, best, *runners_up] if runners_up else [chosen]
-        each = queries.reshape(-1, 1, queries.shape[-1])
-        scores, *columns = xp.launch(scores_plan.RESCORE, [each, *others, *tables], self.method.options)
-        options = finalists_plan.Options(others[0].shape[1], self._index_dtype)
+        inputs = [queries.reshape(-1, 1, queries.shape[-1]), *(x[name] for name in self._inputs[1:]), *tables]
+        scores, *columns = xp.launch(rescore_plan.RESCORE, inputs, self._options)
+        options = finalists_plan.Options(self.problem.n, self.index_dtype)
         found = xp.launch(finalists_plan.FINALISTS, [scores, best, chosen, *columns], options)
-        return [x.reshape(*queries.shape[:2], self.k) for x in found]
+        return [each.reshape(*queries.shape[:2], k) for each in found]
 
-    def run(self, xp: Backend, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        (queries, *others), block = self.layout.apply(xp, operands), self.block
-        _, m, d = queries.shape
-        queries, *others = map(xp.dense, (xp.broadcast(queries, (self.batch, m, d)), *others))
-        queries = queries if isinstance(m, int) else xp.pad(queries, block, 0)
+    def _verified(self, xp: Backend, x: Mapping[str, Tensor], first: Sequence[Tensor]) -> Sequence[Tensor]:
+        p, tunable = self.problem, verify_plan.NEAREST
+        named = {name: each for name, each in x.items() if name != "norms"}
+        named |= zip(("maxima", "runners_up", "longest"), first, strict=False)
+        if self.method.ending is Ending.VERIFIED:
+            seeds = top_k_plan.Options(_seeds(self.layout, p, self.method))
+            found = xp.launch(top_k_plan.TOP_K, [first[0].reshape(-1, first[0].shape[-1])], seeds)
+            named, tunable = named | dict(zip(("best", "chosen"), found, strict=True)), verify_plan.VERIFY
+        options = verify_plan.Options(p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named))
+        return xp.launch(tunable, list(named.values()), options)
+
+    def _search_block(self, xp: Backend, x: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        steps = self.layout.steps["queries"]
+        queries = xp.cast(x["queries"], steps.dtype)
+        x = {**x, "queries": xp.dense(xp.pad(queries, 0, steps.pad) if steps.pad else queries)}
+        inputs = [xp.cast(x["queries"], self.layout.product_dtype), *(x[name] for name in self._inputs[1:])]
+        first = xp.launch(self.tunable, inputs, self._options)
+        if self.method.ending is Ending.STORED:
+            return self._from_stored(xp, x, first[0])
+        return (self._rescored if self.method.ending is Ending.RESCORED else self._verified)(xp, x, first)
+
+    def _laid_out(self, xp: Backend, operands: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The queries are cast and padded later, a block at a time."""
+        leading, folded, x = self.layout.leading, self.layout.steps["queries"].shape[:2], {}
+        for name, steps in self.layout.steps.items():
+            given, width = operands[name], operands[name].shape[-1]
+            if name in _BY_QUERY:
+                x[name] = xp.broadcast(given, (*leading, width)).reshape(*folded, width)
+            else:
+                x[name] = xp.dense(steps.apply(xp, given))
+        if self._has_bias_rows:
+            numbers = xp.arange(x["bias"].shape[0]).reshape(operands["bias"].shape[:-1])
+            x["bias_rows"] = xp.broadcast(numbers, leading).reshape(folded)
+        return x
+
+    def run(self, xp: Backend, operands: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """The scores and the indices. A search that ends in verify_plan's kernels also gives their third result."""
+        x = self._laid_out(xp, operands)
+        batch, m = x["queries"].shape[:2]
 
         def step(number: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
             """The last block is moved back to fit, so that every block takes the same kernels."""
-            found = self._search_block(xp, xp.block(queries, number * block, block, 1), others)
-            return [xp.with_block(x, new, number * block, 1) for x, new in zip(results, found, strict=True)]
+            start, size = number * most, xp.smaller(m, most)
+            part = {name: xp.block(each, start, size, 1) if name in _BY_QUERY else each for name, each in x.items()}
+            return [xp.with_block(*pair, start, 1) for pair in zip(results, self._search_block(xp, part), strict=True)]
 
-        if block == m:
-            found = self._search_block(xp, queries, others)
+        if most := self.most:
+            kinds = [(self.problem.k, "float32"), (self.problem.k, self.index_dtype), (1, "int32")]
+            count = 3 if self.method.ending in (Ending.VERIFIED, Ending.NEAREST) else 2
+            empty = [xp.zeros((batch, m, width), dtype) for width, dtype in kinds[:count]]
+            found = xp.loop(0, (m + most - 1) // most, step, empty)
         else:
-            empty = [xp.zeros((*queries.shape[:2], self.k), dtype) for dtype in ("float32", self._index_dtype)]
-            found = [x[:, :m] for x in xp.loop(0, (m + block - 1) // block, step, empty)]
-        return [x.reshape(*self.layout.result[:-1], self.k) for x in found]
+            found = self._search_block(xp, x)
+        return [each.reshape(*self.layout.leading, each.shape[-1]) for each in found]
 
 
-def search_for(operands: Sequence[Array], is_dense: bool, k: int, wide_indices: bool) -> Search | str:
-    """The search, or the reason why the kernels do not serve it. `is_dense` is about the database."""
-    has_bias = len(operands) > 2
-    layout = lay_out(operands, plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias))
-    (_, m, d), n = layout.steps[0].shape, layout.steps[1].shape[1]
-    batch = next((steps.shape[0] for steps in layout.steps if steps.shape[0] != 1), 1)
-    if not all(isinstance(size, int) for size in (batch, n, d)):
-        return "the database's shape is symbolic"
-    if reason := _refusal(k, operands[1], layout.steps[1], is_dense):
+def _bytes(x: Array) -> int:
+    return math.prod(plan.known(size if isinstance(size, int) else None) for size in x.shape) * _item(x.dtype)
+
+
+def _item(dtype: str) -> int:
+    return ITEM_BYTES.get(dtype) or np.dtype(dtype).itemsize
+
+
+def _seeds(laid: Layout, p: Problem, method: Method) -> int:
+    """So many chunks hold k rows that are not excluded. Fewer seeds would only cost time."""
+    excluded = laid.steps["exclude"].shape[-1] if "exclude" in laid.steps else 0
+    return min(p.k + excluded, -(-p.n // max(method.chunk, 1)), top_k_plan.MAX_K)
+
+
+def _refusal(operands: Mapping[str, Array], laid: Layout, strided: Collection[str], p: Problem) -> str | None:
+    """Why the kernels do not serve a search, beside their own refusals."""
+    if p.k > MAX_K:
+        return f"k = {p.k} is above {MAX_K}, the most that the search kernels serve"
+    if not all(ITEM_BYTES.get(laid.steps[name].dtype, 0) > 1 for name in ("queries", "database")):
+        given = f"{operands['database'].dtype} with queries of {operands['queries'].dtype}"
+        return f"no kernel searches {given}; there are kernels for float32, bfloat16 and float16"
+    if p.metric and p.d > verify_plan.MAX_WIDTH:
+        return f"the error bound holds for rows of up to {verify_plan.MAX_WIDTH} entries, and these have {p.d}"
+    reasons = {name: laid.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}
+    copied = {name: why or "made contiguous and aligned" for name, why in reasons.items() if why or name in strided}
+    if sum(_bytes(laid.steps[name].array) for name in copied) > _COPY_BYTES:
+        name = max(copied, key=lambda name: _bytes(laid.steps[name].array))
+        return f"the {name} is too large to copy, and the kernels could read it only once it was {copied[name]}"
+    return None
+
+
+def _most(m: Extent, room: int, held: int, copies: int, is_copied: bool) -> int | None:
+    """Equal blocks, in whole tiles where they are that large. Cutting a block out of the queries copies them."""
+    if isinstance(m, int) and m * (held + copies * is_copied) <= room:
+        return None
+    most = room // (held + copies)
+    unit = 128 if most >= 128 else 1
+    most = most // unit * unit
+    return unit * math.ceil(m / math.ceil(m / most) / unit) if most and isinstance(m, int) else most
+
+
+def search_for(
+    operands: Mapping[str, Array], strided: Collection[str], k: int, metric: str | None, index_dtype: str
+) -> Search | str:
+    """The search, or the reason why the kernels do not serve it.
+
+    Args:
+      strided: the operands that are not contiguous and aligned.
+      metric: knn's, or None for matmul_top_k.
+    """
+    sizes = [*operands["database"].shape, *(operands["exclude"].shape[-1:] if "exclude" in operands else ())]
+    if not all(isinstance(size, int) for size in (*sizes, k)):
+        return "the database's shape, k or the number of exclusions is symbolic"
+    laid = layout.lay_out(operands)
+    queries, (_, n, d) = laid.steps["queries"], laid.steps["database"].shape
+    batch, m, _ = queries.shape
+    if not isinstance(batch, int):
+        return "the number of biases is symbolic"
+    metric = metric or ("product" if queries.dtype == "float32" else None)
+    count = batch * plan.known(m if isinstance(m, int) else None)
+    problem = Problem(count, n, d, k, ITEM_BYTES.get(laid.product_dtype, 0), metric)
+    if reason := _refusal(operands, laid, strided, problem):
         return reason
-    method = method_for(batch, n, d, k, has_bias)
-    block = _block_size(m, method.queries) if isinstance(m, int) else min(method.queries, _SYMBOLIC_BLOCK)
-    return Search(layout, method, batch, block, k, wide_indices)
+    method = methods.method_for(problem)
+    search = Search(laid, problem, method, None, index_dtype)
+    room = BLOCK_BYTES
+    if method.ending is Ending.STORED:
+        room = _STORED_BYTES // (_BIAS_STEPS if "bias" in operands and not search.fuses_bias else 1)
+    # A block of queries may be cut out, cast, padded and rounded, and each of those makes a copy.
+    steps = bool(queries.changes(operands["queries"])) * 2 + (queries.dtype != laid.product_dtype)
+    copies = sum(x.shape[-1] * _item(x.dtype) for name, x in laid.steps.items() if name in _BY_QUERY) * (1 + steps)
+    held = method.held(problem, _seeds(laid, problem, method))
+    if (most := _most(m, room // batch, held, copies, bool(steps) or "queries" in strided)) == 0:
+        return f"one query for each of {batch} databases or biases would need too much memory"
+    return dataclasses.replace(search, most=most)

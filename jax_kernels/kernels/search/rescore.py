@@ -8,18 +8,17 @@ then one chunk. Before it starts, each block looks through its own tiles and lis
 """
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms, Vector
 from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
-from jax_kernels.kernels.gemm.parts import Accumulators, Tile, Traced
+from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
 from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div
 from jax_kernels.kernels.gemm.sm90 import pipeline
 from jax_kernels.kernels.search.arguments import MAX_CHUNK
-from jax_kernels.kernels.search.summaries import Scores
+from jax_kernels.kernels.search.bias import Bias
 
 # The most tiles for one block. Their list and its length lie where other products stage their results.
 _CAPACITY = 2048
@@ -39,9 +38,33 @@ class Chosen(Traced):
         entry = Int64(tile.batch) * Int64(self.k) + Int64(ptx.smaller(column // self.chunk, self.k - 1))
         return ptx.load("global.nc", self.address + entry * 4) * self.chunk + column % self.chunk
 
-    def batch_of(self, query: Uint32, count: Uint32) -> Uint32:
-        """Which of `count` databases, or of their biases, a query is scored against."""
-        return query // (self.queries // count)
+
+class RunnersUp(NamedTuple):
+    maxima: Int64  # the address of those of the chosen chunks
+    columns: Int64
+    words: Int64
+    chunks: Uint32  # for each query, among the words
+
+
+def _key(bits: Int32) -> Int32:
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+def chunk_of(chosen: Chosen, pair: Uint32) -> Uint32:
+    return ptx.load("global.nc", chosen.address + Int64(pair) * 4)
+
+
+def note_column(chosen: Chosen, tables: RunnersUp, pair: Uint32) -> Boolean:
+    """Says whether one of the chosen chunks must be rescored, and writes its column, or -1 if it must."""
+    query = Int64(pair // chosen.k)
+    threshold = ptx.load("global.nc", tables.maxima + ((query + 1) * Int64(chosen.k) - 1) * 4, Int32)
+    word = ptx.load(
+        "global.nc", tables.words + (query * Int64(tables.chunks) + Int64(chunk_of(chosen, pair))) * 4, Int32
+    )
+    # The column took the runner-up's low bits, so they count as the highest that they could have been.
+    is_listed = (_key(word) | (MAX_CHUNK - 1)) >= _key(threshold)
+    ptx.store("global", tables.columns + Int64(pair) * 4, ptx.select(is_listed, -1, word & (MAX_CHUNK - 1)))
+    return is_listed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +73,12 @@ class EveryChunk(Dense):
 
     def tile(self, number: Uint32) -> Tile:
         tile = super().tile(number)
-        return tile._replace(b_batch=self.chosen.batch_of(tile.batch, self.b_batch))
-
-
-def _key(bits: Int32) -> Int32:
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+        return tile._replace(b_batch=tile.batch // (self.chosen.queries // self.b_batch))
 
 
 @dataclasses.dataclass(frozen=True)
 class ListedChunks(EveryChunk):
-    maxima: Int64
-    columns: Int64
-    runners_up: Int64
-    chunks: Uint32  # for each query, among the runners-up
+    tables: RunnersUp
 
     def clusters(self, resident: Uint32) -> Uint32:
         count = super().count()
@@ -70,19 +86,13 @@ class ListedChunks(EveryChunk):
 
     @cute.jit
     def on_device(self) -> Self:
-        """Lists this block's tiles to rescore. Also writes each chunk's column, or -1 if the chunk is rescored."""
+        """Lists this block's tiles to rescore."""
         listed, k = pipeline.staging(self.v), self.chosen.k
         ptx.store("shared", listed, Uint32(0), when=ptx.thread() == 0)
         ptx.sync_block()
         number = ptx.block() + ptx.thread() * ptx.blocks()
         while number < self.batch * k:
-            query = Int64(number // k)
-            chunk = ptx.load("global.nc", self.chosen.address + Int64(number) * 4)
-            threshold = ptx.load("global.nc", self.maxima + ((query + 1) * Int64(k) - 1) * 4, Int32)
-            word = ptx.load("global.nc", self.runners_up + (query * Int64(self.chunks) + Int64(chunk)) * 4, Int32)
-            # The column took the runner-up's low bits, so they count as the highest that they could have been.
-            is_listed = (_key(word) | (MAX_CHUNK - 1)) >= _key(threshold)
-            ptx.store("global", self.columns + Int64(number) * 4, ptx.select(is_listed, -1, word & (MAX_CHUNK - 1)))
+            is_listed = note_column(self.chosen, self.tables, number)
             ptx.store("shared", listed + 4 + ptx.fetch_add(listed, 1, is_listed) * 4, number, when=is_listed)
             number += 128 * (1 + self.v.consumers) * ptx.blocks()
         ptx.sync_block()
@@ -105,27 +115,29 @@ class GatheredChunks(Tiles):
         return [Piece(self.maps[0], self.chosen.row_of(tile, tile.column + first)) for first in firsts]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GatheredBias(Elementwise):
-    chosen: Chosen
-
-    def batch_of(self, tile: Tile, vector: Vector) -> Uint32:
-        return self.chosen.batch_of(tile.batch, vector.batch)
-
-    def bias_position(self, tile: Tile, column: Uint32) -> Uint32:
-        return self.chosen.row_of(tile, column)
-
-
 @dataclasses.dataclass(frozen=True)
-class WriteScores(Scores):
+class WriteScores(Epilogue):
+    """A query is the first row of its tile, which the first four lanes hold."""
+
     address: Int64
     n: Uint32  # scores for each query
+    chosen: Chosen
+    bias: Bias | None
 
-    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
-        """A query is the first row of its tile, which the first four lanes hold."""
-        (scores,) = self.scores(accumulators, prefetched)
+    def prefetch(self, tile: Tile, row: Uint32) -> list[list[Uint32]]:
+        if not self.bias:
+            return []
+        start, chunk = self.bias.row_of(tile.batch), self.chosen.chunk
+        firsts = [
+            self.chosen.row_of(tile, tile.column + i) + ptx.lane() % 4 * 2 for i in range(0, self.v.tile_n, chunk)
+        ]
+        return [self.bias.fetch_pair(start, first, offset) for first in firsts for offset in range(0, chunk, 8)]
+
+    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[list[Uint32]]) -> None:
         column = tile.column + 2 * ptx.lane()
         address = self.address + (Int64(tile.batch) * Int64(self.n) + Int64(column)) * 4
-        for i in range(0, len(scores), 4):
-            is_inside = (ptx.lane() < 4) & (column + 2 * i < self.n)
-            ptx.store_vector("global", address + 8 * i, scores[i : i + 2], when=is_inside)
+        for group in range(self.v.tile_n // 8):
+            scores = accumulators[0][4 * group :][:2]
+            scores = list(map(self.bias.added, scores, self.bias.pair(prefetched[group]))) if self.bias else scores
+            is_inside = (ptx.lane() < 4) & (column + 8 * group < self.n)
+            ptx.store_vector("global", address + 32 * group, scores, when=is_inside)

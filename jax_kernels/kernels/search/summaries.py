@@ -1,7 +1,8 @@
 """The epilogue of a search's first pass, which writes a summary of each chunk of scores.
 
-A chunk's summary is its largest score and, if asked for, a word with the runner-up in its high bits and the
-column of the largest in its low ones. Among equal scores that column may be any, since the runner-up shows the tie.
+A chunk's summary is its largest score and, if asked for, a word with the runner-up in its high bits and the column of
+the largest in its low ones. Among equal scores that is the first column. Scores are made from the accumulators 16
+columns at a time and summed up at once, so that they need few registers of their own.
 
 The GPU's arithmetic gives one NaN only, which is positive, so float maxima follow top_k's total order.
 Columns past the last row of the database count as -inf, and lose to real ones by their index.
@@ -9,22 +10,25 @@ Columns past the last row of the database count as -inf, and lose to real ones b
 
 import dataclasses
 import functools
+import itertools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
 from jax_kernels.kernels.search.arguments import MAX_CHUNK
+from jax_kernels.kernels.search.bias import Bias
+from jax_kernels.kernels.search.columns import Columns, Table
 
 # Of some scores: the largest and, with runners-up, the next and the column of the largest.
 Summary = list[Any]
 
 
 def _bits(score: Float32) -> Uint32:
-    return ptx.compute("mov.b32 $0, $1;", Uint32, score)
+    return ptx.reinterpreted(score, Uint32)
 
 
 def _better(a: Float32, b: Float32) -> Float32:
@@ -35,27 +39,23 @@ def _worse(a: Float32, b: Float32) -> Float32:
     return ptx.compute("min.f32 $0, $1, $2;", Float32, a, b)
 
 
-def _merged(a: Summary, b: Summary) -> Summary:
-    """A lone score has None for its runner-up."""
+def _merged(a: Summary, b: Summary, *, is_ordered: bool = True) -> Summary:
+    """A lone score has None for its runner-up. `is_ordered` says that all of a's columns come before b's."""
     best = _better(a[0], b[0])
     if len(a) == 1:
         return [best]
     second = functools.reduce(_better, [x for x in (a[1], b[1], _worse(a[0], b[0])) if x is not None])
-    return [best, second, ptx.select(_bits(best) == _bits(a[0]), a[2], b[2])]
-
-
-def _within_lane(scores: list[Float32], runners_up: bool) -> Summary:
-    """Of this lane's quarter of a chunk: two columns of every eight."""
-    level = [[x, None, Uint32(i // 2 * 8 + i % 2)] if runners_up else [x] for i, x in enumerate(scores)]
-    while len(level) > 1:
-        level = list(map(_merged, level[::2], level[1::2]))
-    return [*level[0][:2], level[0][2] + 2 * (ptx.lane() % 4)] if runners_up else level[0]
+    is_first = _bits(best) == _bits(a[0])
+    if not is_ordered:
+        is_first &= (_bits(best) != _bits(b[0])) | (a[2] < b[2])
+    return [best, second, ptx.select(is_first, a[2], b[2])]
 
 
 def _exchanged(low: Summary, high: Summary, bit: int) -> Summary:
     is_upper = (ptx.lane() & bit) != 0
     kept = [ptx.select(is_upper, y, x) for x, y in zip(low, high, strict=True)]
-    return _merged(kept, [ptx.shuffle_xor(ptx.select(is_upper, x, y), bit) for x, y in zip(low, high, strict=True)])
+    other = [ptx.shuffle_xor(ptx.select(is_upper, x, y), bit) for x, y in zip(low, high, strict=True)]
+    return _merged(kept, other, is_ordered=False)
 
 
 def _across_lanes(parts: list[Summary]) -> Summary:
@@ -63,66 +63,110 @@ def _across_lanes(parts: list[Summary]) -> Summary:
     return _exchanged(_exchanged(parts[0], parts[1], 1), _exchanged(parts[2], parts[3], 1), 2)
 
 
-def _write_summaries(addresses: list[Int64], found: list[Summary], when: Boolean) -> None:
-    ptx.store_vector("global", addresses[0], [summary[0] for summary in found], when=when)
-    if len(found[0]) > 1:
-        words = [_bits(second) & ~Uint32(MAX_CHUNK - 1) | column for _, second, column in found]
-        ptx.store_vector("global", addresses[1], words, when=when)
-
-
 def _masked(scores: Accumulators, first: Uint32, end: Uint32) -> Accumulators:
     last, column = Float32(-math.inf), first + 2 * (ptx.lane() % 4)
     return [[ptx.select(column + (i // 4 * 8 + i % 2) < end, x, last) for i, x in enumerate(strip)] for strip in scores]
 
 
-@dataclasses.dataclass(frozen=True)
-class Scores(Epilogue):
-    """What the epilogues of both passes share."""
+def _without_filtered(columns: Any, table: Table, accumulators: Accumulators) -> Accumulators:
+    return columns.without_filtered(table, accumulators)
 
-    elementwise: Elementwise
 
-    def prefetch(self, tile: Tile, row: Uint32) -> Terms:
-        return self.elementwise.prefetch(tile, row)
-
-    def scores(self, accumulators: Accumulators, terms: Terms) -> Accumulators:
-        groups, apply = range(self.v.tile_n // 8), self.elementwise.apply
-        return [[x for group in groups for x in apply(held, terms, i, group)] for i, held in enumerate(accumulators)]
+class Fetched(NamedTuple):
+    columns: Any  # what `Columns.prefetch` gave, and after `prepare` its table
+    biases: list[list[list[Uint32]]]  # for each of the thread's queries, its raw pair in every 8 columns
 
 
 @dataclasses.dataclass(frozen=True)
-class WriteSummaries(Scores):
+class WriteSummaries(Epilogue):
     chunk: int
+    has_seconds: bool  # Without them, the word of a runner-up holds only the column.
     maxima: Int64  # the address of [batch, queries, chunks]
     runners_up: Int64 | None  # likewise
     queries: Uint32
     chunks: Uint32
     n: Uint32  # rows in the database
+    columns: Columns | None
+    bias: Bias | None  # one that differs among a tile's queries
+    has_even_rows: bool  # whether that has an even length
+
+    def _rows(self, row: Uint32, strip: int) -> list[Uint32]:
+        return [row + (64 * strip + 8 * half) + ptx.lane() // 4 for half in (0, 1)]
+
+    def prefetch(self, tile: Tile, row: Uint32) -> Fetched:
+        biases, column = [], tile.column + 2 * (ptx.lane() % 4)
+        for own in (own for strip in range(self.v.strips) for own in self._rows(row, strip)):
+            if self.bias:
+                start = self.bias.row_of(tile.batch * self.queries + ptx.smaller(own, self.queries - 1))
+                fetch = functools.partial(self.bias.fetch_pair, start, column, is_aligned=self.has_even_rows)
+                biases.append(list(map(fetch, range(0, self.v.tile_n, 8))))
+        return Fetched(self.columns.prefetch(tile) if self.columns else [], biases)
+
+    def prepare(self, tile: Tile, prefetched: Fetched, observed: list[Any], done: Uint32) -> Fetched:
+        if not self.columns:
+            return prefetched
+        return prefetched._replace(columns=self.columns.fill_table(tile, prefetched.columns, observed, done))
+
+    @property
+    def _has_terms(self) -> bool:
+        return bool(self.columns and self.columns.has_terms)
 
     @cute.jit
-    def _within_database(self, tile: Tile, scores: Accumulators) -> Accumulators:
-        if tile.column + self.v.tile_n > self.n:
-            scores = _masked(scores, tile.column, self.n)
-        return scores
+    def _without_absent(self, tile: Tile, accumulators: Accumulators, fetched: Fetched) -> Accumulators:
+        """Deals with filtered rows, and with those past the database, in the few tiles that have any."""
+        if const_expr(self._has_terms):
+            if fetched.columns.has_filtered:
+                accumulators = _without_filtered(self.columns, fetched.columns, accumulators)
+        elif tile.column + self.v.tile_n > self.n:
+            accumulators = _masked(accumulators, tile.column, self.n)
+        return accumulators
 
-    def _write_row(self, tile: Tile, row: Uint32, scores: list[Float32]) -> None:
-        """Four lanes hold a query's scores in this tile, and write its summaries."""
-        count, share, start = self.v.tile_n // self.chunk, self.chunk // 4, tile.column // self.chunk
-        tables = [table for table in (self.maxima, self.runners_up) if table is not None]
-        parts = [_within_lane(scores[i : i + share], len(tables) > 1) for i in range(0, len(scores), share)]
-        entry = (Int64(tile.batch) * Int64(self.queries) + Int64(row)) * Int64(self.chunks) + Int64(start)
-        first = 0
+    def _scores(self, strip: int, accumulators: list[Float32], fetched: Fetched) -> Iterator[list[list[Float32]]]:
+        """For each 8 columns, this lane's two scores in each of its two rows."""
+        for first in range(0, self.v.tile_n, 16):
+            held = accumulators[first // 2 :][:8]
+            held = self.columns.scores(fetched.columns, first, held) if self.columns and self._has_terms else held
+            for group in (0, 1):
+                pairs = [held[4 * group + 2 * half :][:2] for half in (0, 1)]
+                if self.bias:
+                    biases = (self.bias.pair(fetched.biases[2 * strip + half][first // 8 + group]) for half in (0, 1))
+                    pairs = [list(map(self.bias.added, *both)) for both in zip(pairs, biases, strict=True)]
+                yield pairs
+
+    def _within_lane(self, scores: Iterator[list[list[Float32]]]) -> list[Summary]:
+        """For each of its two rows, the summary of this lane's quarter of the next chunk."""
+        found: list[Summary] = []
+        for group, pairs in enumerate(itertools.islice(scores, self.chunk // 8)):
+            kept = 1 if self.runners_up is None else 3
+            new = [_merged(*([x, None, Uint32(8 * group + i)][:kept] for i, x in enumerate(pair))) for pair in pairs]
+            found = list(map(_merged, found, new)) if found else new
+        if self.runners_up is None:
+            return found
+        return [[x, y if self.has_seconds else Float32(0), column + 2 * (ptx.lane() % 4)] for x, y, column in found]
+
+    def _write(self, entry: Int64, found: list[Summary], when: Boolean) -> None:
+        ptx.store_vector("global", self.maxima + entry * 4, [summary[0] for summary in found], when=when)
+        if self.runners_up is not None:
+            words = [
+                _bits(x) & ~Uint32(MAX_CHUNK - 1) | column if self.has_seconds else column for _, x, column in found
+            ]
+            ptx.store_vector("global", self.runners_up + entry * 4, words, when=when)
+
+    def _write_strip(self, tile: Tile, rows: list[Uint32], scores: Iterator[list[list[Float32]]]) -> None:
+        """Four lanes hold the scores of two queries in this tile, and write their summaries."""
+        count, start, first = self.v.tile_n // self.chunk, tile.column // self.chunk, 0
         while first < count:
             # A lane ends up with neighbouring chunks, so that its stores are wide.
             run = 4 if count - first >= 16 else 2 if count - first >= 8 else 1
-            groups = ([parts[min(first + run * lane + i, count - 1)] for lane in range(4)] for i in range(run))
+            parts = [self._within_lane(scores) for _ in range(min(4 * run, count - first))]
             mine = first + run * (ptx.lane() % 4)
-            inside = (row < self.queries) & (mine < count) & (start + mine < self.chunks)
-            addresses = [table + (entry + Int64(mine)) * 4 for table in tables]
-            _write_summaries(addresses, list(map(_across_lanes, groups)), inside)
+            for half, row in enumerate(rows):
+                groups = ([parts[min(run * lane + i, len(parts) - 1)][half] for lane in range(4)] for i in range(run))
+                query = Int64(tile.batch) * Int64(self.queries) + Int64(row)
+                inside = (row < self.queries) & (mine < count) & (start + mine < self.chunks)
+                self._write(query * Int64(self.chunks) + Int64(start + mine), list(map(_across_lanes, groups)), inside)
             first += 4 * run
 
-    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
-        for strip, scores in enumerate(self._within_database(tile, self.scores(accumulators, prefetched))):
-            for half in (0, 1):
-                own = [x for i, x in enumerate(scores) if i // 2 % 2 == half]
-                self._write_row(tile, row + (64 * strip + 8 * half) + ptx.lane() // 4, own)
+    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Fetched) -> None:
+        for strip, held in enumerate(self._without_absent(tile, accumulators, prefetched)):
+            self._write_strip(tile, self._rows(row, strip), self._scores(strip, held, prefetched))

@@ -64,7 +64,7 @@ def _write(job: Selection, row: Uint32, ranking: sources.Ranking, rank: Uint64, 
 
 
 @cute.jit
-def _place_among(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> Uint32:
+def place_among(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> Uint32:
     place = begin
     other = begin
     while other < end:
@@ -75,7 +75,7 @@ def _place_among(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> U
 
 
 @cute.jit
-def _bitonic_sort(address: Uint32, count: Uint32, threads: int) -> None:
+def bitonic_sort(address: Uint32, count: Uint32, threads: int) -> None:
     """Every exchange puts the larger first, so any count works: absent partners are the smallest."""
     pairs = Uint32(1) << (ptx.bit_length(count - 1) - 1)
     run = Uint32(1)
@@ -122,7 +122,7 @@ def _write_by_bins(job: Selection, row: Uint32, found: Candidates, bins: _Bins, 
         word = _bin(bins, rank)
         begin = ptx.load("shared", word - 4, when=word > bins.rest.bins)
         if begin < job.k:
-            slot = _place_among(rank, found.spare, begin, ptx.load("shared", word))
+            slot = place_among(rank, found.spare, begin, ptx.load("shared", word))
             _write(job, row, found.ranking, rank, slot, bits)
         position += threads
 
@@ -135,7 +135,7 @@ def write_best(
     if found.count <= _FEW:
         while position < found.count:
             rank = _rank_at(found.address, position)
-            _write(job, row, found.ranking, rank, _place_among(rank, found.address, Uint32(0), found.count), bits)
+            _write(job, row, found.ranking, rank, place_among(rank, found.address, Uint32(0), found.count), bits)
             position += threads
     else:
         bins = _spread(found, space.bins, threads)
@@ -143,7 +143,7 @@ def write_best(
             ptx.increment(_bin(bins, _rank_at(found.address, position)), Boolean(True))
             position += threads
         if _start_bins(space, job.k):
-            _bitonic_sort(found.address, found.count, threads)
+            bitonic_sort(found.address, found.count, threads)
             position = ptx.thread()
             while position < found.count:
                 _write(job, row, found.ranking, _rank_at(found.address, position), position, bits)

@@ -1,0 +1,143 @@
+"""The declaration of a search's first pass.
+
+It takes queries [batch, m, d] and a database [batch or 1, n, d], and then those of these that the options name: a bias
+[any, n], each query's row in it [batch, m], and the rows' squared norms [batch or 1, n]. It gives the maxima of chunks
+of scores, [batch, m, chunks], and optionally their runners-up (summaries.py). A filtering pass, which is one that has a
+metric, also gives the largest squared norm in each chunk, [batch, chunks] (columns.py).
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jax_kernels.kernels.gemm import heuristic, plan
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.gemm.sm90.cost_model import Problem, grid
+from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES
+from jax_kernels.kernels.search.arguments import BiasTable, Summarizing
+from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
+
+# A row of maxima is padded to whole vectors.
+_PADDING = 4
+# The share of the SMs that may stay idle so that each of the others keeps its queries.
+_IDLE_SHARE = 0.035
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    chunk: int
+    has_bias: bool
+    runners_up: bool
+    per_query: bool = False  # whether the bias may differ among the queries of one member of the batch
+    has_bias_rows: bool = False
+    has_norms: bool = False
+    metric: str | None = None  # one of exact.py's
+    columns_only: bool = False  # whether the runners-up are left out of their words, as one winner needs none
+
+    @property
+    def inputs(self) -> list[str]:
+        optional = {"bias": self.has_bias, "bias_rows": self.has_bias_rows, "norms": self.has_norms}
+        return ["queries", "database", *(name for name, is_given in optional.items() if is_given)]
+
+
+def product(call: Call) -> Call:
+    """The same call as a plain product."""
+    return Call(call.inputs[:2], plan.Options("float32", transpose_b=True))
+
+
+def chunk_count(n: int, chunk: int) -> int:
+    return -(-n // (chunk * _PADDING)) * _PADDING
+
+
+def pointer(inputs: list[str] | tuple[str, ...], name: str, align: int = 16) -> Pointer:
+    return Pointer(inputs.index(name) if name in inputs else None, align=align)
+
+
+def bias_table(inputs: list[str] | tuple[str, ...]) -> BiasTable:
+    count, length = (Size.of(inputs.index("bias"), axis) if "bias" in inputs else 1 for axis in (0, 1))
+    return BiasTable(pointer(inputs, "bias", 8), count, length, pointer(inputs, "bias_rows", 4))
+
+
+def examples(call: Call) -> dict[int, np.ndarray]:
+    """Random bits would do for neither a mask, nor a row's number, nor a norm."""
+    named = zip(call.options.inputs, enumerate(call.inputs), strict=False)
+    fixed = [(i, x) for name, (i, x) in named if name in ("bias_rows", "norms") or x.dtype == "bool"]
+    return {i: np.full(x.shape, x.dtype != "int32", x.dtype) for i, x in fixed}
+
+
+def variant(call: Call, config: Config) -> dict[str, Scalar]:
+    """The static arguments that both passes have."""
+    options, bias_dtype = call.options, call.inputs[2].dtype if call.options.has_bias else None
+    own = {"chunk": options.chunk, "runners_up": options.runners_up, "bias_dtype": bias_dtype}
+    return plan.variant(product(call), config) | own
+
+
+def _static(call: Call, config: Config) -> dict[str, Scalar]:
+    named = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
+    even_rows = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
+    return variant(call, config) | named | {"even_rows": even_rows, "keeps_a": config.keeps_a}
+
+
+def _results(call: Call) -> list[Array]:
+    batch, m, n = plan.results(product(call))[0].shape
+    chunks, options = chunk_count(n, call.options.chunk), call.options
+    tables = [Array((batch, m, chunks), "float32"), Array((batch, m, chunks), "int32")][: 1 + options.runners_up]
+    return [*tables, Array((batch, chunks), "float32")] if options.metric else tables
+
+
+def problem(call: Call) -> Problem:
+    options = call.options
+    epilogue = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
+    plain = plan.problem(product(call))
+    return dataclasses.replace(plain, epilogue=epilogue, chunk=options.chunk, prefetches_tile=options.per_query)
+
+
+def _keeping_queries(p: Problem, config: Config) -> Config | None:
+    """The same tiling with a ring of whole tiles, whose stages can then keep their queries."""
+    steps = math.ceil(p.k * p.item / ROW_BYTES)
+    stages = config.stages // steps * steps
+    return dataclasses.replace(config, max_stages=stages, band=8, keeps_a=True) if stages >= 4 and p.m > 64 else None
+
+
+def _candidates(call: Call, target: Target) -> Iterator[Config]:
+    yield from heuristic.candidates(p := problem(call), target.sms)
+    yield from dict.fromkeys(filter(None, (_keeping_queries(p, config) for config in heuristic.tilings(p, target.sms))))
+
+
+def _default(call: Call, target: Target) -> Config:
+    return heuristic.default(problem(call), target)
+
+
+def _arguments(call: Call, config: Config, target: Target) -> Summarizing:
+    options, count = call.options, len(call.inputs)
+    given = plan.arguments(product(call), config, target, out=count)
+    if config.keeps_a:  # A cluster stays on its rows of tiles if the height of a band divides the number of clusters.
+        heights = range(1, min(grid(problem(call), config)[0], given.resident) + 1)
+        band = max(height for height in heights if given.resident % height <= _IDLE_SHARE * given.resident)
+        given = given._replace(band=band, resident=given.resident // band * band)
+    return Summarizing(
+        product=given,
+        bias=bias_table(options.inputs),
+        runners_up=Pointer(count + 1 if options.runners_up else None),
+        norms=pointer(options.inputs, "norms", 4),
+        norms_batch=Size.of(count - 1, 0) if options.has_norms else 1,
+        longest=Pointer(count + 2 if options.metric else None),
+    )
+
+
+SUMMARIES = Tunable(
+    name="gemm_summaries",
+    entry="jax_kernels.kernels.search.entries:Summaries",
+    results=_results,
+    default=_default,
+    candidates=_candidates,
+    static=_static,
+    arguments=_arguments,
+    refusal=lambda call, target: plan.refusal(product(call), target, takes_tf32=call.options.metric is not None),
+    examples=examples,
+    exact=True,
+)

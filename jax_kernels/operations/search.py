@@ -1,0 +1,136 @@
+"""What the two searches, matmul_top_k and knn, have in common. The first two operands of both are the same."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax_kernels.kernels.gemm.plan import UNKNOWN_SIZE
+from jax_kernels.kernels.search import plan as kernels
+from jax_kernels.operations import checks, top_k
+from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, Type, present
+from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
+
+# From queries [..., m, d] and rows [..., n, d], a number for each pair.
+Pairwise = Callable[[Tensor, Tensor], Tensor]
+# A label's start and size.
+Windows = Mapping[str, tuple[Tensor, Extent]]
+
+# Entries of any array in a block of the plain version. Sorting scores takes several times their own size.
+_BLOCK_ELEMENTS = 1 << 24
+# With fewer rows than this in a block, merging the blocks' winners would be much of the work.
+_FEWEST_ROWS = 1 << 13
+
+
+def check_operands(queries: Tensor, database: Tensor) -> Extent:
+    """Gives the number of rows."""
+    checks.real(queries, "queries")
+    checks.real(database, "database")
+    if len(database.shape) != 2:
+        raise ValueError(f"database must be [n, d], got shape {tuple(database.shape)}")
+    return checks.product(queries.shape, database.shape, False, True, ("queries", "database"))[-1]
+
+
+def arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
+    if len(x.queries.shape) > 1:
+        return xp.call(operation, x, options)
+    return [each.squeeze(0) for each in xp.call(operation, x._replace(queries=x.queries[None]), options)]
+
+
+def plan(types: Mapping[str, Type], options: Options, metric: str | None, bias: str = "bias") -> Plan | str:
+    """`types` has the kernels' names for the operands, and `bias` is the operation's own name for that one."""
+    strided = [name for name, x in types.items() if not x.is_dense]
+    search = kernels.search_for(types, strided, options.k, metric, top_k.index_dtype(options.like_torch))
+    if isinstance(search, str):
+        return search.replace("the bias", f"the {bias}")
+
+    def run(xp: Backend, x: Operands) -> Results:
+        return search.run(xp, {name: getattr(x, bias if name == "bias" else name) for name in types})[:2]
+
+    return Plan(search.tunable, search.call, run, search.layout.copies(types))
+
+
+def _known(size: Extent) -> int:
+    return size if isinstance(size, int) else UNKNOWN_SIZE
+
+
+def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, depth: int) -> dict[str, Extent]:
+    """The size of a block along n, and along each axis of the queries. A score takes `depth` entries to compute."""
+    labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(_known(axes.sizes["d"]), 1)
+    queries, scores = math.prod(_known(axes.sizes[label]) for label in labels), _BLOCK_ELEMENTS // depth
+    rows = max(2 * k, min(max(scores // queries, _FEWEST_ROWS), _BLOCK_ELEMENTS // d), 1)
+    sizes = {"n": min(n, rows) if isinstance(n, int) else n}
+    room = min(scores // _known(sizes["n"]), _BLOCK_ELEMENTS // max(d, _known(axes.sizes.get("e", 1))))
+    databases = _BLOCK_ELEMENTS // (_known(sizes["n"]) * d)
+    for label, own in zip(labels[::-1], (1, *database.shape[-3::-1]), strict=True):
+        most = max(1, room if is_one(own) else min(room, databases))
+        sizes[label] = xp.smaller(axes.sizes[label], most)
+        taken = sizes[label] if isinstance(sizes[label], int) else most
+        room, databases = room // taken, databases // (1 if is_one(own) else taken)
+    return sizes
+
+
+def in_blocks(
+    xp: Backend,
+    operation: Operation,
+    x: Operands,
+    options: Options,
+    scores: Callable[[Operands, Tensor], Tensor],
+    depth: int = 1,
+) -> Results:
+    """The plain version: the top k of `scores(part, start)`, for blocks of queries and of rows from `start` on."""
+    axes, k = operation.labels(x, options), options.k
+    sizes, labels, n = _block_sizes(xp, axes, x.database, k, depth), axes.results[0][:-1], axes.sizes["n"]
+
+    def select(values: Tensor, k: int) -> Results:
+        return xp.call(top_k.TOP_K, top_k.Operands(values), top_k.Options(k, like_torch=options.like_torch))
+
+    def cut(name: str, array: Tensor, windows: Windows) -> Tensor:
+        own = enumerate(axes.operands[name])
+        blocks = {i: windows[label] for i, label in own if label in windows and not is_one(array.shape[i])}
+        return xp.window(array, blocks) if blocks else array
+
+    def with_rows(best: Results, windows: Windows, start: Tensor, size: Extent) -> Results:
+        windows = {**windows, "n": (start, size)}
+        found = scores(x._replace(**{name: cut(name, each, windows) for name, each in present(x).items()}), start)
+        found = xp.broadcast(found, [*(sizes[label] for label in labels), size])
+        values, indices = select(found, xp.smaller(k, size))
+        if not best:
+            return [values, indices]
+        values, places = select(xp.concatenate([best[0], values], -1), k)
+        return [values, xp.take(xp.concatenate([best[1], indices + start], -1), places, -1)]
+
+    def through_database(windows: Windows) -> Results:
+        best = with_rows([], windows, 0, size := sizes["n"])
+        if size != n:
+            best = xp.loop(1, n // size, lambda number, best: with_rows(best, windows, number * size, size), best)
+        return with_rows(best, windows, n - n % size, n % size) if size != n and n % size else best
+
+    def through_queries(windows: Windows, axis: int) -> Results:
+        if axis == len(labels):
+            return through_database(windows)
+        if (size := sizes[label := labels[axis]]) == axes.sizes[label]:
+            return through_queries(windows, axis + 1)
+
+        def step(number: Tensor, results: Any) -> Results:
+            found = through_queries({**windows, label: (number * size, size)}, axis + 1)
+            return [xp.with_block(*pair, number * size, axis) for pair in zip(results, found, strict=True)]
+
+        shape = [*(sizes[own] for own in labels[:axis]), *(axes.sizes[own] for own in labels[axis:]), k]
+        empty = [xp.zeros(shape, dtype) for dtype in operation.dtypes(x, options)]
+        return xp.loop(0, (axes.sizes[label] + size - 1) // size, step, empty)
+
+    return through_queries({}, 0)
+
+
+def chosen_rows(xp: Backend, rows: Tensor, indices: Tensor) -> Tensor:
+    """Each query's k rows, as [..., m, k, d]."""
+    flat = indices.reshape(*indices.shape[:-2], indices.shape[-2] * indices.shape[-1], 1)
+    return xp.take(rows, flat, -2).reshape(*indices.shape, rows.shape[-1])
+
+
+def added_to_rows(xp: Backend, terms: Tensor, indices: Tensor, like: Tensor) -> Tensor:
+    """The transpose of `chosen_rows`. Where the batch shares its rows, all its terms are added into one array."""
+    batch = like.shape[:-2] if all(map(is_one, like.shape[:-2])) else indices.shape[:-2]
+    count = math.prod(indices.shape) // max(1, math.prod(batch))
+    terms, positions = terms.reshape(*batch, count, terms.shape[-1]), indices.reshape(*batch, count, 1)
+    return xp.scatter(terms, positions, -2, like.shape[-2])

@@ -1,0 +1,124 @@
+"""What the search's kernels do with their launch arguments, in NumPy, on host memory."""
+
+import numpy as np
+
+from jax_kernels.kernels.search.arguments import Finishing, Rescoring, Summarizing, Verifying
+from jax_kernels.runtime.launch import unflatten
+from tests.support import oracle
+from tests.support.models import matrix, view
+
+
+def _keys(scores):
+    bits = scores.view(np.int32)
+    return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+def _bias(given, dtype, queries):
+    """A row for each query."""
+    if not dtype:
+        return None
+    rows = view(given.rows, (queries,), np.int32) if given.rows else np.arange(queries) // (queries // given.count)
+    bias = view(given.address, (given.count, given.length), dtype)[rows]
+    return np.where(bias, 0, -np.inf) if dtype == "bool" else oracle.wide(bias)
+
+
+def _scores(queries, database, metric, bias):
+    """[queries, n] in float32, with the best largest and with one NaN."""
+    assert queries.ctypes.data % 16 == database.ctypes.data % 16 == database[0, 0].nbytes % 16 == 0
+    with np.errstate(all="ignore"):
+        scores = oracle.search_scores(queries.reshape(len(database), -1, queries.shape[2]), database, metric)
+        scores = scores.reshape(-1, database.shape[1])
+        scores = (scores if bias is None else np.where(bias == -np.inf, -np.inf, scores + bias)).astype(np.float32)
+    return np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores + np.float32(0))
+
+
+def _chunked_scores(static, given):
+    """[queries, chunks, chunk], with -inf past the database."""
+    a, b = matrix(given.product.a, static["a_dtype"]), matrix(given.product.b, static["b_dtype"])
+    bias = _bias(given.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
+    if bias is not None and not static.get("per_query", True):
+        bias = np.repeat(bias[:: a.shape[1]], a.shape[1], 0)
+    scores = _scores(a, b, "dot", bias)
+    scores = np.pad(scores, ((0, 0), (0, -b.shape[1] % (4 * static["chunk"]))), constant_values=-np.inf)
+    return scores.reshape(len(scores), -1, static["chunk"])
+
+
+def gemm_summaries(static, slots):
+    """For a filtering pass these are only some scores, since the models that follow one do not rely on it."""
+    given = unflatten(Summarizing, slots)
+    scores = _chunked_scores(static, given)
+    order = np.argsort(~_keys(scores), kind="stable")
+    ranked = np.take_along_axis(scores, order[..., :2], -1)
+    view(given.product.out.address, scores.shape[:2], np.float32)[:] = ranked[..., 0]
+    if static["runners_up"]:
+        view(given.runners_up, scores.shape[:2], np.int32)[:] = ranked[..., 1].view(np.int32) & ~127 | order[..., 0]
+    if static["metric"]:
+        view(given.longest, (given.product.out.batch, scores.shape[1]), np.float32)[:] = np.inf
+
+
+def gemm_rescore(static, slots):
+    given = unflatten(Rescoring, slots)
+    scores = _chunked_scores(static, given)
+    assert given.chunks == scores.shape[1]
+    chosen = view(given.chosen, (len(scores), given.k), np.int32)
+    rescored = np.ones(chosen.shape, bool)
+    if static["runners_up"]:
+        words = np.take_along_axis(view(given.runners_up, (len(scores), given.chunks), np.int32), chosen, 1)
+        rescored = _keys(words) | 127 >= _keys(view(given.maxima, chosen.shape, np.float32))[:, -1:]
+        view(given.columns, chosen.shape, np.int32)[:] = np.where(rescored, -1, words & 127)
+    scores = np.take_along_axis(scores, chosen[..., None], 1)
+    view(given.product.out.address, scores.shape, np.float32)[:] = np.where(rescored[..., None], scores, np.nan)
+
+
+def top_k_finalists(static, slots):
+    given = unflatten(Finishing, slots)
+    job, chunk = given.selection, 4 << given.shift
+    offsets, shape = np.arange(chunk), (job.rows, job.k, 1)
+    scores = view(job.x, (job.rows, job.k, chunk), np.float32)
+    places = view(given.chosen, shape, np.int32) * chunk + offsets
+    counts = places < job.n
+    if given.columns:
+        columns = view(given.columns, shape, np.int32)
+        scores = np.where(columns < 0, scores, view(given.maxima, shape, np.float32))
+        counts &= (columns < 0) | (columns == offsets)
+    order = np.lexsort([x.reshape(job.rows, -1) for x in (places, ~_keys(scores), ~counts)])[:, : job.k]
+    for address, dtype, found in ((job.values, np.float32, scores), (job.indices, f"int{8 * job.index_bytes}", places)):
+        view(address, shape[:2], dtype)[:] = np.take_along_axis(found.reshape(job.rows, -1), order, 1)
+
+
+def _write_winners(winners, scores, indices, scored):
+    view(winners.scores, scores.shape, np.float32)[:] = scores
+    view(winners.indices, scores.shape, f"int{8 * winners.index_bytes}")[:] = indices
+    view(winners.scored, (len(scores),), np.int32)[:] = scored
+
+
+def search_verify(static, slots):
+    """It scores every row."""
+    (scoring, _, winners, *_), metric = unflatten(Verifying, slots), static["metric"]
+    queries, database = (
+        matrix(scoring.queries, static["query_dtype"]),
+        matrix(scoring.database, static["database_dtype"]),
+    )
+    bias = _bias(scoring.bias, static["bias_dtype"], count := queries.shape[0] * queries.shape[1])
+    scores = _scores(queries, database, "dot" if metric == "product" else metric, bias)
+    if metric == "product":
+        return _write_winners(winners, *oracle.top_k(scores, winners.k), scores.shape[1])
+    is_allowed = np.ones(scores.shape, bool) if bias is None else bias == 0
+    if scoring.excluded:
+        exclude = view(scoring.exclude, (count, scoring.excluded), f"int{8 * scoring.exclude_bytes}")
+        is_allowed &= ~oracle.excluded(exclude, scores.shape[1])
+    best, indices = oracle.nearest(scores, winners.k, is_allowed)
+    return _write_winners(winners, 0 - best if metric == "l2" else best, indices, scores.shape[1])
+
+
+def search_nearest(static, slots):
+    if static["metric"]:
+        return search_verify(static, slots)
+    _, (maxima, runners_up, _, chunk), winners, *_ = unflatten(Verifying, slots)
+    shape = (maxima.batch * maxima.rows, maxima.columns)
+    best, chosen = oracle.top_k(view(maxima.address, shape, np.float32), 1)
+    columns = np.take_along_axis(view(runners_up, shape, np.int32), chosen, 1) & 127
+    return _write_winners(winners, best, chosen * chunk + columns, 0)
+
+
+KERNELS = {x.__name__: x for x in (gemm_summaries, gemm_rescore, top_k_finalists, search_verify, search_nearest)}

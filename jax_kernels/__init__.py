@@ -2,6 +2,7 @@
 
 from jax_kernels.jax import checkpoint_policies
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
+from jax_kernels.jax.knn import knn
 from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
 from jax_kernels.jax.ragged_dot import ragged_dot
@@ -22,6 +23,7 @@ __all__ = [
     "checkpoint_policies",
     "explain",
     "gated_matmul",
+    "knn",
     "matmul",
     "matmul_top_k",
     "precompile",

@@ -51,6 +51,11 @@ def _ragged_dot(lhs, rhs, sizes):
     return jnp.einsum("gmn,mg->mn", dot(lhs, rhs), groups, precision="highest").astype(lhs.dtype)
 
 
+def _knn(queries, database, mask):
+    scores, indices = lax.top_k(jnp.where(mask, -jnp.square(queries[:, None] - database).sum(-1), -jnp.inf), 2)
+    return -scores, indices
+
+
 HALF = "bfloat16"
 OPERATIONS = {
     "top_k": Operation(functools.partial(jk.top_k, k=4), functools.partial(lax.top_k, k=4), (((16, 256), "float32"),)),
@@ -99,6 +104,13 @@ OPERATIONS = {
         lambda queries, database, bias: lax.top_k(dot(queries, database.T) + bias, 2),
         (((16, 16), HALF), ((1000, 16), HALF), ((1000,), "float32")),
         launches_for_gradients=4,
+    ),
+    "knn": Operation(
+        lambda queries, database, mask, **options: tuple(jk.knn(queries, database, 2, mask=mask, **options)),
+        _knn,
+        (((16, 16), "float32"), ((1000, 16), "float32"), lambda seed: data.normal((16, 1000), seed=seed) > 0),
+        by_rows=(0, 2),
+        launches_for_gradients=3,
     ),
 }
 

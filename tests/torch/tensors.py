@@ -33,4 +33,5 @@ CALLS = {
     "gated_matmul": jkt.gated_matmul,
     "ragged_dot": lambda lhs, rhs, sizes, **options: jkt.ragged_dot(lhs, rhs, group_sizes=sizes, **options),
     "matmul_top_k": lambda queries, rows, bias, **options: jkt.matmul_top_k(queries, rows, 2, bias=bias, **options),
+    "knn": lambda queries, rows, mask, **options: jkt.knn(queries, rows, 2, mask=mask, **options),
 }

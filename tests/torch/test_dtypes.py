@@ -27,13 +27,14 @@ TABLE = {
     "gated_matmul": lambda m, a, b, out: m.gated_matmul(a, b[0], b[1], activation=None),
     "ragged_dot": lambda m, a, b, out: m.ragged_dot(a, b, group_sizes=SIZES if m is jk else tensor(SIZES, a.device)),
     "matmul_top_k": lambda m, a, b, out: m.matmul_top_k(a, b[0].T, 3),
+    "knn": lambda m, a, b, out: m.knn(a, b[0].T, 3),
     "top_k": lambda m, a, b, out: m.top_k(a, 5),
 }
 
 
 def is_refused(name, dtype):
     if dtype == "complex64":
-        return name in ("into int32", "scaled", "matmul_top_k", "top_k")
+        return name in ("into int32", "scaled", "matmul_top_k", "knn", "top_k")
     return name == "top_k" and dtype.startswith("float8")
 
 
@@ -53,7 +54,7 @@ def test_both_front_ends_agree(device, dtype):
     for name, row in rows.items():
         got = row(jkt, tensor(a, device), tensor(b, device), lambda x: {"out_dtype": getattr(torch, x)})
         for mine, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted[name]), strict=True):
-            assert dtype_name(mine.dtype) == theirs.dtype.name or "top_k" in name, name
+            assert dtype_name(mine.dtype) == theirs.dtype.name or "top_k" in name or name == "knn", name
             np.testing.assert_array_equal(mine.tolist(), np.asarray(theirs).tolist(), name)
 
 

@@ -1,0 +1,77 @@
+"""What the cases of matmul_top_k and knn have in common."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_kernels.bench import case
+from jax_kernels.bench.case import Key, Row, normals
+
+SIZES = {
+    "m": Key(128, "queries"),
+    "n": Key(2048, "rows of the database"),
+    "d": Key(256, "their width"),
+    "k": Key(512, "entries to select"),
+}
+KEYS = {
+    "dtype": Key("bfloat16", case.DTYPES),
+    "repeats": Key(1, "each row of the database stands this many times in a run"),
+}
+# The peers store their scores, so they take as many queries at a time as give this many.
+_MOST_SCORES = 1 << 30
+
+
+def operands(w: Row, key: jax.Array) -> list[jax.Array]:
+    queries, distinct = normals(key, [(w["m"], w["d"]), (-(-w["n"] // w["repeats"]), w["d"])], w["dtype"])
+    return [queries, jnp.repeat(distinct, w["repeats"], 0)[: w["n"]]]
+
+
+def shape_for(w: Row, kind: str) -> tuple[int, ...]:
+    """Of a bias or a mask."""
+    return (w["n"],) if kind == "rows" else (w["m"], w["n"])
+
+
+def in_blocks(w: Row, search: Callable[..., Any], join: Callable[..., Any]) -> Callable[..., Any]:
+    """`search` also takes the slice of the queries to serve. `join` concatenates arrays."""
+    size = max(1, _MOST_SCORES // w["n"])
+
+    def whole(*inputs: Any, **options: Any) -> Any:
+        parts = [search(slice(start, start + size), *inputs, **options) for start in range(0, w["m"], size)]
+        return parts[0] if len(parts) == 1 else [join(arrays) for arrays in zip(*parts, strict=True)]
+
+    return whole
+
+
+def xla_products(queries: jax.Array, database: jax.Array) -> jax.Array:
+    return jnp.matmul(queries, database.T, precision="highest", preferred_element_type=jnp.float32)
+
+
+def torch_products(torch: Any, queries: Any, database: Any) -> Any:
+    if queries.is_cuda and queries.dtype != torch.float32:
+        return torch.mm(queries, database.T, out_dtype=torch.float32)
+    return queries.float() @ database.T.float()
+
+
+def _agree(scores: Any, indices: Any, their_scores: Any, their_indices: Any) -> jax.Array:
+    """Scores that differ by a rounding may swap places, so nearly all the indices must be the same."""
+    finite = (jnp.nan_to_num(x, posinf=0, neginf=0) for x in (scores, their_scores))
+    return case.is_near(*finite) & (jnp.mean((indices == their_indices) | jnp.isinf(their_scores)) >= 0.99)
+
+
+def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> case.Case:
+    """FlashLib finds only L2 neighbours, so it is a peer where that is the same work. float32 counts as TF32."""
+
+    def with_torch(module: Any, *inputs: Any) -> Any:
+        return in_blocks(w, functools.partial(torch, module), module.cat)(*inputs)
+
+    return case.Case(
+        torch=with_torch,
+        libraries={"flashlib": lambda flashlib, *inputs: flashlib.flash_knn(*inputs[:2], w["k"])} if is_l2 else {},
+        agrees=_agree,
+        operations=2 * w["m"] * w["n"] * w["d"] * (2 if w["dtype"] == "float32" else 1),
+        peak_bytes=24 * min(w["m"] * w["n"], _MOST_SCORES),
+        **fields,
+    )

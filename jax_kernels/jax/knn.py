@@ -1,0 +1,69 @@
+"""jk.knn, and its plain version, which is also its specification."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_kernels.jax import binding
+from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.matmul_top_k import product
+from jax_kernels.operations.knn import KNN, Operands, Options, plain
+from jax_kernels.operations.operation import Results
+
+
+class Neighbours(NamedTuple):
+    scores: jax.Array
+    indices: jax.Array
+
+
+# Exported programs hold this name.
+jax.export.register_namedtuple_serialization(Neighbours, serialized_name="jax_kernels.Neighbours")
+
+
+def knn(
+    queries: ArrayLike,
+    database: ArrayLike,
+    k: int,
+    *,
+    metric: str = "l2",
+    mask: ArrayLike | None = None,
+    exclude: ArrayLike | None = None,
+    norms: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> Neighbours:
+    """Each query's k nearest rows, exactly: best first, and the lower index first among equals.
+
+    Args:
+      queries: [..., d].
+      database: [n, d]. A row that holds NaN is never returned.
+      k: it may exceed n. Slots that are left over hold index -1 and the worst score, +inf or -inf.
+      metric: "l2" gives squared distances, computed from differences. "cosine" and "dot" give similarities. A zero
+        vector has cosine 0.
+      mask: boolean, [n] or [..., n], and true for the rows that may be returned.
+      exclude: [..., e] indices of rows that may not be returned. Negative ones mean nothing.
+      norms: [n], the rows' squared norms summed in float32, for a caller who keeps them. They save a little time.
+
+    Returns:
+      float32 `scores` and int32 `indices`, both [..., k].
+
+    >>> points = jnp.array([[0.0, 0.0], [3.0, 4.0], [1.0, 0.0]])
+    >>> scores, indices = jk.knn(points, points, 1, exclude=jnp.arange(3)[:, None])
+    >>> scores.tolist(), indices.tolist()
+    ([[1.0], [20.0], [1.0]], [[2], [2], [0]])
+    """
+    operands, options = binding.checked(KNN, (queries, database, mask, exclude, norms), k, metric)
+    return Neighbours(*binding.run(KNN, operands, options, implementation))
+
+
+def _distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
+    return lax.square(queries[..., :, None, :] - rows[..., None, :, :]).sum(-1)
+
+
+def _plain(site: Site, x: Operands, options: Options) -> Results:
+    return plain(site, x, options, functools.partial(product, site, lax.Precision.HIGHEST), _distances)
+
+
+binding.bind(KNN, _plain)

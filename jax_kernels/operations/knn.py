@@ -1,0 +1,195 @@
+"""knn: each query's k nearest rows, by squared L2 distance, cosine or dot product."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_kernels.operations import checks, search, top_k
+from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
+from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor, is_empty
+
+METRICS = ("l2", "cosine", "dot")
+# While rows are ranked, -inf marks those that may not be returned, and this stands in for a score of -inf.
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+class Operands(NamedTuple):
+    queries: Tensor
+    database: Tensor
+    mask: Tensor = None
+    exclude: Tensor = None
+    norms: Tensor = None
+
+
+class Options(NamedTuple):
+    k: int
+    metric: str = "l2"
+    like_torch: bool = False
+
+
+def _check_k(xp: Backend, k: Extent, n: Extent) -> None:
+    if not xp.holds(k >= 0):
+        raise ValueError(f"k must be 0 or more, got {k}")
+    checks.k_among(xp, 0, n)
+
+
+def _check(xp: Backend, x: Operands, k: int, metric: str) -> Options:
+    n, queries = search.check_operands(x.queries, x.database), x.queries.shape[:-1]
+    if not isinstance(metric, str) or metric not in METRICS:
+        raise ValueError(f"metric must be one of {', '.join(METRICS)}, got {metric!r}")
+    if x.mask is not None:
+        if dtypes.of(x.mask) != "bool":
+            raise TypeError(
+                f"mask must be boolean, and true for the rows that may be returned, got {dtypes.of(x.mask)}"
+            )
+        checks.for_queries(x.mask, "mask", queries, "n", n)
+    if x.exclude is not None:
+        checks.integers(x.exclude, "exclude")
+        checks.for_queries(x.exclude, "exclude", queries, "e", x.exclude.shape[-1] if x.exclude.shape else 1)
+    checks.real(x.norms, "norms")
+    if x.norms is not None and tuple(x.norms.shape) != (n,):
+        raise ValueError(f"norms must be the rows' squared norms, [n] = ({n},), got shape {tuple(x.norms.shape)}")
+    _check_k(xp, k := k if xp.like_torch and xp.is_symbolic(k) else checks.integer(k, "k"), n)
+    return Options(k, metric, xp.like_torch)
+
+
+def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
+    if x.exclude is not None and dtypes.of(x.exclude) not in ("int32", "int64"):
+        x = x._replace(exclude=xp.cast(x.exclude, "int64"))
+    if x.exclude is not None and is_empty(x.exclude.shape[-1:]):
+        x = x._replace(exclude=None)
+    return search.arrange(xp, operation, x, options)
+
+
+def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
+    """The proof allows for no more than float32's rounding in the norms, and for cosines not even for underflow."""
+    takes_norms = types.norms and types.norms.dtype in ("float32", "float64") and options.metric != "cosine"
+    named = present(types if takes_norms else types._replace(norms=None))
+    named = {"bias" if name == "mask" else name: x for name, x in named.items()}
+    return search.plan(named, options, options.metric, "mask")
+
+
+def _wide(xp: Backend, x: Tensor) -> Tensor:
+    return xp.cast(x, "float64" if dtypes.of(x) == "float64" else "float32")
+
+
+def _unit(xp: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Vectors over their norms, and the norms' inverses; both are zero for a zero vector. No square overflows."""
+    factor = xp.magnitude(x, [-1])
+    square = ((x / factor) ** 2).sum(-1)[..., None]
+    inverse = xp.where(square > 0, xp.where(square > 0, square, 1) ** -0.5, 0)
+    return x / factor * inverse, inverse / factor
+
+
+def _ranking(xp: Backend, scores: Tensor, is_allowed: Tensor, metric: str) -> Tensor:
+    """Numbers whose top k are the best scores that are allowed, with -inf for all others."""
+    scores = xp.where(scores == 0, 0, -scores if metric == "l2" else scores)
+    return xp.where(is_allowed & (scores == scores), scores.clip(_LOWEST), -math.inf)
+
+
+def _filled(xp: Backend, ranked: Tensor, indices: Tensor, shape: tuple[Extent, ...], metric: str) -> Results:
+    """The results from the top of `_ranking`, which may be shorter than they are."""
+    if (lacking := shape[-1] - ranked.shape[-1]) != 0:
+        ranked = xp.concatenate([ranked, xp.zeros((*shape[:-1], lacking), "float32") - math.inf], -1)
+        indices = xp.concatenate([indices, xp.zeros((*shape[:-1], lacking), dtypes.of(indices))], -1)
+    scores = xp.where(ranked <= _LOWEST, -math.inf, ranked)
+    return [abs(scores) if metric == "l2" else scores, xp.where(ranked == -math.inf, -1, indices)]
+
+
+def plain(
+    xp: Backend, x: Operands, options: Options, product: search.Pairwise, distances: search.Pairwise, depth: int = 1
+) -> Results:
+    """`distances` holds `depth` entries for each one that it gives."""
+
+    def scores(part: Operands, start: Tensor) -> Tensor:
+        pair, size = [_wide(xp, each) for each in part[:2]], part.database.shape[-2]
+        if options.metric == "cosine":
+            found = product(*(_unit(xp, each)[0] for each in pair)).clip(-1, 1)
+        else:
+            found = distances(*pair) if options.metric == "l2" else product(*part[:2])
+        is_allowed = True if part.mask is None else part.mask
+        if part.exclude is not None:
+            places = part.exclude.clip(-1) - start
+            hits = xp.cast((places >= 0) & (places < size), "float32")
+            is_allowed = is_allowed & (xp.scatter(hits, xp.cast(places.clip(0, size - 1), "int64"), -1, size) == 0)
+        return _ranking(xp, xp.cast(found, "float32"), is_allowed, options.metric)
+
+    (shape, _), n = (each.shape for each in KNN.results(x, options)), x.database.shape[-2]
+    if n == 0:
+        found: Results = [xp.zeros((*shape[:-1], 0), dtype) for dtype in KNN.dtypes(x, options)]
+    else:
+        own = options._replace(k=min(options.k, n) if isinstance(n, int) else options.k)
+        found = search.in_blocks(xp, KNN, x, own, scores, depth if options.metric == "l2" else 1)
+    return _filled(xp, found[0], found[1], shape, options.metric)
+
+
+def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
+    """Each device searches its own rows of the database, and only its k candidates travel."""
+    if shard.count("n") == 1:
+        return xp.call(KNN, part, options)
+    first = shard.index("n") * part.database.shape[-2]
+    own = part if part.exclude is None else part._replace(exclude=part.exclude.clip(-1) - first)
+    scores, indices = xp.call(KNN, own, options)
+    scores, indices = (shard.gather(each, "n") for each in (scores, xp.where(indices < 0, -1, indices + first)))
+    ranking = top_k.Operands(_ranking(xp, scores, indices >= 0, options.metric))
+    _, places = xp.call(top_k.TOP_K, ranking, top_k.Options(options.k))
+    return [xp.take(each, places, -1) for each in (scores, indices)]
+
+
+def _slopes(xp: Backend, x: Operands, indices: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+    """Each score's derivatives by its query and by its row, both [..., m, k, d]. They are zero for an empty slot."""
+    pair = x.queries[..., None, :], search.chosen_rows(xp, x.database, indices.clip(0))
+    query, row = (xp.where(indices[..., None] >= 0, xp.cast(each, "float32"), 0) for each in pair)
+    if metric != "cosine":
+        return (2 * (query - row), 2 * (row - query)) if metric == "l2" else (row, query)
+    (query, by_query), (row, by_row) = _unit(xp, query), _unit(xp, row)
+    cosine = (query * row).sum(-1)[..., None]
+    return (row - cosine * query) * by_query, (query - cosine * row) * by_row
+
+
+def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
+    """The norms only speed up the search, so nothing depends on them."""
+    scores, indices = xp.call(KNN, x, options)
+    if is_empty(x.database.shape):
+        return [scores, indices], [None, None]
+    queries, rows = (None if dot is None else xp.cast(dot, "float32") for dot in dots[:2])
+    queries = None if queries is None else queries[..., None, :]
+    rows = None if rows is None else search.chosen_rows(xp, rows, indices.clip(0))
+    pairs = zip(_slopes(xp, x, indices, options.metric), (queries, rows), strict=True)
+    return [scores, indices], [total((slope * dot).sum(-1) for slope, dot in pairs if dot is not None), None]
+
+
+def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
+    g, indices = pullback.cotangents[0][..., None], pullback.results[1]
+    gradients = {name: xp.zeros(getattr(x, name).shape, "float32") for name in pullback.wanted if name == "norms"}
+    if is_empty(x.database.shape):
+        return {name: xp.zeros(getattr(x, name).shape, "float32") for name in pullback.wanted}
+    g = xp.where(indices[..., None] >= 0, g, 0)
+    by_query, by_row = _slopes(xp, x, indices, options.metric)
+    if "queries" in pullback.wanted:
+        gradients["queries"] = (g * by_query).sum(-2)
+    if "database" in pullback.wanted:
+        gradients["database"] = search.added_to_rows(xp, g * by_row, indices.clip(0), x.database)
+    return gradients
+
+
+KNN = Operation(
+    name="knn",
+    operands=Operands,
+    options=Options,
+    check=_check,
+    recheck=lambda xp, x, options: _check_k(xp, options.k, x.database.shape[-2]),
+    arrange=_arrange,
+    axes="queries: m d, database: n d, mask: m n, exclude: m e, norms: 1 n -> m k, m k",
+    dtypes=lambda operands, options: ("float32", top_k.index_dtype(options.like_torch)),
+    plan=_plan,
+    split="n ... m",
+    merge=_merge,
+    separable=lambda x, options: "m",
+    work=lambda x, sizes: sizes["m"] * sizes["n"] * sizes["d"],
+    tangent=_tangent,
+    backward=_backward,
+    saves=("queries", "database", 1),
+)

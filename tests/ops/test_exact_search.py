@@ -1,0 +1,126 @@
+"""Searches whose first pass only filters, against float64. Data that defeats a filter must cost only time."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_kernels as jk
+from tests.support import data, oracle
+
+M, N, D, K = 20, 12_001, 64, 10
+every_search = pytest.mark.parametrize("name", ["matmul_top_k", "l2", "cosine", "dot"])
+
+
+def check(backend, name, queries, database, k=K):
+    search = jk.matmul_top_k if name == "matmul_top_k" else functools.partial(jk.knn, metric=name)
+    got = search(queries, database, k, implementation=backend.implementation)
+    oracle.assert_nearest(got, queries, database, "dot" if name == "matmul_top_k" else name)
+    return [np.asarray(x) for x in got]
+
+
+def past_the_11th_bit(queries, database):
+    return queries, (1 + abs(database) / 2**13) * np.sign(database[0])
+
+
+def truncated_the_most(queries, database):
+    """TF32 loses nearly 2**-10 of every entry of the queries and of the winners, and nothing of their rivals."""
+    worst = np.float32(1 + 2**-10 - 2**-23)
+    database = np.zeros_like(database)
+    database[::128], database[::128, :60], database[70::1280] = 1, 1 + 2**-10, worst
+    return np.full_like(queries, worst), database
+
+
+def near_copies(queries, database):
+    database[1000:11_000:2] = queries[0] * (1 + database[1000:11_000:2] / 2**16)
+    return queries, database
+
+
+def copies_side_by_side(queries, database):
+    database[3000:8000] = queries[0] * 2
+    return queries, database
+
+
+def one_long_row(queries, database):
+    database[777] *= 10_000
+    return queries, database
+
+
+def zeros(queries, database):
+    queries[::2], database[::3] = 0, 0
+    return queries, database
+
+
+def ascending(queries, database):
+    return queries, database[np.argsort(database @ queries[0])]
+
+
+CASES = [past_the_11th_bit, truncated_the_most, near_copies, copies_side_by_side, one_long_row, zeros, ascending]
+
+
+@every_search
+@pytest.mark.parametrize("spoil", CASES)
+def test_awkward_data(backend, name, spoil):
+    check(backend, name, *spoil(data.normal((M, D), seed=1), data.normal((N, D))))
+
+
+@every_search
+def test_awkward_data_with_one_winner_for_many_queries(backend, name):
+    for spoil in CASES:
+        queries, database = spoil(data.normal((M, D), seed=1), data.normal((N, D)))
+        check(backend, name, np.resize(queries, (600, D)), np.concatenate([database[700:1100], database[3000:3103]]), 1)
+
+
+@pytest.mark.parametrize("name", ["matmul_top_k", "cosine"])
+@pytest.mark.parametrize(("of_queries", "of_rows"), [(1, 1e-30), (1e-30, 1), (1, 1e20), (1e20, 1e-30), (1e10, 1e20)])
+def test_extreme_magnitudes(backend, name, of_queries, of_rows):
+    queries, database = data.normal((M, D), seed=1), data.normal((N, D))
+    _, indices = check(backend, name, queries * np.float32(of_queries), database * np.float32(of_rows))
+    np.testing.assert_array_equal(indices, check(backend, name, queries, database)[1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_row_far_from_the_origin_finds_itself(backend, dtype):
+    database = np.full((N, D), 1024, dtype)
+    database[np.arange(N), np.arange(N) % D] += np.arange(N) // D + 1
+    scores, indices = check(backend, "l2", database[:: N // M][:M], database)
+    assert indices[:, 0].tolist() == list(range(0, N, N // M))[:M]
+    assert scores[:, :2].tolist() == [[0, 1]] * M
+
+
+@every_search
+@pytest.mark.parametrize(
+    ("m", "n", "d", "k", "dtypes"),
+    [
+        (1, 1, 1, 1, ("float32", "float32")),
+        (130, 3001, 3, 7, ("float32", "float32")),
+        (3, 40_000, 100, 1024, ("float32", "float32")),
+        (300, 5003, 264, 20, ("float32", "bfloat16")),
+        (5, 2000, 40, 300, ("float16", "bfloat16")),
+    ],
+)
+def test_shapes_and_types(backend, name, m, n, d, k, dtypes):
+    check(backend, name, data.normal((m, d), dtypes[0], seed=1), data.normal((n, d), dtypes[1]), k)
+
+
+def test_nan_and_infinities_rank_as_in_top_k(backend):
+    queries, database = abs(data.normal((M, D), seed=1)), data.normal((N, D))
+    # TF32 would read this NaN as an infinity.
+    database[5000, 3], database[70, 1], database[9000, 2] = np.int32(0x7F800001).view(np.float32), np.inf, -np.inf
+    bias = np.zeros(N, np.float32)
+    search = functools.partial(jk.matmul_top_k, queries, database, K, implementation=backend.implementation)
+    assert (search(bias=bias)[1][:, :2] == np.array([5000, 70])).all()
+    bias[[70, 5000]] = -np.inf
+    oracle.assert_nearest(search(bias=bias), queries, database, "dot", bias == 0)
+    for floor in (-np.inf, -1e30):
+        few = np.where(np.arange(N) % 4000 == 3999, 0, floor).astype(np.float32)
+        few[[70, 5000, 9000]] = -np.inf
+        assert (search(bias=few)[1][:, 3:] == np.arange(K - 3)).all()
+
+
+def test_float32_is_read_in_place():
+    types = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(8, 384), (1 << 22, 384)])
+    found = jk.explain(functools.partial(jk.matmul_top_k, k=10), *types, target="h100")
+    assert [choice.tunable.name for choice in found.choices()] == ["gemm_summaries", "top_k", "search_verify"]
+    assert "copies" not in str(found)

@@ -35,6 +35,8 @@ class Case:
     operations: float = 0  # at the 16-bit rate
     unread_bytes: int = 0
     peak_bytes: int = 0  # that a peer needs beside the inputs and results
+    # Peers on torch tensors that are timed where they are installed. Each takes its module, and the inputs.
+    libraries: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
         return list(jax.eval_shape(self.make, jax.eval_shape(random_key)))
@@ -55,6 +57,7 @@ class Key(NamedTuple):
 
     value: int | bool | str  # its default; for a size, which has none, the most that a CPU times in a moment
     meaning: str
+    choices: tuple[str, ...] = ()  # the words that it takes besides its default; `true` stands for the first
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from jax_kernels.bench import torch_side
 from jax_kernels.bench.case import Case, random_key
 from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.bench.record import Record, Row
+from jax_kernels.bench.table import PEERS
 from jax_kernels.bench.workload import Workload
 from jax_kernels.jax import scope
 from jax_kernels.jax.survey import survey
@@ -35,7 +36,7 @@ from jax_kernels.runtime.target import Target
 class Settings:
     implementation: str | None = None
     frontend: str = "jax"
-    peers: tuple[str, ...] = ("xla", "unstable", "torch")
+    peers: tuple[str, ...] = tuple(PEERS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ def shrunk(workload: Workload) -> Workload:
         **{name: min(workload[name], key.value) for name, key in BENCHMARKS[workload.op].sizes.items()}
     )
     name = small.sizes if workload.name == workload.sizes else f"{workload.name} (shrunk)"
-    return dataclasses.replace(small, name=workload.name if small == workload else name, must=None)
+    return dataclasses.replace(small, name=workload.name if small == workload else name, must=None, most=None)
 
 
 def device_name() -> str:
@@ -112,13 +113,13 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
     del got, wanted
 
     notes = []
-    if torch and case.torch and "torch" in settings.peers:
+    for name, call in torch_side.peers(torch, case, settings.peers, on_gpu).items():
         try:
-            peer = torch_side.contender(torch, functools.partial(case.torch, torch), copies)
+            peer = torch_side.contender(torch, call, copies)
             peer.call(*peer.copies[0])
-            contenders["torch"] = peer
-        except (RuntimeError, ValueError, TypeError) as error:
-            notes.append(f"torch cannot run it: {_first_line(error)}")
+            contenders[name] = peer
+        except Exception as error:  # A library may fail in its own ways, such as a compiler's.
+            notes.append(f"{PEERS[name]} cannot run it: {_first_line(error)}")
     rounds = (timing.device_rounds if on_gpu else timing.wall_rounds)(list(contenders.values()))
     times = {name: round(time, 2) for name, time in zip(contenders, timing.medians(rounds), strict=True)}
     host: dict[str, float] = {}
@@ -162,7 +163,7 @@ def _versions(torch: Any) -> dict[str, str]:
 
 def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     target = scope.local_target()
-    torch = torch_side.load(bool(target)) if "torch" in (settings.frontend, *settings.peers) else None
+    torch = torch_side.load(bool(target)) if {settings.frontend, *settings.peers} & {"torch", "flashlib"} else None
     if settings.frontend == "torch" and not torch:
         raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")
     if target:

@@ -2,7 +2,7 @@
 
 from jax_kernels.bench.record import Record, Row
 
-PEERS = {"xla": "XLA", "unstable": "XLA unstable", "torch": "torch"}
+PEERS = {"xla": "XLA", "unstable": "XLA unstable", "torch": "torch", "flashlib": "FlashLib"}
 
 
 def _time(microseconds: float | None) -> str:
@@ -12,6 +12,11 @@ def _time(microseconds: float | None) -> str:
 def _must(row: Row) -> str:
     must = row.workload.must
     return "" if must is None or not row.speed_up else f"{must:g}" + (" missed" if row.speed_up < must else "")
+
+
+def _most(row: Row) -> str:
+    most = row.workload.most
+    return "" if most is None or not row.floor_share else f"{most:g}" + (" missed" if (row.ours or 0) > most else "")
 
 
 def cells(record: Record, op: str) -> list[dict[str, str]]:
@@ -24,6 +29,7 @@ def cells(record: Record, op: str) -> list[dict[str, str]]:
             **{label: _time(row.microseconds.get(peer)) for peer, label in PEERS.items()},
             "speed-up": f"{row.speed_up:.2f}" if row.speed_up else "",
             "must": _must(row),
+            "most": _most(row),
             "of floor": f"{row.floor_share:.0%}" if row.floor_share else "",
             **{f"host, {name}": _time(row.host_microseconds.get(name)) for name in ("ours", "torch", "empty op")},
         }

@@ -1,12 +1,14 @@
 """The part of a benchmark that runs in torch: the peer, our torch front end, and host times."""
 
+import functools
 import importlib.util
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from jax_kernels.bench.case import Case
 from jax_kernels.timing import Contender
 
 # Few enough calls that the launch queue never fills, which would make the host wait for the device.
@@ -20,6 +22,13 @@ def load(on_gpu: bool) -> Any:
         return None
     torch = importlib.import_module("torch")
     return torch if not on_gpu or torch.cuda.is_available() else None
+
+
+def peers(torch: Any, case: Case, wanted: Collection[str], on_gpu: bool) -> dict[str, Callable[..., Any]]:
+    """torch itself, and on a GPU the case's libraries that are installed."""
+    calls = {"torch": case.torch, **(case.libraries if on_gpu else {})}
+    calls = {name: call for name, call in calls.items() if torch and name in wanted and importlib.util.find_spec(name)}
+    return {name: functools.partial(call, importlib.import_module(name)) for name, call in calls.items() if call}
 
 
 def contender(torch: Any, call: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> Contender:

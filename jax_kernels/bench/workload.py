@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Workload:
     settings: Mapping[str, Any]
     must: float | None = None
     folder: Path = dataclasses.field(default=Path(), compare=False)  # of its suite; records leave it out
+    most: float | None = None  # the microseconds that we aim to stay within
 
     def __getitem__(self, key: str) -> Any:
         return self.settings[key]
@@ -77,7 +78,9 @@ def parse_op(name: str) -> str:
     return known[word]
 
 
-def _setting(key: str, value: Any, like: Any) -> Any:
+def _setting(key: str, value: Any, like: Any, choices: Sequence[str]) -> Any:
+    if choices and isinstance(value, bool):
+        value = choices[0] if value else like
     if isinstance(value, float) and type(like) is int and value.is_integer():
         value = int(value)  # as in 1e6
     if type(value) is not type(like):
@@ -89,6 +92,8 @@ def _setting(key: str, value: Any, like: Any) -> Any:
         if _word(value) not in _DTYPES:
             raise _unknown("dtype", value, dict.fromkeys(_DTYPES.values()))
         return _DTYPES[_word(value)]
+    if choices and _word(value) not in (like, *choices):
+        raise _unknown(key, value, filter(None, dict.fromkeys((like, *choices))))
     if key == "activation":
         checks.activation(_word(value) or None)
     if key == "distribution" and not value.lower().endswith(SUFFIXES) and _word(value) not in DISTRIBUTIONS:
@@ -102,19 +107,21 @@ def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Wor
     given = {_word(key): value for key, value in row.items()}
     if len(given) < len(row):
         raise ValueError(f"a key is given twice among {', '.join(row)}")
-    name, must = given.pop("name", None), given.pop("must", None)
+    name, aims = given.pop("name", None), {key: given.pop(key, None) for key in ("must", "most")}
     for key in given.keys() - likes.keys():
-        raise _unknown(f"{op} key", key, [*likes, "name", "must"])
+        raise _unknown(f"{op} key", key, [*likes, "name", *aims])
     if missing := [key for key in sizes if key not in given]:
         raise ValueError(f"{op} needs {', '.join(sizes)}; missing {', '.join(missing)}")
-    if must is not None and (isinstance(must, bool) or not isinstance(must, int | float)):
-        raise ValueError(f"must must be a number, got {must!r}")
-    settings = {key: _setting(key, given.get(key, like), like) for key, like in likes.items()}
+    for key, aim in aims.items():
+        if aim is not None and (isinstance(aim, bool) or not isinstance(aim, int | float)):
+            raise ValueError(f"{key} must be a number, got {aim!r}")
+    choices = {name: key.choices for name, key in BENCHMARKS[op].keys.items()}
+    settings = {key: _setting(key, given.get(key, like), like, choices.get(key, ())) for key, like in likes.items()}
     if BENCHMARKS[op].selects and settings["k"] > settings["n"]:
         raise ValueError(f"k must be at most n = {settings['n']}, got {settings['k']}")
     if not BENCHMARKS[op].takes_integers and "int" in settings["dtype"]:
         raise ValueError(f"dtype must be a floating type for {op}, got {settings['dtype']}")
-    workload = Workload(op, "", settings, must, folder)
+    workload = Workload(op, "", settings, aims["must"], folder, aims["most"])
     return dataclasses.replace(workload, name=str(name or workload.sizes))
 
 

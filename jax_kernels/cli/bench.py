@@ -57,7 +57,7 @@ def bench(
     is_sweep: bool,
     implementation: Annotated[str, typer.Option(help="auto, cute or xla.")] = "auto",
     frontend: Annotated[str, typer.Option(help="jax, or torch, which also measures host time.")] = "jax",
-    peers: Annotated[str, typer.Option(help="Which to time beside ours, with commas between.")] = "xla,unstable,torch",
+    peers: Annotated[str, typer.Option(help="Which to time beside ours, with commas between.")] = ",".join(table.PEERS),
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the run to this JSON file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the run in this .png, .svg or .pdf file.")] = None,
     compare: Annotated[

@@ -6,53 +6,34 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_kernels.bench import case
-from jax_kernels.bench.case import Benchmark, Case, Key, Row, normals, with_unstable
-
-
-def _searches_agree(scores: Any, indices: Any, their_scores: Any, their_indices: Any) -> jax.Array:
-    """Scores that differ by a rounding may swap places, so nearly all the indices must be the same."""
-    return case.is_near(scores, their_scores) & (jnp.mean(indices == their_indices) >= 0.99)
+from jax_kernels.bench.case import Benchmark, Case, Key, Row, with_unstable
+from jax_kernels.bench.cases import searches
 
 
 def _case(w: Row) -> Case:
-    m, n, d, k = w["m"], w["n"], w["d"], w["k"]
-
     def make(key: jax.Array) -> list[jax.Array]:
-        queries, distinct = normals(key, [(m, d), (-(-n // w["repeats"]), d)], w["dtype"])
-        return [queries, jnp.repeat(distinct, w["repeats"], 0)[:n]]
+        bias = [jax.random.normal(jax.random.fold_in(key, 1), searches.shape_for(w, w["bias"]))] if w["bias"] else []
+        return [*searches.operands(w, key), *bias]
 
-    def xla(queries: jax.Array, database: jax.Array, **options: Any) -> Any:
-        scores = jnp.matmul(queries, database.T, precision="highest", preferred_element_type=jnp.float32)
-        return lax.top_k(scores, k, **options)
+    def biased(scores: Any, some: slice, bias: Any) -> Any:
+        return scores if bias is None else scores + (bias if bias.ndim == 1 else bias[some])
 
-    def with_torch(torch: Any, queries: Any, database: Any) -> Any:
-        if queries.is_cuda and queries.dtype != torch.float32:
-            return torch.mm(queries, database.T, out_dtype=torch.float32).topk(k)
-        return (queries.float() @ database.T.float()).topk(k)
+    def xla(some: slice, queries: jax.Array, database: jax.Array, bias: Any = None, **options: Any) -> Any:
+        return lax.top_k(biased(searches.xla_products(queries[some], database), some, bias), w["k"], **options)
 
-    return Case(
-        make=make,
-        ours=lambda api, *inputs, **options: api.matmul_top_k(*inputs, k, **options),
-        xla=with_unstable(xla),
-        torch=with_torch,
-        agrees=_searches_agree,
-        operations=2 * m * n * d,
-        peak_bytes=24 * m * n,
-    )
+    def with_torch(torch: Any, some: slice, queries: Any, database: Any, bias: Any = None) -> Any:
+        return biased(searches.torch_products(torch, queries[some], database), some, bias).topk(w["k"])
+
+    def ours(api: Any, queries: Any, database: Any, bias: Any = None, **options: Any) -> Any:
+        return api.matmul_top_k(queries, database, w["k"], bias=bias, **options)
+
+    peers = with_unstable(searches.in_blocks(w, xla, jnp.concatenate))
+    return searches.case_of(w, with_torch, w["bias"] != "queries", make=make, ours=ours, xla=peers)
 
 
 BENCHMARK = Benchmark(
-    sizes={
-        "m": Key(128, "queries"),
-        "n": Key(2048, "rows of the database"),
-        "d": Key(256, "their width"),
-        "k": Key(512, "entries to select"),
-    },
-    keys={
-        "dtype": Key("bfloat16", case.DTYPES),
-        "repeats": Key(1, "each row of the database stands this many times in a run"),
-    },
+    sizes=searches.SIZES,
+    keys={**searches.KEYS, "bias": Key("", "add a bias for the rows; a suite may say queries", ("rows", "queries"))},
     selects=True,
     case=_case,
 )

@@ -8,6 +8,7 @@ from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Traced
+from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.sm90 import output
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.kernels.search.arguments import BiasTable
@@ -22,13 +23,13 @@ class Bias(Traced):
     address: Int64
     length: Uint32
     rows: Int64
-    each: Uint32  # how many queries in a run take one row, if `rows` is null
+    each: Divisor  # how many queries in a run take one row, if `rows` is null
 
     @classmethod
     def of(cls, given: BiasTable, dtype: str | None, queries: Int64) -> Self | None:
         if not dtype:
             return None
-        each = ptx.larger(Uint32(queries // given.count), Uint32(1))
+        each = Divisor.of(Uint32(queries // given.count))
         return cls(dtype, given.address, Uint32(given.length), given.rows, each)
 
     @property
@@ -37,7 +38,9 @@ class Bias(Traced):
 
     def row_of(self, query: Uint32) -> Int64:
         """The address of a query's row."""
-        row = ptx.load("global.nc", self.rows + Int64(query) * 4, when=self.rows != 0, otherwise=query // self.each)
+        row = ptx.load(
+            "global.nc", self.rows + Int64(query) * 4, when=self.rows != 0, otherwise=self.each.divide(query)[0]
+        )
         return self.address + Int64(row) * Int64(self.length) * self.item
 
     def fetch(self, row: Int64, column: Uint32, offset: int = 0) -> Uint32:

@@ -18,7 +18,7 @@ from cutlass import Boolean, Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Part, Tile
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
+from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.sm90 import output, pipeline
 from jax_kernels.kernels.gemm.sm90.main_loop import Observer, OneChain
 from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES, Variant
@@ -57,6 +57,7 @@ class Columns(Part):
     norms: Int64 | None
     norms_batch: Uint32
     longest: Int64
+    down: Divisor  # the number of tiles in a column
     queries: Uint32
     chunks: Uint32
     n: Uint32
@@ -67,7 +68,7 @@ class Columns(Part):
 
     def reports(self, tile: Tile) -> Boolean:
         """Whether this tile writes its chunks' norms. The tiles of a column take turns, to spread the work."""
-        row = tile.column // self.v.tile_n % ceil_div(self.queries, self.v.tile_m) * self.v.tile_m
+        row = self.down.divide(tile.column // self.v.tile_n)[1] * self.v.tile_m
         return row - tile.row < self.v.tile_m
 
     def prefetch(self, tile: Tile) -> list[list[Uint32]]:
@@ -142,13 +143,13 @@ class Columns(Part):
                 kept += [ptx.select(is_filtered(terms[i // 4 * 2 + i % 2]), 0.0, x) for i, x in held]
         return cleared
 
-    def scores(self, table: Table, first: int, held: list[Float32]) -> list[Float32]:
-        """From this lane's eight accumulators in the 16 columns from `first` on."""
+    def scores(self, table: Table, first: int, strips: Accumulators) -> Accumulators:
+        """From this lane's eight accumulators of each strip in the 16 columns from `first` on."""
         terms, places = self._read(table, _TERMS, first), [i // 4 * 2 + i % 2 for i in range(8)]
         if self.metric != "cosine":
-            return [x + terms[place] for x, place in zip(held, places, strict=True)]
+            return [[x + terms[place] for x, place in zip(held, places, strict=True)] for held in strips]
         factors = self._read(table, _FACTORS, first)
-        return [ptx.fma(x, factors[place], terms[place]) for x, place in zip(held, places, strict=True)]
+        return [[ptx.fma(x, factors[i], terms[i]) for x, i in zip(held, places, strict=True)] for held in strips]
 
 
 @cute.jit

@@ -12,7 +12,8 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.operands.gathered import GatheredRows
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.parts import Parts
-from jax_kernels.kernels.gemm.schedulers.dense import Dense
+from jax_kernels.kernels.gemm.schedulers.dense import Dense, Predivided, ceil_div
+from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.sm90 import kernel
 from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Variant
@@ -52,6 +53,7 @@ class Summaries(_Pass):
 
     def _launch(self, stream: Any, given: Summarizing) -> None:
         product, width, out = given.product, self.tile_n, given.product.out
+        scores = out._replace(columns=out.columns * self.chunk)
         bias = Bias.of(given.bias, self.bias_dtype, out.batch * out.rows)
         sizes = {"queries": Uint32(out.rows), "chunks": Uint32(out.columns), "n": Uint32(product.b.rows)}
         table = columns.Columns(
@@ -62,6 +64,7 @@ class Summaries(_Pass):
             norms=given.norms if self.has_norms else None,
             norms_batch=Uint32(given.norms_batch),
             longest=given.longest,
+            down=Divisor.of(ceil_div(Uint32(out.rows), self.tile_m)),
             **sizes,
         )
         epilogue = WriteSummaries(
@@ -75,11 +78,11 @@ class Summaries(_Pass):
             has_even_rows=self.even_rows,
             **sizes,
         )
-        main_loop = OneChain(self, from_zeros=bool(bias or self.metric))
+        main_loop = OneChain(self, peels=True)
         if self.metric and not self.has_norms:
-            main_loop = columns.Measuring(self, from_zeros=True, columns=table)
+            main_loop = columns.Measuring(self, peels=True, columns=table)
         parts = Parts(
-            scheduler=Dense.of(self, product._replace(out=out._replace(columns=out.columns * self.chunk)), width),
+            scheduler=Predivided.like(Dense.of(self, product._replace(out=scores), width)),
             a=Tiles.of_a(self, product.a),
             b=Tiles.of_b(self, [product.b], width),
             main_loop=main_loop,

@@ -51,6 +51,38 @@ def _merged(a: Summary, b: Summary, *, is_ordered: bool = True) -> Summary:
     return [best, second, ptx.select(is_first, a[2], b[2])]
 
 
+def _of_scores(scores: list[Float32]) -> Summary:
+    """Of a lane's scores in 8 or 16 columns."""
+    level: list[Summary] = [[x, None, Uint32(i // 2 * 8 + i % 2)] for i, x in enumerate(scores)]
+    while len(level) > 1:
+        level = list(map(_merged, level[::2], level[1::2]))
+    return level[0]
+
+
+class _Leader(NamedTuple):
+    """What a lane knows of a row's scores in a chunk so far, which come in groups of 16 columns."""
+
+    groups: Summary  # of the groups' maxima, with the first column of the best group
+    scores: list[Float32]  # those of the best group
+
+
+def _with_group(leader: _Leader | None, first: int, scores: list[Float32]) -> _Leader:
+    """Only the best group is searched for the runner-up and the column, which saves the ALU half its work."""
+    group = [functools.reduce(_better, scores), None, Uint32(first)]
+    if not leader:
+        return _Leader(group, scores)
+    groups = _merged(leader.groups, group)
+    is_new = _bits(groups[0]) != _bits(leader.groups[0])
+    copy = "@$3 add.f32 $0, $2, 0f80000000;"  # Adding -0 changes nothing, and runs beside the ALU.
+    pairs = zip(leader.scores, scores, strict=True)
+    return _Leader(groups, [ptx.asm(copy, [Float32], *pair, is_new, pure=True, tied=1)[0] for pair in pairs])
+
+
+def _finished(leader: _Leader) -> Summary:
+    (best, other, first), (_, second, column) = leader.groups, _of_scores(leader.scores)
+    return [best, second if other is None else _better(other, second), first + column + 2 * (ptx.lane() % 4)]
+
+
 def _exchanged(low: Summary, high: Summary, bit: int) -> Summary:
     is_upper = (ptx.lane() & bit) != 0
     kept = [ptx.select(is_upper, y, x) for x, y in zip(low, high, strict=True)]
@@ -121,28 +153,30 @@ class WriteSummaries(Epilogue):
             accumulators = _masked(accumulators, tile.column, self.n)
         return accumulators
 
-    def _scores(self, strip: int, accumulators: list[Float32], fetched: Fetched) -> Iterator[list[list[Float32]]]:
-        """For each 8 columns, this lane's two scores in each of its two rows."""
+    def _scores(self, strips: range, accumulators: Accumulators, fetched: Fetched) -> Iterator[list[list[Float32]]]:
+        """For each 16 columns, or each chunk if that is shorter, this lane's scores in each of its rows."""
         for first in range(0, self.v.tile_n, 16):
-            held = accumulators[first // 2 :][:8]
+            held = [accumulators[strip][first // 2 :][:8] for strip in strips]
             held = self.columns.scores(fetched.columns, first, held) if self.columns and self._has_terms else held
-            for group in (0, 1):
-                pairs = [held[4 * group + 2 * half :][:2] for half in (0, 1)]
-                if self.bias:
-                    biases = (self.bias.pair(fetched.biases[2 * strip + half][first // 8 + group]) for half in (0, 1))
-                    pairs = [list(map(self.bias.added, *both)) for both in zip(pairs, biases, strict=True)]
-                yield pairs
+            rows = [own[2 * half :][:2] + own[4 + 2 * half :][:2] for own in held for half in (0, 1)]
+            if self.bias:
+                pairs = (fetched.biases[2 * strips[0] + i][first // 8 :][:2] for i in range(len(rows)))
+                biases = (self.bias.pair(left) + self.bias.pair(right) for left, right in pairs)
+                rows = [list(map(self.bias.added, *both)) for both in zip(rows, biases, strict=True)]
+            yield from [rows] if self.chunk > 8 else ([row[i : i + 2] for row in rows] for i in (0, 2))
 
     def _within_lane(self, scores: Iterator[list[list[Float32]]]) -> list[Summary]:
-        """For each of its two rows, the summary of this lane's quarter of the next chunk."""
-        found: list[Summary] = []
-        for group, pairs in enumerate(itertools.islice(scores, self.chunk // 8)):
-            kept = 1 if self.runners_up is None else 3
-            new = [_merged(*([x, None, Uint32(8 * group + i)][:kept] for i, x in enumerate(pair))) for pair in pairs]
-            found = list(map(_merged, found, new)) if found else new
+        """For each of its rows, the summary of this lane's quarter of the next chunk."""
+        found: list[Any] = []
+        for number, rows in enumerate(itertools.islice(scores, max(1, self.chunk // 16))):
+            pairs = list(itertools.zip_longest(found, rows))
+            if self.runners_up is None:
+                found = [[functools.reduce(_better, row + (old or []))] for old, row in pairs]
+            else:
+                found = [_with_group(old, 16 * number, row) for old, row in pairs]
         if self.runners_up is None:
             return found
-        return [[x, y if self.has_seconds else Float32(0), column + 2 * (ptx.lane() % 4)] for x, y, column in found]
+        return [[x, y if self.has_seconds else Float32(0), column] for x, y, column in map(_finished, found)]
 
     def _write(self, entry: Int64, found: list[Summary], when: Boolean) -> None:
         ptx.store_vector("global", self.maxima + entry * 4, [summary[0] for summary in found], when=when)
@@ -152,21 +186,25 @@ class WriteSummaries(Epilogue):
             ]
             ptx.store_vector("global", self.runners_up + entry * 4, words, when=when)
 
-    def _write_strip(self, tile: Tile, rows: list[Uint32], scores: Iterator[list[list[Float32]]]) -> None:
-        """Four lanes hold the scores of two queries in this tile, and write their summaries."""
+    def _write_rows(self, tile: Tile, rows: list[Uint32], scores: Iterator[list[list[Float32]]]) -> None:
+        """Four lanes hold the scores of some queries in this tile, and write their summaries."""
         count, start, first = self.v.tile_n // self.chunk, tile.column // self.chunk, 0
         while first < count:
             # A lane ends up with neighbouring chunks, so that its stores are wide.
             run = 4 if count - first >= 16 else 2 if count - first >= 8 else 1
             parts = [self._within_lane(scores) for _ in range(min(4 * run, count - first))]
             mine = first + run * (ptx.lane() % 4)
-            for half, row in enumerate(rows):
-                groups = ([parts[min(run * lane + i, len(parts) - 1)][half] for lane in range(4)] for i in range(run))
+            for own, row in enumerate(rows):
+                groups = ([parts[min(run * lane + i, len(parts) - 1)][own] for lane in range(4)] for i in range(run))
                 query = Int64(tile.batch) * Int64(self.queries) + Int64(row)
                 inside = (row < self.queries) & (mine < count) & (start + mine < self.chunks)
                 self._write(query * Int64(self.chunks) + Int64(start + mine), list(map(_across_lanes, groups)), inside)
             first += 4 * run
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Fetched) -> None:
-        for strip, held in enumerate(self._without_absent(tile, accumulators, prefetched)):
-            self._write_strip(tile, self._rows(row, strip), self._scores(strip, held, prefetched))
+        accumulators = self._without_absent(tile, accumulators, prefetched)
+        # Strips that go together share their loads of terms. Short chunks have too many summaries to hold for all.
+        together = self.v.strips if self.chunk >= 32 else 1
+        for strips in (range(first, first + together) for first in range(0, self.v.strips, together)):
+            rows = [own for strip in strips for own in self._rows(row, strip)]
+            self._write_rows(tile, rows, self._scores(strips, accumulators, prefetched))

@@ -19,6 +19,7 @@ from cutlass import Uint32
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arguments import Product
 from jax_kernels.kernels.gemm.parts import Scheduler, Tile
+from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 
@@ -73,17 +74,23 @@ class Dense(Scheduler):
 
     def corner(self, down: Uint32, number: Uint32) -> tuple[Uint32, Uint32]:
         """The first row and column of this block's part of a tile, in a matrix that is `down` tiles high."""
-        v, band, across, here = self.v, ptx.smaller(self.band, down), self.across(), place(self.v)
+        band, across = ptx.smaller(self.band, down), self.across()
         top = number // (band * across) * band
         height = ptx.smaller(band, down - top)  # The last band may be lower than the others.
         number -= top * across
-        row = ((top + number % height) * v.cluster_m + here.m) * v.tile_m
-        return row, (number // height * v.cluster_n + here.n) * self.width
+        return self._own_part(top + number % height, number // height)
+
+    def _own_part(self, row: Uint32, column: Uint32) -> tuple[Uint32, Uint32]:
+        v, here = self.v, place(self.v)
+        return (row * v.cluster_m + here.m) * v.tile_m, (column * v.cluster_n + here.n) * self.width
+
+    def _find(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
+        """The batch, row and column."""
+        down = tiles_down(self.v, self.m)
+        return number // (down * self.across()), *self.corner(down, number % (down * self.across()))
 
     def tile(self, number: Uint32) -> Tile:
-        v, down = self.v, tiles_down(self.v, self.m)
-        batch, within = number // (down * self.across()), number % (down * self.across())
-        row, column = self.corner(down, within)
+        v, (batch, row, column) = self.v, self._find(number)
         # TMA fills rows past the edge several times more slowly than it loads real ones. So the last tile is moved
         # up until it fits, and writes some rows a second time, with the same bits.
         row = ptx.smaller(row, ptx.larger(self.m, Uint32(v.tile_m)) - v.tile_m)
@@ -91,3 +98,28 @@ class Dense(Scheduler):
         first, last = steps * split // v.split_k, steps * (split + 1) // v.split_k
         a_batch, b_batch = (ptx.smaller(batch, count - 1) for count in (self.a_batch, self.b_batch))
         return Tile(batch, a_batch, b_batch, row, self.m, column, first * v.tile_k, self.k, last - first)
+
+
+@dataclasses.dataclass(frozen=True)
+class Predivided(Dense):
+    """The same tiles, for products of so few steps that the divisions would take much of a tile's time."""
+
+    per_matrix: Divisor  # These two count tiles.
+    per_band: Divisor
+    height: Divisor
+    last_height: Divisor
+
+    @classmethod
+    def like(cls, dense: Dense) -> Self:
+        down, across = tiles_down(dense.v, dense.m), dense.across()
+        band = ptx.smaller(dense.band, down)
+        return cls(*vars(dense).values(), *map(Divisor.of, (down * across, band * across, band, down % band)))
+
+    def _find(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
+        batch, number = self.per_matrix.divide(number)
+        band, number = self.per_band.divide(number)
+        top = band * self.height.value
+        is_whole = top + self.height.value <= tiles_down(self.v, self.m)
+        pairs = zip(self.height.divide(number), self.last_height.divide(number), strict=True)
+        column, row = (ptx.select(is_whole, *pair) for pair in pairs)
+        return batch, *self._own_part(top + row, column)

@@ -39,27 +39,39 @@ def _ignore(observed: list[Any], stage: Uint32) -> list[Any]:
     return observed
 
 
+def _next_stage(
+    v: Variant, start: Multiplied, previous: Uint32, consumer: Uint32, add: Boolean, observe: Observer
+) -> Multiplied:
+    """One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late."""
+    held, cursor, observed = start
+    instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
+    if v.gathers_a:
+        instructions.fence_for_async_readers()
+    held = _start_stage(v, held, cursor.stage, consumer % v.sharers * v.strips, add)
+    instructions.wgmma_wait(1)
+    pipeline.release(v, previous, add)
+    return Multiplied(held, pipeline.following(v, cursor), observe(observed, cursor.stage))
+
+
 @cute.jit
 def _chain(
-    v: Variant, start: Multiplied, steps: Uint32, consumer: Uint32, ends: Boolean, observe: Observer = _ignore
+    v: Variant,
+    start: Multiplied,
+    steps: Uint32,
+    consumer: Uint32,
+    ends: Boolean,
+    observe: Observer = _ignore,
+    peels: bool = False,
 ) -> Multiplied:
-    """Sums `steps` stages within the tensor cores, overwriting the accumulators. `ends` says if the tile ends here.
-
-    One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late.
-    """
+    """Sums `steps` stages within the tensor cores, overwriting the accumulators. `ends` says if the tile ends here."""
+    step, previous = Uint32(peels), start.cursor.stage
     held, cursor, observed = start
-    step = Uint32(0)
-    previous = cursor.stage
+    if const_expr(peels):
+        held, cursor, observed = _next_stage(v, start, previous, consumer, Boolean(False), observe)
     while step < steps:
-        instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
-        if const_expr(v.gathers_a):
-            instructions.fence_for_async_readers()
-        held = _start_stage(v, held, cursor.stage, consumer % v.sharers * v.strips, step > 0)
-        instructions.wgmma_wait(1)
-        pipeline.release(v, previous, step > 0)
-        observed = observe(observed, cursor.stage)
-        previous = cursor.stage
-        cursor = pipeline.following(v, cursor)
+        stage, add = cursor.stage, (step > 0) | peels
+        held, cursor, observed = _next_stage(v, Multiplied(held, cursor, observed), previous, consumer, add, observe)
+        previous = stage
         step += 1
     if const_expr(v.pingpong):
         instructions.barrier_arrive(pipeline.turn(v, consumer ^ 1), ends & (ptx.lane() == 0))
@@ -79,6 +91,9 @@ class OneChain(MainLoop):
     # Whether the accumulators start as zeros. They must where a tile may have no steps at all. Otherwise they are
     # undefined, and ptxas then keeps their registers from the epilogue, so one that needs many asks for zeros too.
     from_zeros: bool = False
+    # Where every tile has a step, its first may stand before the loop. That frees those registers too, without the
+    # time that zeroing them takes.
+    peels: bool = False
 
     def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
         """For a subclass that reads each stage while wgmma does: what it starts from, and its step."""
@@ -87,7 +102,7 @@ class OneChain(MainLoop):
     def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
         observed, observe = self.observer(tile)
         start = Multiplied(_cleared(self.v, self.from_zeros), cursor, observed)
-        return _chain(self.v, start, tile.steps, consumer, Boolean(True), observe)
+        return _chain(self.v, start, tile.steps, consumer, Boolean(True), observe, self.peels)
 
 
 @dataclasses.dataclass(frozen=True)

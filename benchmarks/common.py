@@ -47,5 +47,10 @@ def precompiled_instead(*runs: Run) -> bool:
 
 
 def microseconds(*runs: Run) -> list[float]:
-    contenders = [timing.Contender(jax.jit(function), timing.spill_copies(inputs)) for function, inputs in runs]
-    return timing.medians(timing.device_rounds(contenders))
+    def contender(function: Any, inputs: Sequence[Any]) -> timing.Contender:
+        arrays, tree = jax.tree.flatten(list(inputs))
+        return timing.Contender(
+            jax.jit(function), [jax.tree.unflatten(tree, each) for each in timing.spill_copies(arrays)]
+        )
+
+    return timing.medians(timing.device_rounds([contender(*run) for run in runs]))

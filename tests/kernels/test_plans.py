@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_kernels.bench import run
-from jax_kernels.bench.workload import load_suite
+from jax_kernels.bench.workload import load_suite, make_workload
 from jax_kernels.kernels.gating import plan as gating
 from jax_kernels.kernels.gemm import plan as gemm
 from jax_kernels.kernels.top_k import heuristic
@@ -74,7 +74,25 @@ def stack_bytes(choice, folder):
     return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
-@pytest.mark.parametrize("workload", load_suite(), ids=lambda workload: workload.name)
+def _searches():
+    """Each option of a search, on long chunks and short ones, and for few queries and many."""
+    shapes = [
+        {"m": 1024, "n": 1 << 20, "d": 128, "k": 10},
+        {"m": 4096, "n": 50_257, "d": 2048, "k": 100},
+        {"m": 8, "n": 1 << 20, "d": 768, "k": 100},
+        {"m": 1 << 20, "n": 1000, "d": 128, "k": 1},
+    ]
+    options = [
+        *(("matmul_top_k", {"bias": bias}) for bias in ("rows", "queries")),
+        ("matmul_top_k", {"dtype": "float32"}),
+        ("knn", {"dtype": "float32", "metric": "cosine", "mask": "rows"}),
+        ("knn", {"dtype": "float32", "metric": "dot", "mask": "queries"}),
+        ("knn", {"dtype": "float16", "metric": "l2", "without_norms": True}),
+    ]
+    return [make_workload(op, shape | option) for shape in shapes for op, option in options]
+
+
+@pytest.mark.parametrize("workload", load_suite() + _searches(), ids=lambda workload: workload.shape)
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()

@@ -15,6 +15,8 @@ _STORED_FROM = 1 / 128
 _CLUSTERED = 0.05
 # For each score: multiplying a pair of elements, and finding runners-up in long chunks.
 _PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
+# The fastest tile is 192 rows wide. A chunk that does not divide it slows the product by this share.
+_UNEVEN_COST = 0.04
 # On normal data, about this many times k rows survive a filtering pass.
 _SURVIVORS = 1.25
 # Eight lanes for each query keep the GPU busy if there are this many queries for each chunk that they walk through.
@@ -71,7 +73,8 @@ def _filtered_cost(p: Problem, chunk: int) -> float:
     """Two tables are written, and the maxima are read twice. A chunk that has two survivors is scored whole."""
     survivors = _SURVIVORS * p.k
     wholes = (survivors - 1) / 2 * (_CLUSTERED + survivors * chunk / p.n)
-    return 16 * p.n / chunk + wholes * chunk * p.d * p.item + _runners_up_cost(p, chunk)
+    uneven = _UNEVEN_COST * _PRODUCT_COST * p.n * p.d * p.item / 2 if 192 % chunk and p.queries > 128 else 0
+    return 16 * p.n / chunk + wholes * chunk * p.d * p.item + _runners_up_cost(p, chunk) + uneven
 
 
 def method_for(p: Problem) -> Method:

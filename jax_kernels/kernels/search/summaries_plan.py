@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_kernels.kernels.gemm import heuristic, plan
 from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.sm90.cost_model import Problem, grid
+from jax_kernels.kernels.gemm.sm90.cost_model import Problem, grid, microseconds
 from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES
 from jax_kernels.kernels.search.arguments import BiasTable, Summarizing
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
@@ -25,6 +25,11 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 _PADDING = 4
 # The share of the SMs that may stay idle so that each of the others keeps its queries.
 _IDLE_SHARE = 0.035
+# From this many steps along K, and where at least this share of the tiles sum their rows' squares, both consumers
+# should share that work, which lies in the main loop.
+_LONG_MEASURING, _MEASURING_SHARE = 8, 1 / 4
+# With fewer tiles than this for each SM, a stage would seldom meet the same queries twice.
+_KEEPING_FROM = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +101,13 @@ def problem(call: Call) -> Problem:
     return dataclasses.replace(plain, epilogue=epilogue, chunk=options.chunk, prefetches_tile=options.per_query)
 
 
+def _steps(p: Problem) -> int:
+    return math.ceil(p.k * p.item / ROW_BYTES)
+
+
 def _keeping_queries(p: Problem, config: Config) -> Config | None:
     """The same tiling with a ring of whole tiles, whose stages can then keep their queries."""
-    steps = math.ceil(p.k * p.item / ROW_BYTES)
-    stages = config.stages // steps * steps
+    stages = config.stages // _steps(p) * _steps(p)
     return dataclasses.replace(config, max_stages=stages, band=8, keeps_a=True) if stages >= 4 and p.m > 64 else None
 
 
@@ -108,8 +116,26 @@ def _candidates(call: Call, target: Target) -> Iterator[Config]:
     yield from dict.fromkeys(filter(None, (_keeping_queries(p, config) for config in heuristic.tilings(p, target.sms))))
 
 
+def _suits(options: Options, p: Problem, config: Config) -> bool:
+    """What the cost model does not know of these epilogues, as it was measured on an H100."""
+    has_table = options.metric or (options.has_bias and not options.per_query)
+    if has_table and options.chunk == 8 and config.strips * config.tile_n > 256:
+        return False  # It would spill.
+    if p.m <= 64:
+        return True
+    if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
+        return config.sharers == 2 and config.tile_n <= 128
+    share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1
+    return config.sharers == 2 or share < _MEASURING_SHARE or _steps(p) < _LONG_MEASURING
+
+
 def _default(call: Call, target: Target) -> Config:
-    return heuristic.default(problem(call), target)
+    p, options = problem(call), call.options
+    tilings = list(heuristic.tilings(p, target.sms))
+    config = min([c for c in tilings if _suits(options, p, c)] or tilings, key=lambda c: microseconds(p, c, target))
+    is_measured = options.metric and not options.has_norms  # Then loads are not what a tile waits for.
+    is_long = p.batch * math.prod(grid(p, config)) * config.cluster >= _KEEPING_FROM * target.sms
+    return (_keeping_queries(p, config) if is_long and config.pingpong and not is_measured else None) or config
 
 
 def _arguments(call: Call, config: Config, target: Target) -> Summarizing:

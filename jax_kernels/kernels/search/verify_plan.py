@@ -103,6 +103,7 @@ def _default(call: Call, target: Target) -> Config:
     types = _types(call)
     queries, chunks = math.prod(map(plan.known, call.inputs[0].shape[:2])), types["maxima"].shape[2]
     useful = max(types["chosen"].shape[1] * LANES_PER_ROW, chunks // verify_layout.PER_THREAD)
+    useful = _THREADS[-1] if queries <= target.sms else useful  # Idle threads cost nothing, and may be needed.
     threads = min(useful, max(verify_layout.RESIDENT_THREADS * target.sms / queries, call.options.k, 64), _THREADS[-1])
     return Config(power_of_two(max(threads, _THREADS[0])))
 

@@ -1,0 +1,53 @@
+"""What is torch's own in the searches: its plain distances, int64 exclusions, views and replays."""
+
+import numpy as np
+import pytest
+import torch
+
+import jax_kernels.torch as jkt
+from jax_kernels.operations import search as searches
+from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K
+from tests.support import data, oracle
+from tests.torch.tensors import array, tensor
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+def test_filters_in_blocks_and_replayed(place, monkeypatch, metric):
+    monkeypatch.setattr(searches, "_BLOCK_ELEMENTS", 200_000)
+    queries, database = data.normal((70, 24), seed=1), data.normal((9001, 24))
+    database[::7, 3] = np.nan
+    _, best = oracle.nearest(oracle.search_scores(queries, database, metric), 4)
+    for turn in range(3):
+        mask = data.normal((70, 9001), seed=turn) > -1
+        exclude = np.stack([best[:, turn], best[:, 3] + np.int64(2**32), np.full(70, -1)], 1)
+        filters = {"mask": tensor(mask, place.device), "exclude": tensor(exclude, place.device)}
+        operands = tensor(queries, place.device), tensor(database, place.device)
+        got = jkt.knn(*operands, 10, metric=metric, implementation=place.implementation, **filters)
+        assert got.indices.dtype == torch.int64
+        oracle.assert_nearest(map(array, got), queries, database, metric, mask & ~oracle.excluded(exclude, 9001))
+
+
+def test_rows_far_from_the_origin_under_autocast(place):
+    database = tensor(1024 + np.eye(64, dtype=np.float32), place.device)
+    with torch.autocast(place.device, torch.bfloat16):
+        scores, indices = jkt.knn(database[5], database, 66, implementation=place.implementation)
+    assert scores.tolist() == [0, *[2] * 63, np.inf, np.inf]
+    assert indices.tolist() == [5, *range(5), *range(6, 64), -1, -1]
+
+
+def test_a_bias_for_each_query_and_its_gradient(place):
+    queries, database = (np.round(data.normal(shape)).astype("bfloat16") for shape in [(2, 3, 16), (3001, 16)])
+    bias = tensor(data.normal((2, 1, 3001)), place.device).requires_grad_()
+    operands = tensor(queries, place.device), tensor(database, place.device)
+    values, indices = jkt.matmul_top_k(*operands, 5, bias=bias, implementation=place.implementation)
+    wanted = (operands[0].float() @ operands[1].float().T + bias).topk(5)
+    assert torch.equal(values, wanted.values) and torch.equal(indices, wanted.indices)
+    assert torch.equal(*(torch.autograd.grad(x.sum(), bias)[0] for x in (values, wanted.values)))
+
+
+def test_a_large_expanded_bias_is_not_copied():
+    queries, database = torch.empty(4096, 8, device="meta"), torch.empty(1 << 20, 8, device="meta")
+    bias = torch.empty(1 << 20, device="meta").expand(4096, -1)
+    types = searches.present(MATMUL_TOP_K.operands(queries, database, bias))
+    types = {name: searches.Type(tuple(x.shape), "float32", x.is_contiguous()) for name, x in types.items()}
+    assert "the bias is too large to copy" in searches.plan(types, MATMUL_TOP_K.options(10), None)

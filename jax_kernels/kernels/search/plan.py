@@ -204,10 +204,11 @@ def _refusal(operands: Mapping[str, Array], laid: Layout, strided: Collection[st
     if p.metric and p.d > verify_plan.MAX_WIDTH:
         return f"the error bound holds for rows of up to {verify_plan.MAX_WIDTH} entries, and these have {p.d}"
     reasons = {name: laid.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}
-    copied = {name: why or "made contiguous and aligned" for name, why in reasons.items() if why or name in strided}
+    copied = [name for name, why in reasons.items() if why or name in strided]
     if sum(_bytes(laid.steps[name].array) for name in copied) > _COPY_BYTES:
         name = max(copied, key=lambda name: _bytes(laid.steps[name].array))
-        return f"the {name} is too large to copy, and the kernels could read it only once it was {copied[name]}"
+        why = f"would have to be {reasons[name]}" if reasons[name] else "is not contiguous or not aligned to 16 bytes"
+        return f"the {name} is too large to copy, and {why}"
     return None
 
 

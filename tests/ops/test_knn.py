@@ -49,6 +49,12 @@ def test_equal_scores_come_in_the_order_of_their_rows(backend, metric):
         oracle.assert_selects(got, ((-scores if metric == "l2" else scores) + np.float32(0), indices))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_norms_from_before_the_rows_were_rounded(backend, dtype):
+    queries, database = data.normal((70, 24), dtype, seed=1), data.normal((9001, 24)) + 4
+    check(backend, queries, database.astype(dtype), 10, norms=np.square(database).sum(1))
+
+
 def test_a_graph_without_self_matches(backend):
     points = np.repeat(data.normal((350, 24)), 2, 0)
     scores, indices = check(backend, points, points, 5, exclude=np.arange(700, dtype=np.uint16)[:, None])

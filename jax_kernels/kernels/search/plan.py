@@ -132,7 +132,7 @@ class Search:
             seeds = top_k_plan.Options(_seeds(self.layout, p, self.method))
             found = xp.launch(top_k_plan.TOP_K, [first[0].reshape(-1, first[0].shape[-1])], seeds)
             named, tunable = named | dict(zip(("best", "chosen"), found, strict=True)), verify_plan.VERIFY
-        options = verify_plan.Options(p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named))
+        options = verify_plan.Options(p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named), "norms" in x)
         return xp.launch(tunable, list(named.values()), options)
 
     def _search_block(self, xp: Backend, x: Mapping[str, Tensor]) -> Sequence[Tensor]:

@@ -22,6 +22,8 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # Up to this width the first-order error bounds hold with the margins below.
 MAX_WIDTH = 1 << 16
+# The most that rounding a row's entries to this type changes its squared norm, as a share of it, bar underflow.
+_ROUNDED_SQUARES = {"float32": 0, "bfloat16": 2**-7 + 2**-12, "float16": 2**-10 + 2**-18}
 _THREADS = (32, 64, 128, 256, 512)
 
 
@@ -32,6 +34,7 @@ class Options:
     k: int
     index_dtype: str
     inputs: tuple[str, ...]
+    has_norms: bool = False  # whether the first pass was given them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +42,15 @@ class Config:
     threads: int
 
 
-def error_bounds(query_dtype: str, database_dtype: str, d: int) -> tuple[float, float]:
-    """`error` and `rounding` in the proof (exact.py). The last factor makes up for norms that were summed too low."""
+def error_bounds(query_dtype: str, database_dtype: str, d: int, has_norms: bool = False) -> tuple[float, float]:
+    """`error` and `rounding` in the proof (exact.py). The factor makes up for norms that are too low.
+
+    Given norms of 16-bit rows may be those from before the rows were rounded. Callers keep such norms, and XLA may
+    skip a rounding to 16 bits if it widens the result again.
+    """
     reading = 2**-9 + 2**-20 if database_dtype == "float32" else 2**-8 if query_dtype == "float32" else 0
-    rounding = (4 * d + 256) * 2**-24
-    return (reading + rounding) * (1 + 2 * rounding), rounding
+    rounding, unrounded = (4 * d + 256) * 2**-24, _ROUNDED_SQUARES[database_dtype] * has_norms
+    return (reading + rounding) * (1 + 2 * (rounding + unrounded)), rounding + unrounded
 
 
 def _types(call: Call) -> dict[str, Array]:
@@ -73,7 +80,8 @@ def _arguments(call: Call, config: Config, target: Target) -> Verifying:
     def width(name: str) -> Size | int:
         return Size.of(names.index(name), -1) if name in names else 0
 
-    error, rounding = error_bounds(types["queries"].dtype, types["database"].dtype, types["database"].shape[2])
+    queries, database = types["queries"], types["database"]
+    error, rounding = error_bounds(queries.dtype, database.dtype, database.shape[2], options.has_norms)
     scoring = Scoring(
         queries=matrix("queries"),
         database=matrix("database"),

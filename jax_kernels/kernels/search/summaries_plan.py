@@ -124,7 +124,7 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
     if p.m <= 64:
         return True
     if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
-        return config.sharers == 2 and config.tile_n <= 128
+        return config.sharers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
     share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1
     return config.sharers == 2 or share < _MEASURING_SHARE or _steps(p) < _LONG_MEASURING
 

@@ -21,7 +21,8 @@ def _case(w: Row) -> Case:
     metric, names = w["metric"], ["norms"] * (not w["without_norms"]) + ["mask"] * bool(w["mask"])
 
     def make(key: jax.Array) -> list[jax.Array]:
-        queries, database = searches.operands(w, key)
+        # Without the barrier, XLA may take the norms of the rows from before they are rounded.
+        queries, database = lax.optimization_barrier(searches.operands(w, key))
         mask = jax.random.bernoulli(jax.random.fold_in(key, 1), 0.5, searches.shape_for(w, w["mask"] or "rows"))
         return [queries, database, *({"norms": _squares(database), "mask": mask}[name] for name in names)]
 
@@ -46,7 +47,7 @@ def _case(w: Row) -> Case:
             api.knn(queries, database, w["k"], metric=metric, **dict(zip(names, others, strict=True)), **options)
         )
 
-    peers = with_unstable(searches.in_blocks(w, xla, jnp.concatenate))
+    peers = with_unstable(searches.in_blocks(w, xla))
     return searches.case_of(w, with_torch, metric == "l2" and not w["mask"], make=make, ours=ours, xla=peers)
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jax_kernels.bench.case import Benchmark, Case, Key, Row, with_unstable
@@ -27,7 +26,7 @@ def _case(w: Row) -> Case:
     def ours(api: Any, queries: Any, database: Any, bias: Any = None, **options: Any) -> Any:
         return api.matmul_top_k(queries, database, w["k"], bias=bias, **options)
 
-    peers = with_unstable(searches.in_blocks(w, xla, jnp.concatenate))
+    peers = with_unstable(searches.in_blocks(w, xla))
     return searches.case_of(w, with_torch, w["bias"] != "queries", make=make, ours=ours, xla=peers)
 
 

@@ -1,11 +1,11 @@
 """What the cases of matmul_top_k and knn have in common."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Key, Row, normals
@@ -20,8 +20,8 @@ KEYS = {
     "dtype": Key("bfloat16", case.DTYPES),
     "repeats": Key(1, "each row of the database stands this many times in a run"),
 }
-# The peers store their scores, so they take as many queries at a time as give this many.
-_MOST_SCORES = 1 << 30
+# The peers store their scores. Where there are more than the first of these, they take the second at a time.
+_MOST_SCORES, _BLOCK_SCORES = 1 << 30, 1 << 29
 
 
 def operands(w: Row, key: jax.Array) -> list[jax.Array]:
@@ -34,13 +34,20 @@ def shape_for(w: Row, kind: str) -> tuple[int, ...]:
     return (w["n"],) if kind == "rows" else (w["m"], w["n"])
 
 
-def in_blocks(w: Row, search: Callable[..., Any], join: Callable[..., Any]) -> Callable[..., Any]:
-    """`search` also takes the slice of the queries to serve. `join` concatenates arrays."""
-    size = max(1, _MOST_SCORES // w["n"])
+def _blocks(w: Row) -> list[slice]:
+    size = w["m"] if w["m"] * w["n"] <= _MOST_SCORES else max(1, _BLOCK_SCORES // w["n"])
+    return [slice(start, start + size) for start in range(0, w["m"], size)]
+
+
+def in_blocks(w: Row, search: Callable[..., Any]) -> Callable[..., Any]:
+    """`search` also takes the slice of the queries to serve. A barrier keeps XLA from holding all blocks' scores."""
 
     def whole(*inputs: Any, **options: Any) -> Any:
-        parts = [search(slice(start, start + size), *inputs, **options) for start in range(0, w["m"], size)]
-        return parts[0] if len(parts) == 1 else [join(arrays) for arrays in zip(*parts, strict=True)]
+        parts: list[Any] = []
+        for some in _blocks(w):
+            inputs, parts = lax.optimization_barrier((inputs, parts)) if parts else (inputs, parts)
+            parts.append(search(some, *inputs, **options))
+        return [jnp.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     return whole
 
@@ -65,7 +72,8 @@ def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> ca
     """FlashLib finds only L2 neighbours, so it is a peer where that is the same work. float32 counts as TF32."""
 
     def with_torch(module: Any, *inputs: Any) -> Any:
-        return in_blocks(w, functools.partial(torch, module), module.cat)(*inputs)
+        parts = [torch(module, some, *inputs) for some in _blocks(w)]
+        return parts[0] if len(parts) == 1 else [module.cat(arrays) for arrays in zip(*parts, strict=True)]
 
     return case.Case(
         torch=with_torch,

@@ -1,5 +1,6 @@
 """What the two searches, matmul_top_k and knn, have in common. The first two operands of both are the same."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -105,21 +106,22 @@ def in_blocks(
             best = xp.loop(1, n // size, lambda number, best: with_rows(best, windows, number * size, size), best)
         return with_rows(best, windows, n - n % size, n % size) if size != n and n % size else best
 
-    def through_queries(windows: Windows, axis: int) -> Results:
-        if axis == len(labels):
-            return through_database(windows)
-        if (size := sizes[label := labels[axis]]) == axes.sizes[label]:
-            return through_queries(windows, axis + 1)
+    def in_turns(label: str, inner: Callable[[Windows], Results], windows: Windows) -> Results:
+        axis, size = labels.index(label), sizes[label]
 
         def step(number: Tensor, results: Any) -> Results:
-            found = through_queries({**windows, label: (number * size, size)}, axis + 1)
+            found = inner({**windows, label: (number * size, size)})
             return [xp.with_block(*pair, number * size, axis) for pair in zip(results, found, strict=True)]
 
         shape = [*(sizes[own] for own in labels[:axis]), *(axes.sizes[own] for own in labels[axis:]), k]
         empty = [xp.zeros(shape, dtype) for dtype in operation.dtypes(x, options)]
         return xp.loop(0, (axes.sizes[label] + size - 1) // size, step, empty)
 
-    return through_queries({}, 0)
+    # A closure that called itself would keep the operands alive until Python next collects cycles.
+    whole: Callable[[Windows], Results] = through_database
+    for label in reversed(labels):
+        whole = whole if sizes[label] == axes.sizes[label] else functools.partial(in_turns, label, whole)
+    return whole({})
 
 
 def chosen_rows(xp: Backend, rows: Tensor, indices: Tensor) -> Tensor:

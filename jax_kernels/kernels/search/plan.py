@@ -99,10 +99,8 @@ class Search:
     @property
     def call(self) -> Call:
         """Of the first kernel."""
-        types, (batch, m, d) = (
-            {name: x.array for name, x in self.layout.steps.items()},
-            self.layout.steps["queries"].shape,
-        )
+        types = {name: x.array for name, x in self.layout.steps.items()}
+        batch, m, d = types["queries"].shape
         m = self.most if self.most and isinstance(m, int) else m
         types |= {"queries": Array((batch, m, d), self.layout.product_dtype), "bias_rows": Array((batch, m), "int32")}
         return Call(tuple(types[name] for name in self._inputs), self._options)

@@ -28,6 +28,8 @@ _IDLE_SHARE = 0.035
 # From this many steps along K, and where at least this share of the tiles sum their rows' squares, both consumers
 # should share that work, which lies in the main loop.
 _LONG_MEASURING, _MEASURING_SHARE = 8, 1 / 4
+# From this many steps, the main loop counts for more than the epilogue does.
+_LONG_LOOP = 16
 # With fewer tiles than this for each SM, a stage would seldom meet the same queries twice.
 _KEEPING_FROM = 8
 
@@ -119,10 +121,10 @@ def _candidates(call: Call, target: Target) -> Iterator[Config]:
 def _suits(options: Options, p: Problem, config: Config) -> bool:
     """What the cost model does not know of these epilogues, as it was measured on an H100."""
     has_table = options.metric or (options.has_bias and not options.per_query)
-    if has_table and options.chunk == 8 and config.strips * config.tile_n > 256:
-        return False  # It would spill.
     if p.m <= 64:
         return True
+    if has_table and options.chunk == 8 and config.pingpong and (config.strips > 1 or _steps(p) >= _LONG_LOOP):
+        return False  # Two strips would spill, and one loads too much of the database for each of its products.
     if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
         return config.sharers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
     share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1

@@ -133,7 +133,7 @@ def test_keyword_arguments_and_a_numpy_k(compiler):
 
 
 def test_a_step_that_updates_its_model_in_place():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax may lag behind the newest jax.
 
     class Layer(nnx.Module):
         def __init__(self):

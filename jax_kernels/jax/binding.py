@@ -143,13 +143,19 @@ def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -
     return operands, operation.check(Tracing(scopes.current(None)), operands, *keywords)
 
 
-# It is inlined while it is traced, so that `_source` can see through it. Before jax 0.11, True meant that.
-@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 def _run(operation: Operation, operands: Operands, options: Options, scope: scopes.Scope) -> tuple[jax.Array, ...]:
     return tuple(operation.arrange(Tracing(scope), operation, operands, options))
 
 
+# It is inlined while it is traced, so that `_source` can see through it. Before jax 0.11, True meant that.
+_run_jitted = jax.jit(_run, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
+
+
 def run(operation: Operation, operands: Operands, options: Options, implementation: str | None) -> Any:
     """The result, or a tuple if there are several."""
-    results = _run(operation, operands, options, scopes.current(implementation))
+    arrays = list(present(operands).values())
+    # In jax 0.12 a derivative keeps the bounds of even that jit, so a traced call takes it only on a mesh.
+    has_mesh = not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays) and not has_mesh
+    results = (_run if is_traced else _run_jitted)(operation, operands, options, scopes.current(implementation))
     return results if len(results) > 1 else results[0]

@@ -114,11 +114,14 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
 
     notes = []
     for name, call in torch_side.peers(torch, case, settings.peers, on_gpu).items():
+        expected = (
+            RuntimeError if name == "torch" else Exception
+        )  # A library fails in its own ways, as a compiler does.
         try:
             peer = torch_side.contender(torch, call, copies)
             peer.call(*peer.copies[0])
             contenders[name] = peer
-        except Exception as error:  # A library may fail in its own ways, such as a compiler's.
+        except expected as error:
             notes.append(f"{PEERS[name]} cannot run it: {_first_line(error)}")
     rounds = (timing.device_rounds if on_gpu else timing.wall_rounds)(list(contenders.values()))
     times = {name: round(time, 2) for name, time in zip(contenders, timing.medians(rounds), strict=True)}

@@ -1,11 +1,13 @@
 """knn: each query's k nearest rows, by squared L2 distance, cosine or dot product."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_kernels.operations import checks, search, top_k
+from jax_kernels.operations.matmul import wide
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor, is_empty
@@ -71,10 +73,6 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
     return search.plan(named, options, options.metric, "mask")
 
 
-def _wide(xp: Backend, x: Tensor) -> Tensor:
-    return xp.cast(x, "float64" if dtypes.of(x) == "float64" else "float32")
-
-
 def _unit(xp: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
     """Vectors over their norms, and the norms' inverses; both are zero for a zero vector. No square overflows."""
     factor = xp.magnitude(x, [-1])
@@ -89,13 +87,14 @@ def _ranking(xp: Backend, scores: Tensor, is_allowed: Tensor, metric: str) -> Te
     return xp.where(is_allowed & (scores == scores), scores.clip(_LOWEST), -math.inf)
 
 
-def _filled(xp: Backend, ranked: Tensor, indices: Tensor, shape: tuple[Extent, ...], metric: str) -> Results:
+def _filled(xp: Backend, options: Options, best: Results) -> Results:
     """The results from the top of `_ranking`, which may be shorter than they are."""
-    if (lacking := shape[-1] - ranked.shape[-1]) != 0:
-        ranked = xp.concatenate([ranked, xp.zeros((*shape[:-1], lacking), "float32") - math.inf], -1)
-        indices = xp.concatenate([indices, xp.zeros((*shape[:-1], lacking), dtypes.of(indices))], -1)
+    ranked, indices = best
+    if (lacking := options.k - ranked.shape[-1]) != 0:
+        ranked = xp.concatenate([ranked, xp.zeros((*ranked.shape[:-1], lacking), "float32") - math.inf], -1)
+        indices = xp.concatenate([indices, xp.zeros((*indices.shape[:-1], lacking), dtypes.of(indices))], -1)
     scores = xp.where(ranked <= _LOWEST, -math.inf, ranked)
-    return [abs(scores) if metric == "l2" else scores, xp.where(ranked == -math.inf, -1, indices)]
+    return [abs(scores) if options.metric == "l2" else scores, xp.where(ranked == -math.inf, -1, indices)]
 
 
 def plain(
@@ -104,7 +103,7 @@ def plain(
     """`distances` holds `depth` entries for each one that it gives."""
 
     def scores(part: Operands, start: Tensor) -> Tensor:
-        pair, size = [_wide(xp, each) for each in part[:2]], part.database.shape[-2]
+        pair, size = (wide(xp, each) for each in part[:2]), part.database.shape[-2]
         if options.metric == "cosine":
             found = product(*(_unit(xp, each)[0] for each in pair)).clip(-1, 1)
         else:
@@ -116,13 +115,10 @@ def plain(
             is_allowed = is_allowed & (xp.scatter(hits, xp.cast(places.clip(0, size - 1), "int64"), -1, size) == 0)
         return _ranking(xp, xp.cast(found, "float32"), is_allowed, options.metric)
 
-    (shape, _), n = (each.shape for each in KNN.results(x, options)), x.database.shape[-2]
-    if n == 0:
-        found: Results = [xp.zeros((*shape[:-1], 0), dtype) for dtype in KNN.dtypes(x, options)]
-    else:
-        own = options._replace(k=min(options.k, n) if isinstance(n, int) else options.k)
-        found = search.in_blocks(xp, KNN, x, own, scores, depth if options.metric == "l2" else 1)
-    return _filled(xp, found[0], found[1], shape, options.metric)
+    finish = functools.partial(_filled, xp, options)
+    if x.database.shape[-2] == 0:
+        return finish([xp.zeros((*each.shape[:-1], 0), each.dtype) for each in KNN.results(x, options)])
+    return search.in_blocks(xp, KNN, x, options, scores, depth if options.metric == "l2" else 1, finish)
 
 
 def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:

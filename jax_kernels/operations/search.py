@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.plan import UNKNOWN_SIZE
+from jax_kernels.kernels.gemm.plan import known
 from jax_kernels.kernels.search import plan as kernels
 from jax_kernels.operations import checks, top_k
 from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, Type, present
@@ -50,18 +50,14 @@ def plan(types: Mapping[str, Type], options: Options, metric: str | None, bias: 
     return Plan(search.tunable, search.call, run, search.layout.copies(types))
 
 
-def _known(size: Extent) -> int:
-    return size if isinstance(size, int) else UNKNOWN_SIZE
-
-
 def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, depth: int) -> dict[str, Extent]:
     """The size of a block along n, and along each axis of the queries. A score takes `depth` entries to compute."""
-    labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(_known(axes.sizes["d"]), 1)
-    queries, scores = math.prod(_known(axes.sizes[label]) for label in labels), _BLOCK_ELEMENTS // depth
+    labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(known(axes.sizes["d"]), 1)
+    queries, scores = math.prod(known(axes.sizes[label]) for label in labels), _BLOCK_ELEMENTS // depth
     rows = max(2 * k, min(max(scores // queries, _FEWEST_ROWS), _BLOCK_ELEMENTS // d), 1)
     sizes = {"n": min(n, rows) if isinstance(n, int) else n}
-    room = min(scores // _known(sizes["n"]), _BLOCK_ELEMENTS // max(d, _known(axes.sizes.get("e", 1))))
-    databases = _BLOCK_ELEMENTS // (_known(sizes["n"]) * d)
+    room = min(scores // known(sizes["n"]), _BLOCK_ELEMENTS // max(d, known(axes.sizes.get("e", 1))))
+    databases = _BLOCK_ELEMENTS // (known(sizes["n"]) * d)
     for label, own in zip(labels[::-1], (1, *database.shape[-3::-1]), strict=True):
         most = max(1, room if is_one(own) else min(room, databases))
         sizes[label] = xp.smaller(axes.sizes[label], most)
@@ -77,10 +73,16 @@ def in_blocks(
     options: Options,
     scores: Callable[[Operands, Tensor], Tensor],
     depth: int = 1,
+    finish: Callable[[Results], Results] = lambda best: best,
 ) -> Results:
-    """The plain version: the top k of `scores(part, start)`, for blocks of queries and of rows from `start` on."""
-    axes, k = operation.labels(x, options), options.k
-    sizes, labels, n = _block_sizes(xp, axes, x.database, k, depth), axes.results[0][:-1], axes.sizes["n"]
+    """The plain version: the top k of `scores(part, start)`, for blocks of queries and of rows from `start` on.
+
+    `finish` makes a block's results from its winners, of which there are n if k is more than that.
+    """
+    axes = operation.labels(x, options)
+    labels, n = axes.results[0][:-1], axes.sizes["n"]
+    k = min(options.k, n) if isinstance(n, int) else options.k
+    sizes = _block_sizes(xp, axes, x.database, k, depth)
 
     def select(values: Tensor, k: int) -> Results:
         return xp.call(top_k.TOP_K, top_k.Operands(values), top_k.Options(k, like_torch=options.like_torch))
@@ -104,7 +106,7 @@ def in_blocks(
         best = with_rows([], windows, 0, size := sizes["n"])
         if size != n:
             best = xp.loop(1, n // size, lambda number, best: with_rows(best, windows, number * size, size), best)
-        return with_rows(best, windows, n - n % size, n % size) if size != n and n % size else best
+        return finish(with_rows(best, windows, n - n % size, n % size) if size != n and n % size else best)
 
     def in_turns(label: str, inner: Callable[[Windows], Results], windows: Windows) -> Results:
         axis, size = labels.index(label), sizes[label]
@@ -113,7 +115,7 @@ def in_blocks(
             found = inner({**windows, label: (number * size, size)})
             return [xp.with_block(*pair, number * size, axis) for pair in zip(results, found, strict=True)]
 
-        shape = [*(sizes[own] for own in labels[:axis]), *(axes.sizes[own] for own in labels[axis:]), k]
+        shape = [*(sizes[own] for own in labels[:axis]), *(axes.sizes[own] for own in labels[axis:]), options.k]
         empty = [xp.zeros(shape, dtype) for dtype in operation.dtypes(x, options)]
         return xp.loop(0, (axes.sizes[label] + size - 1) // size, step, empty)
 

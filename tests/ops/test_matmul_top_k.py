@@ -85,8 +85,9 @@ def test_a_mapped_bias_reads_the_database_once(backend, rows):
     search = jax.vmap(lambda x, b: jk.matmul_top_k(x, database, 5, bias=b, implementation=backend.implementation))
     scores = oracle.matmul(queries, database.T, bias=bias[:, None] if rows else bias).astype(np.float32)
     oracle.assert_selects(search(queries, bias), oracle.top_k(scores + np.float32(0), 5))
-    first = jk.explain(search, queries, bias, target="h100").choices()[:1]
-    assert all(choice.call.inputs[0].shape == (1, queries.size // 16, 16) for choice in first)
+    by_kernels = jax.vmap(lambda x, b: jk.matmul_top_k(x, database, 5, bias=b))
+    first = jk.explain(by_kernels, queries, bias, target="h100").choices()[0]
+    assert first.call.inputs[0].shape == (1, queries.size // 16, 16)
 
 
 def test_the_gradient_of_a_bias_for_each_query(backend):
@@ -215,7 +216,7 @@ def test_the_plain_version_stays_under_a_gigabyte(name, queries, database, k, ax
     types = (jax.ShapeDtypeStruct(shape, "float32") for shape in (queries, database))
     lowered = jax.jit(jax.vmap(search, axes) if axes else search).lower(*types)
     memory = lowered.compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 1e9 + memory.output_size_in_bytes * (name != "matmul_top_k")
+    assert memory.temp_size_in_bytes < 1e9
     assert "x16xf32>" not in lowered.as_text()
 
 

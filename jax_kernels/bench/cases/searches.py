@@ -63,9 +63,13 @@ def torch_products(torch: Any, queries: Any, database: Any) -> Any:
 
 
 def _agree(scores: Any, indices: Any, their_scores: Any, their_indices: Any) -> jax.Array:
-    """Scores that differ by a rounding may swap places, so nearly all the indices must be the same."""
-    finite = (jnp.nan_to_num(x, posinf=0, neginf=0) for x in (scores, their_scores))
-    return case.is_near(*finite) & (jnp.mean((indices == their_indices) | jnp.isinf(their_scores)) >= 0.99)
+    """Scores that differ by a rounding may swap places, so nearly all the indices must be the same.
+
+    A slot that knn leaves empty has an infinite score, and the peers keep a filtered row's index there.
+    """
+    is_empty = jnp.isinf(their_scores) & (scores == their_scores)
+    finite = (jnp.where(is_empty, 0, x) for x in (scores, their_scores))
+    return case.is_near(*finite) & (jnp.mean((indices == their_indices) | (is_empty & (indices == -1))) >= 0.99)
 
 
 def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> case.Case:

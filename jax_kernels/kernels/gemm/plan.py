@@ -11,6 +11,7 @@ from jax_kernels.kernels.gemm.arguments import Matrix, Product, Vector
 from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.gemm.sm90.cost_model import Problem, fill
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Tiling
+from jax_kernels.runtime.backend import Extent
 from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -43,8 +44,8 @@ def results(call: Call) -> list[Array]:
     return [Array((batch, a[1 + options.transpose_a], b[2 - options.transpose_b]), options.out_dtype)]
 
 
-def known(size: int | None) -> int:
-    return UNKNOWN_SIZE if size is None else size
+def known(size: Extent) -> int:
+    return size if isinstance(size, int) else UNKNOWN_SIZE
 
 
 def has_aligned_rows(x: Array) -> bool:

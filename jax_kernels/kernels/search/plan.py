@@ -179,7 +179,7 @@ class Search:
 
 
 def _bytes(x: Array) -> int:
-    return math.prod(plan.known(size if isinstance(size, int) else None) for size in x.shape) * _item(x.dtype)
+    return math.prod(map(plan.known, x.shape)) * _item(x.dtype)
 
 
 def _item(dtype: str) -> int:
@@ -238,7 +238,7 @@ def search_for(
     if not isinstance(batch, int):
         return "the number of biases is symbolic"
     metric = metric or ("product" if queries.dtype == "float32" else None)
-    count = batch * plan.known(m if isinstance(m, int) else None)
+    count = batch * plan.known(m)
     problem = Problem(count, n, d, k, ITEM_BYTES.get(laid.product_dtype, 0), metric)
     if reason := _refusal(operands, laid, strided, problem):
         return reason

@@ -7,6 +7,7 @@ metric, also gives the largest squared norm in each chunk, [batch, chunks] (colu
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 
@@ -131,6 +132,7 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
     return config.sharers == 2 or share < _MEASURING_SHARE or _steps(p) < _LONG_MEASURING
 
 
+@functools.lru_cache(maxsize=4096)
 def _default(call: Call, target: Target) -> Config:
     p, options = problem(call), call.options
     tilings = list(heuristic.tilings(p, target.sms))

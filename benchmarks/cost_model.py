@@ -34,7 +34,8 @@ from jax_kernels.runtime.target import parse_target
 FORMAT = 1
 TIMINGS = Path(__file__).with_name("results") / "gemm-timings.json"
 H100 = parse_target("h100")
-_PROBLEMS = {"gemm": plan.problem, "gemm_ragged": ragged_plan.problem, "gemm_summaries": summaries_plan.problem}
+_PROBLEMS = {"gemm": plan.problem, "gemm_summaries": summaries_plan.problem}
+_PROBLEMS["gemm_ragged"] = lambda call: ragged_plan.spreads(call).even
 # Tilings that the model expects to be slower than its choice by more than this are not worth the GPU's time.
 _WORTH_TIMING = 1.5
 # Where the fit starts, and what it is drawn back to where the timings say little about a constant.

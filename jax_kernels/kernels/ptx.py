@@ -134,6 +134,15 @@ def ballot(condition: Boolean) -> Uint32:
     return asm(f"vote.sync.ballot.b32 $0, $1, {_ALL_LANES};", [Uint32], condition)[0]
 
 
+def lanes_with(value: Uint32) -> Uint32:
+    """A mask of the lanes that have the same value."""
+    return asm(f"match.any.sync.b32 $0, $1, {_ALL_LANES};", [Uint32], value)[0]
+
+
+def count_bits(word: Uint32) -> Uint32:
+    return compute("popc.b32 $0, $1;", Uint32, word)
+
+
 def sync_warp() -> None:
     asm(f"bar.warp.sync {_ALL_LANES};", [])
 
@@ -203,12 +212,9 @@ def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | 
         guarded(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
 
 
-def fetch_add(address: Uint32, amount: Any, when: Boolean) -> Uint32:
-    return asm("@$4 atom.shared.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
-
-
-def fetch_add_global(address: Int64, amount: Any, when: Boolean) -> Uint32:
-    return asm("@$4 atom.global.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
+def fetch_add(address: Uint32 | Int64, amount: Any, when: Boolean) -> Uint32:
+    space = "global" if address.dtype is Int64 else "shared"
+    return asm(f"@$4 atom.{space}.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
 
 
 def increment(address: Uint32, when: Boolean) -> None:

@@ -14,6 +14,8 @@ from jax_kernels.runtime.backend import Backend
 
 def _check(xp: Backend, operands: Operands, activation: object, transpose_w: bool) -> Options:
     x, gate, up = operands[:3]
+    if up is None:
+        raise TypeError("w_up must be an array, got None")
     if len(gate.shape) != 2:
         raise ValueError(f"w_gate must be a matrix, got shape {tuple(gate.shape)}")
     if tuple(up.shape) != tuple(gate.shape):

@@ -16,7 +16,12 @@ SIZES = {
     "above m": [500, 128, 500, 9],
     "huge and negative": [-5, 3, 2**31 - 1, 2**31 - 1, 2**31 - 1],
 }
-CONFIGS = {"wide": Config(128, 256), "shared": Config(192, 64, 3, cluster_n=2), "few rows": Config(16, 64, 1)}
+CONFIGS = {
+    "wide": Config(128, 256),
+    "shared": Config(192, 64, 3, cluster_n=2),
+    "few rows": Config(16, 64, 1),
+    "two strips": Config(256, 128),
+}
 
 
 def poisoned(x, sizes):
@@ -37,7 +42,9 @@ def test_rows(gpu, name, case):
 
 @pytest.mark.parametrize("case", SIZES)
 @pytest.mark.parametrize(
-    "config", [Config(128, 256, cluster_m=2), Config(64, 64, 1, cluster_m=2)], ids=["wide", "small"]
+    "config",
+    [Config(128, 256, cluster_m=2), Config(64, 64, 1, cluster_m=2), Config(256, 128)],
+    ids=["wide", "small", "two strips"],
 )
 def test_the_weights_gradient(gpu, config, case):
     sizes = np.array(SIZES[case], np.int32)

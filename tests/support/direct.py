@@ -61,10 +61,11 @@ def launch(target, tunable, config, inputs, options, offset=0):
     return outputs[:count]
 
 
-class _NumPy:
-    """Enough of a backend for a search that needs no copies and no blocks."""
+class NumPy:
+    """Enough of a backend for a plan that needs no copies and no blocks."""
 
     broadcast, dense = staticmethod(np.broadcast_to), staticmethod(np.ascontiguousarray)
+    where = staticmethod(np.where)
 
     def __init__(self, target):
         self.target = target
@@ -79,4 +80,4 @@ class _NumPy:
 def search(target, k, metric, **operands):
     """All results of a search's kernels."""
     types = {name: Array(x.shape, x.dtype.name) for name, x in operands.items()}
-    return plan.search_for(types, (), k, metric, "int32").run(_NumPy(target), operands)
+    return plan.search_for(types, (), k, metric, "int32").run(NumPy(target), operands)

@@ -96,13 +96,19 @@ def gemm_ragged(static, slots):
     a, b, out = (matrix(getattr(given.product, name), static[f"{name}_dtype"]) for name in ("a", "b", "out"))
     sizes = view(given.sizes, (given.sets, given.groups), np.int32)
     (sets, each), a = sizes.shape, a.reshape(len(sizes), -1, a.shape[2])
-    for i in range(sets):
+    starts = view(given.starts, (sets,), np.int32) if given.starts else [0] * sets
+    bias = vector(given.product.bias, static["bias_dtype"]) if "bias_dtype" in static else np.zeros((len(b), 1))
+    for i, start in enumerate(starts):
         if static["ragged"] == "k":
-            out[i * each : (i + 1) * each] = oracle.ragged_outer(a[i], b.reshape(sets, -1, b.shape[2])[i], sizes[i])
+            rhs = b.reshape(sets, -1, b.shape[2])[i]
+            out[i * each : (i + 1) * each] = oracle.ragged_outer(a[i], rhs, sizes[i], start)
         else:
-            weights = b.reshape(-1, each, *b.shape[1:])[i % (len(b) // each)]
-            weights = weights.mT if static["b_k_major"] else weights
-            out.reshape(sets, -1, out.shape[2])[i] = oracle.ragged_dot(a[i], weights, sizes[i])
+            weights, own = (x.reshape(-1, each, *x.shape[1:])[i % (len(b) // each)] for x in (b, bias))
+            weights, own = (
+                weights.mT if static["b_k_major"] else weights,
+                np.pad(own, [(0, 0), (0, out.shape[2] - own.shape[1])]),
+            )
+            out.reshape(sets, -1, out.shape[2])[i] = oracle.ragged_dot(a[i], weights, sizes[i], start, own)
 
 
 def scale(static, slots):

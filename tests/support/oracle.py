@@ -66,20 +66,20 @@ def gate_gradients(g, gate, up, activation):
         return g * up * slope, g * function(gate)
 
 
-def _runs(sizes):
-    ends = np.cumsum(np.maximum(np.asarray(sizes).astype(np.int64), 0))
-    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+def _runs(sizes, start):
+    edges = np.cumsum(np.maximum(np.append(start, sizes).astype(np.int64), 0))
+    return list(map(slice, edges[:-1], edges[1:]))
 
 
-def ragged_dot(lhs, rhs, sizes):
+def ragged_dot(lhs, rhs, sizes, start=0, bias=None):
     out = np.zeros((len(lhs), rhs.shape[2]))
-    for rows, weights in zip(_runs(sizes), rhs, strict=True):
-        out[rows] = matmul(lhs[rows], weights)
+    for group, (rows, weights) in enumerate(zip(_runs(sizes, start), rhs, strict=True)):
+        out[rows] = matmul(lhs[rows], weights, bias=0 if bias is None else bias[group])
     return out
 
 
-def ragged_outer(lhs, rhs, sizes):
-    return np.stack([matmul(lhs[rows].T, rhs[rows]) for rows in _runs(sizes)])
+def ragged_outer(lhs, rhs, sizes, start=0):
+    return np.stack([matmul(lhs[rows].T, rhs[rows]) for rows in _runs(sizes, start)])
 
 
 def error(got, wanted):

@@ -11,7 +11,7 @@ from jax_kernels.kernels.gating.epilogues import StoreGateGradients, StoreWithPr
 from jax_kernels.kernels.gemm.entries import Gemm
 from jax_kernels.kernels.gemm.operands.chained import Chained
 from jax_kernels.kernels.gemm.parts import Parts, Tile
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div, tiles_down
+from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div
 from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
 
 
@@ -31,8 +31,7 @@ class _Disjoint(Dense):
     """Leaves the last tile where it falls. No entry may be computed twice where the results overwrite the inputs."""
 
     def tile(self, number: Uint32) -> Tile:
-        down = tiles_down(self.v, self.m)
-        return super().tile(number)._replace(row=self.corner(down, number % (down * self.across()))[0])
+        return super().tile(number)._replace(row=self._find(number)[1])
 
 
 class GateGradients(Gemm):
@@ -49,9 +48,7 @@ class GateGradients(Gemm):
             m=Uint32(product.out.rows),
             n=Uint32(product.out.columns),
         )
-        parts = self.parts(product, epilogue, from_zeros=True)._replace(
-            scheduler=_Disjoint.of(self, product, self.width)
-        )
+        parts = self.parts(product, epilogue, peels=True)._replace(scheduler=_Disjoint.of(self, product, self.width))
         kernel.launch("gemm_gate_gradients", stream, product.resident, parts)
 
     @cute.jit

@@ -74,8 +74,7 @@ class StoreGateGradients(Epilogue):
     def _start(self, tile: Tile, row: Uint32, strip: int, first: int, words: list[Uint32], slab: Uint32) -> list[_Run]:
         """Stages a strip's 64 columns from `first` on, and starts to load their pre-activations."""
         ptx.sync_warp()
-        for pair in range(4):
-            output.stage_packed(slab, pair, words[first // 4 + 4 * pair :][:4])
+        output.stage_columns(slab, words, first)
         ptx.sync_warp()
         line, column, runs = ptx.lane() // 8, tile.column + ptx.lane() % 8 * 8, []
         corner = ((Int64(tile.batch) * Int64(self.m) + Int64(row + line)) * Int64(self.n) + Int64(column)) * 2

@@ -38,6 +38,7 @@ class Product(NamedTuple):
 class RaggedProduct(NamedTuple):
     product: Product
     sizes: Slot  # the address of int32 [sets, groups]
+    starts: Slot  # the address of int32 [sets], the rows before each set's first group; or null
     sets: Slot
     groups: Slot
     table: Slot  # the address of scratch for the table of runs (schedulers/groups.py)

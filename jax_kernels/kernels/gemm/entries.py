@@ -1,14 +1,15 @@
 """What the compiler builds for dense and ragged products: each entry assembles a kernel from its parts."""
 
 import dataclasses
+import functools
 from typing import Any
 
-from cutlass import Int64, Uint32, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arguments import Matrix, Product, RaggedProduct
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
-from jax_kernels.kernels.gemm.epilogues.store import Store
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
+from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts
@@ -55,8 +56,8 @@ class Gemm(Variant):
         )
         return Store(self, elementwise, self.output(product.out))
 
-    def parts(self, product: Product, epilogue: Epilogue, *, from_zeros: bool = False) -> Parts:
-        loop = main_loop.accurate_for(self, self.out_dtype, from_zeros=from_zeros)
+    def parts(self, product: Product, epilogue: Epilogue, *, peels: bool = False) -> Parts:
+        loop = main_loop.accurate_for(self, self.out_dtype, peels=peels)
         return Parts(Dense.of(self, product, self.width), *self.loaders(product), loop, epilogue)
 
     @cute.jit
@@ -65,20 +66,27 @@ class Gemm(Variant):
         kernel.launch("gemm", stream, product.resident, self.parts(product, self.store(product)))
 
 
+def _size_of(sizes: Int64, starts: Int64, count: Uint32, member: Uint32, run: Uint32) -> Uint32:
+    """A negative size counts as zero."""
+    address = ptx.select(run == 0, starts + Int64(member) * 4, sizes + Int64(member * count + run - 1) * 4)
+    return Uint32(ptx.larger(ptx.load("global.nc", address, Int32, when=(run > 0) | (starts != 0)), Int32(0)))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ragged(Variant):
     out_dtype: str
-    ragged: str  # "rows" or "k": the dimension that the groups divide
+    bias_dtype: str | None = None
 
     @cute.kernel
-    def tabulate(self, sizes: Int64, table: groups.Table, rows: Uint32) -> None:
-        groups.tabulate(self, sizes, table, rows)
+    def tabulate(self, sizes: Int64, starts: Int64, table: groups.Table, rows: Uint32) -> None:
+        size_of = functools.partial(_size_of, sizes, starts, table.groups)
+        groups.tabulate(table, Uint32(self.tile_m * self.cluster_m), rows, size_of)
 
     def _launch(self, stream: Any, given: RaggedProduct) -> None:
         product, width, by_rows = given.product, self.tile_n, self.ragged == "rows"
-        table = groups.Table(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 1)))
+        table = groups.Table(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 2)))
         ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
-        self.tabulate(given.sizes, table, Uint32(product.a.rows // given.sets)).launch(
+        self.tabulate(given.sizes, given.starts, table, Uint32(product.a.rows // given.sets)).launch(
             grid=(1, 1, 1), block=(32, 1, 1), stream=stream
         )
         scheduler, loader = (RaggedRows, Tiles) if by_rows else (RaggedDepth, Windows)
@@ -87,8 +95,8 @@ class Ragged(Variant):
             scheduler=scheduler.of(self, product, width, table),
             a=loader.of_a(self, product.a),
             b=loader.of_b(self, [product.b], width),
-            main_loop=main_loop.accurate_for(self, self.out_dtype, from_zeros=True),
-            epilogue=Store(self, Elementwise(self, width), output),
+            main_loop=main_loop.accurate_for(self, self.out_dtype, peels=True),
+            epilogue=store_for(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output),
         )
         kernel.launch("gemm_ragged", stream, product.resident, parts)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jax_kernels.kernels.gemm.sm90.cost_model import Problem, grid, microseconds
 from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES, Tiling
@@ -37,8 +37,8 @@ def _fits(p: Problem, c: Config) -> bool:
         return False
     if (p.gated and c.tile_n % 128) or (c.tile_m < 64 and not p.a_k_major):
         return False
-    if p.ragged and (c.pingpong or c.split_k > 1 or (p.ragged == "rows" and c.strips > 1)):
-        return False  # Its tiles differ in their steps, and its groups in their rows.
+    if p.ragged and (c.pingpong or c.split_k > 1):
+        return False  # Its tiles differ in their steps.
     # A search must sum in the same order in both passes.
     return not (p.chunk and (c.split_k > 1 or c.tile_n % p.chunk))
 
@@ -66,9 +66,13 @@ def tilings(p: Problem, sms: int) -> Iterator[Config]:
                 yield dataclasses.replace(c, max_stages=shallow)
 
 
-def candidates(p: Problem, sms: int) -> Iterator[Config]:
-    for c in tilings(p, sms):
+def with_bands(p: Problem, configs: Iterable[Config]) -> Iterator[Config]:
+    for c in configs:
         yield from (dataclasses.replace(c, band=band) for band in ((4, 8, 16) if grid(p, c)[0] > 4 else (8,)))
+
+
+def candidates(p: Problem, sms: int) -> Iterator[Config]:
+    return with_bands(p, tilings(p, sms))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -82,15 +82,19 @@ class Scheduler(Part):
 
 
 class Loader(Part):
-    """Fills one operand's share of each stage. One thread calls it, or for a gathered `a` a whole warpgroup."""
+    """Fills one operand's share of each stage. One thread calls it, or for a gathered one a whole warpgroup."""
 
     def size(self) -> Uint32 | int:
         """The bytes that arrive in a stage."""
         raise NotImplementedError
 
     def locate(self, tile: Tile) -> list[Any]:
-        """Whatever `load` needs that is the same for all steps of a tile."""
+        """Whatever `load` needs for a tile's first step."""
         raise NotImplementedError
+
+    def advance(self, tile: Tile, located: list[Any], k: Uint32) -> list[Any]:
+        """The same for the step that begins at `k`. It is asked a step early, which hides any load's latency."""
+        return located
 
     def load(self, tile: Tile, located: list[Any], k: Uint32, to: Uint32, barrier: Uint32) -> None:
         """Starts to copy the step that begins at `k` to shared memory. The barrier counts its bytes as they arrive."""
@@ -118,6 +122,24 @@ class Epilogue(Part):
         return prefetched
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> None:
+        raise NotImplementedError
+
+
+class LateEpilogue(Epilogue):
+    """Finishes a tile in pieces, which are spread over the next tile's steps, while the tensor cores are at work.
+
+    All blocks end their tiles at about the same time, so this also spreads their traffic out. It holds the rounded
+    results in registers beside the next accumulators, in a list of fixed length.
+    """
+
+    def pieces(self) -> int:
+        raise NotImplementedError
+
+    def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
+        """It gives what the later pieces need."""
         raise NotImplementedError
 
 

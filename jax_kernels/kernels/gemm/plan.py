@@ -60,11 +60,16 @@ def problem(call: Call) -> Problem:
     return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
 
 
+def needs_hopper(target: Target) -> str | None:
+    is_hopper = target.arch == "sm_90a"
+    return None if is_hopper else f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
+
+
 def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | None:
     (a, b, *_), out = call.inputs, call.options.out_dtype
     dtypes = ("bfloat16", "float16", "float32")[: 2 + takes_tf32]
-    if target.arch != "sm_90a":
-        return f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
+    if reason := needs_hopper(target):
+        return reason
     if not (a.dtype == b.dtype in dtypes or (a.dtype in FP8 and b.dtype in FP8)):
         return f"no kernel multiplies {a.dtype} by {b.dtype}; there are kernels for bfloat16, float16 and fp8"
     if ITEM_BYTES.get(out, 0) < 2:
@@ -119,11 +124,16 @@ def _matrix(buffer: int) -> Matrix:
     return Matrix(Pointer(buffer), batch=Size.of(buffer, 0), rows=Size.of(buffer, 1), columns=Size.of(buffer, 2))
 
 
-def _vector(call: Call, name: str) -> Vector:
-    if (buffer := _extras(call).get(name)) is None:
+def vector(buffer: int | None, *, by_value: bool = False) -> Vector:
+    if buffer is None:
         return Vector(Pointer(None, align=1), batch=0, length=0, value=0)
-    value = Value(buffer) if name != "bias" and call.inputs[buffer].dtype == "float32" else 0
+    value = Value(buffer) if by_value else 0
     return Vector(Pointer(buffer, align=1), batch=Size.of(buffer, 0), length=Size.of(buffer, 1), value=value)
+
+
+def _vector(call: Call, name: str) -> Vector:
+    buffer = _extras(call).get(name)
+    return vector(buffer, by_value=name != "bias" and call.inputs[buffer or 0].dtype == "float32")
 
 
 def arguments(call: Call, config: Config, target: Target, out: int | None = None) -> Product:

@@ -2,7 +2,8 @@
 
 With ragged "rows": lhs [1, rows, k], rhs [groups, k, n] and sizes [sets, groups] give [1, rows, n].
 With ragged "k", the gradient of rhs: lhs [1, rows, k], [1, rows, n] and sizes give [sets * groups, k, n].
-rhs may also have `sets * groups` matrices. Both k and n are multiples of 8.
+rhs may also have `sets * groups` matrices. Both k and n are multiples of 8. Then come those that the options name of
+`start` [sets], the rows before each set's first group, and `bias` [rhs's matrices, n].
 """
 
 import dataclasses
@@ -12,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from jax_kernels.kernels.gemm import heuristic, plan
+from jax_kernels.kernels.gemm import heuristic, plan, ragged_heuristic
 from jax_kernels.kernels.gemm.arguments import RaggedProduct
 from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.gemm.layout import Layout, Steps
-from jax_kernels.kernels.gemm.sm90.cost_model import Problem
+from jax_kernels.kernels.gemm.ragged_heuristic import Spreads
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -29,23 +31,32 @@ class Options:
     out_dtype: str
     ragged: str = "rows"
     transpose_rhs: bool = False
+    extras: tuple[str, ...] = ()
 
 
 def lay_out(operands: Sequence[Array], result: tuple[Any, ...], options: Options) -> Layout:
     """For operands with batch axes, whose members become sets, and with any k and n. The result is left padded."""
-    (lhs, rhs, sizes), is_outer = operands, options.ragged == "k"
+    (lhs, rhs, sizes, *others), is_outer = operands, options.ragged == "k"
+    named, extras = dict(zip(options.extras, others, strict=True)), []
     batch, (m, k), n, groups = result[: len(sizes.shape) - 1], lhs.shape[-2:], result[-1], sizes.shape[-1]
     sets, swap = math.prod(batch), is_outer and options.transpose_rhs
     pad_k, pad_n = (-size % ALIGNMENT if isinstance(size, int) else 0 for size in (k, n))
     k, n = k + pad_k, n + pad_n
+    if "start" in named:
+        extras.append(Steps("int32", False, 0, batch, (sets,)))
     if is_outer:
         right = Steps(rhs.dtype, swap, pad_n, (*batch, m, n), (1, sets * m, n))
     else:
-        own = rhs.shape[:-3] if math.prod(rhs.shape[:-3]) == 1 else batch  # All sets may share the matrices.
+        bias = named.get("bias")
+        is_shared = math.prod(rhs.shape[:-3]) == 1 and (not bias or math.prod(bias.shape[:-2]) == 1)
+        own = rhs.shape[:-3] if is_shared else batch
+        if bias:
+            dtype = bias.dtype if ITEM_BYTES.get(bias.dtype, 0) > 1 else "float32"
+            extras.append(Steps(dtype, False, 0, (*own, groups, result[-1]), (math.prod(own) * groups, result[-1])))
         pads, tail = ((pad_n, pad_k), (n, k)) if options.transpose_rhs else ((pad_k, pad_n), (k, n))
         right = Steps(rhs.dtype, False, pads[1], (*own, groups, *tail), (math.prod(own) * groups, *tail), pads[0])
     left = Steps(lhs.dtype, False, pad_k, (*batch, m, k), (1, sets * m, k))
-    steps = left, right, Steps("int32", False, 0, (*batch, groups), (sets, groups))
+    steps = left, right, Steps("int32", False, 0, (*batch, groups), (sets, groups)), *extras
     return Layout(steps, dataclasses.replace(options, transpose_rhs=options.transpose_rhs and not swap), result)
 
 
@@ -66,39 +77,55 @@ def _results(call: Call) -> list[Array]:
     return [Array((count, *out.shape[1:]), out.dtype)]
 
 
-def problem(call: Call) -> Problem:
-    dense, rows = plan.problem(_dense(call)), plan.known(call.inputs[0].shape[1])
-    if call.options.ragged == "k":
-        return dataclasses.replace(dense, batch=_groups(call), k=-(-rows // _groups(call)), ragged="k")
-    used = min(_groups(call), rows)
-    return dataclasses.replace(dense, batch=used, m=rows // used, ragged="rows")
+def spreads(call: Call) -> Spreads:
+    rows, sets = plan.known(call.inputs[0].shape[1]), plan.known(call.inputs[2].shape[0])
+    return ragged_heuristic.spreads(plan.problem(_dense(call)), call.options.ragged, rows, _groups(call), sets)
+
+
+def _tilings(call: Call, target: Target) -> tuple[Config, ...]:
+    return ragged_heuristic.tilings(spreads(call), target.sms)
+
+
+def _extras(call: Call) -> dict[str, int]:
+    """The buffer of each input after the sizes."""
+    return {name: buffer for buffer, name in enumerate(call.options.extras, 3)}
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return plan.variant(_dense(call), config) | {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
+    own = {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
+    bias = {"bias_dtype": call.inputs[-1].dtype} if "bias" in _extras(call) else {}
+    return plan.variant(_dense(call), config) | own | bias
 
 
 def _arguments(call: Call, config: Config, target: Target) -> RaggedProduct:
-    product = plan.arguments(_dense(call), config, target, out=3)
-    return RaggedProduct(product, sizes=Pointer(2, align=4), sets=Size.of(2, 0), groups=Size.of(2, 1), table=Pointer(4))
+    extras, out = _extras(call), len(call.inputs)
+    return RaggedProduct(
+        plan.arguments(_dense(call), config, target, out)._replace(bias=plan.vector(extras.get("bias"))),
+        sizes=Pointer(2, align=4),
+        starts=Pointer(extras.get("start"), align=4),
+        sets=Size.of(2, 0),
+        groups=Size.of(2, 1),
+        table=Pointer(out + 1),
+    )
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:
     sets, each = call.inputs[2].shape
-    return [Array((sets * (each + 1) + 1, 2), "uint32")]
+    return [Array((sets * (each + 2) + 1, 2), "uint32")]
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
     (sets, each), rows = call.inputs[2].shape, call.inputs[0].shape[1]
-    return {2: np.random.default_rng(0).multinomial(rows // sets, [1 / each] * each, sets).astype(np.int32)}
+    sizes = np.random.default_rng(0).multinomial(rows // sets, [1 / each] * each, sets).astype(np.int32)
+    return {2: sizes} | ({3: np.zeros(sets, np.int32)} if "start" in _extras(call) else {})
 
 
 RAGGED = Tunable(
     name="gemm_ragged",
     entry="jax_kernels.kernels.gemm.entries:Ragged",
     results=_results,
-    default=lambda call, target: heuristic.default(problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
+    default=lambda call, target: ragged_heuristic.best(spreads(call), _tilings(call, target), target),
+    candidates=lambda call, target: heuristic.with_bands(spreads(call).even, _tilings(call, target)),
     static=_static,
     arguments=_arguments,
     scratch=_scratch,

@@ -102,10 +102,11 @@ class Rescore(_Pass):
         tables = rescore.RunnersUp(given.maxima, given.columns, given.runners_up, Uint32(given.chunks))
         bias, d = Bias.of(given.bias, self.bias_dtype, out.batch), Uint32(product.a.columns)
         if self.gathers_a:
+            each = Divisor.of(chosen.k)
             sharing.Sorting(self.tile_m, self.runners_up).launch(stream, given.lists, chosen, tables)
             parts = Parts(
                 scheduler=sharing.SharedChunks(self, given.lists, d),
-                a=GatheredRows(self, product.a.address, d * ITEM_BYTES[self.a_dtype], given.lists.pairs, chosen.k),
+                a=GatheredRows(self, product.a.address, d * ITEM_BYTES[self.a_dtype], given.lists.pairs, each),
                 b=Tiles.of_b(self, [product.b], width),
                 main_loop=OneChain(self),
                 epilogue=sharing.WritePairs(self, out.address, given.lists.pairs, chosen.k, bias),

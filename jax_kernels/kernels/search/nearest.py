@@ -72,10 +72,6 @@ def _verified(scorer: Scorer, query: Query, job: _Job, seed: Uint32) -> _Best:
     return _Best(ptx.select(best.rank == exact.LOWEST_RANK, 0, best.rank), best.scored)
 
 
-def _query(scorer: Scorer, number: Uint32) -> Query:
-    return scorer.query(number)
-
-
 @dataclasses.dataclass(frozen=True)
 class Nearest:
     metric: str | None
@@ -91,7 +87,7 @@ class Nearest:
         job = _Job(exact.tables_of(summaries, number), Uint32(summaries.chunk), Uint32(summaries.maxima.columns))
         best = _Best(_best_by_summaries(job), Uint32(0))
         if const_expr(self.metric is not None):
-            best = _verified(scorer, _query(scorer, number), job, exact.index_in(best.rank))
+            best = _verified(scorer, scorer.query(number), job, exact.index_in(best.rank))
         writes = (own < count) & (ptx.lane() % LANES_PER_ROW == 0)
         exact.write_winner(given.winners, self.metric, Int64(number), best.rank, writes)
         ptx.store("global", given.winners.scored + Int64(number) * 4, best.scored, when=writes)

@@ -49,14 +49,14 @@ class Sorting:
             is_listed = Boolean(True)
             if const_expr(self.has_runners_up):
                 is_listed = rescore.note_column(chosen, tables, _item())
-            ptx.fetch_add_global(_counter(lists, rescore.chunk_of(chosen, _item())), 1, is_listed)
+            ptx.fetch_add(_counter(lists, rescore.chunk_of(chosen, _item())), 1, is_listed)
 
     @cute.kernel
     def place(self, lists: Lists, chunks: Uint32) -> None:
         """Each chunk's counter becomes the start of its stretch."""
         size = ptx.load("global", _counter(lists, _item()), when=_item() < chunks)
-        start = ptx.fetch_add_global(lists.counters + _PAIRS, size, size > 0)
-        tile = ptx.fetch_add_global(lists.counters + _TILES, ceil_div(size, self.tile_m), size > 0)
+        start = ptx.fetch_add(lists.counters + _PAIRS, size, size > 0)
+        tile = ptx.fetch_add(lists.counters + _TILES, ceil_div(size, self.tile_m), size > 0)
         ptx.store("global", _counter(lists, _item()), start, when=size > 0)
         end = start + size
         while start < end:
@@ -70,7 +70,7 @@ class Sorting:
             is_listed = Boolean(True)
             if const_expr(self.has_runners_up):
                 is_listed = ptx.load("global", tables.columns + Int64(_item()) * 4) == ~Uint32(0)
-            place = ptx.fetch_add_global(_counter(lists, rescore.chunk_of(chosen, _item())), 1, is_listed)
+            place = ptx.fetch_add(_counter(lists, rescore.chunk_of(chosen, _item())), 1, is_listed)
             ptx.store("global", lists.pairs + Int64(place) * 4, _item(), when=is_listed)
 
     def launch(self, stream: Any, lists: Lists, chosen: Chosen, tables: RunnersUp) -> None:

@@ -68,17 +68,17 @@ class Elementwise(Part):
     def batch_of(self, tile: Tile, vector: Vector) -> Uint32:
         return ptx.smaller(tile.batch, vector.batch - 1)
 
-    def bias_position(self, tile: Tile, column: Uint32) -> Uint32:
-        return column
-
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
         def fetch(vector: Vector | None, positions: Iterable[Uint32]) -> list[Uint32]:
             return vector.fetch(self.batch_of(tile, vector), positions) if vector else []
 
         rows = [row + ptx.lane() // 4 + 64 * strip + 8 * half for strip in range(self.v.strips) for half in (0, 1)]
         columns = [tile.column + 2 * ptx.lane() + first + i for first in range(0, self.width, 64) for i in (0, 1)]
-        biased = (self.bias_position(tile, column) for column in columns)
-        return Terms(fetch(self.a_scale, rows), fetch(self.b_scale, columns), fetch(self.bias, biased))
+        return Terms(fetch(self.a_scale, rows), fetch(self.b_scale, columns), fetch(self.bias, columns))
+
+    def of_tile(self, tile: Tile, terms: Terms) -> Terms:
+        """The terms to apply, once they have arrived."""
+        return terms
 
     def _biased(self, x: Float32, bias: Float32) -> Float32:
         return ptx.select(bias == -math.inf, bias, x + bias) if self.bias_masks else x + bias
@@ -103,3 +103,13 @@ class Gated(Elementwise):
     def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
         gates = super().apply(accumulators, terms, strip, group)
         return [gate * accumulators[len(accumulators) // 2 + 4 * group + i] for i, gate in enumerate(gates)]
+
+
+class GroupBias(Elementwise):
+    """For RaggedRows: each matrix of `b` has its own bias, and rows in no group get none."""
+
+    def batch_of(self, tile: Tile, vector: Vector) -> Uint32:
+        return tile.b_batch
+
+    def of_tile(self, tile: Tile, terms: Terms) -> Terms:
+        return terms._replace(bias=[ptx.select(tile.first_k == 0, bits, 0) for bits in terms.bias])

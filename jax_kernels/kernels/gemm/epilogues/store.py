@@ -1,13 +1,13 @@
 """The usual epilogue, which stores one result for each entry of the product."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
-from cutlass import Uint32
+from cutlass import Uint32, cute, range_constexpr
 
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
-from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
-from jax_kernels.kernels.gemm.sm90.output import Output
+from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, LateEpilogue, Tile
+from jax_kernels.kernels.gemm.sm90.output import Output, packed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,36 @@ class Store(Epilogue):
         return self.elementwise.prefetch(tile, row)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
+        terms = self.elementwise.of_tile(tile, prefetched)
         self.output.write(
-            tile, row, lambda strip, group: self.elementwise.apply(accumulators[strip], prefetched, strip, group)
+            tile, row, lambda strip, group: self.elementwise.apply(accumulators[strip], terms, strip, group)
         )
+
+
+class LateStore(Store, LateEpilogue):
+    """The same for results of 16 bits in aligned rows. A piece is one slab."""
+
+    def pieces(self) -> int:
+        return len(self.output.slabs())
+
+    def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> list[Any]:
+        terms, groups = self.elementwise.of_tile(tile, prefetched), range(self.output.width // 8)
+        strips = [
+            [x for i in groups for x in self.elementwise.apply(own, terms, strip, i)]
+            for strip, own in enumerate(accumulators)
+        ]
+        return [tile, row, [packed(self.output.dtype, values) for values in strips]]
+
+    @cute.jit
+    def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
+        tile, row, words = held
+        for slab in range_constexpr(self.pieces()):
+            if number == slab:
+                self.output.write_slab(tile, row, slab, words)
+        return held
+
+
+def store_for(elementwise: Elementwise, output: Output) -> Store:
+    """For a ragged product. Three consumers lack the registers to finish late."""
+    is_late = output.v.consumers < 3 and output.dtype != "float32" and output.v.strips * output.v.tile_n <= 256
+    return (LateStore if is_late else Store)(output.v, elementwise, output)

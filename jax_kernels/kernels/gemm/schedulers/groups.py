@@ -1,18 +1,17 @@
-"""The table through which a scheduler finds the groups of a ragged product. A small kernel fills it from their sizes.
+"""The table through which a scheduler finds the groups of a ragged product. A warp fills it from their sizes.
 
-The rows are divided into sets, one for each member of a `vmap`. A set has a run of rows for each of its groups, and
-then one more run, of the rows past its last group.
+The rows are divided into sets, one for each member of a `vmap`. A set has a run of the rows before its first group, a
+run for each group, and a run of the rows past its last.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Traced
-from jax_kernels.kernels.gemm.schedulers.dense import tiles_down
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 
 class Run(NamedTuple):
@@ -29,7 +28,11 @@ class Table(Traced):
     runs: Uint32  # in all
 
     def run(self, index: Uint32) -> Run:
-        return Run(*[ptx.load("global.nc", self.address + Int64(index) * 8 + offset) for offset in (0, 4)])
+        return Run(*ptx.load_vector("global.nc", self.address + Int64(index) * 8, words=2))
+
+    def prefetch(self) -> None:
+        """Each thread fetches a part into the L1 cache, so that the first search waits for memory only once."""
+        ptx.asm("prefetch.global.L1 [$0];", [], self.address + Int64(ptx.smaller(ptx.thread() * 4, self.runs)) * 8)
 
     @cute.jit
     def find(self, tile_row: Uint32) -> Uint32:
@@ -53,26 +56,28 @@ def _capped_prefix_sum(value: Uint32, cap: Uint32) -> Uint32:
 
 
 @cute.jit
-def tabulate(v: Variant, sizes: Int64, table: Table, rows: Uint32) -> None:
-    """One warp runs this. Each set has `rows` rows, where its groups are cut off. A negative size counts as zero."""
+def tabulate(table: Table, height: Uint32, rows: Uint32, size_of: Callable[[Uint32, Uint32], Uint32]) -> None:
+    """One warp runs this, for tiles of one height. Each set has `rows` rows, where its groups are cut off.
+
+    `size_of(set, run)` is asked about all but a set's last run, and a run's size is under 2**31.
+    """
     lane = ptx.lane()
     ptx.store_vector("global", table.address, [Uint32(0), Uint32(0)], when=lane == 0)
+    each = table.groups + 2
     tiles = Uint32(0)
     number = Uint32(0)
-    while number * (table.groups + 1) < table.runs:
+    while number * each < table.runs:
         done = Uint32(0)
         first = Uint32(0)
-        while first <= table.groups:
-            group = first + lane
-            given = ptx.load(
-                "global.nc", sizes + Int64(number * table.groups + group) * 4, Int32, when=group < table.groups
-            )
-            size = ptx.select(group < table.groups, ptx.smaller(Uint32(ptx.larger(given, Int32(0))), rows), rows)
+        while first < each:
+            run = first + lane
+            given = size_of(number, ptx.smaller(run, table.groups))
+            size = ptx.select(run <= table.groups, ptx.smaller(given, rows), rows)
             end = ptx.smaller(done + _capped_prefix_sum(size, rows), rows)
             start = ptx.select(lane > 0, ptx.shuffle_from(end, (lane - 1) & 31), done)
-            through = tiles + ptx.warp_prefix_sum(tiles_down(v, end - start))
-            entry = table.address + Int64(number * (table.groups + 1) + group + 1) * 8
-            ptx.store_vector("global", entry, [number * rows + end, through], when=group <= table.groups)
+            through = tiles + ptx.warp_prefix_sum((end - start + height - 1) // height)
+            entry = table.address + Int64(number * each + run + 1) * 8
+            ptx.store_vector("global", entry, [number * rows + end, through], when=run < each)
             done = ptx.shuffle_from(end, 31)
             tiles = ptx.shuffle_from(through, 31)
             first += 32

@@ -1,6 +1,10 @@
-"""The tiles of ragged products, whose rows come in groups of sizes that only the device knows (groups.py)."""
+"""The tiles of ragged products, whose rows come in groups of sizes that only the device knows (groups.py).
+
+Every tile has a step. One that is to give zeros has a step that lies outside both operands.
+"""
 
 import dataclasses
+from typing import Self
 
 from cutlass import Uint32
 
@@ -11,14 +15,29 @@ from jax_kernels.kernels.gemm.schedulers.groups import Table
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedRows(Dense):
+class _Ragged(Dense):
+    table: Table
+
+    def on_device(self) -> Self:
+        self.table.prefetch()
+        return self
+
+    def corner(self, down: Uint32, number: Uint32) -> tuple[Uint32, Uint32]:
+        """The bands have equal heights, since one of a row or two would read all of `b` again for little.
+
+        TMA is slow past an edge, so the last tile is moved left by whole boxes, and writes some columns a second time.
+        """
+        bands = ptx.larger((down + self.band // 2) // self.band, Uint32(1))
+        row, column = Dense.corner(dataclasses.replace(self, band=(down + bands - 1) // bands), down, number)
+        return row, ptx.smaller(column, ceil_div(ptx.larger(self.n, Uint32(self.width)) - self.width, 64) * 64)
+
+
+class RaggedRows(_Ragged):
     """Groups divide the rows of `a` and of the result, and each has its own `b`.
 
-    Each run of rows is tiled like a matrix of its own, so no tile holds rows of two groups. The run that follows a
-    set's last group has tiles of no steps, which write zeros.
+    Each run of rows is tiled like a matrix of its own, so no tile holds rows of two groups. Runs that are no group
+    give zeros, and their tiles are known by a `first_k` above zero.
     """
-
-    table: Table
 
     def clusters(self, resident: Uint32) -> Uint32:
         return resident
@@ -27,23 +46,30 @@ class RaggedRows(Dense):
         return self.table.run(self.table.runs).tiles_before * self.across()
 
     def tile(self, number: Uint32) -> Tile:
-        table, zero = self.table, Uint32(0)
+        table, zero, steps = self.table, Uint32(0), ceil_div(self.k, self.v.tile_k)
         index = table.find(number // self.across())
         run, following = table.run(index), table.run(index + 1)
         row, column = self.corner(following.tiles_before - run.tiles_before, number - run.tiles_before * self.across())
-        group = (index - index // (table.groups + 1)) % self.b_batch  # Each earlier set has one run that is no group.
-        steps = ptx.select(index % (table.groups + 1) == table.groups, 0, ceil_div(self.k, self.v.tile_k))
-        return Tile(zero, zero, group, run.first_row + row, following.first_row, column, zero, self.k, steps)
+        row, end = run.first_row + row, following.first_row
+        member = index // (table.groups + 2)
+        group = index - member * (table.groups + 2) - 1
+        is_group = group < table.groups
+        matrix = ptx.select(is_group, group + ptx.select(self.b_batch > table.groups, member * table.groups, 0), 0)
+        first_k = ptx.select(is_group, 0, steps * self.v.tile_k)
+        return Tile(zero, zero, matrix, row, end, column, first_k, self.k, ptx.select(is_group, steps, 1))
 
 
-@dataclasses.dataclass(frozen=True)
-class RaggedDepth(Dense):
+class RaggedDepth(_Ragged):
     """Groups divide K, and each gives one matrix of the result. This is the gradient of a ragged product's weights."""
 
-    table: Table
+    def group(self, position: Uint32) -> Uint32:
+        """The group, among those of all sets, whose tiles come at a position."""
+        return position
 
     def tile(self, number: Uint32) -> Tile:
         tile = super().tile(number)
-        index = tile.batch + tile.batch // self.table.groups
+        group = self.group(tile.batch)
+        index = group + group // self.table.groups * 2 + 1
         start, end = (self.table.run(index + i).first_row for i in (0, 1))
-        return tile._replace(first_k=start, k_end=end, steps=ceil_div(end - start, self.v.tile_k))
+        steps = ptx.larger(ceil_div(end - start, self.v.tile_k), Uint32(1))
+        return tile._replace(batch=group, first_k=start, k_end=end, steps=steps)

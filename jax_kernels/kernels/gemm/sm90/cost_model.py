@@ -41,7 +41,6 @@ class Costs:
     drift: float = 0.04  # for each megabyte in flight, while streaming
     # The rest are factors.
     lone_fp8: float = 1.2  # A lone warpgroup has no other to multiply while it adds up its chains.
-    unpaired: float = 1.05  # Large groups put neighbouring SMs out of step, unless a cluster holds them together.
     large_clusters_reach: float = 0.91  # of the SMs, because they must fit within the groups that SMs come in
 
 
@@ -67,7 +66,6 @@ def _step(p: Problem, c: Tiling, busy: float, costs: Costs) -> float:
     rows, down = min(p.m, c.tile_m), grid(p, c)[0]
     multiply = costs.multiply * max(64, c.tile_m) * c.tile_n / 32768
     multiply *= costs.lone_fp8 if p.item == 1 and c.sharers == 1 else 1
-    multiply *= costs.unpaired if p.ragged == "rows" and down > 8 and c.cluster_m == 1 else 1
     # Two neighbouring SMs that ask for the same tile of b at once are served by one read.
     paired = 0 if down == 1 or c.cluster > 1 else 0.5 if down % 2 == 0 or down > 8 else 0.25
     from_l2 = rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n

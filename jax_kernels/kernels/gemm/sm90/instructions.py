@@ -61,8 +61,14 @@ def barrier_arrive_after_copies(barrier: Uint32) -> None:
     ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], barrier)
 
 
-def wait_for_copies() -> None:
-    ptx.asm("cp.async.wait_all;", [])
+def count_copies() -> None:
+    """Ends a group of this thread's vectors."""
+    ptx.asm("cp.async.commit_group;", [])
+
+
+def wait_for_copies(pending: int | None = None) -> None:
+    """Returns once all but this thread's last `pending` groups have arrived, or else all its vectors."""
+    ptx.asm("cp.async.wait_all;" if pending is None else f"cp.async.wait_group {pending};", [])
 
 
 def fence_for_async_readers() -> None:
@@ -76,6 +82,11 @@ def store_box(source: Uint32, tensor_map: Int64, place: list[Uint32]) -> None:
     ptx.sync_warp()
     copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$3, $2, $1}], [$4];"
     ptx.guarded(copy, ptx.lane() == 0, tensor_map, *place, source)
+    count_store()
+
+
+def count_store() -> None:
+    """Ends one of the stores that `wait_for_stores` counts. It may be empty."""
     ptx.asm("cp.async.bulk.commit_group;", [])
 
 

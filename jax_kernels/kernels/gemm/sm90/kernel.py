@@ -6,22 +6,29 @@ stages with float32 accumulators in registers. Either the consumers share a tile
 tiles (ping-pong), so that one's epilogue runs during the other's main loop. Where the tiles are too few to occupy the
 GPU, the blocks of a cluster split K (split_k.py). Each warp then runs the epilogue on its own rows.
 
+In a ragged product a tile takes a search to find, so the producer announces it to the consumers. They share its rows,
+and where the epilogue allows it they finish one tile while they multiply the next.
+
 TMA reads zeros past every edge and drops writes there, so any M, N and K work, and no value crosses from one row to
 another. Sums are always formed in the same order.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, Loader, MainLoop, Parts, Scheduler, Tile
+from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, LateEpilogue, Loader, MainLoop, Parts, Scheduler, Tile
 from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, split_k
+from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
 from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
-# The producer's warpgroup gives up the registers that it does not need. The consumers' share is by their number.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, {2: 240, 3: 160}
+
+def _registers(v: Variant) -> tuple[int, int]:
+    """Of a producer's thread and a consumer's. The producer gives up all that it does not need."""
+    return (24, 160) if v.consumers == 3 else (40, 232) if v.gathers or v.ragged else (24, 240)
 
 
 class _Step(NamedTuple):
@@ -36,9 +43,16 @@ def _load_a(v: Variant, a: Loader, step: _Step) -> None:
     a.load(step.tile, step.a_located, step.k, pipeline.a_tile(v, step.stage), pipeline.full(v, step.stage))
 
 
-def _load_b(v: Variant, b: Loader, step: _Step, a_bytes: Uint32 | int) -> None:
-    instructions.barrier_expect(pipeline.full(v, step.stage), a_bytes + b.size())
+def _load_b(v: Variant, b: Loader, step: _Step) -> None:
     b.load(step.tile, step.b_located, step.k, pipeline.b_tile(v, step.stage), pipeline.full(v, step.stage))
+
+
+@cute.jit
+def _expect(v: Variant, step: _Step, size: Uint32 | int) -> None:
+    if const_expr(v.ragged):
+        if step.k == step.tile.first_k:
+            pipeline.announce(v, step.stage, step.tile)
+    instructions.barrier_expect(pipeline.full(v, step.stage), size)
 
 
 @cute.jit
@@ -47,14 +61,23 @@ def _fill(v: Variant, a: Loader, b: Loader, step: _Step, has_a: Boolean) -> None
     if const_expr(v.gathers_a):
         if ptx.warp() == 0:
             if instructions.elect():
-                _load_b(v, b, step, 0)
+                _expect(v, step, b.size())
+                _load_b(v, b, step)
         _load_a(v, a, step)
+    elif const_expr(v.gathers_b):
+        if ptx.warp() == 0:
+            if instructions.elect():
+                _expect(v, step, a_bytes)
+                _load_a(v, a, step)
+        _load_b(v, b, step)
     elif const_expr(v.keeps_a):
-        _load_b(v, b, step, ptx.select(has_a, 0, a_bytes))
+        _expect(v, step, ptx.select(has_a, 0, a_bytes) + b.size())
+        _load_b(v, b, step)
         if ~has_a:
             _load_a(v, a, step)
     else:
-        _load_b(v, b, step, a_bytes)
+        _expect(v, step, a_bytes + b.size())
+        _load_b(v, b, step)
         _load_a(v, a, step)
 
 
@@ -74,9 +97,11 @@ def _produce(v: Variant, scheduler: Scheduler, a: Loader, b: Loader) -> None:
         row, batch, on_these_rows = tile.row, tile.a_batch, ptx.select(is_same, on_these_rows, 0)
         step = Uint32(0)
         while step < tile.steps:
-            instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
             k = tile.first_k + step * v.tile_k
-            _fill(v, a, b, _Step(tile, a_located, b_located, k, cursor.stage), on_these_rows >= v.stages)
+            current = _Step(tile, a_located, b_located, k, cursor.stage)
+            a_located, b_located = a.advance(tile, a_located, k + v.tile_k), b.advance(tile, b_located, k + v.tile_k)
+            instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
+            _fill(v, a, b, current, on_these_rows >= v.stages)
             cursor = pipeline.following(v, cursor)
             step += 1
         on_these_rows += tile.steps
@@ -86,6 +111,12 @@ def _produce(v: Variant, scheduler: Scheduler, a: Loader, b: Loader) -> None:
         for _ in range_constexpr(v.stages):
             instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
             cursor = pipeline.following(v, cursor)
+
+
+def _first_row(v: Variant, tile: Tile) -> Uint32:
+    """Of this warp."""
+    warp = pipeline.consumer_warp()
+    return tile.row + warp // 4 % v.sharers * (64 * v.strips) + warp % 4 * 16
 
 
 @cute.jit
@@ -101,8 +132,8 @@ def _consume(v: Variant, scheduler: Scheduler, main_loop: MainLoop, epilogue: Ep
         cursor = pipeline.skip(v, cursor, consumer * scheduler.tile(number).steps)
         number += consumer * clusters
     while number < count:
-        tile = scheduler.tile(number)
-        row = tile.row + consumer % v.sharers * (64 * v.strips) + warp % 4 * 16
+        tile = pipeline.announced(v, cursor) if const_expr(v.ragged) else scheduler.tile(number)
+        row = _first_row(v, tile)
         prefetched = epilogue.prefetch(tile, row)
         if const_expr(v.pingpong):
             instructions.barrier_wait(pipeline.turn(v, consumer), (done ^ consumer ^ 1) & 1)
@@ -121,6 +152,49 @@ def _consume(v: Variant, scheduler: Scheduler, main_loop: MainLoop, epilogue: Ep
     instructions.wait_for_stores(0)
 
 
+@cute.jit
+def _piece_if_due(epilogue: LateEpilogue, steps: Uint32, pending: list[Any], stage: Uint32) -> list[Any]:
+    """`pending` is the number of this step, that of the next piece, and then what the epilogue holds."""
+    step, number, held = pending[0], pending[1], pending[2:]
+    if (number < epilogue.pieces()) & (step * epilogue.pieces() >= number * steps):
+        held = epilogue.piece(number, held)
+        number += 1
+    return [step + 1, number, *held]
+
+
+@cute.jit
+def _last_pieces(epilogue: LateEpilogue, pending: list[Any]) -> None:
+    number, held = pending[1], pending[2:]
+    while number < epilogue.pieces():
+        held = epilogue.piece(number, held)
+        number += 1
+
+
+@cute.jit
+def _consume_late(v: Variant, scheduler: Scheduler, main_loop: OneChain, epilogue: LateEpilogue) -> None:
+    """The same for a ragged product in which each tile's epilogue runs during the next one's steps."""
+    consumer = pipeline.consumer_warp() // 4
+    number = ptx.block() // v.cluster
+    count = scheduler.count()
+    cursor = Cursor(Uint32(0), Uint32(0))
+    zero, zeros = Uint32(0), [[Float32(0)] * (v.tile_n // 2)] * v.strips
+    empty = Tile(*[zero] * len(Tile._fields))
+    pending = [zero, Uint32(epilogue.pieces()), *epilogue.hold(empty, zero, zeros, epilogue.prefetch(empty, zero))]
+    while number < count:
+        tile = pipeline.announced(v, cursor)
+        row = _first_row(v, tile)
+        tile = tile._replace(row_end=ptx.smaller(tile.row_end, tile.row + v.tile_m))
+        prefetched = epilogue.prefetch(tile, row)
+        work = functools.partial(_piece_if_due, epilogue, tile.steps)
+        accumulators, cursor, pending = main_loop.alongside(cursor, tile, consumer, pending, work)
+        _last_pieces(epilogue, pending)
+        first = ptx.select(row < tile.row_end, zero, epilogue.pieces())
+        pending = [zero, first, *epilogue.hold(tile, row, accumulators, prefetched)]
+        number += ptx.blocks() // v.cluster
+    _last_pieces(epilogue, pending)
+    instructions.wait_for_stores(0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     v: Variant
@@ -133,8 +207,8 @@ class Kernel:
         scheduler = scheduler.on_device()
         if ptx.warp() < 4:
             if const_expr(v.consumers > 1):
-                cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-            if const_expr(v.gathers_a):
+                cute.arch.setmaxregister_decrease(_registers(v)[0])
+            if const_expr(v.gathers):
                 _produce(v, scheduler, a, b)
                 instructions.wait_for_copies()
             elif ptx.warp() == 0:
@@ -144,8 +218,9 @@ class Kernel:
                 split_k.sync()
         else:
             if const_expr(v.consumers > 1):
-                cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[v.consumers])
-            _consume(v, scheduler, main_loop, epilogue)
+                cute.arch.setmaxregister_increase(_registers(v)[1])
+            consume = _consume_late if const_expr(isinstance(epilogue, LateEpilogue)) else _consume
+            consume(v, scheduler, main_loop, epilogue)
         if const_expr(v.split_k > 1):
             split_k.sync()
 

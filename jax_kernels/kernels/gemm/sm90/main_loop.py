@@ -45,8 +45,6 @@ def _next_stage(
     """One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late."""
     held, cursor, observed = start
     instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
-    if v.gathers_a:
-        instructions.fence_for_async_readers()
     held = _start_stage(v, held, cursor.stage, consumer % v.sharers * v.strips, add)
     instructions.wgmma_wait(1)
     pipeline.release(v, previous, add)
@@ -88,8 +86,8 @@ def _added(total: Accumulators, part: Accumulators) -> Accumulators:
 class OneChain(MainLoop):
     """The tensor cores sum all of K, so the order of summing is the same in every tiling that does not split K."""
 
-    # Whether the accumulators start as zeros. They must where a tile may have no steps at all. Otherwise they are
-    # undefined, and ptxas then keeps their registers from the epilogue, so one that needs many asks for zeros too.
+    # Whether the accumulators start as zeros, as they must where a tile may have no steps at all. Otherwise they are
+    # undefined, and ptxas then keeps their registers from the epilogue.
     from_zeros: bool = False
     # Where every tile has a step, its first may stand before the loop. That frees those registers too, without the
     # time that zeroing them takes.
@@ -100,7 +98,12 @@ class OneChain(MainLoop):
         return [], _ignore
 
     def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
-        observed, observe = self.observer(tile)
+        return self.alongside(cursor, tile, consumer, *self.observer(tile))
+
+    def alongside(
+        self, cursor: Cursor, tile: Tile, consumer: Uint32, observed: list[Any], observe: Observer
+    ) -> Multiplied:
+        """The same, with other work after the start of each step."""
         start = Multiplied(_cleared(self.v, self.from_zeros), cursor, observed)
         return _chain(self.v, start, tile.steps, consumer, Boolean(True), observe, self.peels)
 
@@ -122,7 +125,7 @@ class ShortChains(MainLoop):
         return Multiplied(total, cursor, [])
 
 
-def accurate_for(v: Variant, out_dtype: str, *, from_zeros: bool = False) -> MainLoop:
+def accurate_for(v: Variant, out_dtype: str, *, peels: bool = False) -> MainLoop:
     """The fastest main loop whose error does not show in a result of this type.
 
     The tensor cores truncate as they add, and keep only some 14 bits for fp8. With 16-bit operands that shows only in
@@ -131,4 +134,4 @@ def accurate_for(v: Variant, out_dtype: str, *, from_zeros: bool = False) -> Mai
     is_wide = out_dtype == "float32"
     if ITEM_BYTES[v.a_dtype] == 1:
         return ShortChains(v, 1 if is_wide else 4)
-    return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, from_zeros or v.split_k > 1)
+    return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, v.split_k > 1, peels and v.split_k == 1)

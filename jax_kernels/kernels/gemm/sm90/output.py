@@ -18,6 +18,9 @@ from jax_kernels.kernels.gemm.parts import Part, Tile
 from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, tensor_maps
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES, SLAB_BYTES, SLABS_PER_WARP, Variant
 
+# From a strip and a group of 8 columns, this thread's four results there.
+Values = Callable[[int, int], list[Float32]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Output(Part):
@@ -25,7 +28,7 @@ class Output(Part):
 
     dtype: str
     width: int  # how many of its columns a tile gives
-    ends_inside: bool  # whether a tile's rows may end before the matrix does, where TMA would not stop
+    ends_inside: bool  # whether a tile's rows may end before the one matrix does, where TMA would not stop
     tensor_map: tensor_maps.TensorMap | None  # On the device, this is its address.
     address: Int64
     m: Uint32
@@ -39,21 +42,37 @@ class Output(Part):
     def on_device(self) -> Self:
         return dataclasses.replace(self, tensor_map=self.tensor_map and self.tensor_map.address())
 
-    def write(self, tile: Tile, row: Uint32, values: Callable[[int, int], list[Float32]], earlier: int = 0) -> None:
-        """`values(strip, group)` gives this thread's four results in 8 columns. `row` is the warp's first.
+    def slabs(self) -> list[tuple[int, int]]:
+        """The strip and the first column of each."""
+        return list(itertools.product(range(self.v.strips), range(0, self.width, ROW_BYTES // ITEM_BYTES[self.dtype])))
 
-        `earlier` is the number of results like this one that the warp has just written for the same tile.
-        """
+    def _fill(self, slab: Uint32, values: Values, strip: int, first: int) -> None:
+        for pair in range(ROW_BYTES // ITEM_BYTES[self.dtype] // 16):
+            _stage(self.dtype, slab, pair, [x for i in (0, 1) for x in values(strip, first // 8 + 2 * pair + i)])
+
+    def write(self, tile: Tile, row: Uint32, values: Values, earlier: int = 0) -> None:
+        """`row` is the warp's first. It has just written `earlier` results like this one for the same tile."""
         columns, has_map = ROW_BYTES // ITEM_BYTES[self.dtype], self.tensor_map is not None
-        slabs, places = own_slabs(self.v), list(itertools.product(range(self.v.strips), range(0, self.width, columns)))
+        slabs, places = own_slabs(self.v), self.slabs()
         for sent, (strip, first) in enumerate(places, earlier * len(places)):
             slab = slabs + (sent if has_map else first // columns) % SLABS_PER_WARP * SLAB_BYTES
             if has_map and (sent == 0 or sent >= SLABS_PER_WARP):
                 # The last tile's stores have had a whole main loop to finish in.
                 instructions.wait_for_stores(SLABS_PER_WARP - 1 if sent else 0)
-            for pair in range(columns // 16):
-                _stage(self.dtype, slab, pair, [x for i in (0, 1) for x in values(strip, first // 8 + 2 * pair + i)])
+            self._fill(slab, values, strip, first)
             _send(self, slabs, slab, tile, row + 64 * strip, first)
+
+    def write_slab(self, tile: Tile, row: Uint32, number: int, words: list[list[Uint32]]) -> None:
+        """Writes one of `slabs` by itself, from each strip's packed words. The result has a tensor map."""
+        (strip, first), slab = self.slabs()[number], own_slabs(self.v) + number % SLABS_PER_WARP * SLAB_BYTES
+        instructions.wait_for_stores(SLABS_PER_WARP - 1 if number else 0)
+        stage_columns(slab, words[strip], first)
+        _send(self, own_slabs(self.v), slab, tile, row + 64 * strip, first)
+
+
+def vector_rows(row: Uint32) -> list[Uint32]:
+    """Where a warp moves a slab in vectors of 16 bytes, eight lanes share a row. These are this lane's four rows."""
+    return [row + ptx.lane() // 8 + below for below in range(0, 16, 4)]
 
 
 def own_slabs(v: Variant) -> Uint32:
@@ -85,12 +104,18 @@ def _stage(dtype: str, slab: Uint32, pair: int, values: list[Float32]) -> None:
             address = swizzled(slab, lane // 4 + 8 * (i % 2), 64 * pair + 32 * (i // 2) + 8 * (lane % 4))
             ptx.store_vector("shared", address, values[2 * i : 2 * i + 2])
         return
-    stage_packed(slab, pair, packed(dtype, values))
+    _stage_packed(slab, pair, packed(dtype, values))
 
 
-def stage_packed(slab: Uint32, pair: int, words: list[Uint32]) -> None:
+def _stage_packed(slab: Uint32, pair: int, words: list[Uint32]) -> None:
     address = swizzled(slab, ptx.lane() % 16, 32 * pair + 16 * (ptx.lane() // 16))
     ptx.asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};", [], address, *words)
+
+
+def stage_columns(slab: Uint32, words: list[Uint32], first: int) -> None:
+    """Fills a slab with 64 columns of a packed strip."""
+    for pair in range(4):
+        _stage_packed(slab, pair, words[first // 4 + 4 * pair :][:4])
 
 
 def _staged(slabs: Uint32, row: Uint32, offset: Uint32) -> Uint32:
@@ -143,6 +168,17 @@ def _copy_lines(out: Output, slabs: Uint32, tile: Tile, first_row: Uint32, stage
     ptx.sync_warp()
 
 
+def copy_vectors(out: Output, slab: Uint32, tile: Tile, row: Uint32, first: int, destinations: list[Uint32]) -> None:
+    """Writes each of a slab's `vector_rows` to a row of the one matrix, whose rows must be aligned."""
+    item = ITEM_BYTES[out.dtype]
+    column = tile.column + first + ptx.lane() % 8 * (16 // item)
+    ptx.sync_warp()
+    vectors = [ptx.load_vector("shared", swizzled(slab, line, ptx.lane() % 8 * 16)) for line in vector_rows(Uint32(0))]
+    for own, destination, words in zip(vector_rows(row), destinations, vectors, strict=True):
+        address = out.address + (Int64(destination) * Int64(out.n) + Int64(column)) * item
+        ptx.store_vector("global", address, words, when=(own < tile.row_end) & (column < out.n))
+
+
 @cute.jit
 def _send(out: Output, slabs: Uint32, slab: Uint32, tile: Tile, row: Uint32, first: int) -> None:
     """Empties the slab whose columns begin at `first` in the tile."""
@@ -155,4 +191,5 @@ def _send(out: Output, slabs: Uint32, slab: Uint32, tile: Tile, row: Uint32, fir
         if row + 16 <= tile.row_end:
             instructions.store_box(slab, out.tensor_map, [tile.batch, row, tile.column + first])
         else:
-            _copy_lines(out, slabs, tile, row, staged)
+            copy_vectors(out, slab, tile, row, first, vector_rows(row))
+            instructions.count_store()

@@ -2,16 +2,17 @@
 
 A stage has two barriers. The consumers wait on `full`, which completes when all of the stage's bytes have arrived.
 The producer waits on `empty`, which completes when every warp that reads the stage, in every block that shares its
-tiles, has released it. After the stages come the warps' slabs for results (output.py), and then the barriers.
+tiles, has released it. After the stages come the warps' slabs for results (output.py), then the barriers, and then a
+place for each stage in which the producer may announce the tile that begins there.
 """
 
 from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Cursor
+from jax_kernels.kernels.gemm.parts import Cursor, Tile
 from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90 import instructions
-from jax_kernels.kernels.gemm.sm90.tiling import MAX_STAGES, ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.sm90.tiling import BARRIER_BYTES, MAX_STAGES, ROW_BYTES, Variant
 
 
 def consumer_warp() -> Uint32:
@@ -58,13 +59,30 @@ def turn(v: Variant, consumer: Uint32) -> Uint32:
     return _barrier(v, consumer + 2 * MAX_STAGES)
 
 
+def _announcement(v: Variant, stage: Uint32) -> Uint32:
+    return staging(v) + v.staging_bytes + BARRIER_BYTES - 32 * (stage + 1)
+
+
+def announce(v: Variant, stage: Uint32, tile: Tile) -> None:
+    """The thread that writes it must arrive at the stage's `full` barrier next. A ragged product has only one `a`."""
+    words = [tile.batch, *tile[2:]]
+    for half in (0, 1):
+        ptx.store_vector("shared", _announcement(v, stage) + 16 * half, words[4 * half :][:4])
+
+
+def announced(v: Variant, cursor: Cursor) -> Tile:
+    instructions.barrier_wait(full(v, cursor.stage), cursor.parity)
+    words = [x for half in (0, 1) for x in ptx.load_vector("shared", _announcement(v, cursor.stage) + 16 * half)]
+    return Tile(words[0], Uint32(0), *words[1:])
+
+
 @cute.jit
 def initialize(v: Variant) -> None:
     """One thread of each of two warps does it: the instruction takes one address for a whole warp."""
     if ptx.warp() == 0:
         if instructions.elect():
             for stage in range_constexpr(v.stages):
-                instructions.barrier_init(full(v, Uint32(stage)), 1 + 128 * v.gathers_a)
+                instructions.barrier_init(full(v, Uint32(stage)), 1 + 128 * v.gathers)
     if ptx.warp() == 1:
         if instructions.elect():
             for stage in range_constexpr(v.stages):

@@ -71,7 +71,13 @@ class Variant(Tiling):
     a_k_major: bool  # whether K is the contiguous axis
     b_k_major: bool
     gathers_a: bool = False  # whether the producer's whole warpgroup copies the rows of `a`, in place of TMA
+    gathers_b: bool = False
     keeps_a: bool = False  # whether a stage that holds the right part of `a` from its last lap is spared the load
+    ragged: str | None = None  # "rows" or "k": the dimension that groups divide, in sizes that only the device knows
+
+    @property
+    def gathers(self) -> bool:
+        return self.gathers_a or self.gathers_b
 
     @property
     def tile_k(self) -> int:

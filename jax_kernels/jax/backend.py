@@ -63,6 +63,9 @@ class ArraySteps(Backend):
     def dense(self, x: jax.Array) -> jax.Array:
         return x
 
+    def is_transposed(self, x: jax.Array) -> bool:
+        return False
+
     def pad(self, x: jax.Array, rows: int, columns: int) -> jax.Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, rows), (0, columns)])
 

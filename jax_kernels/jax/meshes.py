@@ -25,8 +25,8 @@ class _Shard:
     def index(self, label: str) -> jax.Array:
         return lax.axis_index(self.splits[label])
 
-    def sum(self, x: jax.Array, label: str) -> jax.Array:
-        return lax.psum(x, self.splits[label])
+    def sum(self, x: jax.Array, *labels: str) -> jax.Array:
+        return lax.psum(x, tuple(axis for label in labels for axis in self.splits[label]))
 
     def gather(self, x: jax.Array, label: str) -> jax.Array:
         return lax.all_gather(x, self.splits[label], axis=x.ndim - 1, tiled=True, to="invarying")

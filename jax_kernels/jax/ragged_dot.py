@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
@@ -22,13 +23,13 @@ from jax_kernels.operations.ragged_dot import (
     RAGGED_DOT,
     Operands,
     Options,
+    flat_edges,
     flat_rows,
-    group_ends,
     is_outer,
     regrouped,
     shares_matrices,
 )
-from jax_kernels.runtime.backend import Extent, is_empty
+from jax_kernels.runtime.backend import Extent, is_empty, is_one
 
 # A tile is as high as the mean group, so at most half of the work is padding. Higher than this gains no speed.
 _HIGHEST_TILE = 512
@@ -41,28 +42,38 @@ def ragged_dot(
     lhs: ArrayLike,
     rhs: ArrayLike,
     group_sizes: ArrayLike,
-    *,
-    transpose_rhs: bool = False,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    *,
+    transpose_rhs: bool = False,
+    bias: ArrayLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Multiplies each run of `group_sizes[g]` rows of `lhs` by `rhs[g]`, as `lax.ragged_dot` does.
 
-    Rows past the last group are zero, groups past the last row are cut, and a negative size counts as zero.
+    Rows in no group are zero, groups past the last row are cut, and a negative size or offset counts as zero.
 
     Args:
       lhs: [m, k].
       rhs: [groups, k, n], or [groups, n, k] with `transpose_rhs`.
       group_sizes: [groups] integers. They are read on the device.
+      group_offset: an integer of shape () or (1,). `group_sizes` then covers all groups, `rhs` holds those from this
+        one on, and the other groups' rows are zero.
+      bias: [len(rhs), n]. It is added to each group's rows before they are rounded.
+      out_sharding: the result's sharding on an explicit mesh.
 
     >>> rhs = jnp.array([[[2.0]], [[3.0]]])
     >>> jk.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, 2]))[:, 0].tolist()
     [2.0, 3.0, 3.0, 0.0]
+    >>> jk.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, 1, 2]), group_offset=1)[:, 0].tolist()
+    [0.0, 2.0, 3.0, 3.0]
     """
-    out_dtype = result_dtype(lhs, rhs, preferred_element_type)
-    operands, options = binding.checked(RAGGED_DOT, (lhs, rhs, group_sizes), transpose_rhs, out_dtype)
-    return binding.run(RAGGED_DOT, operands, with_precision(operands, options, precision), implementation)
+    out_dtype, arrays = result_dtype(lhs, rhs, preferred_element_type), (lhs, rhs, group_sizes, group_offset, bias)
+    operands, options = binding.checked(RAGGED_DOT, arrays, transpose_rhs, out_dtype)
+    out = binding.run(RAGGED_DOT, operands, with_precision(operands, options, precision), implementation)
+    return out if out_sharding is None else jax.reshard(out, out_sharding)
 
 
 class _Tiles(NamedTuple):
@@ -73,17 +84,16 @@ class _Tiles(NamedTuple):
     is_first: jax.Array  # of its group
 
 
-def _tiles(site: Site, sizes: jax.Array, m: Extent) -> _Tiles:
-    """`sizes` is [members, groups], and each member has m rows."""
-    rows, groups, ends = sizes.shape[0] * m, sizes.size, group_ends(site, sizes, m)
+def _tiles(site: Site, edges: jax.Array, rows: Extent) -> _Tiles:
+    """`edges` is [members, groups + 1], among all the members' rows."""
+    starts, sizes = edges[:, :-1].reshape(-1), jnp.diff(edges).reshape(-1)
+    groups = sizes.size
     if isinstance(rows, int) and isinstance(groups, int):
         height = min(_HIGHEST_TILE, -(-rows // groups))
         height += -height % 8 if height > 8 else 0
         count = (rows + min(rows, groups) * (height - 1)) // height
     else:
         height, count = _SYMBOLIC_TILE, rows // _SYMBOLIC_TILE + groups
-    sizes = jnp.diff(ends, prepend=jnp.int32(0)).reshape(-1)
-    starts = (ends + site.arange(ends.shape[0])[:, None] * m).reshape(-1) - sizes
     each = -(-sizes // height)
     group = site.count_up_to(each.cumsum()[:-1], site.arange(count))
     number = site.arange(count) - (each.cumsum() - each)[group]
@@ -95,24 +105,26 @@ def _gathered(x: jax.Array, rows: jax.Array) -> jax.Array:
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
-def _by_matrices(
-    site: Site, lhs: jax.Array, rhs: jax.Array, tiles: _Tiles, matrix: jax.Array, options: matmul.Options
-) -> jax.Array:
-    """Tile i is multiplied by `rhs[matrix[i]]`."""
+def _by_matrices(site: Site, x: Operands, tiles: _Tiles, matrix: jax.Array, options: matmul.Options) -> jax.Array:
+    """Tile i takes matrix `matrix[i]`, and the bias of its group."""
+    lhs, rhs = x[:2]
 
-    def multiply(some: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return bare_product(site, _gathered(lhs, some[0]), rhs[some[1]], options).astype(options.out_dtype)
+    def multiply(some: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        sums = bare_product(site, _gathered(lhs, some[0]), rhs[some[1]], options)
+        return (sums if x.bias is None else sums + x.bias[some[2]][:, None].astype(sums.dtype)).astype(
+            options.out_dtype
+        )
 
     (count, height), (k, n), rows = tiles.rows.shape, rhs.shape[1:], lhs.shape[0]
     each = k * n + height * (k + n)
     at_once = max(1, _GATHERED // each) if isinstance(each, int) else 1
     if isinstance(count, int) and count <= at_once:
-        products = multiply((tiles.rows, matrix))
+        products = multiply((tiles.rows, matrix, tiles.group))
     else:
         steps = (count + at_once - 1) // at_once
         at_once = -(-count // steps) if isinstance(count, int) else at_once
         turns = jnp.minimum(site.arange(steps * at_once), count - 1).reshape(steps, at_once)
-        products = lax.map(multiply, (tiles.rows[turns], matrix[turns]))
+        products = lax.map(multiply, (tiles.rows[turns], matrix[turns], tiles.group[turns]))
     products = lax.collapse(products, 0, products.ndim - 1)
     nowhere = jnp.full_like(tiles.group, products.shape[0], shape=(rows,))
     return _gathered(products, nowhere.at[tiles.rows.reshape(-1)].set(site.arange(count * height), mode="drop"))
@@ -135,25 +147,27 @@ def _outer(
 
 
 def _plain(site: Site, x: Operands, options: Options) -> Results:
-    (out,), rank, m = RAGGED_DOT.results(x, options), x.sizes.ndim - 1, x.lhs.shape[-2]
-    if is_empty(*(each.shape for each in x)):
+    (out,), rank = RAGGED_DOT.results(x, options), x.sizes.ndim - 1
+    if is_empty(x.sizes.shape, x.lhs.shape[:-1]) or (is_empty(x.lhs.shape) and x.bias is None):
         return [jnp.zeros(out.shape, out.dtype)]
     batch, dtype = out.shape[:rank], jax.dtypes.canonicalize_dtype(out.dtype).name
     lhs = flat_rows(site, x.lhs, batch)
-    if shares_matrices(x, batch):
-        order, sizes = regrouped(site, x.sizes, batch, m)
-        (flat,) = _plain(site, Operands(lhs[order], x.rhs.reshape(x.rhs.shape[-3:]), sizes), options)
+    if shares_matrices(x, batch) and (x.bias is None or all(map(is_one, x.bias.shape[:rank]))):
+        (order, sizes), bias = regrouped(site, x, batch), None if x.bias is None else x.bias[(0,) * rank]
+        (flat,) = _plain(site, Operands(lhs[order], x.rhs[(0,) * rank], sizes, None, bias), options)
         return [flat[jnp.argsort(order)].reshape(out.shape)]
-    sizes = flat_rows(site, x.sizes[..., None, :], batch)
-    tiles, own = _tiles(site, sizes, m), matmul.Options(dtype, precision=options.precision)
+    tiles, own = (
+        _tiles(site, flat_edges(site, x, batch), lhs.shape[0]),
+        matmul.Options(dtype, precision=options.precision),
+    )
     if is_outer(x):
-        rhs = flat_rows(site, x.rhs.mT if options.transpose_rhs else x.rhs, batch)
-        return [_outer(site, lhs, rhs, tiles, sizes.size, own._replace(transpose_a=True)).reshape(out.shape)]
-    rhs = lax.collapse(x.rhs, 0, rank + 1)
-    numbers = site.arange(math.prod(x.rhs.shape[:-2])).reshape(x.rhs.shape[:-2])
+        rhs, groups = flat_rows(site, x.rhs.mT if options.transpose_rhs else x.rhs, batch), math.prod(out.shape[:-2])
+        return [_outer(site, lhs, rhs, tiles, groups, own._replace(transpose_a=True)).reshape(out.shape)]
+    bias = None if x.bias is None else flat_rows(site, x.bias, batch)
+    flat = Operands(lhs, x.rhs.reshape(math.prod(x.rhs.shape[:-2]), *x.rhs.shape[-2:]), None, None, bias)
+    numbers = site.arange(flat.rhs.shape[0]).reshape(x.rhs.shape[:-2])
     matrix = jnp.broadcast_to(numbers, (*batch, numbers.shape[-1])).reshape(-1)[tiles.group]
-    own = own._replace(transpose_b=options.transpose_rhs)
-    return [_by_matrices(site, lhs, rhs, tiles, matrix, own).reshape(out.shape)]
+    return [_by_matrices(site, flat, tiles, matrix, own._replace(transpose_b=options.transpose_rhs)).reshape(out.shape)]
 
 
 binding.bind(RAGGED_DOT, _plain)

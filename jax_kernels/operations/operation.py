@@ -107,7 +107,7 @@ class Operation:
     # Calls the operation, with whatever reshaping brings the public function's arguments to the form of `axes`.
     arrange: Callable[[Backend, "Operation", Operands, Options], Results] = lambda xp, *call: xp.call(*call)
     # The labels of each array's last axes, as in "a: m k, b: k n -> m n". Any axes before those are batch axes,
-    # which broadcast. A label that no operand has is an option's name. Shapes, vmap and sharding follow from this.
+    # which broadcast. A label that no operand has is 0 or an option's name. Shapes, vmap and sharding follow from it.
     axes: str | Callable[[Operands, Options], str]
     # For each option that swaps the last two axes of some operands, their names.
     transposes: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
@@ -123,7 +123,7 @@ class Operation:
     # The results from a device's part of the operands, where a split label is not simply one of the results'.
     merge: Callable[[Backend, Shard, Operands, Options], Results] | None = None
     # For DTensor, which has no merge: the labels besides the batch's along which each part can be computed alone.
-    # Where the results lack such a label, the parts' results add up.
+    # Where a result lacks such a label, the parts' results add up.
     separable: Callable[[Operands, Options], str] = lambda operands, options: ""
     # The multiply-adds for each member of a batch, from the size of each label.
     work: Callable[[Operands, Mapping[str, Extent]], Extent] = lambda operands, sizes: 0
@@ -139,8 +139,8 @@ class Operation:
 
     def given(self, arrays: Sequence[object]) -> dict[str, Any]:
         """The public function's arrays by its own names, without the optional ones that are None."""
-        named = zip(self.arguments or self.operands._fields, arrays, strict=False)
-        return {name: x for name, x in named if x is not None or name not in self.operands._field_defaults}
+        named = zip(self.arguments or self.operands._fields, self.operands._fields, arrays, strict=False)
+        return {name: x for name, field, x in named if x is not None or field not in self.operands._field_defaults}
 
     def _parsed(self, operands: Operands, options: Options) -> tuple[dict[str, list[str]], list[list[str]]]:
         return _parse(self.axes if isinstance(self.axes, str) else self.axes(operands, options))
@@ -158,7 +158,8 @@ class Operation:
         for name, x in arrays.items():
             for label, size in zip(inputs[name][::-1], x.shape[::-1], strict=False):
                 sizes[label] = size if is_one(sizes.get(label, 1)) else sizes[label]
-        sizes |= {label: getattr(options, label) for own in results for label in own if label not in sizes}
+        for label in (label for own in results for label in own if label not in sizes):
+            sizes[label] = 0 if label == "0" else getattr(options, label)
         return Axes(inputs, results, sizes, batch)
 
     def results(self, operands: Operands, options: Options) -> list[Array]:

@@ -1,4 +1,4 @@
-"""ragged_dot: each group of rows of `lhs` times its own matrix of `rhs`.
+"""ragged_dot: each group of rows of `lhs` times its own matrix of `rhs`, plus its own row of `bias`.
 
 Where `rhs` has rows in place of matrices, the result is each group's `lhs.T @ rhs`. That outer form is the gradient of
 the matrices.
@@ -8,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from jax_kernels.kernels.gemm import ragged_plan as kernel
+from jax_kernels.kernels.gemm.layout import broadcast
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import (
     Gradients,
@@ -16,7 +17,7 @@ from jax_kernels.operations.operation import (
     Pullback,
     Results,
     present,
-    product_rule,
+    total,
     within_float16,
 )
 from jax_kernels.runtime import dtypes
@@ -27,6 +28,8 @@ class Operands(NamedTuple):
     lhs: Tensor
     rhs: Tensor
     sizes: Tensor
+    start: Tensor = None  # the rows before the first group; until the call is arranged, the groups before it
+    bias: Tensor = None
 
 
 class Options(NamedTuple):
@@ -42,14 +45,32 @@ def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None)
             raise ValueError(f"{name} must be [{wanted}], got shape {tuple(shape)}")
     checks.product(x.lhs.shape, x.rhs.shape, False, transpose_rhs, ("lhs", "rhs"))
     checks.integers(x.sizes, "group_sizes")
-    if tuple(x.sizes.shape) != (x.rhs.shape[0],):
-        raise ValueError(f"group_sizes must be [groups] = ({x.rhs.shape[0]},), got shape {tuple(x.sizes.shape)}")
+    groups, n, shape = x.rhs.shape[0], x.rhs.shape[2 - transpose_rhs], tuple(x.sizes.shape)
+    if x.start is None and shape != (groups,):
+        raise ValueError(f"group_sizes must be [groups] = ({groups},), got shape {shape}")
+    if x.start is not None:
+        checks.integers(x.start, "group_offset")
+        if tuple(x.start.shape) not in ((), (1,)):
+            raise ValueError(f"group_offset must have shape () or (1,), got shape {tuple(x.start.shape)}")
+        if len(shape) != 1 or not xp.holds(shape[0] >= groups):
+            raise ValueError(f"group_sizes must cover all groups, of which rhs has {groups}, got shape {shape}")
+    checks.real(x.bias, "bias")
+    if x.bias is not None and tuple(x.bias.shape) != (groups, n):
+        raise ValueError(f"bias must be [groups, n] = {(groups, n)}, got shape {tuple(x.bias.shape)}")
     return Options(out_dtype or dtypes.product(dtypes.of(x.lhs), dtypes.of(x.rhs)), transpose_rhs)
+
+
+def _with_edges(x: Operands, edges: Tensor) -> Operands:
+    return x._replace(sizes=edges[..., 1:] - edges[..., :-1], start=edges[..., 0])
 
 
 def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
     dtype = dtypes.common(dtypes.of(x.lhs), dtypes.of(x.rhs))
-    return xp.call(operation, Operands(xp.cast(x.lhs, dtype), xp.cast(x.rhs, dtype), x.sizes), options)
+    if x.start is not None:
+        edges, count = group_edges(xp, xp.counts(x.sizes), None, x.lhs.shape[0]), x.sizes.shape[0]
+        own = (xp.counts(x.start).reshape(1).clip(0, count) + xp.arange(x.rhs.shape[0] + 1)).clip(0, count)
+        x = _with_edges(x, xp.take(edges, xp.cast(own, "int64"), 0))
+    return xp.call(operation, x._replace(lhs=xp.cast(x.lhs, dtype), rhs=xp.cast(x.rhs, dtype)), options)
 
 
 def is_outer(x: Operands) -> bool:
@@ -57,21 +78,20 @@ def is_outer(x: Operands) -> bool:
 
 
 def _axes(x: Operands, options: Options) -> str:
-    return "lhs: m k, sizes: g, " + ("rhs: m n -> g k n" if is_outer(x) else "rhs: g k n -> m n")
+    return "lhs: m k, sizes: g, start: , bias: g n, " + ("rhs: m n -> g k n" if is_outer(x) else "rhs: g k n -> m n")
 
 
 def accumulator(x: Operands, options: Options) -> str:
     return dtypes.accumulator(dtypes.of(x.lhs), dtypes.of(x.rhs), options.out_dtype)
 
 
-def group_ends(xp: Backend, sizes: Tensor, m: Extent) -> Tensor:
-    """Where each group ends, among m rows. The running sum may wrap, but only after it has passed m."""
-    ends = sizes.clip(0, m).cumsum(-1)
+def group_edges(xp: Backend, sizes: Tensor, start: Tensor, m: Extent) -> Tensor:
+    """Where each group starts among m rows, and where the last ends. The running sum may wrap, but only past m."""
+    batch = sizes.shape[:-1] if start is None else broadcast([sizes.shape[:-1], start.shape])
+    assert batch is not None
+    start = xp.zeros((*batch, 1), dtypes.of(sizes)) if start is None else xp.broadcast(start, batch)[..., None]
+    ends = xp.concatenate([start, xp.broadcast(sizes, (*batch, sizes.shape[-1]))], -1).clip(0, m).cumsum(-1)
     return xp.where(xp.cast((ends >= m) | (ends < 0), "int32").cumsum(-1) > 0, m, ends)
-
-
-def _sizes_between(xp: Backend, ends: Tensor) -> Tensor:
-    return xp.concatenate([ends[..., :1], ends[..., 1:] - ends[..., :-1]], -1)
 
 
 def flat_rows(xp: Backend, x: Tensor, batch: Shape) -> Tensor:
@@ -79,14 +99,19 @@ def flat_rows(xp: Backend, x: Tensor, batch: Shape) -> Tensor:
     return xp.broadcast(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch) * x.shape[-2], x.shape[-1])
 
 
-def regrouped(xp: Backend, sizes: Tensor, batch: Shape, m: Extent) -> tuple[Tensor, Tensor]:
+def flat_edges(xp: Backend, x: Operands, batch: Shape) -> Tensor:
+    """`group_edges` of each member of a batch, among the flat rows."""
+    m = x.lhs.shape[-2]
+    edges = flat_rows(xp, group_edges(xp, x.sizes, x.start, m)[..., None, :], batch)
+    return edges + xp.arange(edges.shape[0])[:, None] * m
+
+
+def regrouped(xp: Backend, x: Operands, batch: Shape) -> tuple[Tensor, Tensor]:
     """Makes one call of a batch whose members share the matrices: the order for its flat rows, and its group sizes."""
-    sets, groups = math.prod(batch), sizes.shape[-1]
-    ends = group_ends(xp, flat_rows(xp, sizes[..., None, :], batch), m)
-    # Each member gets one more group, for the rows that are in none.
-    edges = xp.concatenate([ends, ends[:, :1] * 0 + m], -1) + xp.arange(sets)[:, None] * m
-    order = xp.argsort(xp.count_up_to(edges.reshape(-1), xp.arange(sets * m)) % (groups + 1))
-    return order, xp.counts(_sizes_between(xp, ends).sum(0))
+    edges = flat_edges(xp, x, batch)
+    # A row that is past a member's last edge, or before its first, is in one more group.
+    passed = xp.count_up_to(edges.reshape(-1), xp.arange(edges.shape[0] * x.lhs.shape[-2]))
+    return xp.argsort((passed - 1) % edges.shape[1]), xp.counts(_with_edges(x, edges).sizes.sum(0))
 
 
 def shares_matrices(x: Operands, batch: Shape) -> bool:
@@ -95,8 +120,8 @@ def shares_matrices(x: Operands, batch: Shape) -> bool:
 
 def _plan(types: Operands, options: Options, devices: int) -> Plan:
     (out,), outer = RAGGED_DOT.results(types, options), is_outer(types)
-    own = kernel.Options(out.dtype, "k" if outer else "rows", options.transpose_rhs)
-    layout = kernel.lay_out(types, out.shape, own)
+    own = kernel.Options(out.dtype, "k" if outer else "rows", options.transpose_rhs, tuple(present(types))[3:])
+    layout = kernel.lay_out(list(present(types).values()), out.shape, own)
 
     def run(xp: Backend, x: Operands) -> Results:
         (padded,) = xp.launch(kernel.RAGGED, layout.apply(xp, x), layout.options)
@@ -109,17 +134,22 @@ def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Resul
     """A device that has some of the rows counts how many of each group's are among them."""
     rows, summed = part.lhs.shape[-2], "m" if is_outer(part) else "k"
     if shard.count("m") > 1:
-        ends = (group_ends(xp, part.sizes, rows * shard.count("m")) - shard.index("m") * rows).clip(0, rows)
-        part = part._replace(sizes=_sizes_between(xp, ends))
+        edges = group_edges(xp, part.sizes, part.start, rows * shard.count("m"))
+        part = _with_edges(part, (edges - shard.index("m") * rows).clip(0, rows))
     if shard.count(summed) == 1:
         return xp.call(RAGGED_DOT, part, options)
+    if part.bias is not None:
+        part = part._replace(bias=xp.where(shard.index(summed) == 0, part.bias, 0))
     (sums,) = xp.call(RAGGED_DOT, part, options._replace(out_dtype=accumulator(part, options)))
     return [xp.cast(shard.sum(sums, summed), options.out_dtype)]
 
 
 def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
-    dot = product_rule(lambda lhs, rhs: xp.call(RAGGED_DOT, Operands(lhs, rhs, x.sizes), options)[0], x, dots)
-    return xp.call(RAGGED_DOT, x, options), [dot]
+    """The bias's tangent goes with one of the products, if need be with one that has nothing to contract."""
+    pairs = [pair for pair in ((dots.lhs, x.rhs), (x.lhs, dots.rhs)) if pair[0] is not None and pair[1] is not None]
+    pairs = pairs or [(x.lhs[..., :0], x.rhs[..., :0] if options.transpose_rhs else x.rhs[..., :0, :])]
+    calls = (Operands(*pair, x.sizes, x.start, bias) for pair, bias in zip(pairs, (dots.bias, None), strict=False))
+    return xp.call(RAGGED_DOT, x, options), [total(xp.call(RAGGED_DOT, each, options)[0] for each in calls)]
 
 
 def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
@@ -129,19 +159,24 @@ def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) ->
         is_separate = all(tuple(getattr(x, name).shape[:rank]) == batch for name in pullback.wanted)
         g, factor = within_float16(xp, xp.cast(g, "float32"), range(rank if is_separate else 0, len(g.shape)))
     g = xp.cast(g, dtype)
+    is_viewed = not is_outer(x) and "rhs" in pullback.wanted and xp.is_transposed(x.rhs)
     if is_outer(x):
         products = {"lhs": (x.rhs, g, True), "rhs": (x.lhs, g, False)}
     else:
-        products = {"lhs": (g, x.rhs, not transposed), "rhs": (g, x.lhs, False) if transposed else (x.lhs, g, False)}
+        outer = (g, x.lhs) if transposed != is_viewed else (x.lhs, g)
+        products = {"lhs": (g, x.rhs, not transposed), "rhs": (*outer, False)}
+    if "bias" in pullback.wanted:  # Each group's sum of rows is its product with ones.
+        products["bias"] = xp.zeros((*[1] * rank, g.shape[-2], kernel.ALIGNMENT), dtype) + 1, g, False
     for name in pullback.wanted:
-        (lhs, rhs, flag), sizes, like = products[name], x.sizes, getattr(x, name)
+        (lhs, rhs, flag), like, groups = products[name], getattr(x, name), (x.sizes, x.start)
         is_final = factor is None and tuple(like.shape[:rank]) == batch  # If not, it is rounded later.
         if name == "rhs" and shares_matrices(x, batch) and not is_empty(like.shape):
-            order, sizes = regrouped(xp, sizes, batch, g.shape[-2])
+            order, sizes = regrouped(xp, x, batch)
             lhs, rhs = (xp.take(flat_rows(xp, rows, batch), order[:, None], 0)[(None,) * rank] for rows in (lhs, rhs))
-            sizes, is_final = sizes[(None,) * rank], factor is None
-        own = Options(dtype if is_final else dtypes.accumulator(dtype, dtype, dtype), flag, options.precision)
-        (gradient,) = xp.call(RAGGED_DOT, Operands(lhs, rhs, sizes), own)
+            groups, is_final = (sizes[(None,) * rank], None), factor is None
+        out_dtype = dtype if is_final and name != "bias" else dtypes.accumulator(dtype, dtype, dtype)
+        (gradient,) = xp.call(RAGGED_DOT, Operands(lhs, rhs, *groups), Options(out_dtype, flag, options.precision))
+        gradient = gradient[..., 0, :] if name == "bias" else gradient.mT if name == "rhs" and is_viewed else gradient
         ones = [1] * (len(gradient.shape) - rank)
         found[name] = gradient if factor is None else gradient * factor.reshape(*factor.shape[:rank], *ones)
     return found
@@ -151,19 +186,19 @@ RAGGED_DOT = Operation(
     name="ragged_dot",
     operands=Operands,
     options=Options,
-    arguments=("lhs", "rhs", "group_sizes"),
+    arguments=("lhs", "rhs", "group_sizes", "group_offset", "bias"),
     check=_check,
     arrange=_arrange,
     axes=_axes,
     transposes={"transpose_rhs": ("rhs",)},
-    counts=("sizes",),
+    counts=("sizes", "start"),
     dtypes=lambda operands, options: [options.out_dtype],
     plan=_plan,
     split="... m n k",
     merge=_merge,
-    separable=lambda x, options: "n k" if dtypes.is_inexact(options.out_dtype) else "n",
+    separable=lambda x, options: "n k" if dtypes.is_inexact(options.out_dtype) and x.bias is None else "n",
     work=lambda x, sizes: sizes["m"] * sizes["n"] * sizes["k"],
     tangent=_tangent,
     backward=_backward,
-    saves=Operands._fields,
+    saves=("lhs", "rhs", "sizes"),
 )

@@ -68,6 +68,9 @@ class Backend(Protocol):
     def dense(self, x: Tensor) -> Tensor:
         """The same values, where a kernel can read them in place."""
 
+    def is_transposed(self, x: Tensor) -> bool:
+        """Whether it is a view that swaps the last two axes. Its gradient is best made as such a view too."""
+
     def pad(self, x: Tensor, rows: int, columns: int) -> Tensor:
         """Appends zeros along the last two axes."""
 
@@ -97,7 +100,7 @@ class Shard(Protocol):
         """Over how many devices the axis is split."""
 
     def index(self, label: str) -> Tensor: ...
-    def sum(self, x: Tensor, label: str) -> Tensor: ...
+    def sum(self, x: Tensor, *labels: str) -> Tensor: ...
 
     def gather(self, x: Tensor, label: str) -> Tensor:
         """All those devices' arrays, joined along the last axis."""

@@ -101,6 +101,9 @@ class ArraySteps:
     def dense(self, x: Tensor) -> Tensor:
         return launcher.dense(x, 16)
 
+    def is_transposed(self, x: Tensor) -> bool:
+        return not x.is_contiguous() and x.mT.is_contiguous()
+
     def pad(self, x: Tensor, rows: int, columns: int) -> Tensor:
         if x.itemsize == 1 and x.is_floating_point():  # fp8 cannot be padded as it is.
             return self.pad(x.view(torch.uint8), rows, columns).view(x.dtype)

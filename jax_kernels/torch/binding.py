@@ -3,13 +3,13 @@
 A call goes through the custom op where something traces it, and past the dispatcher elsewhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jax_kernels.operations.operation import Operands, Operation, Options, Results
+from jax_kernels.operations.operation import Operands, Operation, Options, Results, present
 from jax_kernels.runtime.choice import check_implementation
 from jax_kernels.torch import launcher, private, shortcut, spreading
 from jax_kernels.torch.custom_op import CustomOp, Step, Torch, calls, unpacked
@@ -43,18 +43,28 @@ class Binding:
         return self.recorded(*arguments) if signed[2] and torch.is_grad_enabled() else op.repeat(*arguments)
 
 
+def is_trained(operands: Operands) -> bool:
+    """Whether to save for a backward pass. An exported program may never run one, so it recomputes if it must."""
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in present(operands).values())
+    return is_recorded and not torch.compiler.is_exporting()
+
+
 def _autocast(x: Any) -> Any:
     is_cast = isinstance(x, Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
     kind = "cuda" if is_cast and launcher.device_of(x).type == "cuda" else "cpu"
     return x.to(torch.get_autocast_dtype(kind)) if is_cast and torch.is_autocast_enabled(kind) else x
 
 
-def public(operation: Operation, autocast: int = 0, pack: Callable[..., Any] = lambda x: x) -> Callable[..., Any]:
+def public(
+    operation: Operation, autocast: Collection[str] = (), pack: Callable[..., Any] = lambda x: x
+) -> Callable[..., Any]:
     """The body of a public function, for `shortcut.call`. It takes the arrays, `check`'s keywords and `implementation`.
 
-    The first `autocast` arrays take autocast's dtype, as the operands of `torch.mm` do.
+    The operands that `autocast` names take autocast's dtype, as the operands of `torch.mm` do.
     """
     count = len(operation.arguments or operation.operands._fields)
+
+    is_cast = [name in autocast for name in operation.operands._fields[:count]]
 
     @shortcut.once
     def check(*arguments: Any) -> Options:
@@ -65,7 +75,10 @@ def public(operation: Operation, autocast: int = 0, pack: Callable[..., Any] = l
 
     def body(*arguments: Any) -> Any:
         if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-            arguments = (*[_autocast(x) for x in arguments[:autocast]], *arguments[autocast:])
+            arguments = (
+                *[_autocast(x) if is_cast[i] else x for i, x in enumerate(arguments[:count])],
+                *arguments[count:],
+            )
         options, xp = check(*arguments), Torch(arguments[0].device, arguments[-1])
         return pack(*operation.arrange(xp, operation, operation.operands(*arguments[:count]), options))
 

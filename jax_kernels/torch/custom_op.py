@@ -101,7 +101,7 @@ class CustomOp:
         operands = operation.aligned(xp, operands, options)
         operation.recheck(xp, operands, options)
         first = {option: getattr(operands, names[0]) for option, names in operation.transposes.items()}
-        flags = {option: not x.is_contiguous() and x.mT.is_contiguous() for option, x in first.items()}
+        flags = {option: xp.is_transposed(x) for option, x in first.items()}
         stored = _swapped(operation, operands, as_stored := options._replace(**flags))
         types = {
             key: Type(tuple(x.shape), dtypes.of(x), launcher.is_dense(x, 16)) for key, x in present(stored).items()

@@ -9,7 +9,7 @@ from torch import Tensor
 from jax_kernels.operations import gating
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, finish, folded, weights
-from jax_kernels.operations.operation import Results, present, total
+from jax_kernels.operations.operation import Results, total
 from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, shortcut, spreading
 from jax_kernels.torch.custom_op import Torch, calls
@@ -104,9 +104,7 @@ def _folded(xp: Torch, x: Operands, options: Options) -> Operands:
 
 
 def _gated(xp: Torch, x: Operands, options: Options) -> Results:
-    """An exported program may only ever run forward, so it saves nothing, and recomputes if it must."""
-    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in present(x).values())
-    return xp.call(gating.SAVING if is_trained and not torch.compiler.is_exporting() else MATMUL, x, options)[:1]
+    return xp.call(gating.SAVING if binding.is_trained(x) else MATMUL, x, options)[:1]
 
 
 _SCHEMA = (
@@ -124,4 +122,5 @@ binding.Binding(
     "(Tensor a, Tensor b, Tensor second_a, Tensor second_b, ScalarType out_dtype, str? implementation) -> Tensor",
 )
 calls[GATED_MATMUL.name] = _gated
-_matmul, _gated_matmul = binding.public(MATMUL, autocast=2), binding.public(GATED_MATMUL, autocast=3)
+_matmul = binding.public(MATMUL, autocast=("a", "b"))
+_gated_matmul = binding.public(GATED_MATMUL, autocast=("a", "b", "up"))

@@ -33,4 +33,4 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
 
 _SCHEMA = "(Tensor queries, Tensor database, Tensor? bias, SymInt k, str? implementation) -> (Tensor, Tensor)"
 binding.Binding(MATMUL_TOP_K, _SCHEMA, _plain)
-_matmul_top_k = binding.public(MATMUL_TOP_K, autocast=2, pack=TopK)
+_matmul_top_k = binding.public(MATMUL_TOP_K, autocast=("queries", "database"), pack=TopK)

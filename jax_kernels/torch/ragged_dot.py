@@ -1,29 +1,50 @@
 """ragged_dot on torch tensors, and its plain version."""
 
+import contextlib
+import dataclasses
 import itertools
 
 import torch
 from torch import Tensor
 
-from jax_kernels.operations.operation import Results
+from jax_kernels.operations import checks
+from jax_kernels.operations.operation import Results, present
 from jax_kernels.operations.ragged_dot import RAGGED_DOT, Operands, Options, is_outer
-from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.custom_op import Torch
+from jax_kernels.torch import binding, launcher, shortcut, spreading
+from jax_kernels.torch.custom_op import Torch, calls
 from jax_kernels.torch.matmul import bare_product, named
+from jax_kernels.torch.shortcut import Count, by_value
 
 
 def ragged_dot(
     lhs: Tensor,
     rhs: Tensor,
     *,
-    group_sizes: Tensor,
+    group_sizes: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_offset: Tensor | int | None = None,
     transpose_rhs: bool = False,
+    bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     implementation: str | None = None,
 ) -> Tensor:
-    """`jk.ragged_dot` on torch tensors. `group_sizes` is by keyword because torch's own takes offsets there."""
+    """`jk.ragged_dot` on torch tensors. It takes `group_sizes`, or their running sum as `offsets`."""
+    if (group_sizes is None) == (offsets is None):
+        raise TypeError(
+            f"ragged_dot takes either group_sizes or offsets, got {'neither' if offsets is None else 'both'}"
+        )
+    sizes, start = group_sizes if offsets is None else _sizes(lhs, offsets), by_value(Count, group_offset, lhs)
     dtype = None if out_dtype is None else named(out_dtype)
-    return shortcut.call(_ragged_dot, lhs, rhs, group_sizes, transpose_rhs, dtype, implementation)
+    with contextlib.nullcontext() if start is None else spreading.plain_tensors_allowed(lhs):
+        return shortcut.call(_ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
+
+
+def _sizes(lhs: Tensor, offsets: Tensor) -> Tensor:
+    launcher.check_tensors({"lhs": lhs, "offsets": offsets})
+    checks.integers(offsets, "offsets")
+    if offsets.ndim != 1:
+        raise ValueError(f"offsets must be [groups], got shape {tuple(offsets.shape)}")
+    return offsets.diff(prepend=offsets.new_zeros(1))
 
 
 def _plain(xp: Torch, x: Operands, options: Options) -> Results:
@@ -33,15 +54,25 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
     (result,), rank = RAGGED_DOT.results(x, options), x.sizes.ndim - 1
     out, batch = xp.zeros(result.shape, result.dtype), result.shape[:rank]
     for member in itertools.product(*map(range, batch)):
-        lhs, rhs, sizes = (each.expand(*batch, *each.shape[rank:])[member] for each in x)
-        edges = itertools.accumulate(sizes.clamp(min=0).tolist(), initial=0)
+        own = Operands(**{name: each.expand((*batch, *each.shape[rank:]))[member] for name, each in present(x).items()})
+        edges = itertools.accumulate(own.sizes.clamp(min=0).tolist(), initial=0 if x.start is None else int(own.start))
         for group, rows in enumerate(itertools.starmap(slice, itertools.pairwise(edges))):
-            a, b, place = (lhs[rows].mT, rhs[rows], group) if is_outer(x) else (lhs[rows], rhs[group], rows)
-            out[member][place] = bare_product(xp, a, b, result.dtype)
+            a, b, place = (
+                (own.lhs[rows].mT, own.rhs[rows], group) if is_outer(x) else (own.lhs[rows], own.rhs[group], rows)
+            )
+            sums = bare_product(xp, a, b, result.dtype)
+            out[member][place] = sums if own.bias is None else sums + own.bias[group]
     return [out]
 
 
-binding.Binding(
-    RAGGED_DOT, "(Tensor lhs, Tensor rhs, Tensor sizes, ScalarType out_dtype, str? implementation) -> Tensor", _plain
-)
-_ragged_dot = binding.public(RAGGED_DOT, autocast=2)
+def _by_its_operands(xp: Torch, x: Operands, options: Options) -> Results:
+    return (_basic if x.start is None and x.bias is None else _extended).call(xp, x, options)
+
+
+# The first op's schema is released, and has no place for the other operands.
+_SCHEMA = "(Tensor lhs, Tensor rhs, Tensor sizes, {}ScalarType out_dtype, str? implementation) -> Tensor"
+_EXTENDED = dataclasses.replace(RAGGED_DOT, name="ragged_dot_extended", saves=(*RAGGED_DOT.saves, "start"))
+_basic = binding.Binding(RAGGED_DOT, _SCHEMA.format(""), _plain)
+_extended = binding.Binding(_EXTENDED, _SCHEMA.format("Tensor? start, Tensor? bias, "), _plain)
+calls[RAGGED_DOT.name] = _by_its_operands
+_ragged_dot = binding.public(RAGGED_DOT, autocast=("lhs", "rhs"))

@@ -58,9 +58,9 @@ def _shardings(op: CustomOp, *arguments: Any) -> list[tuple[list[Any], list[Any]
 
     found = [([Replicate()] * len(axes.results), [placement(name, None) for name in op.parameters])]
     for label in (*axes.batch, *op.operation.separable(operands, options).split()):
-        is_summed = label not in axes.results[0]
+        is_summed = any(label not in labels for labels in axes.results)
         if not is_one(axes.sizes[label]) and (op in _keyed_on_all_arguments or not is_summed):
-            results = [Partial() if is_summed else Shard(labels.index(label)) for labels in axes.results]
+            results = [Shard(labels.index(label)) if label in labels else Partial() for labels in axes.results]
             found.append((results, [placement(name, label) for name in op.parameters]))
     return found
 

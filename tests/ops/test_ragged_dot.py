@@ -22,6 +22,31 @@ def test_hard_cases_forward_and_backward(backend, case):
         oracle.assert_rounded_once(got, exact, 2e-5)
 
 
+@pytest.mark.parametrize(("offset", "start", "own"), [([2], 30, [0, 45, 9]), (-1, 0, [20, 10, 0]), (5, 84, [7, 0, 0])])
+def test_an_offset_and_a_bias(backend, offset, start, own):
+    sizes, shapes = np.array([20, 10, 0, 45, 9, 7]), [(100, 37), (3, 37, 50), (3, 50), (100, 50)]
+    lhs, rhs, bias, g = (data.normal(shape, "bfloat16") for shape in shapes)
+
+    def multiply(lhs, rhs, bias):
+        return jk.ragged_dot(
+            lhs, rhs, sizes, None, None, jnp.array(offset), bias=bias, implementation=backend.implementation
+        )
+
+    out, pull_back = jax.vjp(multiply, lhs, rhs, bias)
+    wanted = oracle.ragged_dot(lhs, rhs, own, start, bias), oracle.ragged_dot(g, rhs.mT, own, start)
+    wanted += oracle.ragged_outer(lhs, g, own, start), oracle.ragged_outer(np.ones((100, 1)), g, own, start)[:, 0]
+    for got, exact in zip((out, *pull_back(g)), wanted, strict=True):
+        oracle.assert_rounded_once(got, exact, 2e-5)
+
+
+def test_the_tiling_suits_a_hot_group_and_few_rows():
+    def rows_of_a_tile(m):
+        types = map(jax.ShapeDtypeStruct, [(m, 7168), (256, 7168, 2048), (256,)], ["bfloat16", "bfloat16", "int32"])
+        return jk.explain(jk.ragged_dot, *types, target="h100").choices()[0].config.tile_m
+
+    assert rows_of_a_tile(4096) >= 128 > 32 >= rows_of_a_tile(16)
+
+
 @pytest.mark.parametrize(("m", "k", "groups"), [(0, 8, 2), (4, 0, 2), (4, 8, 0)])
 def test_empty(backend, m, k, groups):
     operands = np.ones((m, k), "bfloat16"), np.ones((groups, k, 8), "bfloat16"), np.ones(groups, int)
@@ -60,7 +85,7 @@ def test_the_plain_versions_memory_follows_the_rows():
 
 def test_float32_is_as_in_lax():
     lhs, rhs, sizes = data.normal((20, 9)), data.normal((3, 9, 5)), np.array([4, 0, 11], np.int32)
-    got, wanted = (f(lhs, rhs, sizes, precision="highest") for f in (jk.ragged_dot, jax.lax.ragged_dot))
+    got, wanted = (f(lhs, rhs, sizes, "highest", jnp.float32) for f in (jk.ragged_dot, jax.lax.ragged_dot))
     np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
 
@@ -71,6 +96,10 @@ def test_float32_is_as_in_lax():
         ({"rhs": np.zeros((2, 5, 6))}, ValueError, "contracted dimension, got 4 and 5"),
         ({"group_sizes": np.ones(3, int)}, ValueError, r"group_sizes .* \(2,\), got shape \(3,\)"),
         ({"group_sizes": np.ones(2)}, TypeError, "group_sizes must hold integers"),
+        ({"group_offset": np.ones(2, int)}, ValueError, r"group_offset must have shape \(\) or \(1,\)"),
+        ({"group_offset": 0.5}, TypeError, "group_offset must hold integers"),
+        ({"group_offset": 0, "group_sizes": np.ones(1, int)}, ValueError, "must cover all groups"),
+        ({"bias": np.ones(6)}, ValueError, r"bias must be \[groups, n\] = \(2, 6\)"),
     ],
 )
 def test_wrong_arguments(arguments, error, words):

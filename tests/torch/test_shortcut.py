@@ -28,7 +28,7 @@ def test_later_calls_read_their_own_inputs(place, name, gradients, monkeypatch):
         inputs[0].requires_grad_(gradients)
         planned.clear()
         results.append(CALLS[name](*inputs, implementation=place.implementation))
-        is_copied = name == "batched matmul"  # Its weights are broadcast first.
+        is_copied = name == "batched matmul" or "offset" in name  # Its weights are broadcast, or its sizes cut, first.
         assert bool(planned) == ((seed == 0 or is_copied) and place.implementation == "cute")
     for seed, result in enumerate(results):
         assert type(result) is type(results[0])

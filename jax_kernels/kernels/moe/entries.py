@@ -1,0 +1,150 @@
+"""What the compiler builds for the layer's products. Each is a ragged GEMM whose table the routing has made.
+
+Rows past the last expert's are neither read nor written, so entries whose experts do not exist cost nothing.
+"""
+
+import dataclasses
+from typing import Any
+
+from cutlass import Int64, Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
+from jax_kernels.kernels.gemm.epilogues.store import LateStore
+from jax_kernels.kernels.gemm.operands.chained import Chained
+from jax_kernels.kernels.gemm.operands.gathered import GatheredDepth, GatheredRows
+from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
+from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
+from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
+from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
+from jax_kernels.kernels.gemm.schedulers.groups import Table
+from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
+from jax_kernels.kernels.gemm.sm90 import kernel
+from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
+from jax_kernels.kernels.gemm.sm90.output import Output
+from jax_kernels.kernels.gemm.sm90.tiling import Variant
+from jax_kernels.kernels.moe.arguments import HEIGHTS, Grouped
+from jax_kernels.kernels.moe.epilogues import StoreAndSave, StoreGradients
+
+
+@dataclasses.dataclass(frozen=True)
+class _BusiestFirst(RaggedDepth):
+    """Tiles come in falling order of their work, and every other wave is dealt in reverse, to even out the blocks."""
+
+    order: Int64
+
+    def group(self, position: Uint32) -> Uint32:
+        return ptx.load("global.nc", self.order + Int64(position) * 4)
+
+    def tile(self, number: Uint32) -> Tile:
+        clusters = ptx.blocks() // self.v.cluster
+        wave = number // clusters
+        is_reversed = (wave % 2 == 1) & ((wave + 1) * clusters <= self.count())
+        return super().tile(ptx.select(is_reversed, (2 * wave + 1) * clusters - 1 - number, number))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Halves(Tiles):
+    """The gate's and up's columns, which may lie in one matrix."""
+
+    up_start: Uint32
+
+    def locate(self, tile: Tile) -> list[Piece]:
+        gate, up = super().locate(tile)
+        return [gate, up._replace(start=up.start + self.up_start)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Product(Variant):
+    activation: str | None
+
+    def table(self, given: Grouped) -> Table:
+        plane = HEIGHTS.index(self.tile_m * self.cluster_m) if self.ragged == "rows" else 0
+        return Table(given.tables + (given.groups + 3) * (8 * plane), Uint32(given.groups), Uint32(given.groups + 1))
+
+    def gathered(self, kind: type[GatheredRows | GatheredDepth], given: Grouped, tokens: Matrix) -> Loader:
+        return kind(self, tokens.address, Uint32(tokens.columns * 2), given.entries, Divisor.of(Uint32(given.each)))
+
+    def output(self, given: Grouped, width: int) -> Output:
+        return Output.of(self, given.product.out, self.a_dtype, width, True, ends_inside=self.ragged == "rows")
+
+    def parts(self, given: Grouped) -> Parts:
+        raise NotImplementedError
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        given = ptx.named(Grouped, arguments)
+        kernel.launch(f"moe_{type(self).__name__.lower()}", stream, given.product.resident, self.parts(given))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Up(_Product):
+    saves: bool
+
+    def parts(self, given: Grouped) -> Parts:
+        product, width, is_pair = given.product, self.tile_n // 2, given.second_b != 0
+        up = product.b._replace(address=ptx.select(is_pair, given.second_b, product.b.address))
+        store = LateStore(self, Gated(self, width, activation=self.activation), self.output(given, width))
+        saved = [dataclasses.replace(store.output, tensor_map=None, address=x) for x in (given.gate, given.up)]
+        return Parts(
+            scheduler=RaggedRows.of(self, product, width, self.table(given)),
+            a=self.gathered(GatheredRows, given, product.a),
+            b=_Halves.of_b(self, [product.b, up], width, ptx.select(is_pair, 0, Uint32(product.out.columns))),
+            main_loop=OneChain(self, peels=True),
+            epilogue=StoreAndSave(self, given.entries, store, saved) if self.saves else store,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Down(_Product):
+    is_sum: bool  # of two products
+
+    def parts(self, given: Grouped) -> Parts:
+        product, width = given.product, self.tile_n
+        scheduler = RaggedRows.of(self, product, width, self.table(given))
+        a, b = Tiles.of_a(self, product.a), Tiles.of_b(self, [product.b], width)
+        if self.is_sum:
+            depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
+            a = Chained.of(a, Tiles.of_a(self, product.a._replace(address=given.second_a)), depth)
+            b = Chained.of(b, Tiles.of_b(self, [product.b._replace(address=given.second_b)], width), depth)
+            scheduler = dataclasses.replace(scheduler, k=2 * depth)
+        store = LateStore(self, Elementwise(self, width), self.output(given, width))
+        return Parts(scheduler, a, b, OneChain(self, peels=True), store)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gates(_Product):
+    weights_dtype: str
+
+    def parts(self, given: Grouped) -> Parts:
+        product, width, n, is_pair = given.product, self.tile_n, given.product.out.columns, given.up_gradient != 0
+        epilogue = StoreGradients(
+            self,
+            entries=given.entries,
+            activation=self.activation,
+            n=Uint32(n),
+            pre_activations=[given.gate, given.up],
+            gradients=[given.gate_gradient, ptx.select(is_pair, given.up_gradient, given.gate_gradient + 2 * n)],
+            pitch=Uint32(ptx.select(is_pair, n, 2 * n)),
+            weights=Vector(self.weights_dtype, given.weights, Uint32(1), Uint32(product.out.rows), None),
+            weighted=product.out.address,
+            sums=given.sums,
+        )
+        scheduler = RaggedRows.of(self, product, width, self.table(given))
+        a, b = self.gathered(GatheredRows, given, product.a), Tiles.of_b(self, [product.b], width)
+        return Parts(scheduler, a, b, OneChain(self, peels=True), epilogue)
+
+
+class Matrices(_Product):
+    def parts(self, given: Grouped) -> Parts:
+        product, width = given.product, self.tile_n
+        gathered = self.gathered(GatheredDepth, given, product.a if self.gathers_a else product.b)
+        return Parts(
+            scheduler=_BusiestFirst.of(self, product, width, self.table(given), given.order),
+            a=gathered if self.gathers_a else Windows.of_a(self, product.a),
+            b=gathered if self.gathers_b else Windows.of_b(self, [product.b], width),
+            main_loop=OneChain(self, peels=True),
+            epilogue=LateStore(self, Elementwise(self, width), self.output(given, width)),
+        )

@@ -1,0 +1,78 @@
+"""The kernels of a mixture-of-experts layer, in each kind of configuration."""
+
+import numpy as np
+import pytest
+
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.moe import maps_plan, plan
+from jax_kernels.kernels.moe.arguments import HEIGHTS
+from jax_kernels.runtime.tunable import call_of
+from tests.support import direct, layers
+
+
+@pytest.mark.parametrize(
+    ("count", "groups", "dtype"),
+    [
+        (1, 1, "int32"),
+        (2048, 128, "int32"),
+        (2049, 3, "int64"),
+        (70_001, 1000, "int32"),
+        (600_000, 128, "int32"),
+        (300, 8192, "int32"),
+        (40_000, 4097, "int32"),
+    ],
+)
+def test_routing_is_a_stable_sort(gpu, count, groups, dtype):
+    experts = (layers.routing(count, 1, groups + 2)[:, 0] - 1).astype(dtype)
+    experts[count // 2 :: 3], experts[5::50] = groups - 1, 2**32 + 1 if dtype == "int64" else -(2**31)
+    options = maps_plan.RouteOptions(groups, orders=True)
+    maps = maps_plan.Maps(*direct.launch(gpu.target, maps_plan.ROUTE, None, [experts], options))
+    wanted = sorted((entry for entry, e in enumerate(experts) if 0 <= e < groups), key=experts.__getitem__)
+    assert maps.entries[: len(wanted)].tolist() == wanted
+    assert maps.rows[wanted].tolist() == list(range(len(wanted)))
+    assert (np.delete(maps.rows, wanted) == -1).all()
+    sizes = np.bincount(experts[wanted], minlength=groups)
+    for height, table in zip(HEIGHTS, maps.tables, strict=True):
+        assert not table[:2].any()
+        np.testing.assert_array_equal(np.diff(table[1:-1].T), [sizes, np.ceil(sizes / height)])
+    assert sorted(maps.order) == list(range(groups))
+    assert groups > 1024 or (np.diff(sizes[maps.order]) <= 0).all()
+
+
+class Configured(direct.NumPy):
+    """Each product takes the first of some configurations that it can."""
+
+    def __init__(self, target, configs):
+        self.target, self.configs = target, configs
+
+    def launch(self, tunable, inputs, options):
+        candidates = set(tunable.candidates(call_of(inputs, options), self.target))
+        config = next((config for config in self.configs if config in candidates), None)
+        assert config or tunable in (maps_plan.ROUTE, maps_plan.COMBINE)
+        return direct.launch(self.target, tunable, config, inputs, options)
+
+
+CONFIGS = {
+    "wide": [Config(128, 256)],
+    "clusters": [Config(128, 256, cluster_m=2), Config(256, 128, cluster_n=2)],
+    "narrow": [Config(128, 192), Config(128, 128)],
+    "one consumer": [Config(64, 128, 1)],
+}
+
+
+@pytest.mark.parametrize(("name", "is_pair"), zip(CONFIGS, (False, True, False, True), strict=True))
+def test_the_layer_and_its_gradients(gpu, name, is_pair):
+    sizes = [0, 700, 1, 64, 65, 0, 128, 129, 256 + 17, 256 + 128, 256 + 129, 0]
+    experts = np.random.default_rng(0).permutation(np.repeat(range(-1, len(sizes)), [31, *sizes])).reshape(-1, 2)
+    given, flips = layers.layer(experts, len(sizes), d=520, n=456), name in ("wide", "clusters")
+    w_out, w_in, *up = (
+        np.ascontiguousarray(w.mT if flips else w) for w in (given.w_out, *np.split(given.w_in, 1 + is_pair, 2))
+    )
+    layer, form = plan.Layer(given.x, w_in, w_out, given.experts, given.weights, *up), plan.Form("silu", flips, flips)
+    xp, g = Configured(gpu.target, CONFIGS[name]), layers.cotangent(given)
+    out, *saved = plan.forward(xp, layer, form, "bfloat16", saves=True)
+    found = plan.backward(xp, layer, form, g, saved, layer._fields, (flips, flips))
+    of_in, of_out, *of_up = (found[key].mT if flips else found[key] for key in ("w_in", "w_out", "up") if key in found)
+    got = out, found["x"], found["weights"], np.concatenate([of_in, *of_up], 2), of_out
+    layers.assert_near(got, layers.exact(given, g), "bfloat16")
+    np.testing.assert_array_equal(plan.forward(xp, layer, form, "bfloat16", saves=False)[0], out)

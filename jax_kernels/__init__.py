@@ -5,6 +5,7 @@ from jax_kernels.jax.custom_call import EXPORT_CHECKS
 from jax_kernels.jax.knn import knn
 from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
+from jax_kernels.jax.moe import moe
 from jax_kernels.jax.ragged_dot import ragged_dot
 from jax_kernels.jax.scope import target
 from jax_kernels.jax.survey import explain, precompile
@@ -26,6 +27,7 @@ __all__ = [
     "knn",
     "matmul",
     "matmul_top_k",
+    "moe",
     "precompile",
     "probe",
     "ragged_dot",

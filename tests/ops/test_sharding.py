@@ -8,12 +8,13 @@ import socket
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
-from tests.support import data, oracle, processes
+from tests.support import data, layers, oracle, processes
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss
 
@@ -50,7 +51,7 @@ def collectives(function, *inputs):
 @both_meshes
 def test_sharded_rows_need_no_collective(double, op, kind):
     inputs = place(mesh_of(kind), op.make(), row_specs(op))
-    assert collectives(op.ours, *inputs) == [] or (kind == AxisType.Auto and not op.is_separable)
+    assert collectives(op.ours, *inputs) == [] or (kind == AxisType.Auto and (not op.is_separable or op.ours is jk.moe))
     assert_same(jax.jit(op.ours)(*inputs), op.plain(*op.make()))
     assert len(the_double.launches) >= 8 or (kind == AxisType.Auto and op.ours is not jk.top_k)
 
@@ -93,10 +94,59 @@ def test_plain_ragged_dot_on_an_explicit_mesh(specs):
         assert_same(jax.jit(jax.value_and_grad(loss(op.ours), op.floats))(*inputs), wanted)
 
 
+def test_ragged_dot_adds_its_bias_once_where_k_is_sharded(double):
+    op, mesh = OPERATIONS["ragged_dot with an offset and a bias"], mesh_of(AxisType.Explicit)
+    ours, wanted = op.on(double), jax.value_and_grad(loss(op.plain), op.floats)(*op.make())
+    with jax.set_mesh(mesh):
+        inputs = place(mesh, op.make(), [P("x", "y"), P(None, "y"), P(), P(), P()])
+        assert_same(jax.jit(jax.value_and_grad(loss(ours), op.floats))(*inputs), wanted)
+        assert ours(*inputs, out_sharding=P(None, "y")).sharding.spec == P(None, "y")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "groups", "width", "summed"),
+    [("x", None, None, 0), ("x", "y", None, 8), (None, None, "y", 16), (None, "x", "y", 16)],
+)
+@pytest.mark.parametrize("implementation", ["cute", "xla"])
+def test_moe_sums_once_over_experts_and_width(double, tokens, groups, width, summed, implementation):
+    given, mesh = layers.layer(layers.routing(16, 3, 10) - 1, 8, n=32), mesh_of(AxisType.Explicit)
+    specs = [*[P(tokens)] * 3, *[P(groups, None, width)] * 2, P(groups, width), P(tokens)]
+
+    def moe(x, experts, weights, gate, up, w_out):
+        return jk.moe(x, experts, weights, (gate, up), w_out, implementation=implementation)
+
+    @jax.jit
+    def with_gradients(x, experts, *others):
+        out, pull_back = jax.vjp(lambda x, *floats: moe(x, experts, *floats), x, *others[:-1])
+        return out, *pull_back(others[-1])
+
+    arrays = *given[:3], *jnp.split(given.w_in, 2, 2), given.w_out, layers.cotangent(given)
+    with jax.set_mesh(mesh):
+        inputs = place(mesh, arrays, specs)
+        assert collectives(moe, *inputs[:-1]) == [("all-reduce", summed * 40)] * bool(summed)
+        *got, of_gate, of_up, of_out = jax.device_get(with_gradients(*inputs))
+    got = *got, np.concatenate([of_gate, of_up], 2), of_out
+    layers.assert_near(got, layers.exact(given, arrays[-1]), "bfloat16")
+
+
+def test_moe_with_experts_sharded_by_hand_or_one_matrix_sharded_by_width(double):
+    op = OPERATIONS["moe"]
+
+    def local(x, experts, *others):
+        return jax.lax.psum(op.on(double)(x, experts - jax.lax.axis_index("y"), *others), "y")
+
+    specs, wanted = (*[P("x")] * 3, P("y"), P("y")), jax.value_and_grad(loss(op.plain), op.floats)(*op.make())
+    mapped = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), in_specs=specs, out_specs=P("x"))
+    assert_same(jax.jit(jax.value_and_grad(loss(mapped), op.floats))(*op.make()), wanted)
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        inputs = place(mesh, op.make(), [*specs[:3], P(None, None, "y"), P(None, "y")])
+        assert_same(jax.jit(jax.value_and_grad(loss(op.on(double)), op.floats))(*inputs), wanted)
+
+
 @every_operation
 def test_shard_map_with_its_checks_on(double, op):
     if not op.is_separable:
-        plain = jax.vmap(op.plain, (0, None, None))
+        plain = jax.vmap(op.plain, (0, *[None] * (len(op.inputs) - 1)))
         op = dataclasses.replace(op, plain=lambda x, *rest: plain(x.reshape(8, 2, -1), *rest).reshape(16, -1))
     mapped = jax.shard_map(
         op.on(double), mesh=mesh_of(AxisType.Auto), in_specs=tuple(row_specs(op)), out_specs=P(("x", "y"))

@@ -51,6 +51,17 @@ def _ragged_dot(lhs, rhs, sizes):
     return jnp.einsum("gmn,mg->mn", dot(lhs, rhs), groups, precision="highest").astype(lhs.dtype)
 
 
+def _offset_ragged_dot(lhs, rhs, sizes, offset, bias):
+    groups = jax.nn.one_hot((jnp.arange(len(lhs))[:, None] >= jnp.cumsum(sizes)).sum(1) - offset, len(rhs))
+    return jnp.einsum("gmn,mg->mn", dot(lhs, rhs) + bias[:, None], groups, precision="highest").astype(lhs.dtype)
+
+
+def _moe(x, experts, weights, w_in, w_out):
+    gate, up = jnp.split(dot(x, w_in), 2, -1)
+    shares = (jax.nn.one_hot(experts, len(w_in)) * weights[..., None]).sum(1)
+    return jnp.einsum("emd,me->md", dot(jax.nn.silu(gate) * up, w_out), shares, precision="highest").astype(x.dtype)
+
+
 def _knn(queries, database, mask):
     scores, indices = lax.top_k(jnp.where(mask, -jnp.square(queries[:, None] - database).sum(-1), -jnp.inf), 2)
     return -scores, indices
@@ -98,6 +109,34 @@ OPERATIONS = {
         (((16, 64), HALF), ((4, 64, 128), HALF), lambda seed: np.roll([5, 0, 1, 8], seed)),
         is_separable=False,
         launches_for_gradients=3,
+    ),
+    "ragged_dot with an offset and a bias": Operation(
+        lambda lhs, rhs, sizes, offset, bias, **options: jk.ragged_dot(
+            lhs, rhs, sizes, group_offset=offset, bias=bias, **options
+        ),
+        _offset_ragged_dot,
+        (
+            ((16, 64), HALF),
+            ((4, 64, 128), HALF),
+            lambda seed: np.roll([2, 3, 0, 1, 5, 1, 2, 1], seed),
+            lambda seed: np.array(1 + seed),
+            ((4, 128), "float32"),
+        ),
+        is_separable=False,
+        launches_for_gradients=4,
+    ),
+    "moe": Operation(
+        jk.moe,
+        _moe,
+        (
+            ((16, 64), HALF),
+            lambda seed: np.random.default_rng(seed).integers(-1, 5, (16, 2)),
+            ((16, 2), "float32"),
+            ((4, 64, 48), HALF),
+            ((4, 24, 64), HALF),
+        ),
+        by_rows=(0, 1, 2),
+        launches_for_gradients=10,
     ),
     "matmul_top_k": Operation(
         lambda queries, database, bias, **options: jk.matmul_top_k(queries, database, 2, bias=bias, **options),

@@ -32,6 +32,10 @@ CALLS = {
     ),
     "gated_matmul": jkt.gated_matmul,
     "ragged_dot": lambda lhs, rhs, sizes, **options: jkt.ragged_dot(lhs, rhs, group_sizes=sizes, **options),
+    "ragged_dot with an offset and a bias": lambda lhs, rhs, sizes, offset, bias, **options: jkt.ragged_dot(
+        lhs, rhs, group_sizes=sizes, group_offset=offset, bias=bias, **options
+    ),
+    "moe": jkt.moe,
     "matmul_top_k": lambda queries, rows, bias, **options: jkt.matmul_top_k(queries, rows, 2, bias=bias, **options),
     "knn": lambda queries, rows, mask, **options: jkt.knn(queries, rows, 2, mask=mask, **options),
 }

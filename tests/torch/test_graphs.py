@@ -55,6 +55,22 @@ def routing():
     return lambda api, lhs, rhs: api.ragged_dot(lhs, rhs, group_sizes=sizes_of(lhs), implementation="cute"), agrees
 
 
+def mixing():
+    def agrees(x, w_in, w_out, got):
+        weights, experts = jkt.top_k(x[:, :8], 2, implementation="xla")
+        gate, up = (x.float() @ w_in.float() / 16).chunk(2, -1)
+        each = (torch.nn.functional.silu(gate) * up) @ w_out.float()
+        wanted = (each[experts, torch.arange(len(x), device="cuda")[:, None]] * weights[..., None]).sum(1)
+        return (got.float() - wanted).norm() < 6e-3 * wanted.norm()
+
+    def call(api, x, w_in, w_out):
+        """The routing changes with the input, on the device."""
+        weights, experts = api.top_k(x[:, :8], 2, implementation="xla")
+        return api.moe(x, experts, weights, w_in / 16, w_out, implementation="cute")
+
+    return call, agrees
+
+
 SELECTED, MULTIPLIED = ("float32", "bfloat16", "float16", "int32"), ("bfloat16", "float16", "float8_e4m3fn")
 FAMILIES = {
     "lanes": (*selecting(8), [(512, 128)], SELECTED),
@@ -67,6 +83,7 @@ FAMILIES = {
     "search": (*searching(), [(100, 64), (50_001, 64)], MULTIPLIED[:2]),
     "wide search": (*searching(rtol=1e-4), [(100, 1024), (20_001, 1024)], MULTIPLIED[:2]),
     "ragged": (*routing(), [(1000, 128), (8, 128, 256)], MULTIPLIED[:2]),
+    "moe": (*mixing(), [(1500, 128), (8, 128, 128), (8, 64, 128)], MULTIPLIED[:2]),
 }
 
 

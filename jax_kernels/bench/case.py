@@ -29,7 +29,7 @@ class Row(Protocol):
 class Case:
     make: Callable[[jax.Array], list[jax.Array]]  # the inputs, from a random key
     ours: Callable[..., Any]  # of a front end (jax_kernels or its torch module), the inputs, and `implementation`
-    xla: dict[str, Callable[..., Any]]  # the peers in JAX; the first is also the reference
+    xla: dict[str, Callable[..., Any]]  # the peers in JAX; the first is the reference, unless there is another
     torch: Callable[..., Any] | None  # of the torch module and the inputs
     agrees: Callable[..., Any]  # of our results, then the reference's
     operations: float = 0  # at the 16-bit rate
@@ -37,13 +37,16 @@ class Case:
     peak_bytes: int = 0  # that a peer needs beside the inputs and results
     # Peers on torch tensors that are timed where they are installed. Each takes its module, and the inputs.
     libraries: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    # Such peers that need a process of their own: a script and its arguments. It prints microseconds and megabytes.
+    programs: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    reference: Callable[..., Any] | None = None
 
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
         return list(jax.eval_shape(self.make, jax.eval_shape(random_key)))
 
     def moved_bytes(self) -> int:
         inputs = self.inputs()
-        results = jax.tree.leaves(jax.eval_shape(next(iter(self.xla.values())), *inputs))
+        results = jax.tree.leaves(jax.eval_shape(self.reference or next(iter(self.xla.values())), *inputs))
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in (*inputs, *results))
 
     def floor(self, target: Target) -> float:
@@ -65,8 +68,9 @@ class Benchmark:
     sizes: Mapping[str, Key]  # which every row must have
     keys: Mapping[str, Key]
     case: Callable[[Row], Case]
-    selects: bool = False  # whether it takes k among n
+    k_among: str | None = None  # the size that k may not exceed
     takes_integers: bool = False
+    reports_memory: bool = False
 
     @property
     def defaults(self) -> dict[str, Any]:

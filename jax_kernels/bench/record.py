@@ -23,6 +23,7 @@ class Row:
     host_microseconds: dict[str, float] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()  # why the row or a peer was skipped
     error: str | None = None
+    megabytes: dict[str, float] = dataclasses.field(default_factory=dict)  # at the peak, beside inputs and results
 
     @property
     def ours(self) -> float | None:

@@ -8,7 +8,7 @@ import functools
 import importlib
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -81,8 +81,8 @@ def _compile(workload: Workload, settings: Settings) -> _Programs | str:
     )
     if available and needed > available:
         return f"skipped: it needs about {needed / 1e9:.0f} GB, and JAX has {available / 1e9:.0f} GB of this card"
-    inputs, reference = case.inputs(), next(iter(case.xla))
-    functions = {"ours": _ours(case, settings.implementation)}
+    inputs, reference = case.inputs(), "reference" if case.reference else next(iter(case.xla))
+    functions = {"ours": _ours(case, settings.implementation)} | ({reference: case.reference} if case.reference else {})
     functions |= {name: peer for name, peer in case.xla.items() if name in (reference, *settings.peers)}
     programs = {name: jax.jit(function).lower(*inputs).compile() for name, function in functions.items()}
     results = jax.tree.leaves(programs[reference].out_info)
@@ -93,6 +93,16 @@ def _compile(workload: Workload, settings: Settings) -> _Programs | str:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or repr(error)
+
+
+def _megabytes(contenders: Mapping[str, timing.Contender], torch: Any) -> dict[str, float]:
+    def peak(timed: Any) -> float:
+        is_xla = isinstance(timed.call, jax.stages.Compiled)
+        return (
+            timed.call.memory_analysis().temp_size_in_bytes / 1e6 if is_xla else torch_side.peak_megabytes(torch, timed)
+        )
+
+    return {name: round(peak(timed), 2) for name, timed in contenders.items()}
 
 
 def _measure(workload: Workload, programs: _Programs, settings: Settings, torch: Any) -> Row:
@@ -132,10 +142,16 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
         }
         callers["empty op"] = torch_side.allocating(torch, contenders["ours"])
         host = torch_side.host_microseconds(callers)
+    memory = _megabytes(contenders, torch) if on_gpu and BENCHMARKS[workload.op].reports_memory else {}
     if "torch" in contenders and on_gpu:
         torch.cuda.empty_cache()
+    for name, found in torch_side.apart(case, settings.peers if on_gpu else ()):
+        if isinstance(found, str):
+            notes.append(f"{PEERS[name]} cannot run it: {found}")
+        else:
+            times[name], memory[name] = (round(x, 2) for x in found)
     served = "; ".join(decision.served_by for decision in explain(workload, None, settings.implementation))
-    return Row(workload, times, round(case.floor(target), 2) if target else 0, served, host, tuple(notes))
+    return Row(workload, times, round(case.floor(target), 2) if target else 0, served, host, tuple(notes), None, memory)
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

@@ -2,7 +2,7 @@
 
 from jax_kernels.bench.record import Record, Row
 
-PEERS = {"xla": "XLA", "unstable": "XLA unstable", "torch": "torch", "flashlib": "FlashLib"}
+PEERS = {"xla": "XLA", "unstable": "XLA unstable", "torch": "torch", "flashlib": "FlashLib", "sonicmoe": "SonicMoE"}
 
 
 def _time(microseconds: float | None) -> str:
@@ -31,6 +31,7 @@ def cells(record: Record, op: str) -> list[dict[str, str]]:
             "must": _must(row),
             "most": _most(row),
             "of floor": f"{row.floor_share:.0%}" if row.floor_share else "",
+            **{f"MB, {label}": _time(row.megabytes.get(name)) for name, label in {"ours": "ours", **PEERS}.items()},
             **{f"host, {name}": _time(row.host_microseconds.get(name)) for name in ("ours", "torch", "empty op")},
         }
         for row in record.rows

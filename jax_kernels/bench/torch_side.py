@@ -3,10 +3,15 @@
 import functools
 import importlib.util
 import itertools
+import json
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
+
+import jax
 
 from jax_kernels.bench.case import Case
 from jax_kernels.timing import Contender
@@ -34,6 +39,22 @@ def peers(torch: Any, case: Case, wanted: Collection[str], on_gpu: bool) -> dict
 def contender(torch: Any, call: Callable[..., Any], copies: Sequence[Sequence[Any]]) -> Contender:
     tensors = [[torch.from_dlpack(x) for x in inputs] for inputs in copies]
     return Contender(call, tensors, lambda _: torch.cuda.synchronize() if tensors[0][0].is_cuda else None)
+
+
+def peak_megabytes(torch: Any, timed: Contender) -> float:
+    """That a call allocates beside its results."""
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated() + sum(x.nbytes for x in jax.tree.leaves(timed.call(*timed.copies[0])))
+    return float(torch.cuda.max_memory_allocated() - held) / 1e6
+
+
+def apart(case: Case, wanted: Collection[str]) -> Iterator[tuple[str, list[float] | str]]:
+    """Runs the case's programs that are installed. Each gives its microseconds and megabytes, or why it failed."""
+    for name, arguments in case.programs.items():
+        if name in wanted and importlib.util.find_spec(name):
+            done = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True, check=False)
+            last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
+            yield name, last if done.returncode else json.loads(last)
 
 
 def _host_round(timed: Contender) -> float:

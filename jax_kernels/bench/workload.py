@@ -117,8 +117,8 @@ def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Wor
             raise ValueError(f"{key} must be a number, got {aim!r}")
     choices = {name: key.choices for name, key in BENCHMARKS[op].keys.items()}
     settings = {key: _setting(key, given.get(key, like), like, choices.get(key, ())) for key, like in likes.items()}
-    if BENCHMARKS[op].selects and settings["k"] > settings["n"]:
-        raise ValueError(f"k must be at most n = {settings['n']}, got {settings['k']}")
+    if (size := BENCHMARKS[op].k_among) and settings["k"] > settings[size]:
+        raise ValueError(f"k must be at most {size} = {settings[size]}, got {settings['k']}")
     if not BENCHMARKS[op].takes_integers and "int" in settings["dtype"]:
         raise ValueError(f"dtype must be a floating type for {op}, got {settings['dtype']}")
     workload = Workload(op, "", settings, aims["must"], folder, aims["most"])

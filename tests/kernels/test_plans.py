@@ -24,6 +24,7 @@ from jax_kernels.runtime.target import ARCHITECTURES, parse_target
 from jax_kernels.runtime.tunable import Array, Call
 from tests.kernels.test_gemm import CONFIGS
 from tests.support import scale
+from tests.support.processes import ROOT
 
 H100 = parse_target("h100")
 
@@ -92,7 +93,11 @@ def _searches():
     return [make_workload(op, shape | option) for shape in shapes for op, option in options]
 
 
-@pytest.mark.parametrize("workload", load_suite() + _searches(), ids=lambda workload: workload.shape)
+@pytest.mark.parametrize(
+    "workload",
+    load_suite() + load_suite(ROOT / "benchmarks/suites/experts.toml") + _searches(),
+    ids=lambda workload: workload.shape,
+)
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()

@@ -59,6 +59,6 @@ BENCHMARK = Benchmark(
         "mask": Key("", "filter out half, with one mask (rows) or one for each query (queries)", ("rows", "queries")),
         "without_norms": Key(False, "do not pass the rows' squared norms"),
     },
-    selects=True,
+    k_among="n",
     case=_case,
 )

@@ -33,6 +33,6 @@ def _case(w: Row) -> Case:
 BENCHMARK = Benchmark(
     sizes=searches.SIZES,
     keys={**searches.KEYS, "bias": Key("", "add a bias for the rows; a suite may say queries", ("rows", "queries"))},
-    selects=True,
+    k_among="n",
     case=_case,
 )

@@ -73,7 +73,7 @@ BENCHMARK = Benchmark(
         "distribution": Key("normal", f"the data: {', '.join(case.DISTRIBUTIONS)}, or a .npy or .npz file"),
         "length": Key(0, "every row's length"),
     },
-    selects=True,
+    k_among="n",
     takes_integers=True,
     case=_case,
 )

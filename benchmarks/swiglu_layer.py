@@ -15,13 +15,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import microseconds, precompiled_instead
-from moe_layer import difference, with_gradients
 
 import jax_kernels as jk
 
 SIZES = 8192, 4096, 14336
 # Long enough for the card to settle at its power limit, as it does in training.
 _SUSTAINED_SECONDS, _TURNS = 0.6, 3
+
+
+def with_gradients(forward: Callable[..., jax.Array], *inputs: jax.Array) -> list[jax.Array]:
+    out, pull_back = jax.vjp(forward, *inputs)
+    return [out, *pull_back(out)]
+
+
+@jax.jit
+def difference(got: jax.Array, wanted: jax.Array) -> jax.Array:
+    got, wanted = got.astype(jnp.float32).ravel(), wanted.astype(jnp.float32).ravel()
+    return jnp.linalg.norm(got - wanted) / jnp.linalg.norm(wanted)
 
 
 def ours(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:

@@ -39,7 +39,7 @@ _PROBLEMS["gemm_ragged"] = lambda call: ragged_plan.spreads(call).even
 # Tilings that the model expects to be slower than its choice by more than this are not worth the GPU's time.
 _WORTH_TIMING = 1.5
 # Where the fit starts, and what it is drawn back to where the timings say little about a constant.
-_PRIOR = Costs(0.63, 0.32, 0.62, 1.3, 1.5, 0.41, 2.3, 0.32, 1.6, 3.9, 0.004, 0.04, 1.2, 1.05, 0.91)
+_PRIOR = Costs(0.63, 0.32, 0.62, 1.3, 1.5, 0.41, 2.3, 0.32, 1.6, 3.9, 0.004, 0.04, 1.2, 0.91)
 _PULL = 0.05
 
 

@@ -60,7 +60,7 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize(("name", "is_pair"), zip(CONFIGS, (False, True, False, True), strict=True))
+@pytest.mark.parametrize(("name", "is_pair"), [*zip(CONFIGS, (False, True, False, True), strict=True)])
 def test_the_layer_and_its_gradients(gpu, name, is_pair):
     sizes = [0, 700, 1, 64, 65, 0, 128, 129, 256 + 17, 256 + 128, 256 + 129, 0]
     experts = np.random.default_rng(0).permutation(np.repeat(range(-1, len(sizes)), [31, *sizes])).reshape(-1, 2)

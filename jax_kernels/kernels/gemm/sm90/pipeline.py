@@ -73,6 +73,7 @@ def announce(v: Variant, stage: Uint32, tile: Tile) -> None:
 def announced(v: Variant, cursor: Cursor) -> Tile:
     instructions.barrier_wait(full(v, cursor.stage), cursor.parity)
     words = [x for half in (0, 1) for x in ptx.load_vector("shared", _announcement(v, cursor.stage) + 16 * half)]
+    ptx.sync_warp()  # One lane releases the stage for all, and the producer may then announce another tile there.
     return Tile(words[0], Uint32(0), *words[1:])
 
 

@@ -94,6 +94,14 @@ def reinterpreted(value: Any, kind: Any) -> Any:
     return compute(f"mov.b{kind.width} $0, $1;", kind, value)
 
 
+def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
+    """The two bfloat16 or float16 of each word."""
+    if dtype == "bfloat16":
+        return [reinterpreted(x, Float32) for word in words for x in (word << 16, word >> 16 << 16)]
+    convert = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
+    return [x for word in words for x in asm(convert, [Float32, Float32], word, pure=True)]
+
+
 def bit_length(value: Uint32 | Uint64) -> Uint32:
     return value.dtype.width - compute(f"clz.b{value.dtype.width} $0, $1;", Uint32, value)
 

@@ -90,7 +90,7 @@ class StoreGateGradients(Epilogue):
     def _store(self, run: _Run) -> None:
         vectors = ptx.load_vector("shared", run.staged), run.gate, run.up
         of_gate, of_up = [], []
-        for g, gate, up in zip(*(output.unpacked(self.dtype, words) for words in vectors), strict=True):
+        for g, gate, up in zip(*(ptx.unpacked(self.dtype, words) for words in vectors), strict=True):
             value, times_slope = WITH_SLOPES[self.activation](gate, g * up)
             of_gate.append(times_slope)
             of_up.append(g * value)

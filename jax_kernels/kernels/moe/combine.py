@@ -36,7 +36,7 @@ class Combine:
         addresses = [job.terms + (Int64(row) * job.width + Int64(column)) * 2 for row in rows]
         vectors = [ptx.load_vector("global.cs", x, when=row >= 0) for x, row in zip(addresses, rows, strict=True)]
         for row, factor, words in zip(rows, factors, vectors, strict=True):
-            pairs = zip(output.unpacked(self.dtype, words), sums, strict=True)
+            pairs = zip(ptx.unpacked(self.dtype, words), sums, strict=True)
             sums = [ptx.fma(ptx.select(row >= 0, factor, 0.0), term, so_far) for term, so_far in pairs]
         return sums
 

@@ -136,7 +136,7 @@ class StoreGradients(_ByEntry):
         weight = self.weights.to_float(ptx.shuffle_from(held.weight, run.line))
         instructions.wait_for_copies(1)
         places = output.swizzled(output.own_slabs(self.v), run.line, ptx.lane() % 8 * 16), *self._fetched(number)
-        for g, gate, up in zip(*(output.unpacked(dtype, ptx.load_vector("shared", x)) for x in places), strict=True):
+        for g, gate, up in zip(*(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in places), strict=True):
             value, times_slope = WITH_SLOPES[self.activation](gate, g * weight * up)
             dot = ptx.fma(g, value * up, dot)
             results.append((times_slope, g * weight * value, value * up * weight))

@@ -9,7 +9,6 @@ from cutlass import Boolean, Float32, Int64, Uint32
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Traced
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90 import output
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.kernels.search.arguments import BiasTable
 
@@ -60,7 +59,7 @@ class Bias(Traced):
     def value(self, bits: Uint32) -> Float32:
         if self.dtype == "bool":
             return ptx.select(bits & 0xFF != 0, Float32(0), -math.inf)
-        return ptx.reinterpreted(bits, Float32) if self.item == 4 else output.unpacked(self.dtype, [bits])[0]
+        return ptx.reinterpreted(bits, Float32) if self.item == 4 else ptx.unpacked(self.dtype, [bits])[0]
 
     def pair(self, words: list[Uint32]) -> list[Float32]:
         return list(map(self.value, words if len(words) == 2 else [words[0], words[0] >> 8 * self.item]))

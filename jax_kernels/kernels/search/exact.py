@@ -42,7 +42,6 @@ from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cut
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Traced
-from jax_kernels.kernels.gemm.sm90 import output
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Scoring, Summaries, Winners
 from jax_kernels.kernels.search.bias import Bias, is_filtered
@@ -69,7 +68,7 @@ def _root(x: Float32) -> Float32:
 
 
 def widened(dtype: str, words: list[Uint32]) -> list[Float32]:
-    return [ptx.reinterpreted(word, Float32) for word in words] if dtype == "float32" else output.unpacked(dtype, words)
+    return [ptx.reinterpreted(word, Float32) for word in words] if dtype == "float32" else ptx.unpacked(dtype, words)
 
 
 def key_of(score: Float32) -> Uint32:

@@ -85,13 +85,6 @@ def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
     return [ptx.compute(convert, Uint32, *values[i : i + 2]) for i in range(0, len(values), 2)]
 
 
-def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
-    if dtype == "bfloat16":
-        return [ptx.compute("mov.b32 $0, $1;", Float32, x) for word in words for x in (word << 16, word >> 16 << 16)]
-    convert = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
-    return [x for word in words for x in ptx.asm(convert, [Float32, Float32], word, pure=True)]
-
-
 def swizzled(slab: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
     return slab + row * ROW_BYTES + (offset ^ ((row & 7) << 4))
 

@@ -1,5 +1,6 @@
 """Device time of a call: the sum of its kernels, copies and fills, from CUPTI through JAX's profiler.
 
+Kernels that overlap count once, from the first one's start to the last one's end.
 The profiler sees every kernel of the process, torch's too, and leaves out the host's time.
 """
 
@@ -53,12 +54,13 @@ def _between_markers(profile: Path) -> list[float]:
     """Microseconds of device work after each odd marker, up to the next."""
     planes = [plane for plane in jax.profiler.ProfileData.from_file(str(profile)).planes if "GPU" in plane.name]
     lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
-    spans = [0.0]
-    for _, name, duration in sorted((e.start_ns, e.name, e.duration_ns) for line in lines for e in line.events):
+    spans, busy_until = [0.0], 0.0
+    for start, name, duration in sorted((e.start_ns, e.name, e.duration_ns) for line in lines for e in line.events):
         if "popcnt" in name:
             spans.append(0.0)
         else:
-            spans[-1] += duration / 1e3
+            spans[-1] += max(0, start + duration - max(start, busy_until)) / 1e3
+            busy_until = max(busy_until, start + duration)
     return spans[1::2]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cute
 from cutlass._mlir.dialects import llvm
+from cutlass.cutlass_dsl import CuTeDSL
 
 from jax_kernels.runtime.launch import Named, unflatten
 
@@ -37,6 +38,11 @@ def compute(text: str, result: Any, *operands: Any) -> Any:
 
 def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def is_hopper_or_later() -> bool:
+    """Of the architecture that is being compiled for."""
+    return bool(CuTeDSL._get_dsl().get_arch_enum().major >= 9)
 
 
 def name_kernel(kernel: Any, name: str) -> None:
@@ -145,6 +151,10 @@ def ballot(condition: Boolean) -> Uint32:
 def lanes_with(value: Uint32) -> Uint32:
     """A mask of the lanes that have the same value."""
     return asm(f"match.any.sync.b32 $0, $1, {_ALL_LANES};", [Uint32], value)[0]
+
+
+def earlier_lanes() -> Uint32:
+    return (Uint32(1) << lane()) - 1
 
 
 def count_bits(word: Uint32) -> Uint32:

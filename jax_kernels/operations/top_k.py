@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jax_kernels.kernels.top_k import buckets_plan
 from jax_kernels.kernels.top_k import plan as kernel
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     fill_index: int = -1
     like_torch: bool = False
     axis: int = -1  # Only the public function has another.
+    sorted: bool = True
 
 
 Select = Callable[[Operands, Options], Results]
@@ -52,9 +54,8 @@ def _check(xp: Backend, operands: Operands, k: int, axis: int, largest: bool, so
                 f"lengths must have the shape of x without the selected axis, {rows}, or broadcast to it "
                 f"at the same rank, got {own}"
             )
-    checks.flag(sorted, "sorted")
     k, largest = checks.k_among(xp, k, shape[axis]), checks.flag(largest, "largest")
-    return Options(k, largest, fill_index, xp.like_torch, axis - len(shape))
+    return Options(k, largest, fill_index, xp.like_torch, axis - len(shape), checks.flag(sorted, "sorted"))
 
 
 def _arrange(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
@@ -107,11 +108,11 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
     shape = (*rows, parts, n // parts) if parts > 1 else types.x.shape
 
     def own(options: Options) -> kernel.Options:
-        return kernel.Options(options.k, options.largest, options.fill_index, options.like_torch)
+        return kernel.Options(options.k, options.largest, options.fill_index, options.like_torch, options.sorted)
 
     def run(xp: Backend, operands: Operands) -> Results:
         def select(operands: Operands, options: Options) -> Results:
-            return xp.launch(kernel.TOP_K, list(present(operands).values()), own(options))
+            return buckets_plan.select(xp, list(present(operands).values()), own(options))
 
         if parts == 1:
             return select(operands, options)
@@ -122,7 +123,8 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
         return best_of_parts(xp, select, found, lengths, shape[-1], options)
 
     inputs = Array(shape, types.x.dtype), Array(shape[:-1], "int32")
-    return Plan(kernel.TOP_K, Call(inputs[: len(present(types))], own(options)), run, splits_rows=is_static)
+    call = Call(inputs[: len(present(types))], own(options))
+    return Plan(buckets_plan.first_kernel(call), call, run, splits_rows=is_static)
 
 
 def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:

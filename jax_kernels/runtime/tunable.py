@@ -81,6 +81,8 @@ class Tunable(Generic[Config]):
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
       overwrites: for each of the first results, an input whose memory it may take. XLA allows that where it can.
+      row_counts: ascending. Where the first input has symbolic sizes, an export also holds the configuration for each
+        of these products of them. A call takes the first that is large enough, or else the one for unknown sizes.
     """
 
     name: str
@@ -97,6 +99,7 @@ class Tunable(Generic[Config]):
     examples: Callable[[Call], Mapping[int, Any]] = lambda call: {}
     exact: bool = False
     overwrites: tuple[int, ...] = ()
+    row_counts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier():

@@ -1,5 +1,6 @@
 """top_k on torch tensors, and its plain version."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jax_kernels.operations.operation import Results
 from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
 from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.custom_op import Torch
+from jax_kernels.torch.custom_op import Torch, calls
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Below this, taking the maxima of chunks costs more than it saves.
@@ -87,8 +88,15 @@ def _plain(xp: Torch, operands: Operands, options: Options) -> Results:
     return bits.view(x.dtype), indices
 
 
+def _by_its_order(xp: Torch, operands: Operands, options: Options) -> Results:
+    return (_sorted if options.sorted else _any_order).call(xp, operands, options)
+
+
+# The first op's schema is released, and has no place for `sorted`.
 _SCHEMA = (
-    "(Tensor x, SymInt k, bool largest, Tensor? lengths, SymInt fill_index, str? implementation) -> (Tensor, Tensor)"
+    "(Tensor x, SymInt k, bool largest, Tensor? lengths, SymInt fill_index, {}str? implementation) -> (Tensor, Tensor)"
 )
-binding.Binding(TOP_K, _SCHEMA, _plain)
+_sorted = binding.Binding(TOP_K, _SCHEMA.format(""), _plain)
+_any_order = binding.Binding(dataclasses.replace(TOP_K, name="top_k_extended"), _SCHEMA.format("bool sorted, "), _plain)
+calls[TOP_K.name] = _by_its_order
 _top_k = binding.public(TOP_K, pack=lambda values, indices: TopK(values.contiguous(), indices.contiguous()))

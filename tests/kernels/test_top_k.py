@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jax_kernels.kernels.top_k import buckets_plan
 from jax_kernels.kernels.top_k.heuristic import Config, power_of_two
 from jax_kernels.kernels.top_k.plan import TOP_K, Options
 from tests.support import data, direct, oracle
@@ -16,18 +17,31 @@ CHUNKS = {
     "split": lambda table: Config("split", 1024, table=table),
     "deep": lambda table: Config("deep", 1024, table=table, stored=4 * table),
 }
+FILTERS = {
+    "filter": Config("filter", 512, table=2048, prefetches=True),
+    "filter in a cluster": Config("filter", 1024, 4, table=1024),
+    "unsorted": Config("filter", 256, table=4096),
+}
 LANES = {"lanes": Config("lanes", 4), "lanes as doubles": Config("lanes", 16, float64=True)}
 SHORT = [(1, 1), (7, 1), (7, 3), (7, 6), (7, 7), (33, 3), (33, 32), (256, 8), (1001, 13)]
 LONG = [(1, 1), (7, 6), (33, 33), (4096, 32), (3001, 3000), (50257, 3), (50257, 50), (131072, 2048), (200003, 4096)]
-CASES = [(name, n, k) for name in LANES for n, k in SHORT] + [(name, n, k) for name in CHUNKS for n, k in LONG]
+ANY_K = [(50257, 8000), (50257, 50256), (50257, 50257), (600_001, 300_000)]
+FOR_LONG_ROWS = [*CHUNKS, *FILTERS, "buckets"]
+METHODS = [*LANES, *FOR_LONG_ROWS]
+CASES = [(name, n, k) for name in LANES for n, k in SHORT] + [(name, n, k) for name in FOR_LONG_ROWS for n, k in LONG]
+CASES += [("buckets", n, k) for n, k in ANY_K]
 
 
 def check(gpu, method, x, k, lengths=None, offset=0, **options):
-    config = LANES.get(method) or CHUNKS[method](max(64, power_of_two(4 * k)))
-    config = Config("lanes", config.threads) if config.float64 and x.itemsize == 2 else config
-    inputs = [x] if lengths is None else [x, lengths]
-    got = direct.launch(gpu.target, TOP_K, config, inputs, Options(k, **options), offset)
-    oracle.assert_selects(got, oracle.top_k(x, k, lengths=lengths, **options))
+    inputs, own = [x] if lengths is None else [x, lengths], Options(k, sorted=method != "unsorted", **options)
+    if method == "buckets":
+        got = buckets_plan.sample_sort(direct.NumPy(gpu.target, offset), inputs, own)
+    else:
+        config = LANES.get(method) or FILTERS.get(method) or CHUNKS[method](max(64, power_of_two(4 * k)))
+        config = Config("lanes", config.threads) if config.float64 and x.itemsize == 2 else config
+        got = direct.launch(gpu.target, TOP_K, config, inputs, own, offset)
+    compare = oracle.assert_selects if own.sorted else oracle.assert_selects_in_any_order
+    compare(got, oracle.top_k(x, k, lengths=lengths, **options))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -41,7 +55,7 @@ def test_hard_cases(gpu, method, n, k, dtype):
 
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("dtype", data.TOP_K_DTYPES)
-@pytest.mark.parametrize("method", [*LANES, *CHUNKS])
+@pytest.mark.parametrize("method", METHODS)
 def test_every_dtype_in_both_directions(gpu, method, dtype, largest):
     n, k = (300, 8) if method in LANES else (9001, 100)
     x = data.awkward_rows(n, dtype)
@@ -49,7 +63,7 @@ def test_every_dtype_in_both_directions(gpu, method, dtype, largest):
     check(gpu, method, x, k, data.with_lengths(x, k)[1], largest=largest)
 
 
-@pytest.mark.parametrize("method", [*LANES, *CHUNKS])
+@pytest.mark.parametrize("method", METHODS)
 def test_more_rows_than_a_grid_has_in_y(gpu, method):
     check(gpu, method, data.normal((66_000, 9)), 3)
 
@@ -59,7 +73,23 @@ def test_chunks_longer_than_a_warps_loads(gpu, method):
     check(gpu, method, np.concatenate([data.awkward(kind, (1, 3_000_001), "float32") for kind in data.KINDS[:4]]), 10)
 
 
-@pytest.mark.parametrize("method", [*LANES, *CHUNKS])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("method", FILTERS)
+def test_rows_whose_samples_mislead_the_filter(gpu, method, dtype):
+    """Long runs of one value make the sample a small one, so many guesses are too high and many too low."""
+    check(gpu, method, np.repeat(data.normal((200, 4096), dtype), 16, axis=1), 2000)
+
+
+@pytest.mark.parametrize("k", [5000, 40_000])
+@pytest.mark.parametrize("shift", [-100, 100], ids=["a bucket overflows", "the buckets run out"])
+def test_rows_whose_samples_mislead_the_sample_sort(gpu, shift, k):
+    x = data.normal((2, 200_000))
+    (sampled,) = direct.launch(gpu.target, buckets_plan.SAMPLE, None, [np.arange(200_000, dtype="uint32")], Options(k))
+    x[:, sampled] += shift
+    check(gpu, "buckets", x, k)
+
+
+@pytest.mark.parametrize("method", METHODS)
 @given(st.data())
 def test_any_input(gpu, method, draws):
     n = draws.draw(st.integers(8, 2000 if method in LANES else 40_000))

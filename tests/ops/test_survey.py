@@ -25,7 +25,7 @@ X, HALF = jax.ShapeDtypeStruct((8, 8192), jnp.float32), jax.ShapeDtypeStruct((51
         (jk.top_k, (X, 8), "H100", "top_k(float32[8,8192]) -> kernel top_k for h100, default"),
         (jk.top_k, (X, 8), "sm_86", "kernel top_k for sm_86"),
         (jk.top_k, (X, 8), "sm_75", "XLA: sm_75 is a GPU that jax-kernels does not know"),
-        (jk.top_k, (X, 5000), "h100", "XLA: k = 5000 is above 4096"),
+        (jk.top_k, (X, 5000), "h100", "-> kernel top_k_sample"),
         (jk.top_k, (X.update(dtype=jnp.int8), 8), "h100", "XLA: no kernel selects among int8"),
         (functools.partial(jk.top_k, implementation="xla"), (X, 8), "h100", "XLA: implementation='xla'"),
         (

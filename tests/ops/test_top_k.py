@@ -53,10 +53,12 @@ def test_any_rank_axis_and_lengths(backend, seed):
     check(backend, x, draw.randint(0, shape[axis]), axis=axis, lengths=lengths, largest=draw.random() < 0.5)
 
 
-def test_unsorted_is_the_same_set(backend):
-    x = data.awkward("ties at the cut", (3, 500), "bfloat16")
-    indices = jk.top_k(x, 40, sorted=False, implementation=backend.implementation)[1]
-    np.testing.assert_array_equal(np.sort(indices), np.sort(oracle.top_k(x, 40)[1]))
+@pytest.mark.parametrize(("rows", "n", "k"), [(3, 500, 40), (300, 20_000, 2000), (2, 20_000, 15_000)])
+def test_unsorted_is_the_same_set_and_repeats(backend, rows, n, k):
+    x, lengths = data.with_lengths(data.awkward("ties at the cut", (rows, n), "bfloat16"), k)
+    select = functools.partial(jk.top_k, x, k, sorted=False, lengths=lengths, implementation=backend.implementation)
+    oracle.assert_selects_in_any_order(got := select(), oracle.top_k(x, k, lengths=lengths))
+    oracle.assert_selects(select(), list(map(np.asarray, got)))
 
 
 def test_lengths_beyond_int32_do_not_wrap(backend):
@@ -77,9 +79,12 @@ def test_dtypes_without_a_kernel(dtype, largest):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_k_beyond_the_kernels(backend, dtype):
-    x = data.awkward_rows(6000, dtype)
-    oracle.assert_selects(jk.top_k(x, 5999), oracle.top_k(x, 5999))
+@pytest.mark.parametrize(("n", "k"), [(6000, 5999), (50257, 8000), (300_001, 300_001)])
+def test_any_k(backend, dtype, n, k):
+    x = data.awkward_rows(n, dtype)
+    check(backend, x, k)
+    stale, lengths = data.with_lengths(x, k)
+    check(backend, stale, k, lengths=lengths, largest=False)
 
 
 @pytest.mark.parametrize("shape", [(33_000, 66_000), (2, 2**31 - 1), (17_000_000, 128)], ids=str)

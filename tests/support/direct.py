@@ -67,14 +67,14 @@ class NumPy:
     broadcast, dense = staticmethod(np.broadcast_to), staticmethod(np.ascontiguousarray)
     where = staticmethod(np.where)
 
-    def __init__(self, target):
-        self.target = target
+    def __init__(self, target, offset=0):
+        self.target, self.offset = target, offset
 
     def cast(self, x, dtype):
         return x.astype(dtype)
 
     def launch(self, tunable, inputs, options):
-        return launch(self.target, tunable, None, inputs, options)
+        return launch(self.target, tunable, None, inputs, options, self.offset - self.offset % inputs[0].itemsize)
 
 
 def search(target, k, metric, **operands):

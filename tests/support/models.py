@@ -36,8 +36,15 @@ def top_k(static, slots):
     lengths = np.minimum(view(job.lengths, (job.rows, 1), np.int32) if job.lengths else job.n, job.limit)
     order = np.argsort(np.where(np.arange(job.n) < lengths, -keys, 1), kind="stable")[:, : job.k]
     filled = np.arange(job.k) < lengths
+    order = order if static.get("sorted", True) else np.sort(order)
     view(job.values, shape, x.dtype)[:] = np.where(filled, np.take_along_axis(x, order, 1), job.fill_bits)
     view(job.indices, shape, f"int{8 * job.index_bytes}")[:] = np.where(filled, order, job.fill_index)
+
+
+def top_k_sample(static, slots):
+    """Any sample will do, since the model of the sample sort ignores it."""
+    job = unflatten(Selection, slots)
+    view(job.values, (job.rows, job.k), np.uint32)[:] = 0
 
 
 def _product(static, product, activation=None):
@@ -119,3 +126,4 @@ def scale(static, slots):
 
 
 KERNELS = {x.__name__: x for x in (top_k, gemm, gemm_gated_saving, gemm_gate_gradients, gemm_sum, gemm_ragged, scale)}
+KERNELS |= {"top_k_sample": top_k_sample, "top_k_buckets": top_k}

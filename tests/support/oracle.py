@@ -143,3 +143,15 @@ def assert_nearest(got, queries, database, metric, is_allowed=True, bias=0):
         indices[earlier] < indices[later]
     )
     assert is_ordered[is_filled[later]].all()
+
+
+def assert_selects_in_any_order(got, wanted):
+    """Slots that are left over must still come last."""
+    places = [np.argsort(np.asarray(each[1]).astype(np.uint32), axis=-1, kind="stable") for each in (got, wanted)]
+    assert_selects(
+        *(
+            [np.take_along_axis(np.asarray(x), own, -1) for x in each]
+            for each, own in zip((got, wanted), places, strict=True)
+        )
+    )
+    np.testing.assert_array_equal(np.asarray(got[1]) < 0, wanted[1] < 0)

@@ -78,6 +78,8 @@ FAMILIES = {
     "cluster": (*selecting(50), [(2, 70_001)], SELECTED),
     "split": (*selecting(5), [(1, 1_000_003)], SELECTED),
     "deep": (*selecting(500), [(1, 2_000_003)], SELECTED),
+    "filter": (*selecting(2000), [(300, 20_001)], SELECTED),
+    "buckets": (*selecting(20_000), [(3, 100_003)], SELECTED),
     "gemm": (*multiplying(), [(1024, 512), (2048, 512)], MULTIPLIED),
     "split gemm": (*multiplying(), [(8, 8192), (256, 8192)], MULTIPLIED),
     "search": (*searching(), [(100, 64), (50_001, 64)], MULTIPLIED[:2]),

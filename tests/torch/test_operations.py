@@ -144,6 +144,18 @@ def test_plain_top_k_of_long_rows_is_stable(dtype):
         assert got.indices.tolist() == oracle.top_k(x, 20, largest=largest, lengths=lengths)[1].tolist()
 
 
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, BaseTorchFunctionMode], ids=["eager", "custom op"])
+def test_unsorted_top_k_and_its_gradient(place, mode):
+    x = data.normal((300, 20_000))
+    leaf, wanted = tensor(x, place.device).requires_grad_(), oracle.top_k(x, 2000)
+    with mode():
+        values, indices = jkt.top_k(leaf, 2000, sorted=False, implementation=place.implementation)
+    oracle.assert_selects_in_any_order((array(values), array(indices).astype("int32")), wanted)
+    assert place.implementation == "xla" or (indices.diff() > 0).all()  # The kernel did not sort by value.
+    (gradient,) = torch.autograd.grad(values.sum(), leaf)
+    assert torch.equal(gradient, torch.zeros_like(leaf).scatter(1, indices, 1))
+
+
 def test_top_k_of_a_scalar_and_along_another_dim(place):
     x = torch.arange(24.0, device=place.device).view(2, 3, 4)
     for _ in range(3):

@@ -58,6 +58,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Finishing:
         fill_bits=0,
         fill_index=0,
         index_bytes=np.dtype(call.options.index_dtype).itemsize,
+        follows=1,
     )
     return Finishing(
         selection=selection,

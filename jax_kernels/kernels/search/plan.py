@@ -23,6 +23,7 @@ from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.kernels.search import finalists_plan, layout, methods, rescore_plan, summaries_plan, verify_plan
 from jax_kernels.kernels.search.layout import Layout
 from jax_kernels.kernels.search.methods import Ending, Method, Problem
+from jax_kernels.kernels.top_k import heuristic as top_k_heuristic
 from jax_kernels.kernels.top_k import plan as top_k_plan
 from jax_kernels.runtime.backend import Backend, Extent, Tensor
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -189,7 +190,7 @@ def _item(dtype: str) -> int:
 def _seeds(laid: Layout, p: Problem, method: Method) -> int:
     """So many chunks hold k rows that are not excluded. Fewer seeds would only cost time."""
     excluded = laid.steps["exclude"].shape[-1] if "exclude" in laid.steps else 0
-    return min(p.k + excluded, -(-p.n // max(method.chunk, 1)), top_k_plan.MAX_K)
+    return min(p.k + excluded, -(-p.n // max(method.chunk, 1)), top_k_heuristic.MAX_K)
 
 
 def _refusal(operands: Mapping[str, Array], laid: Layout, strided: Collection[str], p: Problem) -> str | None:

@@ -13,12 +13,11 @@ hold ("deep"), they are treated as a row themselves: steps 1 to 3 on them give s
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
+from cutlass import Int32, Int64, Uint32, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.top_k import layout, maxima, ranks, rows, sources, threshold
 from jax_kernels.kernels.top_k.arguments import ChunkedSelection, Order, Selection
 
@@ -45,34 +44,6 @@ def _copy_table(source: Int64, table: sources.Table, threads: int) -> None:
         first += 8 * threads
 
 
-@cute.jit
-def _bounds(table: sources.Table, k: Uint32, base: Uint32, threads: int) -> tuple[Uint32, Uint32]:
-    """A key that at least k of the table's reach, and its largest key.
-
-    The least of the maxima of k or more groups is such a key, and larger groups give a higher one.
-    """
-    quads = (table.length + 3) >> 2
-    highest = Uint32(0)
-    lowest = ~Uint32(0)
-    first = ptx.thread() * 4
-    while first < table.length:
-        keys = ptx.load_vector("shared", table.address + first * 4)
-        keys = [keys[0]] + [ptx.select(first + i < table.length, keys[i], keys[0]) for i in range(1, 4)]
-        top = functools.reduce(ptx.larger, keys)
-        highest = ptx.larger(highest, top)
-        lowest = ptx.smaller(lowest, ptx.select(quads >= k, top, functools.reduce(ptx.smaller, keys)))
-        first += threads * 4
-    lowest = ptx.select((quads >= threads) & (k <= threads), highest, lowest)
-    ptx.store(
-        "shared", base + layout.WARP_HIGHS + ptx.warp() * 4, ptx.warp_reduce("max", highest), when=ptx.lane() == 0
-    )
-    ptx.store("shared", base + layout.WARP_LOWS + ptx.warp() * 4, ptx.warp_reduce("min", lowest), when=ptx.lane() == 0)
-    ptx.sync_block()
-    word = base + ptx.lane() % (threads // 32) * 4
-    low = ptx.warp_reduce("min", ptx.load("shared", word + layout.WARP_LOWS))
-    return low, ptx.warp_reduce("max", ptx.load("shared", word + layout.WARP_HIGHS))
-
-
 @dataclasses.dataclass(frozen=True)
 class Chunks:
     bits: int
@@ -83,6 +54,7 @@ class Chunks:
 
     @cute.kernel
     def reduce(self, job: Selection, sizes: Sizes, parts: Uint32) -> None:
+        overlap.follow()
         number = ptx.block() // parts
         row = rows.input_row(job, number, self.bits)
         warps = layout.SPLIT_THREADS // 32
@@ -111,18 +83,12 @@ class Chunks:
         base = ptx.shared_base()
         space = threshold.workspace()
         lists = [base + layout.lists_offset(self.threads), table.address]
-        low_key, high_key = _bounds(table, job.k, base, self.threads)
+        low_key, high_key = threshold.bounds(table, job.k, self.threads)
         ranking = sources.ranking_for(table.length)
-        low = Uint64(0)
-        if table.length >= job.k:
-            limit = ptx.smaller(job.k + (job.k >> 3) + 4, sizes.capacity)
-            low, high = ranking.lowest(low_key), ranking.highest(high_key)
-            low = threshold.raise_threshold(table, ranking, low, high, job.k, limit, space, self.threads, 32)
-        keep = sources.Keep(ranking, low, base + layout.COUNTERS, lists[0], sizes.capacity)
-        listed = threshold.Listed(threshold.list_ranks(table, keep, self.threads, 32), low)
+        listed = threshold.list_maxima(table, job.k, low_key, high_key, lists[0], sizes.capacity, self.threads)
         for depth in range_constexpr(len(levels)):
             row, shift = levels[depth]
-            chunks = sources.Chunks(row, shift, lists[depth % 2], listed.count, ranking)
+            chunks = sources.Chunks(sources.Whole(row), shift, lists[depth % 2], listed.count, ranking)
             low_key = ranking.key_of(listed.low)
             ranking = sources.ranking_for(row.length)
             counter = base + (layout.COUNTERS + 4 + 8 * depth)
@@ -137,6 +103,7 @@ class Chunks:
 
     @cute.kernel
     def select(self, job: Selection, sizes: Sizes) -> None:
+        overlap.follow()
         number = ptx.block() // self.cluster
         row = rows.input_row(job, number, self.bits)
         base = ptx.shared_base()
@@ -164,12 +131,14 @@ class Chunks:
         given = ptx.named(ChunkedSelection, arguments)
         job = rows.make_job(given.selection)
         sizes = Sizes(given.scratch, Uint32(given.stored), Uint32(given.table), Uint32(given.capacity))
+        follows = overlap.allowed(job.follows)
         if const_expr(self.method in ("split", "deep")):
             parts = ptx.smaller(Uint32(given.most_parts), (Uint32(given.most_blocks) + job.rows - 1) // job.rows)
             ptx.name_kernel(self.reduce, "top_k_maxima")
             self.reduce(job, sizes, parts).launch(
-                grid=(job.rows * parts, 1, 1), block=(layout.SPLIT_THREADS, 1, 1), stream=stream
+                grid=(job.rows * parts, 1, 1), block=(layout.SPLIT_THREADS, 1, 1), use_pdl=follows, stream=stream
             )
+            follows = overlap.allowed()
         ptx.name_kernel(self.select, f"top_k_{self.method}")
         self.select(job, sizes).launch(
             grid=(job.rows * self.cluster, 1, 1),
@@ -178,5 +147,6 @@ class Chunks:
             smem=Int32(given.shared_bytes),
             min_blocks_per_mp=min(1024 // self.threads, 16),
             preferred_smem_carveout=-1,  # the driver's choice; unset, the compiler consults this host's GPU
+            use_pdl=follows,
             stream=stream,
         )

@@ -25,6 +25,17 @@ FEW_CLUSTERS_VECTORS, ENOUGH_CLUSTERS_VECTORS = 4096, 32768
 # Past this many maxima, searching them in two levels beats searching them all.
 DEEP_FROM = 8192
 MAX_TABLE, MAX_STORED = 1 << 15, 1 << 17
+# The largest k whose lists fit every card's shared memory. An unsorted result needs one list, and not two.
+MAX_K, MAX_UNSORTED_K = 4096, 8192
+# The filter's fixed cost is higher, and it rereads nothing. It is faster from these k on: where each SM has rows of its
+# own that are long, where those are short, and where the rows are few.
+FILTER_LONG_ROWS_FROM_K, FILTER_SHORT_ROWS_FROM_K, FILTER_FEW_ROWS_FROM_K = 256, 1024, 2048
+FILTER_LONG_ROW = 16384
+# The largest sample has too few winners to guess from in a row that is longer than this many times k.
+FILTER_MOST_N_PER_K = 512
+FILTER_SAMPLES = (1024, 2048, 4096, 8192)
+# With `lengths`, one row may be far longer than the rest. From this many vectors on, a second kernel pays.
+UNEVEN_VECTORS = 1 << 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +45,8 @@ class Problem:
     k: int
     bits: int
     room: int  # bytes of shared memory that a block may have
+    sorted: bool = True
+    has_lengths: bool = False
 
     @property
     def vectors(self) -> int:
@@ -48,13 +61,14 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    method: str  # "lanes", or a method of chunks.py
+    method: str  # "lanes", "filter", or a method of chunks.py
     threads: int  # that share a row, in one block
     cluster: int = 1
     loads: int = 4  # vectors in flight for each thread
-    table: int = 0  # maxima of a row in shared memory
+    table: int = 0  # maxima of a row in shared memory, or the filter's sample
     stored: int = 0  # maxima of a row in scratch, for "deep"
     float64: bool = False  # whether "lanes" compares 48-bit keys as doubles
+    prefetches: bool = False  # for "filter"
 
     @property
     def first_maxima(self) -> int:
@@ -77,7 +91,25 @@ def _clamp(value: int, low: int, high: int) -> int:
     return min(max(value, low), high)
 
 
+def _with_margin(count: float) -> float:
+    return count + layout.DEVIATIONS * math.sqrt(count) + layout.MARGIN
+
+
+def _likely_survivors(problem: Problem, sample: int) -> int:
+    """They scatter as the sample's winners do."""
+    scale = problem.n / sample
+    return int(max(min(problem.n, _with_margin(_with_margin(problem.k / scale)) * scale), problem.k + 8)) + 1
+
+
+def filter_capacity(problem: Problem, config: Config) -> int:
+    """Of the list of filter.py. An overflow costs only time."""
+    fitting = (problem.room - layout.lists_offset(config.threads)) // (8 + 8 * problem.sorted)
+    return min(_likely_survivors(problem, config.table), fitting) // 2 * 2
+
+
 def shared_bytes(problem: Problem, config: Config) -> int:
+    if config.method == "filter":
+        return layout.filter_bytes(config.threads, filter_capacity(problem, config), config.table, problem.sorted)
     return layout.shared_bytes(config.threads, problem.capacity, config.table)
 
 
@@ -107,14 +139,49 @@ def _most_lanes(problem: Problem) -> int:
     return _clamp(power_of_two(problem.n / max(16, problem.k)), 2, 32)
 
 
+def _cluster(problem: Problem, target: Target) -> int:
+    """Clusters sit within a group of SMs, so only some three quarters of the SMs can be counted on."""
+    return min(8, _floor_power(0.75 * target.sms / problem.rows)) if target.has_clusters else 1
+
+
+def _is_uneven(problem: Problem, target: Target) -> bool:
+    return problem.has_lengths and problem.vectors >= UNEVEN_VECTORS and problem.rows <= 8 * target.sms
+
+
+def _filter_is_faster(problem: Problem, target: Target) -> bool:
+    least = FILTER_LONG_ROWS_FROM_K if problem.n >= FILTER_LONG_ROW else FILTER_SHORT_ROWS_FROM_K
+    least = least if problem.rows >= 0.75 * target.sms else FILTER_FEW_ROWS_FROM_K
+    return problem.k >= least and problem.n <= FILTER_MOST_N_PER_K * problem.k and not _is_uneven(problem, target)
+
+
+def _default_filter(problem: Problem, target: Target) -> Config | None:
+    """Small blocks overlap their slow phases best, and small samples cost least, but the lists must then fit."""
+    if problem.k <= MAX_K and not _filter_is_faster(problem, target):
+        return None
+    pair = 2 if target.has_clusters and 2 * problem.rows <= target.sms else 1
+    cluster = min(max(_cluster(problem, target), pair), _floor_power(problem.vectors / (WORTH_SHARING // 2)))
+    # Where most of a row is sorted, its keys have both signs, and crowd the bins of all but the largest block.
+    most_blocks = 1 if problem.sorted and problem.k > problem.n / 4 else -(-problem.rows // target.sms)
+    for (blocks, threads), sample in itertools.product(((3, 256), (2, 512), (1, 1024)), FILTER_SAMPLES):
+        needed = layout.filter_bytes(threads, _likely_survivors(problem, sample), sample, problem.sorted)
+        if blocks <= most_blocks and blocks * (needed + 1024) <= problem.room + 1024:
+            is_busy = problem.rows > 4 * target.sms and problem.n < 64 * problem.k
+            return Config("filter", threads, cluster, table=sample, prefetches=is_busy)
+    return Config("filter", 1024, cluster, table=FILTER_SAMPLES[-1]) if problem.k > MAX_K else None
+
+
 def default(problem: Problem, target: Target) -> Config:
-    if lanes := _default_lanes(problem, target):
-        return lanes
+    return _default_lanes(problem, target) or _default_filter(problem, target) or _default_chunks(problem, target)
+
+
+def _default_chunks(problem: Problem, target: Target) -> Config:
     rows, k, vectors = problem.rows, problem.k, problem.vectors
     tables = _tables(problem)
     # Searching the maxima and rereading k chunks cost the same at about this many.
     balanced = power_of_two(math.sqrt(problem.n * k) * 0.55)
     table = _clamp(balanced, tables[0], tables[-1])
+    if rows >= ENOUGH_BLOCKS * target.sms and _is_uneven(problem, target):
+        return Config("split", 1024 if rows <= 2 * target.sms else 512, table=table)
     if rows >= ENOUGH_BLOCKS * target.sms or vectors <= WORTH_SHARING:
         # Blocks that all fit at once end together; beyond that, small ones overlap their slow phases best.
         resident = _floor_power(1024 * target.sms / rows)
@@ -127,18 +194,31 @@ def default(problem: Problem, target: Target) -> Config:
         stored = min(4 * balanced, MAX_STORED // 2 if problem.n < 1 << 26 else MAX_STORED)
         table = _clamp(power_of_two(8 * k), 2048, tables[-1])
         return Config("deep", 1024, table=table, stored=max(stored, table))
-    # Clusters sit within a group of SMs, so only some three quarters of the SMs can be counted on.
-    cluster = min(8, _floor_power(0.75 * target.sms / rows))
+    cluster = _cluster(problem, target)
     most = ENOUGH_CLUSTERS_VECTORS if rows * cluster >= ENOUGH_BLOCKS * target.sms else FEW_CLUSTERS_VECTORS
-    if target.has_clusters and cluster > 1 and vectors <= most * cluster:
+    if cluster > 1 and vectors <= most * cluster:
         return Config("cluster", 1024 if cluster < 8 else max(512, threads), cluster, table=table)
     return Config("split", threads, table=table)
 
 
+def _filters(problem: Problem, target: Target) -> Iterator[Config]:
+    clusters = (1, 2, 4, 8) if target.has_clusters and problem.rows <= target.sms else (1,)
+    sizes = itertools.product((256, 512, 1024), clusters, FILTER_SAMPLES, (False, True))
+    for threads, cluster, sample, prefetches in sizes if problem.k >= FILTER_LONG_ROWS_FROM_K else ():
+        yield Config("filter", threads, cluster, table=sample, prefetches=prefetches)
+
+
 def candidates(problem: Problem, target: Target) -> Iterator[Config]:
+    """An unsorted result must keep its order, and only the filter's differs from a sorted one's."""
+    if problem.sorted:
+        return itertools.chain(_others(problem, target), _filters(problem, target))
+    return (_filters if default(problem, target).method == "filter" else _others)(problem, target)
+
+
+def _others(problem: Problem, target: Target) -> Iterator[Config]:
     if problem.k <= LANES_MAX_K and problem.n <= LANES_MAX_N:
         yield from (_lanes(problem, target, 1 << bits) for bits in range(1, _most_lanes(problem).bit_length()))
-    chosen = default(problem, target)
+    chosen = _default_lanes(problem, target) or _default_chunks(problem, target)
     tables = _tables(problem)
     near = [table for table in tables if table / 4 <= max(chosen.table, tables[0]) <= table * 4]
     sizes = [1 << bits for bits in range(5, 11) if problem.k / 16 <= 1 << bits <= max(128, problem.n)]

@@ -13,7 +13,7 @@ from typing import Any
 
 from cutlass import Boolean, Float64, Int64, Uint32, Uint64, cute
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.top_k import rows
 from jax_kernels.kernels.top_k.arguments import Selection
 
@@ -143,6 +143,7 @@ class Lanes:
 
     @cute.kernel
     def kernel(self, job: Selection) -> None:
+        overlap.follow()
         number = ptx.block() * (THREADS // self.lanes) + ptx.thread() // self.lanes
         member = ptx.thread() % self.lanes
         row = rows.input_row(job, number, self.bits)
@@ -168,4 +169,6 @@ class Lanes:
         job = rows.make_job(ptx.named(Selection, arguments))
         ptx.name_kernel(self.kernel, "top_k_lanes")
         grid = (Int64(job.rows) * self.lanes + (THREADS - 1)) // THREADS
-        self.kernel(job).launch(grid=(Uint32(grid), 1, 1), block=(THREADS, 1, 1), stream=stream)
+        self.kernel(job).launch(
+            grid=(Uint32(grid), 1, 1), block=(THREADS, 1, 1), use_pdl=overlap.allowed(job.follows), stream=stream
+        )

@@ -4,7 +4,9 @@ A counting sort spreads them over bins, and each then finds its place by compari
 others in its bin. Where the data crowds one bin, a bitonic sort, whose cost is fixed, takes over.
 """
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cutlass import Boolean, Uint32, Uint64, cute
@@ -18,6 +20,9 @@ from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
 _FEW = 64
 # A bin of this size costs about as many comparisons as a bitonic sort does.
 _CROWDED = 192
+
+# It takes a rank and its slot, which may be past the last that is wanted.
+Put = Callable[[Uint64, Uint32], None]
 
 
 class Candidates(NamedTuple):
@@ -59,7 +64,7 @@ def _rank_at(address: Uint32, position: Uint32) -> Uint64:
     return ptx.load("shared", address + position * 8, Uint64)
 
 
-def _write(job: Selection, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, bits: int) -> None:
+def write(job: Selection, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, *, bits: int) -> None:
     rows.write_result(job, row, slot, ranking.key_of(rank), ranking.index_of(rank), bits, slot < job.k)
 
 
@@ -108,7 +113,7 @@ def _start_bins(space: threshold.Workspace, k: Uint32) -> Boolean:
 
 
 @cute.jit
-def _write_by_bins(job: Selection, row: Uint32, found: Candidates, bins: _Bins, threads: int, bits: int) -> None:
+def _put_by_bins(found: Candidates, k: Uint32, put: Put, bins: _Bins, threads: int) -> None:
     position = ptx.thread()
     while position < found.count:
         moved = _rank_at(found.address, position)
@@ -121,32 +126,35 @@ def _write_by_bins(job: Selection, row: Uint32, found: Candidates, bins: _Bins, 
         rank = _rank_at(found.spare, position)
         word = _bin(bins, rank)
         begin = ptx.load("shared", word - 4, when=word > bins.rest.bins)
-        if begin < job.k:
-            slot = place_among(rank, found.spare, begin, ptx.load("shared", word))
-            _write(job, row, found.ranking, rank, slot, bits)
+        if begin < k:
+            put(rank, place_among(rank, found.spare, begin, ptx.load("shared", word)))
         position += threads
 
 
 @cute.jit
-def write_best(
-    job: Selection, row: Uint32, found: Candidates, space: threshold.Workspace, threads: int, bits: int
-) -> None:
+def sort(found: Candidates, k: Uint32, put: Put, space: threshold.Workspace, threads: int) -> None:
     position = ptx.thread()
     if found.count <= _FEW:
         while position < found.count:
             rank = _rank_at(found.address, position)
-            _write(job, row, found.ranking, rank, place_among(rank, found.address, Uint32(0), found.count), bits)
+            put(rank, place_among(rank, found.address, Uint32(0), found.count))
             position += threads
     else:
         bins = _spread(found, space.bins, threads)
         while position < found.count:
             ptx.increment(_bin(bins, _rank_at(found.address, position)), Boolean(True))
             position += threads
-        if _start_bins(space, job.k):
+        if _start_bins(space, k):
             bitonic_sort(found.address, found.count, threads)
             position = ptx.thread()
             while position < found.count:
-                _write(job, row, found.ranking, _rank_at(found.address, position), position, bits)
+                put(_rank_at(found.address, position), position)
                 position += threads
         else:
-            _write_by_bins(job, row, found, bins, threads, bits)
+            _put_by_bins(found, k, put, bins, threads)
+
+
+def write_best(
+    job: Selection, row: Uint32, found: Candidates, space: threshold.Workspace, threads: int, bits: int
+) -> None:
+    sort(found, job.k, functools.partial(write, job, row, found.ranking, bits=bits), space, threads)

@@ -60,6 +60,12 @@ def first_index(row: Row, vector: Uint32, bits: int) -> Uint32:
     return vector * per_vector(bits) - row.head
 
 
+def scattered(position: Uint32) -> Uint32:
+    """A hash, whose high bits place a sample within its stretch, so that no period in the data can bias it."""
+    mixed = (position + 1) * Uint32(0x9E3779B1)
+    return (mixed ^ (mixed >> 15)) * Uint32(0x85EBCA6B)
+
+
 def is_whole(row: Row, vector: Uint32, bits: int) -> Boolean:
     size = per_vector(bits)
     return first_index(row, vector, bits) < ptx.select(row.length >= size, row.length - (size - 1), 0)
@@ -113,6 +119,13 @@ def keys_of(words: list[Uint32], order: Order, bits: int) -> list[Uint32]:
     return [key >> (32 - bits) for key in top_aligned_keys(words, order, bits)]
 
 
+def slots_of(job: Selection, row: Uint32, first: Uint32, end: Uint32, bits: int) -> Selection:
+    """The job whose row 0 is these slots of a row of the results."""
+    place = Int64(row) * Int64(job.k) + Int64(first)
+    values, indices = job.values + place * (bits // 8), job.indices + place * Int64(job.index_bytes)
+    return job._replace(values=values, indices=indices, k=end - first)
+
+
 def write_result(
     job: Selection, row: Uint32, slot: Uint32, key: Uint32, index: Uint32, bits: int, when: Boolean
 ) -> None:
@@ -130,7 +143,7 @@ def _write(job: Selection, row: Uint32, slot: Uint32, value: Uint32, index: Uint
 
 
 @cute.jit
-def fill_slots(job: Selection, row: Uint32, first: Uint32, step: int, bits: int) -> None:
+def fill_slots(job: Selection, row: Uint32, first: Uint32, step: Uint32 | int, bits: int) -> None:
     """Marks slots `first`, `first + step` and so on as empty."""
     slot = first
     while slot < job.k:

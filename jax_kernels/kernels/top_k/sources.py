@@ -52,10 +52,39 @@ class Table(NamedTuple):
     length: Uint32
 
 
+class Ranks(NamedTuple):
+    """`count` ranks in shared memory. They can only be counted."""
+
+    address: Uint32
+    count: Uint32
+
+
+class Whole(NamedTuple):
+    """All the elements of a row."""
+
+    row: rows.Row
+
+    @property
+    def items(self) -> Uint32:
+        return self.row.vectors
+
+    @property
+    def length(self) -> Uint32:
+        return self.row.length
+
+    def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
+        """For each position of the walk, a vector's words and the index of its first element."""
+        loaded = rows.load_vectors(self.row, items, bits, "global.nc")
+        return [(loaded[i], rows.first_index(self.row, vector, bits)) for i, vector in enumerate(items)]
+
+    def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
+        return rows.keys_of(words, self.row.order, bits)
+
+
 class Chunks(NamedTuple):
     """The elements of a row that lie in `count` chunks, whose ranks are listed in shared memory."""
 
-    row: rows.Row
+    whole: Any  # a source such as Whole, whose items are the row's vectors
     shift: Uint32
     address: Uint32
     count: Uint32
@@ -67,22 +96,19 @@ class Chunks(NamedTuple):
 
     @property
     def length(self) -> Uint32:
-        return self.row.length
+        return self.whole.length
 
     def _vector(self, item: Uint32) -> Uint32:
         """The vector at a position of the walk, or one past the row at a position past the walk."""
         listed = (item >> self.shift) < self.count
         number = self.ranking.index_of(ptx.load("shared", self.address + (item >> self.shift) * 8, when=listed))
-        return ptx.select(listed, (number << self.shift) + (item & ((Uint32(1) << self.shift) - 1)), self.row.vectors)
+        return ptx.select(listed, (number << self.shift) + (item & ((Uint32(1) << self.shift) - 1)), self.whole.items)
 
-    def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
-        """For each position of the walk, a vector's words and the index of its first element."""
-        vectors = list(map(self._vector, items))
-        loaded = rows.load_vectors(self.row, vectors, bits, "global.nc")
-        return [(loaded[i], rows.first_index(self.row, vector, bits)) for i, vector in enumerate(vectors)]
+    def fetch(self, items: list[Uint32], bits: int) -> Any:
+        return self.whole.fetch(list(map(self._vector, items)), bits)
 
-    def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
-        return rows.keys_of(words, self.row.order, bits)
+    def keys(self, words: list[Uint32], bits: int) -> Any:
+        return self.whole.keys(words, bits)
 
 
 class Count(NamedTuple):
@@ -97,10 +123,9 @@ class Count(NamedTuple):
     def bin_address(self, rank: Uint64) -> Uint32:
         return self.bins + Uint32((self.high - rank) >> Uint64(self.shift)) * 4
 
-    def visit(self, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
-        for i, key in enumerate(keys):
-            rank = self.ranking.rank(key, first + i)
-            ptx.increment(self.bin_address(rank), (first + i < length) & (self.high - rank <= self.reach))
+    def take(self, ranks: list[Uint64], exist: list[Boolean]) -> None:
+        for rank, exists in zip(ranks, exist, strict=True):
+            ptx.increment(self.bin_address(rank), exists & (self.high - rank <= self.reach))
 
 
 class Keep(NamedTuple):
@@ -112,9 +137,22 @@ class Keep(NamedTuple):
     address: Uint32
     capacity: Uint32
 
-    def visit(self, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
-        ranks = [self.ranking.rank(key, first + i) for i, key in enumerate(keys)]
-        _append(self, ranks, [(first + i < length) & (rank >= self.low) for i, rank in enumerate(ranks)])
+    def take(self, ranks: list[Uint64], exist: list[Boolean]) -> None:
+        _append(self, ranks, [exists & (rank >= self.low) for rank, exists in zip(ranks, exist, strict=True)])
+
+
+class KeepUpTo(NamedTuple):
+    """The same, but for the ranks above `high`."""
+
+    keep: Keep
+    high: Uint64
+
+    @property
+    def ranking(self) -> Ranking:
+        return self.keep.ranking
+
+    def take(self, ranks: list[Uint64], exist: list[Boolean]) -> None:
+        self.keep.take(ranks, [exists & (rank <= self.high) for rank, exists in zip(ranks, exist, strict=True)])
 
 
 @cute.jit
@@ -130,7 +168,7 @@ def _append(keep: Keep, ranks: list[Uint64], passed: list[Boolean]) -> None:
             address = ptx.select(passed[i], address + 8, address)
 
 
-# The compiler takes a method call within a branch or a loop for a change to the object. These three hide theirs.
+# The compiler takes a method call within a branch or a loop for a change to the object. These four hide theirs.
 def _fetch(source: Any, items: list[Uint32], bits: int) -> Any:
     return source.fetch(items, bits)
 
@@ -139,13 +177,18 @@ def _keys(source: Any, words: list[Uint32], bits: int) -> Any:
     return source.keys(words, bits)
 
 
-def _visit(visitor: Count | Keep, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
-    visitor.visit(keys, first, length)
+def _take(visitor: Count | Keep | KeepUpTo, ranks: list[Uint64], exist: list[Boolean]) -> None:
+    visitor.take(ranks, exist)
+
+
+def _visit(visitor: Count | Keep | KeepUpTo, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
+    ranks = [visitor.ranking.rank(key, first + i) for i, key in enumerate(keys)]
+    visitor.take(ranks, [first + i < length for i in range(len(keys))])
 
 
 @cute.jit
 def walk(source: Any, visitor: Any, threads: int, bits: int) -> None:
-    """Shows `visitor` every key of a Table, or of a source with the methods of Chunks. A warp stays together."""
+    """Shows `visitor` all of a Table, of Ranks, or of a source with the methods of Whole. A warp stays together."""
     start = ptx.warp() * 32
     if const_expr(isinstance(source, Table)):
         while start * 4 < source.length:
@@ -153,6 +196,13 @@ def walk(source: Any, visitor: Any, threads: int, bits: int) -> None:
             keys = ptx.load_vector("shared", source.address + first * 4, when=first < source.length)
             _visit(visitor, keys, first, source.length)
             start += threads
+    elif const_expr(isinstance(source, Ranks)):
+        while start < source.count:
+            places = [start + i * threads + ptx.lane() for i in range(_LOADS)]
+            exist = [place < source.count for place in places]
+            ranks = [ptx.load("shared", source.address + places[i] * 8, Uint64, when=exist[i]) for i in range(_LOADS)]
+            _take(visitor, ranks, exist)
+            start += _LOADS * threads
     else:
         items = source.items
         while start < items:

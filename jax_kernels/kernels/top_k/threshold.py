@@ -1,5 +1,6 @@
 """Radix selection by a block: a rank that at least k keys reach, and not many more, and the list of those."""
 
+import functools
 from typing import Any, NamedTuple
 
 from cutlass import Uint32, Uint64, cute
@@ -33,6 +34,48 @@ def cleared_workspace() -> Workspace:
     clear_bins(workspace())
     ptx.store("shared", ptx.shared_base() + layout.COUNTERS + ptx.thread() * 4, Uint32(0), when=ptx.thread() < 8)
     return workspace()
+
+
+def warp_counts(address: Uint32, own: Uint32, threads: int) -> tuple[Uint32, Uint32]:
+    """The sum of the earlier warps' counts, and of all."""
+    ptx.store("shared", address + ptx.warp() * 4, own, when=ptx.lane() == 0)
+    ptx.sync_block()
+    each = ptx.load("shared", address + ptx.lane() * 4, when=ptx.lane() < threads // 32)
+    return ptx.warp_reduce("add", ptx.select(ptx.lane() < ptx.warp(), each, 0)), ptx.warp_reduce("add", each)
+
+
+def block_range(lowest: Uint32, highest: Uint32, threads: int) -> tuple[Uint32, Uint32]:
+    """The least and the largest over the block."""
+    base = ptx.shared_base()
+    ptx.store(
+        "shared", base + layout.WARP_HIGHS + ptx.warp() * 4, ptx.warp_reduce("max", highest), when=ptx.lane() == 0
+    )
+    ptx.store("shared", base + layout.WARP_LOWS + ptx.warp() * 4, ptx.warp_reduce("min", lowest), when=ptx.lane() == 0)
+    ptx.sync_block()
+    word = base + ptx.lane() % (threads // 32) * 4
+    low = ptx.warp_reduce("min", ptx.load("shared", word + layout.WARP_LOWS))
+    return low, ptx.warp_reduce("max", ptx.load("shared", word + layout.WARP_HIGHS))
+
+
+@cute.jit
+def bounds(table: sources.Table, k: Uint32, threads: int) -> tuple[Uint32, Uint32]:
+    """A key that at least k of the table's reach, and its largest key.
+
+    The least of the maxima of k or more groups is such a key, and larger groups give a higher one.
+    """
+    quads = (table.length + 3) >> 2
+    highest = Uint32(0)
+    lowest = ~Uint32(0)
+    first = ptx.thread() * 4
+    while first < table.length:
+        keys = ptx.load_vector("shared", table.address + first * 4)
+        keys = [keys[0]] + [ptx.select(first + i < table.length, keys[i], keys[0]) for i in range(1, 4)]
+        top = functools.reduce(ptx.larger, keys)
+        highest = ptx.larger(highest, top)
+        lowest = ptx.smaller(lowest, ptx.select(quads >= k, top, functools.reduce(ptx.smaller, keys)))
+        first += threads * 4
+    lowest = ptx.select((quads >= threads) & (k <= threads), highest, lowest)
+    return block_range(lowest, highest, threads)
 
 
 def counter_for(ranking: sources.Ranking, low: Uint64, high: Uint64, bins: Uint32, count: Uint32) -> sources.Count:
@@ -126,3 +169,17 @@ def list_best(
         count = list_ranks(source, sources.Keep(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits)
         counter += 4
     return Listed(count, low)
+
+
+@cute.jit
+def list_maxima(
+    table: sources.Table, k: Uint32, low_key: Uint32, high_key: Uint32, address: Uint32, capacity: Uint32, threads: int
+) -> Listed:
+    """Lists the table's best k keys, or a few more. The two keys are its `bounds`. Uses the first counter."""
+    ranking, low = sources.ranking_for(table.length), Uint64(0)
+    if table.length >= k:
+        limit = ptx.smaller(k + (k >> 3) + 4, capacity)
+        low, high = ranking.lowest(low_key), ranking.highest(high_key)
+        low = raise_threshold(table, ranking, low, high, k, limit, workspace(), threads, 32)
+    keep = sources.Keep(ranking, low, ptx.shared_base() + layout.COUNTERS, address, capacity)
+    return Listed(list_ranks(table, keep, threads, 32), low)

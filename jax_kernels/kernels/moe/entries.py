@@ -76,7 +76,8 @@ class _Product(Variant):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         given = ptx.named(Grouped, arguments)
-        kernel.launch(f"moe_{type(self).__name__.lower()}", stream, given.product.resident, self.parts(given))
+        name = f"moe_{type(self).__name__.lower()}"
+        kernel.launch(name, stream, given.product.resident, self.parts(given), follows=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.gemm.schedulers import groups
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.moe.arguments import BLOCKS_PER_WARP, HEIGHTS, Routing
@@ -81,6 +81,7 @@ class Route:
 
     @cute.kernel
     def count(self, job: Routing) -> None:
+        overlap.follow()
         self._count(job, 1, Uint32(0))
         ptx.sync_block()
         expert = ptx.thread()
@@ -126,7 +127,7 @@ class Route:
     def _place(self, job: Routing, entry: Uint32, expert: Uint32, is_own: Boolean) -> None:
         exists, counter, peers = expert < job.groups, self._counter(ptx.warp(), expert), ptx.lanes_with(expert)
         taken = ptx.load("shared", counter, when=exists)
-        rank = ptx.count_bits(peers & ((Uint32(1) << ptx.lane()) - 1))
+        rank = ptx.count_bits(peers & ptx.earlier_lanes())
         row = ptx.load("shared", self._before(expert), when=exists) + taken + rank
         ptx.sync_warp()
         ptx.store("shared", counter, taken + ptx.count_bits(peers), when=exists & (rank == 0))
@@ -170,6 +171,7 @@ class Route:
 
     @cute.kernel
     def place(self, job: Routing) -> None:
+        overlap.follow()
         self._count(job, self.warps + 2, ptx.warp())
         first = ptx.select(ptx.blocks() > 1, Uint32(0), job.groups)
         while first < job.groups:
@@ -204,4 +206,10 @@ class Route:
         ptx.name_kernel(self.place, "moe_place")
         if blocks > 1:
             self.count(job).launch(grid=(blocks, 1, 1), block=block, smem=size, stream=stream)
-        self.place(job).launch(grid=(blocks, 1, 1), block=block, smem=size * (self.warps + 2), stream=stream)
+        self.place(job).launch(
+            grid=(blocks, 1, 1),
+            block=block,
+            smem=size * (self.warps + 2),
+            use_pdl=overlap.allowed(blocks > 1),
+            stream=stream,
+        )

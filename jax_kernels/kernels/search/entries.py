@@ -120,7 +120,7 @@ class Rescore(_Pass):
                 main_loop=OneChain(self),
                 epilogue=rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias),
             )
-        kernel.launch("gemm_rescore", stream, product.resident, parts)
+        kernel.launch("gemm_rescore", stream, product.resident, parts, follows=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

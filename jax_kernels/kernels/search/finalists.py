@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.search.arguments import Finishing
 from jax_kernels.kernels.top_k import layout, ranks, rows, sources, threshold
 from jax_kernels.kernels.top_k.arguments import Selection
@@ -69,6 +69,7 @@ class Finalists:
 
     @cute.kernel
     def select(self, job: Selection, tables: Tables, shift: Uint32, capacity: Uint32) -> None:
+        overlap.follow()
         source = Scores(job, tables, shift)
         high_key, low_key = source.keys([source.entry(tables.maxima, slot) for slot in (Uint32(0), job.k - 1)], 32)
         space, base, ranking = threshold.cleared_workspace(), ptx.shared_base(), sources.ranking_for(job.n)
@@ -85,5 +86,9 @@ class Finalists:
         job, tables = rows.make_job(given.selection), Tables(given.maxima, given.chosen, given.columns)
         ptx.name_kernel(self.select, "top_k_finalists")
         self.select(job, tables, Uint32(given.shift), Uint32(given.capacity)).launch(
-            grid=(job.rows, 1, 1), block=(self.threads, 1, 1), smem=Int32(given.shared_bytes), stream=stream
+            grid=(job.rows, 1, 1),
+            block=(self.threads, 1, 1),
+            smem=Int32(given.shared_bytes),
+            use_pdl=overlap.allowed(job.follows),
+            stream=stream,
         )

@@ -13,7 +13,7 @@ from typing import Any
 
 from cutlass import Boolean, Int64, Uint32, const_expr, cute
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Scheduler, Tile
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.search import rescore
@@ -41,10 +41,12 @@ class Sorting:
 
     @cute.kernel
     def clear(self, lists: Lists, chunks: Uint32) -> None:
+        overlap.follow()
         ptx.store("global", lists.counters + Int64(_item()) * 4, Uint32(0), when=_item() < chunks + _CHUNKS // 4)
 
     @cute.kernel
     def count(self, lists: Lists, chosen: Chosen, tables: RunnersUp) -> None:
+        overlap.follow()
         if _item() < chosen.queries * chosen.k:
             is_listed = Boolean(True)
             if const_expr(self.has_runners_up):
@@ -54,6 +56,7 @@ class Sorting:
     @cute.kernel
     def place(self, lists: Lists, chunks: Uint32) -> None:
         """Each chunk's counter becomes the start of its stretch."""
+        overlap.follow()
         size = ptx.load("global", _counter(lists, _item()), when=_item() < chunks)
         start = ptx.fetch_add(lists.counters + _PAIRS, size, size > 0)
         tile = ptx.fetch_add(lists.counters + _TILES, ceil_div(size, self.tile_m), size > 0)
@@ -66,6 +69,7 @@ class Sorting:
 
     @cute.kernel
     def fill(self, lists: Lists, chosen: Chosen, tables: RunnersUp) -> None:
+        overlap.follow()
         if _item() < chosen.queries * chosen.k:
             is_listed = Boolean(True)
             if const_expr(self.has_runners_up):
@@ -79,7 +83,7 @@ class Sorting:
         for name, (items, *given) in {"clear": by_chunk, "count": by_pair, "place": by_chunk, "fill": by_pair}.items():
             ptx.name_kernel(kernel := getattr(self, name), f"gemm_rescore_{name}")
             grid = ceil_div(items, _THREADS), 1, 1
-            kernel(lists, *given).launch(grid=grid, block=(_THREADS, 1, 1), stream=stream)
+            kernel(lists, *given).launch(grid=grid, block=(_THREADS, 1, 1), use_pdl=overlap.allowed(), stream=stream)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.search import exact, verify_layout
 from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
 from jax_kernels.kernels.search.exact import Query, Scorer, Tables, index_in, key_in, rank_of
@@ -179,6 +179,7 @@ class Verify:
 
     @cute.kernel
     def verify(self, scorer: Scorer, given: Verifying) -> None:
+        overlap.follow()
         threads, seeds, metric = self.threads, Uint32(given.seeds), self.metric
         offset, step = Int64(ptx.block()) * given.seeds * 4, verify_layout.PER_THREAD * threads
         last = offset + given.seeds * 4 - 4
@@ -218,5 +219,6 @@ class Verify:
             smem=Int32(given.shared_bytes),
             min_blocks_per_mp=min(verify_layout.RESIDENT_THREADS // self.threads, 16),
             preferred_smem_carveout=-1,  # the driver's choice; unset, the compiler consults this host's GPU
+            use_pdl=overlap.allowed(),
             stream=stream,
         )

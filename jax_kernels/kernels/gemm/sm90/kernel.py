@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Uint32, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, LateEpilogue, Loader, MainLoop, Parts, Scheduler, Tile
 from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, split_k
 from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
@@ -204,6 +204,7 @@ class Kernel:
         v = self.v
         b, a, main_loop, epilogue = b.on_device(), a.on_device(), main_loop.on_device(), epilogue.on_device()
         pipeline.initialize(v)
+        overlap.follow()
         scheduler = scheduler.on_device()
         if ptx.warp() < 4:
             if const_expr(v.consumers > 1):
@@ -225,8 +226,8 @@ class Kernel:
             split_k.sync()
 
 
-def launch(name: str, stream: Any, resident: Uint32, parts: Parts) -> None:
-    """On the host. `resident` clusters fit on the GPU at once."""
+def launch(name: str, stream: Any, resident: Uint32, parts: Parts, *, follows: bool = False) -> None:
+    """On the host. `resident` clusters fit on the GPU at once. For `follows`, see overlap.py."""
     v, kernel = parts.scheduler.v, Kernel(parts.scheduler.v).kernel
     ptx.name_kernel(kernel, f"{name}_{v.a_dtype}_{v.tile_m}x{v.tile_n}")
     kernel(*parts).launch(
@@ -235,5 +236,6 @@ def launch(name: str, stream: Any, resident: Uint32, parts: Parts) -> None:
         cluster=(v.cluster, 1, 1) if v.cluster > 1 else None,
         smem=v.shared_bytes,
         min_blocks_per_mp=1,
+        use_pdl=overlap.allowed(follows),
         stream=stream,
     )

@@ -10,7 +10,7 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.jax import custom_call, programs
+from jax_kernels.jax import custom_call, programs, symbolic
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.scope import Recorder, Scope, local_target
 from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Results, Type, present
@@ -130,12 +130,15 @@ class _Launching(ArraySteps):
         call, recorder = custom_call.describe(call_of(inputs, options)), self.site.scope.recorder
         if isinstance(choice := choose(tunable, call, self.first.target, "cute"), str):
             raise refused(self.name, choice)
-        if recorder is None and not cache.is_ready(*choice.kernel):
-            _compile_together(self.site, choice)
-        if recorder is not None and choice != self.first:
-            recorder.append(Decision(self.name, listed(inputs), choice))
+        few = symbolic.ranges(choice, inputs)
+        for each in (choice, *(each.choice for each in few)):
+            if recorder is None and not cache.is_ready(*each.kernel):
+                _compile_together(self.site, each)
+            if recorder is not None and each != self.first:
+                recorder.append(Decision(self.name, listed(inputs), each))
         row_axes = inputs[0].ndim - 1 if self.splits_rows else 0
-        return custom_call.emit(choice, inputs, row_axes=row_axes, dry=recorder is not None)
+        emit = functools.partial(custom_call.emit, inputs=inputs, row_axes=row_axes, dry=recorder is not None)
+        return symbolic.switch(emit, few, choice, inputs[0])
 
 
 def _automatic_devices(ctx: Any) -> int:

@@ -3,6 +3,7 @@
 import functools
 import glob
 import importlib.resources
+import re
 import shutil
 
 import jax
@@ -45,6 +46,29 @@ def test_exports_run_with_no_cache_and_no_compiler(gpu, tmp_path):
     processes.python(exporter, tmp_path, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     runtime = {"JAX_KERNELS_CACHE_DIR": tmp_path / "empty", "JAX_KERNELS_RUNTIME_LIBRARY": toolchain.runtime_library()}
     assert processes.python(processes.HIDE_COMPILER + LOAD_EXPORT, tmp_path, **runtime) == f"ran {len(OPERATIONS)}"
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (lambda x: jk.top_k(x, 50, implementation="cute"), [(50_257,)]),
+        (lambda x, w: jk.matmul(x, w, implementation="cute"), [(4096,), (4096, 2048)]),
+    ],
+    ids=["top_k", "matmul"],
+)
+def test_an_export_for_any_batch_takes_a_small_batchs_own_kernel(double, call, shapes):
+    def inputs(rows):
+        return [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((rows, *shapes[0]), *shapes[1:])]
+
+    def kernels(fn, rows):
+        return re.findall(r'name = "(.*?)"', jax.jit(fn).lower(*inputs(rows)).compile().as_text())
+
+    exported = jax.export.export(jax.jit(call), disabled_checks=jk.EXPORT_CHECKS)(
+        *inputs(*jax.export.symbolic_shape("b"))
+    )
+    found = [kernels(exported.call, rows) for rows in (2, 128, 5000)]
+    assert found[:2] == [kernels(call, 2), kernels(call, 128)]
+    assert len({name for (name,) in found}) == 3
 
 
 def head(hidden, table, implementation="cute"):

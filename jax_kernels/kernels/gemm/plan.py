@@ -162,4 +162,5 @@ GEMM = Tunable(
     refusal=refusal,
     slower=_slower,
     untimed=("bias_masks",),
+    row_counts=(16, 64, 128, 256),
 )

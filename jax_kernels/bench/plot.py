@@ -62,7 +62,8 @@ def _sweep(figure: Figure, rows: Sequence[Row]) -> None:
     if gains["top_k"]:
         counts = list(dict.fromkeys(w["rows"] for w, _ in gains["top_k"]))
         for axes, count in zip(next(parts).subplots(1, len(counts), squeeze=False)[0], counts, strict=True):
-            _heat(axes, {(w["n"], w["k"]): gain for w, gain in gains["top_k"] if w["rows"] == count}, ("n", "k"), 100)
+            own = sorted((w["k"] == w["n"], w["k"], w["n"], gain) for w, gain in gains["top_k"] if w["rows"] == count)
+            _heat(axes, {(n, "n" if is_whole else k): gain for is_whole, k, n, gain in own}, ("n", "k"), 100)
             axes.set_title(f"top_k speed-up, rows = {count}", fontsize=10)
     if gains["matmul"]:
         axes = next(parts).subplots()

@@ -182,7 +182,9 @@ def _versions(torch: Any) -> dict[str, str]:
 
 def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     target = scope.local_target()
-    torch = torch_side.load(bool(target)) if {settings.frontend, *settings.peers} & {"torch", "flashlib"} else None
+    torch = (
+        torch_side.load(bool(target)) if {settings.frontend, *settings.peers} & {"torch", "flashlib", "quack"} else None
+    )
     if settings.frontend == "torch" and not torch:
         raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")
     if target:

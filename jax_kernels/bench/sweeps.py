@@ -6,7 +6,7 @@ from jax_kernels.bench.workload import Workload, make_workload
 
 # Past this, `lax.top_k` takes seconds, and the picture does not change.
 _MOST_ELEMENTS = 1 << 26
-_ROWS, _LENGTHS, _KS = (1, 37, 1000, 30000), (33, 500, 4097, 50257, 1000003), (1, 7, 50, 333, 4000)
+_ROWS, _LENGTHS, _KS = (1, 37, 1000, 30000), (33, 500, 4097, 50257, 1000003), (1, 7, 50, 333, 4000, 30000)
 
 # n and k of each layer.
 LAYERS = {
@@ -24,10 +24,8 @@ _MS = (1, 8, 48, 128, 300, 768, 2048, 5000, 16384)
 
 def sweep(op: str) -> list[Workload]:
     if op == "top_k":
-        grid = itertools.product(_ROWS, _LENGTHS, _KS)
-        return [
-            make_workload(op, {"rows": r, "n": n, "k": k}) for r, n, k in grid if k <= n and r * n <= _MOST_ELEMENTS
-        ]
+        shapes = [(rows, n) for rows, n in itertools.product(_ROWS, _LENGTHS) if rows * n <= _MOST_ELEMENTS]
+        return [make_workload(op, {"rows": rows, "n": n, "k": k}) for rows, n in shapes for k in (*_KS, n) if k <= n]
     if op == "matmul":
         layers = itertools.product(LAYERS.items(), _MS)
         return [make_workload(op, {"name": name, "m": m, "n": n, "k": k}) for (name, (n, k)), m in layers]

@@ -2,7 +2,14 @@
 
 from jax_kernels.bench.record import Record, Row
 
-PEERS = {"xla": "XLA", "unstable": "XLA unstable", "torch": "torch", "flashlib": "FlashLib", "sonicmoe": "SonicMoE"}
+PEERS = {
+    "xla": "XLA",
+    "unstable": "XLA unstable",
+    "torch": "torch",
+    "flashlib": "FlashLib",
+    "sonicmoe": "SonicMoE",
+    "quack": "quack",
+}
 
 
 def _time(microseconds: float | None) -> str:

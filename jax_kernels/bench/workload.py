@@ -37,7 +37,7 @@ class Workload:
     def shape(self) -> str:
         sizes, defaults = BENCHMARKS[self.op].sizes, BENCHMARKS[self.op].defaults
         changed = [key for key, value in defaults.items() if self[key] != value and key != "dtype"]
-        notes = [key if self[key] is True else f"{key}={self[key]}" for key in changed]
+        notes = [key if self[key] is True else f"{key}={self[key]}".replace("=False", "=false") for key in changed]
         return " ".join([*(f"{key}={self[key]}" for key in sizes), self["dtype"], *notes])
 
     @property

@@ -29,8 +29,9 @@ def _flag(name: str) -> Any:
     users = {key.meaning: [op for op in keys if keys[op].meaning == key.meaning] for key in keys.values()}
     text = " ".join(f"For {', '.join(ops)}: {meaning}." for meaning, ops in users.items())
     spellings = [f"--{name.replace('_', '-')}", *[f"-{name}"] * (len(name) == 1)]
-    kind = type(next(iter(keys.values())).value)
-    return _option(kind | None, f"Your own shape. {text}" if name in _SIZES else text, *spellings)
+    default = next(iter(keys.values())).value
+    spellings[0] += f"/--no-{spellings[0][2:]}" * (default is True)
+    return _option(type(default) | None, f"Your own shape. {text}" if name in _SIZES else text, *spellings)
 
 
 _PARAMETERS = {

@@ -1,18 +1,22 @@
 """Plans hold for any shape, and every kind of kernel compiles. None of this needs a GPU."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import math
 import re
 import subprocess
 from typing import NamedTuple
 
+import jax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jax_kernels as jk
 from jax_kernels.bench import run
 from jax_kernels.bench.workload import load_suite, make_workload
+from jax_kernels.jax.survey import survey
 from jax_kernels.kernels.gating import plan as gating
 from jax_kernels.kernels.gemm import plan as gemm
 from jax_kernels.kernels.top_k import heuristic
@@ -64,6 +68,21 @@ def test_gemm_plans_fit(batch, m, n, k, transpose_a, is_fp8, gated):
     assert all(config.stages >= 3 and config.shared_bytes <= H100.shared_bytes for config in candidates)
 
 
+def selection_choices(shape, dtype, k, target, **options):
+    select = functools.partial(jk.top_k, k=k, implementation="cute", **options)
+    return survey(select, [jax.ShapeDtypeStruct(shape, dtype)], target).choices()
+
+
+@settings(max_examples=150)
+@given(sizes(10**4), sizes(2**31 - 1), sizes(2**31 - 1), st.booleans(), st.sampled_from(ARCHITECTURES))
+def test_any_k_fits_any_card(rows, n, k, is_sorted, arch):
+    for choice in selection_choices((rows, max(n, k)), "float32", k, parse_target(arch), sorted=is_sorted):
+        arguments = choice.tunable.arguments(choice.call, choice.config, choice.target)
+        assert getattr(arguments, "shared_bytes", 0) <= choice.target.shared_bytes
+        assert getattr(arguments, "capacity", math.inf) >= choice.call.options.k + 8
+        assert choice.config in choice.tunable.candidates(choice.call, choice.target)
+
+
 def stack_bytes(choice, folder):
     """Compiles a kernel, and returns the most local memory that any of its functions takes."""
     code = cache.get(*choice.kernel).code
@@ -73,6 +92,10 @@ def stack_bytes(choice, folder):
     tool = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump")
     usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True, check=True).stdout
     return max(map(int, re.findall(r"STACK:(\d+)", usage)))
+
+
+def _suites(*names):
+    return [workload for name in names for workload in load_suite(ROOT / f"benchmarks/suites/{name}.toml")]
 
 
 def _searches():
@@ -123,7 +146,12 @@ def test_a_gated_layers_kernels_do_not_spill(compiler, name, tmp_path):
 @pytest.mark.parametrize("arch", [arch for arch in ARCHITECTURES if arch != "sm_90a"])
 @pytest.mark.parametrize(
     ("shape", "dtype", "k"),
-    [((9000, 128), "float32", 8), ((1, 1 << 24), "bfloat16", 100), ((8, 100_000), "float32", 4096)],
+    [
+        ((9000, 128), "float32", 8),
+        ((1, 1 << 24), "bfloat16", 100),
+        ((8, 100_000), "float32", 4096),
+        ((1, 99_999), "int32", 9000),
+    ],
 )
 def test_top_k_compiles_for_every_architecture(compiler, arch, shape, dtype, k, tmp_path):
     target, call = parse_target(arch), Call((Array(shape, dtype),), top_k.Options(k))

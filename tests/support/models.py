@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summing
 from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
+from jax_kernels.kernels.sampling.arguments import Sampling
 from jax_kernels.kernels.top_k.arguments import Selection
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
@@ -45,6 +46,25 @@ def top_k_sample(static, slots):
     """Any sample will do, since the model of the sample sort ignores it."""
     job = unflatten(Selection, slots)
     view(job.values, (job.rows, job.k), np.uint32)[:] = 0
+
+
+def _parameter(given, rows, dtype):
+    if not given.address:
+        return np.full(rows, given.value).astype(np.uint32).view(dtype)
+    return np.resize(view(given.address, (rows if given.stride else 1,), "int64" if given.is_wide else dtype), rows)
+
+
+def sample(static, slots):
+    job = unflatten(Sampling, slots)
+    tokens, logprobs = view(job.tokens, (job.rows,), f"int{8 * job.token_bytes}"), view(job.logprobs, (job.rows,), "f4")
+    names = {"seeds": "i4", "offsets": "i4", "temperature": "f4", "top_k": "i4", "top_p": "f4", "min_p": "f4"}
+    columns = [_parameter(getattr(job, name), job.rows, dtype).tolist() for name, dtype in names.items()]
+    logits, known = view(job.logits, (job.rows, job.n), static["dtype"]), {}
+    for row, (seed, offset, *parameters) in enumerate(zip(*columns, strict=True)):
+        if (request := (logits[row].tobytes(), *parameters)) not in known:
+            known[request] = oracle.sampled(logits[row], *parameters)
+        tokens[row] = np.random.default_rng([seed % 2**64, offset % 2**64]).choice(job.n, p=known[request][0])
+        logprobs[row] = known[request][1][tokens[row]]
 
 
 def _product(static, product, activation=None):
@@ -126,4 +146,4 @@ def scale(static, slots):
 
 
 KERNELS = {x.__name__: x for x in (top_k, gemm, gemm_gated_saving, gemm_gate_gradients, gemm_sum, gemm_ragged, scale)}
-KERNELS |= {"top_k_sample": top_k_sample, "top_k_buckets": top_k}
+KERNELS |= {"top_k_sample": top_k_sample, "top_k_buckets": top_k, "sample": sample}

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import scipy.special
+import scipy.stats
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -155,3 +156,35 @@ def assert_selects_in_any_order(got, wanted):
         )
     )
     np.testing.assert_array_equal(np.asarray(got[1]) < 0, wanted[1] < 0)
+
+
+def sampled(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """For one row, each token's chance to be drawn, and its logprob."""
+    with np.errstate(invalid="ignore"):
+        x = np.where(np.isnan(wide(logits)), -np.inf, wide(logits))
+    order = np.lexsort([np.signbit(x), -x])
+    chances, logprobs = np.zeros(len(x)), np.full(len(x), -np.inf)
+    if not np.isfinite(x[order[0]]):
+        chances[order[0]], logprobs[order[0]] = 1, min(0, x[order[0]])
+        return chances, logprobs
+    with np.errstate(invalid="ignore"):
+        z = np.where(x > -np.inf, (x - x.max()) / (temperature if temperature > 0 else 1), -np.inf)
+    order = order[: 1 if not temperature > 0 else top_k if top_k > 0 else None]
+    masses = np.exp(z[order])
+    if top_p < 1:
+        order = order[: 1 + np.searchsorted(np.cumsum(masses) / masses.sum(), top_p - 1e-7)]
+    chances[order] = np.where(masses < min(min_p, 1), 0, masses)[: len(order)]
+    return chances / chances.sum(), scipy.special.log_softmax(z)
+
+
+def fit(tokens, chances):
+    """The p-value of a chi-square test, or 0 if a token had no chance. Tokens are pooled by their chances."""
+    counts, order = np.bincount(np.ravel(tokens), minlength=len(chances)), np.argsort(-chances, kind="stable")
+    if len(counts) > len(chances) or counts[chances == 0].any():
+        return 0.0
+    wanted = chances[order] * counts.sum()
+    pools = np.minimum(np.cumsum(wanted) - wanted, counts.sum() - 20) // max(20, counts.sum() / 50)
+    pools = np.unique(pools, return_inverse=True)[1]
+    seen, wanted = np.bincount(pools, counts[order]), np.bincount(pools, wanted)
+    seen, wanted = seen[wanted > 0], wanted[wanted > 0]
+    return scipy.stats.chi2.sf((np.square(seen - wanted) / wanted).sum(), len(seen) - 1) if len(seen) > 1 else 1.0

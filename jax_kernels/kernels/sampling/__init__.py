@@ -1,0 +1,1 @@
+"""The sampler's kernel, and its plan."""

@@ -1,0 +1,98 @@
+"""A row of logits as vectors of float32, in which NaN and all that lies past the row is -inf.
+
+Vectors are counted from the row's start, wherever that is in memory. So a lane meets the same entries, and adds them in
+the same order, whatever the row's place in the batch is. A row that is not aligned is read entry by entry.
+"""
+
+import functools
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.top_k import rows
+
+_MINUS_INFINITY = {"float32": 0xFF800000, "bfloat16": 0xFF80, "float16": 0xFC00}
+_SIGN = 1 << 31
+
+
+def bits_of(dtype: str) -> int:
+    return 32 if dtype == "float32" else 16
+
+
+def larger(a: Float32, b: Float32) -> Float32:
+    """It passes over NaN, and takes +0 before -0."""
+    return ptx.compute("max.f32 $0, $1, $2;", Float32, a, b)
+
+
+def key_of(x: Float32) -> Uint32:
+    """It is larger the better x ranks in `top_k`."""
+    word = ptx.reinterpreted(x, Uint32)
+    return word ^ (Uint32(Int32(word) >> 31) | Uint32(_SIGN))
+
+
+def value_of(key: Uint32) -> Float32:
+    return ptx.reinterpreted(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
+
+
+class Row(NamedTuple):
+    """It is also a source for `sources.walk`."""
+
+    address: Int64
+    length: Uint32
+    dtype: str
+
+    @property
+    def per_vector(self) -> int:
+        return rows.per_vector(bits_of(self.dtype))
+
+    @property
+    def items(self) -> Uint32:
+        return (self.length + (self.per_vector - 1)) // self.per_vector
+
+    def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
+        return list(zip(load(self, items), [item * self.per_vector for item in items], strict=True))
+
+    def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
+        return list(map(key_of, widened(self, words)))
+
+
+def widened(row: Row, words: list[Uint32]) -> list[Float32]:
+    values = (
+        [ptx.reinterpreted(x, Float32) for x in words] if row.dtype == "float32" else ptx.unpacked(row.dtype, words)
+    )
+    return [larger(x, Float32(float("-inf"))) for x in values]
+
+
+def _entries(row: Row, first: Uint32, count: int) -> list[Uint32]:
+    bits, lowest = bits_of(row.dtype), _MINUS_INFINITY[row.dtype]
+    address = row.address + Int64(first) * (bits // 8)
+    return [
+        ptx.load("global.nc", address + i * bits // 8, bits=bits, when=first + i < row.length, otherwise=lowest)
+        for i in range(count)
+    ]
+
+
+def entry(row: Row, index: Uint32) -> Float32:
+    return widened(row, _entries(row, index, 1))[0]
+
+
+def _load_by_entries(row: Row, vector: Uint32) -> list[Uint32]:
+    entries = _entries(row, vector * row.per_vector, row.per_vector)
+    return entries if row.per_vector == 4 else [entries[i] | (entries[i + 1] << 16) for i in range(0, 8, 2)]
+
+
+@cute.jit
+def _load(address: Int64, length: Uint32, vectors: list[Uint32], dtype: str) -> list[list[Uint32]]:
+    loaded, size = [[Uint32(0)] * 4 for _ in vectors], rows.per_vector(bits_of(dtype))
+    is_cut = functools.reduce(Boolean.__or__, [(vector + 1) * size > length for vector in vectors])
+    if ((Uint32(address) & 15) == 0) & ~is_cut:
+        loaded = [ptx.load_vector(rows.STREAM, address + Int64(vector) * 16) for vector in vectors]
+    else:
+        loaded = [_load_by_entries(Row(address, length, dtype), vector) for vector in vectors]
+    return loaded
+
+
+def load(row: Row, vectors: list[Uint32]) -> list[list[Uint32]]:
+    """The words of each vector. All loads are in flight together."""
+    return _load(row.address, row.length, vectors, row.dtype)

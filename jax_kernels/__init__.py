@@ -7,6 +7,7 @@ from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
 from jax_kernels.jax.moe import moe
 from jax_kernels.jax.ragged_dot import ragged_dot
+from jax_kernels.jax.sample import sample
 from jax_kernels.jax.scope import target
 from jax_kernels.jax.survey import explain, precompile
 from jax_kernels.jax.top_k import top_k
@@ -31,6 +32,7 @@ __all__ = [
     "precompile",
     "probe",
     "ragged_dot",
+    "sample",
     "target",
     "top_k",
 ]

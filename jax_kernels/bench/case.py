@@ -58,7 +58,7 @@ class Case:
 class Key(NamedTuple):
     """A setting of a row, which is also a flag of the command line."""
 
-    value: int | bool | str  # its default; for a size, which has none, the most that a CPU times in a moment
+    value: int | float | bool | str  # its default; for a size, which has none, the most that a CPU times in a moment
     meaning: str
     choices: tuple[str, ...] = ()  # the words that it takes besides its default; `true` stands for the first
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -83,11 +84,15 @@ def _setting(key: str, value: Any, like: Any, choices: Sequence[str]) -> Any:
         value = choices[0] if value else like
     if isinstance(value, float) and type(like) is int and value.is_integer():
         value = int(value)  # as in 1e6
+    if type(value) is int and type(like) is float:
+        value = float(value)
     if type(value) is not type(like):
-        wanted = {int: "a whole number", bool: "true or false", str: "text"}[type(like)]
+        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[type(like)]
         raise ValueError(f"{key} must be {wanted}, got {value!r}")
     if type(like) is int and value < like:
         raise ValueError(f"{key} must be at least {like}, got {value}")
+    if type(like) is float and not 0 <= value < math.inf:
+        raise ValueError(f"{key} must be finite and at least 0, got {value}")
     if key == "dtype":
         if _word(value) not in _DTYPES:
             raise _unknown("dtype", value, dict.fromkeys(_DTYPES.values()))

@@ -56,6 +56,15 @@ def integers(x: Tensor, name: str) -> None:
         raise TypeError(f"{name} must hold integers, got {dtypes.of(x)}")
 
 
+def for_rows(shape: Shape, name: str, rows: Shape, whose: str) -> None:
+    """The shape of an array that has one value, or one for each row of another."""
+    if len(shape) and (len(shape) != len(rows) or any(a != b and a != 1 for a, b in zip(shape, rows, strict=True))):
+        raise ValueError(
+            f"{name} must be a scalar, or have the shape of {whose} without its last axis, {tuple(rows)}, or broadcast "
+            f"to that at the same rank, got {tuple(shape)}"
+        )
+
+
 def for_queries(x: Tensor, name: str, queries: Shape, last: str, size: Extent) -> None:
     """An array with one last axis for all queries, or for each. `queries` is their shape without the width."""
     shape = tuple(x.shape)

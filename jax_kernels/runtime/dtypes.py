@@ -25,8 +25,12 @@ def is_complex(dtype: str) -> bool:
     return dtype.startswith("complex")
 
 
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat"))
+
+
 def is_inexact(dtype: str) -> bool:
-    return dtype.startswith(("float", "bfloat", "complex"))
+    return is_float(dtype) or is_complex(dtype)
 
 
 def is_fp8(dtype: str) -> bool:

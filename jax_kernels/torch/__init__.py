@@ -6,6 +6,7 @@ from jax_kernels.torch.matmul import gated_matmul, matmul
 from jax_kernels.torch.matmul_top_k import matmul_top_k
 from jax_kernels.torch.moe import moe
 from jax_kernels.torch.ragged_dot import ragged_dot
+from jax_kernels.torch.sample import sample
 from jax_kernels.torch.top_k import TopK, top_k
 from jax_kernels.wrapping import wrap
 
@@ -17,6 +18,7 @@ __all__ = [
     "matmul_top_k",
     "moe",
     "ragged_dot",
+    "sample",
     "to_jax",
     "to_torch",
     "top_k",

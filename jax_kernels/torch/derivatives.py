@@ -45,7 +45,11 @@ class Derivatives:
             return self._with_tangents(arguments)
         with self._below_autograd():
             output = self.op.operator(*arguments)
-        return private.apply_at_this_level(self._attached, *arguments, [output]) if is_recorded else output
+        return (
+            private.apply_at_this_level(self._attached, *arguments, [output])
+            if is_recorded and operation.backward
+            else output
+        )
 
     def _with_tangents(self, arguments: Sequence[Any]) -> Any:
         (xp, duals, options), operation = self.op.parse(arguments), self.operation

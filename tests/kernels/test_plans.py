@@ -19,6 +19,7 @@ from jax_kernels.bench.workload import load_suite, make_workload
 from jax_kernels.jax.survey import survey
 from jax_kernels.kernels.gating import plan as gating
 from jax_kernels.kernels.gemm import plan as gemm
+from jax_kernels.kernels.sampling import plan as sampling
 from jax_kernels.kernels.top_k import heuristic
 from jax_kernels.kernels.top_k import plan as top_k
 from jax_kernels.runtime import cache
@@ -118,7 +119,7 @@ def _searches():
 
 @pytest.mark.parametrize(
     "workload",
-    load_suite() + load_suite(ROOT / "benchmarks/suites/experts.toml") + _searches(),
+    load_suite() + _suites("experts", "selection", "sampling") + _searches(),
     ids=lambda workload: workload.shape,
 )
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
@@ -154,8 +155,17 @@ def test_a_gated_layers_kernels_do_not_spill(compiler, name, tmp_path):
     ],
 )
 def test_top_k_compiles_for_every_architecture(compiler, arch, shape, dtype, k, tmp_path):
-    target, call = parse_target(arch), Call((Array(shape, dtype),), top_k.Options(k))
-    assert stack_bytes(Choice(top_k.TOP_K, call, target, top_k.TOP_K.default(call, target)), tmp_path) <= 64
+    for choice in selection_choices(shape, dtype, k, parse_target(arch)):
+        assert stack_bytes(choice, tmp_path) <= 64
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_sampler_compiles_for_every_architecture_and_fits(compiler, arch, tmp_path):
+    target = parse_target(arch)
+    call = Call((Array((2, 2**31 - 1), "float16"), Array((2, 2), "uint32")), sampling.Options(()))
+    assert stack_bytes(Choice(sampling.SAMPLE, call, target, sampling.SAMPLE.default(call, target)), tmp_path) <= 64
+    for config in sampling.SAMPLE.candidates(call, target):
+        assert sampling.SAMPLE.arguments(call, config, target).shared_bytes <= target.shared_bytes
 
 
 class Sizes(NamedTuple):

@@ -1,4 +1,4 @@
-"""A row for each operation. The suites for transformations, sharding and export run over all of them."""
+"""A row for each operation that has derivatives. The suites for transformations, sharding and export run over them."""
 
 import dataclasses
 import functools

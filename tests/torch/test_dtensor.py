@@ -37,6 +37,14 @@ def check_everything(rank, store):
     a, b = distribute_tensor(x, mesh, [Shard(1)]), distribute_tensor(x.abs(), mesh, [Shard(0)])
     assert jkt.matmul(a, b).placements == (Partial(),)
     assert torch.equal(jkt.matmul(a, b, activation="relu").full_tensor(), (x @ x.abs()).relu())
+    seeds, request = torch.arange(8), {"temperature": 50.0, "top_p": 0.9}
+    for placement in (Shard(0), Shard(1)):
+        logits, own = distribute_tensor(x, mesh, [placement]), distribute_tensor(seeds, mesh, [Shard(0)])
+        with CommDebugMode() as collectives:
+            drawn, greedy = jkt.sample(logits, seeds=own, **request), jkt.sample(logits, top_k=1)
+        assert collectives.get_total_counts() == 0 or placement == Shard(1)
+        assert torch.equal(drawn.tokens.full_tensor(), jkt.sample(x, seeds=seeds, **request).tokens)
+        assert torch.equal(greedy.tokens.full_tensor(), x.argmax(-1))
     torch.distributed.destroy_process_group()
 
 

@@ -1,0 +1,118 @@
+"""jk.sample, and its plain version, which is also its specification."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_kernels.jax import binding
+from jax_kernels.jax.lowering import Site
+from jax_kernels.operations.operation import Results
+from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, ranked
+
+_THREEFRY = "threefry2x32"
+# Up to this many, the rows' numbers are a constant of the program, which saves the kernel that would count them.
+_CONSTANT_ROWS = 1 << 12
+
+
+class Sample(NamedTuple):
+    tokens: jax.Array
+    logprobs: jax.Array
+
+
+# Exported programs hold this name.
+jax.export.register_namedtuple_serialization(Sample, serialized_name="jax_kernels.Sample")
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> Sample:
+    """Draws a token from each row of logits, after exact filters that apply in transformers' order.
+
+    Each of the four parameters is a scalar or has a value for each row, and changing its value compiles nothing.
+
+    Args:
+      key: one key, or one for each row. In that case a token depends on its own row's key, logits and parameters alone.
+      logits: [..., n]. NaN counts as -inf, and is never drawn. A row that has +inf takes the first, and one with
+        nothing above -inf gives token 0.
+      temperature: divides the logits. 0 or less takes the first largest logit.
+      top_k: keeps the k largest, with the lower index first among equals. 0 or less keeps all.
+      top_p: of those, keeps the fewest whose share of the probability reaches it, and one at least. 1 keeps all.
+      min_p: drops the tokens whose probability is under `min_p` times the largest.
+      implementation: as in `top_k`. The kernel and XLA draw different tokens from the same distribution.
+
+    Returns:
+      int32 `tokens` and float32 `logprobs`, both [...]. A logprob is the token's `log_softmax(logits / temperature)`
+      before any filter, at temperature 1 for a greedy row. It passes no gradient.
+
+    >>> logits = jnp.log(jnp.array([[0.1, 0.6, 0.3], [0.5, 0.3, 0.2]]))
+    >>> jk.sample(jax.random.key(0), logits, top_p=0.4).tokens.tolist()
+    [1, 0]
+    """
+    logits, seeds = binding.as_array(logits, "logits"), _seeds(key)
+    parameters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    for name, value in parameters.items():
+        check_number(value, name)
+    if top_k is not None:
+        parameters["top_k"] = binding.as_array(top_k, "top_k", holds_counts=True)
+    offsets = _row_numbers(logits.shape[:-1]) if seeds.shape[:-1] != logits.shape[:-1] else None
+    checked = binding.checked(SAMPLE, (logits, seeds, *parameters.values(), offsets))
+    return Sample(*binding.run(SAMPLE, *checked, implementation))
+
+
+def _row_numbers(shape: tuple[int, ...]) -> ArrayLike:
+    rows = math.prod(shape)
+    return (np if isinstance(rows, int) and rows <= _CONSTANT_ROWS else jnp).arange(rows, dtype="int32").reshape(shape)
+
+
+@functools.partial(jnp.vectorize, signature="(w)->(2)")
+def _hashed(words: jax.Array) -> jax.Array:
+    return jax.random.key_data(functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY)))
+
+
+def _seeds(key: ArrayLike) -> jax.Array:
+    """Two words for each key. `random.bits` would not do for longer keys: under vmap, rbg reads only the first key."""
+    words = binding.as_array(key, "key")
+    if jax.dtypes.issubdtype(words.dtype, jax.dtypes.prng_key):
+        words = jax.random.key_data(words)
+    elif words.dtype != jnp.uint32 or words.shape[-1:] not in ((2,), (4,)):
+        raise TypeError(f"key must come from jax.random.key or PRNGKey, got {words.dtype} of shape {words.shape}")
+    return words if words.shape[-1] == 2 else _hashed(words)
+
+
+def _plain(site: Site, x: Operands, options: Options) -> Results:
+    row, n = ranked(site, x), x.logits.shape[-1]
+    masses, is_kept = jnp.exp(row.scaled), row.is_candidate
+    if x.top_p is not None:
+        top_p, own = x.top_p.astype(jnp.float32)[..., None], jnp.where(is_kept, masses, 0)
+        through = own.cumsum(-1)
+        is_reached = jnp.roll(through, 1, -1) >= top_p * (1 - 2**-23) * through[..., -1:]
+        is_kept &= ~(is_reached & (top_p < 1)).at[..., 0].set(False)
+    if x.min_p is not None:
+        is_kept &= ~(row.scaled < jnp.log(x.min_p.astype(jnp.float32).clip(max=1))[..., None])
+
+    @functools.partial(jnp.vectorize, signature="(2),()->(n)")
+    def noise(seed: jax.Array, offset: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl=_THREEFRY), offset)
+        return jax.random.gumbel(key, (n,), jnp.float32, mode="high")
+
+    offsets = jnp.zeros(x.seeds.shape[:-1], jnp.int32) if x.offsets is None else x.offsets
+    # Noise goes by token, so that a row draws the same whether or not it was sorted.
+    perturbed = row.scaled + site.take(noise(x.seeds, offsets), row.tokens, -1)
+    place = jnp.where(is_kept, perturbed, -jnp.inf).argmax(-1, keepdims=True)
+    tokens, scaled = (site.take(each, place, -1)[..., 0] for each in (row.tokens, row.scaled))
+    return tokens, jnp.where(row.is_hopeless, -jnp.inf, scaled - jnp.log(masses.sum(-1)))
+
+
+binding.bind(SAMPLE, _plain)

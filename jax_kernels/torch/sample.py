@@ -1,0 +1,120 @@
+"""sample on torch tensors, and its plain version."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jax_kernels.operations import checks
+from jax_kernels.operations.operation import Results
+from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, ranked
+from jax_kernels.torch import binding, launcher, shortcut, spreading
+from jax_kernels.torch.custom_op import Torch
+
+# SplitMix64, from Steele, Lea and Flood, "Fast splittable pseudorandom number generators" (2014), as signed numbers.
+_STEP, _MULTIPLIERS = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+class Sample(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: Tensor | float = 1.0,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    min_p: Tensor | float | None = None,
+    generator: torch.Generator | None = None,
+    seeds: Tensor | int | None = None,
+    offsets: Tensor | int | None = None,
+    implementation: str | None = None,
+) -> Sample:
+    """`jk.sample` on torch tensors, with int64 tokens.
+
+    Args:
+      generator: the source of randomness; by default, torch's own for the device.
+      seeds: integers, in place of a generator. With one for each row, a token depends on its own row's seed, offset,
+        logits and parameters alone. From a single seed, each row gets its own, by its number.
+      offsets: integers that tell one seed's draws apart, such as a request's position. A scalar serves all rows.
+
+    >>> jkt.sample(torch.tensor([[0.1, 0.6, 0.3], [0.5, 0.3, 0.2]]).log(), top_p=0.4).tokens
+    tensor([1, 0])
+    """
+    launcher.check_tensors({"logits": logits})
+    if seeds is None and offsets is not None:
+        raise ValueError("offsets tell the draws of a seed apart, so they need seeds")
+    if seeds is not None and generator is not None:
+        raise ValueError("give seeds or a generator, not both")
+    parameters = (
+        _parameter(shortcut.Float, temperature, "temperature", logits),
+        _parameter(shortcut.Count, top_k, "top_k", logits),
+        _parameter(shortcut.Float, top_p, "top_p", logits),
+        _parameter(shortcut.Float, min_p, "min_p", logits),
+        _parameter(shortcut.Count, offsets, "offsets", logits),
+    )
+    with spreading.plain_tensors_allowed(logits):
+        return shortcut.call(_sample, logits, _seeds(logits, generator, seeds), *parameters, implementation)
+
+
+def _parameter(kind: type[shortcut.Float | shortcut.Count], value: Any, name: str, logits: Tensor) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return value
+    check_number(value, name)
+    return shortcut.by_value(kind, value, logits)
+
+
+def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Tensor:
+    rows, device = logits.shape[:-1], logits.device
+    if seeds is None:
+        source = {} if generator is None else {"generator": generator}
+        return torch.randint(2**63 - 1, (*rows, 1), device=device, **source)
+    if not isinstance(seeds, Tensor):
+        seeds = torch.full((), (checks.integer(seeds, "seeds") + 2**63) % 2**64 - 2**63, device=device)
+    launcher.check_tensors({"logits": logits, "seeds": seeds})
+    checks.integers(seeds, "seeds")
+    checks.for_rows(seeds.shape, "seeds", rows, "logits")
+    if seeds.shape != rows:
+        seeds = seeds.long() + torch.arange(math.prod(rows), device=device).reshape(rows) * _STEP
+    return seeds.long().unsqueeze(-1)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & (2 ** (64 - bits) - 1)
+
+
+def _mixed(x: Tensor) -> Tensor:
+    x = (x ^ _shifted(x, 30)) * _MULTIPLIERS[0]
+    x = (x ^ _shifted(x, 27)) * _MULTIPLIERS[1]
+    return x ^ _shifted(x, 31)
+
+
+def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+    """Masses are summed as integers, so the order of summing does not matter, and no token of mass zero is drawn."""
+    row, unit = ranked(xp, x), 2.0 ** (62 - x.logits.shape[-1].bit_length())
+    masses = (row.scaled.exp() * unit).round().long()
+    kept = masses * row.is_candidate
+    if x.top_p is not None:
+        top_p, through = x.top_p.float().double()[..., None], kept.cumsum(-1)
+        most = (top_p * (1 - 2**-23) * through[..., -1:]).clamp(min=0)
+        kept = kept * ~((through - kept > most) & (top_p < 1))
+    if x.min_p is not None:
+        kept = kept * ~(row.scaled < x.min_p.float().clamp(max=1).log()[..., None])
+    # The draw goes by token, so that a row draws the same whether or not it was sorted.
+    through = xp.scatter(kept, row.tokens, -1, kept.shape[-1]).cumsum(-1)
+    offsets, total = 0 if x.offsets is None else x.offsets.long()[..., None] * _STEP, through[..., -1:]
+    fraction = _shifted(_mixed(_mixed(x.seeds + _STEP) + offsets), 11).double() * 2**-53
+    tokens = (through <= (fraction * total).long().minimum(total - 1)).sum(-1)
+    scaled = torch.where(row.tokens == tokens[..., None], row.scaled, 0).sum(-1)
+    return tokens, torch.where(row.is_hopeless, -math.inf, scaled - (masses.sum(-1).float() / unit).log())
+
+
+_SCHEMA = (
+    "(Tensor logits, Tensor seeds, Tensor temperature, Tensor? top_k, Tensor? top_p, Tensor? min_p, Tensor? offsets, "
+    "str? implementation) -> (Tensor, Tensor)"
+)
+binding.Binding(SAMPLE, _SCHEMA, _plain)
+_sample = binding.public(SAMPLE, pack=Sample)

@@ -71,9 +71,19 @@ def announce(v: Variant, stage: Uint32, tile: Tile) -> None:
 
 
 def announced(v: Variant, cursor: Cursor) -> Tile:
+    """One lane releases the stage for its warp, so every read must come before that.
+
+    A warp barrier is enough, but racecheck does not see it, so that lane reads for all. The kernels that gather `a`
+    have no registers to spare for that.
+    """
     instructions.barrier_wait(full(v, cursor.stage), cursor.parity)
-    words = [x for half in (0, 1) for x in ptx.load_vector("shared", _announcement(v, cursor.stage) + 16 * half)]
-    ptx.sync_warp()  # One lane releases the stage for all, and the producer may then announce another tile there.
+    reader, address = ptx.block() % (v.cluster_m * v.cluster_n), _announcement(v, cursor.stage)
+    reads = None if v.gathers_a else ptx.lane() == reader
+    words = [x for half in (0, 1) for x in ptx.load_vector("shared", address + 16 * half, when=reads)]
+    if v.gathers_a:
+        ptx.sync_warp()
+    else:
+        words = [ptx.shuffle_from(word, reader) for word in words]
     return Tile(words[0], Uint32(0), *words[1:])
 
 

@@ -202,8 +202,8 @@ class Route:
         job = job._replace(count=Uint32(job.count), groups=Uint32(job.groups))
         blocks = ptx.smaller(ceil_div(job.count, 32 * self.warps * _AT_ONCE), Uint32(BLOCKS_PER_WARP * self.warps))
         block, size = (32 * self.warps, 1, 1), 4 * self.capacity
-        ptx.name_kernel(self.count, "moe_count")
-        ptx.name_kernel(self.place, "moe_place")
+        ptx.name_kernel(self.count, "moe_route_count")
+        ptx.name_kernel(self.place, "moe_route_place")
         if blocks > 1:
             self.count(job).launch(grid=(blocks, 1, 1), block=block, smem=size, stream=stream)
         self.place(job).launch(

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from jax_kernels.kernels.moe.plan import Layer
-from jax_kernels.operations.moe import MOE, gate_and_up, plain
+from jax_kernels.operations.moe import MOE, Layer, gate_and_up, plain
 from jax_kernels.operations.moe_derivatives import GRADIENTS, SAVING, TANGENT
 from jax_kernels.operations.moe_layout import Options
 from jax_kernels.operations.operation import Results

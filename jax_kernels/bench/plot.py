@@ -50,6 +50,7 @@ def _heat(axes: Any, cells: dict[tuple[Any, Any], float], labels: tuple[str, str
             )
     axes.set(xticks=range(len(across)), xticklabels=across, yticks=range(len(down)), yticklabels=down)
     axes.set(ylabel=labels[0], xlabel=labels[1])
+    axes.tick_params(labelsize=8)
 
 
 def _sweep(figure: Figure, rows: Sequence[Row]) -> None:

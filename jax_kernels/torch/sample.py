@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,7 +65,14 @@ def _parameter(kind: type[shortcut.Float | shortcut.Count], value: Any, name: st
     if value is None or isinstance(value, Tensor):
         return value
     check_number(value, name)
+    value = value.item() if isinstance(value, np.generic) else value
+    if name == "offsets" and isinstance(value, int) and not 0 <= value < 2**31:  # A count would be clamped.
+        return _as_int64(value, logits)
     return shortcut.by_value(kind, value, logits)
+
+
+def _as_int64(number: int, logits: Tensor) -> Tensor:
+    return torch.full((), (number + 2**63) % 2**64 - 2**63, device=logits.device)
 
 
 def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Tensor:
@@ -73,7 +81,7 @@ def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Ten
         source = {} if generator is None else {"generator": generator}
         return torch.randint(2**63 - 1, (*rows, 1), device=device, **source)
     if not isinstance(seeds, Tensor):
-        seeds = torch.full((), (checks.integer(seeds, "seeds") + 2**63) % 2**64 - 2**63, device=device)
+        seeds = _as_int64(checks.integer(seeds, "seeds"), logits)
     launcher.check_tensors({"logits": logits, "seeds": seeds})
     checks.integers(seeds, "seeds")
     checks.for_rows(seeds.shape, "seeds", rows, "logits")

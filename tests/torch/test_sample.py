@@ -65,6 +65,13 @@ def test_a_seed_and_an_offset_give_the_same_token_in_any_batch(place):
         assert on(place)(logits[i], **request, seeds=3 * i, offsets=i + 1).tokens == together.tokens[i]
 
 
+@pytest.mark.parametrize("offset", [-1, 2**31, 2**40 + 5])
+def test_numbers_of_any_size_and_numpys_are_taken_as_tensors_are(place, offset):
+    draw = functools.partial(on(place), torch.zeros(8, 1000, device=place.device), seeds=2**64 - 1)
+    wanted = draw(offsets=torch.tensor(offset, device=place.device), top_k=900, top_p=0.5).tokens
+    assert torch.equal(draw(offsets=offset, top_k=np.int64(900), top_p=np.float32(0.5)).tokens, wanted)
+
+
 def test_manual_seed_and_generators(place):
     draw = functools.partial(on(place), torch.zeros(8, 1000, device=place.device), top_p=0.9)
     runs, generator = [], torch.Generator(place.device)

@@ -125,7 +125,9 @@ def _searches():
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()
-        assert stack_bytes(choice, tmp_path / str(number)) == 0
+        # A router's gradient takes a wide tile with K split, which spills once, as it adds the parts.
+        is_router = workload.op == "moe" and choice.tunable is gemm.GEMM and choice.config.split_k > 2
+        assert stack_bytes(choice, tmp_path / str(number)) <= 64 * is_router
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -108,6 +108,21 @@ def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
     return [x for word in words for x in asm(convert, [Float32, Float32], word, pure=True)]
 
 
+def widened(dtype: str, words: list[Uint32]) -> list[Float32]:
+    """The numbers in words of float32, bfloat16 or float16."""
+    return [reinterpreted(word, Float32) for word in words] if dtype == "float32" else unpacked(dtype, words)
+
+
+def key_of(x: Float32) -> Uint32:
+    """It is larger the better x ranks in `top_k`."""
+    bits = reinterpreted(x, Int32)
+    return Uint32(bits) ^ (Uint32(bits >> 31) | Uint32(1 << 31))
+
+
+def exp2(x: Float32) -> Float32:
+    return compute("ex2.approx.ftz.f32 $0, $1;", Float32, x)
+
+
 def bit_length(value: Uint32 | Uint64) -> Uint32:
     return value.dtype.width - compute(f"clz.b{value.dtype.width} $0, $1;", Uint32, value)
 

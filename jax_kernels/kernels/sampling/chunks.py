@@ -31,7 +31,7 @@ class Table(NamedTuple):
 
 def mass(logit: Float32, top: Float32, slope: Float32) -> Float32:
     """`slope` is log2(e) over the temperature. The difference comes first, so that large logits lose nothing."""
-    return ptx.compute("ex2.approx.ftz.f32 $0, $1;", Float32, (logit - top) * slope)
+    return ptx.exp2((logit - top) * slope)
 
 
 def _pairwise_sum(terms: list[Float32]) -> Float32:
@@ -81,7 +81,7 @@ def _vectors(table: Table, first: Uint32, step: Uint32) -> list[Uint32]:
 
 def _joined(values: list[Float32], key: Uint32, total: Float32, slope: Float32) -> tuple[Uint32, Float32]:
     """A chunk's largest key so far, and this lane's sum of masses against that, with one more vector."""
-    new_key = ptx.larger(key, ptx.warp_reduce("max", logits.key_of(functools.reduce(logits.larger, values))))
+    new_key = ptx.larger(key, ptx.warp_reduce("max", ptx.key_of(functools.reduce(logits.larger, values))))
     top = logits.larger(logits.value_of(new_key), Float32(LOWEST))
     added = _pairwise_sum([mass(x, top, slope) for x in values])
     return new_key, ptx.fma(total, mass(logits.value_of(key), top, slope), added)
@@ -101,7 +101,7 @@ def fill(row: logits.Row, table: Table, slope: Float32, threads: int, cluster: i
         _prefetch(row, table, first, first < table.count)
         _sync(cluster, "relaxed")  # A block must have started before another writes to it.
     while first < table.count:
-        keys, sums = [logits.key_of(Float32(float("-inf"))) for _ in range(GROUP)], [Float32(0) for _ in range(GROUP)]
+        keys, sums = [ptx.key_of(Float32(float("-inf"))) for _ in range(GROUP)], [Float32(0) for _ in range(GROUP)]
         step = Uint32(0)
         while step >> table.shift == 0:
             loaded = logits.load(row, _vectors(table, first, step))
@@ -121,7 +121,7 @@ def _sum_where(values: list[Float32], flags: list[Boolean], top_key: Uint32, slo
 
 def _by_ranks(values: list[Float32], first: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:
     """Which of a vector's entries are above a key, or have that key and come no later than the index."""
-    return [logits.key_of(x) >= key + Uint32(first + i > index) for i, x in enumerate(values)]
+    return [ptx.key_of(x) >= key + Uint32(first + i > index) for i, x in enumerate(values)]
 
 
 def _by_values(values: list[Float32], first: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:

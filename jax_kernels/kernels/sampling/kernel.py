@@ -98,7 +98,7 @@ def _rank_weight(masses: _Masses, ranking: sources.Ranking, low: Uint64, rank: U
 def _rank_in(row: logits.Row, index: Uint32) -> Uint64:
     """Past the row, it is some rank of -inf."""
     ranking = sources.ranking_for(row.length)
-    return ranking.rank(logits.key_of(logits.entry(row, index)), ptx.smaller(index, ranking.last))
+    return ranking.rank(ptx.key_of(logits.entry(row, index)), ptx.smaller(index, ranking.last))
 
 
 def _entry_weight(row: logits.Row, masses: _Masses, low: Uint64, first: Uint32, position: Uint32) -> Uint64:
@@ -117,7 +117,7 @@ def _least_rank(request: _Request, masses: _Masses, ranking: sources.Ranking) ->
     """That min_p keeps."""
     gap = _log2(ptx.smaller(request.min_p, Float32(1))) / request.slope
     least = ptx.compute("add.rp.f32 $0, $1, $2;", Float32, masses.top, logits.larger(gap, Float32(chunks.LOWEST)))
-    key = ptx.select(least == 0, Uint32(0x7FFFFFFF), logits.key_of(least))  # -0 is as likely as +0.
+    key = ptx.select(least == 0, Uint32(0x7FFFFFFF), ptx.key_of(least))  # -0 is as likely as +0.
     return ptx.select(request.min_p > 0, ranking.lowest(key), 0)
 
 
@@ -140,7 +140,7 @@ class Sampler:
         address, space, ranking = table.sums + table.count * 4, threshold.workspace(), sources.ranking_for(row.length)
         spare, of_chunks, high = address + capacity * 8, sources.ranking_for(table.count), ranking.highest(bounds[1])
         best = threshold.list_maxima(sources.Table(table.keys, table.count), k, *bounds, spare, capacity, self.threads)
-        low_key = ptx.larger(of_chunks.key_of(best.low), logits.key_of(Float32(chunks.LOWEST)))
+        low_key = ptx.larger(of_chunks.key_of(best.low), ptx.key_of(Float32(chunks.LOWEST)))
         keep = sources.Keep(
             ranking, ranking.lowest(low_key), ptx.shared_base() + top_k_layout.COUNTERS + 4, address, capacity
         )
@@ -196,7 +196,7 @@ class Sampler:
     ) -> Uint64:
         ranking, k, low = sources.ranking_for(row.length), request.top_k, Uint64(0)
         if k < row.length:
-            high = ranking.highest(logits.key_of(masses.top))
+            high = ranking.highest(ptx.key_of(masses.top))
             low = threshold.raise_threshold(row, ranking, low, high, k, k, threshold.workspace(), self.threads, 32)
             chunks.narrow(row, table, low, masses.slope, self.threads, self.cluster)
             sums = self._add_chunks(table, masses)

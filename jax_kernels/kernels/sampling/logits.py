@@ -25,13 +25,8 @@ def larger(a: Float32, b: Float32) -> Float32:
     return ptx.compute("max.f32 $0, $1, $2;", Float32, a, b)
 
 
-def key_of(x: Float32) -> Uint32:
-    """It is larger the better x ranks in `top_k`."""
-    word = ptx.reinterpreted(x, Uint32)
-    return word ^ (Uint32(Int32(word) >> 31) | Uint32(_SIGN))
-
-
 def value_of(key: Uint32) -> Float32:
+    """The inverse of `ptx.key_of`."""
     return ptx.reinterpreted(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
 
 
@@ -54,14 +49,11 @@ class Row(NamedTuple):
         return list(zip(load(self, items), [item * self.per_vector for item in items], strict=True))
 
     def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
-        return list(map(key_of, widened(self, words)))
+        return list(map(ptx.key_of, widened(self, words)))
 
 
 def widened(row: Row, words: list[Uint32]) -> list[Float32]:
-    values = (
-        [ptx.reinterpreted(x, Float32) for x in words] if row.dtype == "float32" else ptx.unpacked(row.dtype, words)
-    )
-    return [larger(x, Float32(float("-inf"))) for x in values]
+    return [larger(x, Float32(float("-inf"))) for x in ptx.widened(row.dtype, words)]
 
 
 def _entries(row: Row, first: Uint32, count: int) -> list[Uint32]:

@@ -162,7 +162,7 @@ def _with_row(v: Variant, stage: Uint32, row: Uint32, square: Float32, set_bits:
     """Adds a row's squares in one stage, and its bits. The swizzle spreads a warp's rows over all banks."""
     for offset in range(0, ROW_BYTES, 16):
         words = ptx.load_vector("shared", output.swizzled(pipeline.b_tile(v, stage), row, Uint32(offset)))
-        for x in exact.widened(v.b_dtype, words):
+        for x in ptx.widened(v.b_dtype, words):
             square = ptx.fma(x, x, square)
         set_bits |= functools.reduce(Uint32.__or__, words) & (0x7FFFFFFF if v.b_dtype == "float32" else 0x7FFF7FFF)
     return [square, set_bits]

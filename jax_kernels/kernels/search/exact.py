@@ -67,15 +67,6 @@ def _root(x: Float32) -> Float32:
     return ptx.compute("sqrt.approx.ftz.f32 $0, $1;", Float32, x)
 
 
-def widened(dtype: str, words: list[Uint32]) -> list[Float32]:
-    return [ptx.reinterpreted(word, Float32) for word in words] if dtype == "float32" else ptx.unpacked(dtype, words)
-
-
-def key_of(score: Float32) -> Uint32:
-    bits = ptx.reinterpreted(score, Int32)
-    return Uint32(bits) ^ (Uint32(bits >> 31) | Uint32(1 << 31))
-
-
 def rank_of(key: Uint32, index: Uint32) -> Uint64:
     return ptx.compute("mov.b64 $0, {$1, $2};", Uint64, ~index, key)
 
@@ -158,7 +149,7 @@ class Scorer(Traced):
         for offset in range(0, _LOADS * LANES_PER_ROW * count, LANES_PER_ROW * count):
             load = functools.partial(ptx.load_vector, space, when=when & (first + offset < self.d))
             found.append([word for i in range(0, count * item, 16) for word in load(start + (offset * item + i))])
-        return [widened(dtype, words) for words in found]
+        return [ptx.widened(dtype, words) for words in found]
 
     def step(self, kind: str, query: Int64, row: Int64, first: Uint32, when: Boolean, sums: list[Any]) -> list[Any]:
         """Adds this lane's next entries to its four sums. For cosines, the last two are of the row's squares."""
@@ -205,7 +196,7 @@ class Scorer(Traced):
         if self.bias:
             score = self.bias.added(score, value := self.bias.value(fetched))
             when &= ~is_filtered(value) | (self.metric not in KNN_METRICS)
-        rank = rank_of(key_of(_without_negative_zero(score)), row)
+        rank = rank_of(ptx.key_of(_without_negative_zero(score)), row)
         when &= rank >= low
         if self.metric in KNN_METRICS:
             when &= ~is_nan(score) & ~_is_excluded(self, query.number, row, when)
@@ -227,7 +218,7 @@ class Scorer(Traced):
             size = ptx.compute("abs.f32 $0, $1;", Float32, approximate)
             is_lost = (both < size * 2.0**-27) | (both == 0.0)
             most = ptx.select(is_lost, approximate, approximate + (self.error * both + size * 2.0**-22))
-        key = key_of(_without_negative_zero(most))
+        key = ptx.key_of(_without_negative_zero(most))
         if self.metric not in KNN_METRICS:
             return ptx.select(both < math.inf, key, ~Uint32(0))
         key = ptx.select(both < math.inf, ptx.select(is_filtered(approximate), 0, key), ~Uint32(0))

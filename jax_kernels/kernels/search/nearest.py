@@ -35,7 +35,7 @@ def _best_by_summaries(job: _Job) -> Uint64:
     while first < job.chunks:
         maximum = ptx.load("global.nc", job.tables.maxima + Int64(first) * 4, Float32)
         column = ptx.load("global.nc", job.tables.runners_up + Int64(first) * 4) % MAX_CHUNK
-        best = ptx.larger(best, rank_of(exact.key_of(maximum), first * job.chunk + column))
+        best = ptx.larger(best, rank_of(ptx.key_of(maximum), first * job.chunk + column))
         first += LANES_PER_ROW
     return exact.across_row(ptx.larger, best)
 

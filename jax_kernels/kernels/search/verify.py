@@ -73,7 +73,7 @@ def _examine(scorer: Scorer, block: _Block, first: Uint32, low: Uint64, last_see
     maxima, longest = (ptx.load_vector("global.nc", x + offset, Float32, when=exists) for x in block.tables[::2])
     for i, (maximum, square) in enumerate(zip(maxima, longest, strict=True)):
         start, bound = (first + i) * block.chunk, scorer.bound(block.query, maximum, square, low)
-        is_seed = rank_of(exact.key_of(maximum), first + i) >= last_seed
+        is_seed = rank_of(ptx.key_of(maximum), first + i) >= last_seed
         found.append(_Chunk(start, square, bound, exists & (rank_of(bound, start) >= low), is_seed))
     return found
 
@@ -185,7 +185,7 @@ class Verify:
         last = offset + given.seeds * 4 - 4
         best, number = ptx.load("global.nc", given.best + last, Float32), ptx.load("global.nc", given.chosen + last)
         block = _start(scorer, given, threads)
-        last_seed = rank_of(exact.key_of(best), number)
+        last_seed = rank_of(ptx.key_of(best), number)
         ptx.sync_block()
         # The seeds and then the chunks are numbered in one sequence, so that one copy of the scoring serves both.
         low, first, walk = Uint64(exact.LOWEST_RANK), Uint32(0), (seeds + (step - 1)) // step * step

@@ -12,13 +12,9 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 
 
-def _exp2(x: Float32) -> Float32:
-    return ptx.compute("ex2.approx.ftz.f32 $0, $1;", Float32, x)
-
-
 def _sigmoid(exponent: Float32) -> Float32:
     """1 / (1 + 2**exponent). Unlike the hardware's tanh, this keeps its precision in the negative tail."""
-    return ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, _exp2(exponent) + 1.0)
+    return ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, ptx.exp2(exponent) + 1.0)
 
 
 def _relu(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
@@ -39,7 +35,7 @@ def _gelu_tanh(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
 
 def _gelu_exact(x: Float32, factor: Float32) -> tuple[Float32, Float32]:
     half, erf = x * 0.5, Float32(cute.math.erf(x * math.sqrt(0.5)))
-    density = _exp2(x * x * (-0.5 * _LOG2_E)) * (1 / math.sqrt(2 * math.pi))
+    density = ptx.exp2(x * x * (-0.5 * _LOG2_E)) * (1 / math.sqrt(2 * math.pi))
     return ptx.fma(half, erf, half), factor * ptx.fma(x, density, erf * 0.5 + 0.5)
 
 

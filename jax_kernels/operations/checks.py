@@ -56,12 +56,11 @@ def integers(x: Tensor, name: str) -> None:
         raise TypeError(f"{name} must hold integers, got {dtypes.of(x)}")
 
 
-def for_rows(shape: Shape, name: str, rows: Shape, whose: str) -> None:
-    """The shape of an array that has one value, or one for each row of another."""
+def for_rows(shape: Shape, name: str, rows: Shape, wanted: str) -> None:
+    """The shape of an array that has one value, or one for each row of another. `wanted` says so for the error."""
     if len(shape) and (len(shape) != len(rows) or any(a != b and a != 1 for a, b in zip(shape, rows, strict=True))):
         raise ValueError(
-            f"{name} must be a scalar, or have the shape of {whose} without its last axis, {tuple(rows)}, or broadcast "
-            f"to that at the same rank, got {tuple(shape)}"
+            f"{name} must {wanted}, {tuple(rows)}, or broadcast to it at the same rank, got {tuple(shape)}"
         )
 
 

@@ -9,7 +9,7 @@ from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Operation, Plan, Results, present
 from jax_kernels.operations.top_k import TOP_K, index_dtype
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Tensor, is_one
+from jax_kernels.runtime.backend import Backend, Shape, Tensor, is_one
 from jax_kernels.runtime.tunable import Array, Call
 
 
@@ -39,6 +39,10 @@ def check_number(value: object, name: str) -> None:
         raise ValueError(f"{name} must not be NaN")
 
 
+def check_shape(shape: Shape, name: str, logits: Tensor) -> None:
+    checks.for_rows(shape, name, logits.shape[:-1], "be a scalar, or have the shape of logits without its last axis")
+
+
 def _check(xp: Backend, operands: Operands) -> Options:
     shape = tuple(operands.logits.shape)
     if not dtypes.is_float(dtypes.of(operands.logits)):
@@ -46,9 +50,9 @@ def _check(xp: Backend, operands: Operands) -> Options:
     if not (shape and xp.holds(shape[-1] >= 1)):
         raise ValueError(f"logits must be [..., n] with n at least 1, got shape {shape}")
     checks.k_among(xp, 1, shape[-1])
-    checks.for_rows(operands.seeds.shape[:-1], "seeds" if xp.like_torch else "key", shape[:-1], "logits")
+    check_shape(operands.seeds.shape[:-1], "seeds" if xp.like_torch else "key", operands.logits)
     for name in (name for name in _PARAMETERS if name in present(operands)):
-        checks.for_rows((x := getattr(operands, name)).shape, name, shape[:-1], "logits")
+        check_shape((x := getattr(operands, name)).shape, name, operands.logits)
         if name in _INTEGERS:
             checks.integers(x, name)
         elif not (dtypes.is_float(dtypes.of(x)) or dtypes.is_integer(dtypes.of(x))):

@@ -48,12 +48,8 @@ def _check(xp: Backend, operands: Operands, k: int, axis: int, largest: bool, so
         raise ValueError(f"fill_index must fit in an int32, got {fill_index}")
     if lengths is not None:
         checks.integers(lengths, "lengths")
-        rows, own = shape[:axis] + shape[axis + 1 :], tuple(lengths.shape)
-        if own and (len(own) != len(rows) or any(a != b and a != 1 for a, b in zip(own, rows, strict=True))):
-            raise ValueError(
-                f"lengths must have the shape of x without the selected axis, {rows}, or broadcast to it "
-                f"at the same rank, got {own}"
-            )
+        rows = shape[:axis] + shape[axis + 1 :]
+        checks.for_rows(lengths.shape, "lengths", rows, "have the shape of x without the selected axis")
     k, largest = checks.k_among(xp, k, shape[axis]), checks.flag(largest, "largest")
     return Options(k, largest, fill_index, xp.like_torch, axis - len(shape), checks.flag(sorted, "sorted"))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Results
-from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, ranked
+from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, check_shape, ranked
 from jax_kernels.torch import binding, launcher, shortcut, spreading
 from jax_kernels.torch.custom_op import Torch
 
@@ -84,7 +84,7 @@ def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Ten
         seeds = _as_int64(checks.integer(seeds, "seeds"), logits)
     launcher.check_tensors({"logits": logits, "seeds": seeds})
     checks.integers(seeds, "seeds")
-    checks.for_rows(seeds.shape, "seeds", rows, "logits")
+    check_shape(seeds.shape, "seeds", logits)
     if seeds.shape != rows:
         seeds = seeds.long() + torch.arange(math.prod(rows), device=device).reshape(rows) * _STEP
     return seeds.long().unsqueeze(-1)

@@ -5,7 +5,6 @@ input after the first has either the logits' leading sizes or only ones. Every c
 """
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +13,7 @@ from jax_kernels.kernels.sampling import layout
 from jax_kernels.kernels.sampling.arguments import Parameter, Sampling
 from jax_kernels.kernels.top_k import order
 from jax_kernels.kernels.top_k.heuristic import power_of_two
-from jax_kernels.kernels.top_k.plan import ROW_COUNTS, row_count
+from jax_kernels.kernels.top_k.plan import ROW_COUNTS, row_count, shape_refusal
 from jax_kernels.runtime.launch import Pointer, Size, Value
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -48,11 +47,7 @@ def _refusal(call: Call, target: Target) -> str | None:
     logits = call.inputs[0]
     if logits.dtype not in DTYPES:
         return f"no kernel samples from {logits.dtype}; there are kernels for {', '.join(DTYPES)}"
-    if logits.shape[-1] is None:
-        return "the size of the vocabulary is symbolic"
-    if (rows := math.prod(size or 1 for size in logits.shape[:-1])) >= 2**31:
-        return f"the kernel takes fewer than 2**31 rows, and there are {rows}"
-    return None
+    return shape_refusal(logits, "the size of the vocabulary")
 
 
 def _default(call: Call, target: Target) -> Config:

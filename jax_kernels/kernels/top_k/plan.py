@@ -52,8 +52,13 @@ def refusal(call: Call, target: Target) -> str | None:
     x = call.inputs[0]
     if x.dtype not in order.BITS:
         return f"no kernel selects among {x.dtype}; there are kernels for {', '.join(order.BITS)}"
+    return shape_refusal(x, "the length of the selected axis")
+
+
+def shape_refusal(x: Array, last_axis: str) -> str | None:
+    """For any kernel that takes whole rows."""
     if x.shape[-1] is None:
-        return "the length of the selected axis is symbolic"
+        return f"{last_axis} is symbolic"
     if (rows := math.prod(size or 1 for size in x.shape[:-1])) >= 2**31:
         return f"the kernels take fewer than 2**31 rows, and there are {rows}"
     return None

@@ -41,10 +41,9 @@ def test_imports_point_one_way(part):
 
 
 def test_the_benchmarks_import_neither_the_command_line_nor_torch_nor_the_compiler():
-    modules = set(PACKAGE.glob("bench/**/*.py")) - {
-        PACKAGE / "bench/cases/sonic_moe.py"
-    }  # That is a program of its own.
-    assert not {".cli", "torch", "cutlass"} & {x for file in modules for x in parts_imported(file)}
+    assert not {".cli", "torch", "cutlass"} & {
+        x for file in PACKAGE.glob("bench/**/*.py") for x in parts_imported(file)
+    }
 
 
 def test_the_gemm_knows_nothing_of_the_search():

@@ -9,13 +9,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-
-import torch
+from typing import Any
 
 _ROUNDS, _CALLS, _REST_SECONDS = 3, 2, 0.02
 
 
-def _microseconds(step: Callable[[], object]) -> float:
+def _microseconds(torch: Any, step: Callable[[], object]) -> float:
     time.sleep(_REST_SECONDS)
     step()
     torch.cuda.synchronize()
@@ -27,7 +26,9 @@ def _microseconds(step: Callable[[], object]) -> float:
 
 
 def main(tokens: int, d: int, n: int, experts: int, k: int, dtype: str, backward: bool) -> list[float]:
-    def normal(*shape: int, scale: float = 1) -> torch.Tensor:
+    torch = importlib.import_module("torch")
+
+    def normal(*shape: int, scale: float = 1) -> Any:
         return (torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") * scale).requires_grad_(backward)
 
     layer, stream = (
@@ -37,7 +38,7 @@ def main(tokens: int, d: int, n: int, experts: int, k: int, dtype: str, backward
     x, cotangent, router = normal(tokens, d), normal(tokens, d), normal(experts, d, scale=d**-0.5)
     w_in, w_out = normal(experts, 2 * n, d, scale=d**-0.5), normal(experts, d, n, scale=n**-0.5)
 
-    def step() -> list[torch.Tensor]:
+    def step() -> list[Any]:
         matrices = w_in.permute(1, 2, 0), None, w_out.permute(1, 2, 0), None
         out = layer(x, router, *matrices, k, stream, is_inference_mode_enabled=not backward)[0]
         return [out, *(torch.autograd.grad(out, (x, router, w_in, w_out), cotangent.detach()) if backward else ())]
@@ -46,7 +47,7 @@ def main(tokens: int, d: int, n: int, experts: int, k: int, dtype: str, backward
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated() + sum(each.nbytes for each in step())
     megabytes = (torch.cuda.max_memory_allocated() - held) / 1e6
-    return [statistics.median(_microseconds(step) for _ in range(_ROUNDS)), megabytes]
+    return [statistics.median(_microseconds(torch, step) for _ in range(_ROUNDS)), megabytes]
 
 
 if __name__ == "__main__":

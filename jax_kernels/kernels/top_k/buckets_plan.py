@@ -107,7 +107,7 @@ def _arguments(call: Call, config: Config, target: Target) -> BucketedSelection:
 
 
 def _default(call: Call, target: Target) -> Config:
-    return Config(1024 if plan.row_count(call.inputs[0]) * _bucket_count(call) <= 4 * target.sms else 512)
+    return Config(1024 if plan.row_count(call.inputs[0]) * _bucket_count(call) <= 2 * target.sms else 512)
 
 
 BUCKETS = Tunable(

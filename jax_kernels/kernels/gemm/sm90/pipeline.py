@@ -73,14 +73,15 @@ def announce(v: Variant, stage: Uint32, tile: Tile) -> None:
 def announced(v: Variant, cursor: Cursor) -> Tile:
     """One lane releases the stage for its warp, so every read must come before that.
 
-    A warp barrier is enough, but racecheck does not see it, so that lane reads for all. The kernels that gather `a`
-    have no registers to spare for that.
+    A warp barrier is enough, but racecheck does not see it, so that lane reads for all. The kernels that gather
+    rows of `a` have no registers to spare for that.
     """
     instructions.barrier_wait(full(v, cursor.stage), cursor.parity)
     reader, address = ptx.block() % (v.cluster_m * v.cluster_n), _announcement(v, cursor.stage)
-    reads = None if v.gathers_a else ptx.lane() == reader
+    all_read = v.gathers_a and v.ragged == "rows"
+    reads = None if all_read else ptx.lane() == reader
     words = [x for half in (0, 1) for x in ptx.load_vector("shared", address + 16 * half, when=reads)]
-    if v.gathers_a:
+    if all_read:
         ptx.sync_warp()
     else:
         words = [ptx.shuffle_from(word, reader) for word in words]

@@ -1,6 +1,8 @@
 """Programmatic dependent launch, by which a kernel's blocks start while the kernel before it is still running.
 
-Only a kernel that follows another of the same operation is launched so. Cards before Hopper launch as usual.
+Only a kernel that follows another of the same operation is launched so, and only in top_k and the searches, where it
+saves 0.5 to 1.5 us. Ragged products, layers of experts and the search for one neighbour take up to 7% longer with it.
+Cards before Hopper launch as usual.
 """
 
 from typing import Any

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arguments import Matrix, Product, RaggedProduct
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
@@ -79,7 +79,6 @@ class Ragged(Variant):
 
     @cute.kernel
     def tabulate(self, sizes: Int64, starts: Int64, table: groups.Table, rows: Uint32) -> None:
-        overlap.follow()
         size_of = functools.partial(_size_of, sizes, starts, table.groups)
         groups.tabulate(table, Uint32(self.tile_m * self.cluster_m), rows, size_of)
 
@@ -99,7 +98,7 @@ class Ragged(Variant):
             main_loop=main_loop.accurate_for(self, self.out_dtype, peels=True),
             epilogue=store_for(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output),
         )
-        kernel.launch("gemm_ragged", stream, product.resident, parts, follows=True)
+        kernel.launch("gemm_ragged", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.epilogues.elementwise import Vector
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.gemm.sm90 import output
@@ -50,7 +50,6 @@ class Combine:
 
     @cute.kernel
     def kernel(self, job: Combining) -> None:
-        overlap.follow()
         number, across = ptx.block() * _WARPS + ptx.warp(), ceil_div(Uint32(job.width), _COLUMNS)
         token, column = number // across, number % across * _COLUMNS + ptx.lane() * 8
         if (token < Uint32(job.tokens)) & (column < Uint32(job.width)):
@@ -66,6 +65,4 @@ class Combine:
         job = ptx.named(Combining, arguments)
         blocks = ceil_div(Uint32(job.tokens) * ceil_div(Uint32(job.width), _COLUMNS), _WARPS)
         ptx.name_kernel(self.kernel, f"moe_combine_{self.dtype}")
-        self.kernel(job).launch(
-            grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), use_pdl=overlap.allowed(), stream=stream
-        )
+        self.kernel(job).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)

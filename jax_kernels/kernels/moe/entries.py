@@ -77,7 +77,7 @@ class _Product(Variant):
     def __call__(self, stream: Any, *arguments: Any) -> None:
         given = ptx.named(Grouped, arguments)
         name = f"moe_{type(self).__name__.lower()}"
-        kernel.launch(name, stream, given.product.resident, self.parts(given), follows=True)
+        kernel.launch(name, stream, given.product.resident, self.parts(given))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.schedulers import groups
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.moe.arguments import BLOCKS_PER_WARP, HEIGHTS, Routing
@@ -81,7 +81,6 @@ class Route:
 
     @cute.kernel
     def count(self, job: Routing) -> None:
-        overlap.follow()
         self._count(job, 1, Uint32(0))
         ptx.sync_block()
         expert = ptx.thread()
@@ -171,7 +170,6 @@ class Route:
 
     @cute.kernel
     def place(self, job: Routing) -> None:
-        overlap.follow()
         self._count(job, self.warps + 2, ptx.warp())
         first = ptx.select(ptx.blocks() > 1, Uint32(0), job.groups)
         while first < job.groups:
@@ -210,6 +208,5 @@ class Route:
             grid=(blocks, 1, 1),
             block=block,
             smem=size * (self.warps + 2),
-            use_pdl=overlap.allowed(blocks > 1),
             stream=stream,
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import ptx
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
 from jax_kernels.kernels.search.exact import Query, Scorer, Tables, rank_of
@@ -82,7 +82,6 @@ class Nearest:
 
     @cute.kernel
     def select(self, scorer: Scorer, given: Verifying, count: Uint32) -> None:
-        overlap.follow()
         own = ptx.block() * (self.threads // LANES_PER_ROW) + ptx.thread() // LANES_PER_ROW
         number, summaries = ptx.smaller(own, count - 1), given.summaries
         job = _Job(exact.tables_of(summaries, number), Uint32(summaries.chunk), Uint32(summaries.maxima.columns))
@@ -104,6 +103,5 @@ class Nearest:
             block=(self.threads, 1, 1),
             min_blocks_per_mp=RESIDENT_THREADS // self.threads,
             preferred_smem_carveout=-1,
-            use_pdl=overlap.allowed(),
             stream=stream,
         )

@@ -27,9 +27,10 @@ from jax_kernels.jax import scope
 from jax_kernels.kernels.gemm import heuristic, plan, ragged_plan
 from jax_kernels.kernels.gemm.sm90.cost_model import COSTS, Costs, Problem, microseconds
 from jax_kernels.kernels.search import summaries_plan
-from jax_kernels.runtime import loader
+from jax_kernels.runtime import dtypes, loader
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.target import parse_target
+from jax_kernels.runtime.tunable import Array
 
 FORMAT = 1
 TIMINGS = Path(__file__).with_name("results") / "gemm-timings.json"
@@ -89,20 +90,27 @@ def _calls() -> Iterator[tuple[str, Problem, list[Choice]]]:
 def _time(choices: Sequence[Choice]) -> list[float]:
     import torch
 
-    def tensors(types: Sequence[Any]) -> list[Any]:
-        return [torch.randn(x.shape, dtype=torch.bfloat16, device="cuda").to(getattr(torch, x.dtype)) for x in types]
+    def random(x: Array) -> Any:
+        if dtypes.is_integer(x.dtype):
+            return torch.randint(128, x.shape, dtype=getattr(torch, x.dtype.replace("uint32", "int32")), device="cuda")
+        return torch.randn(x.shape, dtype=torch.bfloat16, device="cuda").to(getattr(torch, x.dtype))
 
-    tunable, call = choices[0].tunable, choices[0].call
+    def contender(choice: Choice) -> timing.Contender:
+        scratch = tunable.scratch(call, choice.config)
+        outputs = [*results, *map(kept, scratch)]
+        step = loader.step_of(choice.launch, H100, 0, [x.shape for x in (*inputs, *outputs)])
+        addresses = [[[x.data_ptr() for x in (*each, *outputs)]] for each in copies]
+        launch = functools.partial(loader.extension.Launches([step]).run, 0)
+        return timing.Contender(launch, addresses, lambda _: torch.cuda.synchronize())
+
+    tunable, call, kept = choices[0].tunable, choices[0].call, functools.cache(random)
     given = {i: torch.tensor(x, device="cuda") for i, x in tunable.examples(call).items()}
-    outputs = tensors([*tunable.results(call), *tunable.scratch(call, choices[0].config)])
-    inputs = [given.get(i, x) for i, x in enumerate(tensors(call.inputs))]
+    inputs, results = (
+        [given.get(i, random(x)) for i, x in enumerate(call.inputs)],
+        list(map(random, tunable.results(call))),
+    )
     copies = [inputs, *([x.clone() for x in inputs] for _ in range(timing.copies_to_spill(inputs) - 1))]
-    addresses = [[[x.data_ptr() for x in (*each, *outputs)]] for each in copies]
-    shapes = [x.shape for x in (*inputs, *outputs)]
-    launches = [loader.extension.Launches([loader.step_of(each.launch, H100, 0, shapes)]) for each in choices]
-    wait = torch.cuda.synchronize
-    contenders = [timing.Contender(functools.partial(each.run, 0), addresses, lambda _: wait()) for each in launches]
-    return timing.medians(timing.device_rounds(contenders))
+    return timing.medians(timing.device_rounds(list(map(contender, choices))))
 
 
 def measure() -> None:

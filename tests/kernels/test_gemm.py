@@ -18,6 +18,10 @@ CONFIGS = {
     "few rows": Config(16, 64, 1, max_stages=3),
     "split": Config(64, 128, 1, split_k=4),
     "split in eight": Config(128, 64, split_k=8),
+    "swapped": Config(152, 256, cluster_m=2, swapped=True),
+    "swapped in three": Config(96, 192, 3, cluster_n=2, swapped=True),
+    "swapped and split": Config(40, 128, 1, split_k=4, swapped=True),
+    "sliced": Config(64, 64, 1, slices=21),
 }
 # The tensor cores truncate as they add: by about this much of a typical entry, for 16-bit and for fp8 operands.
 SUMS = {2: 3e-6, 1: 3e-4}
@@ -55,14 +59,16 @@ def test_transposes_and_batches(gpu, name, transpose_a, transpose_b):
 
 
 @pytest.mark.parametrize("out_dtype", ["float16", "float32"])
-@pytest.mark.parametrize("name", ["ping-pong", "few rows", "split"])
+@pytest.mark.parametrize("name", ["ping-pong", "few rows", "split", "swapped and split", "sliced"])
 def test_odd_n_is_stored_directly(gpu, name, out_dtype):
     for n in (1, 7, 63, 65, 129, 193, 1001):
         check(gpu, CONFIGS[name], *operands(77, n, 64, batches=(2, 2), transpose_b=True), out_dtype, transpose_b=True)
 
 
 @pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
-@pytest.mark.parametrize(("name", "dtype"), [("ping-pong", "float32"), ("split", "bfloat16")])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("ping-pong", "float32"), ("split", "bfloat16"), ("swapped", "bfloat16"), ("sliced", "float32")]
+)
 def test_epilogues(gpu, name, dtype, activation):
     a, b = operands(150, 328, 128, batches=(2, 1))
     for a_shape, b_shape in [((2, 150), (1, 328)), ((1, 1), (1, 1))]:
@@ -74,7 +80,7 @@ def test_epilogues(gpu, name, dtype, activation):
 
 
 @pytest.mark.parametrize("transpose_b", [False, True])
-@pytest.mark.parametrize("name", ["shared rows", "two strips", "split"])
+@pytest.mark.parametrize("name", ["shared rows", "two strips", "split", "swapped", "swapped and split"])
 def test_gated(gpu, name, transpose_b):
     a, b = operands(200, 328, 264, transpose_b=transpose_b)
     check(
@@ -89,7 +95,7 @@ def test_gated(gpu, name, transpose_b):
 
 
 @pytest.mark.parametrize("dtypes", [*itertools.product(["float8_e4m3fn", "float8_e5m2"], repeat=2)][:3], ids=str)
-@pytest.mark.parametrize("name", ["two sets", "few rows", "split"])
+@pytest.mark.parametrize("name", ["two sets", "two strips", "few rows", "split", "swapped in three"])
 def test_fp8(gpu, name, dtypes):
     a, b = data.normal((1, 300, 400), dtypes[0]), data.normal((1, 200, 400), dtypes[1])
     check(gpu, CONFIGS[name], a, b, "float32", transpose_b=True)
@@ -110,7 +116,7 @@ def test_nan_stays_in_its_row(gpu, name):
     assert np.isfinite(oracle.wide(got)).all(-1).sum() == 135
 
 
-@pytest.mark.parametrize("name", ["split", "split in eight"])
+@pytest.mark.parametrize("name", ["split", "split in eight", "swapped and split", "sliced"])
 def test_split_sums_repeat(gpu, name):
     a, b = operands(64, 512, 8192)
     first, *others = (check(gpu, CONFIGS[name], a, b).tobytes() for _ in range(3))

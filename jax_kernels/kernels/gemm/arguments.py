@@ -35,6 +35,12 @@ class Product(NamedTuple):
     resident: Slot  # how many clusters fit on the GPU at once
 
 
+class SlicedProduct(NamedTuple):
+    product: Product
+    sums: Slot  # the address of float32 scratch, [batch, slices, m, n]
+    slices: Slot
+
+
 class RaggedProduct(NamedTuple):
     product: Product
     sizes: Slot  # the address of int32 [sets, groups]

@@ -7,14 +7,16 @@ from typing import Any
 from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Matrix, Product, RaggedProduct
+from jax_kernels.kernels.gemm import slices
+from jax_kernels.kernels.gemm.arguments import Matrix, Product, RaggedProduct, SlicedProduct
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
+from jax_kernels.kernels.gemm.epilogues.transposed import Direct, StoreTransposed
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts
 from jax_kernels.kernels.gemm.schedulers import groups
-from jax_kernels.kernels.gemm.schedulers.dense import Dense
+from jax_kernels.kernels.gemm.schedulers.dense import Dense, Sliced
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
 from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
 from jax_kernels.kernels.gemm.sm90.output import Output
@@ -42,10 +44,10 @@ class Gemm(Variant):
         return Tiles.of_a(self, product.a), Tiles.of_b(self, weights, self.width)
 
     def output(self, matrix: Matrix) -> Output:
-        return Output.of(self, matrix, self.out_dtype, self.width, self.aligned_out)
+        return Output.of(self, matrix, self.out_dtype, self.width, self.aligned_out, ends_inside=self.ragged == "rows")
 
-    def store(self, product: Product) -> Store:
-        elementwise = (Gated if self.gated else Elementwise)(
+    def elementwise(self, product: Product) -> Elementwise:
+        return (Gated if self.gated else GroupBias if self.ragged else Elementwise)(
             self,
             self.width,
             a_scale=Vector.of(product.a_scale, self.a_scale_dtype, is_scale=True),
@@ -54,7 +56,16 @@ class Gemm(Variant):
             activation=self.activation,
             bias_masks=self.bias_masks,
         )
-        return Store(self, elementwise, self.output(product.out))
+
+    def store(self, product: Product) -> Store:
+        return Store(self, self.elementwise(product), self.output(product.out))
+
+    def epilogue(self, product: Product) -> Epilogue:
+        if not self.swapped:
+            return self.store(product)
+        return StoreTransposed(
+            self, self.elementwise(product), Direct.of(product.out, self.out_dtype), self.aligned_out
+        )
 
     def parts(self, product: Product, epilogue: Epilogue, *, peels: bool = False) -> Parts:
         loop = main_loop.accurate_for(self, self.out_dtype, peels=peels)
@@ -63,7 +74,28 @@ class Gemm(Variant):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         product = ptx.named(Product, arguments)
-        kernel.launch("gemm", stream, product.resident, self.parts(product, self.store(product)))
+        kernel.launch("gemm", stream, product.resident, self.parts(product, self.epilogue(product)))
+
+
+class SlicedGemm(Gemm):
+    def _launch(self, stream: Any, given: SlicedProduct) -> None:
+        product, out = given.product, given.product.out
+        partial = product._replace(out=out._replace(address=given.sums, batch=out.batch * given.slices))
+        bare = dataclasses.replace(
+            self, out_dtype="float32", activation=None, a_scale_dtype=None, b_scale_dtype=None, bias_dtype=None
+        )
+        parts = bare.parts(partial, bare.epilogue(partial))
+        scheduler = Sliced.of(bare, partial, self.width, Uint32(given.slices))
+        kernel.launch("gemm", stream, product.resident, parts._replace(scheduler=scheduler))
+        slices.Adding().launch(stream, given, self.elementwise(product), Direct.of(out, self.out_dtype))
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(SlicedProduct, arguments))
+
+
+def gemm(*, sliced: bool = False, **static: Any) -> Gemm:
+    return (SlicedGemm if sliced else Gemm)(**static)
 
 
 def _size_of(sizes: Int64, starts: Int64, count: Uint32, member: Uint32, run: Uint32) -> Uint32:
@@ -72,23 +104,31 @@ def _size_of(sizes: Int64, starts: Int64, count: Uint32, member: Uint32, run: Ui
     return Uint32(ptx.larger(ptx.load("global.nc", address, Int32, when=(run > 0) | (starts != 0)), Int32(0)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Tabulating:
+    height: int  # of a cluster's tile
+
+    @cute.kernel
+    def tabulate(self, sizes: Int64, starts: Int64, table: groups.Table, rows: Uint32) -> None:
+        groups.tabulate(table, Uint32(self.height), rows, functools.partial(_size_of, sizes, starts, table.groups))
+
+    def launch(self, stream: Any, given: RaggedProduct) -> groups.Table:
+        table = groups.Table(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 2)))
+        ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
+        self.tabulate(given.sizes, given.starts, table, Uint32(given.product.a.rows // given.sets)).launch(
+            grid=(1, 1, 1), block=(32, 1, 1), stream=stream
+        )
+        return table
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ragged(Variant):
     out_dtype: str
     bias_dtype: str | None = None
 
-    @cute.kernel
-    def tabulate(self, sizes: Int64, starts: Int64, table: groups.Table, rows: Uint32) -> None:
-        size_of = functools.partial(_size_of, sizes, starts, table.groups)
-        groups.tabulate(table, Uint32(self.tile_m * self.cluster_m), rows, size_of)
-
     def _launch(self, stream: Any, given: RaggedProduct) -> None:
         product, width, by_rows = given.product, self.tile_n, self.ragged == "rows"
-        table = groups.Table(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 2)))
-        ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
-        self.tabulate(given.sizes, given.starts, table, Uint32(product.a.rows // given.sets)).launch(
-            grid=(1, 1, 1), block=(32, 1, 1), stream=stream
-        )
+        table = Tabulating(self.tile_m * self.cluster_m).launch(stream, given)
         scheduler, loader = (RaggedRows, Tiles) if by_rows else (RaggedDepth, Windows)
         output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True, ends_inside=by_rows)
         parts = Parts(

@@ -89,26 +89,34 @@ def _is_known(size: Any) -> bool:
     return isinstance(size, int)
 
 
-def _matrix(x: Array, other: str, k_major: bool) -> tuple[str, bool, int, tuple[Any, Any]]:
+def row_unit(dtype: str) -> int:
+    """The entries in 16 bytes, or 1 for a dtype that no kernel takes."""
+    return 16 if dtype in ("int8", "uint8") else 16 // ITEM_BYTES.get(dtype, 16)
+
+
+def _matrix(x: Array, dtype: str, k_major: bool, needs_k_major: bool) -> tuple[str, bool, int, tuple[Any, Any]]:
     """The dtype, whether to swap, the padding, and the last two sizes after both."""
-    dtype = other if x.dtype in FP8 and other not in FP8 else x.dtype  # exact, in 16 bits too
-    unit = 16 // ITEM_BYTES.get(dtype, 16)
-    rows, columns = x.shape[-2:]
+    unit, (rows, columns) = row_unit(dtype), x.shape[-2:]
     # A copy is needed anyway for rows that are not aligned, so it may as well transpose.
-    swap = not k_major and (dtype in FP8 or not _is_known(columns) or columns % unit != 0)
+    swap = not k_major and (needs_k_major or not _is_known(columns) or columns % unit != 0)
     rows, columns = (columns, rows) if swap else (rows, columns)
     pad = -columns % unit if _is_known(columns) else 0
     return dtype, swap, pad, (rows, columns + pad)
 
 
-def lay_out(operands: Sequence[Array], options: Options) -> Layout:
-    """`operands` are a, b and the extras, with a_scale [..., m or 1, 1], b_scale and bias [..., 1, n or 1]."""
+def lay_out(operands: Sequence[Array], options: Options, *, keeps_b: bool = False) -> Layout:
+    """`operands` are a, b and the extras, with a_scale [..., m or 1, 1], b_scale and bias [..., 1, n or 1].
+
+    An fp8 operand beside a wider one is cast, which is exact, unless the kernel `keeps_b` and widens it by itself.
+    """
     named = dict(zip(("a", "b", *options.extras), operands, strict=True))
     a, b = operands[:2]
     m, n = a.shape[-2 + options.transpose_a], b.shape[-1 - options.transpose_b]
     batch: Any = broadcast([x.shape[:-2] for x in operands])
-    a_form = _matrix(a, b.dtype, not options.transpose_a)
-    b_form = _matrix(b, a.dtype, options.transpose_b)
+    a_dtype = b.dtype if a.dtype in FP8 and b.dtype not in FP8 and not keeps_b else a.dtype
+    b_dtype = a.dtype if b.dtype in FP8 and a.dtype not in FP8 and not keeps_b else b.dtype
+    a_form = _matrix(a, a_dtype, not options.transpose_a, a_dtype in FP8 or keeps_b)
+    b_form = _matrix(b, b_dtype, options.transpose_b, a_dtype in FP8)
     transpose_a, transpose_b = options.transpose_a != a_form[1], options.transpose_b != b_form[1]
 
     # The last batch axes, as far as the weights do not vary along them, are just more rows.

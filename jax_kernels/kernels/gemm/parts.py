@@ -1,4 +1,5 @@
 """The parts that a GEMM kernel is built from: a scheduler, a loader for each operand, a main loop and an epilogue.
+Some kernels also have a helper.
 
 A part is a frozen dataclass. It is built on the host and passed to the kernel, so its fields hold both what it is
 compiled for (plain Python values) and what it is launched with (the DSL's values). The kernel calls `on_device` once,
@@ -16,7 +17,8 @@ from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 # A thread's accumulators: a list for each strip of 64 rows. In each strip, a thread holds two of its warp's 16 rows:
 # row `lane // 4`, and the one 8 below it. Entries 4j and 4j + 1 are columns 8j + 2 * (lane % 4) and the next in the
-# first row, and entries 4j + 2 and 4j + 3 are the same columns in the second.
+# first row, and entries 4j + 2 and 4j + 3 are the same columns in the second. In a swapped tiling, these rows
+# are the result's columns, and these columns its rows.
 Accumulators = list[list[Float32]]
 
 
@@ -102,6 +104,14 @@ class Loader(Part):
         raise NotImplementedError
 
 
+class Helper(Part):
+    """Adds to each stage what TMA cannot bring. The producer's last three warps call it."""
+
+    def supply(self, tile: Tile, cursor: Cursor) -> Cursor:
+        """Each thread arrives at the `full` barrier of each of the tile's stages."""
+        raise NotImplementedError
+
+
 class MainLoop(Part):
     def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
         """One warpgroup's accumulators for a tile, from the next stages, each of which it releases."""
@@ -150,3 +160,4 @@ class Parts(NamedTuple):
     b: Loader
     main_loop: MainLoop
     epilogue: Epilogue
+    helper: Helper | None = None

@@ -7,7 +7,7 @@ matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or 
 import dataclasses
 
 from jax_kernels.kernels.gemm import heuristic
-from jax_kernels.kernels.gemm.arguments import Matrix, Product, Vector
+from jax_kernels.kernels.gemm.arguments import Matrix, Product, SlicedProduct, Vector
 from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.gemm.sm90.cost_model import Problem, fill
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Tiling
@@ -18,6 +18,7 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 VECTORS = ("a_scale", "b_scale", "bias")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+NARROW = (*FP8, "int8")  # what kernels widen, beside 16-bit activations
 # What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
 UNKNOWN_SIZE = 1024
 # As multiples of the time that a plain epilogue takes.
@@ -83,7 +84,7 @@ def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | No
 
 def _slower(call: Call, target: Target) -> str | None:
     """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
-    p, options = problem(call), call.options
+    p, options = _own_problem(call), call.options
     is_plain = not options.extras and not options.activation and p.item == 2 and has_aligned_rows(results(call)[0])
     if not is_plain or p.m <= _STREAMED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
         return None
@@ -106,13 +107,17 @@ def variant(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return variant(call, config) | {
-        "out_dtype": call.options.out_dtype,
-        "aligned_out": has_aligned_rows(results(call)[0]),
-        "gated": "up" in call.options.extras,
-        "activation": call.options.activation,
-        "bias_masks": call.options.bias_masks,
-    }
+    return (
+        variant(call, config)
+        | {
+            "out_dtype": call.options.out_dtype,
+            "aligned_out": has_aligned_rows(results(call)[0]),
+            "gated": "up" in call.options.extras,
+            "activation": call.options.activation,
+            "bias_masks": call.options.bias_masks,
+        }
+        | ({"sliced": True} if config.slices > 1 else {})
+    )
 
 
 def _extras(call: Call) -> dict[str, int]:
@@ -147,18 +152,33 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
         b_scale=_vector(call, "b_scale"),
         bias=_vector(call, "bias"),
         band=config.band,
-        resident=target.sms // config.cluster,
+        resident=target.sms * config.blocks // config.cluster,
     )
+
+
+def _own_problem(call: Call) -> Problem:
+    return dataclasses.replace(problem(call), is_plain=True)
+
+
+def _own_arguments(call: Call, config: Config, target: Target) -> Product | SlicedProduct:
+    product = arguments(call, config, target)
+    return product if config.slices == 1 else SlicedProduct(product, Pointer(len(call.inputs) + 1), config.slices)
+
+
+def _scratch(call: Call, config: Config) -> list[Array]:
+    batch, m, n = results(call)[0].shape
+    return [Array((batch, config.slices, m, n), "float32")] if config.slices > 1 else []
 
 
 GEMM = Tunable(
     name="gemm",
-    entry="jax_kernels.kernels.gemm.entries:Gemm",
+    entry="jax_kernels.kernels.gemm.entries:gemm",
     results=results,
-    default=lambda call, target: heuristic.default(problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
+    default=lambda call, target: heuristic.default(_own_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(_own_problem(call), target.sms),
     static=_static,
-    arguments=arguments,
+    arguments=_own_arguments,
+    scratch=_scratch,
     refusal=refusal,
     slower=_slower,
     untimed=("bias_masks",),

@@ -16,7 +16,7 @@ import numpy as np
 from jax_kernels.kernels.gemm import heuristic, plan, ragged_heuristic
 from jax_kernels.kernels.gemm.arguments import RaggedProduct
 from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.layout import Layout, Steps
+from jax_kernels.kernels.gemm.layout import Layout, Steps, row_unit
 from jax_kernels.kernels.gemm.ragged_heuristic import Spreads
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
@@ -34,13 +34,17 @@ class Options:
     extras: tuple[str, ...] = ()
 
 
+def _padding(size: Any, dtype: str = "") -> int:
+    return -size % max(ALIGNMENT, row_unit(dtype)) if isinstance(size, int) else 0
+
+
 def lay_out(operands: Sequence[Array], result: tuple[Any, ...], options: Options) -> Layout:
     """For operands with batch axes, whose members become sets, and with any k and n. The result is left padded."""
     (lhs, rhs, sizes, *others), is_outer = operands, options.ragged == "k"
     named, extras = dict(zip(options.extras, others, strict=True)), []
     batch, (m, k), n, groups = result[: len(sizes.shape) - 1], lhs.shape[-2:], result[-1], sizes.shape[-1]
     sets, swap = math.prod(batch), is_outer and options.transpose_rhs
-    pad_k, pad_n = (-size % ALIGNMENT if isinstance(size, int) else 0 for size in (k, n))
+    pad_k, pad_n = _padding(k, lhs.dtype), _padding(n)
     k, n = k + pad_k, n + pad_n
     if "start" in named:
         extras.append(Steps("int32", False, 0, batch, (sets,)))
@@ -53,7 +57,8 @@ def lay_out(operands: Sequence[Array], result: tuple[Any, ...], options: Options
         if bias:
             dtype = bias.dtype if ITEM_BYTES.get(bias.dtype, 0) > 1 else "float32"
             extras.append(Steps(dtype, False, 0, (*own, groups, result[-1]), (math.prod(own) * groups, result[-1])))
-        pads, tail = ((pad_n, pad_k), (n, k)) if options.transpose_rhs else ((pad_k, pad_n), (k, n))
+        pads = _padding(rhs.shape[-2]), _padding(rhs.shape[-1], rhs.dtype)
+        tail = rhs.shape[-2] + pads[0], rhs.shape[-1] + pads[1]
         right = Steps(rhs.dtype, False, pads[1], (*own, groups, *tail), (math.prod(own) * groups, *tail), pads[0])
     left = Steps(lhs.dtype, False, pad_k, (*batch, m, k), (1, sets * m, k))
     steps = left, right, Steps("int32", False, 0, (*batch, groups), (sets, groups)), *extras
@@ -109,15 +114,19 @@ def _arguments(call: Call, config: Config, target: Target) -> RaggedProduct:
     )
 
 
-def _scratch(call: Call, config: Config) -> list[Array]:
-    sets, each = call.inputs[2].shape
-    return [Array((sets * (each + 2) + 1, 2), "uint32")]
+def table_for(sizes: Array) -> Array:
+    sets, each = sizes.shape
+    return Array((sets * (each + 2) + 1, 2), "uint32")
+
+
+def example_sizes(sizes: Array, rows: int) -> np.ndarray:
+    sets, each = sizes.shape
+    return np.random.default_rng(0).multinomial(rows // sets, [1 / each] * each, sets).astype(np.int32)
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
-    (sets, each), rows = call.inputs[2].shape, call.inputs[0].shape[1]
-    sizes = np.random.default_rng(0).multinomial(rows // sets, [1 / each] * each, sets).astype(np.int32)
-    return {2: sizes} | ({3: np.zeros(sets, np.int32)} if "start" in _extras(call) else {})
+    sizes = example_sizes(call.inputs[2], call.inputs[0].shape[1])
+    return {2: sizes} | ({3: np.zeros(len(sizes), np.int32)} if "start" in _extras(call) else {})
 
 
 RAGGED = Tunable(
@@ -128,7 +137,7 @@ RAGGED = Tunable(
     candidates=lambda call, target: heuristic.with_bands(spreads(call).even, _tilings(call, target)),
     static=_static,
     arguments=_arguments,
-    scratch=_scratch,
+    scratch=lambda call, config: [table_for(call.inputs[2])],
     refusal=lambda call, target: plan.refusal(_dense(call), target),
     examples=_examples,
 )

@@ -14,7 +14,7 @@ from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, V
 from jax_kernels.kernels.gemm.epilogues.store import LateStore
 from jax_kernels.kernels.gemm.operands.chained import Chained
 from jax_kernels.kernels.gemm.operands.gathered import GatheredDepth, GatheredRows
-from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
+from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
 from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
@@ -45,15 +45,9 @@ class _BusiestFirst(RaggedDepth):
         return super().tile(ptx.select(is_reversed, (2 * wave + 1) * clusters - 1 - number, number))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Halves(Tiles):
-    """The gate's and up's columns, which may lie in one matrix."""
-
-    up_start: Uint32
-
-    def locate(self, tile: Tile) -> list[Piece]:
-        gate, up = super().locate(tile)
-        return [gate, up._replace(start=up.start + self.up_start)]
+def table_for(height: int, tables: Int64, groups: Int64) -> Table:
+    """The routing's table for tiles of this height."""
+    return Table(tables + (groups + 3) * (8 * HEIGHTS.index(height)), Uint32(groups), Uint32(groups + 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,8 +55,9 @@ class _Product(Variant):
     activation: str | None
 
     def table(self, given: Grouped) -> Table:
-        plane = HEIGHTS.index(self.tile_m * self.cluster_m) if self.ragged == "rows" else 0
-        return Table(given.tables + (given.groups + 3) * (8 * plane), Uint32(given.groups), Uint32(given.groups + 1))
+        return table_for(
+            self.tile_m * self.cluster_m if self.ragged == "rows" else HEIGHTS[0], given.tables, given.groups
+        )
 
     def gathered(self, kind: type[GatheredRows | GatheredDepth], given: Grouped, tokens: Matrix) -> Loader:
         return kind(self, tokens.address, Uint32(tokens.columns * 2), given.entries, Divisor.of(Uint32(given.each)))
@@ -92,7 +87,7 @@ class Up(_Product):
         return Parts(
             scheduler=RaggedRows.of(self, product, width, self.table(given)),
             a=self.gathered(GatheredRows, given, product.a),
-            b=_Halves.of_b(self, [product.b, up], width, ptx.select(is_pair, 0, Uint32(product.out.columns))),
+            b=Halves.of_b(self, [product.b, up], width, ptx.select(is_pair, 0, Uint32(product.out.columns))),
             main_loop=OneChain(self, peels=True),
             epilogue=StoreAndSave(self, given.entries, store, saved) if self.saves else store,
         )

@@ -80,7 +80,7 @@ class Elementwise(Part):
         """The terms to apply, once they have arrived."""
         return terms
 
-    def _biased(self, x: Float32, bias: Float32) -> Float32:
+    def biased(self, x: Float32, bias: Float32) -> Float32:
         return ptx.select(bias == -math.inf, bias, x + bias) if self.bias_masks else x + bias
 
     def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
@@ -93,7 +93,7 @@ class Elementwise(Part):
             values = [x * scales[i % 2] for i, x in enumerate(values)]
         if self.bias:
             biases = self.bias.column_pair(terms.bias, group)
-            values = [self._biased(x, biases[i % 2]) for i, x in enumerate(values)]
+            values = [self.biased(x, biases[i % 2]) for i, x in enumerate(values)]
         return [activate(self.activation, x) for x in values]
 
 

@@ -94,3 +94,14 @@ class Tiles(Loader):
             for row, coordinates in boxes:
                 address = to + number * width * ROW_BYTES + row * ROW_BYTES
                 instructions.load_box(address, tensor_map, coordinates, barrier, mask if sharers > 1 else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Halves(Tiles):
+    """The gate's and up's columns, which may lie in one matrix."""
+
+    up_start: Uint32
+
+    def locate(self, tile: Tile) -> list[Piece]:
+        gate, *up = super().locate(tile)
+        return [gate, *(each._replace(start=each.start + self.up_start) for each in up)]

@@ -101,6 +101,21 @@ class Dense(Scheduler):
 
 
 @dataclasses.dataclass(frozen=True)
+class Sliced(Dense):
+    """Each product's K is cut into slices, and each slice gives a member of the result's batch."""
+
+    slices: Uint32
+
+    def tile(self, number: Uint32) -> Tile:
+        tile = super().tile(number)
+        batch, part = tile.batch // self.slices, tile.batch % self.slices
+        each, longer = tile.steps // self.slices, tile.steps % self.slices
+        a_batch, b_batch = (ptx.smaller(batch, count - 1) for count in (self.a_batch, self.b_batch))
+        first_k = (part * each + ptx.smaller(part, longer)) * self.v.tile_k
+        return tile._replace(a_batch=a_batch, b_batch=b_batch, first_k=first_k, steps=each + Uint32(part < longer))
+
+
+@dataclasses.dataclass(frozen=True)
 class Predivided(Dense):
     """The same tiles, for products of so few steps that the divisions would take much of a tile's time."""
 

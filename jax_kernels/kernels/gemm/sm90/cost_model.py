@@ -21,6 +21,7 @@ class Problem:
     ragged: str | None = None  # Then the batch is the groups, and m or k their mean size.
     chunk: int = 0  # of a search
     prefetches_tile: bool = False  # whether the epilogue holds a register for each accumulator during the main loop
+    is_plain: bool = False  # whether it has the usual epilogue, and so may be swapped or sliced
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Hopper's asynchronous hardware: barriers in shared memory, TMA, and wgmma."""
 
+from typing import Any
+
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64
 
 from jax_kernels.kernels import ptx
@@ -20,7 +22,7 @@ def barrier_wait(barrier: Uint32, parity: Uint32) -> None:
     ptx.asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier, parity)
 
 
-def barrier_arrive(barrier: Uint32, when: Boolean) -> None:
+def barrier_arrive(barrier: Uint32, when: Boolean | None = None) -> None:
     ptx.guarded("mbarrier.arrive.shared.b64 _, [$0];", when, barrier)
 
 
@@ -116,6 +118,16 @@ def wgmma(
     return ptx.asm(text, [Float32] * count, *accumulators, a, b, accumulate, tied=count)
 
 
+def wgmma_from_registers(
+    accumulators: list[Float32], a: list[Uint32], b: Uint64, accumulate: bool, dtype: str
+) -> list[Float32]:
+    """The same for 16-bit operands, with `a` in four words: two rows in turn, at K = 2 * (lane % 4) and 8 further."""
+    count, kind = len(accumulators), PTX_TYPES[dtype]
+    operands = f"{ptx.registers(0, count)}, {ptx.registers(2 * count, 4)}, ${2 * count + 4}, ${2 * count + 5}, 1, 1, 0"
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {operands};"
+    return ptx.asm(text, [Float32] * count, *accumulators, *a, b, Boolean(accumulate), tied=count)
+
+
 def wgmma_fence() -> None:
     ptx.asm("wgmma.fence.sync.aligned;", [])
 
@@ -128,9 +140,9 @@ def wgmma_wait(pending: int) -> None:
     ptx.asm(f"wgmma.wait_group.sync.aligned {pending};", [])
 
 
-def settle(accumulators: list[Float32]) -> list[Float32]:
-    """The same accumulators, which the compiler now cannot read ahead of the wait that came before."""
-    return ptx.asm("", [Float32] * len(accumulators), *accumulators, tied=len(accumulators))
+def settle(values: list[Any]) -> list[Any]:
+    """The same values. The compiler can no longer use them before this point, nor compute them after it."""
+    return ptx.asm("", [x.dtype for x in values], *values, tied=len(values))
 
 
 def unset(count: int) -> list[Float32]:

@@ -6,6 +6,9 @@ stages with float32 accumulators in registers. Either the consumers share a tile
 tiles (ping-pong), so that one's epilogue runs during the other's main loop. Where the tiles are too few to occupy the
 GPU, the blocks of a cluster split K (split_k.py). Each warp then runs the epilogue on its own rows.
 
+wgmma's rows come in strips of 64, and its columns in steps of 8. So where M fits those strips badly, a swapped tiling
+computes the transpose of each tile, and its epilogue turns that around (epilogues/transposed.py).
+
 In a ragged product a tile takes a search to find, so the producer announces it to the consumers. They share its rows,
 and where the epilogue allows it they finish one tile while they multiply the next.
 
@@ -20,7 +23,17 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.gemm.parts import Cursor, Epilogue, LateEpilogue, Loader, MainLoop, Parts, Scheduler, Tile
+from jax_kernels.kernels.gemm.parts import (
+    Cursor,
+    Epilogue,
+    Helper,
+    LateEpilogue,
+    Loader,
+    MainLoop,
+    Parts,
+    Scheduler,
+    Tile,
+)
 from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, split_k
 from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
 from jax_kernels.kernels.gemm.sm90.tiling import Variant
@@ -28,7 +41,8 @@ from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 def _registers(v: Variant) -> tuple[int, int]:
     """Of a producer's thread and a consumer's. The producer gives up all that it does not need."""
-    return (24, 160) if v.consumers == 3 else (40, 232) if v.gathers or v.ragged else (24, 240)
+    is_busy = v.gathers or v.ragged or v.has_helper or v.split_k > 1
+    return (32, 160) if v.consumers == 3 else (40, 232) if is_busy else (24, 240)
 
 
 class _Step(NamedTuple):
@@ -113,10 +127,17 @@ def _produce(v: Variant, scheduler: Scheduler, a: Loader, b: Loader) -> None:
             cursor = pipeline.following(v, cursor)
 
 
+@cute.jit
+def _help(v: Variant, scheduler: Scheduler, helper: Helper) -> None:
+    cursor, number, count = Cursor(Uint32(0), Uint32(0)), ptx.block() // v.cluster, scheduler.count()
+    while number < count:
+        cursor = helper.supply(scheduler.tile(number), cursor)
+        number += ptx.blocks() // v.cluster
+
+
 def _first_row(v: Variant, tile: Tile) -> Uint32:
     """Of this warp."""
-    warp = pipeline.consumer_warp()
-    return tile.row + warp // 4 % v.sharers * (64 * v.strips) + warp % 4 * 16
+    return tile.row if v.swapped else tile.row + pipeline.first_row(v, 0)
 
 
 @cute.jit
@@ -141,7 +162,8 @@ def _consume(v: Variant, scheduler: Scheduler, main_loop: MainLoop, epilogue: Ep
         prepared = epilogue.prepare(tile, prefetched, observed, done)
         has_rows = (row < tile.row_end) & (row < tile.row + v.tile_m)
         if const_expr(v.split_k > 1):
-            accumulators = split_k.reduce(v, accumulators, warp, has_rows & (row + ptx.lane() // 4 < tile.row_end))
+            holds_any = has_rows & (row + (ptx.lane() % 4 * 2 if v.swapped else ptx.lane() // 4) < tile.row_end)
+            accumulators = split_k.reduce(v, accumulators, warp, holds_any)
             has_rows &= split_k.finishes(v, warp)
         if has_rows:
             epilogue.finish(tile, row, accumulators, prepared)
@@ -200,14 +222,16 @@ class Kernel:
     v: Variant
 
     @cute.kernel
-    def kernel(self, scheduler: Scheduler, a: Loader, b: Loader, main_loop: MainLoop, epilogue: Epilogue) -> None:
+    def kernel(
+        self, scheduler: Scheduler, a: Loader, b: Loader, main_loop: MainLoop, epilogue: Epilogue, helper: Helper | None
+    ) -> None:
         v = self.v
         b, a, main_loop, epilogue = b.on_device(), a.on_device(), main_loop.on_device(), epilogue.on_device()
         pipeline.initialize(v)
         overlap.follow()
         scheduler = scheduler.on_device()
         if ptx.warp() < 4:
-            if const_expr(v.consumers > 1):
+            if const_expr(v.consumers > 1 and v.blocks == 1):
                 cute.arch.setmaxregister_decrease(_registers(v)[0])
             if const_expr(v.gathers):
                 _produce(v, scheduler, a, b)
@@ -215,10 +239,12 @@ class Kernel:
             elif ptx.warp() == 0:
                 if instructions.elect():
                     _produce(v, scheduler, a, b)
+            elif const_expr(v.has_helper):
+                _help(v, scheduler, helper)
             if const_expr(v.split_k > 1):
                 split_k.sync()
         else:
-            if const_expr(v.consumers > 1):
+            if const_expr(v.consumers > 1 and v.blocks == 1):
                 cute.arch.setmaxregister_increase(_registers(v)[1])
             consume = _consume_late if const_expr(isinstance(epilogue, LateEpilogue)) else _consume
             consume(v, scheduler, main_loop, epilogue)
@@ -235,7 +261,8 @@ def launch(name: str, stream: Any, resident: Uint32, parts: Parts, *, follows: b
         block=(128 * (1 + v.consumers), 1, 1),
         cluster=(v.cluster, 1, 1) if v.cluster > 1 else None,
         smem=v.shared_bytes,
-        min_blocks_per_mp=1,
+        min_blocks_per_mp=v.blocks,
+        preferred_smem_carveout=100 if v.blocks > 1 else None,
         use_pdl=overlap.allowed(follows),
         stream=stream,
     )

@@ -1,10 +1,12 @@
 """Main loops in which wgmma reads both operands from shared memory."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
-from cutlass import Boolean, Float32, Uint32, const_expr, cute
+import cutlass
+from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Cursor, MainLoop, Multiplied, Tile
@@ -16,22 +18,24 @@ Observer = Callable[[list[Any], Uint32], list[Any]]
 
 
 def _wgmma(v: Variant, held: list[Float32], stage: Uint32, strip: Uint32, step: int, add: Boolean) -> list[Float32]:
-    a = instructions.descriptor(pipeline.a_tile(v, stage) + strip * instructions.BOX_BYTES, v.a_k_major, step)
-    b = instructions.descriptor(pipeline.b_tile(v, stage), v.b_k_major, step)
-    return instructions.wgmma(held, a, b, add, [v.a_dtype, v.b_dtype], [v.a_k_major, v.b_k_major])
+    order = -1 if v.swapped else 1
+    left, right = [pipeline.a_tile(v, stage), pipeline.b_tile(v, stage)][::order]
+    dtypes, k_major = [v.a_dtype, v.b_dtype][::order], [v.a_k_major, v.b_k_major][::order]
+    a = instructions.descriptor(left + strip * instructions.BOX_BYTES, k_major[0], step)
+    return instructions.wgmma(held, a, instructions.descriptor(right, k_major[1], step), add, dtypes, k_major)
 
 
-def _start_stage(v: Variant, held: Accumulators, stage: Uint32, first_strip: Uint32, add: Boolean) -> Accumulators:
+def _start_stage(v: Variant, held: Accumulators, stage: Uint32, strips: list[Uint32], add: Boolean) -> Accumulators:
     instructions.wgmma_fence()
     for step in range(4):
-        held = [_wgmma(v, strip, stage, first_strip + i, step, add) for i, strip in enumerate(held)]
+        held = [_wgmma(v, own, stage, strip, step, add) for own, strip in zip(held, strips, strict=True)]
         add = Boolean(True)
     instructions.wgmma_commit()
     return held
 
 
-def _cleared(v: Variant, needs_zeros: bool) -> Accumulators:
-    count = v.tile_n // 2
+def cleared(v: Variant, needs_zeros: bool) -> Accumulators:
+    count = v.accumulators
     return [[Float32(0)] * count if needs_zeros else instructions.unset(count) for _ in range(v.strips)]
 
 
@@ -45,7 +49,7 @@ def _next_stage(
     """One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late."""
     held, cursor, observed = start
     instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
-    held = _start_stage(v, held, cursor.stage, consumer % v.sharers * v.strips, add)
+    held = _start_stage(v, held, cursor.stage, [pipeline.strip(v, consumer, i) for i in range(v.strips)], add)
     instructions.wgmma_wait(1)
     pipeline.release(v, previous, add)
     return Multiplied(held, pipeline.following(v, cursor), observe(observed, cursor.stage))
@@ -104,7 +108,7 @@ class OneChain(MainLoop):
         self, cursor: Cursor, tile: Tile, consumer: Uint32, observed: list[Any], observe: Observer
     ) -> Multiplied:
         """The same, with other work after the start of each step."""
-        start = Multiplied(_cleared(self.v, self.from_zeros), cursor, observed)
+        start = Multiplied(cleared(self.v, self.from_zeros), cursor, observed)
         return _chain(self.v, start, tile.steps, consumer, Boolean(True), observe, self.peels)
 
 
@@ -116,13 +120,49 @@ class ShortChains(MainLoop):
 
     @cute.jit
     def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
-        total, steps = _cleared(self.v, True), tile.steps
+        total, steps = cleared(self.v, True), tile.steps
         while steps > 0:
             length = ptx.smaller(steps, Uint32(self.length))
-            part = _chain(self.v, Multiplied(_cleared(self.v, False), cursor, []), length, consumer, length == steps)
+            part = _chain(self.v, Multiplied(cleared(self.v, False), cursor, []), length, consumer, length == steps)
             total, cursor = _added(total, part.accumulators), part.cursor
             steps -= length
         return Multiplied(total, cursor, [])
+
+
+class Waves(MainLoop):
+    """The tensor cores sum one stage of one strip at a time, so the second set of accumulators is only a strip's.
+
+    While one warpgroup adds that to its total, the other has the tensor cores.
+    """
+
+    def factors(self, stage: Uint32, strip: int) -> list[list[Float32]]:
+        """For a subclass that reads them from the stage: for each accumulator, what to multiply its term by."""
+        return [[] for _ in range(self.v.accumulators)]
+
+    def _step(self, held: Accumulators, stage: Uint32, consumer: Uint32) -> Accumulators:
+        """`held` is the total and then the second set. Were that made anew, ptxas would keep registers for each."""
+        v, (*total, part) = self.v, held
+        for i, own in enumerate(total):
+            factors, strip = self.factors(stage, i), pipeline.strip(v, consumer, i)
+            (part,) = _start_stage(v, [part], stage, [strip], Boolean(False))
+            instructions.wgmma_wait(0)
+            if i == v.strips - 1:
+                pipeline.release(v, stage, Boolean(True))
+            part = instructions.settle(part)
+            total[i] = instructions.settle(list(map(plus_term, own, part, factors)))
+        return [*total, part]
+
+    @cute.jit
+    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
+        held = [*cleared(self.v, True), [Float32(0)] * self.v.accumulators]
+        for _ in cutlass.range(Int32(tile.steps), unroll=1):
+            instructions.barrier_wait(pipeline.full(self.v, cursor.stage), cursor.parity)
+            held, cursor = self._step(held, cursor.stage, consumer), pipeline.following(self.v, cursor)
+        return Multiplied(held[:-1], cursor, [])
+
+
+def plus_term(total: Float32, term: Float32, factors: list[Float32]) -> Float32:
+    return ptx.fma(math.prod(factors[1:], start=term), factors[0], total) if factors else total + term
 
 
 def accurate_for(v: Variant, out_dtype: str, *, peels: bool = False) -> MainLoop:
@@ -133,5 +173,5 @@ def accurate_for(v: Variant, out_dtype: str, *, peels: bool = False) -> MainLoop
     """
     is_wide = out_dtype == "float32"
     if ITEM_BYTES[v.a_dtype] == 1:
-        return ShortChains(v, 1 if is_wide else 4)
+        return ShortChains(v, 1 if is_wide else 4) if v.holds(2) else Waves(v)
     return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, v.split_k > 1, peels and v.split_k == 1)

@@ -55,10 +55,10 @@ class Output(Part):
         columns, has_map = ROW_BYTES // ITEM_BYTES[self.dtype], self.tensor_map is not None
         slabs, places = own_slabs(self.v), self.slabs()
         for sent, (strip, first) in enumerate(places, earlier * len(places)):
-            slab = slabs + (sent if has_map else first // columns) % SLABS_PER_WARP * SLAB_BYTES
-            if has_map and (sent == 0 or sent >= SLABS_PER_WARP):
+            slab = slabs + (sent if has_map else first // columns) % self.v.slabs * SLAB_BYTES
+            if has_map and (sent == 0 or sent >= self.v.slabs):
                 # The last tile's stores have had a whole main loop to finish in.
-                instructions.wait_for_stores(SLABS_PER_WARP - 1 if sent else 0)
+                instructions.wait_for_stores(self.v.slabs - 1 if sent else 0)
             self._fill(slab, values, strip, first)
             _send(self, slabs, slab, tile, row + 64 * strip, first)
 
@@ -76,7 +76,7 @@ def vector_rows(row: Uint32) -> list[Uint32]:
 
 
 def own_slabs(v: Variant) -> Uint32:
-    return pipeline.staging(v) + pipeline.consumer_warp() * (SLABS_PER_WARP * SLAB_BYTES)
+    return pipeline.staging(v) + pipeline.consumer_warp() * (v.slabs * SLAB_BYTES)
 
 
 def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
@@ -87,6 +87,11 @@ def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
 
 def swizzled(slab: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
     return slab + row * ROW_BYTES + (offset ^ ((row & 7) << 4))
+
+
+def swizzled_half(tile: Uint32, row: Uint32, offset: Uint32) -> Uint32:
+    """The same in rows of 64 bytes."""
+    return tile + row * (ROW_BYTES // 2) + (offset ^ ((row & 6) << 3))
 
 
 def _stage(dtype: str, slab: Uint32, pair: int, values: list[Float32]) -> None:

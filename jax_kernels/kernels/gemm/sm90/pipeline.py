@@ -2,8 +2,8 @@
 
 A stage has two barriers. The consumers wait on `full`, which completes when all of the stage's bytes have arrived.
 The producer waits on `empty`, which completes when every warp that reads the stage, in every block that shares its
-tiles, has released it. After the stages come the warps' slabs for results (output.py), then the barriers, and then a
-place for each stage in which the producer may announce the tile that begins there.
+tiles, has released it. After the stages come the warps' slabs for results (output.py), then the barriers, then a
+place for each stage in which the producer may announce the tile that begins there, and last any tables of the stages.
 """
 
 from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
@@ -12,12 +12,32 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Cursor, Tile
 from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90 import instructions
-from jax_kernels.kernels.gemm.sm90.tiling import BARRIER_BYTES, MAX_STAGES, ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.sm90.tiling import BARRIER_BYTES, HELPERS, MAX_STAGES, Variant
 
 
 def consumer_warp() -> Uint32:
     """This warp's number among those of the consumers, which follow the producer's warpgroup."""
     return ptx.warp() - 4
+
+
+def helper_thread() -> Uint32:
+    return ptx.thread() - 32
+
+
+def strip(v: Variant, consumer: Uint32, own: int) -> Uint32:
+    """Which of the tile's strips a consumer's own is. Swapped ones are dealt in turn, so each has its gate and up."""
+    return consumer % v.sharers + own * v.sharers if v.swapped else consumer % v.sharers * v.strips + own
+
+
+def first_row(v: Variant, own: int) -> Uint32:
+    """Among wgmma's rows in the tile, the first of this warp's 16 in one of its strips."""
+    return strip(v, consumer_warp() // 4, own) * 64 + consumer_warp() % 4 * 16
+
+
+def own_rows(v: Variant, own: int) -> list[Uint32]:
+    """This thread's two of those."""
+    quad = ptx.lane() // 4
+    return [first_row(v, own) + (2 * quad + half if v.interleaves else quad + 8 * half) for half in (0, 1)]
 
 
 def following(v: Variant, cursor: Cursor) -> Cursor:
@@ -35,7 +55,7 @@ def a_tile(v: Variant, stage: Uint32) -> Uint32:
 
 
 def b_tile(v: Variant, stage: Uint32) -> Uint32:
-    return a_tile(v, stage) + v.tile_m * ROW_BYTES
+    return a_tile(v, stage) + v.a_bytes
 
 
 def staging(v: Variant) -> Uint32:
@@ -57,6 +77,15 @@ def empty(v: Variant, stage: Uint32) -> Uint32:
 def turn(v: Variant, consumer: Uint32) -> Uint32:
     """In ping-pong, the barrier on which a consumer waits for the tensor cores."""
     return _barrier(v, consumer + 2 * MAX_STAGES)
+
+
+def arrived(v: Variant, stage: Uint32) -> Uint32:
+    """The barrier on which a helper may wait for bytes that it has to work on."""
+    return _barrier(v, stage + 2 * MAX_STAGES + 2)
+
+
+def table(v: Variant, stage: Uint32) -> Uint32:
+    return staging(v) + v.staging_bytes + BARRIER_BYTES + stage * v.table_bytes
 
 
 def _announcement(v: Variant, stage: Uint32) -> Uint32:
@@ -90,17 +119,22 @@ def announced(v: Variant, cursor: Cursor) -> Tile:
 
 @cute.jit
 def initialize(v: Variant) -> None:
-    """One thread of each of two warps does it: the instruction takes one address for a whole warp."""
+    """One thread of each of a few warps does it: the instruction takes one address for a whole warp."""
     if ptx.warp() == 0:
         if instructions.elect():
             for stage in range_constexpr(v.stages):
-                instructions.barrier_init(full(v, Uint32(stage)), 1 + 128 * v.gathers)
+                instructions.barrier_init(full(v, Uint32(stage)), 1 + 128 * v.gathers + HELPERS * v.has_helper)
     if ptx.warp() == 1:
         if instructions.elect():
             for stage in range_constexpr(v.stages):
                 instructions.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * v.cluster_m * v.cluster_n)
             for consumer in range_constexpr(2 * v.pingpong):
                 instructions.barrier_init(turn(v, Uint32(consumer)), 4)
+    if const_expr(v.has_helper):
+        if ptx.warp() == 2:
+            if instructions.elect():
+                for stage in range_constexpr(v.stages):
+                    instructions.barrier_init(arrived(v, Uint32(stage)), 1)
     ptx.asm("fence.mbarrier_init.release.cluster;", [])
     if const_expr(v.cluster_m * v.cluster_n > 1):
         ptx.cluster_arrive("relaxed")

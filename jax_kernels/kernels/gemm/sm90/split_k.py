@@ -5,12 +5,16 @@ in their own stages, which are free by then, and that block adds them in the ord
 is in global memory, so there is nothing to reset.
 """
 
-from cutlass import Boolean, Float32, Uint32, const_expr, cute, range_constexpr
+import cutlass
+from cutlass import Boolean, Float32, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Accumulators
 from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90.tiling import Variant
+
+# The loads of further parts start early only as far as this many registers hold them.
+_IN_FLIGHT = 64
 
 
 def finishes(v: Variant, warp: Uint32) -> Boolean:
@@ -18,7 +22,7 @@ def finishes(v: Variant, warp: Uint32) -> Boolean:
 
 
 def _address(v: Variant, warp: Uint32, entry: int) -> Uint32:
-    return ptx.shared_base() + (warp * (v.strips * v.tile_n // 2) + entry) * 128 + ptx.lane() * 16
+    return ptx.shared_base() + (warp * (v.strips * v.accumulators) + entry) * 128 + ptx.lane() * 16
 
 
 def _leave(v: Variant, held: Accumulators, warp: Uint32, when: Boolean) -> None:
@@ -32,7 +36,7 @@ def _add(v: Variant, held: Accumulators, warp: Uint32, part: Uint32, when: Boole
     first = ptx.in_block(_address(v, warp, 0), rank)
     theirs = (
         value
-        for entry in range(0, v.strips * v.tile_n // 2, 4)
+        for entry in range(0, v.strips * v.accumulators, 4)
         for value in ptx.load_vector("shared::cluster", first + entry * 128, Float32, when=when)
     )
     return [[value + next(theirs) for value in strip] for strip in held]
@@ -57,6 +61,6 @@ def reduce(v: Variant, held: Accumulators, warp: Uint32, has_rows: Boolean) -> A
             held = _add(v, held, warp, place(v).split ^ 1, has_rows)
         else:
             held = [[Float32(0) for _ in strip] for strip in held]
-            for part in range_constexpr(v.split_k):
+            for part in cutlass.range(v.split_k, unroll=max(1, _IN_FLIGHT // (v.strips * v.accumulators))):
                 held = _add(v, held, warp, Uint32(part), has_rows)
     return held

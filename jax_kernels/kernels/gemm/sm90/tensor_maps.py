@@ -12,7 +12,8 @@ from cutlass.experimental.cuda import tensor_map
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arguments import Matrix
 from jax_kernels.kernels.gemm.parts import Traced
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES
+from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES
+from jax_kernels.runtime import dtypes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +39,15 @@ def _on_stack(kind: Any, values: list[Any]) -> Any:
     return array.ir_value()
 
 
-def describe(matrix: Matrix, dtype: str, box_rows: int, rows_between_batches: int | None = None) -> TensorMap:
-    """On the host: a map whose boxes are `box_rows` swizzled rows of 128 bytes.
+def describe(
+    matrix: Matrix, dtype: str, box_rows: int, rows_between_batches: int | None = None, row_bytes: int = ROW_BYTES
+) -> TensorMap:
+    """On the host: a map whose boxes are `box_rows` swizzled rows of 128 or 64 bytes.
 
     Reads past an edge give zeros, and writes past it are dropped. If the driver refuses the map, the launch returns
     its error, where the DSL's own helper would abort the process.
     """
-    item = ITEM_BYTES[dtype]
+    item = dtypes.bits(dtype) // 8
     pitch = matrix.columns * item
     status, encoded = cuda.tensor_map_encode_tiled(
         Int32(int(tensor_map.TensorMapDataType[f"uint{8 * item}"])).ir_value(),
@@ -52,10 +55,10 @@ def describe(matrix: Matrix, dtype: str, box_rows: int, rows_between_batches: in
         cuda.cast(ir.Type.parse("!ptr.ptr<#ptr.generic_space>"), matrix.address.ir_value()),
         _on_stack(Int64, [matrix.columns, matrix.rows, matrix.batch]),
         _on_stack(Int64, [pitch, pitch * (rows_between_batches or matrix.rows)]),
-        _on_stack(Int32, [ROW_BYTES // item, box_rows, 1]),
+        _on_stack(Int32, [row_bytes // item, box_rows, 1]),
         _on_stack(Int32, [1, 1, 1]),
         Int32(int(tensor_map.TensorMapInterleave.none)).ir_value(),
-        Int32(int(tensor_map.TensorMapSwizzle.s128b)).ir_value(),
+        Int32(int(tensor_map.TensorMapSwizzle[f"s{row_bytes}b"])).ir_value(),
         Int32(int(tensor_map.TensorMapL2Promotion.l2_128b)).ir_value(),
         Int32(int(tensor_map.TensorMapFloatOOBFill.none)).ir_value(),
         results=[cuda.ResultType.get(), tensor_map.TensorMap._get_mlir_type()],

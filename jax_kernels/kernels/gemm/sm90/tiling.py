@@ -14,6 +14,12 @@ BARRIER_BYTES = 1024
 MAX_STAGES = 16
 # The accumulators that a thread can hold beside everything else, by the number of consumers.
 _MAX_ACCUMULATORS = {1: 192, 2: 192, 3: 96}
+# The driver keeps this much of an SM's shared memory for each block.
+_RESERVED_BYTES = 1024
+# A warp that holds its results transposed turns 16 rows x 16 columns around at a time, and up to four such squares.
+SQUARE_BYTES, SQUARES_PER_WARP = 512, 4
+# The producer's threads beside those of its first warp.
+HELPERS = 96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +32,9 @@ class Tiling:
     cluster_n: int = 1  # blocks that share a tile of `a`
     split_k: int = 1  # blocks that share a tile of the result
     max_stages: int = MAX_STAGES  # Streaming weights with too much in flight makes the blocks drift apart.
+    # Whether wgmma computes the transpose. Its strips of 64 are then columns, and tile_m is any multiple of 8.
+    swapped: bool = False
+    blocks: int = 1  # on each SM
 
     @property
     def cluster(self) -> int:
@@ -38,28 +47,53 @@ class Tiling:
 
     @property
     def strips(self) -> int:
-        """Strips of 64 rows that each of them holds."""
-        return max(1, self.tile_m // 64 // self.sharers)
+        """Strips of 64 of wgmma's rows that each of them holds."""
+        return max(1, (self.tile_n if self.swapped else self.tile_m) // 64 // self.sharers)
 
-    def holds(self, sets: int) -> bool:
+    @property
+    def accumulators(self) -> int:
+        """That a thread holds for each strip."""
+        return (self.tile_m if self.swapped else self.tile_n) // 2
+
+    def holds(self, sets: float) -> bool:
         """Whether a thread has registers for this many sets of accumulators."""
-        return sets * self.strips * self.tile_n // 2 <= _MAX_ACCUMULATORS[self.consumers]
+        return sets * self.strips * self.accumulators <= _MAX_ACCUMULATORS[self.consumers]
+
+    @property
+    def a_bytes(self) -> int:
+        return self.tile_m * ROW_BYTES
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * ROW_BYTES
+        return self.a_bytes + self.tile_n * ROW_BYTES
+
+    @property
+    def table_bytes(self) -> int:
+        """That each stage has beside its tiles."""
+        return 0
+
+    @property
+    def slabs(self) -> int:
+        return SLABS_PER_WARP
+
+    @property
+    def squares(self) -> int:
+        return min(SQUARES_PER_WARP, -(-self.tile_m // 16))
 
     @property
     def staging_bytes(self) -> int:
-        return 4 * self.consumers * SLABS_PER_WARP * SLAB_BYTES
+        return 4 * self.consumers * (self.squares * SQUARE_BYTES if self.swapped else self.slabs * SLAB_BYTES)
 
     @property
     def stages(self) -> int:
-        return min(self.max_stages, (SHARED_BYTES["sm_90a"] - BARRIER_BYTES - self.staging_bytes) // self.stage_bytes)
+        room = (SHARED_BYTES["sm_90a"] + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
+        return min(
+            self.max_stages, (room - BARRIER_BYTES - self.staging_bytes) // (self.stage_bytes + self.table_bytes)
+        )
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.staging_bytes + BARRIER_BYTES
+        return self.stages * (self.stage_bytes + self.table_bytes) + self.staging_bytes + BARRIER_BYTES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,6 +112,15 @@ class Variant(Tiling):
     @property
     def gathers(self) -> bool:
         return self.gathers_a or self.gathers_b
+
+    @property
+    def has_helper(self) -> bool:
+        return False
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether a thread's two columns in a swapped strip are neighbours, and not 8 apart."""
+        return False
 
     @property
     def tile_k(self) -> int:

@@ -1,0 +1,117 @@
+"""The epilogue of a swapped tiling, in which a thread holds two columns of the result, and a quarter of their rows.
+
+A warp has only 16 neighbouring columns, so TMA is of no use. Where the results have 16 bits and their rows are aligned,
+stmatrix turns squares of 16 x 16 around, and two lanes write the 32 bytes of each row. Other results are written one
+by one, which for float32 fills whole sectors too.
+"""
+
+import dataclasses
+from typing import Self
+
+from cutlass import Boolean, Float32, Int64, Uint32
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm.epilogues.activations import activate
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms, Vector
+from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
+from jax_kernels.kernels.gemm.sm90 import output, pipeline
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, SQUARE_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Direct(Traced):
+    """A result that threads write by themselves."""
+
+    dtype: str
+    address: Int64
+    m: Uint32
+    n: Uint32
+
+    @classmethod
+    def of(cls, out: Matrix, dtype: str) -> Self:
+        return cls(dtype, out.address, Uint32(out.rows), Uint32(out.columns))
+
+    def place(self, batch: Uint32, row: Uint32, column: Uint32) -> Int64:
+        element = (Int64(batch) * Int64(self.m) + Int64(row)) * Int64(self.n) + Int64(column)
+        return self.address + element * ITEM_BYTES[self.dtype]
+
+    def below(self, place: Int64, rows: int) -> Int64:
+        return place + Int64(self.n) * (rows * ITEM_BYTES[self.dtype])
+
+    def write(self, place: Int64, value: Float32, when: Boolean) -> None:
+        word = value if self.dtype == "float32" else output.packed(self.dtype, [value, value])[0]
+        ptx.store("global", place, word, bits=8 * ITEM_BYTES[self.dtype], when=when)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoreTransposed(Epilogue):
+    elementwise: Elementwise
+    out: Direct
+    is_aligned: bool
+
+    @property
+    def _strips(self) -> int:
+        """Of results. In a gated product the others are up's."""
+        return self.v.strips // (1 + isinstance(self.elementwise, Gated))
+
+    def prefetch(self, tile: Tile, row: Uint32) -> Terms:
+        def fetch(vector: Vector | None, positions: list[Uint32]) -> list[Uint32]:
+            return vector.fetch(each.batch_of(tile, vector), positions) if vector else []
+
+        each = self.elementwise
+        rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.v.tile_m, 64) for i in (0, 1)]
+        columns = [tile.column + own for strip in range(self._strips) for own in pipeline.own_rows(self.v, strip)]
+        return Terms(fetch(each.a_scale, rows), fetch(each.b_scale, columns), fetch(each.bias, columns))
+
+    def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
+        """This thread's four results in a group of 8 rows."""
+        each, values = self.elementwise, accumulators[strip][4 * group :][:4]
+        if each.a_scale:
+            scales = each.a_scale.column_pair(terms.a_scale, group)
+            values = [x * scales[i % 2] for i, x in enumerate(values)]
+        if each.b_scale:
+            values = [x * each.b_scale.to_float(terms.b_scale[2 * strip + i // 2]) for i, x in enumerate(values)]
+        if each.bias:
+            values = [each.biased(x, each.bias.to_float(terms.bias[2 * strip + i // 2])) for i, x in enumerate(values)]
+        values = [activate(each.activation, x) for x in values]
+        if isinstance(each, Gated):
+            values = [x * accumulators[self._strips + strip][4 * group + i] for i, x in enumerate(values)]
+        return values
+
+    def _write_singly(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
+        row, columns = tile.row + 2 * (ptx.lane() % 4), [tile.column + own for own in pipeline.own_rows(self.v, strip)]
+        places = [self.out.place(tile.batch, row, column) for column in columns]
+        for group in range(self.v.tile_m // 8):
+            for i, value in enumerate(self._values(accumulators, terms, strip, group)):
+                below = 8 * group + i % 2
+                exists = (row + below < tile.row_end) & (columns[i // 2] < self.out.n)
+                self.out.write(self.out.below(places[i // 2], below), value, exists)
+
+    def _write_squares(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
+        v, lane, last = self.v, ptx.lane(), self.v.tile_m // 8 - 1
+        squares = pipeline.staging(v) + pipeline.consumer_warp() * (v.squares * SQUARE_BYTES)
+        row, column = tile.row + lane // 2, tile.column + pipeline.first_row(v, strip) + lane % 2 * 8
+        place, end = self.out.place(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + v.tile_m)
+        own = squares + (lane // 16 * 2 + lane % 2) * 128 + lane // 2 % 8 * 16
+        for first in range(0, v.tile_m, 16 * v.squares):
+            belows = range(first, min(first + 16 * v.squares, v.tile_m), 16)
+            ptx.sync_warp()
+            for i, below in enumerate(belows):
+                groups = below // 8, min(below // 8 + 1, last)
+                words = output.packed(
+                    self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)]
+                )
+                text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {ptx.registers(1, 4)};"
+                ptx.asm(text, [], squares + i * SQUARE_BYTES + lane * 16, *words)
+            ptx.sync_warp()
+            vectors = [ptx.load_vector("shared", own + i * SQUARE_BYTES) for i in range(len(belows))]
+            for below, words in zip(belows, vectors, strict=True):
+                exists = (row + below < end) & (column < self.out.n)
+                ptx.store_vector("global", self.out.below(place, below), words, when=exists)
+
+    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
+        has_squares = self.is_aligned and self.out.dtype != "float32" and not self.v.interleaves
+        terms = self.elementwise.of_tile(tile, prefetched)
+        for strip in range(self._strips):
+            (self._write_squares if has_squares else self._write_singly)(tile, accumulators, terms, strip)

@@ -1,0 +1,59 @@
+"""What the compiler builds: the dense or ragged GEMM, with a main loop that scales and a helper that fetches scales.
+
+Beside 16-bit activations, the weights are widened in registers (main_loop.py). Where both operands are fp8, wgmma
+reads them as they are, and each step's sums are scaled (scales.py). Neither writes a wide copy of a weight.
+"""
+
+import dataclasses
+from typing import Any
+
+from cutlass import Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.entries import Gemm, Tabulating
+from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
+from jax_kernels.kernels.gemm.parts import Parts, Scheduler
+from jax_kernels.kernels.gemm.schedulers.dense import Dense
+from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRows
+from jax_kernels.kernels.gemm.sm90 import kernel
+from jax_kernels.kernels.moe.entries import table_for
+from jax_kernels.kernels.quantized.arguments import QuantizedProduct
+from jax_kernels.kernels.quantized.main_loop import Widening
+from jax_kernels.kernels.quantized.operands import Activations, Weights
+from jax_kernels.kernels.quantized.scales import ScaledWaves, Source, Supplier
+from jax_kernels.kernels.quantized.tiling import Quantizing
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Quantized(Quantizing, Gemm):
+    is_routed: bool  # whether a layer's routing has made the table of groups
+
+    def _scheduler(self, stream: Any, given: QuantizedProduct) -> Scheduler:
+        ragged = given.ragged
+        if not self.ragged:
+            return Dense.of(self, ragged.product, self.width)
+        if self.is_routed:
+            table = table_for(self.tile_m, ragged.table, ragged.groups)
+        else:
+            table = Tabulating(self.tile_m).launch(stream, ragged)
+        return RaggedRows.of(self, ragged.product, self.width, table)
+
+    def _launch(self, stream: Any, given: QuantizedProduct) -> None:
+        product = given.ragged.product
+        matrices = [product.b, product.b._replace(address=product.up)][: 1 + self.gated]
+        sources = [Source.of(given.a, None)] if self.a_scales_dtype else []
+        if self.b_scales_dtype:
+            sources += [Source.of(given.b, 0), Source.of(given.up, 1, given.up_start)][: len(matrices)]
+        parts = Parts(
+            scheduler=self._scheduler(stream, given),
+            a=(Activations if self.widens else Tiles).of_a(self, product.a),
+            b=(Weights if self.widens else Halves).of_b(self, matrices, self.width, Uint32(given.up_start)),
+            main_loop=(Widening if self.widens else ScaledWaves)(self),
+            epilogue=self.epilogue(product),
+            helper=Supplier(self, sources) if sources else None,
+        )
+        kernel.launch(f"gemm_quantized_{self.b_dtype}", stream, product.resident, parts)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(QuantizedProduct, arguments))

@@ -1,0 +1,148 @@
+"""Each kind of quantised kernel, forced in turn, against float64."""
+
+import numpy as np
+import pytest
+
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.quantized.plan import QUANTIZED, Options
+from tests.support import data, direct, oracle
+from tests.support.quantized import FORMATS, FP4, FP8, Parts, activations, parts
+
+
+def swapped(*tile, **others):
+    return Config(*tile, swapped=True, **others)
+
+
+CONFIGS = {
+    "few tokens": swapped(8, 64, 1, blocks=2),
+    "split": swapped(32, 128, 2, split_k=4),
+    "two strips": swapped(48, 256, 2),
+    "shared tokens": swapped(128, 128, 2, cluster_n=2),
+}
+FP8_CONFIGS = {"waves": Config(256, 128), "one strip": Config(128, 192), "swapped": swapped(64, 128, 2, split_k=2)}
+
+
+def launch(gpu, config, a, b, out_dtype=None, extras=None, **options):
+    named = {"a": a, "b": b, **(extras or {})}
+    formats = {f"{name}_block": x.block for name, x in (("a", a), ("b", b)) if isinstance(x, Parts)}
+    inputs = {name: x.stored if isinstance(x, Parts) else x for name, x in named.items()}
+    for name, x in named.items():
+        if isinstance(x, Parts):
+            inputs |= {f"{name}_scales": x.scales} | (
+                {} if x.zero_points is None else {f"{name}_zero_points": x.zero_points}
+            )
+    own = {"transpose_b": True, "extras": tuple(inputs)[2:], "b_dtype": str(b.dtype), **formats, **options}
+    return direct.launch(
+        gpu.target, QUANTIZED, config, list(inputs.values()), Options(out_dtype or str(a.dtype), **own)
+    )[0]
+
+
+def real(x):
+    return x.real if isinstance(x, Parts) else x
+
+
+def check(gpu, config, a, b, out_dtype=None):
+    got = launch(gpu, config, a, b, out_dtype)
+    oracle.assert_rounded_once(got, oracle.matmul(real(a), real(b), transpose_b=True))
+    return got
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_format_at_edges_and_in_many_tiles(gpu, name, format_):
+    for m, n, k in [(1, 8, 512), (17, 576, 2880), (300, 9000, 528), (5, 136, 14352)]:
+        check(gpu, CONFIGS[name], activations((1, m, k)), parts((1, n, k), *FORMATS[format_]))
+
+
+@pytest.mark.parametrize("wide", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [FP8, "float8_e5m2", "int8", "int4", FP4])
+def test_every_code_is_widened_exactly(gpu, dtype, wide):
+    """Row i of the weights holds byte i in one place, and each token picks one entry."""
+    width = 64 if dtype in ("int4", FP4) else 128
+    values = (np.arange(256)[:, None] * (np.arange(256)[:, None] % width == np.arange(width))).astype(np.uint8)[None]
+    b = Parts(values if width == 64 else values.view(dtype), np.ones((1, 256, 1), np.float32), None, dtype, (1, None))
+    a = np.eye(128, dtype=wide)[None]
+    got = launch(gpu, CONFIGS["few tokens"], a, b, "float32")
+    np.testing.assert_array_equal(got, oracle.matmul(a, b.real, transpose_b=True))
+
+
+@pytest.mark.parametrize(
+    "format_",
+    [("int8", (1, 96), "float32", "uint8"), ("int4", (3, 256), "float32", "bfloat16"), (FP4, (None, 32), "bfloat16")],
+    ids=str,
+)
+def test_batches_odd_n_and_unusual_blocks(gpu, format_):
+    for batches, n in [((3, 3), 129), ((1, 2), 7), ((2, 1), 1)]:
+        a, b = activations((batches[0], 21, 608), "float16"), parts((batches[1], n, 608), *format_)
+        check(gpu, swapped(16, 128, 2), a, b, "float32")
+
+
+def test_zero_points_with_fractions_cost_one_rounding_of_a_weight(gpu):
+    a, b = activations((1, 9, 512)), parts((1, 200, 512), "int4", (1, 64), "float32", "float32")
+    b = b._replace(zero_points=4 * data.normal(b.scales.shape))
+    assert oracle.error(launch(gpu, CONFIGS["few tokens"], a, b, "float32"), oracle.matmul(a, b.real.mT)) < 2**-9
+
+
+@pytest.mark.parametrize("transpose_b", [True, False])
+@pytest.mark.parametrize(("name", "dtype"), [("split", FP8), ("two strips", "int8")])
+def test_plain_arrays_with_a_whole_epilogue(gpu, name, dtype, transpose_b):
+    a, b = activations((2, 70, 1040)), parts((1, 336, 1040), dtype).values
+    extras = {
+        "a_scale": data.normal((2, 70)),
+        "b_scale": data.normal((1, 336), seed=1) / 2000,
+        "bias": data.normal((2, 336)),
+    }
+    got = launch(
+        gpu, CONFIGS[name], a, b if transpose_b else b.mT, None, extras, transpose_b=transpose_b, activation="silu"
+    )
+    terms = {name: x[:, :, None] if name == "a_scale" else x[:, None] for name, x in extras.items()}
+    oracle.assert_rounded_once(got, oracle.matmul(a, b.mT, activation="silu", **terms), 1e-5)
+
+
+@pytest.mark.parametrize("config", [swapped(16, 128, 1, blocks=2), swapped(48, 256, 2, split_k=2)], ids=["one", "two"])
+@pytest.mark.parametrize("format_", ["fp8 blocks", "int4 groups with zero points", "mxfp4"])
+def test_gated(gpu, format_, config):
+    a, (gate, up) = activations((1, 50, 704)), (parts((1, 328, 704), *FORMATS[format_], seed=i) for i in (0, 1))
+    got = launch(gpu, config, a, gate, extras={"up": up}, activation="silu")
+    oracle.assert_rounded_once(got, oracle.matmul(a, gate.real.mT, up=up.real.mT, activation="silu"), 1e-5)
+
+
+@pytest.mark.parametrize("b_block", [(128, 128), (1, 256)], ids=str)
+@pytest.mark.parametrize("name", FP8_CONFIGS)
+def test_block_scaled_fp8(gpu, name, b_block):
+    config = FP8_CONFIGS["swapped"] if b_block[0] == 1 and name == "waves" else FP8_CONFIGS[name]
+    for m, n, k in [(1, 8, 256), (300, 576, 2880), (2100, 2312, 400)]:
+        a, b = parts((1, m, k), FP8, (1, 128), seed=1), parts((1, n, k), FP8, b_block)
+        # The tensor cores' error follows the size of an entry's own terms, which the scales spread widely.
+        sizes = 2 ** np.round(np.log2(np.square(a.real) @ np.square(b.real).mT) / 2)
+        got = (launch(gpu, config, a, b, "bfloat16") / sizes).astype("bfloat16")
+        oracle.assert_rounded_once(got, a.real @ b.real.mT / sizes, 3e-4)
+    ones = [Parts(np.ones((1, 72, 32768), FP8), np.ones((1, 72, 256), np.float32), None, FP8, (1, 128))] * 2
+    assert (launch(gpu, FP8_CONFIGS["swapped"], *ones, "float32") == 32768).all()
+
+
+@pytest.mark.parametrize(
+    ("config", "format_", "is_a_quantized"),
+    [
+        (swapped(8, 128, 2, blocks=2), "mxfp4", False),
+        (swapped(64, 128, 2), "int8 rows with zero points", False),
+        (swapped(16, 64, 1), "fp8 blocks", True),
+        (Config(256, 128), "fp8 blocks", True),
+    ],
+)
+def test_ragged(gpu, config, format_, is_a_quantized):
+    """A NaN among an idle group's scales, or in another group's rows, must reach nothing."""
+    sizes, start = np.array([[0, 1, 300, 0, 17, 9, 0]], np.int32), np.array([3], np.int32)
+    a = parts((1, 400, 416), FP8, (1, 128), seed=1) if is_a_quantized else activations((1, 400, 416))
+    b, bias = parts((7, 200, 416), *FORMATS[format_]), data.normal((7, 200))
+    b.scales[0] = 255 if format_ == "mxfp4" else np.nan
+    (a.scales if is_a_quantized else a)[0, [2, 330]] = np.nan
+    got = launch(gpu, config, a, b, "bfloat16", {"sizes": sizes, "start": start, "bias": bias})
+    wanted = oracle.ragged_dot(real(a)[0], b.real.mT, sizes[0], start, bias)
+    oracle.assert_rounded_once(got[0], wanted, 3e-4 if is_a_quantized else 3e-6)
+    assert not oracle.wide(got[0, 330:]).any()
+
+
+def test_split_sums_repeat(gpu):
+    a, b = activations((1, 16, 8192)), parts((1, 512, 8192), *FORMATS["int4 groups"])
+    assert len({check(gpu, CONFIGS["split"], a, b).tobytes() for _ in range(3)}) == 1

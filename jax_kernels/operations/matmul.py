@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jax_kernels.kernels.gemm import plan as kernel
 from jax_kernels.kernels.gemm.layout import Layout, broadcast, lay_out
+from jax_kernels.kernels.quantized import plan as quantized
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import (
     Gradients,
@@ -92,23 +93,26 @@ def folded(xp: Backend, x: Operands, options: Options) -> Operands:
     return Operands(fold(x.a, not options.transpose_a), fold(x.b, options.transpose_b)) if options.summed else x
 
 
-def layout_of(named: Mapping[str, Array], options: Options) -> Layout:
-    """`named` is a, b and those of `up` and the vectors that there are."""
-    flags, extras = (options.transpose_a, options.transpose_b), tuple(named)[2:]
-    return lay_out(list(named.values()), kernel.Options(options.out_dtype, *flags, options.activation, extras))
+def layout_of(named: Mapping[str, Array], options: Options, formats: Mapping[str, Any] | None = None) -> Layout:
+    """`named` is a, b and those of `up` and the vectors that there are. `formats` is for the quantised kernel."""
+    shared = options.out_dtype, options.transpose_a, options.transpose_b, options.activation, tuple(named)[2:]
+    own = quantized.Options(*shared, **formats) if formats else kernel.Options(*shared)
+    return lay_out(list(named.values()), own, keeps_b=bool(formats))
 
 
 def _plan(types: Operands, options: Options, devices: int) -> Plan:
     named = present(types)
     for name, k_is_last in (("a", not options.transpose_a), ("b", options.transpose_b)):
         named[name] = Array(_folded_shape(named[name].shape, options.summed, k_is_last), named[name].dtype)
-    layout = layout_of(named, options)
+    widens = quantized.widens(types.a.dtype, types.b.dtype)
+    layout = layout_of(named, options, {"b_dtype": types.b.dtype} if widens else None)
+    tunable = quantized.QUANTIZED if widens else kernel.GEMM
 
     def run(xp: Backend, operands: Operands) -> Results:
-        (out,) = xp.launch(kernel.GEMM, layout.apply(xp, folded(xp, operands, options)), layout.options)
+        (out,) = xp.launch(tunable, layout.apply(xp, folded(xp, operands, options)), layout.options)
         return [out.reshape(layout.result)]
 
-    return Plan(kernel.GEMM, layout.call, run, layout.copies(named))
+    return Plan(tunable, layout.call, run, layout.copies(named))
 
 
 def accumulator(x: Operands, options: Options) -> str:

@@ -4,11 +4,14 @@ Where `rhs` has rows in place of matrices, the result is each group's `lhs.T @ r
 the matrices.
 """
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_kernels.kernels.gemm import ragged_plan as kernel
-from jax_kernels.kernels.gemm.layout import broadcast
+from jax_kernels.kernels.gemm.layout import Layout, broadcast
+from jax_kernels.kernels.quantized import plan as quantized
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import (
     Gradients,
@@ -22,6 +25,7 @@ from jax_kernels.operations.operation import (
 )
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shape, Shard, Tensor, is_empty, is_one
+from jax_kernels.runtime.tunable import Array
 
 
 class Operands(NamedTuple):
@@ -70,7 +74,8 @@ def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -
         edges, count = group_edges(xp, xp.counts(x.sizes), None, x.lhs.shape[0]), x.sizes.shape[0]
         own = (xp.counts(x.start).reshape(1).clip(0, count) + xp.arange(x.rhs.shape[0] + 1)).clip(0, count)
         x = _with_edges(x, xp.take(edges, xp.cast(own, "int64"), 0))
-    return xp.call(operation, x._replace(lhs=xp.cast(x.lhs, dtype), rhs=xp.cast(x.rhs, dtype)), options)
+    rhs = x.rhs if quantized.widens(dtype, dtypes.of(x.rhs)) else xp.cast(x.rhs, dtype)
+    return xp.call(operation, x._replace(lhs=xp.cast(x.lhs, dtype), rhs=rhs), options)
 
 
 def is_outer(x: Operands) -> bool:
@@ -118,16 +123,28 @@ def shares_matrices(x: Operands, batch: Shape) -> bool:
     return not is_outer(x) and all(map(is_one, x.rhs.shape[:-3])) and not all(map(is_one, batch))
 
 
+def layout_of(types: Operands, options: Options, out: Array, formats: Mapping[str, Any] | None) -> Layout:
+    """`formats` is for the quantised kernel."""
+    named = present(types)
+    own = kernel.Options(out.dtype, "k" if is_outer(types) else "rows", options.transpose_rhs, tuple(named)[3:])
+    layout = kernel.lay_out(list(named.values()), out.shape, own)
+    if not formats:
+        return layout
+    narrow = quantized.Options(out.dtype, transpose_b=options.transpose_rhs, extras=tuple(named)[2:], **formats)
+    return dataclasses.replace(layout, options=narrow)
+
+
 def _plan(types: Operands, options: Options, devices: int) -> Plan:
     (out,), outer = RAGGED_DOT.results(types, options), is_outer(types)
-    own = kernel.Options(out.dtype, "k" if outer else "rows", options.transpose_rhs, tuple(present(types))[3:])
-    layout = kernel.lay_out(list(present(types).values()), out.shape, own)
+    widens = quantized.widens(types.lhs.dtype, types.rhs.dtype) and not outer
+    layout = layout_of(types, options, out, {"b_dtype": types.rhs.dtype} if widens else None)
+    tunable = quantized.QUANTIZED if widens else kernel.RAGGED
 
     def run(xp: Backend, x: Operands) -> Results:
-        (padded,) = xp.launch(kernel.RAGGED, layout.apply(xp, x), layout.options)
+        (padded,) = xp.launch(tunable, layout.apply(xp, x), layout.options)
         return [(padded[:, : out.shape[-2]] if outer else padded)[..., : out.shape[-1]].reshape(out.shape)]
 
-    return Plan(kernel.RAGGED, layout.call, run, layout.copies(present(types)))
+    return Plan(tunable, layout.call, run, layout.copies(present(types)))
 
 
 def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
@@ -147,7 +164,10 @@ def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Resul
 def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
     """The bias's tangent goes with one of the products, if need be with one that has nothing to contract."""
     pairs = [pair for pair in ((dots.lhs, x.rhs), (x.lhs, dots.rhs)) if pair[0] is not None and pair[1] is not None]
-    pairs = pairs or [(x.lhs[..., :0], x.rhs[..., :0] if options.transpose_rhs else x.rhs[..., :0, :])]
+    if not pairs:
+        (*groups, n), dtype = dots.bias.shape, dtypes.of(x.lhs)
+        rhs = xp.zeros((*groups, n, 0) if options.transpose_rhs else (*groups, 0, n), dtype)
+        pairs = [(xp.zeros((*x.lhs.shape[:-1], 0), dtype), rhs)]
     calls = (Operands(*pair, x.sizes, x.start, bias) for pair, bias in zip(pairs, (dots.bias, None), strict=False))
     return xp.call(RAGGED_DOT, x, options), [total(xp.call(RAGGED_DOT, each, options)[0] for each in calls)]
 

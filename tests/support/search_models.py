@@ -34,7 +34,10 @@ def _scores(queries, database, metric, bias):
 
 def _chunked_scores(static, given):
     """[queries, chunks, chunk], with -inf past the database."""
-    a, b = matrix(given.product.a, static["a_dtype"]), matrix(given.product.b, static["b_dtype"])
+    a, b = (
+        matrix(given.product.a, static["a_dtype"]),
+        matrix(given.product.b, static.get("narrow_dtype") or static["b_dtype"]),
+    )
     bias = _bias(given.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
     if bias is not None and not static.get("per_query", True):
         bias = np.repeat(bias[:: a.shape[1]], a.shape[1], 0)
@@ -99,6 +102,8 @@ def search_verify(static, slots):
         matrix(scoring.queries, static["query_dtype"]),
         matrix(scoring.database, static["database_dtype"]),
     )
+    if scoring.scales:
+        database = database.astype(np.float32) * view(scoring.scales, (*database.shape[:2], 1), np.float32)
     bias = _bias(scoring.bias, static["bias_dtype"], count := queries.shape[0] * queries.shape[1])
     scores = _scores(queries, database, "dot" if metric == "product" else metric, bias)
     if metric == "product":

@@ -27,6 +27,7 @@ class Summarizing(NamedTuple):
     runners_up: Slot  # the address of a table of the same shape as the maxima, or null
     norms: Slot  # the address of the rows' squared norms, [norms_batch, n], or null
     norms_batch: Slot
+    scales: Slot  # the address of the scales of 8-bit rows, float32 [the database's batch, n], or null
     longest: Slot  # the address of the result that has the largest squared norm in each chunk, [batch, chunks], or null
 
 
@@ -66,6 +67,7 @@ class Scoring(NamedTuple):
 
     queries: Matrix
     database: Matrix
+    scales: Slot
     bias: BiasTable
     exclude: Slot  # the address of [queries, excluded] indices
     excluded: Slot

@@ -2,8 +2,8 @@
 
 Each thread looks after one or two of the tile's columns. It fetches their bias and their squared norms, or it sums
 those squares from the stages while wgmma reads them too. It turns them into the term that is added to the column's
-products and, for cosines, the factor that multiplies them, and writes those to a table in shared memory. After a
-barrier, each lane reads the terms of its own accumulators from there, four at a time.
+products and, for cosines and for rows that have scales, the factor that multiplies them. It writes those to a table in
+shared memory. After a barrier, each lane reads the terms of its own accumulators from there, four at a time.
 
 A filtering pass (exact.py) also gives the largest squared norm in each chunk. Filtered rows do not count in it. A row
 whose norm is too large or too small for the error bound counts as infinite, so its chunk is always scored exactly.
@@ -56,6 +56,7 @@ class Columns(Part):
     bias: Bias | None  # one that all of a tile's queries share
     norms: Int64 | None
     norms_batch: Uint32
+    scales: Int64 | None
     longest: Int64
     down: Divisor  # the number of tiles in a column
     queries: Uint32
@@ -64,7 +65,7 @@ class Columns(Part):
 
     @property
     def has_terms(self) -> bool:
-        return self.bias is not None or self.metric in exact.KNN_METRICS
+        return self.bias is not None or self.scales is not None or self.metric in exact.KNN_METRICS
 
     def reports(self, tile: Tile) -> Boolean:
         """Whether this tile writes its chunks' norms. The tiles of a column take turns, to spread the work."""
@@ -72,7 +73,7 @@ class Columns(Part):
         return row - tile.row < self.v.tile_m
 
     def prefetch(self, tile: Tile) -> list[list[Uint32]]:
-        """The raw bits of this thread's biases, and of its norms."""
+        """The raw bits of this thread's biases, and its norms and scales."""
         columns, biases, norms = [tile.column + own for own in _own(self.v)], [], []
         if self.bias:
             row = self.bias.row_of(tile.batch * self.queries)
@@ -82,9 +83,18 @@ class Columns(Part):
             norms = [
                 ptx.load("global.nc", row + Int64(column) * 4, Float32, when=column < self.n) for column in columns
             ]
-        return [biases, norms]
+        scales = []
+        if self.scales is not None:
+            row = self.scales + Int64(tile.b_batch) * Int64(self.n) * 4
+            scales = [ptx.load("global.nc", row + Int64(x) * 4, Float32, when=x < self.n) for x in columns]
+        return [biases, norms, scales]
 
-    def _entries(self, term: Float32, square: Float32, set_bits: Uint32) -> dict[int, Float32]:
+    def _entries(self, term: Float32, square: Float32, set_bits: Uint32, scale: Float32 | None) -> dict[int, Float32]:
+        if scale is not None:
+            square, set_bits = (
+                square * scale * scale,
+                ptx.select((ptx.reinterpreted(scale, Uint32) << 1) == 0, 0, set_bits),
+            )
         is_bounded, size, entries = square <= exact.LARGEST_SQUARE, square, {}
         if self.metric == "cosine":
             is_bounded &= (square >= exact.SMALLEST_SQUARE) | (set_bits == 0)
@@ -94,6 +104,9 @@ class Columns(Part):
         if self.metric in exact.KNN_METRICS:
             is_out |= exact.is_nan(square)
             term = ptx.select(is_bounded, term - 0.5 * square if self.metric == "l2" else term, -math.inf)
+        if scale is not None:
+            factor = scale * entries[_FACTORS] if _FACTORS in entries else scale
+            entries[_FACTORS] = ptx.select(is_filtered(term), 0.0, factor)
         entries[_SQUARES] = ptx.select(is_out, 0.0, ptx.select(is_bounded, size, math.inf))
         return entries | {_TERMS: term}
 
@@ -109,14 +122,15 @@ class Columns(Part):
         ptx.store("global", address, largest, when=exists & (first % self.chunk == 0) & (number < self.chunks))
 
     def fill_table(self, tile: Tile, prefetched: list[list[Any]], observed: list[Any], done: Uint32) -> Table:
-        v, (biases, norms), owned = self.v, prefetched, _own(self.v)
+        v, (biases, norms, scales), owned = self.v, prefetched, _own(self.v)
         group, has_filtered = pipeline.consumer_warp() // (4 * v.sharers), Boolean(False)
         table = pipeline.staging(v) + (2 * group + done % 2) * (_PARTS * v.tile_n * 4)
         for i, own in enumerate(owned):
             term = self.bias.value(biases[i]) if self.bias else Float32(0)
             entries = {_TERMS: ptx.select(tile.column + own < self.n, term, -math.inf)}
             if self.metric:
-                entries = self._entries(entries[_TERMS], *((norms[i], Uint32(0)) if norms else observed[2 * i :][:2]))
+                square, set_bits = (norms[i], Uint32(0)) if norms else observed[2 * i :][:2]
+                entries = self._entries(entries[_TERMS], square, set_bits, scales[i] if scales else None)
             has_filtered |= (own < v.tile_n) & is_filtered(entries[_TERMS])
             # Of every 16 columns, the four that one lane holds come to lie side by side.
             by_lane = own // 16 * 16 + own % 8 // 2 * 4 + own % 16 // 8 * 2 + own % 2
@@ -146,7 +160,7 @@ class Columns(Part):
     def scores(self, table: Table, first: int, strips: Accumulators) -> Accumulators:
         """From this lane's eight accumulators of each strip in the 16 columns from `first` on."""
         terms, places = self._read(table, _TERMS, first), [i // 4 * 2 + i % 2 for i in range(8)]
-        if self.metric != "cosine":
+        if self.metric != "cosine" and self.scales is None:
             return [[x + terms[place] for x, place in zip(held, places, strict=True)] for held in strips]
         factors = self._read(table, _FACTORS, first)
         return [[ptx.fma(x, factors[i], terms[i]) for x, i in zip(held, places, strict=True)] for held in strips]

@@ -17,7 +17,7 @@ from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.sm90 import kernel
 from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Variant
-from jax_kernels.kernels.search import columns, rescore, sharing
+from jax_kernels.kernels.search import columns, narrow, rescore, sharing
 from jax_kernels.kernels.search.arguments import Rescoring, Summarizing
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.summaries import WriteSummaries
@@ -42,6 +42,16 @@ class Summaries(_Pass):
     metric: str | None
     has_norms: bool
     columns_only: bool
+    narrow_dtype: str | None = None  # of a database of 8 bits, which is widened to `b_dtype`
+    has_scales: bool = False
+
+    @property
+    def has_helper(self) -> bool:
+        return self.narrow_dtype is not None
+
+    @property
+    def stage_bytes(self) -> int:
+        return super().stage_bytes + self.tile_n * narrow.NARROW_ROW_BYTES * self.has_helper
 
     @property
     def _has_table(self) -> bool:
@@ -63,6 +73,7 @@ class Summaries(_Pass):
             bias=None if self.per_query else bias,
             norms=given.norms if self.has_norms else None,
             norms_batch=Uint32(given.norms_batch),
+            scales=given.scales if self.has_scales else None,
             longest=given.longest,
             down=Divisor.of(ceil_div(Uint32(out.rows), self.tile_m)),
             **sizes,
@@ -84,9 +95,10 @@ class Summaries(_Pass):
         parts = Parts(
             scheduler=Predivided.like(Dense.of(self, product._replace(out=scores), width)),
             a=Tiles.of_a(self, product.a),
-            b=Tiles.of_b(self, [product.b], width),
+            b=(narrow.NarrowRows if self.narrow_dtype else Tiles).of_b(self, [product.b], width),
             main_loop=main_loop,
             epilogue=epilogue,
+            helper=narrow.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
         )
         kernel.launch("gemm_summaries", stream, product.resident, parts)
 

@@ -9,6 +9,8 @@ The bound. Let q be a query and x a row, both of width d, and let u = 2**-24.
 1. wgmma reads a float32 as TF32, which changes it by less than 2**-10 of itself, whether it rounds or truncates. So a
    product of two changes by at most 2**-9 + 2**-20 of itself. (Where float32 queries meet bfloat16 rows they are
    rounded to bfloat16, which changes a product by at most 2**-8.) Products of what wgmma has read are exact.
+   Rows of 8 bits are widened exactly. A row's scale multiplies its product there and its entries in `score`, which
+   differ by two roundings.
 2. Each wgmma adds 8 or 16 products to the accumulator. It aligns them all to the largest, and truncates each and then
    their sum to no fewer than 24 bits. Over a whole row that loses at most 2.5 d u S, where S is the sum of the
    products' magnitudes. By Cauchy-Schwarz, S <= |q| |x|.
@@ -43,8 +45,10 @@ from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cut
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Traced
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
+from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Scoring, Summaries, Winners
 from jax_kernels.kernels.search.bias import Bias, is_filtered
+from jax_kernels.runtime.dtypes import bits
 
 # The other metric, "product", is matmul_top_k's, in which NaN and filtered rows rank as any others do.
 KNN_METRICS = ("l2", "cosine", "dot")
@@ -99,9 +103,15 @@ class Query(NamedTuple):
     number: Uint32
     address: Int64
     database: Int64  # the address of the one that it searches
+    scales: Int64  # the address of that database's
     bias: Int64  # the address of its row
     square: Float64
     norm: Float32  # at least its norm; zero only if it is zero, and infinite where it gives no bound
+
+
+class _Row(NamedTuple):
+    address: Int64
+    scale: Float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +123,7 @@ class Scorer(Traced):
     database_dtype: str
     queries: Int64
     database: Int64
+    scales: Int64  # or null
     each: Uint32  # how many queries in a run search one database
     n: Uint32
     d: Uint32
@@ -131,6 +142,7 @@ class Scorer(Traced):
             *dtypes,
             queries=given.queries.address,
             database=given.database.address,
+            scales=given.scales,
             each=Uint32(count // given.database.batch),
             n=Uint32(given.database.rows),
             d=Uint32(given.database.columns),
@@ -142,20 +154,33 @@ class Scorer(Traced):
             rounding=given.rounding,
         )
 
+    @property
+    def item(self) -> int:
+        return bits(self.database_dtype) // 8
+
+    @property
+    def count(self) -> int:
+        """Of a row's entries in one load."""
+        return min(8, 16 // self.item)
+
     def _entries(self, space: str, dtype: str, row: Int64, first: Uint32, when: Boolean) -> list[list[Float32]]:
-        """For each load, as many entries as a vector of the database has. They are zeros past the end of the row."""
-        item, count = ITEM_BYTES[dtype], 16 // ITEM_BYTES[self.database_dtype]
+        """`count` entries for each load. They are zeros past the end of the row."""
+        item, count = bits(dtype) // 8, self.count
         start, found = row + Int64(first) * item, []
         for offset in range(0, _LOADS * LANES_PER_ROW * count, LANES_PER_ROW * count):
-            load = functools.partial(ptx.load_vector, space, when=when & (first + offset < self.d))
+            is_inside = when & (first + offset < self.d)
+            load = functools.partial(ptx.load_vector, space, words=2 if item == 1 else 4, when=is_inside)
             found.append([word for i in range(0, count * item, 16) for word in load(start + (offset * item + i))])
+        if item == 1:
+            return [[x for word in words for x in widening.floats_of(word, dtype)] for words in found]
         return [ptx.widened(dtype, words) for words in found]
 
-    def step(self, kind: str, query: Int64, row: Int64, first: Uint32, when: Boolean, sums: list[Any]) -> list[Any]:
+    def step(self, kind: str, query: Int64, row: _Row, first: Uint32, when: Boolean, sums: list[Any]) -> list[Any]:
         """Adds this lane's next entries to its four sums. For cosines, the last two are of the row's squares."""
-        rows = (
-            self._entries("global.nc.L1::no_allocate", self.database_dtype, row, first, when) if kind != "norm" else []
-        )
+        space = "global.nc.L1::no_allocate"
+        rows = self._entries(space, self.database_dtype, row.address, first, when) if kind != "norm" else []
+        if self.item == 1:  # It is rounded as `dequantize` rounds it, so that a row finds itself at 0.
+            rows = [[ptx.compute("mul.rn.f32 $0, $1, $2;", Float32, x, row.scale) for x in each] for each in rows]
         queries, sums = self._entries("global.nc", self.query_dtype, query, first, when), list(sums)
         for vectors in zip(queries, rows or queries, strict=True):
             for i, (q, x) in enumerate(zip(*vectors, strict=True)):
@@ -168,19 +193,25 @@ class Scorer(Traced):
 
     def query(self, number: Uint32) -> Query:
         address = self.queries + Int64(number) * Int64(self.d) * ITEM_BYTES[self.query_dtype]
-        offset = Int64(number // self.each) * Int64(self.n) * Int64(self.d) * ITEM_BYTES[self.database_dtype]
-        sums = _sums(self, "norm", Float64(0), address, address, Boolean(True))
+        first = Int64(number // self.each) * Int64(self.n)
+        offset, scales = first * Int64(self.d) * self.item, self.scales + first * 4
+        sums = _sums(self, "norm", Float64(0), address, _Row(address, Float32(1)), Boolean(True))
         square = across_row(Float64.__add__, sums[0] + sums[1])
         narrow = Float32(square)
         is_bounded = (narrow <= LARGEST_SQUARE) & (narrow >= (SMALLEST_SQUARE if self.metric == "cosine" else 0.0))
         norm = ptx.select(square == 0.0, 0.0, ptx.select(is_bounded, _root(narrow + _UNDERFLOW), math.inf))
         bias = self.bias.row_of(number) if self.bias else Int64(0)
-        return Query(number, address, self.database + offset, bias, square, norm)
+        return Query(number, address, self.database + offset, scales, bias, square, norm)
 
     def score(self, query: Query, row: Uint32, when: Boolean) -> Float32:
-        address = query.database + Int64(row) * Int64(self.d) * ITEM_BYTES[self.database_dtype]
+        address = query.database + Int64(row) * Int64(self.d) * self.item
+        scale = Float32(1)
+        if self.item == 1:
+            scale = ptx.load(
+                "global.nc", query.scales + Int64(row) * 4, Float32, when=when & (self.scales != 0), otherwise=1
+            )
         zero = Float64(0) if self.metric == "cosine" else Float32(0)
-        a, b, c, d = _sums(self, self.metric, zero, query.address, address, when)
+        a, b, c, d = _sums(self, self.metric, zero, query.address, _Row(address, scale), when)
         if self.metric != "cosine":
             total = across_row(Float32.__add__, (a + b) + (c + d))
             return 0.0 - total if self.metric == "l2" else total
@@ -235,9 +266,9 @@ def _step(scorer: Scorer, *arguments: Any) -> list[Any]:
 
 
 @cute.jit
-def _sums(scorer: Scorer, kind: str, zero: Any, query: Int64, row: Int64, when: Boolean) -> list[Any]:
+def _sums(scorer: Scorer, kind: str, zero: Any, query: Int64, row: _Row, when: Boolean) -> list[Any]:
     """The order of summing depends on the width alone."""
-    sums, count = [zero] * 4, 16 // ITEM_BYTES[scorer.database_dtype]
+    sums, count = [zero] * 4, scorer.count
     start, end = Uint32(0), ptx.select(ptx.warp_any(when), scorer.d, 0)
     while start < end:
         sums = _step(scorer, kind, query, row, start + ptx.lane() % LANES_PER_ROW * count, when, sums)

@@ -1,8 +1,8 @@
 """How a search is put to the kernels: which axes fold, which types are searched, and which operands must be copied.
 
 The operands have one rank, with batch axes that broadcast: queries [..., m, d], database [..., n, d], and optionally
-bias [..., m or 1, n], exclude [..., m or 1, e] and norms [..., 1, n]. The kernels take one batch axis, of databases.
-All the axes after it are just more queries, so that a database is read once for all of them.
+its scales [..., n, 1], bias [..., m or 1, n], exclude [..., m or 1, e] and norms [..., 1, n]. The kernels take one
+batch axis, of databases. All the axes after it are just more queries, so that a database is read once for all of them.
 """
 
 import dataclasses
@@ -10,8 +10,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.layout import Steps, broadcast
-from jax_kernels.kernels.gemm.plan import FP8
+from jax_kernels.kernels.gemm.layout import Steps, broadcast, row_unit
+from jax_kernels.kernels.gemm.plan import FP8, NARROW
 from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.runtime.backend import Extent, Shape, is_one
 from jax_kernels.runtime.tunable import Array
@@ -28,7 +28,14 @@ class Layout:
     is_in_order: bool  # whether equal runs of queries take the bias's rows in order
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether the kernels widen the database."""
+        return self.steps["database"].dtype in NARROW and ITEM_BYTES.get(self.steps["queries"].dtype, 0) > 1
+
+    @property
     def product_dtype(self) -> str:
+        if self.is_narrow:
+            return "float16" if self.steps["queries"].dtype == "float16" else "bfloat16"
         return self.steps["database"].dtype
 
     def copies(self, operands: Mapping[str, Array]) -> list[str]:
@@ -36,10 +43,10 @@ class Layout:
 
 
 def _dtypes(queries: str, database: str) -> tuple[str, str]:
-    """The types that hold both exactly. Only the queries may be the wider, as float32 beside bfloat16."""
+    """The types that hold both exactly. Only the queries may be the wider, as float32 beside bfloat16 or 8 bits."""
     if queries == database or (queries, database) == ("float32", "bfloat16"):
         return queries, database
-    if queries not in ITEM_BYTES or database not in ITEM_BYTES:
+    if queries not in ITEM_BYTES or database not in ITEM_BYTES or (database in NARROW and queries not in FP8):
         return queries, database
     others = {queries, database} - set(FP8)
     common = "float32" if len(others) == 2 else next(iter(others), database)
@@ -71,7 +78,7 @@ def lay_out(operands: Mapping[str, Array]) -> Layout:
         return Steps(dtype, False, pad, (*outer, *x.shape[kept:-1], x.shape[-1] + pad), (math.prod(outer), *tail))
 
     (n, d), (query_dtype, dtype) = database.shape[-2:], _dtypes(queries.dtype, database.dtype)
-    pad = -d % (16 // ITEM_BYTES.get(dtype, 16))
+    pad = -d % row_unit(dtype)
     steps = {
         "queries": for_queries(queries, query_dtype, pad),
         "database": for_batch(database, dtype, pad, (n, d + pad)),
@@ -79,6 +86,8 @@ def lay_out(operands: Mapping[str, Array]) -> Layout:
     if bias:
         dtype = bias.dtype if ITEM_BYTES.get(bias.dtype, 0) > 1 or bias.dtype == "bool" else "float32"
         steps["bias"] = Steps(dtype, False, 0, bias.shape, (math.prod(bias.shape[:-1]), n))
+    if "scales" in operands:
+        steps["scales"] = for_batch(operands["scales"], "float32", 0, (n,))
     if "norms" in operands:
         steps["norms"] = for_batch(operands["norms"], "float32", 0, (n,))
     if "exclude" in operands:

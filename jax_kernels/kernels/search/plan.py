@@ -8,7 +8,8 @@ No buffer can overflow.
 
 Where k is a large share of n, so that most chunks would be scored again, a block of scores is stored instead.
 
-For float32 operands and for knn, that pass only filters, and the rows that survive it are scored exactly (exact.py).
+For float32 operands, for a database of 8 bits and for knn, that pass only filters, and the rows that survive it are
+scored exactly (exact.py).
 """
 
 import dataclasses
@@ -87,6 +88,7 @@ class Search:
             per_query=self.layout.per_query,
             has_bias_rows=self._has_bias_rows,
             has_norms="norms" in self.layout.steps,
+            has_scales="scales" in self.layout.steps,
             metric=metric,
             columns_only=method.ending is Ending.NEAREST and not metric,
         )
@@ -197,9 +199,11 @@ def _refusal(operands: Mapping[str, Array], laid: Layout, strided: Collection[st
     """Why the kernels do not serve a search, beside their own refusals."""
     if p.k > MAX_K:
         return f"k = {p.k} is above {MAX_K}, the most that the search kernels serve"
-    if not all(ITEM_BYTES.get(laid.steps[name].dtype, 0) > 1 for name in ("queries", "database")):
+    if not (laid.is_narrow or all(ITEM_BYTES.get(laid.steps[name].dtype, 0) > 1 for name in ("queries", "database"))):
         given = f"{operands['database'].dtype} with queries of {operands['queries'].dtype}"
-        return f"no kernel searches {given}; there are kernels for float32, bfloat16 and float16"
+        return (
+            f"no kernel searches {given}; there are kernels for float32, bfloat16 and float16, and rows of fp8 or int8"
+        )
     if p.metric and p.d > verify_plan.MAX_WIDTH:
         return f"the error bound holds for rows of up to {verify_plan.MAX_WIDTH} entries, and these have {p.d}"
     reasons = {name: laid.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}
@@ -238,7 +242,7 @@ def search_for(
     batch, m, _ = queries.shape
     if not isinstance(batch, int):
         return "the number of biases is symbolic"
-    metric = metric or ("product" if queries.dtype == "float32" else None)
+    metric = metric or ("product" if queries.dtype == "float32" or laid.is_narrow else None)
     count = batch * plan.known(m)
     problem = Problem(count, n, d, k, ITEM_BYTES.get(laid.product_dtype, 0), metric)
     if reason := _refusal(operands, laid, strided, problem):

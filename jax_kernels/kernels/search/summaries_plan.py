@@ -1,9 +1,10 @@
 """The declaration of a search's first pass.
 
 It takes queries [batch, m, d] and a database [batch or 1, n, d], and then those of these that the options name: a bias
-[any, n], each query's row in it [batch, m], and the rows' squared norms [batch or 1, n]. It gives the maxima of chunks
-of scores, [batch, m, chunks], and optionally their runners-up (summaries.py). A filtering pass, which is one that has a
-metric, also gives the largest squared norm in each chunk, [batch, chunks] (columns.py).
+[any, n], each query's row in it [batch, m], and the rows' scales or squared norms [batch or 1, n]. It gives the maxima
+of chunks of scores, [batch, m, chunks], and optionally their runners-up (summaries.py). A filtering pass, which is one
+that has a metric, also gives the largest squared norm in each chunk, [batch, chunks] (columns.py). Only such a pass
+takes a database of 8 bits.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ import numpy as np
 from jax_kernels.kernels.gemm import heuristic, plan
 from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.gemm.sm90.cost_model import Problem, grid, microseconds
-from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES
+from jax_kernels.kernels.gemm.sm90.tiling import MAX_STAGES, ROW_BYTES
 from jax_kernels.kernels.search.arguments import BiasTable, Summarizing
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
@@ -45,16 +46,28 @@ class Options:
     has_norms: bool = False
     metric: str | None = None  # one of exact.py's
     columns_only: bool = False  # whether the runners-up are left out of their words, as one winner needs none
+    has_scales: bool = False
 
     @property
     def inputs(self) -> list[str]:
-        optional = {"bias": self.has_bias, "bias_rows": self.has_bias_rows, "norms": self.has_norms}
+        optional = {
+            "bias": self.has_bias,
+            "bias_rows": self.has_bias_rows,
+            "scales": self.has_scales,
+            "norms": self.has_norms,
+        }
         return ["queries", "database", *(name for name, is_given in optional.items() if is_given)]
 
 
 def product(call: Call) -> Call:
     """The same call as a plain product."""
-    return Call(call.inputs[:2], plan.Options("float32", transpose_b=True))
+    queries, database = call.inputs[:2]
+    wide = Array(database.shape, queries.dtype) if _is_narrow(call) else database
+    return Call((queries, wide), plan.Options("float32", transpose_b=True))
+
+
+def _is_narrow(call: Call) -> bool:
+    return call.inputs[1].dtype in plan.NARROW
 
 
 def chunk_count(n: int, chunk: int) -> int:
@@ -87,6 +100,8 @@ def variant(call: Call, config: Config) -> dict[str, Scalar]:
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     named = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
     even_rows = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
+    if _is_narrow(call):
+        named |= {"narrow_dtype": call.inputs[1].dtype, "has_scales": call.options.has_scales}
     return variant(call, config) | named | {"even_rows": even_rows, "keeps_a": config.keeps_a}
 
 
@@ -114,9 +129,17 @@ def _keeping_queries(p: Problem, config: Config) -> Config | None:
     return dataclasses.replace(config, max_stages=stages, band=8, keeps_a=True) if stages >= 4 and p.m > 64 else None
 
 
+def _tilings(call: Call, target: Target) -> list[Config]:
+    """The helper that widens a database needs registers, a deep ring, and a tile that no other block shares."""
+    found = list(heuristic.tilings(problem(call), target.sms))
+    if _is_narrow(call):
+        return [c for c in found if c.consumers < 3 and c.max_stages == MAX_STAGES and c.cluster_m == 1]
+    return found
+
+
 def _candidates(call: Call, target: Target) -> Iterator[Config]:
-    yield from heuristic.candidates(p := problem(call), target.sms)
-    yield from dict.fromkeys(filter(None, (_keeping_queries(p, config) for config in heuristic.tilings(p, target.sms))))
+    yield from heuristic.with_bands(p := problem(call), tilings := _tilings(call, target))
+    yield from dict.fromkeys(filter(None, (_keeping_queries(p, c) for c in tilings if not _is_narrow(call))))
 
 
 def _suits(options: Options, p: Problem, config: Config) -> bool:
@@ -135,7 +158,7 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _default(call: Call, target: Target) -> Config:
     p, options = problem(call), call.options
-    tilings = list(heuristic.tilings(p, target.sms))
+    tilings = _tilings(call, target)
     config = min([c for c in tilings if _suits(options, p, c)] or tilings, key=lambda c: microseconds(p, c, target))
     is_measured = options.metric and not options.has_norms  # Then loads are not what a tile waits for.
     is_long = p.batch * math.prod(grid(p, config)) * config.cluster >= _KEEPING_FROM * target.sms
@@ -155,6 +178,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Summarizing:
         runners_up=Pointer(count + 1 if options.runners_up else None),
         norms=pointer(options.inputs, "norms", 4),
         norms_batch=Size.of(count - 1, 0) if options.has_norms else 1,
+        scales=pointer(options.inputs, "scales", 4),
         longest=Pointer(count + 2 if options.metric else None),
     )
 

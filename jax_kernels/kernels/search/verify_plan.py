@@ -49,7 +49,7 @@ def error_bounds(query_dtype: str, database_dtype: str, d: int, has_norms: bool 
     skip a rounding to 16 bits if it widens the result again.
     """
     reading = 2**-9 + 2**-20 if database_dtype == "float32" else 2**-8 if query_dtype == "float32" else 0
-    rounding, unrounded = (4 * d + 256) * 2**-24, _ROUNDED_SQUARES[database_dtype] * has_norms
+    rounding, unrounded = (4 * d + 256) * 2**-24, _ROUNDED_SQUARES[database_dtype] if has_norms else 0
     return (reading + rounding) * (1 + 2 * (rounding + unrounded)), rounding + unrounded
 
 
@@ -85,6 +85,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Verifying:
     scoring = Scoring(
         queries=matrix("queries"),
         database=matrix("database"),
+        scales=pointer(names, "scales", 4),
         bias=summaries_plan.bias_table(names),
         exclude=pointer(names, "exclude", 4),
         excluded=width("exclude"),

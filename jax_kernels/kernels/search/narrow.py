@@ -1,0 +1,68 @@
+"""Brings a database of 8-bit numbers into the first pass.
+
+TMA loads each step's bytes to the end of its stage. A helper widens them, exactly, into the tile that wgmma reads, so
+the rest of the pass is that of a 16-bit database. The rows' scales are applied to the products (columns.py).
+"""
+
+import dataclasses
+
+from cutlass import Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
+from jax_kernels.kernels.gemm.parts import Cursor, Helper, Tile
+from jax_kernels.kernels.gemm.sm90 import instructions, output, pipeline, tensor_maps
+from jax_kernels.kernels.gemm.sm90.tiling import HELPERS, ROW_BYTES, Variant
+from jax_kernels.kernels.quantized import widening
+
+NARROW_ROW_BYTES = ROW_BYTES // 2
+# The vectors that a thread loads before it widens any.
+_LOADS = 3
+
+
+class NarrowRows(Tiles):
+    @staticmethod
+    def describe(v: Variant, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
+        return tensor_maps.describe(matrix, "uint8", box_rows, row_bytes=NARROW_ROW_BYTES)
+
+    def size(self) -> int:
+        """The bytes are counted by the helper's barrier."""
+        return 0
+
+    def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
+        v = self.v
+        arrived = barrier + (pipeline.arrived(v, Uint32(0)) - pipeline.full(v, Uint32(0)))
+        instructions.barrier_expect(arrived, Uint32(v.tile_n * NARROW_ROW_BYTES))
+        super().load(tile, located, k, to + v.tile_n * ROW_BYTES, arrived)
+
+
+@dataclasses.dataclass(frozen=True)
+class Widener(Helper):
+    dtype: str
+
+    def _widen(self, stage: Uint32) -> None:
+        """Four threads share a row."""
+        v, wide = self.v, pipeline.b_tile(self.v, stage)
+        row, offset = pipeline.helper_thread() // 4, pipeline.helper_thread() % 4 * 16
+        source = output.swizzled_half(wide + v.tile_n * ROW_BYTES, row, offset)
+        places, belows = [output.swizzled(wide, row, 2 * offset + i) for i in (0, 16)], range(0, v.tile_n, HELPERS // 4)
+        for first in range(0, len(belows), _LOADS):
+            some = {x: None if x + belows.step <= v.tile_n else row + x < v.tile_n for x in belows[first:][:_LOADS]}
+            vectors = [ptx.load_vector("shared", source + x * NARROW_ROW_BYTES, when=when) for x, when in some.items()]
+            for (below, when), words in zip(some.items(), vectors, strict=True):
+                pairs = [x for word in words for x in widening.pairs_of(word, self.dtype, v.b_dtype)]
+                for i, place in enumerate(places):
+                    ptx.store_vector("shared", place + below * ROW_BYTES, pairs[4 * i :][:4], when=when)
+
+    @cute.jit
+    def supply(self, tile: Tile, cursor: Cursor) -> Cursor:
+        step = Uint32(0)
+        while step < tile.steps:
+            instructions.barrier_wait(pipeline.arrived(self.v, cursor.stage), cursor.parity)
+            self._widen(cursor.stage)
+            instructions.fence_for_async_readers()
+            instructions.barrier_arrive(pipeline.full(self.v, cursor.stage))
+            cursor = pipeline.following(self.v, cursor)
+            step += 1
+        return cursor

@@ -40,6 +40,12 @@ class ArraySteps(Backend):
     def cast(self, x: jax.Array, dtype: str) -> jax.Array:
         return x.astype(jax.dtypes.canonicalize_dtype(dtype))
 
+    def bitcast(self, x: jax.Array, dtype: str) -> jax.Array:
+        return lax.bitcast_convert_type(x, dtype)
+
+    def largest(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+        return x.max(tuple(axes), keepdims=True)
+
     def broadcast(self, x: jax.Array, shape: Shape) -> jax.Array:
         return jnp.broadcast_to(x, tuple(shape))
 

@@ -73,6 +73,12 @@ class ArraySteps:
         x = x.real if x.dtype.is_complex and not wanted.is_complex else x
         return (_saturated(x, wanted) if x.is_floating_point() and is_integer(dtype) else x).to(wanted)
 
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def largest(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return x.amax(tuple(axes), keepdim=True)
+
     def moveaxis(self, x: Tensor, source: Sequence[int], destination: Sequence[int]) -> Tensor:
         return x.movedim(tuple(source), tuple(destination))
 

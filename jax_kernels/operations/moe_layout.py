@@ -122,14 +122,17 @@ def padded(xp: Backend, x: Tensor) -> Tensor:
     return xp.pad(x, rows, columns) if rows or columns else x
 
 
+def readable(xp: Backend, weights: Tensor) -> Tensor:
+    return weights if dtypes.of(weights) in _NARROW else xp.cast(weights, "float32")
+
+
 def for_kernels(xp: Backend, x: Any, options: Options) -> Layer:
     """A flat layer in the sizes and dtypes that the kernels take. Zeros in the matrices change no result."""
     first = [x.w_in] if x.up is None else [x.w_in, x.up]
     if x.up is None and x.w_out.shape[1 + options.transpose_out] % kernels.ALIGNMENT:
         first = list(halves(x.w_in, options.transpose_in))
-    weights = x.weights if dtypes.of(x.weights) in _NARROW else xp.cast(x.weights, "float32")
     tokens, w_out, w_in, *up = (padded(xp, each) for each in (x.x, x.w_out, *first))
-    return Layer(*(xp.dense(each) for each in (tokens, w_in, w_out, x.experts, weights, *up)))
+    return Layer(*(xp.dense(each) for each in (tokens, w_in, w_out, x.experts, readable(xp, x.weights), *up)))
 
 
 def _refusal(types: Any, groups: Extent, entries: Extent) -> str | None:

@@ -162,6 +162,10 @@ class Operation:
             sizes[label] = 0 if label == "0" else getattr(options, label)
         return Axes(inputs, results, sizes, batch)
 
+    def units(self, operands: Operands, options: Options) -> dict[str, int]:
+        """For the labels that cannot be split just anywhere, the number of which each part must be a multiple."""
+        return {}
+
     def results(self, operands: Operands, options: Options) -> list[Array]:
         axes = self.labels(operands, options)
         shapes = [tuple(axes.sizes[label] for label in labels) for labels in axes.results]

@@ -1,14 +1,16 @@
 """What the two searches, matmul_top_k and knn, have in common. The first two operands of both are the same."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.plan import known
+from jax_kernels.kernels.gemm.plan import NARROW, known
 from jax_kernels.kernels.search import plan as kernels
-from jax_kernels.operations import checks, top_k
+from jax_kernels.operations import checks, quantized, top_k
 from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, Type, present
+from jax_kernels.operations.quantized import Stored
 from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
 
 # From queries [..., m, d] and rows [..., n, d], a number for each pair.
@@ -37,17 +39,34 @@ def arrange(xp: Backend, operation: Operation, x: Operands, options: Options) ->
     return [each.squeeze(0) for each in xp.call(operation, x._replace(queries=x.queries[None]), options)]
 
 
+def _unpacked(named: Mapping[str, Any], scales: Callable[[Stored], Any]) -> dict[str, Any]:
+    """The kernels take a Quantized as its values and a scale for each row."""
+    x = named["database"]
+    return {**named, "database": x.values, "scales": scales(x)} if isinstance(x, Stored) else dict(named)
+
+
 def plan(types: Mapping[str, Type], options: Options, metric: str | None, bias: str = "bias") -> Plan | str:
     """`types` has the kernels' names for the operands, and `bias` is the operation's own name for that one."""
-    strided = [name for name, x in types.items() if not x.is_dense]
-    search = kernels.search_for(types, strided, options.k, metric, top_k.index_dtype(options.like_torch))
+    x: Any = types["database"]
+    if isinstance(x, Stored):
+        if x.format.has_nibbles or x.zero_points is not None or not is_one(x.scales.shape[-1]):
+            return "the kernels search a quantised database of int8 or fp8, with no zero points and one scale in a row"
+        types = {**types, "database": dataclasses.replace(x, values=Type(x.shape, x.values.dtype, x.values.is_dense))}  # type: ignore[dict-item]
+    own = _unpacked(types, lambda x: Type((*x.shape[:-1], 1), "float32"))
+    if own["database"].dtype in NARROW:  # Its norms may be from before it was quantised.
+        own.pop("norms", None)
+    strided = [name for name, each in own.items() if not each.is_dense]
+    search = kernels.search_for(own, strided, options.k, metric, top_k.index_dtype(options.like_torch))
     if isinstance(search, str):
         return search.replace("the bias", f"the {bias}")
 
     def run(xp: Backend, x: Operands) -> Results:
-        return search.run(xp, {name: getattr(x, bias if name == "bias" else name) for name in types})[:2]
+        named = {name: getattr(x, bias if name == "bias" else name) for name in types}
+        return search.run(xp, _unpacked(named, lambda x: quantized.wide_scales(xp, quantized.by_rows(xp, x).scales)))[
+            :2
+        ]
 
-    return Plan(search.tunable, search.call, run, search.layout.copies(types))
+    return Plan(search.tunable, search.call, run, search.layout.copies(own))
 
 
 def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, depth: int) -> dict[str, Extent]:
@@ -90,7 +109,7 @@ def in_blocks(
     def cut(name: str, array: Tensor, windows: Windows) -> Tensor:
         own = enumerate(axes.operands[name])
         blocks = {i: windows[label] for i, label in own if label in windows and not is_one(array.shape[i])}
-        return xp.window(array, blocks) if blocks else array
+        return xp.window(array, blocks) if blocks or isinstance(array, Stored) else array
 
     def with_rows(best: Results, windows: Windows, start: Tensor, size: Extent) -> Results:
         windows = {**windows, "n": (start, size)}

@@ -9,7 +9,7 @@ routes again, which takes under a hundredth of its time, so it needs only the op
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from jax_kernels.kernels.moe import maps_plan, products_plan
@@ -75,6 +75,14 @@ def forward(xp: Backend, layer: Layer, form: Form, out_dtype: str, saves: bool) 
     inputs = _inputs(a=activated, b=layer.w_out, tables=maps.tables)
     (terms,) = _launch(xp, products_plan.DOWN, layer, inputs, transpose_b=form.transpose_out)
     return [_combined(xp, layer, maps, terms, [layer.weights], out_dtype), *saved]
+
+
+def around(xp: Backend, layer: Layer, products: Callable[[Tensor, Tensor], Tensor], out_dtype: str) -> Tensor:
+    """The layer with other products, which take a gathered copy of x, [1, entries, d], and the routing's tables."""
+    maps = _route(xp, layer)
+    tokens = (maps.entries // layer.experts.shape[1]).clip(0, layer.x.shape[0] - 1)  # Rows of no expert hold anything.
+    rows = xp.take(layer.x, xp.cast(tokens, "int64")[:, None], 0)
+    return _combined(xp, layer, maps, products(rows[None], maps.tables), [layer.weights], out_dtype)
 
 
 def backward(

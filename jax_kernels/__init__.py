@@ -6,6 +6,7 @@ from jax_kernels.jax.knn import knn
 from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
 from jax_kernels.jax.moe import moe
+from jax_kernels.jax.quantized import Quantized, quantize
 from jax_kernels.jax.ragged_dot import ragged_dot
 from jax_kernels.jax.sample import sample
 from jax_kernels.jax.scope import target
@@ -21,6 +22,7 @@ __all__ = [
     "EXPORT_CHECKS",
     "CacheWarning",
     "KernelError",
+    "Quantized",
     "autotune",
     "checkpoint_policies",
     "explain",
@@ -31,6 +33,7 @@ __all__ = [
     "moe",
     "precompile",
     "probe",
+    "quantize",
     "ragged_dot",
     "sample",
     "target",

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.interpreters import ad, batching
 
 from jax_kernels.jax import lowering, meshes
@@ -15,6 +16,8 @@ from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.custom_call import like
 from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, Source, present
+from jax_kernels.operations.quantized import Stored
+from jax_kernels.operations.variants import VARIANTS
 
 _primitives: dict[Operation, Any] = {}
 operations: dict[Any, Operation] = {}
@@ -135,7 +138,10 @@ def as_array(value: Any, name: str, *, holds_counts: bool = False) -> jax.Array:
 
 
 def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
-    """A public function's arguments as operands and options."""
+    """A public function's arguments as operands and options. Where any is Quantized, they are the variant's."""
+    if (variant := VARIANTS.get(operation.name)) and any(isinstance(x, Stored) for x in arrays):
+        leaves, formats = variant.flattened([lax.stop_gradient(x) if isinstance(x, Stored) else x for x in arrays])
+        return checked(variant, leaves, formats, *keywords)
     fields = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
     given = operation.given(arrays).items()
     named = {fields[name]: as_array(x, name, holds_counts=fields[name] in operation.counts) for name, x in given}
@@ -153,6 +159,7 @@ _run_jitted = jax.jit(_run, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARL
 
 def run(operation: Operation, operands: Operands, options: Options, implementation: str | None) -> Any:
     """The result, or a tuple if there are several."""
+    operation = operation if isinstance(operands, operation.operands) else VARIANTS[operation.name]
     arrays = list(present(operands).values())
     # In jax 0.12 a derivative keeps the bounds of even that jit, so a traced call takes it only on a mesh.
     has_mesh = not all(jax.typeof(x).sharding.mesh.empty for x in arrays)

@@ -10,8 +10,10 @@ from jax.typing import ArrayLike
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
 from jax_kernels.jax.matmul_top_k import product
+from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.knn import KNN, Operands, Options, plain
 from jax_kernels.operations.operation import Results
+from jax_kernels.operations.quantized_products import QUANTIZED_KNN
 
 
 class Neighbours(NamedTuple):
@@ -25,7 +27,7 @@ jax.export.register_namedtuple_serialization(Neighbours, serialized_name="jax_ke
 
 def knn(
     queries: ArrayLike,
-    database: ArrayLike,
+    database: ArrayLike | Quantized,
     k: int,
     *,
     metric: str = "l2",
@@ -67,3 +69,4 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
 
 binding.bind(KNN, _plain)
+binding.bind(QUANTIZED_KNN, QUANTIZED_KNN.lifted(_plain))

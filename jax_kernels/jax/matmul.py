@@ -11,16 +11,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations import gating
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, accumulator, finish, weights
 from jax_kernels.operations.operation import Results
+from jax_kernels.operations.quantized_products import QUANTIZED_GATED_MATMUL, QUANTIZED_MATMUL, plain_matmul
 from jax_kernels.runtime import dtypes
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -36,13 +38,14 @@ def matmul(
 
     Args:
       a: [..., m, k], or [..., k, m] with `transpose_a`. Batches and vectors behave as in `jnp.matmul`.
-      b: [..., k, n], or [..., n, k] with `transpose_b`.
+      b: [..., k, n], or [..., n, k] with `transpose_b`, which a Quantized needs.
       bias: [n].
       activation: "relu", "silu", "gelu_tanh" or "gelu_exact".
       a_scale: a scalar or [..., m, 1].
       b_scale: a scalar, [n] or [1, n].
       precision: as in `jnp.matmul`. It matters for float32 operands alone.
       preferred_element_type: of the result. By default the operands' promoted type, or bfloat16 if one is fp8.
+        Beside a Quantized b, it is a's type unless that is fp8.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     >>> a, b = jnp.ones((2, 64), jnp.bfloat16), jnp.ones((64, 3), jnp.bfloat16)
@@ -56,8 +59,8 @@ def matmul(
 
 def gated_matmul(
     x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike,
+    w_gate: ArrayLike | Quantized,
+    w_up: ArrayLike | Quantized,
     *,
     activation: str | None = "silu",
     transpose_w: bool = False,
@@ -68,7 +71,7 @@ def gated_matmul(
 
     Args:
       x: [..., k].
-      w_gate: [k, n], or [n, k] with `transpose_w`.
+      w_gate: [k, n], or [n, k] with `transpose_w`, which a Quantized needs.
       w_up: like `w_gate`.
 
     >>> x, w = jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3), jnp.bfloat16)
@@ -83,7 +86,7 @@ def gated_matmul(
 def result_dtype(a: Any, b: Any, preferred: DTypeLike | None) -> str | None:
     """None leaves it to the definition, which knows nothing of JAX's weak types."""
     if preferred is None:
-        is_weak = any(getattr(x, "weak_type", False) for x in (a, b)) and all(hasattr(x, "dtype") for x in (a, b))
+        is_weak = any(getattr(x, "weak_type", False) for x in (a, b)) and all(hasattr(x, "astype") for x in (a, b))
         return jnp.result_type(a, b).name if is_weak and not any(dtypes.is_fp8(dtypes.of(x)) for x in (a, b)) else None
     try:
         if jnp.issubdtype(dtype := jax.dtypes.canonicalize_dtype(preferred), jnp.number):
@@ -107,7 +110,7 @@ def with_precision(operands: Any, options: Any, precision: Any) -> Any:
             _check_precision(precision)
     except (ValueError, TypeError):
         raise ValueError(f"precision must be one that lax.dot takes, such as 'highest', got {precision!r}") from None
-    if operands[0].dtype == operands[1].dtype and operands[0].dtype.itemsize < 4:
+    if operands[0].dtype == operands[1].dtype and operands[0].dtype.itemsize < 4 and not hasattr(options, "formats"):
         precision = lax.Precision.DEFAULT
     return options._replace(precision=precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT)
 
@@ -133,5 +136,7 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
 binding.bind(MATMUL, _plain)
 binding.bind(GATED_MATMUL, _plain)
+for _variant in (QUANTIZED_MATMUL, QUANTIZED_GATED_MATMUL):
+    binding.bind(_variant, _variant.lifted(plain_matmul))
 for _fusion in (gating.SAVING, gating.TANGENT, gating.GATE_GRADIENTS, gating.SUM):
     binding.bind(_fusion)

@@ -10,14 +10,16 @@ from jax.typing import ArrayLike
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
 from jax_kernels.jax.matmul import bare_product, with_precision
+from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations import matmul
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
 from jax_kernels.operations.operation import Results
+from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K
 
 
 def matmul_top_k(
     queries: ArrayLike,
-    database: ArrayLike,
+    database: ArrayLike | Quantized,
     k: int,
     *,
     bias: ArrayLike | None = None,
@@ -54,3 +56,4 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
 
 binding.bind(MATMUL_TOP_K, _plain)
+binding.bind(QUANTIZED_MATMUL_TOP_K, QUANTIZED_MATMUL_TOP_K.lifted(_plain))

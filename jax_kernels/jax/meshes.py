@@ -49,7 +49,9 @@ def explicit_mesh(arrays: Sequence[jax.Array]) -> Any:
     return next((jax.typeof(x).sharding.mesh for x in arrays if any(_splits_of(x))), None)
 
 
-def _choose_splits(order: str, axes: Axes, named: Mapping[str, jax.Array]) -> dict[str, Split]:
+def _choose_splits(
+    order: str, axes: Axes, named: Mapping[str, jax.Array], units: Mapping[str, int]
+) -> dict[str, Split]:
     """Each label is split as the first operand splits it, unless an earlier label has one of those mesh axes."""
     splits: dict[str, Split] = {}
     shape = [axes.sizes[label] for label in axes.results[0]]
@@ -62,6 +64,9 @@ def _choose_splits(order: str, axes: Axes, named: Mapping[str, jax.Array]) -> di
             sizes = math.prod(shape), sum(size for size, own in held if own)
             is_cheaper = not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] < sizes[1]
             split = split if not is_empty(shape) and (is_cheaper or all(own == split for _, own in held)) else ()
+        if split and label in units:
+            count = math.prod(explicit_mesh(list(named.values())).shape[axis] for axis in split)
+            split = split if axes.sizes[label] % (count * units[label]) == 0 else ()
         if split and not any(set(split) & set(earlier) for earlier in splits.values()):
             splits[label] = split
     return splits
@@ -70,7 +75,10 @@ def _choose_splits(order: str, axes: Axes, named: Mapping[str, jax.Array]) -> di
 def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
     """Runs the operation on each device's part of operands that are on an explicit mesh."""
     axes, named = operation.labels(operands, options), present(operands)
-    mesh, splits = explicit_mesh(list(named.values())), _choose_splits(operation.split, axes, named)
+    mesh, splits = (
+        explicit_mesh(list(named.values())),
+        _choose_splits(operation.split, axes, named, operation.units(operands, options)),
+    )
 
     def spec(labels: Sequence[str], shape: Sequence[Any]) -> PartitionSpec:
         return PartitionSpec(*(splits.get(label) if n != 1 else None for label, n in zip(labels, shape, strict=True)))

@@ -8,16 +8,18 @@ from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
+from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations import moe_derivatives
 from jax_kernels.operations.moe import MOE, gate_and_up, plain
+from jax_kernels.operations.quantized_products import QUANTIZED_MOE
 
 
 def moe(
     x: ArrayLike,
     experts: ArrayLike,
     weights: ArrayLike,
-    w_in: ArrayLike | Sequence[ArrayLike],
-    w_out: ArrayLike,
+    w_in: ArrayLike | Quantized | Sequence[ArrayLike | Quantized],
+    w_out: ArrayLike | Quantized,
     *,
     activation: str | None = "silu",
     transpose_w: bool = False,
@@ -37,6 +39,7 @@ def moe(
       w_out: [E, n, d].
       activation: "silu", "relu", "gelu_tanh", "gelu_exact" or None.
       transpose_w: whether the last two axes of all the matrices are swapped, which is how transformers holds them.
+        A Quantized needs it.
 
     Returns:
       [..., d] in x's dtype. Gradients flow to x, the weights and the matrices.
@@ -52,5 +55,5 @@ def moe(
 
 
 binding.bind(MOE, plain)
-for _fusion in (moe_derivatives.SAVING, moe_derivatives.TANGENT, moe_derivatives.GRADIENTS):
+for _fusion in (moe_derivatives.SAVING, moe_derivatives.TANGENT, moe_derivatives.GRADIENTS, QUANTIZED_MOE):
     binding.bind(_fusion)

@@ -17,8 +17,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
 from jax_kernels.jax.matmul import bare_product, result_dtype, with_precision
+from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations import matmul
 from jax_kernels.operations.operation import Results
+from jax_kernels.operations.quantized_products import QUANTIZED_RAGGED_DOT, plain_ragged
 from jax_kernels.operations.ragged_dot import (
     RAGGED_DOT,
     Operands,
@@ -39,8 +41,8 @@ _GATHERED = 1 << 24
 
 
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -57,7 +59,7 @@ def ragged_dot(
 
     Args:
       lhs: [m, k].
-      rhs: [groups, k, n], or [groups, n, k] with `transpose_rhs`.
+      rhs: [groups, k, n], or [groups, n, k] with `transpose_rhs`, which a Quantized needs.
       group_sizes: [groups] integers. They are read on the device.
       group_offset: an integer of shape () or (1,). `group_sizes` then covers all groups, `rhs` holds those from this
         one on, and the other groups' rows are zero.
@@ -171,3 +173,4 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
 
 binding.bind(RAGGED_DOT, _plain)
+binding.bind(QUANTIZED_RAGGED_DOT, QUANTIZED_RAGGED_DOT.lifted(plain_ragged))

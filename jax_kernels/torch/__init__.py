@@ -5,18 +5,21 @@ from jax_kernels.torch.knn import knn
 from jax_kernels.torch.matmul import gated_matmul, matmul
 from jax_kernels.torch.matmul_top_k import matmul_top_k
 from jax_kernels.torch.moe import moe
+from jax_kernels.torch.quantized import Quantized, quantize
 from jax_kernels.torch.ragged_dot import ragged_dot
 from jax_kernels.torch.sample import sample
 from jax_kernels.torch.top_k import TopK, top_k
 from jax_kernels.wrapping import wrap
 
 __all__ = [
+    "Quantized",
     "TopK",
     "gated_matmul",
     "knn",
     "matmul",
     "matmul_top_k",
     "moe",
+    "quantize",
     "ragged_dot",
     "sample",
     "to_jax",

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from jax_kernels.operations.knn import KNN, Operands, Options, plain
 from jax_kernels.operations.operation import Results
-from jax_kernels.torch import binding, shortcut
+from jax_kernels.operations.quantized_products import QUANTIZED_KNN
+from jax_kernels.torch import binding, quantized, shortcut
 from jax_kernels.torch.custom_op import Torch
 from jax_kernels.torch.matmul_top_k import product
+from jax_kernels.torch.quantized import Quantized
 
 
 class Neighbours(NamedTuple):
@@ -20,7 +22,7 @@ class Neighbours(NamedTuple):
 
 def knn(
     queries: Tensor,
-    database: Tensor,
+    database: Tensor | Quantized,
     k: int,
     *,
     metric: str = "l2",
@@ -30,6 +32,8 @@ def knn(
     implementation: str | None = None,
 ) -> Neighbours:
     """`jk.knn` on torch tensors, with int64 indices. As `torch.cdist`, it is never narrowed by autocast."""
+    if isinstance(database, Quantized):
+        return _quantized_knn(queries, database, mask, exclude, norms, k, metric, implementation)
     return shortcut.call(_knn, queries, database, mask, exclude, norms, k, metric, implementation)
 
 
@@ -48,3 +52,6 @@ _SCHEMA = (
 )
 binding.Binding(KNN, _SCHEMA, _plain)
 _knn = binding.public(KNN, pack=Neighbours)
+
+quantized.bind(QUANTIZED_KNN, "SymInt k, str metric", "(Tensor, Tensor)", _plain)
+_quantized_knn = quantized.public(QUANTIZED_KNN, pack=Neighbours)

@@ -10,9 +10,11 @@ from jax_kernels.operations import gating
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, finish, folded, weights
 from jax_kernels.operations.operation import Results, total
+from jax_kernels.operations.quantized_products import QUANTIZED_GATED_MATMUL, QUANTIZED_MATMUL, plain_matmul
 from jax_kernels.runtime import dtypes
-from jax_kernels.torch import binding, shortcut, spreading
+from jax_kernels.torch import binding, quantized, shortcut, spreading
 from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.shortcut import Float, by_value
 
 # float64 adds up this many products of 16-bit integers exactly.
@@ -20,8 +22,8 @@ _EXACT_DEPTH = 1 << 20
 
 
 def matmul(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -37,21 +39,26 @@ def matmul(
     >>> jkt.matmul(torch.ones(2, 8), torch.ones(8, 2), bias=torch.tensor([0.0, -9.0]), activation="relu")[0]
     tensor([8., 0.])
     """
-    a_scale, b_scale = by_value(Float, a_scale, a), by_value(Float, b_scale, a)
+    like = a.values if isinstance(a, Quantized) else a
+    a_scale, b_scale = by_value(Float, a_scale, like), by_value(Float, b_scale, like)
     keywords = transpose_a, transpose_b, activation, None if out_dtype is None else named(out_dtype)
+    if like is not a or isinstance(b, Quantized):
+        return _quantized_matmul(a, b, None, a_scale, b_scale, bias, *keywords, implementation)
     return shortcut.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
 
 
 def gated_matmul(
     x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor,
+    w_gate: Tensor | Quantized,
+    w_up: Tensor | Quantized,
     *,
     activation: str | None = "silu",
     transpose_w: bool = False,
     implementation: str | None = None,
 ) -> Tensor:
     """`jk.gated_matmul` on torch tensors. The weights of two `nn.Linear` layers need `transpose_w=True`."""
+    if isinstance(w_gate, Quantized) or isinstance(w_up, Quantized):
+        return _quantized_gated_matmul(x, w_gate, w_up, activation, transpose_w, implementation)
     return shortcut.call(_gated_matmul, x, w_gate, w_up, activation, transpose_w, implementation)
 
 
@@ -124,3 +131,9 @@ binding.Binding(
 calls[GATED_MATMUL.name] = _gated
 _matmul = binding.public(MATMUL, autocast=("a", "b"))
 _gated_matmul = binding.public(GATED_MATMUL, autocast=("a", "b", "up"))
+
+_OPTIONS = "ScalarType out_dtype, bool transpose_a, bool transpose_b, str? activation, int summed"
+quantized.bind(QUANTIZED_MATMUL, _OPTIONS, plain=plain_matmul)
+calls[QUANTIZED_GATED_MATMUL.name] = calls[QUANTIZED_MATMUL.name]
+_quantized_matmul = quantized.public(QUANTIZED_MATMUL, autocast=("a",))
+_quantized_gated_matmul = quantized.public(QUANTIZED_GATED_MATMUL, autocast=("a",))

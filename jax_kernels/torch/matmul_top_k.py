@@ -7,16 +7,25 @@ from torch import Tensor
 
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
 from jax_kernels.operations.operation import Results
-from jax_kernels.torch import binding, shortcut
+from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K
+from jax_kernels.torch import binding, quantized, shortcut
 from jax_kernels.torch.custom_op import Torch
 from jax_kernels.torch.matmul import bare_product
+from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.top_k import TopK
 
 
 def matmul_top_k(
-    queries: Tensor, database: Tensor, k: int, *, bias: Tensor | None = None, implementation: str | None = None
+    queries: Tensor,
+    database: Tensor | Quantized,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    implementation: str | None = None,
 ) -> TopK:
     """`jk.matmul_top_k` on torch tensors, with int64 indices."""
+    if isinstance(database, Quantized):
+        return _quantized_matmul_top_k(queries, database, bias, k, implementation)
     return shortcut.call(_matmul_top_k, queries, database, bias, k, implementation)
 
 
@@ -34,3 +43,6 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
 _SCHEMA = "(Tensor queries, Tensor database, Tensor? bias, SymInt k, str? implementation) -> (Tensor, Tensor)"
 binding.Binding(MATMUL_TOP_K, _SCHEMA, _plain)
 _matmul_top_k = binding.public(MATMUL_TOP_K, autocast=("queries", "database"), pack=TopK)
+
+quantized.bind(QUANTIZED_MATMUL_TOP_K, "SymInt k", "(Tensor, Tensor)", _plain)
+_quantized_matmul_top_k = quantized.public(QUANTIZED_MATMUL_TOP_K, autocast=("queries",), pack=TopK)

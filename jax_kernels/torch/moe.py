@@ -8,16 +8,18 @@ from jax_kernels.operations.moe import MOE, Layer, gate_and_up, plain
 from jax_kernels.operations.moe_derivatives import GRADIENTS, SAVING, TANGENT
 from jax_kernels.operations.moe_layout import Options
 from jax_kernels.operations.operation import Results
-from jax_kernels.torch import binding, shortcut
+from jax_kernels.operations.quantized_products import QUANTIZED_MOE
+from jax_kernels.torch import binding, quantized, shortcut
 from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.torch.quantized import Quantized
 
 
 def moe(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
-    w_in: Tensor | Sequence[Tensor],
-    w_out: Tensor,
+    w_in: Tensor | Quantized | Sequence[Tensor | Quantized],
+    w_out: Tensor | Quantized,
     *,
     activation: str | None = "silu",
     transpose_w: bool = False,
@@ -28,6 +30,8 @@ def moe(
     Where no kernel serves, it reads the experts' sizes on the host, and so cannot be captured in a graph.
     """
     gate, up = gate_and_up(w_in)
+    if isinstance(gate, Quantized) or isinstance(up, Quantized) or isinstance(w_out, Quantized):
+        return _quantized_moe(x, gate, w_out, experts, weights, up, activation, transpose_w, implementation)
     return shortcut.call(_moe, x, gate, w_out, experts, weights, up, activation, transpose_w, implementation)
 
 
@@ -45,3 +49,6 @@ binding.Binding(GRADIENTS, f"({_LAYER}, {_PULLED}, {_ASKED}, {_OPTIONS}) -> (Ten
 assert TANGENT.unfused
 calls.update({MOE.name: _saving_if_trained, TANGENT.name: TANGENT.unfused})
 _moe = binding.public(MOE, autocast=("x", "w_in", "w_out", "up"))
+
+quantized.bind(QUANTIZED_MOE, "ScalarType out_dtype, str? activation, bool transpose_in, bool transpose_out")
+_quantized_moe = quantized.public(QUANTIZED_MOE, autocast=("x", "w_in", "w_out", "up"))

@@ -9,16 +9,18 @@ from torch import Tensor
 
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Results, present
+from jax_kernels.operations.quantized_products import QUANTIZED_RAGGED_DOT, plain_ragged
 from jax_kernels.operations.ragged_dot import RAGGED_DOT, Operands, Options, is_outer
-from jax_kernels.torch import binding, launcher, shortcut, spreading
+from jax_kernels.torch import binding, launcher, quantized, shortcut, spreading
 from jax_kernels.torch.custom_op import Torch, calls
 from jax_kernels.torch.matmul import bare_product, named
+from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.shortcut import Count, by_value
 
 
 def ragged_dot(
-    lhs: Tensor,
-    rhs: Tensor,
+    lhs: Tensor | Quantized,
+    rhs: Tensor | Quantized,
     *,
     group_sizes: Tensor | None = None,
     offsets: Tensor | None = None,
@@ -33,9 +35,12 @@ def ragged_dot(
         raise TypeError(
             f"ragged_dot takes either group_sizes or offsets, got {'neither' if offsets is None else 'both'}"
         )
-    sizes, start = group_sizes if offsets is None else _sizes(lhs, offsets), by_value(Count, group_offset, lhs)
+    like = lhs.values if isinstance(lhs, Quantized) else lhs
+    sizes, start = group_sizes if offsets is None else _sizes(like, offsets), by_value(Count, group_offset, like)
     dtype = None if out_dtype is None else named(out_dtype)
-    with contextlib.nullcontext() if start is None else spreading.plain_tensors_allowed(lhs):
+    with contextlib.nullcontext() if start is None else spreading.plain_tensors_allowed(like):
+        if like is not lhs or isinstance(rhs, Quantized):
+            return _quantized_ragged_dot(lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
         return shortcut.call(_ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
 
 
@@ -76,3 +81,6 @@ _basic = binding.Binding(RAGGED_DOT, _SCHEMA.format(""), _plain)
 _extended = binding.Binding(_EXTENDED, _SCHEMA.format("Tensor? start, Tensor? bias, "), _plain)
 calls[RAGGED_DOT.name] = _by_its_operands
 _ragged_dot = binding.public(RAGGED_DOT, autocast=("lhs", "rhs"))
+
+quantized.bind(QUANTIZED_RAGGED_DOT, "ScalarType out_dtype, bool transpose_rhs", plain=plain_ragged)
+_quantized_ragged_dot = quantized.public(QUANTIZED_RAGGED_DOT, autocast=("lhs",))

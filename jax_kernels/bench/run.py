@@ -129,7 +129,8 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
         )  # A library fails in its own ways, as a compiler does.
         try:
             peer = torch_side.contender(torch, call, copies)
-            peer.call(*peer.copies[0])
+            for each in peer.copies:  # A peer may pack its weights at its first sight of them.
+                peer.call(*each)
             contenders[name] = peer
         except expected as error:
             notes.append(f"{PEERS[name]} cannot run it: {_first_line(error)}")

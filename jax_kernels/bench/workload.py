@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_kernels.bench.case import DISTRIBUTIONS, Case
-from jax_kernels.bench.cases import BENCHMARKS
+from jax_kernels.bench.cases import BENCHMARKS, quantized
 from jax_kernels.bench.saved import SUFFIXES, load_array
 from jax_kernels.operations import checks
 
@@ -80,6 +80,10 @@ def parse_op(name: str) -> str:
 
 
 def _setting(key: str, value: Any, like: Any, choices: Sequence[str]) -> Any:
+    if key == "block":
+        return quantized.block_text(value)
+    if key == "weights" and isinstance(value, str):
+        value = _DTYPES.get(_word(value), value)
     if choices and isinstance(value, bool):
         value = choices[0] if value else like
     if isinstance(value, float) and type(like) is int and value.is_integer():
@@ -126,6 +130,7 @@ def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Wor
         raise ValueError(f"k must be at most {size} = {settings[size]}, got {settings['k']}")
     if not BENCHMARKS[op].takes_integers and "int" in settings["dtype"]:
         raise ValueError(f"dtype must be a floating type for {op}, got {settings['dtype']}")
+    quantized.check(settings)
     workload = Workload(op, "", settings, aims["must"], folder, aims["most"])
     return dataclasses.replace(workload, name=str(name or workload.sizes))
 

@@ -18,6 +18,7 @@ from jax import lax
 import jax_kernels
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Benchmark, Case, Key, Row, normals
+from jax_kernels.bench.cases import quantized
 
 _CAPACITY = 1.25
 
@@ -94,7 +95,7 @@ def _case(w: Row) -> Case:
     idle = 0 if w["backward"] else groups * (1 - k / groups) ** tokens
     settings = json.dumps({name: w[name] for name in (*BENCHMARK.sizes, "dtype", "backward")})
     is_sonic = not (w["skewed"] or w["k_first"])
-    return Case(
+    plain = Case(
         make,
         ours,
         xla={"xla": functools.partial(_passes, functools.partial(_padded, w))},
@@ -106,6 +107,7 @@ def _case(w: Row) -> Case:
         reference=functools.partial(ours, jax_kernels, implementation="xla"),
         programs={"sonicmoe": [str(Path(__file__).with_name("sonic_moe.py")), settings]} if is_sonic else {},
     )
+    return quantized.case_of(w, plain, [2, 3])
 
 
 BENCHMARK = Benchmark(
@@ -121,6 +123,7 @@ BENCHMARK = Benchmark(
         "backward": Key(False, "time all gradients too"),
         "skewed": Key(False, "the router favours the first experts"),
         "k_first": Key(False, "the matrices are [E, k, n], and not as transformers holds them"),
+        **quantized.KEYS,
     },
     case=_case,
     k_among="experts",

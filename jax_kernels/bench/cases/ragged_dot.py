@@ -12,6 +12,7 @@ from jax import lax
 import jax_kernels
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Benchmark, Case, Key, Row, normals
+from jax_kernels.bench.cases import quantized
 
 # XLA's product copies the rows for every group. Past this many bytes with the matrices, its tuner fills an H100.
 _MOST_FOR_XLA = 20e9
@@ -27,7 +28,9 @@ def _case(w: Row) -> Case:
     owners = np.repeat(np.arange(groups), sizes)
 
     def make(key: jax.Array) -> list[jax.Array]:
-        lhs, rhs, bias, cotangent = normals(key, [(m, k), (own, k, n), (own, n), (m, n)], w["dtype"])
+        lhs, rhs, bias, cotangent = normals(
+            key, [(m, k), (own, n, k) if w["weights"] else (own, k, n), (own, n), (m, n)], w["dtype"]
+        )
         return [jnp.asarray(sizes), lhs, rhs, *[bias] * w["bias"], *[cotangent] * w["backward"]]
 
     def passes(forward: Callable[..., Any], *inputs: Any) -> Any:
@@ -39,6 +42,7 @@ def _case(w: Row) -> Case:
 
     def ours(api: Any, sizes: Any, *inputs: Any, **options: Any) -> Any:
         options |= {"group_offset": groups - own} if own < groups else {}
+        options |= {"transpose_rhs": bool(w["weights"])}
         return passes(
             lambda lhs, rhs, bias=None: api.ragged_dot(lhs, rhs, group_sizes=sizes, bias=bias, **options), *inputs
         )
@@ -68,6 +72,8 @@ def _case(w: Row) -> Case:
 
     operations = 2 * int(held.sum()) * n * k * (1 + w["backward"])
     unread = int(np.sum(held == 0) * n + m - held.sum()) * k * jnp.dtype(w["dtype"]).itemsize
+    if w["weights"]:
+        return quantized.case_of(w, Case(make, ours, {}, None, agrees, operations, unread), [2])
     if own < groups or 2 * groups * k * (m + n) > _MOST_FOR_XLA:
         plain = functools.partial(ours, jax_kernels, implementation="xla")
         return Case(make, ours, {}, with_torch if own == groups else None, agrees, operations, unread, reference=plain)
@@ -83,6 +89,7 @@ BENCHMARK = Benchmark(
         "bias": Key(False, "add a bias for each group"),
         "shards": Key(1, "rhs holds only the last of this many shares of the groups, through group_offset"),
         "backward": Key(False, "time the gradients"),
+        **quantized.KEYS,
     },
     case=_case,
 )

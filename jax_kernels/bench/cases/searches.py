@@ -9,6 +9,7 @@ from jax import lax
 
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Key, Row, normals
+from jax_kernels.bench.cases import quantized
 
 SIZES = {
     "m": Key(128, "queries"),
@@ -19,6 +20,7 @@ SIZES = {
 KEYS = {
     "dtype": Key("bfloat16", case.DTYPES),
     "repeats": Key(1, "each row of the database stands this many times in a run"),
+    **quantized.KEYS,
 }
 # The peers store their scores. Where there are more than the first of these, they take the second at a time.
 _MOST_SCORES, _BLOCK_SCORES = 1 << 30, 1 << 29
@@ -79,7 +81,7 @@ def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> ca
         parts = [torch(module, some, *inputs) for some in _blocks(w)]
         return parts[0] if len(parts) == 1 else [module.cat(arrays) for arrays in zip(*parts, strict=True)]
 
-    return case.Case(
+    plain = case.Case(
         torch=with_torch,
         libraries={"flashlib": lambda flashlib, *inputs: flashlib.flash_knn(*inputs[:2], w["k"])} if is_l2 else {},
         agrees=_agree,
@@ -87,3 +89,4 @@ def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> ca
         peak_bytes=24 * min(w["m"] * w["n"], _MOST_SCORES),
         **fields,
     )
+    return quantized.case_of(w, plain, [1])

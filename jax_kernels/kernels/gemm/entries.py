@@ -16,7 +16,7 @@ from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts
 from jax_kernels.kernels.gemm.schedulers import groups
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, Sliced
+from jax_kernels.kernels.gemm.schedulers.dense import Dense, Predivided, Sliced
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
 from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
 from jax_kernels.kernels.gemm.sm90.output import Output
@@ -67,9 +67,12 @@ class Gemm(Variant):
             self, self.elementwise(product), Direct.of(product.out, self.out_dtype), self.aligned_out
         )
 
+    def dense(self, product: Product) -> Dense:
+        return Predivided.like(Dense.of(self, product, self.width))
+
     def parts(self, product: Product, epilogue: Epilogue, *, peels: bool = False) -> Parts:
         loop = main_loop.accurate_for(self, self.out_dtype, peels=peels)
-        return Parts(Dense.of(self, product, self.width), *self.loaders(product), loop, epilogue)
+        return Parts(self.dense(product), *self.loaders(product), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -94,8 +97,8 @@ class SlicedGemm(Gemm):
         self._launch(stream, ptx.named(SlicedProduct, arguments))
 
 
-def gemm(*, sliced: bool = False, **static: Any) -> Gemm:
-    return (SlicedGemm if sliced else Gemm)(**static)
+def gemm(**static: Any) -> Gemm:
+    return (SlicedGemm if static["slices"] > 1 else Gemm)(**static)
 
 
 def _size_of(sizes: Int64, starts: Int64, count: Uint32, member: Uint32, run: Uint32) -> Uint32:

@@ -84,7 +84,7 @@ def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | No
 
 def _slower(call: Call, target: Target) -> str | None:
     """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
-    p, options = _own_problem(call), call.options
+    p, options = own_problem(call), call.options
     is_plain = not options.extras and not options.activation and p.item == 2 and has_aligned_rows(results(call)[0])
     if not is_plain or p.m <= _STREAMED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
         return None
@@ -98,6 +98,7 @@ def variant(call: Call, config: Config) -> dict[str, Scalar]:
     """The static arguments that every kind of product has."""
     return {
         **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
+        "slices": min(config.slices, 2),  # Their number is a launch argument.
         **{f"{name}_dtype": call.inputs[buffer].dtype for name, buffer in _extras(call).items() if name in VECTORS},
         "a_dtype": call.inputs[0].dtype,
         "b_dtype": call.inputs[1].dtype,
@@ -107,17 +108,13 @@ def variant(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return (
-        variant(call, config)
-        | {
-            "out_dtype": call.options.out_dtype,
-            "aligned_out": has_aligned_rows(results(call)[0]),
-            "gated": "up" in call.options.extras,
-            "activation": call.options.activation,
-            "bias_masks": call.options.bias_masks,
-        }
-        | ({"sliced": True} if config.slices > 1 else {})
-    )
+    return variant(call, config) | {
+        "out_dtype": call.options.out_dtype,
+        "aligned_out": has_aligned_rows(results(call)[0]),
+        "gated": "up" in call.options.extras,
+        "activation": call.options.activation,
+        "bias_masks": call.options.bias_masks,
+    }
 
 
 def _extras(call: Call) -> dict[str, int]:
@@ -156,7 +153,7 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
     )
 
 
-def _own_problem(call: Call) -> Problem:
+def own_problem(call: Call) -> Problem:
     return dataclasses.replace(problem(call), is_plain=True)
 
 
@@ -174,8 +171,8 @@ GEMM = Tunable(
     name="gemm",
     entry="jax_kernels.kernels.gemm.entries:gemm",
     results=results,
-    default=lambda call, target: heuristic.default(_own_problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(_own_problem(call), target.sms),
+    default=lambda call, target: heuristic.default(own_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(own_problem(call), target.sms),
     static=_static,
     arguments=_own_arguments,
     scratch=_scratch,

@@ -70,7 +70,7 @@ class Dense(Scheduler):
 
     def clusters(self, resident: Uint32) -> Uint32:
         # A cluster that splits K adds up its parts in the stages, so it cannot go on to another tile.
-        return ptx.smaller(self.count(), resident) if self.v.split_k == 1 else self.count()
+        return ptx.smaller(self.count(), resident) if self.v.splits == 1 else self.count()
 
     def corner(self, down: Uint32, number: Uint32) -> tuple[Uint32, Uint32]:
         """The first row and column of this block's part of a tile, in a matrix that is `down` tiles high."""
@@ -117,7 +117,7 @@ class Sliced(Dense):
 
 @dataclasses.dataclass(frozen=True)
 class Predivided(Dense):
-    """The same tiles, for products of so few steps that the divisions would take much of a tile's time."""
+    """The same tiles, with divisions that the host has prepared. The GPU's own delay a first load by 0.2 us."""
 
     per_matrix: Divisor  # These two count tiles.
     per_band: Divisor

@@ -34,6 +34,12 @@ def barrier_expect(barrier: Uint32, size: Uint32) -> None:
     ptx.asm("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", [], barrier, size)
 
 
+def send_vector(to: Uint32, words: list[Float32], barrier: Uint32, when: Boolean) -> None:
+    """Stores 16 bytes in any block of the cluster, where a barrier counts them."""
+    store = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+    ptx.guarded(f"{store} [$0], {ptx.registers(2, 4)}, [$1];", when, to, barrier, *words)
+
+
 def elect() -> Boolean:
     """True in one lane of the warp, always the same."""
     return ptx.asm("elect.sync _|$0, 0xffffffff;", [Boolean])[0]

@@ -39,12 +39,6 @@ from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
 from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 
-def _registers(v: Variant) -> tuple[int, int]:
-    """Of a producer's thread and a consumer's. The producer gives up all that it does not need."""
-    is_busy = v.gathers or v.ragged or v.has_helper or v.split_k > 1
-    return (32, 160) if v.consumers == 3 else (40, 232) if is_busy else (24, 240)
-
-
 class _Step(NamedTuple):
     tile: Tile
     a_located: list[Any]
@@ -161,7 +155,7 @@ def _consume(v: Variant, scheduler: Scheduler, main_loop: MainLoop, epilogue: Ep
         accumulators, cursor, observed = main_loop.multiply(cursor, tile, consumer)
         prepared = epilogue.prepare(tile, prefetched, observed, done)
         has_rows = (row < tile.row_end) & (row < tile.row + v.tile_m)
-        if const_expr(v.split_k > 1):
+        if const_expr(v.splits > 1):
             holds_any = has_rows & (row + (ptx.lane() % 4 * 2 if v.swapped else ptx.lane() // 4) < tile.row_end)
             accumulators = split_k.reduce(v, accumulators, warp, holds_any)
             has_rows &= split_k.finishes(v, warp)
@@ -169,7 +163,7 @@ def _consume(v: Variant, scheduler: Scheduler, main_loop: MainLoop, epilogue: Ep
             epilogue.finish(tile, row, accumulators, prepared)
         if const_expr(v.pingpong):
             cursor = pipeline.skip(v, cursor, tile.steps)
-        number += clusters * (v.consumers // v.sharers)
+        number += clusters * (1 + v.pingpong)
         done += 1
     instructions.wait_for_stores(0)
 
@@ -231,8 +225,8 @@ class Kernel:
         overlap.follow()
         scheduler = scheduler.on_device()
         if ptx.warp() < 4:
-            if const_expr(v.consumers > 1 and v.blocks == 1):
-                cute.arch.setmaxregister_decrease(_registers(v)[0])
+            if const_expr(v.registers):
+                cute.arch.setmaxregister_decrease(min(v.registers))
             if const_expr(v.gathers):
                 _produce(v, scheduler, a, b)
                 instructions.wait_for_copies()
@@ -241,15 +235,13 @@ class Kernel:
                     _produce(v, scheduler, a, b)
             elif const_expr(v.has_helper):
                 _help(v, scheduler, helper)
-            if const_expr(v.split_k > 1):
-                split_k.sync()
+            if const_expr(v.splits > 1):
+                split_k.sync(v)
         else:
-            if const_expr(v.consumers > 1 and v.blocks == 1):
-                cute.arch.setmaxregister_increase(_registers(v)[1])
+            if const_expr(v.registers):
+                cute.arch.setmaxregister_increase(max(v.registers))
             consume = _consume_late if const_expr(isinstance(epilogue, LateEpilogue)) else _consume
             consume(v, scheduler, main_loop, epilogue)
-        if const_expr(v.split_k > 1):
-            split_k.sync()
 
 
 def launch(name: str, stream: Any, resident: Uint32, parts: Parts, *, follows: bool = False) -> None:

@@ -14,6 +14,9 @@ from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.gemm.sm90.tiling import BARRIER_BYTES, HELPERS, MAX_STAGES, Variant
 
+# The first of the named barriers for each use. A search and a split have 1 and 2.
+TURN_BARRIERS, _CONSUMER_BARRIERS = 3, 5
+
 
 def consumer_warp() -> Uint32:
     """This warp's number among those of the consumers, which follow the producer's warpgroup."""
@@ -40,9 +43,10 @@ def own_rows(v: Variant, own: int) -> list[Uint32]:
     return [first_row(v, own) + (2 * quad + half if v.interleaves else quad + 8 * half) for half in (0, 1)]
 
 
-def following(v: Variant, cursor: Cursor) -> Cursor:
-    wraps = cursor.stage == v.stages - 1
-    return Cursor(ptx.select(wraps, 0, cursor.stage + 1), cursor.parity ^ Uint32(wraps))
+def following(v: Variant, cursor: Cursor, steps: int = 1) -> Cursor:
+    wraps = cursor.stage >= v.stages - steps
+    first = cursor.stage % steps if steps > 1 else 0
+    return Cursor(ptx.select(wraps, first, cursor.stage + steps), cursor.parity ^ Uint32(wraps))
 
 
 def skip(v: Variant, cursor: Cursor, steps: Uint32) -> Cursor:
@@ -79,9 +83,9 @@ def turn(v: Variant, consumer: Uint32) -> Uint32:
     return _barrier(v, consumer + 2 * MAX_STAGES)
 
 
-def arrived(v: Variant, stage: Uint32) -> Uint32:
-    """The barrier on which a helper may wait for bytes that it has to work on."""
-    return _barrier(v, stage + 2 * MAX_STAGES + 2)
+def arrived(v: Variant, number: Uint32) -> Uint32:
+    """A barrier that counts other bytes than the tiles': those for a helper, or those of a split's parts."""
+    return _barrier(v, number + 2 * MAX_STAGES + 2)
 
 
 def table(v: Variant, stage: Uint32) -> Uint32:
@@ -130,16 +134,20 @@ def initialize(v: Variant) -> None:
                 instructions.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * v.cluster_m * v.cluster_n)
             for consumer in range_constexpr(2 * v.pingpong):
                 instructions.barrier_init(turn(v, Uint32(consumer)), 4)
-    if const_expr(v.has_helper):
+    if const_expr(v.has_helper or v.split_k > 1):
         if ptx.warp() == 2:
             if instructions.elect():
-                for stage in range_constexpr(v.stages):
-                    instructions.barrier_init(arrived(v, Uint32(stage)), 1)
+                for number in range_constexpr(4 * v.sharers if v.split_k > 1 else v.stages):
+                    instructions.barrier_init(arrived(v, Uint32(number)), 1)
     ptx.asm("fence.mbarrier_init.release.cluster;", [])
     if const_expr(v.cluster_m * v.cluster_n > 1):
         ptx.cluster_arrive("relaxed")
         ptx.cluster_wait()
     ptx.sync_block()
+
+
+def sync_consumer() -> None:
+    ptx.asm("bar.sync $0, 128;", [], _CONSUMER_BARRIERS + consumer_warp() // 4)
 
 
 def release(v: Variant, stage: Uint32, when: Boolean) -> None:

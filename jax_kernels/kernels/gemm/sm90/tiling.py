@@ -35,6 +35,8 @@ class Tiling:
     # Whether wgmma computes the transpose. Its strips of 64 are then columns, and tile_m is any multiple of 8.
     swapped: bool = False
     blocks: int = 1  # on each SM
+    split_steps: int = 1  # consumers that share the same strips, and take the tile's steps in turn
+    slices: int = 1  # of K, which a second kernel adds up
 
     @property
     def cluster(self) -> int:
@@ -42,8 +44,23 @@ class Tiling:
 
     @property
     def sharers(self) -> int:
-        """Warpgroups that work on one tile."""
-        return 1 if self.pingpong else self.consumers
+        """Warpgroups that share one tile's strips."""
+        return 1 if self.pingpong else self.consumers // self.split_steps
+
+    @property
+    def splits(self) -> int:
+        """Of K, whose sums are added up in shared memory."""
+        return self.split_k * self.split_steps
+
+    @property
+    def part_bytes(self) -> int:
+        """Of one warp's accumulators."""
+        return self.strips * self.accumulators * 128
+
+    @property
+    def split_bytes(self) -> int:
+        """The room in the stages that adding up the parts takes."""
+        return -(-4 * self.sharers // self.split_k) * self.splits * self.part_bytes if self.splits > 1 else 0
 
     @property
     def strips(self) -> int:
@@ -55,7 +72,7 @@ class Tiling:
         """That a thread holds for each strip."""
         return (self.tile_m if self.swapped else self.tile_n) // 2
 
-    def holds(self, sets: float) -> bool:
+    def holds(self, sets: int) -> bool:
         """Whether a thread has registers for this many sets of accumulators."""
         return sets * self.strips * self.accumulators <= _MAX_ACCUMULATORS[self.consumers]
 
@@ -87,9 +104,9 @@ class Tiling:
     @property
     def stages(self) -> int:
         room = (SHARED_BYTES["sm_90a"] + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
-        return min(
-            self.max_stages, (room - BARRIER_BYTES - self.staging_bytes) // (self.stage_bytes + self.table_bytes)
-        )
+        most = (room - BARRIER_BYTES - self.staging_bytes) // (self.stage_bytes + self.table_bytes)
+        stages = min(most, max(self.max_stages, -(-self.split_bytes // self.stage_bytes)))
+        return stages - stages % self.split_steps  # A consumer must see every lap of a stage that it waits for.
 
     @property
     def shared_bytes(self) -> int:
@@ -116,6 +133,14 @@ class Variant(Tiling):
     @property
     def has_helper(self) -> bool:
         return False
+
+    @property
+    def registers(self) -> tuple[int, ...]:
+        """Of a producer's thread and a consumer's, where the producer gives up all that it does not need."""
+        if self.consumers not in (2, 3) or self.blocks > 1:
+            return ()
+        is_busy = self.gathers or self.ragged or self.has_helper or self.splits > 1
+        return (32, 160) if self.consumers == 3 else (40, 232) if is_busy else (24, 240)
 
     @property
     def interleaves(self) -> bool:

@@ -1,8 +1,8 @@
 """The epilogue of a swapped tiling, in which a thread holds two columns of the result, and a quarter of their rows.
 
-A warp has only 16 neighbouring columns, so TMA is of no use. Where the results have 16 bits and their rows are aligned,
-stmatrix turns squares of 16 x 16 around, and two lanes write the 32 bytes of each row. Other results are written one
-by one, which for float32 fills whole sectors too.
+Where the results have 16 bits and their rows are aligned, each warp turns squares of 16 x 16 around with stmatrix, side
+by side in its warpgroup's slab, and eight lanes write the 128 bytes of each row. Other results are written one by one,
+which for float32 still fills whole sectors.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax_kernels.kernels.gemm.epilogues.activations import activate
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms, Vector
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
 from jax_kernels.kernels.gemm.sm90 import output, pipeline
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, SQUARE_BYTES
+from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES, SQUARE_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,26 +89,30 @@ class StoreTransposed(Epilogue):
                 self.out.write(self.out.below(places[i // 2], below), value, exists)
 
     def _write_squares(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
-        v, lane, last = self.v, ptx.lane(), self.v.tile_m // 8 - 1
-        squares = pipeline.staging(v) + pipeline.consumer_warp() * (v.squares * SQUARE_BYTES)
-        row, column = tile.row + lane // 2, tile.column + pipeline.first_row(v, strip) + lane % 2 * 8
+        v, lane, warp, last = self.v, ptx.lane(), pipeline.consumer_warp() % 4, self.v.tile_m // 8 - 1
+        slab = pipeline.staging(v) + pipeline.consumer_warp() // 4 * (4 * v.squares * SQUARE_BYTES)
+        to = output.swizzled(slab, lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16)
+        # Where K is split, a strip's warps finish in different blocks.
+        is_shared = v.split_k == 1
+        line, offset = (4 * warp + lane // 8, lane % 8 * 16) if is_shared else (lane // 2, warp * 32 + lane % 2 * 16)
+        sync, source = pipeline.sync_consumer if is_shared else ptx.sync_warp, output.swizzled(slab, line, offset)
+        row, column = tile.row + line, tile.column + pipeline.first_row(v, strip) - 16 * warp + offset // 2
         place, end = self.out.place(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + v.tile_m)
-        own = squares + (lane // 16 * 2 + lane % 2) * 128 + lane // 2 % 8 * 16
         for first in range(0, v.tile_m, 16 * v.squares):
             belows = range(first, min(first + 16 * v.squares, v.tile_m), 16)
-            ptx.sync_warp()
-            for i, below in enumerate(belows):
-                groups = below // 8, min(below // 8 + 1, last)
-                words = output.packed(
-                    self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)]
-                )
+            groups = [min(below // 8 + i, last) for below in belows for i in (0, 1)]
+            words = output.packed(
+                self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)]
+            )
+            sync()
+            for i in range(len(belows)):
                 text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {ptx.registers(1, 4)};"
-                ptx.asm(text, [], squares + i * SQUARE_BYTES + lane * 16, *words)
-            ptx.sync_warp()
-            vectors = [ptx.load_vector("shared", own + i * SQUARE_BYTES) for i in range(len(belows))]
-            for below, words in zip(belows, vectors, strict=True):
+                ptx.asm(text, [], to + i * 16 * ROW_BYTES, *words[4 * i :][:4])
+            sync()
+            vectors = [ptx.load_vector("shared", source + i * 16 * ROW_BYTES) for i in range(len(belows))]
+            for below, vector in zip(belows, vectors, strict=True):
                 exists = (row + below < end) & (column < self.out.n)
-                ptx.store_vector("global", self.out.below(place, below), words, when=exists)
+                ptx.store_vector("global", self.out.below(place, below), vector, when=exists)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
         has_squares = self.is_aligned and self.out.dtype != "float32" and not self.v.interleaves

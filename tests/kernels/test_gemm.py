@@ -18,9 +18,10 @@ CONFIGS = {
     "few rows": Config(16, 64, 1, max_stages=3),
     "split": Config(64, 128, 1, split_k=4),
     "split in eight": Config(128, 64, split_k=8),
-    "swapped": Config(152, 256, cluster_m=2, swapped=True),
-    "swapped in three": Config(96, 192, 3, cluster_n=2, swapped=True),
-    "swapped and split": Config(40, 128, 1, split_k=4, swapped=True),
+    "swapped": Config(152, 256, swapped=True),
+    "swapped in three": Config(88, 192, 3, swapped=True),
+    "swapped ping-pong": Config(104, 128, 2, True, swapped=True),
+    "swapped and split": Config(40, 128, 1, split_k=3, swapped=True),
     "sliced": Config(64, 64, 1, slices=21),
 }
 # The tensor cores truncate as they add: by about this much of a typical entry, for 16-bit and for fp8 operands.
@@ -95,7 +96,7 @@ def test_gated(gpu, name, transpose_b):
 
 
 @pytest.mark.parametrize("dtypes", [*itertools.product(["float8_e4m3fn", "float8_e5m2"], repeat=2)][:3], ids=str)
-@pytest.mark.parametrize("name", ["two sets", "two strips", "few rows", "split", "swapped in three"])
+@pytest.mark.parametrize("name", ["two sets", "few rows", "split", "swapped in three"])
 def test_fp8(gpu, name, dtypes):
     a, b = data.normal((1, 300, 400), dtypes[0]), data.normal((1, 200, 400), dtypes[1])
     check(gpu, CONFIGS[name], a, b, "float32", transpose_b=True)

@@ -16,10 +16,16 @@ def swapped(*tile, **others):
 CONFIGS = {
     "few tokens": swapped(8, 64, 1, blocks=2),
     "split": swapped(32, 128, 2, split_k=4),
+    "split steps": swapped(16, 128, 4, split_steps=2),
+    "both splits": swapped(16, 64, 2, split_k=2, split_steps=2),
     "two strips": swapped(48, 256, 2),
-    "shared tokens": swapped(128, 128, 2, cluster_n=2),
+    "turns": swapped(128, 128, 2),
 }
-FP8_CONFIGS = {"waves": Config(256, 128), "one strip": Config(128, 192), "swapped": swapped(64, 128, 2, split_k=2)}
+FP8_CONFIGS = {
+    "waves": Config(256, 128, cluster_n=2),
+    "one strip": Config(128, 192),
+    "swapped": swapped(64, 128, 2, split_k=2),
+}
 
 
 def launch(gpu, config, a, b, out_dtype=None, extras=None, **options):

@@ -1,7 +1,7 @@
 """What the compiler builds: the dense or ragged GEMM, with a main loop that scales and a helper that fetches scales.
 
 Beside 16-bit activations, the weights are widened in registers (main_loop.py). Where both operands are fp8, wgmma
-reads them as they are, and each step's sums are scaled (scales.py). Neither writes a wide copy of a weight.
+reads them as they are, and each step's sums are scaled (waves.py). Neither writes a wide copy of a weight.
 """
 
 import dataclasses
@@ -13,15 +13,15 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.entries import Gemm, Tabulating
 from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
 from jax_kernels.kernels.gemm.parts import Parts, Scheduler
-from jax_kernels.kernels.gemm.schedulers.dense import Dense
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRows
 from jax_kernels.kernels.gemm.sm90 import kernel
 from jax_kernels.kernels.moe.entries import table_for
 from jax_kernels.kernels.quantized.arguments import QuantizedProduct
 from jax_kernels.kernels.quantized.main_loop import Widening
 from jax_kernels.kernels.quantized.operands import Activations, Weights
-from jax_kernels.kernels.quantized.scales import ScaledWaves, Source, Supplier
+from jax_kernels.kernels.quantized.scales import Source, Supplier
 from jax_kernels.kernels.quantized.tiling import Quantizing
+from jax_kernels.kernels.quantized.waves import Waves
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Quantized(Quantizing, Gemm):
     def _scheduler(self, stream: Any, given: QuantizedProduct) -> Scheduler:
         ragged = given.ragged
         if not self.ragged:
-            return Dense.of(self, ragged.product, self.width)
+            return self.dense(ragged.product)
         if self.is_routed:
             table = table_for(self.tile_m, ragged.table, ragged.groups)
         else:
@@ -48,7 +48,7 @@ class Quantized(Quantizing, Gemm):
             scheduler=self._scheduler(stream, given),
             a=(Activations if self.widens else Tiles).of_a(self, product.a),
             b=(Weights if self.widens else Halves).of_b(self, matrices, self.width, Uint32(given.up_start)),
-            main_loop=(Widening if self.widens else ScaledWaves)(self),
+            main_loop=(Widening if self.widens else Waves)(self),
             epilogue=self.epilogue(product),
             helper=Supplier(self, sources) if sources else None,
         )

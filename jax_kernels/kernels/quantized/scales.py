@@ -8,15 +8,15 @@ A zero point is held as two 16-bit numbers, which are subtracted one after the o
 """
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Cursor, Helper, Tile, Traced
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.sm90 import instructions, output, pipeline
-from jax_kernels.kernels.gemm.sm90.main_loop import Waves
 from jax_kernels.kernels.gemm.sm90.tiling import HELPERS
 from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.quantized.arguments import Blocks
@@ -29,7 +29,7 @@ def _b_entry(v: Quantizing, group: Uint32 | int, entry: Uint32 | int) -> Uint32:
     return Uint32(4 * v.a_entries + (group * v.b_entries + entry) * v.b_entry_bytes)
 
 
-def _b_address(v: Quantizing, stage: Uint32, group: int, column: Uint32 | int) -> Uint32:
+def b_address(v: Quantizing, stage: Uint32, group: int, column: Uint32 | int) -> Uint32:
     return pipeline.table(v, stage) + _b_entry(v, group, column // v.b_span)
 
 
@@ -37,7 +37,7 @@ def of_weights(v: Quantizing, stage: Uint32, group: int, strip: int, word: int =
     """The scales of this thread's two rows in a swapped strip or, as word 1, their zero points."""
     rows = pipeline.own_rows(v, strip)[: 1 if v.b_span > 1 else 2]
     found = [
-        ptx.load("shared", _b_address(v, stage, group, row) + 4 * word, Uint32 if word else Float32) for row in rows
+        ptx.load("shared", b_address(v, stage, group, row) + 4 * word, Uint32 if word else Float32) for row in rows
     ]
     return [found[0], found[-1]]
 
@@ -45,7 +45,8 @@ def of_weights(v: Quantizing, stage: Uint32, group: int, strip: int, word: int =
 def _scale(dtype: str, bits: Uint32) -> Float32:
     if dtype != "uint8":
         return ptx.widened(dtype, [bits])[0]
-    return ptx.reinterpreted(bits << 23 | ptx.select((bits == 0) | (bits == 255), Uint32(1 << 22), 0), Float32)
+    power = ptx.reinterpreted(ptx.larger(bits << 23, Uint32(1 << 22)), Float32)
+    return ptx.fma(power, Float32(0), power)  # 255 stands for NaN, which this makes of the infinity.
 
 
 def _zero_point(v: Quantizing, bits: Uint32) -> Uint32:
@@ -58,7 +59,7 @@ def _zero_point(v: Quantizing, bits: Uint32) -> Uint32:
     return output.packed(v.a_dtype, [first, value - (first - excess)])[0]
 
 
-class _Fetched(NamedTuple):
+class _Entry(NamedTuple):
     offset: Uint32
     exists: Boolean
     words: list[Uint32]
@@ -83,24 +84,38 @@ class Source(Traced):
         sizes = Uint32(given.rows), Uint32(given.columns)
         return cls(piece, given.scales, given.zero_points, *sizes, block_rows, block_k, Uint32(start))
 
-    def fetch(self, v: Quantizing, tile: Tile, k: Uint32) -> list[_Fetched]:
-        is_a, thread, found = self.piece is None, pipeline.helper_thread(), []
-        count, span = (v.a_entries, 1) if is_a else (v.b_entries // (1 + v.gated), v.b_span)
+    def _entries(self, v: Quantizing) -> list[tuple[Uint32, Boolean]]:
+        """This thread's, with whether each exists."""
+        count, first = v.a_entries if self.piece is None else self._count(v), pipeline.helper_thread() // v.run
+        aboves = range(0, count, HELPERS // v.run)
+        return [(first + x, Boolean(True) if x + aboves.step <= count else first + x < count) for x in aboves]
+
+    def _count(self, v: Quantizing) -> int:
+        return v.b_entries // (1 + v.gated)
+
+    def _dtype(self, v: Quantizing) -> str:
+        return str(v.a_scales_dtype if self.piece is None else v.b_scales_dtype)
+
+    def fetch(self, v: Quantizing, tile: Tile, k: Uint32) -> list[list[Uint32]]:
+        """For each of this thread's entries, the bits of its scale, and of its zero point if there is one."""
+        is_a, k, found = self.piece is None, k + pipeline.helper_thread() % v.run * (TILE_K // v.groups), []
         batch, corner = (tile.a_batch, tile.row) if is_a else (tile.b_batch, tile.column + self.start)
-        dtype, k = str(v.a_scales_dtype if is_a else v.b_scales_dtype), k + thread % v.run * (TILE_K // v.groups)
-        arrays = [(self.scales, dtype), *([(self.zero_points, v.zero_points_dtype)] if v.zero_points_dtype else [])]
         first = Int64(batch) * Int64(self.rows) * Int64(self.columns) + Int64(self.block_k.divide(k)[0])
-        loaded = []
-        for entry in (thread // v.run + above for above in range(0, count, HELPERS // v.run)):
-            row = ptx.smaller(self.block_rows.divide(corner + entry * span)[0], self.rows - 1)
-            place, when = first + Int64(row) * Int64(self.columns), (entry < count) & (k < tile.k_end)
-            sizes = [(address, dtypes.bits(kind)) for address, kind in arrays]
-            bits = [ptx.load("global.nc.L2::128B", x + place * (n // 8), bits=n, when=when) for x, n in sizes]
-            loaded.append((entry, bits))
-        for entry, (scale, *zero_point) in loaded:
-            offset = entry * 4 if self.piece is None else _b_entry(v, thread % v.groups, self.piece * count + entry)
-            words = [ptx.reinterpreted(_scale(dtype, scale), Uint32), *(_zero_point(v, x) for x in zero_point)]
-            found.append(_Fetched(offset, entry < count, words))
+        arrays = [(self.scales, self._dtype(v)), (self.zero_points, v.zero_points_dtype)]
+        starts = [(address + first * (dtypes.bits(kind) // 8), dtypes.bits(kind)) for address, kind in arrays if kind]
+        for entry, exists in self._entries(v):
+            row = corner + entry if is_a or v.b_by_rows else self.block_rows.divide(corner + entry * v.b_span)[0]
+            row, when = ptx.smaller(row, self.rows - 1), exists & (k < tile.k_end)
+            places = [(start + Int64(row) * Int64(self.columns * (bits // 8)), bits) for start, bits in starts]
+            found.append([ptx.load("global.nc.L2::128B", place, bits=bits, when=when) for place, bits in places])
+        return found
+
+    def converted(self, v: Quantizing, fetched: list[list[Uint32]]) -> list[_Entry]:
+        group, found = pipeline.helper_thread() % v.groups, []
+        for (entry, exists), (scale, *zero_point) in zip(self._entries(v), fetched, strict=True):
+            offset = entry * 4 if self.piece is None else _b_entry(v, group, self.piece * self._count(v) + entry)
+            words = [ptx.reinterpreted(_scale(self._dtype(v), scale), Uint32), *(_zero_point(v, x) for x in zero_point)]
+            found.append(_Entry(offset, exists, words))
         return found
 
 
@@ -109,52 +124,36 @@ class Supplier(Helper):
     v: Quantizing
     sources: list[Source]
 
-    def _fetch(self, tile: Tile, step: Uint32) -> list[_Fetched]:
-        return [x for source in self.sources for x in source.fetch(self.v, tile, tile.first_k + step * TILE_K)]
+    def _fetch(self, tile: Tile, step: Uint32) -> list[list[list[Uint32]]]:
+        return [source.fetch(self.v, tile, tile.first_k + step * TILE_K) for source in self.sources]
 
-    def _write(self, fetched: list[_Fetched], cursor: Cursor, step: Uint32) -> None:
+    def _converted(self, fetched: list[list[list[Uint32]]]) -> list[_Entry]:
+        return [x for source, own in zip(self.sources, fetched, strict=True) for x in source.converted(self.v, own)]
+
+    def _write(self, entries: list[_Entry], cursor: Cursor, step: Uint32) -> None:
         v = self.v
         is_due = pipeline.helper_thread() % v.run // v.groups == step % (v.run // v.groups)
         instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity ^ 1)
-        for offset, exists, words in fetched:
+        for offset, exists, words in entries:
             ptx.store_vector("shared", pipeline.table(v, cursor.stage) + offset, words, when=exists & is_due)
         instructions.barrier_arrive(pipeline.full(v, cursor.stage))
 
     @cute.jit
     def supply(self, tile: Tile, cursor: Cursor) -> Cursor:
-        step = Uint32(0)
+        """Beside fp8 activations there are no registers for the next run, and a run lasts long enough without it."""
+        step, fetched = Uint32(0), self._fetch(tile, Uint32(0))
         while step < tile.steps:
-            fetched, end = self._fetch(tile, step), ptx.smaller(step + self.v.run // self.v.groups, tile.steps)
-            while step < end:
-                self._write(fetched, cursor, step)
+            entries, end = self._converted(fetched), step + self.v.run // self.v.groups
+            if const_expr(self.v.widens):
+                fetched = self._fetch(tile, end)
+            while step < ptx.smaller(end, tile.steps):
+                self._write(entries, cursor, step)
                 cursor = pipeline.following(self.v, cursor)
                 step += 1
+            if const_expr(not self.v.widens):
+                fetched = self._fetch(tile, end)
         return cursor
 
 
-@dataclasses.dataclass(frozen=True)
-class ScaledWaves(Waves):
-    """The main loop where both operands are fp8."""
-
-    v: Quantizing
-
-    def factors(self, stage: Uint32, strip: int) -> list[list[Float32]]:
-        v, pair = self.v, 2 * (ptx.lane() % 4)
-        of_a, firsts = pipeline.table(v, stage), range(0, 2 * v.accumulators, 8)
-        by_row: list[Float32] = []
-        if v.b_entries if v.swapped else v.a_entries:
-            rows = pipeline.own_rows(v, strip)
-            by_row = (
-                of_weights(v, stage, 0, strip)
-                if v.swapped
-                else [ptx.load("shared", of_a + 4 * x, Float32) for x in rows]
-            )
-        if not (v.a_entries if v.swapped else v.b_entries):
-            return [by_row[i // 2 % 2 :][:1] for i in range(v.accumulators)]
-        if not v.swapped and v.b_span > 1:
-            spans = [ptx.load("shared", _b_address(v, stage, 0, x), Float32) for x in range(0, v.tile_n, v.b_span)]
-            both = [[x * by_row[half] if by_row else x for half in (0, 1)] for x in spans]
-            return [[both[2 * i // v.b_span][i // 2 % 2]] for i in range(v.accumulators)]
-        places = [of_a + 4 * (x + pair) if v.swapped else _b_address(v, stage, 0, x + pair) for x in firsts]
-        pairs = [ptx.load_vector("shared", place, Float32, words=2) for place in places]
-        return [[pairs[i // 4][i % 2], *by_row[i // 2 % 2 :][:1]] for i in range(v.accumulators)]
+def plus_term(total: Float32, term: Float32, factors: list[Float32]) -> Float32:
+    return ptx.fma(math.prod(factors[1:], start=term), factors[0], total) if factors else total + term

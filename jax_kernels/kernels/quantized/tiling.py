@@ -7,9 +7,11 @@ from jax_kernels.runtime import dtypes
 
 TILE_K = 128
 # The registers that are left for accumulators, fragments and scales, by the consumers and the blocks on an SM.
-_REGISTERS = {(1, 1): 216, (2, 1): 200, (1, 2): 96, (2, 2): 52, (1, 3): 52}
+_REGISTERS = {(1, 1): 216, (2, 1): 200, (1, 2): 96, (2, 2): 52, (1, 3): 52, (4, 1): 64}
 # The scales and zero points that a helper's thread can hold.
 _HELD = 12
+# Turns gain 4% in tiles of 128 tokens, and lose 8% in tiles of 64.
+_ALTERNATING_FROM = 96
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Quantizing(Variant):
     zero_points_dtype: str | None = None
     group: int = 0  # the entries along K that one scale in a stage's table covers, or 0 if no scale varies along K
     b_span: int = 1  # the weights' rows that one scale there covers
+    b_by_rows: bool = True  # whether a block of the weights has one row, as one of `a` always has
 
     @property
     def widens(self) -> bool:
@@ -36,6 +39,12 @@ class Quantizing(Variant):
     @property
     def has_helper(self) -> bool:
         return bool(self.a_scales_dtype or self.b_scales_dtype)
+
+    @property
+    def registers(self) -> tuple[int, ...]:
+        if not (super().registers and self.has_helper):
+            return super().registers
+        return (72, 216) if self.tile_m <= 32 else (56, 224)
 
     @property
     def interleaves(self) -> bool:
@@ -101,6 +110,11 @@ class Quantizing(Variant):
         return bool(self.group) or (
             self.out_dtype == "float32" and self._has_room(2 * self.accumulators + self.chunk // 2)
         )
+
+    @property
+    def alternates(self) -> bool:
+        """Whether two consumers take strict turns."""
+        return self.consumers == self.sharers == 2 and bool(self.group) and self.tile_m >= _ALTERNATING_FROM
 
     def _has_room(self, per_strip: int, others: int = 0) -> bool:
         return self.strips * per_strip + others <= _REGISTERS[self.consumers, self.blocks]

@@ -1,12 +1,10 @@
 """Main loops in which wgmma reads both operands from shared memory."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
-import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
+from cutlass import Boolean, Float32, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Cursor, MainLoop, Multiplied, Tile
@@ -25,7 +23,7 @@ def _wgmma(v: Variant, held: list[Float32], stage: Uint32, strip: Uint32, step: 
     return instructions.wgmma(held, a, instructions.descriptor(right, k_major[1], step), add, dtypes, k_major)
 
 
-def _start_stage(v: Variant, held: Accumulators, stage: Uint32, strips: list[Uint32], add: Boolean) -> Accumulators:
+def start_stage(v: Variant, held: Accumulators, stage: Uint32, strips: list[Uint32], add: Boolean) -> Accumulators:
     instructions.wgmma_fence()
     for step in range(4):
         held = [_wgmma(v, own, stage, strip, step, add) for own, strip in zip(held, strips, strict=True)]
@@ -49,7 +47,7 @@ def _next_stage(
     """One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late."""
     held, cursor, observed = start
     instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
-    held = _start_stage(v, held, cursor.stage, [pipeline.strip(v, consumer, i) for i in range(v.strips)], add)
+    held = start_stage(v, held, cursor.stage, [pipeline.strip(v, consumer, i) for i in range(v.strips)], add)
     instructions.wgmma_wait(1)
     pipeline.release(v, previous, add)
     return Multiplied(held, pipeline.following(v, cursor), observe(observed, cursor.stage))
@@ -129,42 +127,6 @@ class ShortChains(MainLoop):
         return Multiplied(total, cursor, [])
 
 
-class Waves(MainLoop):
-    """The tensor cores sum one stage of one strip at a time, so the second set of accumulators is only a strip's.
-
-    While one warpgroup adds that to its total, the other has the tensor cores.
-    """
-
-    def factors(self, stage: Uint32, strip: int) -> list[list[Float32]]:
-        """For a subclass that reads them from the stage: for each accumulator, what to multiply its term by."""
-        return [[] for _ in range(self.v.accumulators)]
-
-    def _step(self, held: Accumulators, stage: Uint32, consumer: Uint32) -> Accumulators:
-        """`held` is the total and then the second set. Were that made anew, ptxas would keep registers for each."""
-        v, (*total, part) = self.v, held
-        for i, own in enumerate(total):
-            factors, strip = self.factors(stage, i), pipeline.strip(v, consumer, i)
-            (part,) = _start_stage(v, [part], stage, [strip], Boolean(False))
-            instructions.wgmma_wait(0)
-            if i == v.strips - 1:
-                pipeline.release(v, stage, Boolean(True))
-            part = instructions.settle(part)
-            total[i] = instructions.settle(list(map(plus_term, own, part, factors)))
-        return [*total, part]
-
-    @cute.jit
-    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
-        held = [*cleared(self.v, True), [Float32(0)] * self.v.accumulators]
-        for _ in cutlass.range(Int32(tile.steps), unroll=1):
-            instructions.barrier_wait(pipeline.full(self.v, cursor.stage), cursor.parity)
-            held, cursor = self._step(held, cursor.stage, consumer), pipeline.following(self.v, cursor)
-        return Multiplied(held[:-1], cursor, [])
-
-
-def plus_term(total: Float32, term: Float32, factors: list[Float32]) -> Float32:
-    return ptx.fma(math.prod(factors[1:], start=term), factors[0], total) if factors else total + term
-
-
 def accurate_for(v: Variant, out_dtype: str, *, peels: bool = False) -> MainLoop:
     """The fastest main loop whose error does not show in a result of this type.
 
@@ -173,5 +135,5 @@ def accurate_for(v: Variant, out_dtype: str, *, peels: bool = False) -> MainLoop
     """
     is_wide = out_dtype == "float32"
     if ITEM_BYTES[v.a_dtype] == 1:
-        return ShortChains(v, 1 if is_wide else 4) if v.holds(2) else Waves(v)
+        return ShortChains(v, 1 if is_wide else 4)
     return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, v.split_k > 1, peels and v.split_k == 1)

@@ -1,4 +1,4 @@
-"""Fits the GEMM's cost model (kernels/gemm/sm90/cost_model.py) to timings, and reports how well it then chooses.
+"""Fits the cost models of the GEMM and of the quantised products to timings, and reports how well they then choose.
 
     python benchmarks/cost_model.py           fits to results/gemm-timings.json, and prints the constants
     python benchmarks/cost_model.py time      on an H100, with torch: makes that file anew
@@ -13,41 +13,69 @@ import functools
 import json
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
 
 from jax_kernels import timing
-from jax_kernels.bench import run
+from jax_kernels.bench import run, sweeps
 from jax_kernels.bench.workload import Workload, load_suite, make_workload
 from jax_kernels.jax import scope
-from jax_kernels.kernels.gemm import heuristic, plan, ragged_plan
-from jax_kernels.kernels.gemm.sm90.cost_model import COSTS, Costs, Problem, microseconds
+from jax_kernels.kernels.gemm import plan, ragged_heuristic, ragged_plan
+from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.gemm.sm90 import cost_model
+from jax_kernels.kernels.quantized import cost_model as quantized_model
+from jax_kernels.kernels.quantized import heuristic as quantized_heuristic
+from jax_kernels.kernels.quantized import plan as quantized_plan
 from jax_kernels.kernels.search import summaries_plan
 from jax_kernels.runtime import dtypes, loader
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.target import parse_target
-from jax_kernels.runtime.tunable import Array
+from jax_kernels.runtime.tunable import Array, Call
 
-FORMAT = 1
-TIMINGS = Path(__file__).with_name("results") / "gemm-timings.json"
+FORMAT = 2
+HERE = Path(__file__).parent
+TIMINGS = HERE / "results" / "gemm-timings.json"
 H100 = parse_target("h100")
-_PROBLEMS = {"gemm": plan.problem, "gemm_summaries": summaries_plan.problem}
-_PROBLEMS["gemm_ragged"] = lambda call: ragged_plan.spreads(call).even
-# Tilings that the model expects to be slower than its choice by more than this are not worth the GPU's time.
-_WORTH_TIMING = 1.5
-# Where the fit starts, and what it is drawn back to where the timings say little about a constant.
-_PRIOR = Costs(0.63, 0.32, 0.62, 1.3, 1.5, 0.41, 2.3, 0.32, 1.6, 3.9, 0.004, 0.04, 1.2, 0.91)
+# Tilings that a model expects to be slower than its choice by more than this are not worth the GPU's time.
+_WORTH_TIMING = 1.33
+# How strongly the fit is drawn back to the package's constants, where the timings say little about one.
 _PULL = 0.05
+
+
+_TOKENS = (1, 4, 16, 30, 64, 128, 250, 1000)
+_FORMATS: list[dict[str, Any]] = [
+    {"weights": "fp8"},
+    {"weights": "int4", "block": [1, 128]},
+    {"weights": "mxfp4"},
+    {"weights": "fp8", "block": [128, 128]},
+    {"weights": "fp8", "block": [128, 128], "quantize_a": True},
+]
+
+
+def _quantized_problem(call: Call) -> Any:
+    p = quantized_plan.problem(call)
+    return quantized_heuristic.spread_over(p, ragged_heuristic.used_groups(p.m, p.groups)) if p.groups else p
+
+
+# For each kernel, its model's module, and what that model is told of a call.
+_KERNELS: dict[str, tuple[ModuleType, Callable[[Call], Any]]] = {
+    "gemm": (cost_model, plan.own_problem),
+    "gemm_summaries": (cost_model, summaries_plan.problem),
+    "gemm_ragged": (cost_model, lambda call: ragged_plan.spreads(call).even),
+    "gemm_quantized": (quantized_model, _quantized_problem),
+}
 
 
 class Timed(NamedTuple):
     group: str  # "fitted", "left out" or "suite"
-    problem: Problem
-    times: dict[heuristic.Config, float]
+    model: ModuleType
+    problem: Any
+    times: dict[Config, float]
 
 
 def _drawn() -> Iterator[Workload]:
@@ -75,16 +103,37 @@ def _drawn() -> Iterator[Workload]:
                 "groups": size(4, 128),
             }
             yield make_workload("ragged_dot", sizes)
+    for number in range(75):
+        format_ = _FORMATS[number % len(_FORMATS)]
+        row = {
+            "m": draw.choice(_TOKENS),
+            "n": size(1024, 28672, 128),
+            "k": size(1024, 16384, 128),
+        }
+        op = "matmul" if number < 54 or "quantize_a" in format_ else "gated_matmul" if number < 66 else "ragged_dot"
+        grouped = {"m": 8 * row["m"], "n": size(1024, 4096, 128), "k": size(1024, 4096, 128), "groups": size(8, 128)}
+        yield make_workload(op, (grouped if op == "ragged_dot" else row) | format_)
 
 
-def _calls() -> Iterator[tuple[str, Problem, list[Choice]]]:
+def _workloads() -> list[tuple[str, Workload]]:
+    suites = [*load_suite(), *sweeps.sweep("matmul")]
+    suites += [x for name in ("products", "quantized", "tuning") for x in load_suite(HERE / "suites" / f"{name}.toml")]
     drawn = [("left out" if number % 3 == 2 else "fitted", workload) for number, workload in enumerate(_drawn())]
-    for group, workload in [*drawn, *(("suite", workload) for workload in load_suite() if workload.op != "top_k")]:
-        choice = run.choices([workload], H100, "cute")[0]
-        problem = _PROBLEMS[choice.tunable.name](choice.call)
-        expected = {config: microseconds(problem, config, H100) for config in heuristic.tilings(problem, H100.sms)}
-        most = min(expected.values()) * (1.15 if group == "suite" else _WORTH_TIMING)
-        yield group, problem, [dataclasses.replace(choice, config=c) for c, time in expected.items() if time <= most]
+    return [*drawn, *(("suite", x) for x in suites if "matmul" in x.op or x.op == "ragged_dot")]
+
+
+def _first_choice(workload: Workload) -> Choice:
+    return run.choices([workload], H100, "cute")[0]
+
+
+def _worth_timing(workload: Workload) -> list[Choice]:
+    choice = _first_choice(workload)
+    model, problem = _KERNELS[choice.tunable.name]
+    configs = (c for c in choice.tunable.candidates(choice.call, H100) if c.band == Config.band and not c.keeps_a)
+    expected = {config: model.microseconds(problem(choice.call), config, H100) for config in configs}
+    least = min(expected.values())
+    most = least * (_WORTH_TIMING if least < 200 else _WORTH_TIMING**0.4)  # Long products are easier to foresee.
+    return [dataclasses.replace(choice, config=c) for c, time in expected.items() if time <= most]
 
 
 def _time(choices: Sequence[Choice]) -> list[float]:
@@ -114,59 +163,66 @@ def _time(choices: Sequence[Choice]) -> list[float]:
 
 
 def measure() -> None:
-    rows = []
-    for group, problem, choices in _calls():
-        times = [[*dataclasses.astuple(c.config), round(t, 2)] for c, t in zip(choices, _time(choices), strict=True)]
-        rows.append(json.dumps({"group": group, "problem": dataclasses.asdict(problem), "times": times}))
-        fields = [*(field.name for field in dataclasses.fields(heuristic.Config)), "microseconds"]
-        head = json.dumps({"format": FORMAT, "device": scope.local_gpu().device_kind, "columns": fields})
-        TIMINGS.write_text(f'{head[:-1]}, "rows": [\n' + ",\n".join(rows) + "\n]}\n")
+    rows, fields = [], [*(field.name for field in dataclasses.fields(Config)), "microseconds"]
+    for group, workload in _workloads():
+        choices = _worth_timing(workload)
+        times = [
+            [*map(int, dataclasses.astuple(c.config)), round(t, 2)]
+            for c, t in zip(choices, _time(choices), strict=True)
+        ]
+        row = {"group": group, "op": workload.op, "settings": workload.settings, "times": times}
+        rows.append(json.dumps(row, separators=(",", ":")))
+    head = json.dumps({"format": FORMAT, "device": scope.local_gpu().device_kind, "columns": fields})
+    TIMINGS.write_text(f'{head[:-1]}, "rows": [\n' + ",\n".join(rows) + "\n]}\n")
 
 
-def load() -> list[Timed]:
-    rows = json.loads(TIMINGS.read_text())["rows"]
-    return [Timed(x["group"], Problem(**x["problem"]), {heuristic.Config(*c): t for *c, t in x["times"]}) for x in rows]
+def load() -> Iterator[Timed]:
+    for row in json.loads(TIMINGS.read_text())["rows"]:
+        choice = _first_choice(make_workload(row["op"], row["settings"]))
+        model, problem = _KERNELS[choice.tunable.name]
+        yield Timed(row["group"], model, problem(choice.call), {Config(*c): t for *c, t in row["times"]})
 
 
-def regrets(rows: Sequence[Timed], costs: Costs) -> np.ndarray:
-    chosen = [min(row.times, key=lambda c: microseconds(row.problem, c, H100, costs)) for row in rows]
+def regrets(rows: Sequence[Timed], costs: Any) -> np.ndarray:
+    chosen = [min(row.times, key=lambda c: row.model.microseconds(row.problem, c, H100, costs)) for row in rows]
     return np.array([row.times[c] / min(row.times.values()) - 1 for row, c in zip(rows, chosen, strict=True)])
 
 
-def fit(rows: Sequence[Timed]) -> Costs:
+def fit(rows: Sequence[Timed], prior: Any) -> Any:
     """Least squares on the logarithms of the times. What counts most is the order of each shape's fastest tilings."""
 
-    def costs_at(steps: np.ndarray) -> Costs:
-        return Costs(*(np.array(dataclasses.astuple(_PRIOR)) * np.exp(steps)).tolist())
+    def costs_at(steps: np.ndarray) -> Any:
+        return type(prior)(*(np.array(dataclasses.astuple(prior)) * np.exp(steps)).tolist())
 
     def residuals(steps: np.ndarray) -> np.ndarray:
         found, costs = [_PULL * steps], costs_at(steps)
-        for _, problem, times in rows:
+        for _, model, problem, times in rows:
             measured = np.array(list(times.values()))
-            errors = np.log([microseconds(problem, config, H100, costs) for config in times] / measured)
+            errors = np.log([model.microseconds(problem, config, H100, costs) for config in times] / measured)
             weights = (measured.min() / measured) ** 8
             weights /= weights.sum()
             found += [np.sqrt(weights) * (errors - 0.8 * (weights @ errors))]
         return np.concatenate(found)
 
-    start = np.zeros(len(dataclasses.fields(Costs)))
-    fitted = costs_at(scipy.optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.02).x)
-    return Costs(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted)))
+    start = np.zeros(len(dataclasses.fields(prior)))
+    fitted = costs_at(scipy.optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=20).x)
+    return type(prior)(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted)))
 
 
 def report() -> None:
-    rows = load()
-    fitted = fit([row for row in rows if row.group == "fitted"])
-    print(fitted)
-    for name, costs in {"the fit": fitted, "in the package": COSTS}.items():
-        for group in ("fitted", "left out", "suite"):
-            found = regrets([row for row in rows if row.group == group], costs)
-            figures = f"mean {found.mean():.1%}, median {np.median(found):.1%}, worst {found.max():.1%}"
-            print(f"{name}: regret on {len(found)} shapes ({group}): {figures}")
+    timed = list(load())
+    for model in (cost_model, quantized_model):
+        rows = [row for row in timed if row.model is model]
+        print(model.__name__, fitted := fit([row for row in rows if row.group == "fitted"], model.COSTS))
+        for name, costs in {"the fit": fitted, "in the package": model.COSTS}.items():
+            for group in ("fitted", "left out", "suite"):
+                found = regrets([row for row in rows if row.group == group], costs)
+                figures = f"mean {found.mean():.1%}, median {np.median(found):.1%}, worst {found.max():.1%}"
+                print(f"{name}: regret on {len(found)} shapes ({group}): {figures}")
 
 
 def precompile() -> None:
-    print(compile_choices(choice for _, _, choices in _calls() for choice in choices).checked())
+    print(compile_choices(choice for _, workload in _workloads() for choice in _worth_timing(workload)).checked())
 
 
 if __name__ == "__main__":

@@ -133,8 +133,8 @@ def main() -> None:
             error, theirs = jnp.linalg.norm(logits - wanted) / jnp.linalg.norm(wanted), plain[batch][1]
             assert error < 0.05, f"the logits differ by {error:.1%} from those of plain JAX on the same weights"
             print(
-                f"batch {batch}, {name}: {ours:.0f} us, plain JAX in bfloat16 {theirs:.0f} us, {theirs / ours:.2f} times as "
-                f"fast; the logits differ by {error:.1%} from plain JAX's on the dequantised weights"
+                f"batch {batch}, {name}: {ours:.0f} us, plain JAX in bfloat16 {theirs:.0f} us, {theirs / ours:.2f} "
+                f"times as fast; the logits differ by {error:.1%} from plain JAX's on the dequantised weights"
             )
         del weights, same
 

@@ -15,7 +15,6 @@ from jax_kernels.runtime.target import Target
 class Config(Tiling):
     band: int = 8  # rows of clusters that are numbered before the next column
     keeps_a: bool = False  # as in Variant
-    slices: int = 1  # of K, which a second kernel adds up
 
 
 # tile_m, tile_n, consumers, pingpong
@@ -26,8 +25,8 @@ _TILES = (
     *((m, n, 2, True) for m, n in ((128, 192), (128, 128), (64, 256), (64, 128))),
     *((m, n, 1, False) for m in (64, 32, 16) for n in (256, 192, 128, 64)),
 )
-# tile_n and consumers of the swapped tilings, whose tile_m is fitted to M
-_SWAPPED = ((256, 2), (192, 3), (128, 2), (128, 1), (64, 1))
+# tile_n, consumers and pingpong of the swapped tilings, whose tile_m is fitted to M
+_SWAPPED = ((256, 2, False), (192, 3, False), (128, 2, False), (128, 2, True), (128, 1, False), (64, 1, False))
 # With more rows of tiles than this, the unswapped ones waste little.
 _MOST_DOWN = 8
 # M is not cut into tiles that are lower than this, unless there are only two.
@@ -36,22 +35,21 @@ _LOWEST_SHARE = 48
 _FEWEST_STEPS = 4
 # cluster_m, cluster_n, split_k
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
+_SWAPPED_CLUSTERS = tuple((1, 1, k) for k in (1, 2, 3, 4, 6, 8))  # Multicast gains them nothing.
 # Bytes that one SM needs in flight to stream at its share of the bandwidth.
 _STREAMING_BYTES = 72 * 1024
 
 
 def _fits(p: Problem, c: Config) -> bool:
     # fp8, a split and a slice hold a second set of accumulators while they add them.
-    # A plain fp8 product may add one strip at a time.
-    has_waves = p.item == 1 and p.is_plain and c.sharers == 2 and c.split_k == 1
     adds = p.item == 1 or (c.split_k > 1 and not c.swapped) or p.prefetches_tile or c.slices > 1
-    if not c.holds(1 + adds / (c.strips if has_waves else 1)) or (c.pingpong and c.split_k > 1):
+    if not c.holds(1 + adds) or (c.pingpong and c.split_k > 1):
         return False
-    if c.split_k > 1 and 4 * c.tile_m * c.tile_n > c.stages * c.stage_bytes:
+    if c.split_bytes > c.stages * c.stage_bytes:
         return False
     if p.gated and (c.strips % 2 if c.swapped else c.tile_n % 128):
         return False
-    if ((c.tile_m < 64 or c.swapped) and not p.a_k_major) or c.tile_m % (8 * c.cluster_n):
+    if (c.tile_m < 64 or c.swapped) and not p.a_k_major:
         return False
     if p.ragged and (c.pingpong or c.split_k > 1):
         return False  # Its tiles differ in their steps.
@@ -65,13 +63,11 @@ def _is_of_use(p: Problem, c: Config, sms: int) -> bool:
         c.tile_m < 64 and p.m > 128 and not c.swapped
     ):
         return False
-    if c.swapped and ((c.cluster_m > 1 and p.m <= c.tile_m) or (c.cluster_n > 1 and c.tile_m < 64)):
-        return False
     if c.cluster_m > 1 and rows <= 4 and math.ceil(p.m / c.tile_m) % 2 and not p.ragged:
         return False  # Too many of its blocks would have no rows of their own.
     if p.chunk and p.m <= 64 and c.tile_n > 128:
         return False  # A search that only streams its database ends more evenly in narrow tiles.
-    if c.cluster_n > 1 and c.tile_m <= c.tile_n and not (p.ragged or c.swapped):
+    if c.cluster_n > 1 and c.tile_m <= c.tile_n and not p.ragged:
         return False  # Neighbouring SMs share tiles of b anyway, and this would part them.
     return c.split_k == 1 or (p.batch * rows * columns * c.split_k <= sms and p.k * p.item >= 2 * ROW_BYTES * c.split_k)
 
@@ -93,7 +89,10 @@ def _sliced(p: Problem, c: Config, sms: int) -> Iterator[Config]:
 
 def tilings(p: Problem, sms: int) -> Iterator[Config]:
     for tile in _tiles(p):
-        clustered = (dataclasses.replace(tile, cluster_m=m, cluster_n=n, split_k=k) for m, n, k in _CLUSTERS)
+        clustered = (
+            dataclasses.replace(tile, cluster_m=m, cluster_n=n, split_k=k)
+            for m, n, k in (_SWAPPED_CLUSTERS if tile.swapped else _CLUSTERS)
+        )
         for c in (*clustered, *_sliced(p, tile, sms)):
             if _fits(p, c) and _is_of_use(p, c, sms):
                 yield c

@@ -1,79 +1,84 @@
-"""The tilings that can serve a quantised product, and the default among them."""
+"""The tilings that can serve a quantised product, and the default among them, the fastest by the cost model."""
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 
+from jax_kernels.kernels.gemm import ragged_heuristic
 from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.sm90.tiling import Tiling
 from jax_kernels.kernels.moe.arguments import HEIGHTS
-from jax_kernels.kernels.quantized.tiling import TILE_K, Quantizing
+from jax_kernels.kernels.quantized.cost_model import Problem, microseconds
+from jax_kernels.kernels.quantized.tiling import TILE_K
 from jax_kernels.runtime.target import Target
 
-_HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
-# tile_n, consumers, blocks
-_SWAPPED = ((64, 1, 1), (64, 1, 2), (64, 1, 3), (128, 1, 1), (128, 1, 2), (128, 2, 1), (128, 2, 2), (256, 2, 1))
-# tile_m, tile_n
-_UNSWAPPED = ((256, 128), (128, 192), (128, 128))
+_HEIGHTS = (8, *range(16, 193, 16))
+# M is not cut into tiles that are lower than this, unless there are only two.
+_LOWEST_SHARE = 48
+# tile_n, consumers, split_steps, blocks. With few tokens a warp mostly waits for itself, so an SM needs many.
+_SWAPPED = (
+    *((64, 1, 1, 1), (64, 1, 1, 2), (64, 2, 2, 1), (64, 2, 2, 2), (64, 4, 4, 1)),
+    *((128, 1, 1, 1), (128, 1, 1, 2), (128, 2, 1, 1), (128, 2, 1, 2), (128, 2, 2, 1), (128, 4, 2, 1)),
+    (256, 2, 1, 1),
+)
+_SPLITS = (1, 2, 3, 6)
+# For fp8 activations.
+_UNSWAPPED = (Config(256, 128, cluster_n=2), Config(256, 128), Config(128, 192), Config(128, 128))
+# The weights that an SM has in flight while it streams them. More take up to 2 us longer, and so do far fewer.
+_STREAMING_BYTES = 64 * 1024
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    variant: Quantizing  # but for its tiling
-    batch: int
-    m: int
-    n: int
-    k: int
-    groups: int  # of a ragged product
-    is_routed: bool
-    is_aligned: bool  # whether the result's rows are
+def _heights(p: Problem) -> list[int]:
+    """For each number of rows of tiles, the lowest. Groups may have any size."""
+    if p.groups:
+        return [height for height in _HEIGHTS if height in (HEIGHTS if p.is_routed else (8, *HEIGHTS))]
+    lowest = {math.ceil(p.m / height): height for height in reversed(_HEIGHTS) if height >= min(p.m / 2, _LOWEST_SHARE)}
+    return sorted(lowest.values())
 
 
-def tiled(variant: Quantizing, config: Config) -> Quantizing:
-    return dataclasses.replace(
-        variant, **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)}
-    )
+def _swapped(p: Problem) -> Iterator[Config]:
+    for height in _heights(p):
+        for tile_n, consumers, split_steps, blocks in _SWAPPED:
+            c = Config(height, tile_n, consumers, swapped=True, blocks=blocks, split_steps=split_steps)
+            stages = max(3 * split_steps, _STREAMING_BYTES // (blocks * tile_n * p.variant.b_row_bytes))
+            c = dataclasses.replace(c, max_stages=stages) if height <= 32 else c
+            yield from (dataclasses.replace(c, split_k=split_k) for split_k in _SPLITS)
 
 
 def _fits(p: Problem, c: Config) -> bool:
-    v = tiled(p.variant, c)
-    if not v.fits_registers or v.stages < 3 or (v.gated and (c.strips % 2 if c.swapped else c.tile_n % 128)):
+    v = p.tiled(c)
+    if (
+        not v.fits_registers
+        or v.stages < 3 * c.split_steps
+        or (v.gated and (c.strips % 2 if c.swapped else c.tile_n % 128))
+    ):
         return False
-    if p.groups and (c.cluster > 1 or (p.is_routed and c.tile_m not in HEIGHTS)):
+    if p.groups and (c.cluster * c.split_steps > 1 or (p.is_routed and c.tile_m not in HEIGHTS)):
         return False
-    if c.split_k > 1 and (4 * c.tile_m * c.tile_n > v.stages * v.stage_bytes or p.k < 2 * TILE_K * c.split_k):
+    if c.splits > 1 and (v.split_bytes > v.stages * v.stage_bytes or p.k < 2 * TILE_K * c.splits):
         return False
-    return (c.swapped or (p.is_aligned and not v.widens)) and c.tile_m % (8 * c.cluster_n) == 0
-
-
-def _tiles(p: Problem, c: Config) -> tuple[int, int]:
-    return math.ceil(p.m / c.tile_m), math.ceil(p.n * (1 + p.variant.gated) / c.tile_n)
+    return c.swapped if v.widens else c.split_steps == 1 and (c.swapped or p.is_aligned)
 
 
 def _is_of_use(p: Problem, c: Config, sms: int) -> bool:
-    down, across = _tiles(p, c)
-    lower = max((height for height in _HEIGHTS if height < c.tile_m), default=0)
-    if (lower >= p.m and not (p.is_routed and lower not in HEIGHTS)) or (down > 2 and c.tile_m < 64 and not p.groups):
+    blocks = p.tiles(c) * c.split_k
+    if (c.blocks > 1 and blocks <= sms and not p.groups) or (not c.swapped and p.m <= c.tile_m // 2):
         return False
-    if c.cluster_n > 1 and (c.tile_m < 64 or c.blocks > 1):
-        return False
-    return c.split_k == 1 or p.batch * down * across * c.split_k <= sms * c.blocks
+    return (c.split_k == 1 or blocks <= sms * c.blocks) and (c.split_steps == 1 or blocks <= 4 * sms)
 
 
-def candidates(p: Problem, sms: int) -> Iterator[Config]:
-    tiles = [
-        Config(m, n, consumers, swapped=True, blocks=blocks) for m in _HEIGHTS for n, consumers, blocks in _SWAPPED
-    ]
-    for tile, (cluster_n, split_k) in itertools.product(
-        [*tiles, *itertools.starmap(Config, _UNSWAPPED)], ((1, 1), (2, 1), (1, 2), (1, 4), (1, 8))
-    ):
-        c = dataclasses.replace(tile, cluster_n=cluster_n, split_k=split_k)
-        if _fits(p, c) and _is_of_use(p, c, sms):
-            yield c
+def candidates(p: Problem, sms: int) -> list[Config]:
+    return [c for c in (*_swapped(p), *_UNSWAPPED) if _fits(p, c) and _is_of_use(p, c, sms)]
+
+
+def spread_over(p: Problem, groups: int) -> Problem:
+    return dataclasses.replace(p, batch=groups, m=math.ceil(p.m / groups))
 
 
 @functools.lru_cache(maxsize=4096)
 def default(p: Problem, target: Target) -> Config:
-    return next(candidates(p, target.sms))
+    among = candidates(p, target.sms)
+    if not p.groups:
+        return min(among, key=lambda c: microseconds(p, c, target))
+    spreads = (spread_over(p, groups) for groups in (ragged_heuristic.used_groups(p.m, p.groups), 1))
+    return ragged_heuristic.least_loss(*({c: microseconds(each, c, target) for c in among} for each in spreads))

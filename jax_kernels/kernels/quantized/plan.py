@@ -2,8 +2,8 @@
 
 The inputs are those of the dense GEMM or of the ragged one, as the options' extras name them. `b` and `up` hold values
 of 8 bits, or bytes with two of 4 bits. Any of `a`, `b` and `up` may have `<name>_scales` and the last two also
-`<name>_zero_points`, each [batch, rows, columns] with the batch of its values. In a layer of experts, the routing's
-`tables` stand in place of the sizes.
+`<name>_zero_points`, each [batch, rows, columns] with the batch of its values. A block of `a` has one row. In a layer
+of experts, the routing's `tables` stand in place of the sizes.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.moe import maps_plan
 from jax_kernels.kernels.quantized import heuristic
 from jax_kernels.kernels.quantized.arguments import Blocks, QuantizedProduct
+from jax_kernels.kernels.quantized.cost_model import Problem
 from jax_kernels.kernels.quantized.tiling import TILE_K, Quantizing
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
@@ -107,6 +108,7 @@ def _variant(call: Call) -> Quantizing:
         out_dtype=out.dtype,
         gated=_is_gated(call),
         group=_group(call, "b") if call.inputs[0].dtype in _WIDE else 0,
+        b_by_rows=rows == 1 or "b_scales" not in named,
         b_span=64 if is_spanned and "b_scales" in named else 1,
         a_scales_dtype=kinds.get("a_scales"),
         b_scales_dtype=kinds.get("b_scales"),
@@ -114,18 +116,18 @@ def _variant(call: Call) -> Quantizing:
     )
 
 
-def _problem(call: Call) -> heuristic.Problem:
+def problem(call: Call) -> Problem:
     named, (out,) = _named(call), _results(call)
     batch, m, n, k = map(gemm.known, (*out.shape, call.inputs[0].shape[2]))
     groups = math.prod(map(gemm.known, named["sizes"].shape)) if "sizes" in named else 0
     groups = named["tables"].shape[1] - 3 if "tables" in named else groups
-    return heuristic.Problem(_variant(call), batch, m, n, k, groups, "tables" in named, gemm.has_aligned_rows(out))
+    return Problem(_variant(call), batch, m, n, k, groups, "tables" in named, gemm.has_aligned_rows(out))
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     named, options = _named(call), call.options
     return {
-        **dataclasses.asdict(heuristic.tiled(_variant(call), config)),
+        **dataclasses.asdict(problem(call).tiled(config)),
         **{f"{name}_dtype": named[name].dtype for name in gemm.VECTORS if name in named},
         "aligned_out": gemm.has_aligned_rows(_results(call)[0]),
         "activation": options.activation,
@@ -150,7 +152,7 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedProduct:
         sizes=Pointer(sizes, align=4),
         starts=Pointer(buffers.get("start"), align=4),
         sets=1 if sizes is None else Size.of(sizes, 0),
-        groups=_problem(call).groups if sizes is None else Size.of(sizes, 1),
+        groups=problem(call).groups if sizes is None else Size.of(sizes, 1),
         table=Pointer(buffers.get("tables") if sizes is None else out + 1),
     )
     up, start = ("b", Size.of(out, 2)) if options.is_halved else ("up", 0)
@@ -178,8 +180,8 @@ QUANTIZED = Tunable(
     name="gemm_quantized",
     entry="jax_kernels.kernels.quantized.entries:Quantized",
     results=_results,
-    default=lambda call, target: heuristic.default(_problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
+    default=lambda call, target: heuristic.default(problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
     static=_static,
     arguments=_arguments,
     scratch=lambda call, config: [ragged_plan.table_for(x) for name, x in _named(call).items() if name == "sizes"],

@@ -57,7 +57,7 @@ def grid(p: Problem, c: Tiling) -> tuple[int, int]:
     return _ceil_div(p.m, c.tile_m * c.cluster_m), _ceil_div(p.n * (1 + p.gated), c.tile_n * c.cluster_n)
 
 
-def _slowest(*times: float) -> float:
+def slowest(*times: float) -> float:
     """A soft maximum: limits that are close hold each other up."""
     return float(sum(time**6 for time in times) ** (1 / 6))
 
@@ -65,12 +65,13 @@ def _slowest(*times: float) -> float:
 def _step(p: Problem, c: Tiling, busy: float, costs: Costs) -> float:
     """`busy` is the share of the SMs that are at work."""
     rows, down = min(p.m, c.tile_m), grid(p, c)[0]
-    multiply = costs.multiply * max(64, c.tile_m) * c.tile_n / 32768
+    height = max(c.tile_m, 32 + c.tile_m / 2) if c.swapped else max(64, c.tile_m)
+    multiply = costs.multiply * height * c.tile_n / 32768
     multiply *= costs.lone_fp8 if p.item == 1 and c.sharers == 1 else 1
     # Two neighbouring SMs that ask for the same tile of b at once are served by one read.
     paired = 0 if down == 1 or c.cluster > 1 else 0.5 if down % 2 == 0 or down > 8 else 0.25
     from_l2 = rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n
-    return _slowest(
+    return slowest(
         multiply,
         costs.shared_fill * (rows + c.tile_n) / 384,
         costs.latency / c.stages,
@@ -81,10 +82,10 @@ def _step(p: Problem, c: Tiling, busy: float, costs: Costs) -> float:
 def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) -> float:
     (down, across), sms = grid(p, c), target.sms
     # Groups vary in size, so on average half of each one's last tile is empty.
-    tiles = p.batch * across * (max(1, p.m / c.tile_m / c.cluster_m + 0.5) if p.ragged == "rows" else down)
+    tiles = p.batch * across * (max(1, p.m / c.tile_m / c.cluster_m + 0.5) if p.ragged == "rows" else down) * c.slices
     slots = max(1, int(sms * (1 if c.cluster <= 2 else costs.large_clusters_reach)) // c.cluster)
     waves, blocks = math.ceil(tiles / slots), min(tiles, slots) * c.cluster
-    steps, rows = _ceil_div(p.k * p.item, ROW_BYTES * c.split_k), min(p.m, c.tile_m)
+    steps, rows = _ceil_div(p.k * p.item, ROW_BYTES * c.split_k * c.slices), min(p.m, c.tile_m)
     area = rows * c.tile_n / 32768
     work = area * p.epilogue * p.out_item / 2 / (1 + p.gated)
     main, epilogue = steps * _step(p, c, blocks / sms, costs), costs.epilogue * work
@@ -93,10 +94,11 @@ def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) ->
     memory = p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / target.rates.bytes
     memory += costs.drift * blocks * c.stages * c.tile_n * ROW_BYTES / 1e6 if down == 1 else 0
     fixed = costs.launch + costs.last_epilogue * work + costs.cluster_start * (c.cluster_m * c.cluster_n > 1)
+    fixed += 3 * (c.slices > 1)
     fixed += costs.split_start + costs.split_sum * area if c.split_k > 1 else 0
     # A last wave that is partly empty has less to read, but takes as long to multiply.
     full = (waves - 1) * slots / tiles
-    streamed = _slowest(busy * (waves - 1) / waves, memory * full) + _slowest(busy / waves, memory * (1 - full))
+    streamed = slowest(busy * (waves - 1) / waves, memory * full) + slowest(busy / waves, memory * (1 - full))
     # wgmma rereads b for each strip, so a second strip draws power as more rows from L2 would.
     drawn = rows / c.cluster_n + c.tile_n / c.cluster_m + (c.strips - 1) * c.tile_n / 8 * (not c.pingpong)
     return fixed + streamed + costs.power * tiles * c.cluster * steps * drawn / 384 / sms * (busy > 100)

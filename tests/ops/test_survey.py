@@ -35,7 +35,7 @@ X, HALF = jax.ShapeDtypeStruct((8, 8192), jnp.float32), jax.ShapeDtypeStruct((51
             "gated_matmul(bfloat16[512,512], bfloat16[512,512], bfloat16[512,512]) -> kernel gemm",
         ),
         (jk.top_k, (X, 1), "h100", "XLA: the best entry of a few short rows"),
-        (jk.matmul, (HALF.update(shape=(300, 4096)), HALF.update(shape=(4096, 14336))), "h100", "XLA: our tiles fit"),
+        (jk.matmul, (HALF.update(shape=(2500, 4096)), HALF.update(shape=(4096, 1024))), "h100", "XLA: our tiles fit"),
         (jk.matmul, (HALF.update(shape=(4096, 4096)),) * 2, "h100", "-> kernel gemm"),
         (jk.matmul, (HALF, HALF), "a100", "XLA: the GEMM kernel is for Hopper"),
         (jk.matmul, (HALF.update(dtype=jnp.float32),) * 2, "h100", "XLA: no kernel multiplies float32 by float32"),

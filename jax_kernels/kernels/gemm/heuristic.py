@@ -30,7 +30,7 @@ _SWAPPED = ((256, 2, False), (192, 3, False), (128, 2, False), (128, 2, True), (
 # With more rows of tiles than this, the unswapped ones waste little.
 _MOST_DOWN = 8
 # M is not cut into tiles that are lower than this, unless there are only two.
-_LOWEST_SHARE = 48
+LOWEST_SHARE = 48
 # A slice of K with fewer steps than this would spend most of its time starting and ending.
 _FEWEST_STEPS = 4
 # cluster_m, cluster_n, split_k
@@ -76,7 +76,7 @@ def _tiles(p: Problem) -> Iterator[Config]:
     yield from itertools.starmap(Config, _TILES)
     if p.is_plain:
         heights = sorted({8 * math.ceil(p.m / down / 8) for down in range(1, _MOST_DOWN + 1)})
-        heights = [height for height in heights if min(p.m / 2, _LOWEST_SHARE) <= height <= 256]
+        heights = [height for height in heights if min(p.m / 2, LOWEST_SHARE) <= height <= 256]
         yield from (Config(height, *tile, swapped=True) for height in heights for tile in _SWAPPED)
 
 

@@ -25,8 +25,8 @@ UNKNOWN_SIZE = 1024
 _EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
 _UNALIGNED_COST = 1.0
 # From the sweep on an H100. With fewer rows, a shorter K or fewer products than these, our lower fixed costs
-# win; beyond them, cuBLAS wins unless the fastest kinds of tile fill this share of the waves.
-_STREAMED_ROWS, _DEEP, _LONG, _GOOD_FILL = 128, 2048, 4e9, 0.96
+# win, or a tile is fitted to M. Beyond them, cuBLAS wins unless the fastest kinds of tile fill this share of the waves.
+_FITTED_ROWS, _DEEP, _LONG, _GOOD_FILL = 2048, 2048, 4e9, 0.96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _slower(call: Call, target: Target) -> str | None:
     """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
     p, options = own_problem(call), call.options
     is_plain = not options.extras and not options.activation and p.item == 2 and has_aligned_rows(results(call)[0])
-    if not is_plain or p.m <= _STREAMED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
+    if not is_plain or p.m <= _FITTED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
         return None
     config = heuristic.default(p, target)
     if fill(p, config, target.sms) < _GOOD_FILL or config.consumers == 3:
@@ -154,7 +154,8 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
 
 
 def own_problem(call: Call) -> Problem:
-    return dataclasses.replace(problem(call), is_plain=True)
+    """Slices take scratch for each result, so a product of unknown size has none, and it has no M to fit a tile to."""
+    return dataclasses.replace(problem(call), is_plain=None not in results(call)[0].shape)
 
 
 def _own_arguments(call: Call, config: Config, target: Target) -> Product | SlicedProduct:

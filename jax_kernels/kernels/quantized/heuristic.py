@@ -6,15 +6,13 @@ import math
 from collections.abc import Iterator
 
 from jax_kernels.kernels.gemm import ragged_heuristic
-from jax_kernels.kernels.gemm.heuristic import Config
+from jax_kernels.kernels.gemm.heuristic import LOWEST_SHARE, Config
 from jax_kernels.kernels.moe.arguments import HEIGHTS
 from jax_kernels.kernels.quantized.cost_model import Problem, microseconds
 from jax_kernels.kernels.quantized.tiling import TILE_K
 from jax_kernels.runtime.target import Target
 
 _HEIGHTS = (8, *range(16, 193, 16))
-# M is not cut into tiles that are lower than this, unless there are only two.
-_LOWEST_SHARE = 48
 # tile_n, consumers, split_steps, blocks. With few tokens a warp mostly waits for itself, so an SM needs many.
 _SWAPPED = (
     *((64, 1, 1, 1), (64, 1, 1, 2), (64, 2, 2, 1), (64, 2, 2, 2), (64, 4, 4, 1)),
@@ -32,7 +30,7 @@ def _heights(p: Problem) -> list[int]:
     """For each number of rows of tiles, the lowest. Groups may have any size."""
     if p.groups:
         return [height for height in _HEIGHTS if height in (HEIGHTS if p.is_routed else (8, *HEIGHTS))]
-    lowest = {math.ceil(p.m / height): height for height in reversed(_HEIGHTS) if height >= min(p.m / 2, _LOWEST_SHARE)}
+    lowest = {math.ceil(p.m / height): height for height in reversed(_HEIGHTS) if height >= min(p.m / 2, LOWEST_SHARE)}
     return sorted(lowest.values())
 
 

@@ -7,7 +7,7 @@ from jax_kernels.runtime import dtypes
 
 TILE_K = 128
 # The registers that are left for accumulators, fragments and scales, by the consumers and the blocks on an SM.
-_REGISTERS = {(1, 1): 216, (2, 1): 200, (1, 2): 96, (2, 2): 52, (1, 3): 52, (4, 1): 64}
+_REGISTERS = {(1, 1): 216, (2, 1): 200, (1, 2): 96, (2, 2): 52, (4, 1): 64}
 # The scales and zero points that a helper's thread can hold.
 _HELD = 12
 # Turns gain 4% in tiles of 128 tokens, and lose 8% in tiles of 64.

@@ -51,8 +51,8 @@ def plan(types: Mapping[str, Type], options: Options, metric: str | None, bias: 
     if isinstance(x, Stored):
         if x.format.has_nibbles or x.zero_points is not None or not is_one(x.scales.shape[-1]):
             return "the kernels search a quantised database of int8 or fp8, with no zero points and one scale in a row"
-        types = {**types, "database": dataclasses.replace(x, values=Type(x.shape, x.values.dtype, x.values.is_dense))}  # type: ignore[dict-item]
-    own = _unpacked(types, lambda x: Type((*x.shape[:-1], 1), "float32"))
+        x = dataclasses.replace(x, values=Type(x.shape, x.values.dtype, x.values.is_dense))
+    own = _unpacked({**types, "database": x}, lambda x: Type((*x.shape[:-1], 1), "float32"))
     if own["database"].dtype in NARROW:  # Its norms may be from before it was quantised.
         own.pop("norms", None)
     strided = [name for name, each in own.items() if not each.is_dense]

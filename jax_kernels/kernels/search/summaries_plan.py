@@ -130,10 +130,12 @@ def _keeping_queries(p: Problem, config: Config) -> Config | None:
 
 
 def _tilings(call: Call, target: Target) -> list[Config]:
-    """The helper that widens a database needs registers, a deep ring, and a tile that no other block shares."""
+    """The helper that widens a database needs registers, a deep ring, and a wide tile that no other block shares."""
     found = list(heuristic.tilings(problem(call), target.sms))
     if _is_narrow(call):
-        return [c for c in found if c.consumers < 3 and c.max_stages == MAX_STAGES and c.cluster_m == 1]
+        return [
+            c for c in found if c.consumers < 3 and c.max_stages == MAX_STAGES and c.cluster_m == 1 and c.tile_n > 64
+        ]
     return found
 
 

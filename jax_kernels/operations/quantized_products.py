@@ -193,7 +193,7 @@ def _by_kernel_names(x: ragged_dot.Operands) -> dict[str, Tensor]:
 
 
 def _plan_ragged(x: ragged_dot.Operands, options: ragged_dot.Options, devices: int) -> Plan | str:
-    if isinstance(x.rhs, View) and not options.transpose_rhs:
+    if ragged_dot.is_outer(x) or (isinstance(x.rhs, View) and not options.transpose_rhs):
         return _gradient_plan(RAGGED_DOT, x, options, devices)
     (out,), views = RAGGED_DOT.results(x, options), _by_kernel_names(x)
     values = x._replace(lhs=_values(x.lhs), rhs=_values(x.rhs))

@@ -19,6 +19,7 @@ from jax_kernels.bench.workload import load_suite, make_workload
 from jax_kernels.jax.survey import survey
 from jax_kernels.kernels.gating import plan as gating
 from jax_kernels.kernels.gemm import plan as gemm
+from jax_kernels.kernels.quantized import plan as quantized
 from jax_kernels.kernels.sampling import plan as sampling
 from jax_kernels.kernels.top_k import heuristic
 from jax_kernels.kernels.top_k import plan as top_k
@@ -30,6 +31,7 @@ from jax_kernels.runtime.tunable import Array, Call
 from tests.kernels.test_gemm import CONFIGS
 from tests.support import scale
 from tests.support.processes import ROOT
+from tests.support.quantized import FORMATS, FP8, NIBBLES
 
 H100 = parse_target("h100")
 
@@ -67,6 +69,36 @@ def test_gemm_plans_fit(batch, m, n, k, transpose_a, is_fp8, gated):
     candidates = list(gemm.GEMM.candidates(call, H100))
     assert gemm.GEMM.default(call, H100) in candidates
     assert all(config.stages >= 3 and config.shared_bytes <= H100.shared_bytes for config in candidates)
+    assert all(config.split_bytes <= config.stages * config.stage_bytes for config in candidates)
+
+
+@settings(max_examples=150)
+@given(
+    sizes(10**5),
+    sizes(10**5),
+    sizes(10**5),
+    st.sampled_from(list(FORMATS.values())),
+    st.sampled_from([0, 0, 1, 300]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_quantized_plans_fit(m, n, k, format_, groups, gated, is_fp8):
+    dtype, block, scales, zero_points = (*format_, *(None, (1, None), "float32", None)[len(format_) :])
+    a = Array((1, m, 32 * k), dtype if is_fp8 and dtype == FP8 else "float16")
+    b = Array((groups or 1, n, 16 * k), "uint8") if dtype in NIBBLES else Array((groups or 1, n, 32 * k), dtype)
+    shape = (groups or 1, -(-n // block[0]), -(-32 * k // (block[1] or 32 * k)))
+    own = {"": b, "_scales": Array(shape, scales), "_zero_points": Array(shape, zero_points)}
+    named = {name + part: x for name in ("b", "up")[: 1 + gated] for part, x in own.items() if x.dtype}
+    named |= {"a_scales": Array((1, m, -(-k // 4)), "float32")} if a.dtype == FP8 else {}
+    named |= {"sizes": Array((1, groups), "int32")} if groups else {}
+    options = quantized.Options("bfloat16", False, True, None, tuple(named)[1:], False, dtype, (1, 128), block)
+    call = Call((a, *named.values()), options)
+    candidates = quantized.QUANTIZED.candidates(call, H100)
+    assert quantized.QUANTIZED.refusal(call, H100) is None
+    assert quantized.QUANTIZED.default(call, H100) in candidates
+    for v in map(quantized.problem(call).tiled, candidates):
+        assert v.stages >= 3 and (v.shared_bytes + 1024) * v.blocks <= H100.shared_bytes + 1024
+        assert v.split_bytes <= v.stages * v.stage_bytes and v.splits <= -(-k // 4)
 
 
 def selection_choices(shape, dtype, k, target, **options):
@@ -112,6 +144,7 @@ def _searches():
         ("matmul_top_k", {"dtype": "float32"}),
         ("knn", {"dtype": "float32", "metric": "cosine", "mask": "rows"}),
         ("knn", {"dtype": "float32", "metric": "dot", "mask": "queries"}),
+        ("knn", {"metric": "cosine", "weights": "fp8"}),
         ("knn", {"dtype": "float16", "metric": "l2", "without_norms": True}),
     ]
     return [make_workload(op, shape | option) for shape in shapes for op, option in options]
@@ -119,15 +152,13 @@ def _searches():
 
 @pytest.mark.parametrize(
     "workload",
-    load_suite() + _suites("experts", "selection", "sampling") + _searches(),
+    load_suite() + _suites("experts", "selection", "sampling", "products", "quantized") + _searches(),
     ids=lambda workload: workload.shape,
 )
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()
-        # A router's gradient takes a wide tile with K split, which spills once, as it adds the parts.
-        is_router = workload.op == "moe" and choice.tunable is gemm.GEMM and choice.config.split_k > 2
-        assert stack_bytes(choice, tmp_path / str(number)) <= 64 * is_router
+        assert stack_bytes(choice, tmp_path / str(number)) == 0
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -113,6 +113,13 @@ def test_gated(gpu, format_, config):
     oracle.assert_rounded_once(got, oracle.matmul(a, gate.real.mT, up=up.real.mT, activation="silu"), 1e-5)
 
 
+@pytest.mark.parametrize("config", [Config(256, 128), swapped(32, 128, 1, blocks=2)], ids=["unswapped", "swapped"])
+def test_gated_fp8(gpu, config):
+    a, (gate, up) = parts((1, 300, 400), FP8, (1, 128)), (parts((1, 328, 400), FP8, (128, 128), seed=i) for i in (1, 2))
+    got = launch(gpu, config, a, gate, "bfloat16", {"up": up})
+    assert oracle.error(got, oracle.matmul(a.real, gate.real.mT, up=up.real.mT)) < 2**-8
+
+
 @pytest.mark.parametrize("b_block", [(128, 128), (1, 256)], ids=str)
 @pytest.mark.parametrize("name", FP8_CONFIGS)
 def test_block_scaled_fp8(gpu, name, b_block):

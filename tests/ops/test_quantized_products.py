@@ -86,6 +86,13 @@ def test_fp8_activations(backend, blocks):
     assert_near(got, oracle.ragged_dot(a.real[0], b.real.mT, sizes))
 
 
+def test_quantised_activations_beside_a_plain_fp8_array_in_either_layout(backend):
+    a, b, sizes = parts((130, 400), FP8, (1, 128), seed=1), parts((3, 208, 400), FP8).values, np.array([100, 0, 20])
+    assert_near(jk.matmul(a.made(jk), b[0].T, implementation=backend.implementation), oracle.matmul(a.real, b[0].T))
+    for rhs, flag in ((b, True), (b.mT, False)):
+        assert_near(jk.ragged_dot(a.made(jk), rhs, sizes, transpose_rhs=flag), oracle.ragged_dot(a.real, b.mT, sizes))
+
+
 @every_format
 def test_gated_matmul(backend, format_):
     x, ((gate, real_gate), (up, real_up)) = activations((7, 320)), (weights(format_, 200, 320, seed=i) for i in (0, 1))

@@ -1,9 +1,12 @@
 """Every operation on DTensors, in two processes."""
 
+import functools
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._pytree import tree_map_only
 
 import jax_kernels.torch as jkt
 from tests.support import processes
@@ -17,6 +20,10 @@ def results_and_gradients(name, inputs):
     whole = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in (out if isinstance(out, tuple) else [out])]
     gradients = torch.autograd.grad(torch_loss(whole[0]), [x for x in inputs if x.requires_grad])
     return arrays([*whole, *(x.full_tensor() if hasattr(x, "full_tensor") else x for x in gradients)])
+
+
+def along(mesh, axis, x):
+    return distribute_tensor(x, mesh, [Shard(axis) if x.shape[axis] > 1 else Replicate()])
 
 
 def check_everything(rank, store):
@@ -37,6 +44,11 @@ def check_everything(rank, store):
     a, b = distribute_tensor(x, mesh, [Shard(1)]), distribute_tensor(x.abs(), mesh, [Shard(0)])
     assert jkt.matmul(a, b).placements == (Partial(),)
     assert torch.equal(jkt.matmul(a, b, activation="relu").full_tensor(), (x @ x.abs()).relu())
+    for dtype, block, axis in ((torch.int8, (1, None), 0), (torch.int8, (1, None), 1), (torch.int4, (1, 32), 0)):
+        w, tokens = jkt.quantize(x.repeat(1, 8), dtype, block=block), x.repeat(1, 8) / 64
+        placed = tree_map_only(torch.Tensor, functools.partial(along, mesh, axis), w)
+        out = jkt.matmul(distribute_tensor(tokens, mesh, [Replicate()]), placed, transpose_b=True)
+        torch.testing.assert_close(out.full_tensor(), tokens @ w.dequantize().T)
     seeds, request = torch.arange(8), {"temperature": 50.0, "top_p": 0.9}
     for placement in (Shard(0), Shard(1)):
         logits, own = distribute_tensor(x, mesh, [placement]), distribute_tensor(seeds, mesh, [Shard(0)])

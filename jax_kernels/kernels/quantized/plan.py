@@ -88,6 +88,8 @@ def _refusal(call: Call, target: Target) -> str | None:
     (a, b, *_), options = call.inputs, call.options
     groups, has_zero_points = [_group(call, name) for name in "ab"], "b_zero_points" in options.extras
     reason = gemm.needs_hopper(target) or format_refusal(a.dtype, options.b_dtype, groups, has_zero_points)
+    if not reason and a.dtype in gemm.FP8 and not options.transpose_b:
+        return "beside fp8 activations, the kernels take weights whose last axis is k"
     return reason or gemm.refusal(Call((a, Array(b.shape, a.dtype)), options), target)
 
 

@@ -124,9 +124,8 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
 
     notes = []
     for name, call in torch_side.peers(torch, case, settings.peers, on_gpu).items():
-        expected = (
-            RuntimeError if name == "torch" else Exception
-        )  # A library fails in its own ways, as a compiler does.
+        # A library fails in its own ways, as a compiler does.
+        expected = (RuntimeError, ValueError) if name == "torch" else Exception
         try:
             peer = torch_side.contender(torch, call, copies)
             for each in peer.copies:  # A peer may pack its weights at its first sight of them.

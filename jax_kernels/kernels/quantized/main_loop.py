@@ -127,7 +127,7 @@ def _step(v: Quantizing, start: _Held, cursor: Cursor, has_more: Boolean) -> _He
             instructions.wgmma_wait(0)
             held = [instructions.settle(strip) for strip in held]
             total = _with_terms(total, held, factors) if v.promotes else held
-    pipeline.release(v, stage, Boolean(True))
+    pipeline.release_after_loads(v, stage)
     return _Held(total, held if v.promotes else [], ready)
 
 

@@ -49,7 +49,7 @@ def _step(v: Quantizing, held: Accumulators, stage: Uint32, consumer: Uint32) ->
         (part,) = start_stage(v, [part], stage, [pipeline.strip(v, consumer, i)], Boolean(False))
         instructions.wgmma_wait(0)
         if i == v.strips - 1:
-            pipeline.release(v, stage, Boolean(True))
+            pipeline.release_after_loads(v, stage)
         part = instructions.settle(part)
         total[i] = instructions.settle(list(map(scales.plus_term, own, part, factors)))
     return [*total, part]

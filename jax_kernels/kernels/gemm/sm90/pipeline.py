@@ -150,6 +150,12 @@ def sync_consumer() -> None:
     ptx.asm("bar.sync $0, 128;", [], _CONSUMER_BARRIERS + consumer_warp() // 4)
 
 
+def release_after_loads(v: Variant, stage: Uint32) -> None:
+    """For a stage that lanes have read for themselves. One lane releases it, so the others must be done first."""
+    ptx.sync_warp()
+    release(v, stage, Boolean(True))
+
+
 def release(v: Variant, stage: Uint32, when: Boolean) -> None:
     """Each warp tells every block that copies into this one that it is done with a stage."""
     peers = v.cluster_m * v.cluster_n

@@ -180,5 +180,5 @@ GEMM = Tunable(
     refusal=refusal,
     slower=_slower,
     untimed=("bias_masks",),
-    row_counts=(16, 64, 128, 256),
+    row_counts=(8, 16, 64, 128, 256),
 )

@@ -151,6 +151,8 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
         return True
     if has_table and options.chunk == 8 and config.pingpong and (config.strips > 1 or _steps(p) >= _LONG_LOOP):
         return False  # Two strips would spill, and one loads too much of the database for each of its products.
+    if options.has_scales and options.metric and options.chunk == 8 and config.strips > 1:
+        return False  # Beside the helper that widens the rows, two strips would spill even when tiles are shared.
     if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
         return config.sharers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
     share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1

@@ -181,9 +181,10 @@ def load() -> Iterator[Timed]:
     for row in json.loads(TIMINGS.read_text())["rows"]:
         choice = _first_choice(make_workload(row["op"], row["settings"]))
         model, problem = _KERNELS[choice.tunable.name]
-        times = {Config(*c): t for *c, t in row["times"]}
+        possible = set(choice.tunable.candidates(choice.call, H100))
         if choice.tunable.name == "gemm_ragged":  # Its default is never a cluster.
-            times = {c: t for c, t in times.items() if c.cluster == 1}
+            possible = {c for c in possible if c.cluster == 1}
+        times = {config: t for *c, t in row["times"] if (config := Config(*c)) in possible}
         yield Timed(row["group"], model, problem(choice.call), times)
 
 

@@ -5,13 +5,13 @@ in the order of the warps. So the order of summing never changes, and there are 
 """
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from cutlass import Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arguments import SlicedProduct
-from jax_kernels.kernels.gemm.epilogues.activations import activate
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Vector
 from jax_kernels.kernels.gemm.epilogues.transposed import Direct
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
@@ -26,15 +26,13 @@ def _with_slices(total: Float32, first: Int64, size: Uint32, start: Uint32, coun
 
 
 def _finish(each: Elementwise, out: Direct, batch: Uint32, row: Uint32, column: Uint32) -> None:
-    def entry(vector: Vector, position: Uint32) -> Float32:
-        return vector.to_float(vector.fetch(ptx.smaller(batch, vector.batch - 1), [position])[0])
+    def entries(name: str, vector: Vector) -> Iterable[Float32]:
+        position = row if name == "a_scale" else column
+        return map(vector.to_float, vector.fetch(ptx.smaller(batch, vector.batch - 1), [position]))
 
     first, *others = (ptx.load("shared", ptx.shared_base() + (32 * i + ptx.lane()) * 4, Float32) for i in range(_WARPS))
-    x = sum(others, first)
-    x = x * entry(each.a_scale, row) if each.a_scale else x
-    x = x * entry(each.b_scale, column) if each.b_scale else x
-    x = each.biased(x, entry(each.bias, column)) if each.bias else x
-    out.write(out.place(batch, row, column), activate(each.activation, x), row < out.m)
+    (x,) = each.finished([sum(others, first)], entries)
+    out.write(out.place(batch, row, column), x, row < out.m)
 
 
 @dataclasses.dataclass(frozen=True)

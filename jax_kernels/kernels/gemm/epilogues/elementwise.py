@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 from cutlass import Float32, Int64, Uint32
@@ -80,21 +81,26 @@ class Elementwise(Part):
         """The terms to apply, once they have arrived."""
         return terms
 
-    def biased(self, x: Float32, bias: Float32) -> Float32:
+    def _biased(self, x: Float32, bias: Float32) -> Float32:
         return ptx.select(bias == -math.inf, bias, x + bias) if self.bias_masks else x + bias
 
-    def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
-        """This thread's four results in a group of 8 columns, from its accumulators for one strip."""
-        values = accumulators[4 * group : 4 * group + 4]
-        if self.a_scale:
-            values = [x * self.a_scale.to_float(terms.a_scale[2 * strip + i // 2]) for i, x in enumerate(values)]
-        if self.b_scale:
-            scales = self.b_scale.column_pair(terms.b_scale, group)
-            values = [x * scales[i % 2] for i, x in enumerate(values)]
-        if self.bias:
-            biases = self.bias.column_pair(terms.bias, group)
-            values = [self.biased(x, biases[i % 2]) for i, x in enumerate(values)]
+    def finished(self, values: list[Float32], entries: Callable[[str, Vector], Iterable[Float32]]) -> list[Float32]:
+        """From a vector's name and the vector, `entries` gives its entry for each of the values."""
+        for name, combine in (("a_scale", operator.mul), ("b_scale", operator.mul), ("bias", self._biased)):
+            if vector := getattr(self, name):
+                values = list(map(combine, values, entries(name, vector)))
         return [activate(self.activation, x) for x in values]
+
+    def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
+        """This thread's four results in a group of 8 of wgmma's columns, from its accumulators for one strip."""
+
+        def entries(name: str, vector: Vector) -> Iterable[Float32]:
+            held = getattr(terms, name)
+            if (name == "a_scale") == self.v.swapped:
+                return vector.column_pair(held, group) * 2
+            return (vector.to_float(held[2 * strip + i // 2]) for i in range(4))
+
+        return self.finished(accumulators[4 * group :][:4], entries)
 
 
 class Gated(Elementwise):

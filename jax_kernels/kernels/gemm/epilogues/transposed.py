@@ -12,7 +12,6 @@ from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arguments import Matrix
-from jax_kernels.kernels.gemm.epilogues.activations import activate
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms, Vector
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
 from jax_kernels.kernels.gemm.sm90 import output, pipeline
@@ -66,18 +65,8 @@ class StoreTransposed(Epilogue):
 
     def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
         """This thread's four results in a group of 8 rows."""
-        each, values = self.elementwise, accumulators[strip][4 * group :][:4]
-        if each.a_scale:
-            scales = each.a_scale.column_pair(terms.a_scale, group)
-            values = [x * scales[i % 2] for i, x in enumerate(values)]
-        if each.b_scale:
-            values = [x * each.b_scale.to_float(terms.b_scale[2 * strip + i // 2]) for i, x in enumerate(values)]
-        if each.bias:
-            values = [each.biased(x, each.bias.to_float(terms.bias[2 * strip + i // 2])) for i, x in enumerate(values)]
-        values = [activate(each.activation, x) for x in values]
-        if isinstance(each, Gated):
-            values = [x * accumulators[self._strips + strip][4 * group + i] for i, x in enumerate(values)]
-        return values
+        with_up = [x for own in accumulators[strip :: self._strips] for x in own]
+        return self.elementwise.apply(with_up, terms, strip, group)
 
     def _write_singly(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
         row, columns = tile.row + 2 * (ptx.lane() % 4), [tile.column + own for own in pipeline.own_rows(self.v, strip)]

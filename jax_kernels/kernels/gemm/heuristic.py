@@ -47,7 +47,7 @@ def _fits(p: Problem, c: Config) -> bool:
         return False
     if c.split_bytes > c.stages * c.stage_bytes:
         return False
-    if p.gated and (c.strips % 2 if c.swapped else c.tile_n % 128):
+    if p.gated and not c.can_gate:
         return False
     if (c.tile_m < 64 or c.swapped) and not p.a_k_major:
         return False

@@ -154,7 +154,7 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
 
 
 def own_problem(call: Call) -> Problem:
-    """Slices take scratch for each result, so a product of unknown size has none, and it has no M to fit a tile to."""
+    """The tiling for unknown sizes is neither fitted to M nor sliced. An export's tilings for few rows may be both."""
     return dataclasses.replace(problem(call), is_plain=None not in results(call)[0].shape)
 
 

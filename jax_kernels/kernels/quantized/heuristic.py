@@ -45,11 +45,7 @@ def _swapped(p: Problem) -> Iterator[Config]:
 
 def _fits(p: Problem, c: Config) -> bool:
     v = p.tiled(c)
-    if (
-        not v.fits_registers
-        or v.stages < 3 * c.split_steps
-        or (v.gated and (c.strips % 2 if c.swapped else c.tile_n % 128))
-    ):
+    if not v.fits_registers or v.stages < 3 * c.split_steps or (v.gated and not c.can_gate):
         return False
     if p.groups and (c.cluster * c.split_steps > 1 or (p.is_routed and c.tile_m not in HEIGHTS)):
         return False

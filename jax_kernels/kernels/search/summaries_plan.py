@@ -132,11 +132,10 @@ def _keeping_queries(p: Problem, config: Config) -> Config | None:
 def _tilings(call: Call, target: Target) -> list[Config]:
     """The helper that widens a database needs registers, a deep ring, and a wide tile that no other block shares."""
     found = list(heuristic.tilings(problem(call), target.sms))
-    if _is_narrow(call):
-        return [
-            c for c in found if c.consumers < 3 and c.max_stages == MAX_STAGES and c.cluster_m == 1 and c.tile_n > 64
-        ]
-    return found
+    if not _is_narrow(call):
+        return found
+    has_registers = (c for c in found if c.consumers < 3 and (c.strips == 1 or call.options.chunk > 8))
+    return [c for c in has_registers if c.max_stages == MAX_STAGES and c.cluster_m == 1 and c.tile_n > 64]
 
 
 def _candidates(call: Call, target: Target) -> Iterator[Config]:
@@ -151,8 +150,6 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
         return True
     if has_table and options.chunk == 8 and config.pingpong and (config.strips > 1 or _steps(p) >= _LONG_LOOP):
         return False  # Two strips would spill, and one loads too much of the database for each of its products.
-    if options.has_scales and options.metric and options.chunk == 8 and config.strips > 1:
-        return False  # Beside the helper that widens the rows, two strips would spill even when tiles are shared.
     if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
         return config.sharers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
     share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1

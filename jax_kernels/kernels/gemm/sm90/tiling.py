@@ -72,6 +72,11 @@ class Tiling:
         """That a thread holds for each strip."""
         return (self.tile_m if self.swapped else self.tile_n) // 2
 
+    @property
+    def can_gate(self) -> bool:
+        """Whether each thread can hold the gate's accumulators and up's for the same results."""
+        return not (self.strips % 2 if self.swapped else self.tile_n % 128)
+
     def holds(self, sets: int) -> bool:
         """Whether a thread has registers for this many sets of accumulators."""
         return sets * self.strips * self.accumulators <= _MAX_ACCUMULATORS[self.consumers]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_kernels.kernels.gating import plan as kernels
-from jax_kernels.kernels.gemm.layout import Layout, Steps
+from jax_kernels.kernels.gemm.layout import Steps
 from jax_kernels.operations import matmul
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, bare, gradient_of, wide, with_range
 from jax_kernels.operations.operation import (
@@ -28,7 +28,6 @@ from jax_kernels.operations.operation import (
 )
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Tensor
-from jax_kernels.runtime.tunable import Tunable
 
 
 class Moving(NamedTuple):
@@ -66,11 +65,8 @@ def _fusion(name: str, results: int, unfused: Callable[[Backend, Any, Options], 
     return dataclasses.replace(MATMUL, name=name, unfused=unfused, **defaults | fields)
 
 
-def _planned(tunable: Tunable[Any], layout: Layout, types: Any) -> Plan:
-    def run(xp: Backend, x: Any) -> Results:
-        return [out.reshape(layout.result) for out in xp.launch(tunable, layout.apply(xp, x), layout.options)]
-
-    return Plan(tunable, layout.call, run, layout.copies(present(types)))
+def _plan_saving(types: Operands, options: Options, devices: int) -> Plan:
+    return matmul.planned(kernels.SAVING, matmul.layout_of(present(types), options), present(types))
 
 
 def _saving_unfused(xp: Backend, x: Operands, options: Options) -> Results:
@@ -96,7 +92,8 @@ def _plan_gate_gradients(types: Gated, options: Options, devices: int) -> Plan |
     if not layout.result == types.gate.shape == types.up.shape:
         return "the pre-activations are broadcast"
     steps = Steps(options.out_dtype, False, 0, layout.result, kernels.GATE_GRADIENTS.results(layout.call)[0].shape)
-    return _planned(kernels.GATE_GRADIENTS, dataclasses.replace(layout, steps=(*layout.steps, steps, steps)), types)
+    layout = dataclasses.replace(layout, steps=(*layout.steps, steps, steps))
+    return matmul.planned(kernels.GATE_GRADIENTS, layout, present(types))
 
 
 def _sum_unfused(xp: Backend, x: Pairs, options: Options) -> Results:
@@ -108,7 +105,7 @@ def _plan_sum(types: Pairs, options: Options, devices: int) -> Plan | str:
     if [(x.shape, x.dtype) for x in types[:2]] != [(x.shape, x.dtype) for x in types[2:]]:
         return "the two products differ in their operands' types"
     layout = matmul.layout_of({"a": types.a, "b": types.b}, options)
-    return _planned(kernels.SUM, dataclasses.replace(layout, steps=layout.steps * 2), types)
+    return matmul.planned(kernels.SUM, dataclasses.replace(layout, steps=layout.steps * 2), present(types))
 
 
 def tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
@@ -175,7 +172,7 @@ SAVING = _fusion(
     3,
     _saving_unfused,
     axes="a: m k, b: k n, up: k n -> m n, m n, m n",
-    plan=lambda types, options, devices: _planned(kernels.SAVING, matmul.layout_of(present(types), options), types),
+    plan=_plan_saving,
     backward=_saving_backward,
     saves=("a", "b", "up", 1, 2),
 )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_kernels.kernels.gemm import plan as kernel
@@ -23,7 +23,7 @@ from jax_kernels.operations.operation import (
 )
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Shape, Shard, Tensor, is_one
-from jax_kernels.runtime.tunable import Array
+from jax_kernels.runtime.tunable import Array, Tunable
 
 
 class Operands(NamedTuple):
@@ -100,6 +100,22 @@ def layout_of(named: Mapping[str, Array], options: Options, formats: Mapping[str
     return lay_out(list(named.values()), own, keeps_b=bool(formats))
 
 
+def planned(
+    tunable: Tunable[Any],
+    layout: Layout,
+    types: Mapping[str, Array],
+    inputs: Callable[[Backend, Any], Iterable[Tensor]] = lambda xp, operands: operands,
+    fitted: Callable[[Tensor], Tensor] = lambda out: out,
+) -> Plan:
+    """One launch of a product. `inputs` gives the arrays that `types` describes, and `fitted` cuts off any padding."""
+
+    def run(xp: Backend, operands: Any) -> Results:
+        results = xp.launch(tunable, layout.apply(xp, inputs(xp, operands)), layout.options)
+        return [fitted(out).reshape(layout.result) for out in results]
+
+    return Plan(tunable, layout.call, run, layout.copies(types))
+
+
 def _plan(types: Operands, options: Options, devices: int) -> Plan:
     named = present(types)
     for name, k_is_last in (("a", not options.transpose_a), ("b", options.transpose_b)):
@@ -107,12 +123,7 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan:
     widens = quantized.widens(types.a.dtype, types.b.dtype)
     layout = layout_of(named, options, {"b_dtype": types.b.dtype} if widens else None)
     tunable = quantized.QUANTIZED if widens else kernel.GEMM
-
-    def run(xp: Backend, operands: Operands) -> Results:
-        (out,) = xp.launch(tunable, layout.apply(xp, folded(xp, operands, options)), layout.options)
-        return [out.reshape(layout.result)]
-
-    return Plan(tunable, layout.call, run, layout.copies(named))
+    return planned(tunable, layout, named, functools.partial(folded, options=options))
 
 
 def accumulator(x: Operands, options: Options) -> str:

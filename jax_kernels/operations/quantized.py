@@ -83,6 +83,11 @@ class Stored:
     def block(self) -> Block:
         return self.format.block
 
+    @property
+    def is_scaled_by_rows(self) -> bool:
+        """Whether it is 8-bit values times one scale in each row."""
+        return not self.format.has_nibbles and self.zero_points is None and is_one(self.scales.shape[-1])
+
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
         values, scales, zero_points = (None if x is None else function(x) for x in self.leaves)
         return dataclasses.replace(self, values=values, scales=scales, zero_points=zero_points)

@@ -150,7 +150,7 @@ def _check_matmul(flag: str, x: matmul.Operands, options: Any, names: Mapping[st
 
 def _as_vector(xp: Backend, x: Tensor, vector: Tensor, is_b: bool) -> tuple[Tensor, Tensor]:
     """8-bit values with a scale for each row are a plain array and a vector, which matmul takes as they are."""
-    if not isinstance(x, View) or x.format.has_nibbles or x.zero_points is not None or not is_one(x.scales.shape[-1]):
+    if not isinstance(x, View) or not x.is_scaled_by_rows:
         return x, vector
     scales = quantized.wide_scales(xp, (x if is_one(x.scales.shape[-2]) else quantized.by_rows(xp, x)).scales)
     scales = scales.mT if is_b else scales
@@ -173,12 +173,7 @@ def _plan_matmul(x: matmul.Operands, options: matmul.Options, devices: int) -> P
     views = present(x)
     values = {name: _values(each) for name, each in views.items()}
     layout = _with_blocks(matmul.layout_of(values, options, _formats(x.a, x.b)), views)
-
-    def run(xp: Backend, operands: matmul.Operands) -> Results:
-        inputs = layout.apply(xp, _leaves(present(operands)).values())
-        return [xp.launch(kernel.QUANTIZED, inputs, layout.options)[0].reshape(layout.result)]
-
-    return Plan(kernel.QUANTIZED, layout.call, run, layout.copies(_leaves(views)))
+    return matmul.planned(kernel.QUANTIZED, layout, _leaves(views), lambda xp, x: _leaves(present(x)).values())
 
 
 def plain_matmul(xp: Backend, x: matmul.Operands, options: matmul.Options) -> Results:
@@ -198,12 +193,13 @@ def _plan_ragged(x: ragged_dot.Operands, options: ragged_dot.Options, devices: i
     (out,), views = RAGGED_DOT.results(x, options), _by_kernel_names(x)
     values = x._replace(lhs=_values(x.lhs), rhs=_values(x.rhs))
     layout = _with_blocks(ragged_dot.layout_of(values, options, out, _formats(x.lhs, x.rhs)), views)
-
-    def run(xp: Backend, operands: ragged_dot.Operands) -> Results:
-        inputs = layout.apply(xp, _leaves(_by_kernel_names(operands)).values())
-        return [xp.launch(kernel.QUANTIZED, inputs, layout.options)[0][..., : out.shape[-1]].reshape(out.shape)]
-
-    return Plan(kernel.QUANTIZED, layout.call, run, layout.copies(_leaves(views)))
+    return matmul.planned(
+        kernel.QUANTIZED,
+        layout,
+        _leaves(views),
+        inputs=lambda xp, x: _leaves(_by_kernel_names(x)).values(),
+        fitted=lambda padded: padded[..., : out.shape[-1]],
+    )
 
 
 def plain_ragged(xp: Backend, x: ragged_dot.Operands, options: ragged_dot.Options) -> Results:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jax_kernels.kernels.gemm import ragged_plan as kernel
 from jax_kernels.kernels.gemm.layout import Layout, broadcast
 from jax_kernels.kernels.quantized import plan as quantized
-from jax_kernels.operations import checks
+from jax_kernels.operations import checks, matmul
 from jax_kernels.operations.operation import (
     Gradients,
     Operation,
@@ -140,11 +140,10 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan:
     layout = layout_of(types, options, out, {"b_dtype": types.rhs.dtype} if widens else None)
     tunable = quantized.QUANTIZED if widens else kernel.RAGGED
 
-    def run(xp: Backend, x: Operands) -> Results:
-        (padded,) = xp.launch(tunable, layout.apply(xp, x), layout.options)
-        return [(padded[:, : out.shape[-2]] if outer else padded)[..., : out.shape[-1]].reshape(out.shape)]
+    def fitted(padded: Tensor) -> Tensor:
+        return (padded[:, : out.shape[-2]] if outer else padded)[..., : out.shape[-1]]
 
-    return Plan(tunable, layout.call, run, layout.copies(present(types)))
+    return matmul.planned(tunable, layout, present(types), fitted=fitted)
 
 
 def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:

@@ -49,7 +49,7 @@ def plan(types: Mapping[str, Type], options: Options, metric: str | None, bias: 
     """`types` has the kernels' names for the operands, and `bias` is the operation's own name for that one."""
     x: Any = types["database"]
     if isinstance(x, Stored):
-        if x.format.has_nibbles or x.zero_points is not None or not is_one(x.scales.shape[-1]):
+        if not x.is_scaled_by_rows:
             return "the kernels search a quantised database of int8 or fp8, with no zero points and one scale in a row"
         x = dataclasses.replace(x, values=Type(x.shape, x.values.dtype, x.values.is_dense))
     own = _unpacked({**types, "database": x}, lambda x: Type((*x.shape[:-1], 1), "float32"))
@@ -62,9 +62,8 @@ def plan(types: Mapping[str, Type], options: Options, metric: str | None, bias: 
 
     def run(xp: Backend, x: Operands) -> Results:
         named = {name: getattr(x, bias if name == "bias" else name) for name in types}
-        return search.run(xp, _unpacked(named, lambda x: quantized.wide_scales(xp, quantized.by_rows(xp, x).scales)))[
-            :2
-        ]
+        inputs = _unpacked(named, lambda x: quantized.wide_scales(xp, quantized.by_rows(xp, x).scales))
+        return search.run(xp, inputs)[:2]
 
     return Plan(search.tunable, search.call, run, search.layout.copies(own))
 

@@ -65,7 +65,8 @@ def _lower(ctx: Any, *operands: Any, choice: Choice, results: Any, row_axes: int
         extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(row_axes)})}
         if jax.config.values.get("jax_use_shardy_partitioner", True):
             extra["sdy.sharding_rule"] = _row_rule(ctx.avals_in, ctx.avals_out, row_axes)
-    aliases = {operand: result for result, operand in enumerate(choice.tunable.overwrites)} or None
+    taken = choice.tunable.overwrites if choice.tunable.updates is None else [choice.tunable.updates % len(operands)]
+    aliases = {operand: result for result, operand in enumerate(taken)} or None
     rule = jax.ffi.ffi_lowering(
         ROW_TARGET if row_axes else TARGET, operand_output_aliases=aliases, extra_attributes=extra
     )

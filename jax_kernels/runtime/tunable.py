@@ -43,6 +43,11 @@ class Call:
     options: Any = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """The configuration of a kernel that has nothing to tune."""
+
+
 def call_of(inputs: Iterable[Any], options: Any) -> Call:
     """From arrays of any framework."""
     return Call(tuple(Array(tuple(x.shape), dtype_name(x.dtype)) for x in inputs), options)
@@ -81,6 +86,8 @@ class Tunable(Generic[Config]):
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
       overwrites: for each of the first results, an input whose memory it may take. XLA allows that where it can.
+      updates: the index, perhaps negative, of an input that the first result starts as. torch changes that very
+        tensor, and XLA copies it if it must.
       row_counts: ascending. Where the first input has symbolic sizes, an export also holds the configuration for each
         of these products of them. A call takes the first that is large enough, or else the one for unknown sizes.
     """
@@ -100,6 +107,7 @@ class Tunable(Generic[Config]):
     exact: bool = False
     overwrites: tuple[int, ...] = ()
     row_counts: tuple[int, ...] = ()
+    updates: int | None = None
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier():

@@ -30,17 +30,20 @@ class Bound:
     values: Mapping[int, int]  # for each input that may be passed by value, the slot that takes it
     buffers: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the results, then scratch
     results: int
+    updates: int | None  # as in Tunable
 
     @functools.cached_property
     def _launches(self) -> loader.extension.Launches:
         return loader.extension.Launches([self.step])
 
-    def allocate(self, device: torch.device) -> list[torch.Tensor]:
-        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.buffers]
+    def allocate(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        found, device = [] if self.updates is None else [inputs[self.updates]], inputs[0].device
+        return found + [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.buffers[len(found) :]]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         # Copies and scratch may be freed at once: torch reuses memory only in the order of this stream.
-        held, outputs = list(map(dense, inputs, self.alignments)), self.allocate(self.device)
+        held = list(map(dense, inputs, self.alignments))
+        outputs = self.allocate(held)
         self._launches.run(current_stream(self.device), [x.data_ptr() for x in held + outputs])
         return outputs[: self.results]
 
@@ -107,6 +110,7 @@ def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | No
         values={x.buffer: slot for slot, x in enumerate(launch.arguments) if isinstance(x, Value)},
         buffers=tuple((x.shape, getattr(torch, x.dtype)) for x in outputs),
         results=len(tunable.results(call)),
+        updates=tunable.updates,
     )
 
 
@@ -117,7 +121,7 @@ def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> 
         return [inputs[0].new_zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call)]
     if not (noted := recording.get()):
         return bound(*inputs)
-    outputs = bound.allocate(inputs[0].device)
+    outputs = bound.allocate(inputs)
     noted.launches.append((bound, inputs, outputs))
     return outputs[: bound.results]
 

@@ -49,6 +49,8 @@ def launch(target, tunable, config, inputs, options, offset=0):
     outputs = [np.empty(x.shape, x.dtype) for x in (*tunable.results(call), *scratch)]
     for x in outputs:
         x.view(np.uint8)[:] = 0xFF
+    if tunable.updates is not None:
+        outputs[0][:] = inputs[tunable.updates]
     buffers = [*map(np.ascontiguousarray, inputs), *outputs]
 
     def run(addresses):

@@ -15,7 +15,7 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Tensor
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
-from jax_kernels.runtime.tunable import Array, Call, Tunable
+from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
 # The counters of six lists of this many experts fill shared memory.
 MAX_EXPERTS = 8192
@@ -42,11 +42,6 @@ class RouteOptions:
 @dataclasses.dataclass(frozen=True)
 class CombineOptions:
     out_dtype: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Fixed:
-    """Neither kernel has anything to tune."""
 
 
 def maps_of(experts: np.ndarray, groups: int) -> Maps:

@@ -10,8 +10,8 @@ from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summin
 from jax_kernels.kernels.gating.epilogues import StoreGateGradients, StoreWithPreActivations
 from jax_kernels.kernels.gemm.entries import Gemm
 from jax_kernels.kernels.gemm.operands.chained import Chained
-from jax_kernels.kernels.gemm.parts import Parts, Tile
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div
+from jax_kernels.kernels.gemm.parts import Parts
+from jax_kernels.kernels.gemm.schedulers.dense import Dense, Disjoint, ceil_div
 from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
 
 
@@ -25,13 +25,6 @@ class GatedSaving(Gemm):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         self._launch(stream, ptx.named(Saving, arguments))
-
-
-class _Disjoint(Dense):
-    """Leaves the last tile where it falls. No entry may be computed twice where the results overwrite the inputs."""
-
-    def tile(self, number: Uint32) -> Tile:
-        return super().tile(number)._replace(row=self._find(number)[1])
 
 
 class GateGradients(Gemm):
@@ -48,7 +41,7 @@ class GateGradients(Gemm):
             m=Uint32(product.out.rows),
             n=Uint32(product.out.columns),
         )
-        parts = self.parts(product, epilogue, peels=True)._replace(scheduler=_Disjoint.of(self, product, self.width))
+        parts = self.parts(product, epilogue, peels=True)._replace(scheduler=Disjoint.of(self, product, self.width))
         kernel.launch("gemm_gate_gradients", stream, product.resident, parts)
 
     @cute.jit

@@ -100,6 +100,13 @@ class Dense(Scheduler):
         return Tile(batch, a_batch, b_batch, row, self.m, column, first * v.tile_k, self.k, last - first)
 
 
+class Disjoint(Dense):
+    """Leaves the last tile where it falls. No entry may be computed twice where the results replace an input."""
+
+    def tile(self, number: Uint32) -> Tile:
+        return super().tile(number)._replace(row=self._find(number)[1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Sliced(Dense):
     """Each product's K is cut into slices, and each slice gives a member of the result's batch."""

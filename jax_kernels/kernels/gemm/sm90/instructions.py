@@ -84,12 +84,13 @@ def fence_for_async_readers() -> None:
     ptx.asm("fence.proxy.async.shared::cta;", [])
 
 
-def store_box(source: Uint32, tensor_map: Int64, place: list[Uint32]) -> None:
-    """The warp's writes to `source` go out. Lane 0 tracks them."""
+def store_box(source: Uint32, tensor_map: Int64, place: list[Uint32], adds: bool = False) -> None:
+    """The warp's writes to `source` go out, or are added to what is there. Lane 0 tracks them."""
     fence_for_async_readers()
     ptx.sync_warp()
-    copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$3, $2, $1}], [$4];"
-    ptx.guarded(copy, ptx.lane() == 0, tensor_map, *place, source)
+    box = "async.bulk.tensor.3d.global.shared::cta"
+    copy = f"cp.reduce.{box}.add" if adds else f"cp.{box}"
+    ptx.guarded(copy + ".bulk_group [$0, {$3, $2, $1}], [$4];", ptx.lane() == 0, tensor_map, *place, source)
     count_store()
 
 

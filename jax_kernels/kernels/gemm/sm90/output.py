@@ -33,11 +33,18 @@ class Output(Part):
     address: Int64
     m: Uint32
     n: Uint32
+    adds: bool = False  # whether TMA adds to what is there
 
     @classmethod
     def of(cls, v: Variant, out: Matrix, dtype: str, width: int, is_aligned: bool, ends_inside: bool = False) -> Self:
         tensor_map = tensor_maps.describe(out, dtype, 16) if is_aligned else None
         return cls(v, dtype, width, ends_inside, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns))
+
+    @classmethod
+    def adding_to(cls, v: Variant, out: Matrix, width: int) -> Self:
+        """For float32 in aligned rows."""
+        tensor_map = tensor_maps.describe(out, "float32", 16, adds=True)
+        return cls(v, "float32", width, False, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns), True)
 
     def on_device(self) -> Self:
         return dataclasses.replace(self, tensor_map=self.tensor_map and self.tensor_map.address())
@@ -184,7 +191,7 @@ def _send(out: Output, slabs: Uint32, slab: Uint32, tile: Tile, row: Uint32, fir
     if const_expr(out.tensor_map is None):
         _copy_lines(out, slabs, tile, row, staged)
     elif const_expr(not out.ends_inside):
-        instructions.store_box(slab, out.tensor_map, [tile.batch, row, tile.column + first])
+        instructions.store_box(slab, out.tensor_map, [tile.batch, row, tile.column + first], out.adds)
     else:
         if row + 16 <= tile.row_end:
             instructions.store_box(slab, out.tensor_map, [tile.batch, row, tile.column + first])

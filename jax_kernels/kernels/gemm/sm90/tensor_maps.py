@@ -40,17 +40,23 @@ def _on_stack(kind: Any, values: list[Any]) -> Any:
 
 
 def describe(
-    matrix: Matrix, dtype: str, box_rows: int, rows_between_batches: int | None = None, row_bytes: int = ROW_BYTES
+    matrix: Matrix,
+    dtype: str,
+    box_rows: int,
+    rows_between_batches: int | None = None,
+    row_bytes: int = ROW_BYTES,
+    *,
+    adds: bool = False,
 ) -> TensorMap:
     """On the host: a map whose boxes are `box_rows` swizzled rows of 128 or 64 bytes.
 
     Reads past an edge give zeros, and writes past it are dropped. If the driver refuses the map, the launch returns
-    its error, where the DSL's own helper would abort the process.
+    its error, where the DSL's own helper would abort the process. TMA needs to know the dtype only where it `adds`.
     """
     item = dtypes.bits(dtype) // 8
     pitch = matrix.columns * item
     status, encoded = cuda.tensor_map_encode_tiled(
-        Int32(int(tensor_map.TensorMapDataType[f"uint{8 * item}"])).ir_value(),
+        Int32(int(tensor_map.TensorMapDataType[dtype if adds else f"uint{8 * item}"])).ir_value(),
         Int32(3).ir_value(),
         cuda.cast(ir.Type.parse("!ptr.ptr<#ptr.generic_space>"), matrix.address.ir_value()),
         _on_stack(Int64, [matrix.columns, matrix.rows, matrix.batch]),

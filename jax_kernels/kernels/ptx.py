@@ -92,6 +92,11 @@ def smaller(a: Any, b: Any) -> Any:
     return select(a < b, a, b)
 
 
+def float_maximum(a: Float32, b: Float32) -> Float32:
+    """It passes over NaN, and takes +0 before -0."""
+    return compute("max.f32 $0, $1, $2;", Float32, a, b)
+
+
 def fma(a: Any, b: Any, c: Any) -> Any:
     return compute(f"fma.rn.f{a.dtype.width} $0, $1, $2, $3;", a.dtype, a, b, c)
 

@@ -81,8 +81,8 @@ def _vectors(table: Table, first: Uint32, step: Uint32) -> list[Uint32]:
 
 def _joined(values: list[Float32], key: Uint32, total: Float32, slope: Float32) -> tuple[Uint32, Float32]:
     """A chunk's largest key so far, and this lane's sum of masses against that, with one more vector."""
-    new_key = ptx.larger(key, ptx.warp_reduce("max", ptx.key_of(functools.reduce(logits.larger, values))))
-    top = logits.larger(logits.value_of(new_key), Float32(LOWEST))
+    new_key = ptx.larger(key, ptx.warp_reduce("max", ptx.key_of(functools.reduce(ptx.float_maximum, values))))
+    top = ptx.float_maximum(logits.value_of(new_key), Float32(LOWEST))
     added = _pairwise_sum([mass(x, top, slope) for x in values])
     return new_key, ptx.fma(total, mass(logits.value_of(key), top, slope), added)
 
@@ -115,7 +115,7 @@ def fill(row: logits.Row, table: Table, slope: Float32, threads: int, cluster: i
 
 
 def _sum_where(values: list[Float32], flags: list[Boolean], top_key: Uint32, slope: Float32) -> Float32:
-    top = logits.larger(logits.value_of(top_key), Float32(LOWEST))
+    top = ptx.float_maximum(logits.value_of(top_key), Float32(LOWEST))
     return _pairwise_sum([ptx.select(flag, mass(x, top, slope), 0.0) for x, flag in zip(values, flags, strict=True)])
 
 
@@ -126,7 +126,7 @@ def _by_ranks(values: list[Float32], first: Uint32, key: Uint32, index: Uint32) 
 
 def _by_values(values: list[Float32], first: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:
     """The same with one comparison each, if the index is not in the vector and the key is not that of a zero."""
-    least = logits.larger(logits.value_of(key + Uint32(first > index)), Float32(LOWEST))
+    least = ptx.float_maximum(logits.value_of(key + Uint32(first > index)), Float32(LOWEST))
     return [x >= least for x in values]
 
 

@@ -116,7 +116,7 @@ def _put(address: Uint32, k: Uint32, rank: Uint64, slot: Uint32) -> None:
 def _least_rank(request: _Request, masses: _Masses, ranking: sources.Ranking) -> Uint64:
     """That min_p keeps."""
     gap = _log2(ptx.smaller(request.min_p, Float32(1))) / request.slope
-    least = ptx.compute("add.rp.f32 $0, $1, $2;", Float32, masses.top, logits.larger(gap, Float32(chunks.LOWEST)))
+    least = ptx.compute("add.rp.f32 $0, $1, $2;", Float32, masses.top, ptx.float_maximum(gap, Float32(chunks.LOWEST)))
     key = ptx.select(least == 0, Uint32(0x7FFFFFFF), ptx.key_of(least))  # -0 is as likely as +0.
     return ptx.select(request.min_p > 0, ranking.lowest(key), 0)
 

@@ -20,11 +20,6 @@ def bits_of(dtype: str) -> int:
     return 32 if dtype == "float32" else 16
 
 
-def larger(a: Float32, b: Float32) -> Float32:
-    """It passes over NaN, and takes +0 before -0."""
-    return ptx.compute("max.f32 $0, $1, $2;", Float32, a, b)
-
-
 def value_of(key: Uint32) -> Float32:
     """The inverse of `ptx.key_of`."""
     return ptx.reinterpreted(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
@@ -53,7 +48,7 @@ class Row(NamedTuple):
 
 
 def widened(row: Row, words: list[Uint32]) -> list[Float32]:
-    return [larger(x, Float32(float("-inf"))) for x in ptx.widened(row.dtype, words)]
+    return [ptx.float_maximum(x, Float32(float("-inf"))) for x in ptx.widened(row.dtype, words)]
 
 
 def _entries(row: Row, first: Uint32, count: int) -> list[Uint32]:

@@ -16,10 +16,12 @@ from jax_kernels.jax import custom, custom_call, lowering  # noqa: F401  (`custo
 from jax_kernels.runtime import cache, loader
 from jax_kernels.runtime.entry import Entry
 from jax_kernels.runtime.target import Target
-from tests.support import models, moe_models, quantized, search_models
+from tests.support import loss_models, models, moe_models, quantized, search_models
 
 # Calls traced for this target take the double. All others are untouched.
 TARGET = Target("double", "sm_90a", 132)
+
+_KERNELS = models.KERNELS | search_models.KERNELS | moe_models.KERNELS | quantized.KERNELS | loss_models.KERNELS
 
 specs = set()  # every kernel that was asked for
 launches = []  # the name, device and stream of each launch
@@ -31,9 +33,7 @@ def _run(code, addresses, count, device):
         spec = json.loads(code)
         stream, *slots = (ctypes.c_int64.from_address(addresses[i]).value for i in range(count - 1))
         launches.append((spec["name"], device, stream))
-        return (models.KERNELS | search_models.KERNELS | moe_models.KERNELS | quantized.KERNELS)[spec["name"]](
-            dict(spec["static"]), slots
-        ) or 0
+        return _KERNELS[spec["name"]](dict(spec["static"]), slots) or 0
     except Exception:
         traceback.print_exc()
         return 999

@@ -67,7 +67,7 @@ def sample(static, slots):
         logprobs[row] = known[request][1][tokens[row]]
 
 
-def _product(static, product, activation=None):
+def product_of(static, product, activation=None):
     for given, name in ((product.a, "a_dtype"), (product.b, "b_dtype")):
         assert given.address % 16 == 0
         assert given.columns * np.dtype(static[name]).itemsize % 16 == 0
@@ -92,7 +92,7 @@ def _store(static, product, address, result):
 
 def gemm(static, slots):
     product = unflatten(Product, slots)
-    _store(static, product, product.out.address, _product(static, product, static["activation"]))
+    _store(static, product, product.out.address, product_of(static, product, static["activation"]))
 
 
 def gemm_gated_saving(static, slots):
@@ -100,14 +100,14 @@ def gemm_gated_saving(static, slots):
     gemm(static, slots)
     for address, weights in ((gate, product.b.address), (up, product.up)):
         _store(
-            static, product, address, _product(static, product._replace(b=product.b._replace(address=weights), up=0))
+            static, product, address, product_of(static, product._replace(b=product.b._replace(address=weights), up=0))
         )
 
 
 def gemm_gate_gradients(static, slots):
     product, *saved, up_gradient = unflatten(Differentiating, slots)
     gate, up = (matrix(product.out._replace(address=address), static["out_dtype"]) for address in saved)
-    found = oracle.gate_gradients(_product(static, product).astype(gate.dtype), gate, up, static["activation"])
+    found = oracle.gate_gradients(product_of(static, product).astype(gate.dtype), gate, up, static["activation"])
     for address, result in zip((product.out.address, up_gradient), found, strict=True):
         _store(static, product, address, result)
 
@@ -115,7 +115,7 @@ def gemm_gate_gradients(static, slots):
 def gemm_sum(static, slots):
     first, a, b = unflatten(Summing, slots)
     second = first._replace(a=first.a._replace(address=a), b=first.b._replace(address=b))
-    _store(static, first, first.out.address, _product(static, first) + _product(static, second))
+    _store(static, first, first.out.address, product_of(static, first) + product_of(static, second))
 
 
 def gemm_ragged(static, slots):

@@ -1,0 +1,57 @@
+"""What the compiler builds for the two variants of the dense GEMM."""
+
+import dataclasses
+from typing import Any
+
+from cutlass import Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.arguments import Product
+from jax_kernels.kernels.gemm.entries import Gemm
+from jax_kernels.kernels.gemm.epilogues.store import Store
+from jax_kernels.kernels.gemm.schedulers.dense import Disjoint
+from jax_kernels.kernels.gemm.sm90 import kernel
+from jax_kernels.kernels.gemm.sm90.output import Output
+from jax_kernels.kernels.loss.arguments import Masses
+from jax_kernels.kernels.loss.masses import SumMasses
+from jax_kernels.kernels.loss.merge import Merging
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Logits(Gemm):
+    is_capped: bool
+    stores: bool
+    has_references: bool
+
+    def _launch(self, stream: Any, given: Masses) -> None:
+        product = given.product
+        epilogue = SumMasses(
+            self,
+            labels=given.labels,
+            references=given.references if self.has_references else None,
+            picked=given.picked,
+            pairs=given.pairs,
+            m=Uint32(product.out.rows),
+            n=Uint32(given.n),
+            soft_cap=given.soft_cap if self.is_capped else None,
+            output=self.output(product.out) if self.stores else None,
+        )
+        kernel.launch("loss_masses", stream, product.resident, self.parts(product, epilogue, peels=True))
+        Merging(self.tile_n, self.out_dtype if self.stores else None).launch(stream, given)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(Masses, arguments))
+
+
+class Accumulating(Gemm):
+    """TMA adds each entry of the product to the result once, so the sums are the same on every run."""
+
+    def _launch(self, stream: Any, product: Product) -> None:
+        store = Store(self, self.elementwise(product), Output.adding_to(self, product.out, self.width))
+        parts = self.parts(product, store)._replace(scheduler=Disjoint.of(self, product, self.width))
+        kernel.launch("gemm_accumulating", stream, product.resident, parts)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self._launch(stream, ptx.named(Product, arguments))

@@ -54,18 +54,19 @@ def _choose_splits(
 ) -> dict[str, Split]:
     """Each label is split as the first operand splits it, unless an earlier label has one of those mesh axes."""
     splits: dict[str, Split] = {}
-    shape = [axes.sizes[label] for label in axes.results[0]]
+    shape, mesh = [axes.sizes[label] for label in axes.results[0]], explicit_mesh(list(named.values()))
     for label in order.replace("...", " ".join(axes.batch)).split():
         places = [(x, axes.operands[name].index(label)) for name, x in named.items() if label in axes.operands[name]]
         held = [(x.size, _splits_of(x)[axis]) for x, axis in places if x.shape[axis] != 1]
         split = next((split for _, split in held if split), ())
+        count = math.prod(mesh.shape[axis] for axis in split)
         if not any(label in labels for labels in axes.results):
+            split = split if count > 1 else ()  # No merge would sum over it.
             # Where the operands disagree on a reduced axis, either those that are split travel, or the results do.
             sizes = math.prod(shape), sum(size for size, own in held if own)
             is_cheaper = not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] < sizes[1]
             split = split if not is_empty(shape) and (is_cheaper or all(own == split for _, own in held)) else ()
         if split and label in units:
-            count = math.prod(explicit_mesh(list(named.values())).shape[axis] for axis in split)
             split = split if axes.sizes[label] % (count * units[label]) == 0 else ()
         if split and not any(set(split) & set(earlier) for earlier in splits.values()):
             splits[label] = split
@@ -75,10 +76,9 @@ def _choose_splits(
 def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
     """Runs the operation on each device's part of operands that are on an explicit mesh."""
     axes, named = operation.labels(operands, options), present(operands)
-    mesh, splits = (
-        explicit_mesh(list(named.values())),
-        _choose_splits(operation.split, axes, named, operation.units(operands, options)),
-    )
+    mesh = explicit_mesh(list(named.values()))
+    order = operation.split if isinstance(operation.split, str) else operation.split(options)
+    splits = _choose_splits(order, axes, named, operation.units(operands, options))
 
     def spec(labels: Sequence[str], shape: Sequence[Any]) -> PartitionSpec:
         return PartitionSpec(*(splits.get(label) if n != 1 else None for label, n in zip(labels, shape, strict=True)))

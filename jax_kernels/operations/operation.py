@@ -78,6 +78,11 @@ def _broadcast_axes(shape: Shape, result: Shape) -> tuple[int, ...]:
     return tuple(i for i, size in enumerate(padded) if is_one(size) and not is_one(result[i]))
 
 
+def varying(arrays: Iterable[Tensor], rank: int) -> int:
+    """How many of the first `rank` axes there are up to the last along which any of the arrays varies."""
+    return max((axis + 1 for x in arrays for axis in range(rank) if not is_one(x.shape[axis])), default=0)
+
+
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of broadcasting from a shape."""
     x = x.sum(axes, keepdims=True) if (axes := _broadcast_axes(shape, x.shape)) else x
@@ -119,7 +124,7 @@ class Operation:
     plan: Callable[[Operands, Options, int], Plan | str]
     # The labels that may stay split over a mesh, with "..." for the batch axes. Of several that want one mesh axis,
     # the first gets it. All other axes are gathered.
-    split: str = "..."
+    split: str | Callable[[Options], str] = "..."
     # The results from a device's part of the operands, where a split label is not simply one of the results'.
     merge: Callable[[Backend, Shard, Operands, Options], Results] | None = None
     # For DTensor, which has no merge: the labels besides the batch's along which each part can be computed alone.

@@ -3,6 +3,7 @@
 from jax_kernels.jax import checkpoint_policies
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
 from jax_kernels.jax.knn import knn
+from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy
 from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
 from jax_kernels.jax.moe import moe
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "gated_matmul",
     "knn",
+    "linear_cross_entropy",
     "matmul",
     "matmul_top_k",
     "moe",

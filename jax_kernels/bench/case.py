@@ -94,6 +94,25 @@ def is_near(got: jax.Array, wanted: jax.Array) -> jax.Array:
     return jnp.all(jnp.linalg.norm(got - wanted, axis=-1) <= tolerance * jnp.maximum(sizes, sizes.mean()))
 
 
+def agree_by_norm(*results: jax.Array) -> jax.Array:
+    """Of our results, then the reference's."""
+    flat, half = [x.astype(jnp.float32).reshape(-1) for x in results], len(results) // 2
+    pairs = zip(flat[:half], flat[half:], strict=True)
+    return jnp.array([jnp.linalg.norm(got - wanted) <= 0.02 * jnp.linalg.norm(wanted) for got, wanted in pairs]).all()
+
+
+def passes(layer: Callable[..., Any], inputs: Sequence[Any], cotangent: Any = None) -> Any:
+    """In JAX or torch, the result and, if there is a cotangent, the gradients."""
+    if cotangent is None:
+        return layer(*inputs)
+    if isinstance(cotangent, jax.Array):
+        out, pull_back = jax.vjp(layer, *inputs)
+        return out, *pull_back(cotangent)
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    (out := layer(*leaves)).backward(cotangent.to(out.dtype))
+    return out.detach(), *(x.grad for x in leaves)
+
+
 def with_unstable(xla: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """From jax 0.11 on, `lax.top_k` has a faster form that gives up the order of ties."""
     has_it = "is_stable" in inspect.signature(lax.top_k).parameters

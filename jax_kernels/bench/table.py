@@ -5,6 +5,7 @@ from jax_kernels.bench.record import Record, Row
 PEERS = {
     "xla": "XLA",
     "unstable": "XLA unstable",
+    "narrow": "XLA 16-bit",
     "torch": "torch",
     "flashlib": "FlashLib",
     "sonicmoe": "SonicMoE",

@@ -20,6 +20,19 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _slice_as_integers(x: jax.Array, starts: Sequence[jax.Array], sizes: Shape) -> jax.Array:
+    """It stays inside any loop. For a slice of a narrow type, the CPU would first widen all of x to float32."""
+    x, starts = lax.optimization_barrier((x, starts))
+    bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(lax.dynamic_slice(bits, starts, sizes), x.dtype)
+
+
+@_slice_as_integers.defjvp
+def _slice_tangent(sizes: Shape, primals: Any, dots: Any) -> tuple[jax.Array, jax.Array]:
+    return _slice_as_integers(*primals, sizes), lax.dynamic_slice(dots[0], primals[1], sizes)
+
+
 class ArraySteps(Backend):
     """Each subclass adds one of `call` and `launch`."""
 
@@ -34,6 +47,10 @@ class ArraySteps(Backend):
     concatenate: Any = staticmethod(jnp.concatenate)
     where: Any = staticmethod(jnp.where)
     zeros: Any = staticmethod(jnp.zeros)
+    exp: Any = staticmethod(jnp.exp)
+    log: Any = staticmethod(jnp.log)
+    tanh: Any = staticmethod(jnp.tanh)
+    softplus: Any = staticmethod(jax.nn.softplus)
     block: Any = staticmethod(lax.dynamic_slice_in_dim)
     with_block: Any = staticmethod(lax.dynamic_update_slice_in_dim)
 
@@ -54,6 +71,9 @@ class ArraySteps(Backend):
 
     def activate(self, name: str | None, x: jax.Array) -> jax.Array:
         return ACTIVATIONS[name](x)
+
+    def times(self, x: jax.Array, factor: jax.Array, dtype: str) -> jax.Array:
+        return self.cast(x * factor, dtype)
 
     def times_slope(self, name: str | None, x: jax.Array, factor: jax.Array) -> jax.Array:
         return jax.jvp(ACTIVATIONS[name], (x,), (factor,))[1]
@@ -83,14 +103,16 @@ class ArraySteps(Backend):
         return jax.linear_transpose(lambda x: self.take(x, positions, axis), like)(terms)[0]
 
     def window(self, x: jax.Array, blocks: Mapping[int, tuple[Any, Extent]]) -> jax.Array:
-        """Narrow types are sliced as integers, inside any loop: the CPU would first widen all of x to float32."""
         starts, sizes = zip(*(blocks.get(axis, (0, size)) for axis, size in enumerate(x.shape)), strict=True)
         starts = tuple(jnp.asarray(start, jnp.int32) for start in starts)
-        if x.dtype.itemsize > 2 or x.dtype == jnp.bool_:
-            return lax.dynamic_slice(x, starts, sizes)
-        x, starts = lax.optimization_barrier((x, starts))
-        bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
-        return lax.bitcast_convert_type(lax.dynamic_slice(bits, starts, sizes), x.dtype)
+        is_narrow = x.dtype.itemsize <= 2 and x.dtype != jnp.bool_
+        return (_slice_as_integers if is_narrow else lax.dynamic_slice)(x, starts, sizes)
 
     def loop(self, first: int, stop: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
-        return state if first == stop else lax.fori_loop(jnp.int32(first), jnp.asarray(stop, jnp.int32), step, state)
+        """A scan has a reverse-mode derivative, but its length cannot be symbolic."""
+        if self.is_symbolic(stop):
+            return lax.fori_loop(jnp.int32(first), jnp.asarray(stop, jnp.int32), step, state)
+        if first == stop:
+            return state
+        start = jnp.int32(first), state
+        return lax.scan(lambda pair, _: ((pair[0] + 1, step(*pair)), None), start, length=stop - first)[0][1]

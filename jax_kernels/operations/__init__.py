@@ -2,6 +2,7 @@
 
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.knn import KNN
+from jax_kernels.operations.linear_cross_entropy import LOSS
 from jax_kernels.operations.matmul import MATMUL
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K
 from jax_kernels.operations.moe import MOE
@@ -10,5 +11,6 @@ from jax_kernels.operations.sample import SAMPLE
 from jax_kernels.operations.top_k import TOP_K
 
 OPERATIONS = {
-    operation.name: operation for operation in (TOP_K, SAMPLE, MATMUL, GATED_MATMUL, RAGGED_DOT, MOE, MATMUL_TOP_K, KNN)
+    operation.name: operation
+    for operation in (TOP_K, SAMPLE, MATMUL, GATED_MATMUL, RAGGED_DOT, MOE, MATMUL_TOP_K, KNN, LOSS)
 }

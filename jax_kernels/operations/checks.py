@@ -1,5 +1,6 @@
 """The checks that several operations make on their arguments."""
 
+import math
 import operator
 from typing import Any
 
@@ -19,6 +20,14 @@ def integer(value: Any, name: str) -> int:
     except TypeError:
         pass
     raise TypeError(f"{name} must be an integer that is known when the call is traced, got {value!r}")
+
+
+def number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number that is known when the call is traced, got {value!r:.60}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
 
 
 def flag(value: object, name: str) -> bool:
@@ -49,6 +58,12 @@ def k_among(xp: Backend, k: object, n: Extent) -> Extent:
 def real(x: Tensor | None, name: str) -> None:
     if x is not None and dtypes.is_complex(dtypes.of(x)):
         raise TypeError(f"{name} must hold real numbers, got {dtypes.of(x)}")
+
+
+def floats(x: Tensor, name: str, *, or_fp8: bool = False) -> None:
+    dtype = dtypes.of(x)
+    if not dtypes.is_inexact(dtype) or dtypes.is_complex(dtype) or (dtypes.is_fp8(dtype) and not or_fp8):
+        raise TypeError(f"{name} must hold real floating-point numbers of 16 bits or more, got {dtype}")
 
 
 def integers(x: Tensor, name: str) -> None:

@@ -40,9 +40,7 @@ def _check_matrices(x: Layer, transposed: bool) -> None:
 def _check(xp: Backend, x: Layer, activation: object, transpose_w: bool) -> Options:
     transposed, tokens = checks.flag(transpose_w, "transpose_w"), tuple(x.x.shape[:-1])
     for name in ("x", "w_in", "w_out", "weights"):
-        dtype = dtypes.of(getattr(x, name))
-        if not dtypes.is_inexact(dtype) or dtypes.is_complex(dtype) or (name == "x" and dtypes.is_fp8(dtype)):
-            raise TypeError(f"{name} must hold real floating-point numbers of 16 bits or more, got {dtype}")
+        checks.floats(getattr(x, name), name, or_fp8=name != "x")
     checks.integers(x.experts, "experts")
     if not x.x.shape:
         raise ValueError("x must be [..., d], got a scalar")

@@ -13,7 +13,7 @@ from jax_kernels.kernels.moe import plan as kernels
 from jax_kernels.kernels.moe.plan import Layer
 from jax_kernels.operations import moe_layout, moe_plain
 from jax_kernels.operations.moe_layout import MATRICES, Options, for_kernels, layer_of, on_flat_layer, padded
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results
+from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, varying
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Tensor
 
@@ -99,8 +99,8 @@ def gradients(
 ) -> Gradients:
     """From the cotangents of SAVING's results. Batch axes that share their matrices are summed as tokens are."""
     rank, (g, *others) = len(x.w_out.shape) - 3, cotangents
-    kept = moe_layout.varying(x, rank)
-    matrices = {name: w for name in MATRICES if (w := getattr(x, name)) is not None}
+    matrices = moe_layout.matrices(x)
+    kept = varying(matrices.values(), rank)
     shared = {name: w.reshape(*w.shape[:kept], *w.shape[-3:]) for name, w in matrices.items()}
     g = xp.zeros(x.x.shape, dtypes.of(x.x)) if g is None else xp.cast(g, dtypes.of(x.x))
     own = dict(zip((*_SAVED, "cotangent", "of_gate", "of_up"), (*saved, g, *others), strict=False))

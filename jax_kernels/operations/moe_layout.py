@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax_kernels.kernels.moe import maps_plan
 from jax_kernels.kernels.moe import plan as kernels
 from jax_kernels.kernels.moe.plan import Form, Layer
-from jax_kernels.operations.operation import Operation, Plan, Results, present
+from jax_kernels.operations.operation import Operation, Plan, Results, present, varying
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
 from jax_kernels.runtime.tunable import Array
@@ -58,10 +58,9 @@ def work(x: Any, sizes: Mapping[str, Extent]) -> Extent:
     return 3 * tokens * sizes["k"] * sizes["d"] * sizes["h" if x.up is None else "n"]
 
 
-def varying(x: Any, rank: int) -> int:
-    """How many of the batch axes there are up to the last along which a matrix varies."""
-    shapes = [each.shape[:rank] for name, each in present(x).items() if name.removesuffix("_dot") in MATRICES]
-    return max((axis + 1 for shape in shapes for axis, size in enumerate(shape) if not is_one(size)), default=0)
+def matrices(x: Any) -> dict[str, Tensor]:
+    """Those among the operands, with their tangents."""
+    return {name: each for name, each in present(x).items() if name.removesuffix("_dot") in MATRICES}
 
 
 class Folding(NamedTuple):
@@ -72,7 +71,7 @@ class Folding(NamedTuple):
     def of(cls, operation: Operation, x: Any, options: Options) -> "Folding":
         found = operation.labels(x, options)
         tokens, rank = tuple(found.sizes[label] for label in found.operands["x"][:-1]), len(found.batch)
-        kept = rank if any(name in MATRICES for name in options.wanted.split()) else varying(x, rank)
+        kept = rank if any(name in MATRICES for name in options.wanted.split()) else varying(matrices(x).values(), rank)
         return cls(tokens, (*tokens[:kept], *[1] * (rank - kept)))
 
     def _flat(self, xp: Backend, name: str, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from jax_kernels.bridge import to_jax, to_torch
 from jax_kernels.torch.knn import knn
+from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy
 from jax_kernels.torch.matmul import gated_matmul, matmul
 from jax_kernels.torch.matmul_top_k import matmul_top_k
 from jax_kernels.torch.moe import moe
@@ -16,6 +17,7 @@ __all__ = [
     "TopK",
     "gated_matmul",
     "knn",
+    "linear_cross_entropy",
     "matmul",
     "matmul_top_k",
     "moe",

@@ -45,6 +45,10 @@ class ArraySteps:
     broadcast: ClassVar[Any] = staticmethod(torch.broadcast_to)
     concatenate: ClassVar[Any] = staticmethod(torch.cat)
     where: ClassVar[Any] = staticmethod(torch.where)
+    exp: ClassVar[Any] = staticmethod(torch.exp)
+    log: ClassVar[Any] = staticmethod(torch.log)
+    tanh: ClassVar[Any] = staticmethod(torch.tanh)
+    softplus: ClassVar[Any] = staticmethod(functional.softplus)
 
     def holds(self, condition: Any) -> bool:
         return bool(guard_or_true(condition))
@@ -91,6 +95,17 @@ class ArraySteps:
     def activate(self, name: str | None, x: Tensor) -> Tensor:
         return _ACTIVATIONS[name](x)
 
+    def times(self, x: Tensor, factor: Tensor, dtype: str) -> Tensor:
+        if private.is_traced() or private.may_differentiate() or type(x) is not Tensor:
+            return self.cast(x * factor, dtype)
+        return torch.mul(x, factor, out=torch.empty_like(x, dtype=getattr(torch, dtype)))
+
+    def vjp(self, function: Callable[[Any], Sequence[Tensor]], x: Any, cotangents: Sequence[Tensor | None]) -> Any:
+        def used(x: Any) -> list[Tensor]:
+            return [result for result, g in zip(function(x), cotangents, strict=True) if g is not None]
+
+        return torch.func.vjp(used, x)[1]([g for g in cotangents if g is not None])[0]
+
     def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
         if name == "silu" and not private.may_differentiate():  # This step has no derivative of its own.
             return torch.ops.aten.silu_backward(factor, x)
@@ -133,6 +148,11 @@ class ArraySteps:
         return x
 
     def with_block(self, x: Tensor, block: Tensor, start: int, axis: int) -> Tensor:
+        if (
+            private.is_transformed()
+        ):  # torch.func cannot write a block that it maps over into an array that it does not.
+            start = min(start, x.shape[axis] - block.shape[axis])
+            return x.slice_scatter(block, axis, start, start + block.shape[axis])
         self.block(x, start, block.shape[axis], axis).copy_(block)
         return x
 

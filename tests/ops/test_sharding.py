@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
-from tests.support import data, layers, oracle, processes
+from tests.support import data, layers, losses, oracle, processes
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss
 
@@ -141,6 +141,41 @@ def test_moe_with_experts_sharded_by_hand_or_one_matrix_sharded_by_width(double)
     with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
         inputs = place(mesh, op.make(), [*specs[:3], P(None, None, "y"), P(None, "y")])
         assert_same(jax.jit(jax.value_and_grad(loss(op.on(double)), op.floats))(*inputs), wanted)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "table", "moved"),
+    [
+        ("x", P(), 1 + 1),
+        (None, P("y"), 1 + 5 * 40),
+        ("x", P("y"), 1 + 1 + 5 * 20),
+        ("x", P(None, "x"), 1 + 1 + 300 * 32),
+    ],
+    ids=["tokens", "vocabulary", "both", "FSDP"],
+)
+@pytest.mark.parametrize("implementation", ["cute", "xla"])
+def test_the_loss_sends_only_a_few_numbers_for_each_token(double, tokens, table, moved, implementation):
+    given, mesh = losses.head(), mesh_of(AxisType.Explicit)
+
+    def mean(x, table, labels, weights):
+        return jk.linear_cross_entropy(x, table, labels, weights=weights, z_loss=0.1, implementation=implementation)
+
+    both = jax.jit(jax.value_and_grad(mean, (0, 1, 3)))
+    with jax.set_mesh(mesh):
+        inputs = place(mesh, given, [P(tokens), table, P(tokens), P(tokens)])
+        assert sum(size for _, size in collectives(mean, *inputs)) <= moved
+        assert table != P() or sum(size for _, size in collectives(both, *inputs)) <= given.table.size + 3
+        value, gradients = jax.device_get(both(*inputs))
+    losses.assert_near([value, *gradients], losses.exact(given, z_loss=0.1), "bfloat16", roundings=2)
+
+
+@pytest.mark.parametrize("name", ["moe", "linear_cross_entropy", "matmul", "matmul_top_k"])
+def test_a_mesh_axis_of_one_device(double, name):
+    op, mesh = OPERATIONS[name], jax.make_mesh((2, 1), ("x", "y"), devices=jax.devices("cpu")[:2])
+    specs = [P("x") if i in op.by_rows else P("y") for i in range(len(op.inputs))]
+    wanted = jax.value_and_grad(loss(op.plain), op.floats)(*op.make())
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(jax.value_and_grad(loss(op.on(double)), op.floats))(*place(mesh, op.make(), specs)), wanted)
 
 
 @every_operation

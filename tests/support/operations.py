@@ -62,6 +62,12 @@ def _moe(x, experts, weights, w_in, w_out):
     return jnp.einsum("emd,me->md", dot(jax.nn.silu(gate) * up, w_out), shares, precision="highest").astype(x.dtype)
 
 
+def _cross_entropy(x, table, labels, weights):
+    logits = 20 * jnp.tanh(dot(x, table.T) / 20)
+    lse, picked = jax.nn.logsumexp(logits, 1), (logits * jax.nn.one_hot(labels, len(table))).sum(1)
+    return jnp.where(labels < 0, 0, weights * (lse - picked + 0.01 * lse**2))
+
+
 def _knn(queries, database, mask):
     scores, indices = lax.top_k(jnp.where(mask, -jnp.square(queries[:, None] - database).sum(-1), -jnp.inf), 2)
     return -scores, indices
@@ -150,6 +156,20 @@ OPERATIONS = {
         (((16, 16), "float32"), ((1000, 16), "float32"), lambda seed: data.normal((16, 1000), seed=seed) > 0),
         by_rows=(0, 2),
         launches_for_gradients=3,
+    ),
+    "linear_cross_entropy": Operation(
+        lambda x, table, labels, weights, **options: jk.linear_cross_entropy(
+            x, table, labels, weights=weights, reduction="none", soft_cap=20, z_loss=0.01, **options
+        ),
+        _cross_entropy,
+        (
+            ((16, 16), HALF),
+            ((200, 16), HALF),
+            lambda seed: np.random.default_rng(seed).integers(-30, 200, 16),
+            ((16,), "float32"),
+        ),
+        by_rows=(0, 2, 3),
+        launches_for_gradients=5,
     ),
 }
 

@@ -38,4 +38,7 @@ CALLS = {
     "moe": jkt.moe,
     "matmul_top_k": lambda queries, rows, bias, **options: jkt.matmul_top_k(queries, rows, 2, bias=bias, **options),
     "knn": lambda queries, rows, mask, **options: jkt.knn(queries, rows, 2, mask=mask, **options),
+    "linear_cross_entropy": lambda x, table, labels, weights, **options: jkt.linear_cross_entropy(
+        x, table, labels, weights=weights, reduction="none", soft_cap=20, z_loss=0.01, **options
+    ),
 }

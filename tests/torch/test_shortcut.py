@@ -28,8 +28,9 @@ def test_later_calls_read_their_own_inputs(place, name, gradients, monkeypatch):
         inputs[0].requires_grad_(gradients)
         planned.clear()
         results.append(CALLS[name](*inputs, implementation=place.implementation))
-        is_copied = name == "batched matmul" or "offset" in name  # Its weights are broadcast, or its sizes cut, first.
-        assert bool(planned) == ((seed == 0 or is_copied) and place.implementation == "cute")
+        # These do more than launch: they broadcast the weights, cut the sizes, or weigh the tokens.
+        has_steps = name in ("batched matmul", "ragged_dot with an offset and a bias", "linear_cross_entropy")
+        assert bool(planned) == ((seed == 0 or has_steps) and place.implementation == "cute")
     for seed, result in enumerate(results):
         assert type(result) is type(results[0])
         assert_same(arrays(result), op.plain(*op.make(seed)))

@@ -58,22 +58,7 @@ def _with_torch(w: Row, torch: Any, x: Any, router: Any, w_in: Any, w_out: Any) 
 
 
 def _passes(layer: Callable[..., Any], *inputs: Any) -> Any:
-    """The result and, if there is a cotangent, the gradients."""
-    if len(inputs) == 4:
-        return layer(*inputs)
-    if isinstance(inputs[0], jax.Array):
-        out, pull_back = jax.vjp(layer, *inputs[:4])
-        return out, *pull_back(inputs[4])
-    leaves = [x.detach().requires_grad_() for x in inputs[:4]]
-    (out := layer(*leaves)).backward(inputs[4])
-    return out.detach(), *(x.grad for x in leaves)
-
-
-def _agree(*results: jax.Array) -> jax.Array:
-    """By each array's norm, since a near tie in the router may send a token to another expert."""
-    flat, half = [x.astype(jnp.float32).reshape(-1) for x in results], len(results) // 2
-    pairs = zip(flat[:half], flat[half:], strict=True)
-    return jnp.array([jnp.linalg.norm(got - wanted) <= 0.02 * jnp.linalg.norm(wanted) for got, wanted in pairs]).all()
+    return case.passes(layer, inputs[:4], *inputs[4:])
 
 
 def _case(w: Row) -> Case:
@@ -100,7 +85,7 @@ def _case(w: Row) -> Case:
         ours,
         xla={"xla": functools.partial(_passes, functools.partial(_padded, w))},
         torch=lambda torch, *inputs: _passes(functools.partial(_with_torch, w, torch), *inputs),
-        agrees=_agree,
+        agrees=case.agree_by_norm,  # A near tie in the router may send a token to another expert.
         operations=6 * tokens * k * d * n * (1 + 2 * w["backward"]),
         unread_bytes=int(idle * 3 * d * n * jnp.dtype(w["dtype"]).itemsize),
         peak_bytes=16 * tokens * k * (d + 2 * n),

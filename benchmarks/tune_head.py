@@ -52,7 +52,8 @@ def curve(loss: Callable[..., jax.Array], hidden: jax.Array, table: jax.Array, l
     """The loss at each step of gradient descent on a float32 copy of the head."""
 
     def step(master: jax.Array, batch: jax.Array) -> tuple[jax.Array, jax.Array]:
-        value, gradient = jax.value_and_grad(loss, 1)(hidden[batch], master.astype(table.dtype), labels[batch])
+        head = jax.lax.reduce_precision(master, 8, 7).astype(table.dtype)  # XLA may skip the rounding of a bare cast.
+        value, gradient = jax.value_and_grad(loss, 1)(hidden[batch], head, labels[batch])
         return master - RATE * gradient.astype(jnp.float32), value
 
     return jax.lax.scan(step, table.astype(jnp.float32), jnp.arange(STEPS) % BATCHES)[1]

@@ -15,13 +15,14 @@ from jax_kernels.jax.survey import explain, precompile
 from jax_kernels.jax.top_k import top_k
 from jax_kernels.jax.tune import autotune
 from jax_kernels.runtime.buffers import probe
-from jax_kernels.runtime.errors import CacheWarning, KernelError
+from jax_kernels.runtime.errors import CacheWarning, FallbackWarning, KernelError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "EXPORT_CHECKS",
     "CacheWarning",
+    "FallbackWarning",
     "KernelError",
     "Quantized",
     "autotune",

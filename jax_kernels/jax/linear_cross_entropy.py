@@ -6,8 +6,9 @@ from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
-from jax_kernels.operations.linear_cross_entropy import LOSS, TOTAL, plain
-from jax_kernels.operations.loss_derivatives import GRADIENTS, SAVING, TANGENT
+from jax_kernels.operations.linear_cross_entropy import LOSS
+from jax_kernels.operations.loss_tokens import GRADIENTS, TANGENT, TERMS, plain
+from jax_kernels.operations.loss_total import SAVING, TOTAL
 
 
 def linear_cross_entropy(
@@ -51,6 +52,6 @@ def linear_cross_entropy(
     return binding.run(LOSS, operands, with_precision(operands, options, precision), implementation)
 
 
-binding.bind(LOSS, plain)
+binding.bind(TERMS, plain)
 for _fusion in (TOTAL, SAVING, TANGENT, GRADIENTS):
     binding.bind(_fusion)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +11,15 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.jax import custom_call, programs, symbolic
+from jax_kernels.jax import custom_call, partitioning, programs, symbolic
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.scope import Recorder, Scope, local_target
+from jax_kernels.operations import fallback
 from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Results, Type, present
 from jax_kernels.runtime import cache, pool
-from jax_kernels.runtime.backend import is_empty
+from jax_kernels.runtime.backend import Shard, is_empty
 from jax_kernels.runtime.choice import Choice, choose, refused
-from jax_kernels.runtime.decisions import Contest, Decision, listed
+from jax_kernels.runtime.decisions import Contest, Decision, Explanation, listed
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Tunable, call_of
@@ -39,6 +41,8 @@ class Site(ArraySteps):
     operands: Sequence[Any]  # their types
     results: Sequence[Any]
     bind: Callable[..., Results] | None  # makes the same call again, from its operands and a `scope`
+    mesh: partitioning.Mesh | None  # It is set where the call can be served on each of several devices.
+    warned: set[str]  # the operations that have given a FallbackWarning in this program
 
     def _target(self) -> Target | None:
         if not self.scope.target:
@@ -101,14 +105,58 @@ class Site(ArraySteps):
         transposed = [name for name in operation.transposed(options) if name in named]
         planner = functools.partial(operation.plan, types, options, self.devices)
         is_whole = not is_empty(*(x.shape for x in named.values()))
-        is_fusion = operation.unfused is not None
-        if found := is_whole and self.attempt(operation.name, planner, operands, transposed, is_optional=is_fusion):
+        is_wanted = operation.outruns_plain(types) or (self.scope.implementation == "cute" and operation.merge)
+        mesh = self.mesh if is_whole and is_wanted else None
+        is_optional = bool(operation.unfused or mesh)
+        if found := is_whole and self.attempt(operation.name, planner, operands, transposed, is_optional=is_optional):
             return list(found)
-        if operation.unfused:
-            return list(operation.unfused(self, operands, options))
-        # Demanding a kernel is about this operation, and not about others that its plain version calls.
-        scope = dataclasses.replace(self.scope, implementation="xla" if self.scope.implementation == "xla" else None)
-        return list(plain_versions[operation](dataclasses.replace(self, scope=scope), operands, options))
+        if mesh:
+            return self._on_each_device(mesh, operation, operands, options)
+        if is_whole:
+            self._warn(operation, types, options)
+        with fallback.only_once(operation, types):
+            if operation.unfused:
+                return list(operation.unfused(self, operands, options))
+            # Demanding a kernel is about this operation, and not about others that its plain version calls.
+            scope = dataclasses.replace(
+                self.scope, implementation="xla" if self.scope.implementation == "xla" else None
+            )
+            return list(plain_versions[operation](dataclasses.replace(self, scope=scope), operands, options))
+
+    def _warn(self, operation: Operation, types: Operands, options: Options) -> None:
+        def refusal(types: Operands) -> str | None:
+            decided = self._decide(functools.partial(operation.plan, types, options, self.devices))
+            if isinstance(decided, str):
+                return decided
+            return decided[0].tunable.why_not(custom_call.describe(decided[0].call), decided[1])
+
+        if self.is_cuda and self.scope.implementation is None and self.scope.recorder is None and self._target():
+            fallback.warn(operation, types, refusal, self.warned)
+
+    def _on_each_device(
+        self, mesh: partitioning.Mesh, operation: Operation, operands: Operands, options: Options
+    ) -> Results:
+        """Leaves the decision until XLA compiles the program, since only then is each device's part known."""
+        recorder, call = self.scope.recorder, f"{operation.name}({listed(self.operands)}, {options})"
+        if recorder is not None and recorder.parts is None:
+            recorder.append(Decision(operation.name, listed(self.operands), "", awaits=call))
+            return [self.zeros(x.shape, x.dtype) for x in operation.results(operands, options)]
+        # A survey compiles for this host, whichever GPU it is asked about.
+        is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
+        site = dataclasses.replace(self, devices=1, mesh=None, is_cuda=is_cuda)
+
+        def on_part(shard: Shard, part: Operands) -> Results:
+            scope = dataclasses.replace(self.scope, recorder=(decisions := Recorder()), target=site._target())
+            dry = functools.partial(operation.on_part, dataclasses.replace(site, scope=scope), shard, options=options)
+            results = jax.eval_shape(dry, part)
+            if recorder is not None and recorder.parts is not None:
+                recorder.parts.setdefault(call, {})[tuple(decisions)] = None
+                return [self.zeros(x.shape, x.dtype) for x in results]
+            pool.warm(each.kernel for each in Explanation(decisions).choices())
+            return operation.on_part(site, shard, part, options)
+
+        about = call, self.scope.implementation, self.is_cuda and self._target(), recorder is not None and uuid.uuid4()
+        return partitioning.call(mesh, operation, operands, options, on_part, about)
 
     def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
         operands = operation.aligned(self, operands, options)
@@ -168,7 +216,7 @@ def _compile_together(site: Site, choice: Choice) -> None:
             scope = dataclasses.replace(scope, recorder=recorder, target=target)
             mesh = operands[0].sharding.mesh
             devices = site.devices if mesh.empty else math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-            other = dataclasses.replace(site, scope=scope, devices=devices, operands=operands)
+            other = dataclasses.replace(site, scope=scope, devices=devices, operands=operands, mesh=None)
             types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 jax.eval_shape(functools.partial(serve, other, **parameters), *types)
@@ -196,14 +244,18 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
         for_export = ctx.module_context.lowering_parameters.for_export
         bind = functools.partial(primitive.bind, **parameters)
-        site = Site(scope, is_cuda, platforms, _automatic_devices(ctx), for_export, ctx.avals_in, ctx.avals_out, bind)
+        devices, warned = _automatic_devices(ctx), ctx.module_context.cached_primitive_lowerings.setdefault(Site, set())
+        mesh = partitioning.mesh_of(ctx) if devices > 1 and not for_export else None
+        site = Site(scope, is_cuda, platforms, devices, for_export, ctx.avals_in, ctx.avals_out, bind, mesh, warned)
         first = len(scope.recorder or ())
         lowered = mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters))(ctx, *operands)
-        for number in range(first, len(scope.recorder or ())):
-            programs.mark(number)
+        if scope.recorder is not None and scope.recorder.parts is None:
+            for number in range(first, len(scope.recorder)):
+                programs.mark(number)
         return lowered
 
     _servers[primitive] = serve
+    partitioning.needs_devices(primitive)
     cuda_lowerings[primitive] = functools.partial(lower, True)
     mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda")
     mlir.register_lowering(primitive, functools.partial(lower, False))

@@ -1,22 +1,23 @@
 """Any operation on an explicit mesh, and inside `shard_map`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Results, present
+from jax_kernels.operations.operation import Operands, Operation, Options, Results, present
 from jax_kernels.runtime.backend import Backend, is_empty
 
 Split = tuple[str, ...]  # the mesh axes that one axis of an array is split over
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shard:
+class Shard:
     splits: Mapping[str, Split]
 
     def count(self, label: str) -> int:
@@ -29,11 +30,16 @@ class _Shard:
         return lax.psum(x, tuple(axis for label in labels for axis in self.splits[label]))
 
     def gather(self, x: jax.Array, label: str) -> jax.Array:
-        return lax.all_gather(x, self.splits[label], axis=x.ndim - 1, tiled=True, to="invarying")
+        kind = "invarying" if jax.typeof(x).manual_axis_type.varying else "varying"  # Only shard_map tracks that.
+        return lax.all_gather(x, self.splits[label], axis=x.ndim - 1, tiled=True, to=kind)
+
+
+def splits_in(spec: PartitionSpec) -> list[Split]:
+    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec]
 
 
 def _splits_of(x: jax.Array) -> list[Split]:
-    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in jax.typeof(x).sharding.spec]
+    return splits_in(jax.typeof(x).sharding.spec)
 
 
 def without_reductions(x: jax.Array) -> jax.Array:
@@ -49,47 +55,63 @@ def explicit_mesh(arrays: Sequence[jax.Array]) -> Any:
     return next((jax.typeof(x).sharding.mesh for x in arrays if any(_splits_of(x))), None)
 
 
-def _choose_splits(
-    order: str, axes: Axes, named: Mapping[str, jax.Array], units: Mapping[str, int]
+def choose_splits(
+    operation: Operation,
+    operands: Operands,
+    options: Options,
+    given: Mapping[str, Sequence[Split]],
+    mesh: Any,
+    first: Collection[str] = (),
 ) -> dict[str, Split]:
-    """Each label is split as the first operand splits it, unless an earlier label has one of those mesh axes."""
+    """Each label is split as the first operand splits it, unless an earlier label has one of those mesh axes.
+
+    `given` says how each axis of each operand is split now. The labels in `first` go before the operation's order.
+    """
+    axes, units = operation.labels(operands, options), operation.units(operands, options)
+    shapes = [[axes.sizes[label] for label in labels] for labels in axes.results]
+    results = next((math.prod(shape) for shape in shapes if not is_empty(shape)), 0)
     splits: dict[str, Split] = {}
-    shape, mesh = [axes.sizes[label] for label in axes.results[0]], explicit_mesh(list(named.values()))
-    for label in order.replace("...", " ".join(axes.batch)).split():
-        places = [(x, axes.operands[name].index(label)) for name, x in named.items() if label in axes.operands[name]]
-        held = [(x.size, _splits_of(x)[axis]) for x, axis in places if x.shape[axis] != 1]
+    for label in sorted(operation.split_labels(operands, options), key=lambda label: label not in first):
+        held = [
+            (math.prod(x.shape), given[name][axis])
+            for name, x in present(operands).items()
+            for axis, own in enumerate(axes.operands[name])
+            if own == label and x.shape[axis] != 1
+        ]
         split = next((split for _, split in held if split), ())
         count = math.prod(mesh.shape[axis] for axis in split)
         if not any(label in labels for labels in axes.results):
-            split = split if count > 1 else ()  # No merge would sum over it.
             # Where the operands disagree on a reduced axis, either those that are split travel, or the results do.
-            sizes = math.prod(shape), sum(size for size, own in held if own)
+            sizes = results, sum(size for size, own in held if own)
             is_cheaper = not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] < sizes[1]
-            split = split if not is_empty(shape) and (is_cheaper or all(own == split for _, own in held)) else ()
-        if split and label in units:
-            split = split if axes.sizes[label] % (count * units[label]) == 0 else ()
-        if split and not any(set(split) & set(earlier) for earlier in splits.values()):
+            is_summed = count > 1 and results != 0 and (is_cheaper or all(own == split for _, own in held))
+            split = split if is_summed else ()
+        is_free = not any(set(split) & set(earlier) for earlier in splits.values())
+        if split and is_free and axes.sizes[label] % (count * units.get(label, 1)) == 0:
             splits[label] = split
     return splits
 
 
-def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
-    """Runs the operation on each device's part of operands that are on an explicit mesh."""
+def specs(
+    operation: Operation, operands: Operands, options: Options, splits: Mapping[str, Split]
+) -> tuple[Operands, list[PartitionSpec]]:
+    """Those of the operands and of the results."""
     axes, named = operation.labels(operands, options), present(operands)
-    mesh = explicit_mesh(list(named.values()))
-    order = operation.split if isinstance(operation.split, str) else operation.split(options)
-    splits = _choose_splits(order, axes, named, operation.units(operands, options))
 
     def spec(labels: Sequence[str], shape: Sequence[Any]) -> PartitionSpec:
         return PartitionSpec(*(splits.get(label) if n != 1 else None for label, n in zip(labels, shape, strict=True)))
 
-    def local(part: Operands) -> Results:
-        if operation.merge and splits.keys() - set(axes.batch):
-            return list(operation.merge(xp, _Shard(splits), part, options))
-        return list(xp.call(operation, part, options))
-
     inputs = operation.operands(**{name: spec(axes.operands[name], x.shape) for name, x in named.items()})
-    outputs = [spec(labels, [axes.sizes[label] for label in labels]) for labels in axes.results]
+    return inputs, [spec(labels, [axes.sizes[label] for label in labels]) for labels in axes.results]
+
+
+def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
+    """Runs the operation on each device's part of operands that are on an explicit mesh."""
+    named = present(operands)
+    mesh, given = explicit_mesh(list(named.values())), {name: _splits_of(x) for name, x in named.items()}
+    splits = choose_splits(operation, operands, options, given, mesh)
+    inputs, outputs = specs(operation, operands, options, splits)
+    local = functools.partial(operation.on_part, xp, Shard(splits), options=options)
     with jax.sharding.use_abstract_mesh(mesh):
         placed = jax.tree.map(lambda x, wanted: jax.reshard(x, NamedSharding(mesh, wanted)), operands, inputs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.

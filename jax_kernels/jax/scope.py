@@ -19,6 +19,9 @@ from jax_kernels.runtime.target import Target, device_target, environment_target
 class Recorder(list[Decision]):
     """Collects decisions. While one is set, lowering compiles nothing and its output cannot run."""
 
+    # Where it is set, the program is lowered to be compiled, and each call that XLA partitions then adds its decisions.
+    parts: dict[str, dict[tuple[Decision, ...], None]] | None = None
+
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 

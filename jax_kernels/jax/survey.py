@@ -1,5 +1,6 @@
 """What a function's calls would run: jk.explain and jk.precompile."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def _is_array(leaf: object) -> bool:
 def survey(
     fn: Callable[..., Any], args: Iterable[Any], target: Target | None, kwargs: Mapping[str, Any] | None = None
 ) -> Explanation:
-    """Lowers `fn` without compiling anything. Arguments that are not arrays are passed as they are."""
+    """Lowers `fn` without compiling any kernel. Arguments that are not arrays are passed as they are."""
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
@@ -38,14 +39,20 @@ def survey(
     with scope.targeting(target), scope.recording(recorder), jax.disable_jit(False):
         platforms = ("cuda",) if scope.current(None).target else None
         module = jax.jit(call).trace(arrays).lower(lowering_platforms=platforms).compiler_ir()
-    return Explanation(recorder[number] for number in programs.marks(module))
+        decisions, compiling = [recorder[number] for number in programs.marks(module)], scope.Recorder()
+        compiling.parts = {}
+        if any(each.awaits for each in decisions):
+            with scope.recording(compiling):
+                jax.jit(call).lower(arrays).compile()
+    found = (itertools.chain(*compiling.parts.get(each.awaits, ())) if each.awaits else [each] for each in decisions)
+    return Explanation(itertools.chain(*found))
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
-    """For each call in `fn(*args, **kwargs)`, its kernel, or why XLA serves it. Nothing is compiled or run.
+    """For each call in `fn(*args, **kwargs)`, its kernel, or why XLA serves it. Nothing is run.
 
     A line also gives the call's results, and the operands that are transposed or copied. A call in the body of a
-    loop is listed once.
+    loop is listed once. Under automatic sharding XLA compiles the program, and a line shows one device's part.
 
     Args:
       args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.

@@ -62,6 +62,7 @@ class Pairs(NamedTuple):
 def _fusion(name: str, results: int, unfused: Callable[[Backend, Any, Options], Results], **fields: Any) -> Operation:
     defaults: dict[str, Any] = {"merge": None, "tangent": None, "backward": None, "saves": (), "split": "..."}
     defaults |= {"dtypes": lambda x, options: [options.out_dtype] * results, "separable": lambda x, options: "m n"}
+    defaults |= {"outruns_plain": lambda x: False}
     return dataclasses.replace(MATMUL, name=name, unfused=unfused, **defaults | fields)
 
 

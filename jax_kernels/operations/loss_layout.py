@@ -54,6 +54,7 @@ class Options(NamedTuple):
     precision: Any = None  # JAX's
     reduction: str = "none"
     wanted: str = ""  # the operands to give gradients for, with a space between
+    is_part: bool = False  # whether `Pulled.others` also covers rows of the table that other devices have
 
 
 def tokens(options: Options) -> list[str]:

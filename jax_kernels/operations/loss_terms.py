@@ -50,6 +50,8 @@ def slopes(xp: Backend, terms: Terms, weights: Tensor, options: Options) -> Term
 def cotangents(xp: Backend, x: Operands | Pulled, terms: Terms, options: Options) -> Terms:
     """They are either given, or those of the weighted sum of the losses."""
     found = Terms(x.of_others, x.of_picked) if isinstance(x, Pulled) else slopes(xp, terms, x.weights, options)
+    if isinstance(x, Pulled) and options.is_part:
+        found = found._replace(others=found.others * xp.exp(terms.others - x.others))
     return Terms(*(xp.where(x.labels < 0, 0, each) for each in found))
 
 

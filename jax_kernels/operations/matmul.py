@@ -44,6 +44,7 @@ class Options(NamedTuple):
     summed: int = 0  # how many of the last batch axes are contracted too, as they are in a shared weight's gradient
     # For a bare product: whether it ends as float16 with no scale on the way, so that its gradient has that range too.
     ends_as_float16: bool = False
+    is_gradient: bool = False  # If so, the devices' shares of it are rounded before they are summed, as JAX's own are.
 
 
 def _check(
@@ -73,8 +74,12 @@ def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -
     return [out.squeeze(-1) if is_column else out]
 
 
+def _summed_labels(options: Options) -> list[str]:
+    return [f"s{i}" for i in range(options.summed)]
+
+
 def _axes(operands: Operands, options: Options) -> str:
-    summed = "".join(f"s{i} " for i in range(options.summed)) if options.summed else ""
+    summed = " ".join([*_summed_labels(options), ""])
     return f"a: {summed}m k, b: {summed}k n, up: k n, a_scale: m 1, b_scale: 1 n, bias: 1 n -> m n"
 
 
@@ -171,9 +176,10 @@ def weights(x: Operands) -> list[Tensor]:
 
 def merge(operation: Operation, xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
     """Where K is split, the devices add up their bare products before the epilogue."""
-    if shard.count("k") == 1:
-        return xp.call(operation, part, options)
-    sums = [shard.sum(bare(xp, part.a, w, with_range(part, options)), "k") for w in weights(part)]
+    summed = [label for label in (*_summed_labels(options), "k") if shard.count(label) > 1]
+    if not summed or options.is_gradient:
+        return [shard.sum(share, *summed) for share in xp.call(operation, part, options)]
+    sums = [shard.sum(bare(xp, part.a, w, with_range(part, options)), *summed) for w in weights(part)]
     return [finish(xp, sums, part, options)]
 
 
@@ -210,7 +216,7 @@ def _gradient(
     own = Options(
         "float32" if dtypes.is_fp8(dtype) else dtype, flags[0], flags[1], None, options.precision, len(shared)
     )
-    (out,) = xp.call(MATMUL, Operands(a, b), own)
+    (out,) = xp.call(MATMUL, Operands(a, b), own._replace(is_gradient=True))
     return out.reshape(like.shape) if shared else out
 
 
@@ -279,8 +285,9 @@ MATMUL: Operation = Operation(
     transposes={"transpose_a": ("a",), "transpose_b": ("b", "up")},
     dtypes=lambda operands, options: [options.out_dtype],
     plan=_plan,
-    split="... m n k",
+    split=lambda options: " ".join(["...", *_summed_labels(options), "m n k"]),
     merge=lambda *given: merge(MATMUL, *given),
+    outruns_plain=lambda x: quantized.widens(dtypes.of(x.a), dtypes.of(x.b)),
     separable=_separable,
     work=lambda x, sizes: sizes["m"] * sizes["n"] * sizes["k"] * len(weights(x)),
     tangent=_tangent,

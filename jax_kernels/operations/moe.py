@@ -10,7 +10,7 @@ from jax_kernels.operations import checks, moe_derivatives, moe_layout, moe_plai
 from jax_kernels.operations.moe_layout import Options
 from jax_kernels.operations.operation import Gradients, Operation, Pullback, Results
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Shard, Tensor
+from jax_kernels.runtime.backend import Backend, Tensor
 
 
 def gate_and_up(w_in: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -68,16 +68,6 @@ def plain(xp: Backend, x: Layer, options: Options) -> Results:
     return moe_layout.on_flat_layer(MOE, moe_plain.forward, xp, x, options)
 
 
-def _merge(xp: Backend, shard: Shard, part: Layer, options: Options) -> Results:
-    """A device that has some of the experts, or some of their width, gives its share of each token's sum."""
-    if not (summed := [label for label in "en" if shard.count(label) > 1]):
-        return xp.call(MOE, part, options)
-    if "e" in summed:
-        part = part._replace(experts=part.experts - shard.index("e") * part.w_out.shape[-3])
-    (share,) = xp.call(MOE, part, options._replace(out_dtype=dtypes.common(options.out_dtype, "float32")))
-    return [xp.cast(shard.sum(share, *summed), options.out_dtype)]
-
-
 def _backward(xp: Backend, x: Layer, options: Options, pullback: Pullback) -> Gradients:
     """Nothing was saved, as in an exported program, so the pre-activations are computed again."""
     _, *saved = xp.call(moe_derivatives.SAVING, x, options)
@@ -95,8 +85,8 @@ MOE: Operation = Operation(
     transposes=moe_derivatives.transposes(),
     dtypes=lambda x, options: [options.out_dtype],
     plan=lambda types, options, devices: moe_layout.plan(MOE, moe_derivatives.launch_forward, types, options),
-    split="... m e n",
-    merge=_merge,
+    split=moe_layout.split,
+    merge=lambda *given: moe_derivatives.merge_forward(MOE, *given),
     separable=lambda x, options: "m" if x.up is None else "m n",
     work=moe_layout.work,
     tangent=moe_derivatives.tangent,

@@ -15,7 +15,7 @@ from jax_kernels.operations import moe_layout, moe_plain
 from jax_kernels.operations.moe_layout import MATRICES, Options, for_kernels, layer_of, on_flat_layer, padded
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, varying
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Tensor
+from jax_kernels.runtime.backend import Backend, Shard, Tensor
 
 _DIFFERENTIABLE = ("x", "w_in", "w_out", "weights", "up")
 _SAVED = {"gate_value": "pre", "up_value": "pre"}
@@ -130,6 +130,32 @@ def _tangent_backward(xp: Backend, x: Moving, options: Options, pullback: Pullba
     return {f"{name}_dot": found[name] for name in wanted}
 
 
+def _with_own_experts(shard: Shard, part: Any) -> Any:
+    if shard.count("e") == 1:
+        return part
+    return part._replace(experts=part.experts - shard.index("e") * part.w_out.shape[-3])
+
+
+def merge_forward(operation: Operation, xp: Backend, shard: Shard, part: Layer, options: Options) -> Results:
+    """A device that has some of the experts, or some of their width, gives its share of each token's sum."""
+    if shard.count("e") * shard.count("n") == 1:
+        return xp.call(operation, part, options)
+    part, wide = _with_own_experts(shard, part), dtypes.common(options.out_dtype, "float32")
+    share, *saved = xp.call(operation, part, options._replace(out_dtype=wide))
+    is_own = ((part.experts >= 0) & (part.experts < part.w_out.shape[-3]))[..., None]
+    out, *saved = operation.added_up(shard, part, options, [share, *(xp.where(is_own, x, 0) for x in saved)])
+    return [xp.cast(out, options.out_dtype), *saved]
+
+
+def _merge_gradients(xp: Backend, shard: Shard, part: Pulled, options: Options) -> Results:
+    """With the experts split, a device computes its own pre-activations again. XLA then drops their sum in SAVING."""
+    if shard.count("e") > 1:
+        part = _with_own_experts(shard, part)
+        _, gate, up = xp.call(SAVING, layer_of(part), options._replace(wanted=""))
+        part = part._replace(gate_value=gate, up_value=up)
+    return GRADIENTS.added_up(shard, part, options, xp.call(GRADIENTS, part, options))
+
+
 def transposes(*suffixes: str) -> Mapping[str, tuple[str, ...]]:
     named = {"transpose_in": ("w_in", "up"), "transpose_out": ("w_out",)}
     return {flag: tuple(name + suffix for suffix in ("", *suffixes) for name in names) for flag, names in named.items()}
@@ -157,6 +183,8 @@ SAVING: Operation = _fusion(
     plan=lambda types, options, _: moe_layout.plan(
         SAVING, functools.partial(launch_forward, saves=True), types, options
     ),
+    split=moe_layout.split,
+    merge=lambda *given: merge_forward(SAVING, *given),
     backward=lambda xp, x, options, asked: gradients(xp, x, options, asked.results[1:], asked.cotangents, asked.wanted),
     saves=(*Layer._fields, 1, 2),
 )
@@ -168,6 +196,7 @@ TANGENT = _fusion(
     transposes=transposes("_dot"),
     dtypes=lambda x, options: [options.out_dtype],
     plan=lambda types, options, devices: "no kernel fuses a tangent",
+    outruns_plain=lambda x: False,
     backward=_tangent_backward,
 )
 GRADIENTS: Operation = _fusion(
@@ -177,5 +206,7 @@ GRADIENTS: Operation = _fusion(
     axes=_gradients_axes,
     dtypes=lambda x, options: [dtypes.of(each) for each in (x.x, x.w_in, x.w_out, x.weights, x.w_in)],
     plan=_plan_gradients,
+    split=moe_layout.split,
+    merge=_merge_gradients,
     work=lambda x, sizes: 2 * moe_layout.work(x, sizes),
 )

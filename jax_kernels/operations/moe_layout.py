@@ -52,6 +52,10 @@ def axes(x: Any, options: Options, others: Mapping[str, str], results: Sequence[
     return f"{operands} -> {', '.join(own.get(kind, kind) for kind in results)}"
 
 
+def split(options: Options) -> str:
+    return "... " + "".join(f"s{i} " for i in range(options.summed)) + "m e n"
+
+
 def work(x: Any, sizes: Mapping[str, Extent]) -> Extent:
     """Of the forward pass."""
     tokens = math.prod(size for label, size in sizes.items() if label[0] in "sm")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Extent, Shape, Shard, Tensor, is_one
+from jax_kernels.runtime.backend import Backend, Extent, Shape, Shard, Tensor, is_empty, is_one
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # Each operation has a named tuple for either. An operand that a call lacks is None.
@@ -127,6 +127,9 @@ class Operation:
     split: str | Callable[[Options], str] = "..."
     # The results from a device's part of the operands, where a split label is not simply one of the results'.
     merge: Callable[[Backend, Shard, Operands, Options], Results] | None = None
+    # Whether the kernels are several times as fast as the plain version. If so, they also serve where XLA partitions
+    # the program automatically, and a call that they refuse gives a FallbackWarning.
+    outruns_plain: Callable[[Operands], bool] = lambda operands: True
     # For DTensor, which has no merge: the labels besides the batch's along which each part can be computed alone.
     # Where a result lacks such a label, the parts' results add up.
     separable: Callable[[Operands, Options], str] = lambda operands, options: ""
@@ -170,6 +173,25 @@ class Operation:
     def units(self, operands: Operands, options: Options) -> dict[str, int]:
         """For the labels that cannot be split just anywhere, the number of which each part must be a multiple."""
         return {}
+
+    def split_labels(self, operands: Operands, options: Options) -> list[str]:
+        order = self.split if isinstance(self.split, str) else self.split(options)
+        return order.replace("...", " ".join(self.labels(operands, options).batch)).split()
+
+    def on_part(self, xp: Backend, shard: Shard, part: Operands, options: Options) -> list[Tensor]:
+        """One device's part of the results, from its part of the operands."""
+        own = [label for label in self.split_labels(part, options) if not label.startswith("...")]
+        if self.merge and any(shard.count(label) > 1 for label in own):
+            return list(self.merge(xp, shard, part, options))
+        return list(xp.call(self, part, options))
+
+    def added_up(self, shard: Shard, part: Operands, options: Options, shares: Results) -> list[Tensor]:
+        """For a merge: each result's shares, summed over the split labels that it lacks."""
+        split = [label for label in self.split_labels(part, options) if shard.count(label) > 1]
+        return [
+            x if is_empty(x.shape) else shard.sum(x, *(label for label in split if label not in own))
+            for x, own in zip(shares, self.labels(part, options).results, strict=True)
+        ]
 
     def results(self, operands: Operands, options: Options) -> list[Array]:
         axes = self.labels(operands, options)

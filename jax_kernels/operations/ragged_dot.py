@@ -40,6 +40,7 @@ class Options(NamedTuple):
     out_dtype: str
     transpose_rhs: bool = False
     precision: Any = None  # JAX's
+    is_gradient: bool = False  # as in matmul
 
 
 def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None) -> Options:
@@ -156,7 +157,8 @@ def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Resul
         return xp.call(RAGGED_DOT, part, options)
     if part.bias is not None:
         part = part._replace(bias=xp.where(shard.index(summed) == 0, part.bias, 0))
-    (sums,) = xp.call(RAGGED_DOT, part, options._replace(out_dtype=accumulator(part, options)))
+    own = options if options.is_gradient else options._replace(out_dtype=accumulator(part, options))
+    (sums,) = xp.call(RAGGED_DOT, part, own)
     return [xp.cast(shard.sum(sums, summed), options.out_dtype)]
 
 
@@ -194,7 +196,8 @@ def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) ->
             lhs, rhs = (xp.take(flat_rows(xp, rows, batch), order[:, None], 0)[(None,) * rank] for rows in (lhs, rhs))
             groups, is_final = (sizes[(None,) * rank], None), factor is None
         out_dtype = dtype if is_final and name != "bias" else dtypes.accumulator(dtype, dtype, dtype)
-        (gradient,) = xp.call(RAGGED_DOT, Operands(lhs, rhs, *groups), Options(out_dtype, flag, options.precision))
+        own = Options(out_dtype, flag, options.precision, is_gradient=True)
+        (gradient,) = xp.call(RAGGED_DOT, Operands(lhs, rhs, *groups), own)
         gradient = gradient[..., 0, :] if name == "bias" else gradient.mT if name == "rhs" and is_viewed else gradient
         ones = [1] * (len(gradient.shape) - rank)
         found[name] = gradient if factor is None else gradient * factor.reshape(*factor.shape[:rank], *ones)

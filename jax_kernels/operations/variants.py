@@ -219,6 +219,7 @@ def derive(
         "dtypes": lambda operands, options: base.dtypes(*variant.opened(operands, options)),
         "plan": own_plan,
         "merge": merge,
+        "outruns_plain": lambda operands: True,
         "separable": separable,
         "unfused": own_unfused if unfused else None,
         "tangent": None if unfused else tangent,

@@ -27,6 +27,7 @@ class Decision:
     transposed: tuple[str, ...] = ()  # the operands that are read as their transposes
     copies: tuple[str, ...] = ()  # each operand that is copied before the kernel runs, and why
     contest: Contest | None = dataclasses.field(default=None, compare=False, repr=False)
+    awaits: str = dataclasses.field(default="", repr=False)  # the call, if it is decided only when XLA partitions it
 
     @property
     def served_by(self) -> str:

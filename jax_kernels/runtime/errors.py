@@ -1,4 +1,4 @@
-"""The errors and the warning of this package."""
+"""The errors and the warnings of this package."""
 
 
 class KernelError(RuntimeError):
@@ -7,3 +7,7 @@ class KernelError(RuntimeError):
 
 class CacheWarning(UserWarning):
     """The cache cannot do its job. Calls still work, but compile more often."""
+
+
+class FallbackWarning(UserWarning):
+    """No kernel serves a call on an NVIDIA GPU, and the plain version can take several times as long."""

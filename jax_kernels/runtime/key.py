@@ -88,6 +88,13 @@ def read_source_digest(module: str) -> str:
 source_digest = functools.cache(read_source_digest)
 
 
+@functools.cache
+def package_digest() -> str:
+    """Of all our source, which decides both what is launched and its code."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+
+
 def kernel_key(spec: Spec, arch: str, compiler: str, machine: str = THIS_MACHINE) -> str:
     fields = [RECIPE, dataclasses.asdict(spec), source_digest(spec.entry.partition(":")[0]), arch, compiler, machine]
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

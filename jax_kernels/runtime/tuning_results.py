@@ -116,6 +116,12 @@ def write(about: dict[str, Any], config: Any, timings: dict[str, Any], overrules
         forget()
 
 
+def digest() -> str:
+    """It changes whenever any result does."""
+    files = sorted((root / "tuning").glob("*.json")) if (root := cache_folder()) else []
+    return hashlib.sha256(json.dumps([_unstored, *map(read_file, files)]).encode()).hexdigest()
+
+
 def overrules(tunable: Tunable[Any], call: Call, target: Target) -> bool:
     return (read(tunable, call, target) or {}).get("overrules") is True
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from jax_kernels.operations import fallback
 from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Results, Type, present
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import is_empty
 from jax_kernels.runtime.choice import refused
+from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import dtype_name
 from jax_kernels.torch import launcher, private, shortcut
 from jax_kernels.torch.backend import ArraySteps
@@ -31,6 +34,11 @@ Step = Callable[[Torch, Operands, Options], Any]
 calls: dict[str, Step] = {}
 
 
+def _refusal(operation: Operation, options: Options, target: Target, types: Operands) -> str | None:
+    plan = operation.plan(types, options, 1)
+    return plan if isinstance(plan, str) else plan.tunable.why_not(plan.call, target)
+
+
 @launcher.remembered
 def _plan(operation: Operation, types: Operands, options: Options, device: Device, how: str | None) -> Plan | None:
     """The plan if kernels serve the call, or None if plain torch does. `how` is the implementation asked for."""
@@ -40,6 +48,8 @@ def _plan(operation: Operation, types: Operands, options: Options, device: Devic
     outcome = plan if isinstance(plan, str) else launcher.choice_for(plan.tunable, plan.call, device, how)
     if isinstance(outcome, str) and how == "cute" and not operation.unfused:
         raise refused(operation.name, outcome)
+    if isinstance(outcome, str) and how is None and not isinstance(target := launcher.target_of(device), str):
+        fallback.warn(operation, types, functools.partial(_refusal, operation, options, target), set())
     return None if isinstance(plan, str) or isinstance(outcome, str) else plan
 
 
@@ -114,6 +124,9 @@ class CustomOp:
         else:
             # Demanding a kernel is about this operation, and not about others that its plain version calls.
             xp = Torch(xp.device, None) if xp.implementation == "cute" and not operation.unfused else xp
-            with torch.autocast(xp.device.type, enabled=False) if private.may_autocast() else contextlib.nullcontext():
+            exact = (
+                torch.autocast(xp.device.type, enabled=False) if private.may_autocast() else contextlib.nullcontext()
+            )
+            with exact, fallback.only_once(operation, operands):
                 results = self.plain(xp, operands, options)
         return packed([x.contiguous().detach() for x in results])  # Autograd lets nobody write to a view.

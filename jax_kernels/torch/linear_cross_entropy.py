@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from jax_kernels.operations.linear_cross_entropy import LOSS, TOTAL, plain, summed
-from jax_kernels.operations.loss_derivatives import DIFFERENTIABLE, GRADIENTS, SAVING, TANGENT
+from jax_kernels.operations.linear_cross_entropy import LOSS
 from jax_kernels.operations.loss_layout import Operands, Options
+from jax_kernels.operations.loss_tokens import DIFFERENTIABLE, GRADIENTS, TANGENT, TERMS, plain
+from jax_kernels.operations.loss_total import SAVING, TOTAL, summed
 from jax_kernels.operations.operation import Results
 from jax_kernels.torch import binding, private, shortcut
 from jax_kernels.torch.custom_op import Torch, calls
@@ -39,7 +40,7 @@ def _total(xp: Torch, x: Operands, options: Options) -> Results:
 
 _OPERANDS, _OPTIONS = "Tensor x, Tensor table, Tensor labels", "int token_axes, float? soft_cap, str? implementation"
 _PULLED = "Tensor others, Tensor of_others, Tensor of_picked"
-binding.Binding(LOSS, f"({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", plain)
+binding.Binding(TERMS, f"({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", plain)
 binding.Binding(
     SAVING, f"({_OPERANDS}, Tensor weights, str wanted, float z_loss, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)"
 )

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-import re
 import socket
 
 import jax
@@ -16,44 +14,20 @@ from jax.sharding import PartitionSpec as P
 import jax_kernels as jk
 from tests.support import data, layers, losses, oracle, processes
 from tests.support import double as the_double
+from tests.support.meshes import collectives, mesh_of, place, row_specs
 from tests.support.operations import OPERATIONS, assert_same, loss
 
 every_operation = pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATIONS.keys())
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
-def mesh_of(kind):
-    return jax.make_mesh((2, 4), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
-
-
-def place(mesh, arrays, specs):
-    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)]
-
-
-def row_specs(op):
-    return [P(("x", "y")) if i in op.by_rows else P() for i in range(len(op.inputs))]
-
-
-def elements(shape):
-    return math.prod(int(size) for size in shape.split(",") if size)
-
-
-def collectives(function, *inputs):
-    """The kind of each, and the elements in its result."""
-    text = jax.jit(function).lower(*inputs).compile().as_text()
-    found = re.findall(
-        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text
-    )
-    return [(kind, sum(map(elements, re.findall(r"\[(.*?)\]", types)))) for types, kind in found]
-
-
 @every_operation
 @both_meshes
 def test_sharded_rows_need_no_collective(double, op, kind):
     inputs = place(mesh_of(kind), op.make(), row_specs(op))
-    assert collectives(op.ours, *inputs) == [] or (kind == AxisType.Auto and (not op.is_separable or op.ours is jk.moe))
-    assert_same(jax.jit(op.ours)(*inputs), op.plain(*op.make()))
-    assert len(the_double.launches) >= 8 or (kind == AxisType.Auto and op.ours is not jk.top_k)
+    assert collectives(op.ours, *inputs) == collectives(op.on(double), *inputs) == []
+    assert_same(jax.jit(op.on(double))(*inputs), op.plain(*op.make()))
+    assert len(the_double.launches) >= 8
 
 
 @every_operation
@@ -203,8 +177,7 @@ def test_top_k_along_a_sharded_axis_moves_only_candidates(double, kind, spec, li
     )
     (placed,) = place(mesh_of(kind), [x], [spec])
     oracle.assert_selects(jax.jit(select)(placed), oracle.top_k(x, k, -1, largest, lengths, -7))
-    if implementation == "cute" or kind == AxisType.Explicit:
-        assert 0 < max(size for _, size in collectives(select, placed)) <= 2 * 12 * 8 * k
+    assert 0 < max(size for _, size in collectives(select, placed)) <= 2 * 12 * 8 * k
 
 
 def test_k_above_a_shards_length_and_its_gradient(double):
@@ -258,22 +231,15 @@ def test_ragged_dot_with_split_weights(double, specs):
         assert_same(jax.value_and_grad(loss(op.on(double)), (0, 1))(*place(mesh, op.make(), [*specs, P()])), wanted)
 
 
-def test_automatic_partitioning_leaves_products_to_xla(double):
-    placed = place(mesh_of(AxisType.Auto), OPERATIONS["matmul"].make(), [P("x"), P()])
-    assert "XLA: XLA partitions this over 8 devices" in str(jk.explain(jk.matmul, *placed))
-    with pytest.raises(ValueError, match="shard_map"):
-        jk.matmul(*placed, implementation="cute")
-
-
 HOST = """
-import sys, jax
+import sys, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 address = "127.0.0.1:" + sys.argv[1]
 jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
 import jax_kernels as jk
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from jax_kernels.jax import scope
-from tests.support import data, double, oracle
+from tests.support import data, double, layers, meshes, oracle
 double.install()
 x, w = data.awkward_rows(1024, "float32"), data.normal((1024, 16), "bfloat16")
 for kind in (AxisType.Auto, AxisType.Explicit):
@@ -283,10 +249,14 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     with scope.targeting(double.TARGET):
         got = whole(lambda x: jk.top_k(x, 9, implementation="cute"))(place(x, None, "n"))
         oracle.assert_selects([part.addressable_data(0) for part in got], oracle.top_k(x, 9))
-with scope.targeting(double.TARGET):
-    multiply = whole(lambda a, b: jk.matmul(a, b, activation="relu", implementation="cute"))
-    got = multiply(place(w.T, None, "n"), place(w, "n"))
-oracle.assert_rounded_once(got.addressable_data(0), oracle.matmul(w.T, w, activation="relu"))
+        multiply = whole(lambda a, b: jk.matmul(a, b, activation="relu", implementation="cute"))
+        got = multiply(place(w.T, None, "n"), place(w, "n"))
+        oracle.assert_rounded_once(got.addressable_data(0), oracle.matmul(w.T, w, activation="relu"))
+        layer = layers.layer(layers.routing(16, 2, 8), 8)
+        placed = [place(np.asarray(each), *["n"][: each.ndim - 2]) for each in layer]
+        assert [kind for kind, _ in meshes.collectives(jk.moe, *placed)] == ["all-reduce"]
+        got = whole(jk.moe)(*placed).addressable_data(0)
+        layers.assert_near([got], layers.exact(layer, layers.cotangent(layer))[:1], "bfloat16")
 print(len(double.launches))
 """
 
@@ -297,7 +267,7 @@ def test_two_hosts(double):
         port = probe.getsockname()[1]
     hosts = [processes.start(HOST, port, rank) for rank in range(2)]
     try:
-        assert [processes.finish(host).splitlines()[-1] for host in hosts] == ["10", "10"]
+        assert [processes.finish(host).splitlines()[-1] for host in hosts] == ["28", "28"]
     finally:
         for host in hosts:
             host.kill()

@@ -1,24 +1,21 @@
-"""The derivatives of linear_cross_entropy, as three operations that no public function calls by name.
+"""The two terms of each token's loss (loss_terms.py) as an operation, TERMS, and two more for its derivatives.
 
-GRADIENTS takes the cotangents of each token's two terms, and computes the logits again. With the forward pass, that
-makes four products. JAX reaches it by transposing TANGENT.
-
-The cotangent of a weighted sum is one number, and can be applied last. So where such a sum will be differentiated,
-SAVING stands in for it, and also gives each token's loss and both gradients, in three products. The gradients stay in
-float32 until they meet that cotangent, so that loss scaling works for float16.
+GRADIENTS takes the cotangents of the terms, and computes the logits again. With the forward pass, that makes four
+products. JAX reaches it by transposing TANGENT.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from jax_kernels.operations import loss_launches, loss_layout, loss_plain, loss_terms
+from jax_kernels.operations import loss_launches, loss_layout, loss_plain
 from jax_kernels.operations.loss_layout import Found, Moving, Operands, Options, Pulled, on_flat_call
 from jax_kernels.operations.loss_terms import Terms
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total, varying
+from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, varying
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Extent, Tensor
+from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor
 
 Compute = Callable[[Backend, Any, Options], Found]
 DIFFERENTIABLE = ("x", "table")
@@ -56,6 +53,7 @@ def defined(
         axes=lambda x, options: loss_layout.axes(x, options, results),
         dtypes=lambda x, options: ["float32"] * len(results),
         plan=plan,
+        split=lambda options: " ".join(["...", *loss_layout.tokens(options), "n"]),
         separable=lambda x, options: " ".join(loss_layout.tokens(options)),
         work=functools.partial(work, 3 if "table" in results else 1),
         **defaults | fields,
@@ -63,7 +61,7 @@ def defined(
     return operation
 
 
-def _as_stored(found: Found, options: Options) -> Found:
+def as_stored(found: Found, options: Options) -> Found:
     return found | {"table": found["table"].mT} if options.transpose_table and "table" in found else found
 
 
@@ -78,7 +76,7 @@ def gradients(
     own = options._replace(token_axes=options.token_axes + rank - kept, wanted=" ".join(wanted))
     of_x, of_table = xp.call(GRADIENTS, pulled, own)
     found = {"x": of_x, "table": of_table[(*[slice(None)] * kept, *[None] * (rank - kept))]}
-    return _as_stored({name: found[name] for name in wanted}, options)
+    return as_stored({name: found[name] for name in wanted}, options)
 
 
 def _tangent_backward(xp: Backend, x: Moving, options: Options, pullback: Pullback) -> Gradients:
@@ -86,7 +84,7 @@ def _tangent_backward(xp: Backend, x: Moving, options: Options, pullback: Pullba
     return {f"{name}_dot": g for name, g in gradients(xp, x, options, x.others, pullback.cotangents, wanted).items()}
 
 
-def _backward_of_unfused(operation: Operation, xp: Backend, x: Any, options: Options, pullback: Pullback) -> Gradients:
+def backward_of_unfused(operation: Operation, xp: Backend, x: Any, options: Options, pullback: Pullback) -> Gradients:
     """Only a second derivative in torch needs it."""
 
     def unfused(moving: Found) -> Results:
@@ -96,46 +94,62 @@ def _backward_of_unfused(operation: Operation, xp: Backend, x: Any, options: Opt
     return xp.vjp(unfused, {name: getattr(x, name) for name in pullback.wanted}, pullback.cotangents)
 
 
-def _with_total(xp: Backend, x: Operands, options: Options, found: Found) -> Found:
-    losses = loss_terms.losses(xp, Terms(found["others"], found["picked"]), options)
-    return found | {"losses": losses, "total": loss_layout.token_sum(losses * x.weights, options)}
+def _with_own_labels(xp: Backend, shard: Shard, part: Any, options: Options) -> Any:
+    n = loss_layout.rows(part, options)
+    own = part.labels - shard.index("n") * n
+    return part._replace(labels=xp.where(part.labels < 0, -1, xp.where((own >= 0) & (own < n), own, n)))
 
 
-def _slopes_of_total(saved: Results, options: Options) -> Found:
-    """From SAVING's results, the gradient of each operand that it has one for."""
-    found = dict(zip(("weights", *DIFFERENTIABLE), saved[1:], strict=True))
-    return _as_stored({name: found[name] for name in ("weights", *options.wanted.split())}, options)
+def merge_terms(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
+    """A device that has some of the table's rows finds both terms over those. Only the terms travel."""
+    if shard.count("n") == 1:
+        return xp.call(TERMS, part, options)
+    others, picked = xp.call(TERMS, _with_own_labels(xp, shard, part, options), options)
+    parts = shard.gather(others[..., None], "n")
+    shift = xp.largest(parts, [-1])
+    others = shift[..., 0] + xp.log(xp.exp(parts - shift).sum(-1))
+    return [xp.where(part.labels < 0, 0, others), shard.sum(picked, "n")]
 
 
-def total_tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
-    """For operands without batch axes."""
-    options = options._replace(wanted=" ".join(name for name in DIFFERENTIABLE if name in present(dots)))
-    slopes = _slopes_of_total(saved := xp.call(SAVING, x, options), options)
-    return saved[:1], [total((slopes[name] * xp.cast(dot, "float32")).sum() for name, dot in present(dots).items())]
+def gradient_shares(xp: Backend, shard: Shard, part: Pulled, options: Options) -> Results:
+    """What a device's tokens and rows of the table add to the gradients."""
+    if shard.count("n") > 1:
+        part, options = _with_own_labels(xp, shard, part, options), options._replace(is_part=True)
+    return xp.call(GRADIENTS, part, options)
 
 
-def _saving_backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
-    (g, *others), slopes = pullback.cotangents, _slopes_of_total(pullback.results, options)
-    if any(each is not None for each in others) or not slopes.keys() >= set(pullback.wanted):
-        return _backward_of_unfused(SAVING, xp, x, options, pullback)
-
-    def gradient(slope: Tensor, like: Tensor) -> Tensor:
-        factor = g[(..., *[None] * (len(slope.shape) - len(g.shape)))]
-        return xp.times(slope, factor, dtypes.of(like if like.shape == slope.shape else slope))
-
-    return {name: gradient(slopes[name], getattr(x, name)) for name in pullback.wanted}
+def added_up(
+    operation: Operation, xp: Backend, shard: Shard, part: Any, options: Options, shares: Results
+) -> list[Tensor]:
+    """The last two results are the gradients. One that will end as bfloat16 travels as that."""
+    ends = zip(shares[-2:], (part.x, part.table), strict=True)
+    narrow = [xp.cast(share, "bfloat16") if dtypes.of(like) == "bfloat16" else share for share, like in ends]
+    return [xp.cast(x, "float32") for x in operation.added_up(shard, part, options, [*shares[:-2], *narrow])]
 
 
-SAVING: Operation = defined(
-    "linear_cross_entropy_saving",
-    ("total", "losses", *DIFFERENTIABLE),
-    loss_plain.gradients,
-    loss_launches.gradients,
-    _with_total,
+def _merge_gradients(xp: Backend, shard: Shard, part: Pulled, options: Options) -> Results:
+    return added_up(GRADIENTS, xp, shard, part, options, gradient_shares(xp, shard, part, options))
+
+
+def tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
+    terms = xp.call(TERMS, x, options)
+    return terms, xp.call(TANGENT, Moving(*x[:3], terms[0], dots.x, dots.table), options)
+
+
+_fused_terms = defined(
+    "linear_cross_entropy",
+    Terms._fields,
+    loss_plain.forward,
+    loss_launches.forward,
     operands=Operands,
-    backward=_saving_backward,
-    saves=(*Operands._fields, 1, 2, 3),
+    merge=merge_terms,
+    tangent=tangent,
+    backward=lambda xp, x, options, asked: gradients(xp, x, options, asked.results[0], asked.cotangents, asked.wanted),
+    saves=("x", "table", "labels", 0),
 )
+# As the public operation, it is always listed by `explain`, and "cute" demands its kernel.
+TERMS: Operation = dataclasses.replace(_fused_terms, unfused=None)
+plain = _fused_terms.unfused
 TANGENT = defined(
     "linear_cross_entropy_tangent",
     Terms._fields,
@@ -143,6 +157,7 @@ TANGENT = defined(
     None,
     operands=Moving,
     transposes={"transpose_table": loss_layout.TABLES},
+    outruns_plain=lambda x: False,
     backward=_tangent_backward,
 )
 GRADIENTS: Operation = defined(
@@ -151,6 +166,7 @@ GRADIENTS: Operation = defined(
     loss_plain.gradients,
     loss_launches.gradients,
     operands=Pulled,
-    backward=lambda *given: _backward_of_unfused(GRADIENTS, *given),
+    merge=_merge_gradients,
+    backward=lambda *given: backward_of_unfused(GRADIENTS, *given),
     saves=Pulled._fields,
 )

@@ -151,6 +151,15 @@ def _rule(operation: Operation, operands: Operands, options: Options, rulers: in
     return SdyShardingRule(tuple(inputs), tuple(mapping(labels, x.shape) for labels, x in results))
 
 
+def _without_explicit_axes(on_part: Callable[[Shard, Operands], Results], shard: Shard, part: Operands) -> Results:
+    """The caller's mesh is still set. With explicit axes, JAX would add constraints that XLA no longer removes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
+        return list(on_part(shard, part))
+    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))):
+        return list(on_part(shard, jax.reshard(part, PartitionSpec())))
+
+
 def _stamp(about: object) -> str:
     """The program holds no kernel yet, so this stands for them in the key of JAX's persistent cache."""
     facts = about, key.package_digest(), list(cache.compilers(cache_folder())), tuning_results.digest()
@@ -185,7 +194,12 @@ def call(
             lambda spec: grid.sharding(spec, mesh.devices), meshes.specs(operation, whole, options, splits)
         )
         of_inputs = of_operands, [ruler.sharding for ruler in inputs[1]]
-        return grid.mesh, lambda part, _: list(on_part(meshes.Shard(splits), part)), of_results, of_inputs
+        return (
+            grid.mesh,
+            lambda part, _: _without_explicit_axes(on_part, meshes.Shard(splits), part),
+            of_results,
+            of_inputs,
+        )
 
     function = custom_partitioning(lambda operands, _: _whole_p.bind(operands[0], results=tuple(types)))
     rule = _rule(operation, operands, options, len(rulers))

@@ -11,30 +11,32 @@ from typing import Any
 import jax
 
 from jax_kernels.jax import binding
+from jax_kernels.operations.contraction import DOT_GENERAL, batch_of
 from jax_kernels.runtime.backend import is_one
 
 __all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable"]
 
 
-def _batched_factors(primitive: Any, avals: Any, parameters: dict[str, Any]) -> list[list[bool]] | None:
-    """For one of our products, whether each of its two factors varies along each batch axis."""
+def _has_batch(primitive: Any, avals: Any, parameters: dict[str, Any]) -> bool | None:
+    """For one of our products, whether its two factors both vary along some batch axis."""
     if not (operation := binding.operations.get(primitive)):
         return None
     operands = binding.operands_of(operation, parameters["names"], avals)
     axes = operation.labels(operands, parameters["options"])
     if operation.work(operands, dict.fromkeys(axes.sizes, 1)) == 0:
         return None
-    return [[not is_one(size) for size in x.shape[: len(axes.batch)]] for x in operands[:2]]
+    is_mapped = any(not any(is_one(x.shape[axis]) for x in operands[:2]) for axis in range(len(axes.batch)))
+    return is_mapped or (operation is DOT_GENERAL and bool(batch_of(parameters["options"])))
 
 
 def dots_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
     """Saves the results of all products."""
-    is_ours = _batched_factors(primitive, avals, parameters) is not None
+    is_ours = _has_batch(primitive, avals, parameters) is not None
     return is_ours or bool(jax.checkpoint_policies.dots_saveable(primitive, *avals, **parameters))
 
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
     """Saves the results of products whose factors share no batch axis, as those with a layer's weights do not."""
-    if (factors := _batched_factors(primitive, avals, parameters)) is None:
+    if (has_batch := _has_batch(primitive, avals, parameters)) is None:
         return bool(jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *avals, **parameters))
-    return not any(map(all, zip(*factors, strict=True)))
+    return not has_batch

@@ -62,7 +62,7 @@ def test_backward_runs_on_kernels(op):
         assert jk.explain(gradient, *op.make()).choices()
         explained = jk.explain(gradient, *op.make())
     assert len(explained.choices()) == len(explained) == op.launches_for_gradients
-    assert "dot_general" not in str(jax.make_jaxpr(gradient)(*op.make()))
+    assert " dot_general[" not in str(jax.make_jaxpr(gradient)(*op.make()))
 
 
 def stacked(op, axes, size=3):

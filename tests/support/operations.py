@@ -103,6 +103,12 @@ OPERATIONS = {
         by_rows=(0, 3),
         launches_for_gradients=3,
     ),
+    "dot_general": Operation(
+        functools.partial(jk.einsum, "mhk,nhk->mn"),
+        lambda a, b: dot(a.reshape(len(a), -1), b.reshape(len(b), -1).T).astype(HALF),
+        (((16, 8, 8), HALF), ((128, 8, 8), HALF)),
+        launches_for_gradients=3,
+    ),
     "gated_matmul": Operation(
         jk.gated_matmul,
         lambda x, gate, up: (jax.nn.silu(dot(x, gate)) * dot(x, up)).astype(HALF),

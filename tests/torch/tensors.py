@@ -21,7 +21,7 @@ def array(x):
     return bits.astype(np.int32) if x.dtype == torch.int64 else bits.view(dtype_name(x.dtype))
 
 
-# The rows of tests/support/operations.py.
+# The rows of tests/support/operations.py that torch has.
 CALLS = {
     "top_k": functools.partial(jkt.top_k, k=4),
     "top_k with lengths": lambda x, lengths, **options: jkt.top_k(x, 4, lengths=lengths, **options),

@@ -29,7 +29,7 @@ def along(mesh, axis, x):
 def check_everything(rank, store):
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for name, op in OPERATIONS.items():
+    for name, op in ((name, OPERATIONS[name]) for name in CALLS):
         inputs = [tensor(x).requires_grad_(i in op.floats) for i, x in enumerate(op.make())]
         wanted = results_and_gradients(name, inputs)
         by_rows = [Shard(0) if i in op.by_rows else Replicate() for i in range(len(inputs))]

@@ -16,7 +16,7 @@ from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss
 from tests.torch.tensors import CALLS, array, tensor
 
-every_operation = pytest.mark.parametrize("name", OPERATIONS)
+every_operation = pytest.mark.parametrize("name", CALLS)
 
 
 def prepared(place, name, gradients=False):
@@ -105,7 +105,7 @@ def test_compile_with_dynamic_shapes(place, name):
 def test_both_front_ends_use_the_same_kernels(double, monkeypatch):
     monkeypatch.setattr(jkt.launcher, "target_of", lambda device: the_double.TARGET)
     monkeypatch.setattr(jkt.launcher, "current_stream", lambda device: 0)
-    for name, op in OPERATIONS.items():
+    for name, op in ((name, OPERATIONS[name]) for name in CALLS):
         the_double.specs.clear()
         CALLS[name](*map(tensor, op.make()), implementation="cute")
         from_torch = set(the_double.specs)

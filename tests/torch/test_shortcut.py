@@ -19,7 +19,7 @@ from tests.torch.test_operations import arrays
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", CALLS)
 def test_later_calls_read_their_own_inputs(place, name, gradients, monkeypatch):
     op, results, planned, real = OPERATIONS[name], [], [], launcher.Bound.__call__
     monkeypatch.setattr(launcher.Bound, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
@@ -124,7 +124,7 @@ def test_without_torchs_private_names_calls_still_work(place, monkeypatch):
         importlib.reload(private)
     try:
         assert private.is_traced() and private.may_autocast()
-        for name, op in OPERATIONS.items():
+        for name, op in ((name, OPERATIONS[name]) for name in CALLS):
             inputs = [tensor(x, place.device) for x in op.make()]
             assert_same(arrays(CALLS[name](*inputs, implementation=place.implementation)), op.plain(*op.make()))
     finally:

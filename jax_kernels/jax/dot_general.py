@@ -1,0 +1,81 @@
+"""jk.dot_general and jk.einsum."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_kernels.jax import binding
+from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.matmul import with_precision
+from jax_kernels.operations.contraction import DOT_GENERAL, Operands, Options, batch_of, spelled_out
+from jax_kernels.operations.operation import Results
+from jax_kernels.runtime.choice import check_implementation
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`lax.dot_general`, on the kernels of `jk.matmul`. Flax's layers take it as their `dot_general`.
+
+    A kernel serves where each operand has its batch axes first, and its contracted axes together and in the same order.
+    Otherwise XLA serves, unless `implementation="cute"` asks for the kernel and so for a copy.
+
+    >>> x, w = jnp.ones((2, 5, 4, 8), jnp.bfloat16), jnp.ones((4, 8, 16), jnp.bfloat16)
+    >>> jk.dot_general(x, w, (((2, 3), (0, 1)), ((), ()))).shape
+    (2, 5, 16)
+    """
+    x = Operands(binding.as_array(lhs, "lhs"), binding.as_array(rhs, "rhs"))
+    theirs = functools.partial(
+        lax.dot_general, dimension_numbers=dimension_numbers, preferred_element_type=preferred_element_type
+    )
+    like = jax.eval_shape(theirs, *(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in x))
+    contracted, batch = ([tuple(map(int, axes)) for axes in pair] for pair in dimension_numbers)
+    shared = dict(zip((*contracted[1], *batch[1]), (*contracted[0], *batch[0]), strict=True))
+    left, right = tuple(range(x.lhs.ndim)), tuple(shared.get(axis, x.lhs.ndim + axis) for axis in range(x.rhs.ndim))
+    out = (*batch[0], *(name for name in (*left, *right) if name not in shared.values()))
+    options = Options(left, right, out, like.dtype.name, may_copy=implementation == "cute")
+    result = binding.run(DOT_GENERAL, x, with_precision(x, options, precision), implementation)
+    return result if out_sharding is None else jax.reshard(result, out_sharding)
+
+
+@functools.cache
+def _product(implementation: str | None) -> Callable[..., jax.Array]:
+    """It is the same object each time, because it is part of the key of a jit inside `jnp.einsum`."""
+    return functools.partial(dot_general, implementation=implementation)
+
+
+def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None, **keywords: Any) -> jax.Array:
+    """`jnp.einsum`, with its keywords, and with `jk.dot_general` for each product. Flax takes it as `einsum_op`.
+
+    >>> jk.einsum("btd,dhk->bthk", jnp.ones((2, 5, 8)), jnp.ones((8, 4, 16))).shape
+    (2, 5, 4, 16)
+    """
+    check_implementation(implementation)
+    return jnp.einsum(subscripts, *operands, **keywords, _dot_general=_product(implementation))
+
+
+def _plain(site: Site, x: Operands, options: Options) -> Results:
+    shapes, own = spelled_out(x, options)
+    lhs, rhs = x.lhs.reshape(shapes[0]), x.rhs.reshape(shapes[1])
+    shared = [name for name in own.lhs if name in own.rhs]
+    groups = [name for name in shared if name not in own.out], batch_of(own)
+    numbers: Any = [[tuple(map(names.index, group)) for names in own.names[:2]] for group in groups]
+    out = lax.dot_general(lhs, rhs, numbers, options.precision, options.out_dtype)
+    names = [*groups[1], *(name for name in (*own.lhs, *own.rhs) if name not in shared)]
+    return [out.transpose(list(map(names.index, own.out))).reshape(DOT_GENERAL.results(x, options)[0].shape)]
+
+
+binding.bind(DOT_GENERAL, _plain)

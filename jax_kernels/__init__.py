@@ -1,7 +1,9 @@
 """Exact top-k and GEMM kernels for JAX and torch."""
 
 from jax_kernels.jax import checkpoint_policies
+from jax_kernels.jax.accelerate import accelerate
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
+from jax_kernels.jax.dot_general import dot_general, einsum
 from jax_kernels.jax.knn import knn
 from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy
 from jax_kernels.jax.matmul import gated_matmul, matmul
@@ -25,8 +27,11 @@ __all__ = [
     "FallbackWarning",
     "KernelError",
     "Quantized",
+    "accelerate",
     "autotune",
     "checkpoint_policies",
+    "dot_general",
+    "einsum",
     "explain",
     "gated_matmul",
     "knn",

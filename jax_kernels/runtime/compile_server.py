@@ -15,11 +15,14 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import re
 import select
 import signal
 import socket
 import sys
+import traceback
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 from jax_kernels.runtime import key
@@ -64,6 +67,23 @@ def _say(caller: socket.socket, **message: Any) -> None:
         caller.sendall(json.dumps(message).encode() + b"\n")
 
 
+def _kernel_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
+    """Those of the error and of its causes that lie in neither Python, the compiler nor this folder."""
+    if error is None:
+        return []
+    ours = {Path(module.__file__ or "").parent for module in (key, sys.modules["cutlass"], multiprocessing, importlib)}
+    frames = [
+        x for x in traceback.extract_tb(error.__traceback__) if x.line and ours.isdisjoint(Path(x.filename).parents)
+    ]
+    return [x for x in frames if Path(x.filename).parent != Path(os.__file__).parent] + _kernel_frames(error.__cause__)
+
+
+def _described(error: Exception) -> str:
+    """The compiler's message without its colours, and the line of the kernel where it arose."""
+    places = [f"\n  at {x.filename}:{x.lineno}, in {x.name}: {x.line}" for x in _kernel_frames(error)[-1:]]
+    return "".join([re.sub(r"\x1b\[[\d;]*m", "", str(error).rstrip() or repr(error)), *places])
+
+
 def _work(caller: socket.socket) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     job = json.loads(caller.makefile("rb").readline())
@@ -71,7 +91,7 @@ def _work(caller: socket.socket) -> None:
     try:
         _say(caller, code=base64.b64encode(_compile(job)).decode())
     except Exception as error:
-        _say(caller, error=str(error) or repr(error))
+        _say(caller, error=_described(error))
 
 
 def _end(caller: socket.socket, worker: BaseProcess) -> None:

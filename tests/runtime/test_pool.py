@@ -1,5 +1,6 @@
 import concurrent.futures
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -40,6 +41,7 @@ def test_one_failure_does_not_stop_the_others(tmp_path):
     ):
         assert f"kernel {spec(mood=mood)}" in compiled.failed[spec(mood=mood)]
         assert words in compiled.failed[spec(mood=mood)]
+    assert re.search(r"scale_kernel.py:\d+, in __post_init__: raise", compiled.failed[spec(mood="fails")])
     assert os.getpid() not in workers(tmp_path)
     assert not any(map(is_alive, workers(tmp_path)))
 

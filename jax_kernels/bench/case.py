@@ -73,6 +73,11 @@ class Benchmark:
     reports_memory: bool = False
 
     @property
+    def batch(self) -> str:
+        """The first size, which counts the rows or tokens."""
+        return next(iter(self.sizes))
+
+    @property
     def defaults(self) -> dict[str, Any]:
         return {name: key.value for name, key in self.keys.items()}
 

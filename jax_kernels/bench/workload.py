@@ -56,6 +56,9 @@ class Workload:
     def case(self) -> Case:
         return BENCHMARKS[self.op].case(self)
 
+    def with_batch(self, size: int) -> "Workload":
+        return self.changed(**{BENCHMARKS[self.op].batch: size})
+
     def changed(self, **settings: Any) -> "Workload":
         return dataclasses.replace(self, settings={**self.settings, **settings})
 

@@ -1,6 +1,7 @@
 """jax-kernels precompile and jax-kernels tune."""
 
 import dataclasses
+import itertools
 from typing import Annotated
 
 import typer
@@ -8,12 +9,13 @@ import typer
 from jax_kernels.bench import run
 from jax_kernels.bench.workload import Workload
 from jax_kernels.cli.output import Json, print_json, print_table
-from jax_kernels.cli.selection import with_workloads
+from jax_kernels.cli.selection import parse_sizes, with_workloads
 from jax_kernels.jax.scope import local_target
 from jax_kernels.jax.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target, environment_target, parse_target
 from jax_kernels.runtime.tuner import DEFAULT_BUDGET, check_settings
 
@@ -33,6 +35,12 @@ def precompile(
         typer.Option(help="A GPU or an architecture: h100, gh200, h100-114sm, sm_90a-aarch64. By default, this one."),
     ] = None,
     candidates: Annotated[bool, typer.Option("--candidates", help="Also compile all that tune may try.")] = False,
+    batch_sizes: Annotated[
+        str | None,
+        typer.Option(
+            help="Compile for each of these rows, m or tokens, as in 1..512 or 1..8,16,32.", show_default=False
+        ),
+    ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="How many to compile at a time.")] = None,
 ) -> None:
     """Compile the workloads' kernels into the cache. It needs no GPU.
@@ -41,6 +49,7 @@ def precompile(
     Examples:
       jax-kernels precompile --target h100
       jax-kernels precompile top_k --rows 64 --n 50257 --k 40 --target a100
+      jax-kernels precompile matmul --n 4096 --k 4096 --batch-sizes 1..512 --target h100
     """
     gpu = parse_target(target, "--target") if target else environment_target() or local_target()
     if not gpu:
@@ -48,7 +57,11 @@ def precompile(
     gpu = dataclasses.replace(gpu, driver_refusal=None)  # Compiling needs no driver.
     if gpu.refusal:
         raise ValueError(gpu.refusal)
-    found = [_kernels(workload, gpu) for workload in workloads]
+    found: list[list[Choice]] = [[] for _ in workloads]
+    batches = [None] if batch_sizes is None else parse_sizes(batch_sizes)
+    cases = list(itertools.product(zip(workloads, found, strict=True), batches))
+    for (workload, choices), batch in track(cases, len(cases), "tracing"):
+        choices += _kernels(workload.with_batch(batch) if batch else workload, gpu)
     wanted = [each for choices in found for choice in choices for each in choice.with_rivals(candidates)]
     compiled = compile_choices(wanted, workers=workers)
     print(f"{gpu.card}: {compiled}, for {gpu.machine} hosts, in {cache_folder()}")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ import typer
 from jax_kernels.bench import sweeps
 from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.bench.workload import SUITE, Workload, load_suite, make_workload, parse_op
+from jax_kernels.jax.dimensions import check_count
 
 _SIZES = [size for each in BENCHMARKS.values() for size in each.sizes]
 
@@ -53,14 +55,27 @@ def _matching(word: str, workloads: list[Workload]) -> list[Workload]:
     return found
 
 
-def select(ops: list[str] | None, suite: Path | None, sweep: bool | None, **flags: Any) -> list[Workload]:
+def parse_sizes(text: str) -> list[int]:
+    ranges = [re.fullmatch(r"\s*(\d+)\s*(?:(?:\.\.|-)\s*(\d+)\s*)?", each) for each in text.split(",")]
+    ends = [(int(each[1]), int(each[2] or each[1])) if each else (0, 0) for each in ranges]
+    if not all(0 < first <= last for first, last in ends):
+        raise ValueError(f"--batch-sizes must be sizes from 1 up or ranges of them, as in 1..8,16,32, got {text!r}")
+    check_count(sum(last + 1 - first for first, last in ends))
+    return sorted({size for first, last in ends for size in range(first, last + 1)})
+
+
+def select(
+    ops: list[str] | None, suite: Path | None, sweep: bool | None, *, has_batches: bool = False, **flags: Any
+) -> list[Workload]:
+    """Where the command `has_batches` of its own, a shape needs no first size."""
     given = {key: value for key, value in flags.items() if value is not None}
     if sum(map(bool, (suite, sweep, given.keys() & _SIZES))) > 1:
         raise ValueError("give only one of --suite, --sweep and a shape of your own")
     if given.keys() & _SIZES:
         if not ops:
             raise ValueError("name the operation that your shape is for, as in: top_k --rows 64 --n 50257 --k 40")
-        return [make_workload(parse_op(op), given) for op in ops]
+        batches = {op: {BENCHMARKS[op].batch: 1} if has_batches else {} for op in map(parse_op, ops)}
+        return [make_workload(op, batch | given) for op, batch in batches.items()]
     workloads = [w for op in BENCHMARKS for w in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
     if ops:
         picked = {id(w) for word in ops for w in _matching(word, workloads)}
@@ -83,7 +98,7 @@ def with_workloads(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
         picks = {name: arguments.pop(name) for name in _PARAMETERS}
-        workloads = select(**picks)
+        workloads = select(**picks, has_batches=arguments.get("batch_sizes") is not None)
         for workload in workloads:
             workload.saved_array()  # A file that cannot be read is reported before anything is compiled.
         command(workloads, bool(picks["sweep"]), **arguments)

@@ -1,5 +1,6 @@
 """What a function's calls would run: jk.explain and jk.precompile."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_kernels.jax import programs, scope
-from jax_kernels.runtime.choice import compile_choices
-from jax_kernels.runtime.decisions import Explanation
+from jax_kernels.jax import dimensions, programs, scope
+from jax_kernels.runtime.decisions import Decision, Explanation
 from jax_kernels.runtime.pool import Compiled
+from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target, parse_target
 
 
@@ -64,8 +65,17 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
     return survey(fn, args, None if target is None else parse_target(target), kwargs)
 
 
+def _takes(fn: Callable[..., Any], name: str) -> bool:
+    return any(x.name == name or x.kind == x.VAR_KEYWORD for x in inspect.signature(fn).parameters.values())
+
+
 def precompile(
-    fn: Callable[..., Any], *args: Any, target: str | None = "h100", candidates: bool = False, **kwargs: Any
+    fn: Callable[..., Any],
+    *args: Any,
+    target: str | None = "h100",
+    candidates: bool = False,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    **kwargs: Any,
 ) -> Compiled:
     """Fills the cache with the kernels that `fn(*args, **kwargs)` needs. It needs no GPU.
 
@@ -75,10 +85,20 @@ def precompile(
       args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.
       target: the GPU to compile for, as `jk.target` names it. None means the current target, or else this host's GPU.
       candidates: also compile all that `jk.autotune` may try.
+      sizes: for each symbolic dimension of the arguments (`jax.export.symbolic_shape`), the sizes that it will have.
+        `fn` is traced for each combination. Without any symbolic dimension, a `fn` that takes `sizes` is given it.
 
     >>> x = jax.ShapeDtypeStruct((64, 50257), jnp.float32)
     >>> jk.precompile(lambda x: jk.top_k(x, 50), x, target="h100").failed
     {}
     """
-    choices = explain(fn, *args, target=target, **kwargs).choices(passed_over=candidates)
-    return compile_choices(each for choice in choices for each in choice.with_rivals(candidates)).checked()
+    if sizes is not None and not dimensions.names_in((args, kwargs)):
+        if isinstance(sizes, Mapping) and not _takes(fn, "sizes"):
+            raise ValueError("sizes is for symbolic dimensions, and no argument has one; see jax.export.symbolic_shape")
+        kwargs, sizes = kwargs | {"sizes": sizes}, None
+    cases = [{}] if sizes is None else dimensions.combinations(sizes, dimensions.names_in((args, kwargs)))
+    decisions: dict[Decision, None] = {}
+    for case in track(cases, len(cases), "tracing"):
+        positional, named = dimensions.substituted((args, kwargs), case) if case else (args, kwargs)
+        decisions |= dict.fromkeys(explain(fn, *positional, target=target, **named))
+    return Explanation(decisions).compiled(candidates)

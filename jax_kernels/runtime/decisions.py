@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.runtime.choice import Choice, refused
+from jax_kernels.runtime.choice import Choice, compile_choices, refused
+from jax_kernels.runtime.pool import Compiled
 
 
 class Contest(NamedTuple):
@@ -27,12 +28,13 @@ class Decision:
     transposed: tuple[str, ...] = ()  # the operands that are read as their transposes
     copies: tuple[str, ...] = ()  # each operand that is copied before the kernel runs, and why
     contest: Contest | None = dataclasses.field(default=None, compare=False, repr=False)
+    framework: str = dataclasses.field(default="XLA", repr=False)  # whose plain version serves where no kernel does
     awaits: str = dataclasses.field(default="", repr=False)  # the call, if it is decided only when XLA partitions it
 
     @property
     def served_by(self) -> str:
         if isinstance(self.outcome, str):
-            return f"{'error' if self.is_error else 'XLA'}: {self.outcome}"
+            return f"{'error' if self.is_error else self.framework}: {self.outcome}"
         origin = "tuned" if self.outcome.is_tuned else "default"
         return f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
 
@@ -55,6 +57,11 @@ class Explanation(tuple[Decision, ...]):
                 raise refused(decision.operation, str(decision.outcome))
         outcomes = [each.contest.choice if passed_over and each.contest else each.outcome for each in self]
         return [outcome for outcome in outcomes if isinstance(outcome, Choice)]
+
+    def compiled(self, candidates: bool) -> Compiled:
+        """Fills the cache with its kernels, and perhaps all that the tuner may try. Raises unless all are there."""
+        choices = dict.fromkeys(self.choices(passed_over=candidates))
+        return compile_choices(each for choice in choices for each in choice.with_rivals(candidates)).checked()
 
 
 def listed(types: Sequence[Any]) -> str:

@@ -166,6 +166,15 @@ def test_precompile(compiler, command):
     assert "XLA serves these there: qkv" in command("precompile", "qkv", "--target", "a100")[1]
 
 
+def test_precompile_for_a_range_of_batch_sizes(compiler, command):
+    shape = "matmul --n 256 --k 256 --target h100".split()
+    assert command("precompile", *shape, "--batch-sizes", "1..3, 9-10,24")[0] == 0
+    assert all("0 compiled" in command("precompile", *shape, "--m", m)[1] for m in (2, 10, 24))
+    for wrong, words in (("8..1", "must be sizes from 1 up"), ("a", "got 'a'"), ("1..99999999999", "at most 65,536")):
+        status, _, err = command("precompile", *shape, "--batch-sizes", wrong)
+        assert (status != 0, words in " ".join(err.split())) == (True, True)
+
+
 def test_cache_lists_verifies_prunes_and_spares_other_files(compiler, command, cache_dir):
     good, bad = (store.entry_path(cache_dir, cache.get(spec(threads), H100).key) for threads in (32, 64))
     shutil.copytree(Path(__file__).parents[1] / "stored" / "tuning", cache_dir / "tuning")

@@ -175,3 +175,41 @@ def test_an_old_driver_leaves_calls_to_xla(monkeypatch):
     with jk.target("h100"):
         traced = jax.jit(lambda x: jk.top_k(x, 8)).trace(X)
     assert "jax_kernels" not in traced.lower(lowering_platforms=("cuda",)).as_text().replace("jax_kernels_top_k", "")
+
+
+def test_precompile_for_a_range_of_sizes(compiler, cache_dir):
+    b, t = jax.export.symbolic_shape("b, t")
+
+    def head(x, k):
+        return jk.top_k(x if len(x) < 6 else x.astype("bfloat16"), k)
+
+    compiled = jk.precompile(
+        head, jax.ShapeDtypeStruct((2 * b, 64 * t), "float32"), k=t, sizes={"b": range(1, 4), "t": [4]}
+    )
+    wanted = [jk.explain(head, jax.ShapeDtypeStruct((rows, 256), "float32"), 4, target="h100") for rows in (2, 4, 6)]
+    assert set(compiled.built) == {each.choices()[0].launch.spec for each in wanted}
+    assert len(compiled.built) == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "error", "words"),
+    [
+        ("b, 64", {"c": [1]}, ValueError, "sizes must map each symbolic dimension, b, to its sizes; got c"),
+        ("b, 64", range(1, 9), ValueError, "got range"),
+        ("b, 64", {"b": range(9)}, ValueError, "all must be 1 or more"),
+        ("b, 64", {"b": [1.5]}, TypeError, "each size of b must be an integer"),
+        ("b, 64", {"b": range(1, 10**12)}, ValueError, "at most 65,536 combinations"),
+        ("4, 64", {"b": [1]}, ValueError, "no argument has one"),
+    ],
+)
+def test_wrong_sizes_are_refused(shape, sizes, error, words):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32")
+    with pytest.raises(error, match=words):
+        jk.precompile(lambda x: jk.top_k(x, 2), x, sizes=sizes)
+
+
+def test_a_function_still_gets_its_own_argument_called_sizes():
+    seen = []
+    jk.precompile(lambda x, sizes: seen.append(sizes), jnp.ones(2), sizes=(3, 4))
+    jk.precompile(lambda x, **others: seen.append(others), jnp.ones(2), sizes={"a": 1})
+    assert seen == [(3, 4), {"sizes": {"a": 1}}]

@@ -44,9 +44,9 @@ def run_tunable(tunable: Tunable[Any], *inputs: Any, options: Any = None) -> Any
     if not inputs:
         raise ValueError(f"{tunable.name} must be given at least one input")
     if "torch" in sys.modules and isinstance(inputs[0], sys.modules["torch"].Tensor):
-        from jax_kernels.torch.launcher import run_custom
+        from jax_kernels.torch.custom import run
 
-        results = run_custom(tunable, inputs, options)
+        results = run(tunable, inputs, options)
     else:
         results = custom.run(tunable, inputs, options)
     return results[0] if len(results) == 1 else tuple(results)

@@ -10,7 +10,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax_kernels.runtime.errors import KernelError
 
 ROUNDS = 3
+NOTHING_SEEN = "the profiler saw no device work; CUPTI may be missing, or in use by another profiler"
 # Inputs are copied until they are several times the L2 cache, so that no call finds them there.
 _SPILL_BYTES, _MAX_COPIES = 200 << 20, 32
 # A round is a short burst, after a rest: under steady load the clock drops, and whoever is timed last loses.
@@ -50,18 +51,25 @@ def _marker() -> Callable[[], Any]:
     return lambda: count_bits(word).block_until_ready()
 
 
+def covered(intervals: Iterable[tuple[float, float]]) -> float:
+    """The length of their union."""
+    length, busy_until = 0.0, 0.0
+    for start, end in sorted(intervals):
+        length, busy_until = length + max(0, end - max(start, busy_until)), max(busy_until, end)
+    return length
+
+
 def _between_markers(profile: Path) -> list[float]:
     """Microseconds of device work after each odd marker, up to the next."""
     planes = [plane for plane in jax.profiler.ProfileData.from_file(str(profile)).planes if "GPU" in plane.name]
     lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
-    spans, busy_until = [0.0], 0.0
+    spans: list[list[tuple[float, float]]] = [[]]
     for start, name, duration in sorted((e.start_ns, e.name, e.duration_ns) for line in lines for e in line.events):
         if "popcnt" in name:
-            spans.append(0.0)
+            spans.append([])
         else:
-            spans[-1] += max(0, start + duration - max(start, busy_until)) / 1e3
-            busy_until = max(busy_until, start + duration)
-    return spans[1::2]
+            spans[-1].append((start, start + duration))
+    return [covered(span) / 1e3 for span in spans[1::2]]
 
 
 def _wall_seconds(contender: Contender) -> float:
@@ -71,10 +79,16 @@ def _wall_seconds(contender: Contender) -> float:
     return time.perf_counter() - start
 
 
+def burst(contender: Contender) -> tuple[int, float]:
+    """The calls in a round, and the seconds of rest before it."""
+    seconds = _wall_seconds(contender)
+    calls = max(2, min(_MAX_CALLS, int(_BURST_SECONDS / seconds)))
+    return calls, min(_REST_SECONDS, 4 * calls * max(0, seconds - 1e-4))
+
+
 def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
     """For each contender, its microseconds a call in each round. The order rotates from round to round."""
-    seconds = [_wall_seconds(contender) for contender in contenders]
-    calls = [max(2, min(_MAX_CALLS, int(_BURST_SECONDS / each))) for each in seconds]
+    calls, rests = zip(*map(burst, contenders), strict=True)
     order = [(i + turn) % len(contenders) for turn in range(ROUNDS) for i in range(len(contenders))]
     turns, mark = itertools.count(), _marker()
     mark()
@@ -84,7 +98,7 @@ def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
         with jax.profiler.trace(folder, profiler_options=options):
             for i in order:
                 contender = contenders[i]
-                time.sleep(min(_REST_SECONDS, 4 * calls[i] * max(0, seconds[i] - 1e-4)))
+                time.sleep(rests[i])
                 for count in (1, calls[i]):  # The first call brings the clock up, and is not counted.
                     for _ in range(count):
                         result = contender.call(*contender.copies[next(turns) % len(contender.copies)])
@@ -92,7 +106,7 @@ def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
                     mark()
         spans = _between_markers(next(Path(folder).glob("**/*.xplane.pb")))
     if len(spans) != len(order) or not all(spans):
-        raise KernelError("the profiler saw no device work; CUPTI may be missing, or in use by another profiler")
+        raise KernelError(NOTHING_SEEN)
     return [[span / calls[i] for span, j in zip(spans, order, strict=True) if j == i] for i in range(len(contenders))]
 
 

@@ -15,7 +15,7 @@ ALLOWED = {
     "kernels": {"cutlass", ".runtime"},
     "operations": {".runtime", ".kernels"},
     "jax": {"jax", ".runtime", ".operations", ".timing"},
-    "torch": {"torch", ".runtime", ".operations", ".bridge", ".wrapping"},
+    "torch": {"torch", ".runtime", ".operations", ".bridge", ".wrapping", ".timing"},
 }
 
 

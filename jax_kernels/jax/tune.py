@@ -11,16 +11,13 @@ import numpy as np
 from jax_kernels import timing
 from jax_kernels.jax import custom_call, scope
 from jax_kernels.jax.survey import survey
+from jax_kernels.runtime import tuner
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.decisions import Contest, Decision
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, call_of
-from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuning, check_settings, tune_call
-
-# Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size.
-_ROUNDINGS, _LEAST_TOLERANCE = 4, 1e-3
+from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuning, check_settings
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -32,7 +29,7 @@ def _random(key: jax.Array, array: Array) -> jax.Array:
 
 @jax.jit
 def _is_close(got: jax.Array, wanted: jax.Array) -> jax.Array:
-    tolerance = max(_ROUNDINGS * float(jnp.finfo(got.dtype).eps), _LEAST_TOLERANCE)
+    tolerance = tuner.tolerance(float(jnp.finfo(got.dtype).eps))
     got, wanted = got.astype(jnp.float32), wanted.astype(jnp.float32)
     typical = jnp.mean(jnp.where(jnp.isfinite(wanted), jnp.abs(wanted), 0))
     return jnp.allclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
@@ -88,10 +85,8 @@ def _time_both(contest: Contest) -> list[list[float]]:
 
 def tune_choices(choices: Iterable[Choice], search: str, budget: float, decisions: Iterable[Decision] = ()) -> Tuning:
     """Those of the decisions that XLA was expected to win are timed against it too."""
-    distinct = list({(choice.tunable, choice.call): choice for choice in choices}.values())
     contests = {x.contest.choice: functools.partial(_time_both, x.contest) for x in decisions if x.contest}
-    progress = track(distinct, len(distinct), "tuning")
-    return Tuning(tune_call(choice, DeviceBench, search, budget, contests.get(choice)) for choice in progress)
+    return tuner.tune_calls(choices, DeviceBench, search, budget, contests)
 
 
 def autotune(

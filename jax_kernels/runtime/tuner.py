@@ -6,7 +6,7 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from jax_kernels.runtime import cache, tuning_results
@@ -14,11 +14,17 @@ from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.key import source_digest
 from jax_kernels.runtime.pool import MAX_WORKERS, warm
+from jax_kernels.runtime.progress import track
 
 SEARCHES = ("descent", "all")
 DEFAULT_BUDGET = 60.0  # seconds for each call
 # Two runs of one kernel differ by about this much, even where each one's rounds agree.
 LEAST_NOISE = 0.015
+
+
+def tolerance(epsilon: float) -> float:
+    """Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size."""
+    return max(4 * epsilon, 1e-3)
 
 
 class Bench(Protocol):
@@ -175,3 +181,16 @@ def tune_call(
     ours, theirs = contest()
     store(overrules := _is_faster(ours, theirs))
     return dataclasses.replace(tuned, beats_framework=overrules)
+
+
+def tune_calls(
+    choices: Iterable[Choice],
+    make_bench: Callable[[Choice], Bench],
+    search: str,
+    budget: float,
+    contests: Mapping[Choice, Callable[[], Sequence[list[float]]]],
+) -> Tuning:
+    """Equal calls are tuned once."""
+    distinct = list({(choice.tunable, choice.call): choice for choice in choices}.values())
+    progress = track(distinct, len(distinct), "tuning")
+    return Tuning(tune_call(choice, make_bench, search, budget, contests.get(choice)) for choice in progress)

@@ -3,24 +3,30 @@
 from jax_kernels.bridge import to_jax, to_torch
 from jax_kernels.torch.knn import knn
 from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy
-from jax_kernels.torch.matmul import gated_matmul, matmul
+from jax_kernels.torch.matmul import gated_matmul, linear, matmul
 from jax_kernels.torch.matmul_top_k import matmul_top_k
 from jax_kernels.torch.moe import moe
 from jax_kernels.torch.quantized import Quantized, quantize
 from jax_kernels.torch.ragged_dot import ragged_dot
 from jax_kernels.torch.sample import sample
+from jax_kernels.torch.survey import explain, precompile
 from jax_kernels.torch.top_k import TopK, top_k
+from jax_kernels.torch.tune import autotune
 from jax_kernels.wrapping import wrap
 
 __all__ = [
     "Quantized",
     "TopK",
+    "autotune",
+    "explain",
     "gated_matmul",
     "knn",
+    "linear",
     "linear_cross_entropy",
     "matmul",
     "matmul_top_k",
     "moe",
+    "precompile",
     "quantize",
     "ragged_dot",
     "sample",

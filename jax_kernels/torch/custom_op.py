@@ -16,10 +16,12 @@ from jax_kernels.operations.operation import Operands, Operation, Options, Plan,
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import is_empty
 from jax_kernels.runtime.choice import refused
+from jax_kernels.runtime.decisions import Decision, listed
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import dtype_name
 from jax_kernels.torch import launcher, private, shortcut
 from jax_kernels.torch.backend import ArraySteps
+from jax_kernels.torch.launcher import Survey
 
 
 @dataclasses.dataclass
@@ -51,6 +53,24 @@ def _plan(operation: Operation, types: Operands, options: Options, device: Devic
     if isinstance(outcome, str) and how is None and not isinstance(target := launcher.target_of(device), str):
         fallback.warn(operation, types, functools.partial(_refusal, operation, options, target), set())
     return None if isinstance(plan, str) or isinstance(outcome, str) else plan
+
+
+def _surveyed(survey: Survey, operation: Operation, types: Operands, options: Options, how: str | None) -> Plan | None:
+    """As `_plan`, and it notes the decision. An operation that only fuses others is noted if a kernel serves it."""
+    named, results = present(types), operation.results(types, options)
+    if is_empty(*(x.shape for x in (*named.values(), *results))):
+        return None
+    plan = "implementation='xla' was asked for" if how == "xla" else operation.plan(types, options, 1)
+    outcome = plan if isinstance(plan, str) else survey.choose(plan.tunable, plan.call, how)
+    served = None if isinstance(plan, str) or isinstance(outcome, str) else plan
+    if served or not operation.unfused:
+        transposed = tuple(name for name in operation.transposed(options) if name in named)
+        notes = listed(results), transposed, tuple(served.copies if served else ())
+        is_error = how == "cute" and not served
+        survey.decisions.append(
+            Decision(operation.name, listed(list(named.values())), outcome, is_error, *notes, framework="torch")
+        )
+    return served
 
 
 def _swapped(operation: Operation, operands: Operands, options: Options) -> Operands:
@@ -102,6 +122,9 @@ class CustomOp:
         return shortcut.repeat(self.compute, arguments)
 
     def _fake(self, *arguments: Any) -> Any:
+        return (self.compute if launcher.survey() else self._empty)(*arguments)
+
+    def _empty(self, *arguments: Any) -> Any:
         operands, options = self.split(arguments)
         types = self.operation.results(operands, options)
         return packed([operands[0].new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in types])
@@ -116,11 +139,13 @@ class CustomOp:
         types = {
             key: Type(tuple(x.shape), dtypes.of(x), launcher.is_dense(x, 16)) for key, x in present(stored).items()
         }
-        place = launcher.device_of(stored[0]), xp.implementation
-        if plan := _plan(operation, operation.operands(**types), as_stored, *place):
+        call, survey, how = (operation, operation.operands(**types), as_stored), launcher.survey(), xp.implementation
+        if plan := _surveyed(survey, *call, how) if survey else _plan(*call, launcher.device_of(stored[0]), how):
             results = plan.run(xp, stored)
-        elif launcher.recording.get() or all(is_empty(x.shape) for x in operation.results(operands, options)):
-            return self._fake(*arguments)
+        elif (launcher.recording.get() and not survey) or all(
+            is_empty(x.shape) for x in operation.results(operands, options)
+        ):
+            return self._empty(*arguments)
         else:
             # Demanding a kernel is about this operation, and not about others that its plain version calls.
             xp = Torch(xp.device, None) if xp.implementation == "cute" and not operation.unfused else xp

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from jax_kernels.runtime import loader, tuning_results
 from jax_kernels.runtime.backend import is_empty
 from jax_kernels.runtime.choice import Choice, choose, refused
+from jax_kernels.runtime.decisions import Decision, listed
 from jax_kernels.runtime.launch import Pointer, Value
 from jax_kernels.runtime.target import Target, device_target
 from jax_kernels.runtime.tunable import Call, Tunable, call_of
@@ -48,14 +49,35 @@ class Bound:
         return outputs[: self.results]
 
 
+class Survey(NamedTuple):
+    """How the calls of a function would be served on a target. While one is made, no kernel is compiled or loaded."""
+
+    target: Target | str  # or why there is none
+    decisions: list[Decision]
+
+    def choose(self, tunable: Tunable[Any], call: Call, implementation: str | None) -> Choice | str:
+        return self.target if isinstance(self.target, str) else choose(tunable, call, self.target, implementation)
+
+    def launch(self, tunable: Tunable[Any], call: Call) -> None:
+        """A plan's first launch has been listed already, as its operation's."""
+        outcome = self.choose(tunable, call, "cute")
+        if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
+            self.decisions.append(Decision(tunable.name, listed(call.inputs), outcome, isinstance(outcome, str)))
+
+
 class Recording(NamedTuple):
     """While one is set, meta tensors stand for those of a device, and launches on them are listed and not made."""
 
     device: torch.device
     launches: list[tuple[Bound, Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # each with its inputs and outputs
+    survey: Survey | None = None
 
 
 recording: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
+
+
+def survey() -> Survey | None:
+    return noted.survey if (noted := recording.get()) else None
 
 
 def device_of(x: torch.Tensor) -> torch.device:
@@ -94,13 +116,22 @@ def choice_for(tunable: Tunable[Any], call: Call, device: torch.device, implemen
     return target if isinstance(target := target_of(device), str) else choose(tunable, call, target, implementation)
 
 
+def _is_empty(tunable: Tunable[Any], call: Call) -> bool:
+    return is_empty(*(x.shape for x in (*call.inputs, *tunable.results(call))))
+
+
 @remembered
 def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | None:
     """None for a call on empty arrays."""
-    if is_empty(*(x.shape for x in (*call.inputs, *tunable.results(call)))):
+    if _is_empty(tunable, call):
         return None
     if isinstance(choice := choice_for(tunable, call, device, "cute"), str):
         raise refused(tunable.name, choice)
+    return bound_to(choice, device)
+
+
+def bound_to(choice: Choice, device: torch.device) -> Bound:
+    tunable, call = choice.tunable, choice.call
     launch, outputs = choice.launch, [*tunable.results(call), *tunable.scratch(call, choice.config)]
     pointers = [x for x in launch.arguments if isinstance(x, Pointer)]
     return Bound(
@@ -117,7 +148,9 @@ def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | No
 def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
     """Launches a kernel on these very tensors, or raises with the reason why it cannot."""
     call, device = call_of(inputs, options), device_of(inputs[0])
-    if not (bound := _bind(tunable, call, device)):
+    if (surveyed := survey()) and not _is_empty(tunable, call):
+        surveyed.launch(tunable, call)
+    if surveyed or not (bound := _bind(tunable, call, device)):
         return [inputs[0].new_zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call)]
     if not (noted := recording.get()):
         return bound(*inputs)
@@ -139,12 +172,3 @@ def check_tensors(given: Mapping[str, object]) -> None:
 def has_tangents(values: Sequence[object]) -> bool:
     tensors = (x for x in values if isinstance(x, torch.Tensor))
     return private.may_have_tangents() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-
-
-@torch.compiler.disable
-def run_custom(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
-    """For a user's own kernel."""
-    check_tensors({f"input {i}": x for i, x in enumerate(inputs)})
-    if (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)) or has_tangents(inputs):
-        raise ValueError(f"{tunable.name} has no derivative; call it under no_grad, or in a torch.autograd.Function")
-    return run(tunable, inputs, options)

@@ -47,6 +47,32 @@ def matmul(
     return shortcut.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
 
 
+def linear(
+    input: Tensor,
+    weight: Tensor | Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """`activation(input @ weight.T + bias)`, as `torch.nn.functional.linear` takes its arguments, and rounded once.
+
+    Args:
+      input: [..., k].
+      weight: [n, k], or [k] for a result without a last axis. It may be Quantized.
+      bias: [n], or one number. It is added in float32.
+      activation: "relu", "silu", "gelu_tanh" or "gelu_exact".
+
+    >>> jkt.linear(torch.ones(3), torch.ones(2, 3), torch.tensor([1.0, -9.0]), activation="relu")
+    tensor([4., 0.])
+    """
+    if len(shape := getattr(weight, "shape", ())) > 2:
+        raise ValueError(f"weight must be [n, k], got shape {tuple(shape)}")
+    if isinstance(bias, Tensor) and shape and bias.shape in ((), (1,)):
+        bias = bias.expand(shape[:-1] or (1,))
+    return matmul(input, weight, transpose_b=True, bias=bias, activation=activation, implementation=implementation)
+
+
 def gated_matmul(
     x: Tensor,
     w_gate: Tensor | Quantized,

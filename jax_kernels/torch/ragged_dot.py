@@ -58,7 +58,7 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
         raise RuntimeError(f"no kernel serves this ragged_dot of {x.lhs.dtype}, and without one it cannot be captured")
     (result,), rank = RAGGED_DOT.results(x, options), x.sizes.ndim - 1
     out, batch = xp.zeros(result.shape, result.dtype), result.shape[:rank]
-    for member in itertools.product(*map(range, batch)):
+    for member in () if out.is_meta else itertools.product(*map(range, batch)):
         own = Operands(**{name: each.expand((*batch, *each.shape[rank:]))[member] for name, each in present(x).items()})
         edges = itertools.accumulate(own.sizes.clamp(min=0).tolist(), initial=0 if x.start is None else int(own.start))
         for group, rows in enumerate(itertools.starmap(slice, itertools.pairwise(edges))):

@@ -42,3 +42,8 @@ def device(request, monkeypatch):
     """For calls with `implementation=None`, so that kernels serve where they can."""
     for each in _place(request.getfixturevalue(request.param), monkeypatch):
         yield each.device
+
+
+@pytest.fixture
+def on_double(double, monkeypatch):
+    yield from _place(double, monkeypatch)

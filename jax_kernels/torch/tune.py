@@ -1,0 +1,93 @@
+"""jkt.autotune: checks and times each call's candidates through torch, without JAX's GPU backend."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity
+
+from jax_kernels import timing
+from jax_kernels.runtime import tuner
+from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.errors import KernelError
+from jax_kernels.runtime.tunable import Array
+from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuning
+from jax_kernels.torch import launcher, survey
+
+
+def _random(array: Array, generator: torch.Generator) -> Tensor:
+    dtype, options = getattr(torch, array.dtype), {"generator": generator, "device": generator.device}
+    if dtype.is_floating_point:
+        return torch.randn(array.shape, **options).to(dtype)
+    return torch.randint(256, (*array.shape, dtype.itemsize), dtype=torch.uint8, **options).view(dtype)[..., 0]
+
+
+def _agree(got: Tensor, wanted: Tensor, is_exact: bool) -> bool:
+    if is_exact or not got.is_floating_point():
+        return torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (got, wanted)))
+    tolerance, got, wanted = tuner.tolerance(torch.finfo(got.dtype).eps), got.float(), wanted.float()
+    typical = float(wanted.abs().nan_to_num(0, 0).mean())
+    return torch.allclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+
+
+class DeviceBench:
+    """Runs a call's configurations on inputs of its own."""
+
+    def __init__(self, device: torch.device, default: Choice) -> None:
+        self.device, self.default = device, default
+
+    @functools.cached_property
+    def inputs(self) -> list[Tensor]:
+        call, generator = self.default.call, torch.Generator(self.device).manual_seed(0)
+        inputs = [_random(x, generator) for x in call.inputs]
+        for i, x in self.default.tunable.examples(call).items():
+            bits = torch.from_numpy(x.astype(call.inputs[i].dtype).reshape(-1).view("uint8"))
+            inputs[i] = bits.view(inputs[i].dtype).reshape(x.shape).to(self.device)
+        return inputs
+
+    def _results(self, choice: Choice) -> list[Tensor]:
+        """On copies, since a kernel may update an input."""
+        return launcher.bound_to(choice, self.device)(*(x.clone() for x in self.inputs))
+
+    def agrees(self, choice: Choice) -> bool:
+        pairs = zip(self._results(choice), self._results(self.default), strict=True)
+        return all(_agree(*pair, choice.tunable.exact) for pair in pairs)
+
+    def time(self, choice: Choice) -> list[float]:
+        """By the method of timing.py, with torch's profiler."""
+        copies = [[x.clone() for x in self.inputs] for _ in range(timing.copies_to_spill(self.inputs))]
+        contender = timing.Contender(launcher.bound_to(choice, self.device), copies, lambda _: torch.cuda.synchronize())
+        (calls, rest), turns, rounds = timing.burst(contender), itertools.cycle(copies), []
+        for _ in range(timing.ROUNDS):
+            time.sleep(rest)
+            contender.wait(contender.call(*next(turns)))
+            with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
+                contender.wait([contender.call(*next(turns)) for _ in range(calls)])
+            spans = [x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+            if not spans:
+                raise KernelError(timing.NOTHING_SEEN)
+            rounds.append(timing.covered((span.start, span.end) for span in spans) / calls)
+        return rounds
+
+
+def autotune(
+    fn: Callable[..., Any], *args: Any, search: str = "descent", budget: float = DEFAULT_BUDGET, **kwargs: Any
+) -> Tuning:
+    """Tunes each kernel that `fn(*args, **kwargs)` needs on torch's current GPU, and remembers the winners.
+
+    Later processes and the JAX front end use them too. `fn` runs only on meta tensors, as for `explain`: each kernel is
+    checked and timed on inputs of its own.
+
+    Args:
+      search: "descent" changes one setting at a time from the default; "all" tries every candidate.
+      budget: seconds for each call, after which no further candidate is compiled.
+    """
+    tuner.check_settings(search, budget)
+    if isinstance(target := survey.local_target(), str):
+        raise KernelError("tuning times kernels on an NVIDIA GPU, and torch finds none")
+    bench = functools.partial(DeviceBench, torch.device("cuda", torch.cuda.current_device()))
+    return tuner.tune_calls(survey.survey(fn, args, kwargs, target).choices(), bench, search, budget, {})

@@ -13,8 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
 from jax_kernels.jax.top_k import top_k
-from jax_kernels.kernels.search.plan import MAX_K
-from jax_kernels.operations import matmul_top_k, ragged_dot
+from jax_kernels.operations import matmul_top_k, ragged_dot, search
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K
 from jax_kernels.operations.ragged_dot import RAGGED_DOT
 
@@ -55,7 +54,9 @@ def _search(product: JaxprEqn, k: Any, origins: Origins) -> Replacement | None:
     free = [_others(x.ndim, *own) for x, *own in zip(types, contracted, batch, strict=True)]
     q, d = (0, 1) if free[1] else (1, 0)
     is_served = all(x.dtype.name in _SEARCHED for x in (*types, _type(product.outvars[0])))
-    if not (is_served and len(free[d]) == len(contracted[d]) == 1 and isinstance(k, int) and 0 < k <= MAX_K):
+    if not (
+        is_served and len(free[d]) == len(contracted[d]) == 1 and isinstance(k, int) and 0 < k <= search.kernels.MAX_K
+    ):
         return None
     stored = list(range(types[d].ndim))
     if transpose := origins.maker(product.invars[d], "transpose"):  # XLA cancels it against ours.
@@ -83,8 +84,8 @@ def _selection(equation: JaxprEqn, origins: Origins, axis: int, largest: bool) -
     while (cast := origins.for_one_use(x, "convert_element_type")) and _type(x).dtype.name in _SEARCHED:
         (x,), casts = cast.invars, [*casts, cast]
     product = origins.for_one_use(x, "dot_general") if largest and axis in (-1, _type(x).ndim - 1) else None
-    if product and (search := _search(product, k, origins)):
-        return search._replace(absorbed=[*search.absorbed, *casts])
+    if product and (fused := _search(product, k, origins)):
+        return fused._replace(absorbed=[*fused.absorbed, *casts])
     return Replacement(functools.partial(top_k, k=k, axis=axis, largest=largest), equation.invars)
 
 

@@ -22,7 +22,7 @@ def _check_shapes(xp: Backend, x: Operands, options: Options) -> None:
     if not x.x.shape:
         raise ValueError("x must be [..., d], got a scalar")
     (*leading, d), shape = x.x.shape, tuple(x.table.shape)
-    if len(shape) != 2 or shape[not options.transpose_table] != d:
+    if len(shape) != 2 or shape[0 if options.transpose_table else 1] != d:
         form = "[d, n] with transpose_table" if options.transpose_table else "[n, d]"
         raise ValueError(f"table must be {form}, where x has d = {d}, got shape {shape}")
     if not xp.is_symbolic(n := rows(x, options)) and not 0 < n < 2**31:

@@ -1,6 +1,7 @@
 """The declaration of a kernel family, and how it turns a call into a launch."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -65,6 +66,10 @@ def _fault(argument: Argument, buffers: Sequence[Array]) -> str | None:
     return None
 
 
+# torch.compile can hand on an object's id, but not the object.
+by_id: weakref.WeakValueDictionary[int, "Tunable[Any]"] = weakref.WeakValueDictionary()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tunable(Generic[Config]):
     """A kernel family. A configuration is a frozen dataclass of plain values; every function is pure.
@@ -114,6 +119,7 @@ class Tunable(Generic[Config]):
             raise ValueError(f"name must be an identifier, got {self.name!r}")
         if not all(self.entry.partition(":")):
             raise ValueError(f"entry must be 'module:Class', got {self.entry!r}")
+        by_id[id(self)] = self
 
     def why_not(self, call: Call, target: Target) -> str | None:
         """The target's refusal, or else the kernel's own."""

@@ -1,5 +1,6 @@
 """A user's own kernel as a torch operation. One custom op serves them all, and is told which by a name."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from jax_kernels.runtime.tunable import Tunable, call_of
+from jax_kernels.runtime.tunable import Tunable, by_id, call_of
 from jax_kernels.torch import launcher, private
 
 _kernels: dict[str, tuple[Tunable[Any], Any]] = {}
@@ -36,9 +37,9 @@ def _launched(tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> 
 
 
 @torch.compiler.assume_constant_result
-def _name_of(tunable: Tunable[Any], kind: type | None, *values: Any) -> str:
-    """The options come apart, since torch.compile passes on only constants and objects that it did not make."""
-    kernel = tunable, kind and kind(*values)
+def _name_of(identity: int, kind: type | None, *values: Any) -> str:
+    """The options come as their class and their fields, since torch.compile hands on only constants."""
+    kernel = (tunable := by_id[identity]), kind and kind(*values)
     name = next((name for name, known in _kernels.items() if known == kernel), f"{tunable.name} {len(_kernels)}")
     _kernels[name] = kernel
     return name
@@ -50,6 +51,6 @@ def run(tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> list[T
         raise ValueError(f"{tunable.name} has no derivative; call it under no_grad, or in a torch.autograd.Function")
     if not (private.is_traced() or inputs[0].is_meta):
         return _launched(tunable, inputs, options)
-    values = [] if options is None else [getattr(options, name) for name in options.__match_args__]
+    values = [] if options is None else [getattr(options, field.name) for field in dataclasses.fields(options)]
     values = [guard_scalar(x) if isinstance(x, int | float) else x for x in values]  # Each value has its own graph.
-    return _custom(list(inputs), _name_of(tunable, None if options is None else type(options), *values))
+    return _custom(list(inputs), _name_of(id(tunable), None if options is None else type(options), *values))

@@ -31,19 +31,26 @@ def _ours(w: Row, api: Any, x: Any, router: Any, w_in: Any, w_out: Any, implemen
     return api.moe(x, experts, weights, w_in, w_out, transpose_w=not w["k_first"], **how)
 
 
-def _padded(w: Row, x: jax.Array, router: jax.Array, w_in: jax.Array, w_out: jax.Array) -> jax.Array:
-    (tokens, d), groups, k = x.shape, w["experts"], w["k"]
+def padded_experts(
+    x: jax.Array, experts: jax.Array, weights: jax.Array, w_in: jax.Array, w_out: jax.Array
+) -> jax.Array:
+    """The fastest layer that we know in plain JAX. It has the arguments of `jk.moe`."""
+    (tokens, d), groups, k = x.shape, len(w_in), experts.shape[1]
     capacity = min(tokens, 8 * math.ceil(_CAPACITY * tokens * k / groups / 8))
-    logits, experts = lax.top_k(jnp.matmul(x, router.T, preferred_element_type=jnp.float32), k)
     experts, order = experts.reshape(-1), jnp.argsort(experts.reshape(-1))
     ranks = jnp.argsort(order) - jnp.searchsorted(experts[order], jnp.arange(groups), method="scan_unrolled")[experts]
     slots = jnp.where(ranks < capacity, experts * capacity + ranks, groups * capacity + jnp.arange(tokens * k))
     rows = jnp.zeros((groups * capacity, d), x.dtype).at[slots].set(x.repeat(k, 0), mode="drop", unique_indices=True)
-    w_in, w_out = (w_in, w_out) if w["k_first"] else (w_in.mT, w_out.mT)
     gate, up = jnp.split(rows.reshape(groups, capacity, d) @ w_in, 2, -1)
     results = ((jax.nn.silu(gate) * up) @ w_out).reshape(-1, d)
     results = results.at[slots].get(mode="fill", fill_value=0, unique_indices=True).reshape(tokens, k, d)
-    return (results * jax.nn.softmax(logits)[..., None]).sum(1).astype(x.dtype)
+    return (results * weights[..., None]).sum(1).astype(x.dtype)
+
+
+def _padded(w: Row, x: jax.Array, router: jax.Array, w_in: jax.Array, w_out: jax.Array) -> jax.Array:
+    logits, experts = lax.top_k(jnp.matmul(x, router.T, preferred_element_type=jnp.float32), w["k"])
+    w_in, w_out = (w_in, w_out) if w["k_first"] else (w_in.mT, w_out.mT)
+    return padded_experts(x, experts, jax.nn.softmax(logits), w_in, w_out)
 
 
 def _with_torch(w: Row, torch: Any, x: Any, router: Any, w_in: Any, w_out: Any) -> Any:

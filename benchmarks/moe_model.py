@@ -1,0 +1,176 @@
+"""A language model with experts in Flax, at Qwen3-30B-A3B's widths on two layers, in four ways.
+
+    python benchmarks/moe_model.py    # needs flax; compiles for an H100 if there is no GPU
+
+`plain` has `lax.top_k` and `lax.ragged_dot`, and no call of ours. `accelerated` is that under `jk.accelerate`. `padded`
+is the fastest plain version, which drops the tokens past each expert's capacity. `written` calls `jk.moe`,
+`jk.linear_cross_entropy` and `jk.sample`. The weights and the tokens are random.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import microseconds, precompiled_instead
+from flax import nnx
+from jax import lax
+
+import jax_kernels as jk
+from jax_kernels.bench.cases.moe import padded_experts
+
+HALF, RATE, SAMPLED, STEPS = jnp.bfloat16, 0.1, 20, 3
+# Batches and positions. XLA's ragged product multiplies every row by every expert, so the check is small.
+TRAINING, CHECKING, GENERATING = (4, 2048), (2, 256), (16, 8)
+
+
+class Sizes(NamedTuple):
+    vocabulary: int = 151936
+    width: int = 2048
+    heads: int = 32
+    kv_heads: int = 4
+    head_width: int = 128
+    experts: int = 128
+    chosen: int = 8
+    expert_width: int = 768
+    layers: int = 2
+
+
+def ragged_experts(
+    x: jax.Array, experts: jax.Array, weights: jax.Array, w_in: jax.Array, w_out: jax.Array
+) -> jax.Array:
+    order, sizes = jnp.argsort(experts.reshape(-1)), jnp.bincount(experts.reshape(-1), length=len(w_in))
+    gate, up = jnp.split(lax.ragged_dot(x[order // experts.shape[1]], w_in, sizes), 2, -1)
+    results = lax.ragged_dot(jax.nn.silu(gate) * up, w_out, sizes)[jnp.argsort(order)]
+    return (results.reshape(*experts.shape, -1) * weights[..., None]).sum(1).astype(x.dtype)
+
+
+def plain_loss(x: jax.Array, table: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = (x @ table.T).astype(jnp.float32)
+    return (jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]).mean()
+
+
+def plain_draw(key: jax.Array, x: jax.Array, table: jax.Array) -> jax.Array:
+    """The noise goes by token, so that a near tie within the best changes no draw."""
+    logits, tokens = lax.top_k(jnp.matmul(x, table.T, preferred_element_type=jnp.float32), SAMPLED)
+    numbers = tokens + len(table) * jnp.arange(len(x))[:, None]
+    noise = jnp.vectorize(lambda number: jax.random.gumbel(jax.random.fold_in(key, number)))(numbers)
+    return jnp.take_along_axis(tokens, (logits + noise).argmax(1, keepdims=True), 1)[:, 0]
+
+
+def our_draw(key: jax.Array, x: jax.Array, table: jax.Array) -> jax.Array:
+    return jk.sample(key, jk.matmul(x, table, transpose_b=True, preferred_element_type="float32"), top_k=SAMPLED).tokens
+
+
+class Way(NamedTuple):
+    top_k: Callable[..., Any] = lax.top_k
+    experts: Callable[..., jax.Array] = ragged_experts
+    loss: Callable[..., jax.Array] = plain_loss
+    draw: Callable[..., jax.Array] = plain_draw
+    around: Callable[[Any], Any] = lambda function: function
+
+
+WAYS = {
+    "plain": Way(),
+    "accelerated": Way(around=jk.accelerate),
+    "padded": Way(experts=padded_experts),
+    "written": Way(jk.top_k, jk.moe, jk.linear_cross_entropy, our_draw),
+}
+
+
+class Block(nnx.Module):
+    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
+        d, e, n = sizes.width, sizes.experts, sizes.expert_width
+        linear = functools.partial(nnx.LinearGeneral, use_bias=False, param_dtype=HALF, rngs=rngs)
+        initial = nnx.initializers.lecun_normal(batch_axis=0, dtype=HALF)
+        self.sizes, self.norms = sizes, nnx.List(nnx.RMSNorm(d, dtype=HALF, rngs=rngs) for _ in range(2))
+        self.qkv = linear(d, (sizes.heads + 2 * sizes.kv_heads, sizes.head_width))
+        self.out = linear((sizes.heads, sizes.head_width), d, axis=(-2, -1))
+        self.router = linear(d, e, dtype=jnp.float32)
+        self.w_in, self.w_out = (nnx.Param(initial(rngs(), shape)) for shape in ((e, d, 2 * n), (e, n, d)))
+
+    def __call__(self, way: Way, x: jax.Array) -> jax.Array:
+        q, k, v = jnp.split(self.qkv(self.norms[0](x)), [self.sizes.heads, self.sizes.heads + self.sizes.kv_heads], 2)
+        is_fused = jax.default_backend() == "gpu" and x.shape[1] > GENERATING[1]
+        x += self.out(
+            jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn" if is_fused else None)
+        )
+        tokens = self.norms[1](x).reshape(-1, x.shape[-1])
+        logits, experts = way.top_k(self.router(tokens), self.sizes.chosen)
+        return x + way.experts(tokens, experts, jax.nn.softmax(logits), self.w_in[...], self.w_out[...]).reshape(
+            x.shape
+        )
+
+
+class Model(nnx.Module):
+    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
+        self.embed = nnx.Embed(sizes.vocabulary, sizes.width, param_dtype=HALF, rngs=rngs)
+        self.blocks = nnx.List(Block(sizes, rngs) for _ in range(sizes.layers))
+        self.norm = nnx.RMSNorm(sizes.width, dtype=HALF, rngs=rngs)
+        self.table = nnx.Param(0.02 * jax.random.normal(rngs(), (sizes.vocabulary, sizes.width), HALF))
+
+    def __call__(self, way: Way, tokens: jax.Array) -> jax.Array:
+        return self.norm(functools.reduce(lambda x, block: block(way, x), self.blocks, self.embed(tokens)))
+
+
+def train(way: Way, model: Model, tokens: jax.Array) -> tuple[jax.Array, Model]:
+    """The loss, and the model after a step of gradient descent."""
+
+    def loss(model: Model) -> jax.Array:
+        return way.loss(model(way, tokens), model.table[...], jnp.roll(tokens, -1, 1))
+
+    value, gradients = jax.value_and_grad(way.around(loss))(model)
+    return value, jax.tree.map(lambda x, gradient: x - RATE * gradient, model, gradients)
+
+
+def generate(way: Way, model: Model, tokens: jax.Array) -> jax.Array:
+    """One more token for each row. There is no cache of keys and values, so the rows are short."""
+    return way.around(lambda model: way.draw(jax.random.key(0), model(way, tokens)[:, -1], model.table[...]))(model)
+
+
+def losses(way: Way, model: Model, tokens: jax.Array) -> np.ndarray:
+    step, found = jax.jit(functools.partial(train, way)), []
+    for _ in range(STEPS):
+        value, model = step(model, tokens)
+        found.append(value)
+    return np.array(found)
+
+
+def _measured(function: Callable[..., Any], *inputs: Any) -> str:
+    memory = jax.jit(function).lower(*inputs).compile().memory_analysis()
+    assert memory
+    peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+    fits = peak < 0.9 * jax.devices()[0].memory_stats()["bytes_limit"]
+    time = f"{microseconds((function, inputs))[0] / 1e3:8.2f} ms" if fits else "does not fit"
+    return f"{time:>12}, {peak / 1e9:6.1f} GB"
+
+
+def main() -> None:
+    make, random = lambda: Model(Sizes(), nnx.Rngs(0)), np.random.default_rng(0)
+    many, few, prompts = (
+        random.integers(0, Sizes().vocabulary, shape, np.int32) for shape in (TRAINING, CHECKING, GENERATING)
+    )
+    runs = (train, many), (train, few), (generate, prompts)
+    if precompiled_instead(
+        *((functools.partial(f, way), [jax.eval_shape(make), x]) for way in WAYS.values() for f, x in runs)
+    ):
+        return
+    model = jax.jit(make)()
+    curves = {name: losses(WAYS[name], model, jnp.asarray(few)) for name in ("plain", "accelerated", "written")}
+    drawn = [jax.jit(functools.partial(generate, WAYS[name]))(model, prompts) for name in ("plain", "accelerated")]
+    for name, curve in curves.items():
+        print(f"Losses, {name}:", *(f"{value:.4f}" for value in curve))
+    print(f"Accelerated, the model draws the same token in {int((drawn[0] == drawn[1]).sum())} of {len(prompts)} rows.")
+    print(f"{'':12}{f'training on {many.size} tokens':>26}{f'a token for {len(prompts)} rows':>26}")
+    for name, way in WAYS.items():
+        steps = (_measured(functools.partial(f, way), model, jnp.asarray(x)) for f, x in runs[::2])
+        print(f"{name:12}", *(f"{step:>25}" for step in steps))
+    if not all(np.allclose(curve, curves["plain"], rtol=0.01) for curve in curves.values()):
+        sys.exit("The losses are more than 1% apart.")
+
+
+if __name__ == "__main__":
+    main()

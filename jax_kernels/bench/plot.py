@@ -13,12 +13,16 @@ from matplotlib.figure import Figure
 from jax_kernels.bench import table
 from jax_kernels.bench.record import Record, Row
 
-_AHEAD, _BEHIND, _FLOOR = "#2b6cb0", "#c05621", "#718096"
+_AHEAD, _BEHIND, _LEVEL = "#2b6cb0", "#c05621", "#718096"
+_NOISE = 0.02  # Two runs differ by this much, so a speed-up that is this close to 1 is a tie.
 
 
-def _bars(axes: Any, rows: Sequence[Row], values: Sequence[float], style: str, colours: Any) -> None:
-    bars = axes.barh(range(len(rows)), values, color=colours)
-    axes.bar_label(bars, [style.format(value) for value in values], padding=3, fontsize=8)
+def _bars(axes: Any, rows: Sequence[Row], values: Sequence[float], style: str, colours: Any, base: float = 0) -> None:
+    axes.barh(range(len(rows)), [value - base for value in values], left=base, color=colours)
+    for place, value in enumerate(values):
+        axes.annotate(
+            style.format(value), (max(value, base), place), (3, 0), textcoords="offset points", va="center", size=8
+        )
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -28,13 +32,17 @@ def _suite(figure: Figure, rows: Sequence[Row]) -> None:
     floors = [row.floor_share or 0 for row in rows]
     left, *right = figure.subplots(1, 1 + any(floors), sharey=True, squeeze=False)[0]
     gains = [row.speed_up or 0 for row in rows]
-    _bars(left, rows, gains, "{:.2f}x", [_AHEAD if gain >= 1 else _BEHIND for gain in gains])
+    colours = [_LEVEL if abs(gain - 1) <= _NOISE else _AHEAD if gain > 1 else _BEHIND for gain in gains]
+    _bars(left, rows, gains, "{:.2f}x", colours, base=1)
+    left.set_xscale("log", base=2)
+    left.set_xlim(0.8 * min(1, *gains), 1.6 * max(1, *gains))
+    left.xaxis.set_major_formatter("{x:g}x")
     left.set_yticks(range(len(rows)), [f"{row.workload.op}  {row.workload.name}" for row in rows], fontsize=8)
     left.axvline(1, color="black", linewidth=0.8)
     left.invert_yaxis()
-    left.set_xlabel("speed-up over the fastest peer")
+    left.set_xlabel("speed-up over the fastest peer; grey is a tie")
     for axes in right:
-        _bars(axes, rows, floors, "{:.0%}", _FLOOR)
+        _bars(axes, rows, floors, "{:.0%}", _LEVEL)
         axes.set_xlabel("floor / our time")
 
 

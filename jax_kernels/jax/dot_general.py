@@ -33,6 +33,18 @@ def dot_general(
     A kernel serves where each operand has its batch axes first, and its contracted axes together and in the same order.
     Otherwise XLA serves, unless `implementation="cute"` asks for the kernel and so for a copy.
 
+    Args:
+      lhs: any shape and dtype.
+      rhs: any shape and dtype.
+      dimension_numbers: `((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch))`, each a sequence of axes.
+      precision: as in `jnp.matmul`. It matters only for float32 operands.
+      preferred_element_type: the result's dtype. By default it is that of `lax.dot_general`.
+      out_sharding: the result's sharding on an explicit mesh.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+
+    Returns:
+      An array with the batch axes, then the other axes of `lhs`, then those of `rhs`.
+
     >>> x, w = jnp.ones((2, 5, 4, 8), jnp.bfloat16), jnp.ones((4, 8, 16), jnp.bfloat16)
     >>> jk.dot_general(x, w, (((2, 3), (0, 1)), ((), ()))).shape
     (2, 5, 16)
@@ -58,7 +70,16 @@ def _product(implementation: str | None) -> Callable[..., jax.Array]:
 
 
 def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None, **keywords: Any) -> jax.Array:
-    """`jnp.einsum`, with its keywords, and with `jk.dot_general` for each product. Flax takes it as `einsum_op`.
+    """`jnp.einsum`, with `jk.dot_general` for each product. Flax's `Einsum` takes it as its `einsum_op`.
+
+    Args:
+      subscripts: the axes' names, as in "btd,dhk->bthk".
+      operands: arrays of any shape and dtype.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+      keywords: those of `jnp.einsum`, such as `preferred_element_type` and `out_sharding`.
+
+    Returns:
+      What `jnp.einsum` returns.
 
     >>> jk.einsum("btd,dhk->bthk", jnp.ones((2, 5, 8)), jnp.ones((8, 4, 16))).shape
     (2, 5, 4, 16)

@@ -39,17 +39,18 @@ def knn(
     """Each query's k nearest rows, exactly: best first, and the lower index first among equals.
 
     Args:
-      queries: [..., d].
-      database: [n, d]. A row that holds NaN is never returned.
+      queries: `[..., d]` real numbers.
+      database: `[n, d]` real numbers, or a Quantized. A row that holds NaN is never returned.
       k: it may exceed n. Slots that are left over hold index -1 and the worst score, +inf or -inf.
       metric: "l2" gives squared distances, computed from differences. "cosine" and "dot" give similarities. A zero
         vector has cosine 0.
-      mask: boolean, [n] or [..., n], and true for the rows that may be returned.
-      exclude: [..., e] indices of rows that may not be returned. Negative ones mean nothing.
-      norms: [n], the rows' squared norms summed in float32, for a caller who keeps them. They save a little time.
+      mask: `[n]` or `[..., n]` booleans, true for the rows that may be returned.
+      exclude: `[..., e]` indices of rows that may not be returned. Negative ones mean nothing.
+      norms: `[n]`, the rows' squared norms summed in float32, if you keep them. They save a little time.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
-      float32 `scores` and int32 `indices`, both [..., k].
+      A named tuple of float32 `scores` and int32 `indices`, both `[..., k]`.
 
     >>> points = jnp.array([[0.0, 0.0], [3.0, 4.0], [1.0, 0.0]])
     >>> scores, indices = jk.knn(points, points, 1, exclude=jnp.arange(3)[:, None])

@@ -29,18 +29,22 @@ def linear_cross_entropy(
     A token's loss is `lse - logits[label] + z_loss * lse**2`, times its weight. `lse` is the log-sum-exp of its logits.
 
     Args:
-      x: [..., d].
-      table: [n, d].
-      labels: [...] integers. A negative label is ignored: its token has no loss and no gradient. A label of n or more
+      x: `[..., d]` floats.
+      table: `[n, d]` floats.
+      labels: `[...]` integers. A negative label is ignored: its token has no loss and no gradient. A label of n or more
         gives NaN.
-      weights: [...], or a shape of that rank that broadcasts to it.
+      weights: `[...]` real numbers, or a shape of that rank that broadcasts to it. There is one for each token, not for
+        each class.
       reduction: "none", "sum" or "mean". The mean divides by the weights of the tokens that are not ignored, and is 0
         if there are none.
-      soft_cap: if it is given, the logits are `soft_cap * tanh(logits / soft_cap)`.
-      transpose_table: whether the table is [d, n], which is how Flax's Linear holds it.
+      soft_cap: a positive Python number. The logits then become `soft_cap * tanh(logits / soft_cap)`.
+      z_loss: a Python number.
+      transpose_table: whether the table is `[d, n]`, as Flax's `Linear` holds it.
+      precision: as in `jnp.matmul`. It matters only for float32 operands.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
-      A float32 scalar, or [...] with `reduction="none"`. Gradients flow to x, the table and the weights.
+      A float32 scalar, or `[...]` with `reduction="none"`. Gradients flow to `x`, `table` and `weights`.
 
     >>> x, table = jnp.array([[0.0], [50.0], [1.0]]), jnp.array([[1.0], [-1.0]])
     >>> losses = jk.linear_cross_entropy(x, table, jnp.array([0, 1, -100]), reduction="none")

@@ -37,16 +37,21 @@ def matmul(
     """`activation((a @ b) * a_scale * b_scale + bias)`, summed and finished in float32, and rounded once.
 
     Args:
-      a: [..., m, k], or [..., k, m] with `transpose_a`. Batches and vectors behave as in `jnp.matmul`.
-      b: [..., k, n], or [..., n, k] with `transpose_b`, which a Quantized needs.
-      bias: [n].
-      activation: "relu", "silu", "gelu_tanh" or "gelu_exact".
-      a_scale: a scalar or [..., m, 1].
-      b_scale: a scalar, [n] or [1, n].
-      precision: as in `jnp.matmul`. It matters for float32 operands alone.
-      preferred_element_type: of the result. By default the operands' promoted type, or bfloat16 if one is fp8.
-        Beside a Quantized b, it is a's type unless that is fp8.
+      a: `[..., m, k]` of any numeric dtype, or a Quantized in fp8. Batches and vectors behave as in NumPy's `matmul`.
+      b: `[..., k, n]`, or a Quantized.
+      transpose_a: whether `a` is `[..., k, m]`.
+      transpose_b: whether `b` is `[..., n, k]`. A Quantized needs it.
+      bias: `[n]` real numbers.
+      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      a_scale: a scalar or `[..., m, 1]`.
+      b_scale: a scalar, `[n]` or `[1, n]`.
+      precision: as in `jnp.matmul`. It matters only for float32 operands.
+      preferred_element_type: the result's dtype. By default it is the operands' promoted type, or bfloat16 if one is
+        fp8. Beside a Quantized `b`, it is that of `a` unless that is fp8.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+
+    Returns:
+      `[..., m, n]`.
 
     >>> a, b = jnp.ones((2, 64), jnp.bfloat16), jnp.ones((64, 3), jnp.bfloat16)
     >>> jk.matmul(a, b, bias=jnp.array([0.0, -60.0, -70.0]), activation="relu")[0].tolist()
@@ -67,12 +72,19 @@ def gated_matmul(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`activation(x @ w_gate) * (x @ w_up)`, in float32 and rounded once.
+    """`activation(x @ w_gate) * (x @ w_up)`, computed in float32 and rounded once.
 
     Args:
-      x: [..., k].
-      w_gate: [k, n], or [n, k] with `transpose_w`, which a Quantized needs.
-      w_up: like `w_gate`.
+      x: `[..., k]` floats.
+      w_gate: `[k, n]` floats, or a Quantized.
+      w_up: of the same shape and dtype as `w_gate`.
+      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      transpose_w: whether the weights are `[n, k]`. A Quantized needs it.
+      precision: as in `jnp.matmul`. It matters only for float32 operands.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+
+    Returns:
+      `[..., n]` in the operands' promoted dtype.
 
     >>> x, w = jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3), jnp.bfloat16)
     >>> jk.gated_matmul(x, w, 2 * w, activation="relu")[0].tolist()

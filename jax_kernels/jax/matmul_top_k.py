@@ -29,14 +29,16 @@ def matmul_top_k(
     """`top_k(queries @ database.T + bias, k)` with float32 scores, in under 1 GB of extra memory.
 
     Args:
-      queries: [..., d].
-      database: [n, d].
-      bias: [n], or [..., n] with a row for each query. Rows with -inf rank last, and keep their indices.
+      queries: `[..., d]` real numbers.
+      database: `[n, d]` real numbers, or a Quantized.
+      k: from 0 to n.
+      bias: `[n]`, or `[..., n]` with a row for each query. Rows with -inf rank last, and keep their indices.
       precision: for float32 operands. None means HIGHEST, because TF32 changes which neighbours are found. The kernels
         are exact in float32 whatever it is.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
-      float32 scores and int32 indices, both [..., k].
+      float32 scores and int32 indices, both `[..., k]`.
 
     >>> database = jnp.array([[1.0, 0.0], [0.0, 2.0], [1.0, 1.0]])
     >>> jk.matmul_top_k(jnp.array([1.0, 1.0]), database, 2)[1].tolist()

@@ -104,9 +104,12 @@ def quantize(x: ArrayLike, dtype: DTypeLike, *, block: Block = (1, None)) -> Qua
     A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it.
 
     Args:
-      x: [..., n, k].
+      x: `[..., n, k]` floats.
       dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
       block: the rows and the entries along k that share a scale. None is the whole axis. The last block may be short.
+
+    Returns:
+      A Quantized of the same shape.
 
     >>> w = jk.quantize(jnp.array([[7.0, 1.2], [-0.5, 0.0]]), "int4")
     >>> jk.matmul(jnp.ones(2, jnp.bfloat16), w, transpose_b=True).tolist()

@@ -58,13 +58,20 @@ def ragged_dot(
     Rows in no group are zero, groups past the last row are cut, and a negative size or offset counts as zero.
 
     Args:
-      lhs: [m, k].
-      rhs: [groups, k, n], or [groups, n, k] with `transpose_rhs`, which a Quantized needs.
-      group_sizes: [groups] integers. They are read on the device.
-      group_offset: an integer of shape () or (1,). `group_sizes` then covers all groups, `rhs` holds those from this
-        one on, and the other groups' rows are zero.
-      bias: [len(rhs), n]. It is added to each group's rows before they are rounded.
+      lhs: `[m, k]` of any numeric dtype, or a Quantized in fp8.
+      rhs: `[groups, k, n]`, or a Quantized.
+      group_sizes: `[groups]` integers. The kernels read them on the device.
+      precision: as in `jnp.matmul`. It matters only for float32 operands.
+      preferred_element_type: the result's dtype. By default it is as in `matmul`.
+      group_offset: an integer of shape `()` or `(1,)`, as in megablox. `group_sizes` then covers all groups, `rhs`
+        holds those from this one on, and the other groups' rows are zero.
+      transpose_rhs: whether `rhs` is `[groups, n, k]`. A Quantized needs it.
+      bias: `[len(rhs), n]` real numbers, which are added to each group's rows before they are rounded.
       out_sharding: the result's sharding on an explicit mesh.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
+
+    Returns:
+      `[m, n]`.
 
     >>> rhs = jnp.array([[[2.0]], [[3.0]]])
     >>> jk.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, 2]))[:, 0].tolist()

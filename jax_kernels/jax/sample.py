@@ -40,21 +40,25 @@ def sample(
 ) -> Sample:
     """Draws a token from each row of logits, after exact filters that apply in transformers' order.
 
-    Each of the four parameters is a scalar or has a value for each row, and changing its value compiles nothing.
+    Each of the four parameters is a scalar or has a value for each row, and changing its value compiles nothing. The
+    kernel and the plain version draw different tokens from the same distribution.
 
     Args:
-      key: one key, or one for each row. In that case a token depends on its own row's key, logits and parameters alone.
-      logits: [..., n]. NaN counts as -inf, and is never drawn. A row that has +inf takes the first, and one with
-        nothing above -inf gives token 0.
-      temperature: divides the logits. 0 or less takes the first largest logit.
-      top_k: keeps the k largest, with the lower index first among equals. 0 or less keeps all.
-      top_p: of those, keeps the fewest whose share of the probability reaches it, and one at least. 1 keeps all.
-      min_p: drops the tokens whose probability is under `min_p` times the largest.
-      implementation: as in `top_k`. The kernel and XLA draw different tokens from the same distribution.
+      key: one key, or `[...]` with one for each row. In that case a token depends only on its own row's key, logits and
+        parameters.
+      logits: `[..., n]` floats. NaN counts as -inf, and is never drawn. A row that has +inf takes the first, and one
+        with nothing above -inf gives token 0.
+      temperature: a float or `[...]`. It divides the logits. 0 or less takes the first largest logit.
+      top_k: an integer or `[...]`. It keeps the k largest, with the lower index first among equals. 0 or less keeps
+        all.
+      top_p: a float or `[...]`. Of those, it keeps the fewest whose share of the probability reaches it, and at least
+        one. 1 keeps all.
+      min_p: a float or `[...]`. It drops the tokens whose probability is under `min_p` times the largest.
+      implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
-      int32 `tokens` and float32 `logprobs`, both [...]. A logprob is the token's `log_softmax(logits / temperature)`
-      before any filter, at temperature 1 for a greedy row. It passes no gradient.
+      A named tuple of int32 `tokens` and float32 `logprobs`, both `[...]`. A logprob is the token's
+      `log_softmax(logits / temperature)` before any filter, at temperature 1 for a greedy row. It passes no gradient.
 
     >>> logits = jnp.log(jnp.array([[0.1, 0.6, 0.3], [0.5, 0.3, 0.2]]))
     >>> jk.sample(jax.random.key(0), logits, top_p=0.4).tokens.tolist()

@@ -36,17 +36,20 @@ def top_k(
     The order is +NaN > +inf > ... > +0 > -0 > ... > -inf > -NaN, with the lower index first among equals.
 
     Args:
-      x: any real dtype and any rank.
-      k: from 0 to `x.shape[axis]`.
-      largest: False takes the smallest, ascending.
-      sorted: False allows any order, the same on every run.
-      is_stable: as in `lax.top_k`. The result is stable either way.
-      lengths: integers, shaped like `x` without `axis` or broadcastable to that at the same rank. Only a row's
-        first entries count; slots left over come last, and hold `fill_index` and the value that ranks last.
+      x: any shape, with integers or floats.
+      k: from 0 to the size of the selected axis.
+      axis: the axis to select along. Any but the last costs a transpose.
+      largest: False takes the smallest entries, in ascending order.
+      sorted: False allows any order, which is the same on every run.
+      is_stable: accepted as in `lax.top_k`. The result is stable either way.
+      lengths: integers, in the shape of `x` without the selected axis, or a shape of that rank that broadcasts to it,
+        or one number. Only the first `lengths[i]` entries of row `i` are read.
+      fill_index: the index in the slots that a short row leaves over. They come last, and hold the value that ranks
+        last.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
-      Values and int32 indices, shaped like `x` with `k` along `axis`.
+      The values and their int32 indices, in the shape of `x` with `k` along `axis`.
 
     >>> values, indices = jk.top_k(jnp.array([3.0, 7.0, 7.0, 1.0]), 2)
     >>> values.tolist(), indices.tolist()

@@ -31,7 +31,28 @@ def knn(
     norms: Tensor | None = None,
     implementation: str | None = None,
 ) -> Neighbours:
-    """`jk.knn` on torch tensors, with int64 indices. As `torch.cdist`, it is never narrowed by autocast."""
+    """Each query's k nearest rows, exactly: best first, and the lower index first among equals.
+
+    Autocast leaves its operands as they are, as it does those of `torch.cdist`.
+
+    Args:
+      queries: `[..., d]` real numbers.
+      database: `[n, d]` real numbers, or a Quantized. A row that holds NaN is never returned.
+      k: it may exceed n. Slots that are left over hold index -1 and the worst score, +inf or -inf.
+      metric: "l2" gives squared distances, computed from differences. "cosine" and "dot" give similarities. A zero
+        vector has cosine 0.
+      mask: `[n]` or `[..., n]` booleans, true for the rows that may be returned.
+      exclude: `[..., e]` indices of rows that may not be returned. Negative ones mean nothing.
+      norms: `[n]`, the rows' squared norms summed in float32, if you keep them. They save a little time.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      A named tuple of float32 `scores` and int64 `indices`, both `[..., k]`.
+
+    >>> points = torch.tensor([[0.0, 0.0], [3.0, 4.0], [1.0, 0.0]])
+    >>> jkt.knn(points, points, 1, exclude=torch.arange(3)[:, None]).scores[:, 0]
+    tensor([ 1., 20.,  1.])
+    """
     if isinstance(database, Quantized):
         return _quantized_knn(queries, database, mask, exclude, norms, k, metric, implementation)
     return shortcut.call(_knn, queries, database, mask, exclude, norms, k, metric, implementation)

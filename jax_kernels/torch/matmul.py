@@ -34,7 +34,25 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     implementation: str | None = None,
 ) -> Tensor:
-    """`jk.matmul` on torch tensors. A transposed view, such as `weight.T`, is read in place.
+    """`activation((a @ b) * a_scale * b_scale + bias)`, summed and finished in float32, and rounded once.
+
+    A transposed view, such as `weight.T`, is read in place.
+
+    Args:
+      a: `[..., m, k]` of any numeric dtype, or a Quantized in fp8. Batches and vectors behave as in NumPy's `matmul`.
+      b: `[..., k, n]`, or a Quantized.
+      transpose_a: whether `a` is `[..., k, m]`.
+      transpose_b: whether `b` is `[..., n, k]`. A Quantized needs it.
+      bias: `[n]` real numbers.
+      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      a_scale: a scalar or `[..., m, 1]`.
+      b_scale: a scalar, `[n]` or `[1, n]`.
+      out_dtype: the result's dtype. By default it is the operands' promoted type, or bfloat16 if one is fp8. Beside a
+        Quantized `b`, it is that of `a` unless that is fp8.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      `[..., m, n]`.
 
     >>> jkt.matmul(torch.ones(2, 8), torch.ones(8, 2), bias=torch.tensor([0.0, -9.0]), activation="relu")[0]
     tensor([8., 0.])
@@ -55,13 +73,17 @@ def linear(
     activation: str | None = None,
     implementation: str | None = None,
 ) -> Tensor:
-    """`activation(input @ weight.T + bias)`, as `torch.nn.functional.linear` takes its arguments, and rounded once.
+    """`activation(input @ weight.T + bias)`, rounded once. The arguments are those of `torch.nn.functional.linear`.
 
     Args:
-      input: [..., k].
-      weight: [n, k], or [k] for a result without a last axis. It may be Quantized.
-      bias: [n], or one number. It is added in float32.
-      activation: "relu", "silu", "gelu_tanh" or "gelu_exact".
+      input: `[..., k]` of any numeric dtype.
+      weight: `[n, k]`, or a Quantized, or `[k]` for a result without a last axis.
+      bias: `[n]`, or one number. It is added in float32.
+      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      `[..., n]` in the operands' promoted dtype.
 
     >>> jkt.linear(torch.ones(3), torch.ones(2, 3), torch.tensor([1.0, -9.0]), activation="relu")
     tensor([4., 0.])
@@ -82,7 +104,23 @@ def gated_matmul(
     transpose_w: bool = False,
     implementation: str | None = None,
 ) -> Tensor:
-    """`jk.gated_matmul` on torch tensors. The weights of two `nn.Linear` layers need `transpose_w=True`."""
+    """`activation(x @ w_gate) * (x @ w_up)`, computed in float32 and rounded once.
+
+    Args:
+      x: `[..., k]` floats.
+      w_gate: `[k, n]` floats, or a Quantized.
+      w_up: of the same shape and dtype as `w_gate`.
+      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      transpose_w: whether the weights are `[n, k]`. Those of `nn.Linear` and a Quantized need it.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      `[..., n]` in the operands' promoted dtype.
+
+    >>> x, w = torch.ones(2, 4), torch.ones(4, 3)
+    >>> jkt.gated_matmul(x, w, 2 * w, activation="relu")[0]
+    tensor([32., 32., 32.])
+    """
     if isinstance(w_gate, Quantized) or isinstance(w_up, Quantized):
         return _quantized_gated_matmul(x, w_gate, w_up, activation, transpose_w, implementation)
     return shortcut.call(_gated_matmul, x, w_gate, w_up, activation, transpose_w, implementation)

@@ -23,7 +23,22 @@ def matmul_top_k(
     bias: Tensor | None = None,
     implementation: str | None = None,
 ) -> TopK:
-    """`jk.matmul_top_k` on torch tensors, with int64 indices."""
+    """`top_k(queries @ database.T + bias, k)` with float32 scores, in under 1 GB of extra memory.
+
+    Args:
+      queries: `[..., d]` real numbers.
+      database: `[n, d]` real numbers, or a Quantized.
+      k: from 0 to n.
+      bias: `[n]`, or `[..., n]` with a row for each query. Rows with -inf rank last, and keep their indices.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      float32 scores and int64 indices, both `[..., k]`.
+
+    >>> database = torch.tensor([[1.0, 0.0], [0.0, 2.0], [1.0, 1.0]])
+    >>> jkt.matmul_top_k(torch.ones(2), database, 2)[1]
+    tensor([1, 2])
+    """
     if isinstance(database, Quantized):
         return _quantized_matmul_top_k(queries, database, bias, k, implementation)
     return shortcut.call(_matmul_top_k, queries, database, bias, k, implementation)

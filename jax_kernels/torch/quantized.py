@@ -16,7 +16,12 @@ from jax_kernels.torch.custom_op import Step, Torch
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized(Stored):
-    """`jk.Quantized` on torch tensors. `torch.save` and `torch.load` take it."""
+    """Stands for a real tensor [..., n, k] that equals `(values - zero_points) * scales`, with a scale for each block.
+
+    `jkt.quantize` and `from_parts` make one. It stands as a weight in `linear`, and with their transposing flag set in
+    `matmul`, `gated_matmul`, `ragged_dot` and `moe`. It also stands as a search's database. It gets no gradient. Its
+    tensors are in an order that suits the kernels, so use `parts` to read them. `torch.save` and `torch.load` take it.
+    """
 
     @classmethod
     def from_parts(
@@ -28,7 +33,16 @@ class Quantized(Stored):
         block: Block,
         zero_points: Tensor | None = None,
     ) -> "Quantized":
-        """From a checkpoint's tensors, as `jk.Quantized.from_parts` takes them."""
+        """From a checkpoint's tensors, as they are.
+
+        Args:
+          values: [..., n, k] in `dtype`. For 4 bits, uint8 [..., n, k / 2] or [..., n, blocks, bytes], with the low
+            half of each byte first, and int4 in two's complement.
+          scales: an entry for each block, as floating-point numbers, or as e8m0 or its bits in uint8.
+          dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
+          block: the rows and the entries along k that share a scale. None is the whole axis.
+          zero_points: an entry for each block.
+        """
         zeros = {} if zero_points is None else {"zero_points": zero_points}
         launcher.check_tensors({"values": values, "scales": scales, **zeros})
         parts = [None if x is None else x.detach() for x in (values, scales, zero_points)]
@@ -71,7 +85,17 @@ def _made(x: Stored) -> Quantized:
 
 
 def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -> Quantized:
-    """`jk.quantize` on a torch tensor.
+    """Rounds x to the nearest numbers of 8 or 4 bits, with a float32 scale for each block.
+
+    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it.
+
+    Args:
+      x: `[..., n, k]` floats.
+      dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
+      block: the rows and the entries along k that share a scale. None is the whole axis. The last block may be short.
+
+    Returns:
+      A Quantized of the same shape.
 
     >>> w = jkt.quantize(torch.tensor([[7.0, 1.2], [-0.5, 0.0]]), "int4")
     >>> jkt.matmul(torch.ones(2, dtype=torch.bfloat16), w, transpose_b=True).tolist()

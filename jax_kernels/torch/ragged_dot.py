@@ -30,7 +30,30 @@ def ragged_dot(
     out_dtype: torch.dtype | None = None,
     implementation: str | None = None,
 ) -> Tensor:
-    """`jk.ragged_dot` on torch tensors. It takes `group_sizes`, or their running sum as `offsets`."""
+    """Multiplies each run of `group_sizes[g]` rows of `lhs` by `rhs[g]`.
+
+    Rows in no group are zero, groups past the last row are cut, and a negative size or offset counts as zero. Where no
+    kernel serves, it reads the sizes on the host, and so cannot be captured in a graph.
+
+    Args:
+      lhs: `[m, k]` of any numeric dtype, or a Quantized in fp8.
+      rhs: `[groups, k, n]`, or a Quantized.
+      group_sizes: `[groups]` integers. The kernels read them on the device.
+      offsets: `[groups]` integers, in place of `group_sizes`: the groups' running ends, as `torch._grouped_mm` takes
+        them.
+      group_offset: an integer of shape `()` or `(1,)`, as in megablox. `group_sizes` then covers all groups, `rhs`
+        holds those from this one on, and the other groups' rows are zero.
+      transpose_rhs: whether `rhs` is `[groups, n, k]`. A Quantized needs it.
+      bias: `[len(rhs), n]` real numbers, which are added to each group's rows before they are rounded.
+      out_dtype: the result's dtype. By default it is as in `matmul`.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      `[m, n]`.
+
+    >>> jkt.ragged_dot(torch.ones(4, 1), torch.tensor([[[2.0]], [[3.0]]]), group_sizes=torch.tensor([1, 2]))[:, 0]
+    tensor([2., 3., 3., 0.])
+    """
     if (group_sizes is None) == (offsets is None):
         raise TypeError(
             f"ragged_dot takes either group_sizes or offsets, got {'neither' if offsets is None else 'both'}"

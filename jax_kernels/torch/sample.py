@@ -34,13 +34,29 @@ def sample(
     offsets: Tensor | int | None = None,
     implementation: str | None = None,
 ) -> Sample:
-    """`jk.sample` on torch tensors, with int64 tokens.
+    """Draws a token from each row of logits, after exact filters that apply in transformers' order.
+
+    Each of the four parameters is a scalar or has a value for each row, and changing its value compiles nothing. The
+    kernel and the plain version draw different tokens from the same distribution.
 
     Args:
-      generator: the source of randomness; by default, torch's own for the device.
-      seeds: integers, in place of a generator. With one for each row, a token depends on its own row's seed, offset,
-        logits and parameters alone. From a single seed, each row gets its own, by its number.
-      offsets: integers that tell one seed's draws apart, such as a request's position. A scalar serves all rows.
+      logits: `[..., n]` floats. NaN counts as -inf, and is never drawn. A row that has +inf takes the first, and one
+        with nothing above -inf gives token 0.
+      temperature: a float or `[...]`. It divides the logits. 0 or less takes the first largest logit.
+      top_k: an integer or `[...]`. It keeps the k largest, with the lower index first among equals. 0 or less keeps
+        all.
+      top_p: a float or `[...]`. Of those, it keeps the fewest whose share of the probability reaches it, and at least
+        one. 1 keeps all.
+      min_p: a float or `[...]`. It drops the tokens whose probability is under `min_p` times the largest.
+      generator: the source of randomness. By default it is torch's own for the device.
+      seeds: an integer or `[...]`, in place of a generator. With one for each row, a token depends only on its own
+        row's seed, offset, logits and parameters. From a single seed, each row gets its own, by its number.
+      offsets: an integer or `[...]` that tells one seed's draws apart, such as a request's position.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      A named tuple of int64 `tokens` and float32 `logprobs`, both `[...]`. A logprob is the token's
+      `log_softmax(logits / temperature)` before any filter, at temperature 1 for a greedy row. It passes no gradient.
 
     >>> jkt.sample(torch.tensor([[0.1, 0.6, 0.3], [0.5, 0.3, 0.2]]).log(), top_p=0.4).tokens
     tensor([1, 0])

@@ -34,7 +34,24 @@ def top_k(
     fill_index: int = -1,
     implementation: str | None = None,
 ) -> TopK:
-    """`jk.top_k` with torch's habits: int64 indices, and NaN of either sign above +inf.
+    """The k best entries along a dimension, bit for bit those of a stable sort.
+
+    NaN of either sign ranks above +inf, and +0 above -0. The lower index comes first among equals.
+
+    Args:
+      x: any shape, with integers or floats.
+      k: from 0 to the size of the selected axis.
+      dim: the dimension to select along. Any but the last costs a transpose.
+      largest: False takes the smallest entries, in ascending order.
+      sorted: False allows any order, which is the same on every run.
+      lengths: integers, in the shape of `x` without the selected axis, or a shape of that rank that broadcasts to it,
+        or one number. Only the first `lengths[i]` entries of row `i` are read.
+      fill_index: the index in the slots that a short row leaves over. They come last, and hold the value that ranks
+        last.
+      implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
+
+    Returns:
+      A named tuple of `values` and int64 `indices`, in the shape of `x` with `k` along `dim`.
 
     >>> jkt.top_k(torch.tensor([3.0, 7.0, 7.0, 1.0]), 2)
     TopK(values=tensor([7., 7.]), indices=tensor([1, 2]))

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
 
@@ -13,6 +14,7 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.authoring import run_tunable
+from jax_kernels.operations import OPERATIONS
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.target import parse_target
 from tests.support import data, direct, oracle, processes
@@ -40,24 +42,50 @@ def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir):
         pytest.importorskip("torch")
     if program:
         processes.python(program, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="cpu")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists()
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / (link or page.name)
+        assert linked.exists()
+        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    monkeypatch.syspath_prepend(processes.ROOT / "docs")
+    return importlib.import_module("reference")
+
+
+def test_the_generated_pages_are_current(reference, monkeypatch):
+    monkeypatch.syspath_prepend(processes.ROOT / "benchmarks")
+    publish = importlib.import_module("publish")
+    assert reference.page() == reference.PAGE.read_text()
+    assert all(publish.filled(page) == page.read_text() for page in publish.PAGES)
+
+
+@pytest.mark.parametrize("front_end", ["jax_kernels", "jax_kernels.torch"])
+def test_help_describes_every_argument_of_every_operation(reference, front_end):
+    module = pytest.importorskip(front_end)
+    for name in {*OPERATIONS, "quantize", "dot_general", "einsum", "linear"} & set(module.__all__):
+        function = getattr(module, name)
+        assert list(reference.sections(function)[1]) == list(inspect.signature(function).parameters)
 
 
 def test_rms_norm_from_the_manual(gpu, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rms_norm")
     examples(processes.ROOT / "docs/writing-a-kernel.md", folder)
     sys.path.append(str(folder))  # It stays, for the pool of --precompile.
-    tunable = importlib.import_module("rms_norm").RMS_NORM
+    tunable, options = (module := importlib.import_module("rms_norm")).RMS_NORM, module.Options()
     x, weight = data.normal((67, 1000), "bfloat16"), data.normal((1000,), "bfloat16")
-    call = direct.call_of([x, weight], None)
+    call = direct.call_of([x, weight], options)
     choices = Choice(tunable, call, parse_target("h100"), tunable.default(call, None)).with_rivals(True)
     the_double.specs.update(choice.launch.spec for choice in choices)
     gpu.or_skip()
     wanted = oracle.wide(x) / np.sqrt(np.mean(oracle.wide(x) ** 2, 1, keepdims=True) + 1e-6) * oracle.wide(weight)
-    oracle.assert_rounded_once(jax.jit(lambda *inputs: run_tunable(tunable, *inputs))(x, weight), wanted)
+    oracle.assert_rounded_once(
+        jax.jit(lambda *inputs: run_tunable(tunable, *inputs, options=options))(x, weight), wanted
+    )
     for choice in choices:
-        oracle.assert_rounded_once(direct.launch(gpu.target, tunable, choice.config, [x, weight], None)[0], wanted)
+        oracle.assert_rounded_once(direct.launch(gpu.target, tunable, choice.config, [x, weight], options)[0], wanted)
 
 
 def test_docstrings(compiler, cache_dir):

@@ -108,6 +108,7 @@ TOTAL: Operation = Operation(
     plan=lambda types, options, devices: "it is a sum over the results of linear_cross_entropy",
     split=TERMS.split,
     merge=_merge_total,
+    outruns_plain=lambda x: False,
     work=functools.partial(loss_tokens.work, 1),
     unfused=summed,
     tangent=_total_tangent,

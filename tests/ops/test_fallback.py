@@ -31,6 +31,19 @@ def test_float32_weights_give_one_warning_with_the_reason_and_the_remedy(name, i
     assert "Cast its operands to bfloat16" in message
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_loss_warns_only_where_its_kernels_refuse(double, reduction):
+    def total(x, table, labels):
+        return jk.linear_cross_entropy(x, table, labels, reduction=reduction).sum()
+
+    x, table, labels, _ = OPERATIONS["linear_cross_entropy"].make()
+    for function in (total, jax.grad(total)):
+        with warnings.catch_warnings(action="error", category=jk.FallbackWarning):
+            jax.jit(function).lower(x, table, labels)
+        (message,) = warnings_of(function, x, table.astype("float32"), labels)
+        assert "bfloat16 and float32" in message
+
+
 def test_no_cast_is_advised_where_none_would_help():
     (message,) = warnings_of(jk.ragged_dot, *with_wide_weights("ragged_dot"), target="a100")
     assert "Cast" not in message

@@ -26,6 +26,8 @@ from jax_kernels.runtime.tunable import Tunable, call_of
 
 Plain = Callable[["Site", Operands, Options], Results]
 
+_UNDECIDED = "only XLA's compiler knows each device's part, and it needs a mesh of real devices, which may be CPUs"
+
 plain_versions: dict[Operation, Plain] = {}
 
 
@@ -139,7 +141,7 @@ class Site(ArraySteps):
         """Leaves the decision until XLA compiles the program, since only then is each device's part known."""
         recorder, call = self.scope.recorder, f"{operation.name}({listed(self.operands)}, {options})"
         if recorder is not None and recorder.parts is None:
-            recorder.append(Decision(operation.name, listed(self.operands), "", awaits=call))
+            recorder.append(Decision(operation.name, listed(self.operands), _UNDECIDED, awaits=call))
             return [self.zeros(x.shape, x.dtype) for x in operation.results(operands, options)]
         # A survey compiles for this host, whichever GPU it is asked about.
         is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
@@ -245,7 +247,7 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -
         for_export = ctx.module_context.lowering_parameters.for_export
         bind = functools.partial(primitive.bind, **parameters)
         devices, warned = _automatic_devices(ctx), ctx.module_context.cached_primitive_lowerings.setdefault(Site, set())
-        mesh = partitioning.mesh_of(ctx) if devices > 1 and not for_export else None
+        ctx, mesh = partitioning.prepared(ctx) if devices > 1 and not for_export else (ctx, None)
         site = Site(scope, is_cuda, platforms, devices, for_export, ctx.avals_in, ctx.avals_out, bind, mesh, warned)
         first = len(scope.recorder or ())
         lowered = mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters))(ctx, *operands)
@@ -255,7 +257,6 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -
         return lowered
 
     _servers[primitive] = serve
-    partitioning.needs_devices(primitive)
     cuda_lowerings[primitive] = functools.partial(lower, True)
     mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda")
     mlir.register_lowering(primitive, functools.partial(lower, False))

@@ -8,6 +8,7 @@ Inside a `shard_map` that is manual over only some axes, XLA numbers the devices
 an order of its own. Further operands, the rulers, tell us that order: each is sharded along one of those axes.
 """
 
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -18,7 +19,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
-from jax._src import dispatch, sharding_impls
+from jax._src import sharding_impls
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
@@ -32,8 +33,6 @@ from jax_kernels.operations.operation import Operands, Operation, Options, Resul
 from jax_kernels.runtime import cache, key, tuning_results
 from jax_kernels.runtime.backend import Shard
 from jax_kernels.runtime.folder import cache_folder
-
-needs_devices = dispatch.prim_requires_devices_during_lowering.add
 
 # It stands for the call before that is partitioned. JAX asks it only for its types, so it has no lowering.
 _whole_p = jax.extend.core.Primitive("jax_kernels_whole")
@@ -53,15 +52,20 @@ class Mesh(NamedTuple):
         return {axis: size for axis, size in self.sizes.items() if axis not in self.manual and size > 1}
 
 
-def mesh_of(ctx: Any) -> Mesh | None:
-    """None where a program is lowered without its devices."""
+def prepared(ctx: Any) -> tuple[Any, Mesh | None]:
+    """A lowering context in which `call` works, and its mesh. That is None in a shard_map that has no devices.
+
+    `custom_partitioning` needs a list of devices, but only its length matters. JAX gives the real list to primitives
+    that ask, and then refuses them any AbstractMesh, even in an export.
+    """
     context = ctx.module_context.axis_context
-    if not isinstance(context, mlir.SPMDAxisContext):
-        devices = context.device_assignment
-        return devices and Mesh({"devices": len(devices)}, frozenset(), devices)
-    if isinstance(context.mesh, AbstractMesh):
-        return None
-    return Mesh(context.mesh.shape, context.manual_axes, list(context.mesh.devices.flat))
+    if isinstance(context, mlir.SPMDAxisContext):
+        if isinstance(context.mesh, AbstractMesh):
+            return ctx, None
+        return ctx, Mesh(context.mesh.shape, context.manual_axes, list(context.mesh.devices.flat))
+    devices = (ctx.module_context.backend.devices()[0],) * context.num_devices
+    module = ctx.module_context.replace(axis_context=dataclasses.replace(context, device_assignment=devices))
+    return ctx.replace(module_context=module), Mesh({"devices": len(devices)}, frozenset(), devices)
 
 
 def _factorings(size: int) -> Iterator[tuple[int, ...]]:

@@ -20,6 +20,10 @@ def _is_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and not isinstance(leaf, type | np.generic)
 
 
+def _lacks_devices(x: object) -> bool:
+    return isinstance(getattr(getattr(x, "sharding", None), "mesh", None), jax.sharding.AbstractMesh)
+
+
 def survey(
     fn: Callable[..., Any], args: Iterable[Any], target: Target | None, kwargs: Mapping[str, Any] | None = None
 ) -> Explanation:
@@ -42,9 +46,10 @@ def survey(
         module = jax.jit(call).trace(arrays).lower(lowering_platforms=platforms).compiler_ir()
         decisions, compiling = [recorder[number] for number in programs.marks(module)], scope.Recorder()
         compiling.parts = {}
-        if any(each.awaits for each in decisions):
-            with scope.recording(compiling):
-                jax.jit(call).lower(arrays).compile()
+        if not any(each.awaits for each in decisions) or any(map(_lacks_devices, arrays.values())):
+            return Explanation(decisions)
+        with scope.recording(compiling):
+            jax.jit(call).lower(arrays).compile()
     found = (itertools.chain(*compiling.parts.get(each.awaits, ())) if each.awaits else [each] for each in decisions)
     return Explanation(itertools.chain(*found))
 

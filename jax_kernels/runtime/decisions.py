@@ -34,7 +34,7 @@ class Decision:
     @property
     def served_by(self) -> str:
         if isinstance(self.outcome, str):
-            return f"{'error' if self.is_error else self.framework}: {self.outcome}"
+            return f"{'error' if self.is_error else 'undecided' if self.awaits else self.framework}: {self.outcome}"
         origin = "tuned" if self.outcome.is_tuned else "default"
         return f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
 
@@ -53,6 +53,8 @@ class Explanation(tuple[Decision, ...]):
     def choices(self, *, passed_over: bool = False) -> list[Choice]:
         """The calls that kernels serve, and perhaps those that XLA was expected to win. Raises on a refusal."""
         for decision in self:
+            if decision.awaits:
+                raise ValueError(f"the kernels of {decision.operation} cannot be named: {decision.outcome}")
             if decision.is_error:
                 raise refused(decision.operation, str(decision.outcome))
         outcomes = [each.contest.choice if passed_over and each.contest else each.outcome for each in self]

@@ -261,6 +261,25 @@ def test_an_export_holds_no_callback(double, name):
     assert_same(exported.call(*placed), op.plain(*op.make()))
 
 
+@pytest.mark.parametrize("kind", [AUTO, AxisType.Explicit], ids=str)
+@pytest.mark.filterwarnings("ignore::jax_kernels.FallbackWarning")
+def test_a_mesh_without_devices(double, kind):
+    mesh, specs = mesh_of(kind), [X, P(), P()]
+    placed = place(mesh, _ragged(), specs)
+    types = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh.abstract_mesh, spec))
+        for x, spec in zip(placed, specs, strict=True)
+    ]
+    assert ("-> undecided: " in str(jk.explain(jk.ragged_dot, *types))) == (kind == AUTO)
+    if kind == AUTO:
+        with pytest.raises(ValueError, match="needs a mesh of real devices"):
+            jk.precompile(jk.ragged_dot, *types)
+    exported = jax.export.export(jax.jit(jk.ragged_dot), disabled_checks=jk.EXPORT_CHECKS)(*types)
+    with jax.set_mesh(mesh):
+        got = exported.call(*placed)
+    assert_same(got, jk.ragged_dot(*_ragged()))
+
+
 CACHED = """
 import json, sys, jax, jax_kernels as jk
 from jax_kernels.jax import scope

@@ -9,7 +9,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._pytree import tree_map_only
 
 import jax_kernels.torch as jkt
-from tests.support import processes
+from tests.support import losses, processes
 from tests.support.operations import OPERATIONS, assert_same
 from tests.torch.tensors import CALLS, tensor
 from tests.torch.test_operations import arrays, torch_loss
@@ -49,6 +49,15 @@ def check_everything(rank, store):
         placed = tree_map_only(torch.Tensor, functools.partial(along, mesh, axis), w)
         out = jkt.matmul(distribute_tensor(tokens, mesh, [Replicate()]), placed, transpose_b=True)
         torch.testing.assert_close(out.full_tensor(), tokens @ w.dequantize().T)
+    head = [tensor(each) for each in losses.head()[:3]]
+    placed = [
+        distribute_tensor(each, mesh, [p]) for each, p in zip(head, (Shard(0), Replicate(), Shard(0)), strict=True)
+    ]
+    means = [
+        jkt.linear_cross_entropy(x.requires_grad_(), w.requires_grad_(), labels) for x, w, labels in (placed, head)
+    ]
+    got, wanted = ([mean, *torch.autograd.grad(mean, own[:2])] for mean, own in zip(means, (placed, head), strict=True))
+    assert_same(arrays([each.full_tensor() for each in got]), arrays(wanted))
     seeds, request = torch.arange(8), {"temperature": 50.0, "top_p": 0.9}
     for placement in (Shard(0), Shard(1)):
         logits, own = distribute_tensor(x, mesh, [placement]), distribute_tensor(seeds, mesh, [Shard(0)])

@@ -31,7 +31,7 @@ def call(content, words, *inputs):
 def test_arguments_are_packed_in_order(double, monkeypatch):
     seen = []
     monkeypatch.setitem(
-        models.KERNELS, "spy", lambda _, slots: seen.extend([*slots[2:], models.view(slots[0], (1,), "float32")[0]])
+        the_double.KERNELS, "spy", lambda _, slots: seen.extend([*slots[2:], models.view(slots[0], (1,), "float32")[0]])
     )
     arguments = [
         Pointer(1),

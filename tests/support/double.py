@@ -21,7 +21,7 @@ from tests.support import loss_models, models, moe_models, quantized, search_mod
 # Calls traced for this target take the double. All others are untouched.
 TARGET = Target("double", "sm_90a", 132)
 
-_KERNELS = models.KERNELS | search_models.KERNELS | moe_models.KERNELS | quantized.KERNELS | loss_models.KERNELS
+KERNELS = models.KERNELS | search_models.KERNELS | moe_models.KERNELS | quantized.KERNELS | loss_models.KERNELS
 
 specs = set()  # every kernel that was asked for
 launches = []  # the name, device and stream of each launch
@@ -33,7 +33,7 @@ def _run(code, addresses, count, device):
         spec = json.loads(code)
         stream, *slots = (ctypes.c_int64.from_address(addresses[i]).value for i in range(count - 1))
         launches.append((spec["name"], device, stream))
-        return _KERNELS[spec["name"]](dict(spec["static"]), slots) or 0
+        return KERNELS[spec["name"]](dict(spec["static"]), slots) or 0
     except Exception:
         traceback.print_exc()
         return 999

@@ -39,8 +39,8 @@ def ragged_dot(
       lhs: `[m, k]` of any numeric dtype, or a Quantized in fp8.
       rhs: `[groups, k, n]`, or a Quantized.
       group_sizes: `[groups]` integers. The kernels read them on the device.
-      offsets: `[groups]` integers, in place of `group_sizes`: the groups' running ends, as `torch._grouped_mm` takes
-        them.
+      offsets: `[groups]` integers, in place of `group_sizes`: the groups' running ends, as torch's grouped product
+        takes them.
       group_offset: an integer of shape `()` or `(1,)`, as in megablox. `group_sizes` then covers all groups, `rhs`
         holds those from this one on, and the other groups' rows are zero.
       transpose_rhs: whether `rhs` is `[groups, n, k]`. A Quantized needs it.

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.experimental import pallas
 from jax.sharding import AxisType
@@ -200,22 +199,3 @@ def test_on_a_mesh(double, kind):
     assert_same(got, function(*given))
     assert all(x.sharding.spec[0] == "x" for x in jax.tree.leaves(got))
     assert len(the_double.launches) >= 16
-
-
-@pytest.mark.parametrize("order", ["eager", "outside", "inside"])
-def test_a_flax_model_may_be_updated_in_place(order):
-    def step(model, x):
-        gradients = nnx.grad(lambda model: lax.top_k(model(x), 2)[0].sum())(model)
-        nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model, nnx.Param), gradients))
-
-    ours = {
-        "eager": jk.accelerate(step),
-        "outside": nnx.jit(jk.accelerate(step)),
-        "inside": jk.accelerate(nnx.jit(step)),
-    }
-    models, x = [nnx.Linear(8, 5, rngs=nnx.Rngs(0)) for _ in range(2)], data.normal((3, 8))
-    for _ in range(2):
-        ours[order](models[0], x)
-        step(models[1], x)
-    assert_same(*map(nnx.state, models))
-    assert models[0].bias[...].any()

@@ -1,18 +1,22 @@
-"""The model of benchmarks/moe_model.py, small, on one device and under automatic sharding."""
+"""Flax models under jk.accelerate. The first is that of benchmarks/moe_model.py, at small sizes."""
 
 import functools
 import importlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jax_kernels as jk
+from tests.support import data, processes
 from tests.support import double as the_double
-from tests.support import processes
 from tests.support.meshes import mesh_of
+from tests.support.operations import assert_same
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
@@ -40,3 +44,22 @@ def test_it_trains_and_generates_as_the_plain_model_does(double, monkeypatch, wa
     assert losses[-1] < 0.99 * losses[0]
     assert way.draw is not plain.draw or np.mean(drawn == wanted[1]) > 0.7  # Near ties may fall differently.
     assert kernels <= {name for name, *_ in the_double.launches}
+
+
+@pytest.mark.parametrize("order", ["eager", "outside", "inside"])
+def test_a_flax_model_may_be_updated_in_place(order):
+    def step(model, x):
+        gradients = nnx.grad(lambda model: lax.top_k(model(x), 2)[0].sum())(model)
+        nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model, nnx.Param), gradients))
+
+    ours = {
+        "eager": jk.accelerate(step),
+        "outside": nnx.jit(jk.accelerate(step)),
+        "inside": jk.accelerate(nnx.jit(step)),
+    }
+    models, x = [nnx.Linear(8, 5, rngs=nnx.Rngs(0)) for _ in range(2)], data.normal((3, 8))
+    for _ in range(2):
+        ours[order](models[0], x)
+        step(models[1], x)
+    assert_same(*map(nnx.state, models))
+    assert models[0].bias[...].any()

@@ -223,6 +223,8 @@ def test_plain_products_stay_with_xla_unless_a_kernel_is_demanded(double):
     a, b = data.normal((8, 16, 64), "bfloat16"), data.normal((64, 128), "bfloat16")
     placed = place(mesh_of(AUTO), [a, b], [XY, P()])
     assert "XLA: XLA partitions this over 8 devices" in str(jk.explain(jk.matmul, *placed))
+    with pytest.raises(ValueError, match="shard_map"):
+        jax.export.export(jax.jit(functools.partial(jk.matmul, implementation="cute")))(*placed)
 
     def layer(a, b, implementation="cute"):
         return jk.gated_matmul(a, b, b / 2, implementation=implementation)

@@ -21,13 +21,17 @@ every_operation = pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATI
 both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
-@every_operation
+@pytest.mark.parametrize(("name", "op"), OPERATIONS.items(), ids=OPERATIONS.keys())
 @both_meshes
-def test_sharded_rows_need_no_collective(double, op, kind):
+def test_sharded_rows_need_no_collective(double, name, op, kind):
     inputs = place(mesh_of(kind), op.make(), row_specs(op))
     assert collectives(op.ours, *inputs) == collectives(op.on(double), *inputs) == []
     assert_same(jax.jit(op.on(double))(*inputs), op.plain(*op.make()))
     assert len(the_double.launches) >= 8
+    the_double.launches.clear()
+    assert_same(jax.jit(op.ours)(*inputs), op.plain(*op.make()))
+    is_plain_product = name.endswith(("matmul", "dot_general"))
+    assert len(the_double.launches) >= 8 or (kind == AxisType.Auto and is_plain_product)
 
 
 @every_operation

@@ -49,19 +49,27 @@ class DeviceBench:
             inputs[i] = bits.view(inputs[i].dtype).reshape(x.shape).to(self.device)
         return inputs
 
+    @functools.cached_property
+    def copies(self) -> list[list[Tensor]]:
+        return [[x.clone() for x in self.inputs] for _ in range(timing.copies_to_spill(self.inputs))]
+
+    @functools.cached_property
+    def wanted(self) -> list[Tensor]:
+        return self._results(self.default)
+
     def _results(self, choice: Choice) -> list[Tensor]:
         """On copies, since a kernel may update an input."""
         return launcher.bound_to(choice, self.device)(*(x.clone() for x in self.inputs))
 
     def agrees(self, choice: Choice) -> bool:
-        pairs = zip(self._results(choice), self._results(self.default), strict=True)
+        pairs = zip(self._results(choice), self.wanted, strict=True)
         return all(_agree(*pair, choice.tunable.exact) for pair in pairs)
 
     def time(self, choice: Choice) -> list[float]:
         """By the method of timing.py, with torch's profiler."""
-        copies = [[x.clone() for x in self.inputs] for _ in range(timing.copies_to_spill(self.inputs))]
-        contender = timing.Contender(launcher.bound_to(choice, self.device), copies, lambda _: torch.cuda.synchronize())
-        (calls, rest), turns, rounds = timing.burst(contender), itertools.cycle(copies), []
+        bound = launcher.bound_to(choice, self.device)
+        contender = timing.Contender(bound, self.copies, lambda _: torch.cuda.synchronize())
+        (calls, rest), turns, rounds = timing.burst(contender), itertools.cycle(self.copies), []
         for _ in range(timing.ROUNDS):
             time.sleep(rest)
             contender.wait(contender.call(*next(turns)))

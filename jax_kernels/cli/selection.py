@@ -74,8 +74,9 @@ def select(
     if given.keys() & _SIZES:
         if not ops:
             raise ValueError("name the operation that your shape is for, as in: top_k --rows 64 --n 50257 --k 40")
-        batches = {op: {BENCHMARKS[op].batch: 1} if has_batches else {} for op in map(parse_op, ops)}
-        return [make_workload(op, batch | given) for op, batch in batches.items()]
+        return [
+            make_workload(op, {BENCHMARKS[op].batch: 1} | given if has_batches else given) for op in map(parse_op, ops)
+        ]
     workloads = [w for op in BENCHMARKS for w in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
     if ops:
         picked = {id(w) for word in ops for w in _matching(word, workloads)}

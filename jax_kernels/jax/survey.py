@@ -97,11 +97,12 @@ def precompile(
     >>> jk.precompile(lambda x: jk.top_k(x, 50), x, target="h100").failed
     {}
     """
-    if sizes is not None and not dimensions.names_in((args, kwargs)):
+    names = dimensions.names_in((args, kwargs))
+    if sizes is not None and not names:
         if isinstance(sizes, Mapping) and not _takes(fn, "sizes"):
             raise ValueError("sizes is for symbolic dimensions, and no argument has one; see jax.export.symbolic_shape")
         kwargs, sizes = kwargs | {"sizes": sizes}, None
-    cases = [{}] if sizes is None else dimensions.combinations(sizes, dimensions.names_in((args, kwargs)))
+    cases = [{}] if sizes is None else dimensions.combinations(sizes, names)
     decisions: dict[Decision, None] = {}
     for case in track(cases, len(cases), "tracing"):
         positional, named = dimensions.substituted((args, kwargs), case) if case else (args, kwargs)

@@ -62,7 +62,7 @@ def real(x: Tensor | None, name: str) -> None:
 
 def floats(x: Tensor, name: str, *, or_fp8: bool = False) -> None:
     dtype = dtypes.of(x)
-    if not dtypes.is_inexact(dtype) or dtypes.is_complex(dtype) or (dtypes.is_fp8(dtype) and not or_fp8):
+    if not dtypes.is_float(dtype) or (dtypes.is_fp8(dtype) and not or_fp8):
         raise TypeError(f"{name} must hold real floating-point numbers of 16 bits or more, got {dtype}")
 
 

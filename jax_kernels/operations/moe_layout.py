@@ -37,9 +37,13 @@ class Options(NamedTuple):
         return Form(self.activation, self.transpose_in, self.transpose_out)
 
 
+def _tokens(options: Options) -> str:
+    return "".join(f"s{i} " for i in range(options.summed)) + "m"
+
+
 def labels(x: Any, options: Options) -> dict[str, str]:
     """Of each kind of array. A width that lies in one matrix beside its twin has other labels, and is never split."""
-    tokens = "".join(f"s{i} " for i in range(options.summed)) + "m"
+    tokens = _tokens(options)
     inner, width = ("f", "h") if x.up is None else ("n", "n")
     by_token = {"x": f"{tokens} d", "experts": f"{tokens} k", "weights": f"{tokens} k", "pre": f"{tokens} k {width}"}
     return by_token | {"w_in": f"e d {inner}", "up": f"e d {inner}", "w_out": f"e {width} d"}
@@ -53,7 +57,7 @@ def axes(x: Any, options: Options, others: Mapping[str, str], results: Sequence[
 
 
 def split(options: Options) -> str:
-    return "... " + "".join(f"s{i} " for i in range(options.summed)) + "m e n"
+    return f"... {_tokens(options)} e n"
 
 
 def work(x: Any, sizes: Mapping[str, Extent]) -> Extent:
@@ -167,8 +171,8 @@ def plan(
     if reason := _refusal(types, groups, entries):
         return reason
     is_padded = any(size % kernels.ALIGNMENT for size in types.w_out.shape[-2:])
-    matrices = {name: each for name, each in present(types).items() if name in MATRICES}
-    copies = [f"{name} (padded)" for name in matrices if is_padded]
-    copies += [f"{name} (broadcast)" for name, each in matrices.items() if each.shape[:-3] != folding.members]
+    own = matrices(types)
+    copies = [f"{name} (padded)" for name in own if is_padded]
+    copies += [f"{name} (broadcast)" for name, each in own.items() if each.shape[:-3] != folding.members]
     call = kernels.first_call(Array((entries,), types.experts.dtype), groups, is_backward=bool(options.wanted))
     return Plan(maps_plan.ROUTE, call, lambda xp, x: on_flat_layer(operation, launch, xp, x, options), copies)

@@ -91,8 +91,8 @@ class Tunable(Generic[Config]):
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
       overwrites: for each of the first results, an input whose memory it may take. XLA allows that where it can.
-      updates: the index, perhaps negative, of an input that the first result starts as. torch changes that very
-        tensor, and XLA copies it if it must.
+      updates: the index, perhaps negative, of an input that the first result starts as. It is copied if the
+        caller may still read it. Only within one of our plans does torch change that very tensor.
       row_counts: ascending. Where the first input has symbolic sizes, an export also holds the configuration for each
         of these products of them. A call takes the first that is large enough, or else the one for unknown sizes.
     """

@@ -148,9 +148,8 @@ class ArraySteps:
         return x
 
     def with_block(self, x: Tensor, block: Tensor, start: int, axis: int) -> Tensor:
-        if (
-            private.is_transformed()
-        ):  # torch.func cannot write a block that it maps over into an array that it does not.
+        # torch.func cannot write a block that it maps over into an array that it does not.
+        if private.is_transformed():
             start = min(start, x.shape[axis] - block.shape[axis])
             return x.slice_scatter(block, axis, start, start + block.shape[axis])
         self.block(x, start, block.shape[axis], axis).copy_(block)

@@ -31,9 +31,9 @@ def _with_torch(w: Row, torch: Any, x: Any, table: Any, labels: Any) -> Any:
 
 
 def _with_quack(w: Row, quack: Any, x: Any, table: Any, labels: Any) -> Any:
-    """Its chunked form is the faster for gradients, but takes only a sum or a mean."""
+    """Its chunked form is the faster, but takes only a sum or a mean."""
     module = importlib.import_module(f"{quack.__name__}.linear_cross_entropy")
-    if w["backward"] and w["reduction"] != "none":
+    if w["reduction"] != "none":
         return module.chunked_linear_cross_entropy(x, table, labels, reduction=w["reduction"])
     return module.linear_cross_entropy_func(x, table, None, labels, reduction=w["reduction"])
 
@@ -59,6 +59,7 @@ def _case(w: Row) -> Case:
         return lambda module, *inputs: passes(functools.partial(function, w, module), *inputs)
 
     logits = {"xla": "float32"} | ({} if w["dtype"] == "float32" else {"narrow": w["dtype"]})
+    suits_quack = not (w["z_loss"] or w["soft_cap"] or w["transpose_table"] or n % 8)
     return Case(
         make,
         ours,
@@ -67,7 +68,7 @@ def _case(w: Row) -> Case:
         agrees=case.agree_by_norm,
         operations=2 * m * n * d * (1 + 2 * w["backward"]),
         peak_bytes=(12 if w["backward"] else 4) * m * n,
-        libraries={} if w["z_loss"] or w["soft_cap"] or w["transpose_table"] else {"quack": peer(_with_quack)},
+        libraries={"quack": peer(_with_quack)} if suits_quack else {},
     )
 
 

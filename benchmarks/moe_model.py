@@ -7,6 +7,7 @@ is the fastest plain version, which drops the tokens past each expert's capacity
 `jk.linear_cross_entropy` and `jk.sample`. The weights and the tokens are random.
 """
 
+import concurrent.futures
 import functools
 import sys
 from collections.abc import Callable
@@ -15,11 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import microseconds, precompiled_instead
+from common import precompiled_instead
 from flax import nnx
 from jax import lax
 
 import jax_kernels as jk
+from jax_kernels import timing
 from jax_kernels.bench.cases.moe import padded_experts
 
 HALF, RATE, SAMPLED, STEPS = jnp.bfloat16, 0.1, 20, 3
@@ -131,42 +133,50 @@ def generate(way: Way, model: Model, tokens: jax.Array) -> jax.Array:
     return way.around(lambda model: way.draw(jax.random.key(0), model(way, tokens)[:, -1], model.table[...]))(model)
 
 
-def losses(way: Way, model: Model, tokens: jax.Array) -> np.ndarray:
-    step, found = jax.jit(functools.partial(train, way)), []
+def losses(step: Callable[..., Any], model: Model, tokens: jax.Array) -> np.ndarray:
+    found = []
     for _ in range(STEPS):
         value, model = step(model, tokens)
         found.append(value)
     return np.array(found)
 
 
-def _measured(function: Callable[..., Any], *inputs: Any) -> str:
-    memory = jax.jit(function).lower(*inputs).compile().memory_analysis()
-    assert memory
+def _measured(compiling: concurrent.futures.Future[Any], *inputs: Any) -> str:
+    """XLA tunes on the card, so a program that is far too large fails as it compiles."""
+    if "RESOURCE_EXHAUSTED" in str(compiling.exception()):
+        return "does not fit"
+    memory = (program := compiling.result()).memory_analysis()
     peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
-    fits = peak < 0.9 * jax.devices()[0].memory_stats()["bytes_limit"]
-    time = f"{microseconds((function, inputs))[0] / 1e3:8.2f} ms" if fits else "does not fit"
-    return f"{time:>12}, {peak / 1e9:6.1f} GB"
+    if peak > 0.9 * jax.devices()[0].memory_stats()["bytes_limit"]:
+        return f"does not fit, {peak / 1e9:6.1f} GB"
+    (time,) = timing.medians(timing.device_rounds([timing.Contender(program, [inputs])]))
+    return f"{time / 1e3:8.2f} ms, {peak / 1e9:6.1f} GB"
 
 
 def main() -> None:
     make, random = lambda: Model(Sizes(), nnx.Rngs(0)), np.random.default_rng(0)
     many, few, prompts = (
-        random.integers(0, Sizes().vocabulary, shape, np.int32) for shape in (TRAINING, CHECKING, GENERATING)
+        jnp.asarray(random.integers(0, Sizes().vocabulary, shape, np.int32))
+        for shape in (TRAINING, CHECKING, GENERATING)
     )
-    runs = (train, many), (train, few), (generate, prompts)
-    if precompiled_instead(
-        *((functools.partial(f, way), [jax.eval_shape(make), x]) for way in WAYS.values() for f, x in runs)
-    ):
+    types, jobs = jax.eval_shape(make), {"many": (train, many), "few": (train, few), "prompts": (generate, prompts)}
+    runs = {
+        (name, job): (functools.partial(f, WAYS[name]), (types, x)) for name in WAYS for job, (f, x) in jobs.items()
+    }
+    del runs["padded", "few"]
+    if precompiled_instead(*runs.values()):
         return
-    model = jax.jit(make)()
-    curves = {name: losses(WAYS[name], model, jnp.asarray(few)) for name in ("plain", "accelerated", "written")}
-    drawn = [jax.jit(functools.partial(generate, WAYS[name]))(model, prompts) for name in ("plain", "accelerated")]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        programs = {key: pool.submit(jax.jit(f).lower(*inputs).compile) for key, (f, inputs) in runs.items()}
+        model = jax.jit(make)()
+    curves = {name: losses(programs[name, job].result(), model, few) for name, job in runs if job == "few"}
+    drawn = [programs[name, "prompts"].result()(model, prompts) for name in ("plain", "accelerated")]
     for name, curve in curves.items():
         print(f"Losses, {name}:", *(f"{value:.4f}" for value in curve))
     print(f"Accelerated, the model draws the same token in {int((drawn[0] == drawn[1]).sum())} of {len(prompts)} rows.")
     print(f"{'':12}{f'training on {many.size} tokens':>26}{f'a token for {len(prompts)} rows':>26}")
-    for name, way in WAYS.items():
-        steps = (_measured(functools.partial(f, way), model, jnp.asarray(x)) for f, x in runs[::2])
+    for name in WAYS:
+        steps = (_measured(programs[name, job], model, jobs[job][1]) for job in ("many", "prompts"))
         print(f"{name:12}", *(f"{step:>25}" for step in steps))
     if not all(np.allclose(curve, curves["plain"], rtol=0.01) for curve in curves.values()):
         sys.exit("The losses are more than 1% apart.")

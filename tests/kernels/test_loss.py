@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from jax_kernels.kernels.gemm.heuristic import Config
 from jax_kernels.kernels.gemm.plan import Options as ProductOptions
 from jax_kernels.kernels.loss.plan import ACCUMULATING, LABEL_ROWS, MASSES, Options
 from jax_kernels.runtime.tunable import call_of
@@ -51,12 +52,13 @@ def test_a_cap_and_a_transposed_table(gpu, stores):
     check_masses(gpu, "shared rows", losses.head(300, 1000, 72, "float16", scale=6), Options(True, stores, True, 5.0))
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_product_is_added_once_to_each_sum(gpu, name):
+# A transposed `a` needs tiles of 64 rows or more.
+@pytest.mark.parametrize("config", [*map(CONFIGS.get, KINDS[:3]), Config(64, 64, 1), CONFIGS["split"]], ids=str)
+def test_a_product_is_added_once_to_each_sum(gpu, config):
     for m, n, k in [(8, 8, 1), (136, 72, 17), (1096, 520, 200)]:
         (a, b), sums = operands(m, n, k, batches=(2, 2), transpose_a=True), data.normal((2, m, n), seed=2)
         options = ProductOptions("float32", transpose_a=True)
-        (got,) = direct.launch(gpu.target, ACCUMULATING, CONFIGS[name], [a, b, sums], options)
+        (got,) = direct.launch(gpu.target, ACCUMULATING, config, [a, b, sums], options)
         assert oracle.error(got, sums + oracle.matmul(a.mT, b)) < 1e-5
 
 

@@ -8,8 +8,10 @@ import functools
 import importlib
 import os
 import platform
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 
@@ -128,8 +130,9 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
         expected = (RuntimeError, ValueError) if name == "torch" else Exception
         try:
             peer = torch_side.contender(torch, call, copies)
-            for each in peer.copies:  # A peer may pack its weights at its first sight of them.
-                peer.call(*each)
+            with mock.patch("sys.argv", sys.argv[:1]):  # A peer's CuTeDSL would take our -d for a flag of its own.
+                for each in peer.copies:  # A peer may pack its weights at its first sight of them.
+                    peer.call(*each)
             contenders[name] = peer
         except expected as error:
             notes.append(f"{PEERS[name]} cannot run it: {_first_line(error)}")

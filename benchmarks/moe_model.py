@@ -25,7 +25,8 @@ from jax_kernels import timing
 from jax_kernels.bench.cases.moe import padded_experts
 
 HALF, RATE, SAMPLED, STEPS = jnp.bfloat16, 0.1, 20, 3
-# Batches and positions. XLA's ragged product multiplies every row by every expert, so the check is small.
+# Batches and positions. XLA's ragged product copies every row for every expert, which on the large batch takes 34 GB
+# for each of several operands. So `plain` trains only on the small one.
 TRAINING, CHECKING, GENERATING = (4, 2048), (2, 256), (16, 8)
 
 
@@ -141,14 +142,9 @@ def losses(step: Callable[..., Any], model: Model, tokens: jax.Array) -> np.ndar
     return np.array(found)
 
 
-def _measured(compiling: concurrent.futures.Future[Any], *inputs: Any) -> str:
-    """XLA tunes on the card, so a program that is far too large fails as it compiles."""
-    if "RESOURCE_EXHAUSTED" in str(compiling.exception()):
-        return "does not fit"
-    memory = (program := compiling.result()).memory_analysis()
+def _measured(program: Any, *inputs: Any) -> str:
+    memory = program.memory_analysis()
     peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
-    if peak > 0.9 * jax.devices()[0].memory_stats()["bytes_limit"]:
-        return f"does not fit, {peak / 1e9:6.1f} GB"
     (time,) = timing.medians(timing.device_rounds([timing.Contender(program, [inputs])]))
     return f"{time / 1e3:8.2f} ms, {peak / 1e9:6.1f} GB"
 
@@ -163,20 +159,24 @@ def main() -> None:
     runs = {
         (name, job): (functools.partial(f, WAYS[name]), (types, x)) for name in WAYS for job, (f, x) in jobs.items()
     }
-    del runs["padded", "few"]
+    del runs["plain", "many"]
     if precompiled_instead(*runs.values()):
         return
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        programs = {key: pool.submit(jax.jit(f).lower(*inputs).compile) for key, (f, inputs) in runs.items()}
+        compiling = {key: pool.submit(jax.jit(f).lower(*inputs).compile) for key, (f, inputs) in runs.items()}
         model = jax.jit(make)()
-    curves = {name: losses(programs[name, job].result(), model, few) for name, job in runs if job == "few"}
-    drawn = [programs[name, "prompts"].result()(model, prompts) for name in ("plain", "accelerated")]
+    programs = {key: future.result() for key, future in compiling.items()}
+    curves = {name: losses(programs[name, "few"], model, few) for name in ("plain", "accelerated", "written")}
+    drawn = [programs[name, "prompts"](model, prompts) for name in ("plain", "accelerated")]
     for name, curve in curves.items():
         print(f"Losses, {name}:", *(f"{value:.4f}" for value in curve))
     print(f"Accelerated, the model draws the same token in {int((drawn[0] == drawn[1]).sum())} of {len(prompts)} rows.")
-    print(f"{'':12}{f'training on {many.size} tokens':>26}{f'a token for {len(prompts)} rows':>26}")
+    titles = f"training on {many.size} tokens", f"training on {few.size} tokens", f"a token for {len(prompts)} rows"
+    print(" " * 12, *(f"{title:>25}" for title in titles))
     for name in WAYS:
-        steps = (_measured(programs[name, job], model, jobs[job][1]) for job in ("many", "prompts"))
+        steps = (
+            _measured(programs[name, job], model, x) if (name, job) in runs else "-" for job, (_, x) in jobs.items()
+        )
         print(f"{name:12}", *(f"{step:>25}" for step in steps))
     if not all(np.allclose(curve, curves["plain"], rtol=0.01) for curve in curves.values()):
         sys.exit("The losses are more than 1% apart.")

@@ -25,8 +25,10 @@ from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
 ALIGNMENT = 8  # of d, and of the masses' rows
 NARROWEST_TILE = 64
-# In multiples of a plain store's time. They are estimates, from the instructions for each logit.
-_EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.5, 1.0, 3.5
+# In multiples of a plain store's time. They decide between ping-pong and the widest tile, which wins where d is large.
+_EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.0, 1.5, 3.5
+# The table is read once for each band of tokens, so a band is twice as high if its x is no larger than this.
+_BAND_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,13 @@ def _problem(call: Call) -> Problem:
     """As in a search, one block sums all of K, and the chunks of a row that it sums up are its tiles."""
     cost = _EXPONENTIALS_COST + _STORE_COST * call.options.stores + _TANH_COST * call.options.is_capped
     return dataclasses.replace(plan.problem(_logits(call)), epilogue=cost, chunk=NARROWEST_TILE)
+
+
+def _default(call: Call, target: Target) -> Config:
+    problem = _problem(call)
+    config = heuristic.default(problem, target)
+    band_bytes = config.band * config.cluster_m * config.tile_m * problem.k * problem.item
+    return dataclasses.replace(config, band=2 * config.band) if 2 * band_bytes <= _BAND_BYTES else config
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
@@ -93,7 +102,7 @@ MASSES = Tunable(
     name="loss_masses",
     entry="jax_kernels.kernels.loss.entries:Logits",
     results=_results,
-    default=lambda call, target: heuristic.default(_problem(call), target),
+    default=_default,
     candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
     static=_static,
     arguments=_arguments,

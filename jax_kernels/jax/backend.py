@@ -89,6 +89,9 @@ class ArraySteps(Backend):
     def dense(self, x: jax.Array) -> jax.Array:
         return x
 
+    def stored(self, x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x)
+
     def is_transposed(self, x: jax.Array) -> bool:
         return False
 

@@ -83,10 +83,11 @@ def forward(xp: Backend, x: Operands, options: Options) -> Found:
 def _label_rows(xp: Backend, x: Any, options: Options) -> Tensor:
     """In float32. A token without a label gets any row."""
     labels = xp.cast(x.labels.clip(0, rows(x, options) - 1), "int64")
-    found = (
-        xp.take(x.table, labels[:, None], 2).mT if options.transpose_table else xp.take(x.table, labels[..., None], 1)
-    )
-    return xp.cast(found, "float32")
+    if not options.transpose_table:
+        return xp.cast(xp.take(x.table, labels[..., None], 1), "float32")
+    # With a position for each entry, XLA reads along the table's rows.
+    positions = xp.broadcast(labels[:, None], (labels.shape[0], x.table.shape[1], labels.shape[1]))
+    return xp.cast(xp.stored(xp.take(x.table, positions, 2)).mT, "float32")
 
 
 def _references(xp: Backend, x: Operands | Pulled, label_rows: Tensor, options: Options) -> Results:

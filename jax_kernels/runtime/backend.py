@@ -83,6 +83,9 @@ class Backend(Protocol):
     def dense(self, x: Tensor) -> Tensor:
         """The same values, where a kernel can read them in place."""
 
+    def stored(self, x: Tensor) -> Tensor:
+        """The same values, computed once and as they are laid out, and not again within each step that uses them."""
+
     def is_transposed(self, x: Tensor) -> bool:
         """Whether it is a view that swaps the last two axes. Its gradient is best made as such a view too."""
 

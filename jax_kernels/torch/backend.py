@@ -122,6 +122,9 @@ class ArraySteps:
     def dense(self, x: Tensor) -> Tensor:
         return launcher.dense(x, 16)
 
+    def stored(self, x: Tensor) -> Tensor:
+        return x
+
     def is_transposed(self, x: Tensor) -> bool:
         return not x.is_contiguous() and x.mT.is_contiguous()
 

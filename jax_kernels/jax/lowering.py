@@ -107,7 +107,8 @@ class Site(ArraySteps):
         transposed = [name for name in operation.transposed(options) if name in named]
         planner = functools.partial(operation.plan, types, options, self.devices)
         is_whole = not is_empty(*(x.shape for x in named.values()))
-        is_wanted = operation.outruns_plain(types) or (self.scope.implementation == "cute" and operation.merge)
+        is_demanded = self.scope.implementation == "cute" and operation.merge
+        is_wanted = operation.outruns_plain(types) or operation.needs_parts or is_demanded
         mesh = self.mesh if is_whole and is_wanted else None
         is_optional = bool(operation.unfused or mesh)
         if found := is_whole and self.attempt(operation.name, planner, operands, transposed, is_optional=is_optional):

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
 from jax_kernels.jax.quantized import Quantized
-from jax_kernels.operations import moe_derivatives
 from jax_kernels.operations.moe import MOE, gate_and_up, plain
-from jax_kernels.operations.quantized_products import QUANTIZED_MOE
+from jax_kernels.operations.moe_derivatives import GRADIENTS, SAVING, TANGENT
+from jax_kernels.operations.quantized_products import QUANTIZED_MOE, QUANTIZED_MOE_DERIVATIVES
 
 
 def moe(
@@ -58,5 +58,5 @@ def moe(
 
 
 binding.bind(MOE, plain)
-for _fusion in (moe_derivatives.SAVING, moe_derivatives.TANGENT, moe_derivatives.GRADIENTS, QUANTIZED_MOE):
+for _fusion in (SAVING, TANGENT, GRADIENTS, QUANTIZED_MOE, *QUANTIZED_MOE_DERIVATIVES):
     binding.bind(_fusion)

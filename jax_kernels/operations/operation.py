@@ -130,6 +130,8 @@ class Operation:
     # Whether the kernels are several times as fast as the plain version. If so, they also serve where XLA partitions
     # the program automatically, and a call that they refuse gives a FallbackWarning.
     outruns_plain: Callable[[Operands], bool] = lambda operands: True
+    # Whether it runs on each device's part there even so, because XLA would gather the operands of its plain steps.
+    needs_parts: bool = False
     # For DTensor, which has no merge: the labels besides the batch's along which each part can be computed alone.
     # Where a result lacks such a label, the parts' results add up.
     separable: Callable[[Operands, Options], str] = lambda operands, options: ""

@@ -13,7 +13,7 @@ from jax_kernels.kernels.gemm.layout import Layout, Steps
 from jax_kernels.kernels.gemm.plan import FP8
 from jax_kernels.kernels.moe import plan as layer_kernels
 from jax_kernels.kernels.quantized import plan as kernel
-from jax_kernels.operations import matmul, moe, moe_layout, quantized, ragged_dot, variants
+from jax_kernels.operations import matmul, moe, moe_derivatives, moe_layout, quantized, ragged_dot, variants
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.knn import KNN
 from jax_kernels.operations.matmul import MATMUL
@@ -257,6 +257,13 @@ QUANTIZED_RAGGED_DOT = variants.derive(
     plan=_plan_ragged,
     simplify=_rows_apart,
 )
-QUANTIZED_MOE = variants.derive(MOE, ("w_in", "w_out", "up"), check=_check_moe, plan=_plan_moe, unfused=moe.plain)
+# Without a `backward`, torch differentiates the plain version. JAX takes the tangent, and so the three variants below.
+QUANTIZED_MOE = variants.derive(
+    dataclasses.replace(MOE, backward=None), moe_layout.MATRICES, check=_check_moe, plan=_plan_moe, unfused=moe.plain
+)
+QUANTIZED_MOE_DERIVATIVES = [
+    variants.derive(each, moe_layout.MATRICES, unfused=each.unfused, has_kernels=False)
+    for each in (moe_derivatives.SAVING, moe_derivatives.TANGENT, moe_derivatives.GRADIENTS)
+]
 QUANTIZED_MATMUL_TOP_K = variants.derive(MATMUL_TOP_K, ("database",))
 QUANTIZED_KNN = variants.derive(KNN, ("database",))

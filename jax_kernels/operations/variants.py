@@ -154,13 +154,15 @@ def derive(
     plan: Callable[[Operands, Options, int], Plan | str] | None = None,
     simplify: Callable[[Backend, Operands], Operands] = lambda xp, operands: operands,
     unfused: Callable[[Backend, Operands, Options], Results] | None = None,
+    has_kernels: bool = True,
 ) -> Variant:
-    """The functions take views. A variant that is `unfused` is differentiated through that, and not by base's rules.
+    """The functions take views.
 
     Args:
       quantizable: the operands that may be quantised.
       check: what is wrong only where they are. It is also given each operand's name in the public function.
       simplify: brings a checked call's operands to the form that the plan takes.
+      has_kernels: False where `unfused` always serves.
     """
     variant: Variant
     added = [f"{name}_{part}" for name in quantizable for part in _PARTS]
@@ -181,6 +183,8 @@ def derive(
         return base.arrange(viewing(xp), base, simplify(xp, views), own)
 
     def own_plan(types: Operands, options: Options, devices: int) -> Plan | str:
+        if not has_kernels:
+            return f"no kernel of {base.name} takes a Quantized"
         if isinstance(found := (plan or base.plan)(*variant.opened(types, options), devices), str):
             return found
         return found._replace(
@@ -219,11 +223,12 @@ def derive(
         "dtypes": lambda operands, options: base.dtypes(*variant.opened(operands, options)),
         "plan": own_plan,
         "merge": merge,
-        "outruns_plain": lambda operands: True,
+        "outruns_plain": lambda operands: has_kernels,
+        "needs_parts": not has_kernels and bool(base.merge),
         "separable": separable,
         "unfused": own_unfused if unfused else None,
-        "tangent": None if unfused else tangent,
-        "backward": None if unfused else backward,
+        "tangent": tangent if base.tangent else None,
+        "backward": backward if base.backward else None,
         "saves": (*base.saves, *added),
     }
     variant = VARIANTS[base.name] = Variant(**vars(base) | own, base=base, quantizable=quantizable)

@@ -30,6 +30,15 @@ def _layer():
     return x, experts, weights, *jnp.split(w_in, 2, 2), w_out
 
 
+def _quantized_matrices():
+    return [jk.quantize(w.mT, "int8") for w in _layer()[3:]]
+
+
+def _quantized_moe(x, experts, weights, *leaves):
+    gate, up, w_out = jax.tree.unflatten(jax.tree.structure(_quantized_matrices()), leaves)
+    return jk.moe(x, experts, weights, (gate, up), w_out, transpose_w=True)
+
+
 def _int4(a, *leaves):
     return jk.matmul(a, jax.tree.unflatten(jax.tree.structure(_weight()), leaves), transpose_b=True)
 
@@ -69,6 +78,17 @@ PROGRAMS = {
             "tensor": [X, X, X, P(None, None, "y"), P(None, None, "y"), P(None, "y")],
             "expert": [X, X, X, Y, Y, Y],
             "expert and tensor": [P(), P(), P(), P("x", None, "y"), P("x", None, "y"), P("x", "y")],
+        },
+    ),
+    "quantised moe": (
+        _quantized_moe,
+        lambda: [*_layer()[:3], *jax.tree.leaves(_quantized_matrices())],
+        (0, 2),
+        {
+            "data": [XY, XY, XY, *[P()] * 6],
+            "FSDP by experts": [X] * 9,
+            "tensor": [X, X, X, *[P(None, "y")] * 4, P(None, None, "y"), P()],
+            "expert": [X, X, X, *[Y] * 6],
         },
     ),
     "ragged_dot": (

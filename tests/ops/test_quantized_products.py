@@ -13,6 +13,7 @@ import jax_kernels as jk
 from tests.ops.test_sharding import collectives, mesh_of
 from tests.support import data, layers, oracle
 from tests.support import double as the_double
+from tests.support.operations import loss
 from tests.support.quantized import FORMATS, FP8, activations, parts
 
 every_format = pytest.mark.parametrize("format_", FORMATS)
@@ -135,12 +136,56 @@ def test_moe_with_a_pair_or_one_wide_matrix_and_its_gradients(backend):
     layers.assert_near([out, *pull_back(g)], wanted[:3], "bfloat16")
 
 
+@pytest.mark.parametrize("plain", ["w_in", "w_out"])
+def test_a_plain_matrix_of_a_moe_gets_its_gradient_beside_a_quantized(backend, plain):
+    given, w_in, w_out = layer_with("fp8 blocks", *layers.HARD_CASES["experts of -1 and E"])
+    given, g = given._replace(**{plain: getattr(given, plain).astype("bfloat16")}), layers.cotangent(given)
+
+    def layer(x, w):
+        matrices = {"w_in": w_in, "w_out": w_out, plain: w.mT}
+        return jk.moe(x, *given[1:3], **matrices, transpose_w=True, implementation=backend.implementation)
+
+    (out, pull_back), wanted = jax.vjp(layer, given.x, getattr(given, plain)), layers.exact(given, g)
+    layers.assert_near([out, *pull_back(g)], [*wanted[:2], wanted[3 + (plain == "w_out")]], "bfloat16")
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: jax.jvp(f, [x], [x[::-1]]),
+        lambda f, x: jax.vmap(jax.grad(loss(f)))(jnp.stack([x, -x])),
+        lambda f, x: jax.grad(loss(jax.vmap(f)))(jnp.stack([x, -x])),
+        lambda f, x: jax.grad(loss(jax.checkpoint(f, policy=jk.checkpoint_policies.dots_saveable)))(x),
+        lambda f, x: jax.grad(loss(jax.grad(loss(f))))(x),
+    ],
+    ids=["jvp", "vmap of grad", "grad of vmap", "checkpoint", "second derivative"],
+)
+@pytest.mark.filterwarnings("error::jax_kernels.FallbackWarning")
+def test_moe_under_transformations(backend, transform):
+    given, w_in, w_out = layer_with("mxfp4", layers.routing(20, 2, 5) - 1, 3)
+
+    def transformed(x, *matrices, **options):
+        return transform(lambda x: jk.moe(x, *given[1:3], *matrices, transpose_w=True, **options), x)
+
+    got = jax.jit(transformed)(given.x, w_in, w_out)
+    wide = given.x.astype("float32"), w_in.dequantize(), w_out.dequantize()
+    wanted = jax.jit(functools.partial(transformed, precision="highest", implementation="xla"))(*wide)
+    assert oracle.error(np.stack(jax.tree.leaves(got)), np.stack(jax.tree.leaves(wanted))) < 2**-6
+
+
+def test_the_gradient_of_a_moe_keeps_only_its_operands_and_pre_activations():
+    given, w_in, w_out = layer_with("int4 groups", layers.routing(500, 4, 4), 4)
+    _, pull_back = jax.vjp(lambda x: jk.moe(x, *given[1:3], w_in, w_out, transpose_w=True), given.x)
+    kept, operands = (sum(x.nbytes for x in jax.tree.leaves(tree)) for tree in (pull_back, (given[:3], w_in, w_out)))
+    assert kept <= operands + given.experts.size * w_in.shape[1] * given.x.itemsize
+
+
 @some_formats
 def test_gradients_flow_to_the_other_operands(backend, format_):
     x, (w, real), bias = activations((6, 256)), weights(format_, 3, 136, 256), data.normal((3, 136))
     first, second = (jax.tree.map(lambda leaf, i=i: leaf[i], w) for i in (0, 1))
 
-    def loss(w, first, second, how, x, bias):
+    def total(w, first, second, how, x, bias):
         outs = [
             jk.matmul(x, first, transpose_b=True, bias=bias[0], activation="silu", implementation=how),
             jk.matmul(x.T, w, transpose_a=True, transpose_b=True, implementation=how),
@@ -149,9 +194,9 @@ def test_gradients_flow_to_the_other_operands(backend, format_):
         ]
         return sum(jnp.square(out.astype("float32") + 1).sum() for out in outs)
 
-    got = jax.jit(jax.grad(loss, (4, 5)), static_argnums=3)(w, first, second, backend.implementation, x, bias)
+    got = jax.jit(jax.grad(total, (4, 5)), static_argnums=3)(w, first, second, backend.implementation, x, bias)
     with jax.default_matmul_precision("highest"):
-        wanted = jax.grad(loss, (4, 5))(real, real[0], real[1], "xla", x.astype("float32"), bias)
+        wanted = jax.grad(total, (4, 5))(real, real[0], real[1], "xla", x.astype("float32"), bias)
     assert max(oracle.error(mine, np.asarray(theirs)) for mine, theirs in zip(got, wanted, strict=True)) < 2**-7
 
 

@@ -65,13 +65,16 @@ def choose_splits(
 ) -> dict[str, Split]:
     """Each label is split as the first operand splits it, unless an earlier label has one of those mesh axes.
 
-    `given` says how each axis of each operand is split now. The labels in `first` go before the operation's order.
+    `given` says how each axis of each operand is split now. The labels in `first` go before the results' other labels.
     """
     axes, units = operation.labels(operands, options), operation.units(operands, options)
     shapes = [[axes.sizes[label] for label in labels] for labels in axes.results]
     results = next((math.prod(shape) for shape in shapes if not is_empty(shape)), 0)
     splits: dict[str, Split] = {}
-    for label in sorted(operation.split_labels(operands, options), key=lambda label: label not in first):
+    order = operation.split_labels(operands, options)
+    reduced = set(order).difference(*axes.results)
+    others = iter(sorted((label for label in order if label not in reduced), key=lambda label: label not in first))
+    for label in (label if label in reduced else next(others) for label in order):
         held = [
             (math.prod(x.shape), given[name][axis])
             for name, x in present(operands).items()
@@ -80,7 +83,7 @@ def choose_splits(
         ]
         split = next((split for _, split in held if split), ())
         count = math.prod(mesh.shape[axis] for axis in split)
-        if not any(label in labels for labels in axes.results):
+        if label in reduced:
             # Where the operands disagree on a reduced axis, either those that are split travel, or the results do.
             sizes = results, sum(size for size, own in held if own)
             is_cheaper = not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] < sizes[1]

@@ -59,6 +59,10 @@ def _mean(x, table, labels, weights):
     return jk.linear_cross_entropy(x, table, labels, weights=weights, z_loss=0.1)
 
 
+def _search(name):
+    return OPERATIONS[name].ours, OPERATIONS[name].make
+
+
 # A function, its inputs, those that get gradients, and their specs in each kind of parallelism.
 LOSS_SPECS = {
     "data": [XY, P(), XY, XY],
@@ -117,8 +121,8 @@ PROGRAMS = {
         (0,),
         {"columns": [X, Y, Y]},
     ),
-    "matmul_top_k": (OPERATIONS["matmul_top_k"].ours, OPERATIONS["matmul_top_k"].make, (), {"database": [X, Y, Y]}),
-    "knn": (OPERATIONS["knn"].ours, OPERATIONS["knn"].make, (), {"database": [X, Y, P("x", "y")]}),
+    "matmul_top_k": (*_search("matmul_top_k"), (), {"database": [X, Y, Y], "one axis": [XY, XY, XY]}),
+    "knn": (*_search("knn"), (), {"database": [X, Y, P("x", "y")], "one axis": [X, X, P(None, "x")]}),
 }
 
 

@@ -14,7 +14,8 @@ from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations import matmul
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
 from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K
+from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K, QUANTIZED_SEARCH_DERIVATIVES
+from jax_kernels.operations.search_derivatives import GRADIENTS, TANGENT
 
 
 def matmul_top_k(
@@ -59,3 +60,5 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
 binding.bind(MATMUL_TOP_K, _plain)
 binding.bind(QUANTIZED_MATMUL_TOP_K, QUANTIZED_MATMUL_TOP_K.lifted(_plain))
+for _derivative in (TANGENT, GRADIENTS, *QUANTIZED_SEARCH_DERIVATIVES):
+    binding.bind(_derivative)

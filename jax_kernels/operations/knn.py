@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_kernels.operations import checks, search, top_k
+from jax_kernels.operations import checks, search, search_derivatives, top_k
 from jax_kernels.operations.matmul import wide
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
+from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present
+from jax_kernels.operations.search_derivatives import Chosen
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor, is_empty
 
@@ -73,14 +74,6 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
     return search.plan(named, options, options.metric, "mask")
 
 
-def _unit(xp: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Vectors over their norms, and the norms' inverses; both are zero for a zero vector. No square overflows."""
-    factor = xp.magnitude(x, [-1])
-    square = ((x / factor) ** 2).sum(-1)[..., None]
-    inverse = xp.where(square > 0, xp.where(square > 0, square, 1) ** -0.5, 0)
-    return x / factor * inverse, inverse / factor
-
-
 def _ranking(xp: Backend, scores: Tensor, is_allowed: Tensor, metric: str) -> Tensor:
     """Numbers whose top k are the best scores that are allowed, with -inf for all others."""
     scores = xp.where(scores == 0, 0, -scores if metric == "l2" else scores)
@@ -105,7 +98,7 @@ def plain(
     def scores(part: Operands, start: Tensor) -> Tensor:
         pair, size = (wide(xp, each) for each in part[:2]), part.database.shape[-2]
         if options.metric == "cosine":
-            found = product(*(_unit(xp, each)[0] for each in pair)).clip(-1, 1)
+            found = product(*(search.unit(xp, each)[0] for each in pair)).clip(-1, 1)
         else:
             found = distances(*pair) if options.metric == "l2" else product(*part[:2])
         is_allowed = True if part.mask is None else part.mask
@@ -134,15 +127,8 @@ def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Resul
     return [xp.take(each, places, -1) for each in (scores, indices)]
 
 
-def _slopes(xp: Backend, x: Operands, indices: Tensor, metric: str) -> tuple[Tensor, Tensor]:
-    """Each score's derivatives by its query and by its row, both [..., m, k, d]. They are zero for an empty slot."""
-    pair = x.queries[..., None, :], search.chosen_rows(xp, x.database, indices.clip(0))
-    query, row = (xp.where(indices[..., None] >= 0, xp.cast(each, "float32"), 0) for each in pair)
-    if metric != "cosine":
-        return (2 * (query - row), 2 * (row - query)) if metric == "l2" else (row, query)
-    (query, by_query), (row, by_row) = _unit(xp, query), _unit(xp, row)
-    cosine = (query * row).sum(-1)[..., None]
-    return (row - cosine * query) * by_query, (query - cosine * row) * by_row
+def _chosen(x: Operands, indices: Tensor, cotangent: Tensor = None) -> Chosen:
+    return Chosen(x.queries, x.database, indices.clip(0), indices >= 0, cotangent)
 
 
 def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
@@ -150,25 +136,13 @@ def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tupl
     scores, indices = xp.call(KNN, x, options)
     if is_empty(x.database.shape):
         return [scores, indices], [None, None]
-    queries, rows = (None if dot is None else xp.cast(dot, "float32") for dot in dots[:2])
-    queries = None if queries is None else queries[..., None, :]
-    rows = None if rows is None else search.chosen_rows(xp, rows, indices.clip(0))
-    pairs = zip(_slopes(xp, x, indices, options.metric), (queries, rows), strict=True)
-    return [scores, indices], [total((slope * dot).sum(-1) for slope, dot in pairs if dot is not None), None]
+    return [scores, indices], [search_derivatives.tangent(xp, _chosen(x, indices), options.metric, dots), None]
 
 
 def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
-    g, indices = pullback.cotangents[0][..., None], pullback.results[1]
-    gradients = {name: xp.zeros(getattr(x, name).shape, "float32") for name in pullback.wanted if name == "norms"}
-    if is_empty(x.database.shape):
-        return {name: xp.zeros(getattr(x, name).shape, "float32") for name in pullback.wanted}
-    g = xp.where(indices[..., None] >= 0, g, 0)
-    by_query, by_row = _slopes(xp, x, indices, options.metric)
-    if "queries" in pullback.wanted:
-        gradients["queries"] = (g * by_query).sum(-2)
-    if "database" in pullback.wanted:
-        gradients["database"] = search.added_to_rows(xp, g * by_row, indices.clip(0), x.database)
-    return gradients
+    chosen, wanted = _chosen(x, pullback.results[1], pullback.cotangents[0]), pullback.wanted
+    found = {} if is_empty(x.database.shape) else search_derivatives.gradients(xp, chosen, options.metric, wanted)
+    return {name: found[name] if name in found else xp.zeros(getattr(x, name).shape, "float32") for name in wanted}
 
 
 KNN = Operation(

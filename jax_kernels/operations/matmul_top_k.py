@@ -5,8 +5,9 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from jax_kernels.operations import checks, search, top_k
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, product_rule, total
+from jax_kernels.operations import checks, search, search_derivatives, top_k
+from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
+from jax_kernels.operations.search_derivatives import Chosen
 from jax_kernels.runtime.backend import Backend, Shard, Tensor, is_one
 
 
@@ -57,44 +58,32 @@ def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Resul
     return top_k.best_of_parts(xp, select, found, None, size, top_k.Options(options.k))
 
 
-def _unless_filtered(xp: Backend, x: Operands, indices: Tensor, terms: Tensor) -> Tensor:
-    """Terms [..., m, k, any], with zeros for rows whose bias is -inf: their scores depend on nothing."""
-    if x.bias is None:
-        return terms
-    is_filtered = xp.cast(xp.take(x.bias, indices, -1), "float32")[..., None] == -math.inf
-    return xp.where(is_filtered, xp.zeros((), "float32"), terms)
+def _chosen(xp: Backend, x: Operands, indices: Tensor, cotangent: Tensor = None) -> Chosen:
+    """The score of a row whose bias is -inf depends on nothing but that bias."""
+    counts = None if x.bias is None else xp.cast(xp.take(x.bias, indices, -1), "float32") != -math.inf
+    return Chosen(x.queries, x.database, indices, counts, cotangent)
 
 
 def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
-    """Rows are cast before they are gathered, so that the transpose adds in float32."""
-    (values, indices), wide = xp.call(MATMUL_TOP_K, x, options), functools.partial(xp.cast, dtype="float32")
+    """The bias is cast before it is gathered, so that the transpose adds in float32."""
+    values, indices = xp.call(MATMUL_TOP_K, x, options)
+    of_bias = None if dots.bias is None else xp.take(xp.cast(dots.bias, "float32"), indices, -1)
+    of_product = search_derivatives.tangent(xp, _chosen(xp, x, indices), "dot", dots)
+    return [values, indices], [total([of_product, of_bias]), None]
 
-    def scores(queries: Tensor, database: Tensor) -> Tensor:
-        rows = _unless_filtered(xp, x, indices, search.chosen_rows(xp, wide(database), indices))
-        return (wide(queries)[..., None, :] * rows).sum(-1)
 
-    of_bias = None if dots.bias is None else xp.take(wide(dots.bias), indices, -1)
-    return [values, indices], [total([product_rule(scores, x, dots), of_bias]), None]
+def _bias_gradient(xp: Backend, bias: Tensor, indices: Tensor, g: Tensor) -> Tensor:
+    """Where the queries or the whole batch share the bias, all their terms are added into one row."""
+    if not is_one(bias.shape[-2]):
+        return xp.scatter(g, indices, -1, bias.shape[-1])
+    batch = bias.shape[:-2] if all(map(is_one, bias.shape[:-2])) else indices.shape[:-2]
+    return search.added_to_rows(xp, g[..., None], indices, batch, bias.shape[-1]).mT
 
 
 def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
-    g, indices, n = pullback.cotangents[0][..., None], pullback.results[1], x.database.shape[-2]
-    kept = functools.partial(_unless_filtered, xp, x, indices)
-
-    def of_bias() -> Tensor:
-        is_shared = is_one(x.bias.shape[-2])
-        return (
-            search.added_to_rows(xp, g, indices, x.bias.mT).mT if is_shared else xp.scatter(g[..., 0], indices, -1, n)
-        )
-
-    gradients = {
-        "queries": lambda: kept(g * xp.cast(search.chosen_rows(xp, x.database, indices), "float32")).sum(-2),
-        "database": lambda: search.added_to_rows(
-            xp, kept(g) * xp.cast(x.queries, "float32")[..., None, :], indices, x.database
-        ),
-        "bias": of_bias,
-    }
-    return {name: gradients[name]() for name in pullback.wanted}
+    g, indices = pullback.cotangents[0], pullback.results[1]
+    found = search_derivatives.gradients(xp, _chosen(xp, x, indices, g), "dot", pullback.wanted)
+    return found | ({"bias": _bias_gradient(xp, x.bias, indices, g)} if "bias" in pullback.wanted else {})
 
 
 MATMUL_TOP_K = Operation(

@@ -13,7 +13,16 @@ from jax_kernels.kernels.gemm.layout import Layout, Steps
 from jax_kernels.kernels.gemm.plan import FP8
 from jax_kernels.kernels.moe import plan as layer_kernels
 from jax_kernels.kernels.quantized import plan as kernel
-from jax_kernels.operations import matmul, moe, moe_derivatives, moe_layout, quantized, ragged_dot, variants
+from jax_kernels.operations import (
+    matmul,
+    moe,
+    moe_derivatives,
+    moe_layout,
+    quantized,
+    ragged_dot,
+    search_derivatives,
+    variants,
+)
 from jax_kernels.operations.gated_matmul import GATED_MATMUL
 from jax_kernels.operations.knn import KNN
 from jax_kernels.operations.matmul import MATMUL
@@ -267,3 +276,7 @@ QUANTIZED_MOE_DERIVATIVES = [
 ]
 QUANTIZED_MATMUL_TOP_K = variants.derive(MATMUL_TOP_K, ("database",))
 QUANTIZED_KNN = variants.derive(KNN, ("database",))
+QUANTIZED_SEARCH_DERIVATIVES = [
+    variants.derive(each, ("database",), unfused=each.unfused, has_kernels=False)
+    for each in (search_derivatives.TANGENT, search_derivatives.GRADIENTS)
+]

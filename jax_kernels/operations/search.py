@@ -11,7 +11,7 @@ from jax_kernels.kernels.search import plan as kernels
 from jax_kernels.operations import checks, quantized, top_k
 from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, Type, present
 from jax_kernels.operations.quantized import Stored
-from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
+from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor, is_one
 
 # From queries [..., m, d] and rows [..., n, d], a number for each pair.
 Pairwise = Callable[[Tensor, Tensor], Tensor]
@@ -144,15 +144,22 @@ def in_blocks(
     return whole({})
 
 
+def unit(xp: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Vectors over their norms, and the norms' inverses; both are zero for a zero vector. No square overflows."""
+    factor = xp.magnitude(x, [-1])
+    square = ((x / factor) ** 2).sum(-1)[..., None]
+    inverse = xp.where(square > 0, xp.where(square > 0, square, 1) ** -0.5, 0)
+    return x / factor * inverse, inverse / factor
+
+
 def chosen_rows(xp: Backend, rows: Tensor, indices: Tensor) -> Tensor:
     """Each query's k rows, as [..., m, k, d]."""
     flat = indices.reshape(*indices.shape[:-2], indices.shape[-2] * indices.shape[-1], 1)
     return xp.take(rows, flat, -2).reshape(*indices.shape, rows.shape[-1])
 
 
-def added_to_rows(xp: Backend, terms: Tensor, indices: Tensor, like: Tensor) -> Tensor:
-    """The transpose of `chosen_rows`. Where the batch shares its rows, all its terms are added into one array."""
-    batch = like.shape[:-2] if all(map(is_one, like.shape[:-2])) else indices.shape[:-2]
+def added_to_rows(xp: Backend, terms: Tensor, indices: Tensor, batch: Shape, n: Extent) -> Tensor:
+    """The transpose of `chosen_rows`, as [*batch, n, d]. `batch` is that of the indices, or is all ones."""
     count = math.prod(indices.shape) // max(1, math.prod(batch))
     terms, positions = terms.reshape(*batch, count, terms.shape[-1]), indices.reshape(*batch, count, 1)
-    return xp.scatter(terms, positions, -2, like.shape[-2])
+    return xp.scatter(terms, positions, -2, n)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
 from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K
+from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K, QUANTIZED_SEARCH_DERIVATIVES
+from jax_kernels.operations.search_derivatives import GRADIENTS, TANGENT
 from jax_kernels.torch import binding, quantized, shortcut
-from jax_kernels.torch.custom_op import Torch
+from jax_kernels.torch.custom_op import Torch, calls
 from jax_kernels.torch.matmul import bare_product
 from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.top_k import TopK
@@ -61,3 +62,6 @@ _matmul_top_k = binding.public(MATMUL_TOP_K, autocast=("queries", "database"), p
 
 quantized.bind(QUANTIZED_MATMUL_TOP_K, "SymInt k", "(Tensor, Tensor)", _plain)
 _quantized_matmul_top_k = quantized.public(QUANTIZED_MATMUL_TOP_K, autocast=("queries",), pack=TopK)
+
+# These have no kernels, so they need not be ops.
+calls.update({each.name: each.unfused for each in (TANGENT, GRADIENTS, *QUANTIZED_SEARCH_DERIVATIVES) if each.unfused})

@@ -123,6 +123,7 @@ PROGRAMS = {
     ),
     "matmul_top_k": (*_search("matmul_top_k"), (), {"database": [X, Y, Y], "one axis": [XY, XY, XY]}),
     "knn": (*_search("knn"), (), {"database": [X, Y, P("x", "y")], "one axis": [X, X, P(None, "x")]}),
+    "knn's gradients": (*_search("knn"), (0, 1), {"data": [XY, P(), XY], "database": [X, Y, P("x", "y")]}),
 }
 
 
@@ -149,6 +150,26 @@ def test_no_more_is_sent_than_on_an_explicit_mesh(double, name, way):
                 assert_same(jax.device_get(whole(*placed)), wanted)
     assert len(the_double.launches) >= 8
     assert amounts[AUTO] <= amounts[AxisType.Explicit]
+
+
+SEARCHES = {
+    "product": lambda queries, rows: jk.matmul_top_k(queries, rows, 7),
+    "filtered": lambda queries, rows: jk.matmul_top_k(queries, rows, 7, bias=jnp.where(rows[:, 0] > 2, 1, -jnp.inf)),
+    "l2": lambda queries, rows: jk.knn(queries, rows, 7),
+    "quantised": lambda queries, rows: jk.knn(queries, rows, 7, metric="cosine"),
+}
+
+
+@pytest.mark.parametrize("spec", [P(), X, XY], ids=str)
+@pytest.mark.parametrize("name", SEARCHES)
+def test_the_gradients_of_a_search_send_no_rows_of_the_database(double, name, spec):
+    step, amounts = jax.jit(jax.value_and_grad(loss(SEARCHES[name]), 0 if name == "quantised" else (0, 1))), {}
+    for n in (200, 1000):
+        queries, rows = data.normal((8, 6, 16), "bfloat16"), data.normal((n, 16), "bfloat16", seed=1)
+        inputs = queries, jk.quantize(rows, "int8") if name == "quantised" else rows
+        amounts[n] = sent(step, *(placed := place(mesh_of(AUTO), inputs, [spec, XY])))
+    assert amounts[1000] - amounts[200] <= (800 if name == "filtered" else 0)  # XLA may gather a bias.
+    assert_same(step(*placed), step(*inputs))
 
 
 def test_layers_under_scan_send_no_pre_activations(double):

@@ -48,6 +48,7 @@ from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
 from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Scoring, Summaries, Winners
 from jax_kernels.kernels.search.bias import Bias, is_filtered
+from jax_kernels.kernels.top_k.rows import store_index
 from jax_kernels.runtime.dtypes import bits
 
 # The other metric, "product", is matmul_top_k's, in which NaN and filtered rows rank as any others do.
@@ -312,6 +313,4 @@ def write_winner(winners: Winners, metric: str | None, place: Int64, rank: Uint6
     """A rank of zero leaves the slot empty."""
     score, index = ptx.select(rank == 0, -math.inf, score_in(rank)), index_in(rank)
     ptx.store("global", winners.scores + place * 4, 0.0 - score if metric == "l2" else score, when=when)
-    address, is_wide = winners.indices + place * winners.index_bytes, winners.index_bytes == 8
-    ptx.store("global", address, index, when=when & ~is_wide)
-    ptx.store_vector("global", address, [index, Uint32(Int32(index) >> 31)], when=when & is_wide)
+    store_index(winners.indices + place * winners.index_bytes, index, winners.index_bytes == 8, when)

@@ -137,7 +137,11 @@ def write_result(
 def _write(job: Selection, row: Uint32, slot: Uint32, value: Uint32, index: Uint32, bits: int, when: Boolean) -> None:
     place = Int64(row) * Int64(job.k) + Int64(slot)
     ptx.store("global", job.values + place * (bits // 8), value, bits=bits, when=when)
-    address, is_wide = job.indices + place * Int64(job.index_bytes), job.index_bytes == 8
+    store_index(job.indices + place * Int64(job.index_bytes), index, job.index_bytes == 8, when)
+
+
+def store_index(address: Int64, index: Uint32, is_wide: Boolean, when: Boolean) -> None:
+    """As int32, or as int64 if it is wide."""
     ptx.store("global", address, index, when=when & ~is_wide)
     ptx.store_vector("global", address, [index, _sign_mask(index)], when=when & is_wide)
 

@@ -84,7 +84,9 @@ def test_rows_whose_samples_mislead_the_filter(gpu, method, dtype):
 @pytest.mark.parametrize("shift", [-100, 100], ids=["a bucket overflows", "the buckets run out"])
 def test_rows_whose_samples_mislead_the_sample_sort(gpu, shift, k):
     x = data.normal((2, 200_000))
-    (sampled,) = direct.launch(gpu.target, buckets_plan.SAMPLE, None, [np.arange(200_000, dtype="uint32")], Options(k))
+    (sampled,) = direct.launch(
+        gpu.target, buckets_plan.ROW_SAMPLES, None, [np.arange(200_000, dtype="uint32")], Options(k)
+    )
     x[:, sampled] += shift
     check(gpu, "buckets", x, k)
 

@@ -54,7 +54,7 @@ class FilteredSelection(NamedTuple):
     prefetches: Slot
 
 
-class Sampling(NamedTuple):
+class SampledSelection(NamedTuple):
     selection: Selection  # Its k is the length of a row's sample, which goes to its values.
     stride: Slot  # the length of a stretch, a power of two
 

@@ -20,7 +20,7 @@ from cutlass import Int32, Int64, Uint32, Uint64, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.top_k import layout, ranks, rows, sources, survivors, threshold
-from jax_kernels.kernels.top_k.arguments import BucketedSelection, Buckets, Sampling, Selection
+from jax_kernels.kernels.top_k.arguments import BucketedSelection, Buckets, SampledSelection, Selection
 from jax_kernels.kernels.top_k.layout import QUEUE_LOADS, SPLIT_THREADS, TREE_LEVELS_ON_CHIP
 
 # Ranks that a lane has in flight while it moves them.
@@ -45,7 +45,7 @@ class Sample:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        given = ptx.named(Sampling, arguments)
+        given = ptx.named(SampledSelection, arguments)
         job = rows.make_job(given.selection)
         parts = (job.k + (SPLIT_THREADS - 1)) // SPLIT_THREADS
         ptx.name_kernel(self.draw, "top_k_sample")

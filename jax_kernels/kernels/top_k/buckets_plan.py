@@ -1,6 +1,6 @@
 """The declarations of the sample sort (buckets.py), and the steps that a selection takes with them.
 
-SAMPLE takes x and perhaps lengths. BUCKETS takes those, and then the keys and positions of the sample's best.
+ROW_SAMPLES takes x and perhaps lengths. BUCKETS takes those, and then the keys and positions of the sample's best.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_kernels.kernels.top_k import heuristic, layout, order, plan
-from jax_kernels.kernels.top_k.arguments import BucketedSelection, Buckets, Sampling
+from jax_kernels.kernels.top_k.arguments import BucketedSelection, Buckets, SampledSelection
 from jax_kernels.kernels.top_k.plan import TOP_K, Options
 from jax_kernels.runtime.backend import Backend, Tensor
 from jax_kernels.runtime.launch import Pointer
@@ -52,12 +52,12 @@ def _bits(call: Call) -> int:
     return order.BITS[call.inputs[0].dtype]
 
 
-def _sample_arguments(call: Call, config: Config, target: Target) -> Sampling:
+def _sample_arguments(call: Call, config: Config, target: Target) -> SampledSelection:
     selection = plan.selection(call, len(call.inputs) > 1)
-    return Sampling(selection._replace(indices=Pointer(None), k=_sample_size(call)), _STRIDE)
+    return SampledSelection(selection._replace(indices=Pointer(None), k=_sample_size(call)), _STRIDE)
 
 
-SAMPLE = Tunable(
+ROW_SAMPLES = Tunable(
     name="top_k_sample",
     entry="jax_kernels.kernels.top_k.buckets:Sample",
     results=lambda call: [Array((*call.inputs[0].shape[:-1], _sample_size(call)), "uint32")],
@@ -125,7 +125,7 @@ BUCKETS = Tunable(
 
 
 def sample_sort(xp: Backend, inputs: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
-    (sample,) = xp.launch(SAMPLE, inputs, options)
+    (sample,) = xp.launch(ROW_SAMPLES, inputs, options)
     best = select(xp, [sample], Options(_selected(call_of(inputs, options)), follows=True))
     return xp.launch(BUCKETS, [*inputs, *best], options)
 
@@ -142,7 +142,7 @@ def _serves(call: Call) -> bool:
 
 
 def first_kernel(call: Call) -> Tunable[Any]:
-    return SAMPLE if _serves(call) else TOP_K
+    return ROW_SAMPLES if _serves(call) else TOP_K
 
 
 def select(xp: Backend, inputs: Sequence[Tensor], options: Options) -> Sequence[Tensor]:

@@ -62,6 +62,10 @@ def test_layouts_and_sizes(backend, m, n, d, transposed):
     check(backend, head(m, n, d), transpose_table=transposed)
 
 
+def test_the_weights_of_a_sum_may_have_either_sign(backend):
+    check(backend, head()._replace(weights=data.normal((40,), seed=5)), reduction="sum")
+
+
 def test_one_entry_is_certain(backend):
     assert not any(np.any(x) for x in with_gradients(on(backend), head(n=1)))
 

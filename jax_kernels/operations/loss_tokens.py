@@ -13,7 +13,16 @@ from typing import Any
 from jax_kernels.operations import loss_launches, loss_layout, loss_plain
 from jax_kernels.operations.loss_layout import Found, Moving, Operands, Options, Pulled, on_flat_call
 from jax_kernels.operations.loss_terms import Terms
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, varying
+from jax_kernels.operations.operation import (
+    Gradients,
+    Operation,
+    Plan,
+    Pullback,
+    Results,
+    varying,
+    with_ones,
+    without_ones,
+)
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor
 
@@ -71,11 +80,11 @@ def gradients(
     """From the cotangents of both terms. Batch axes that share their table are summed as tokens are."""
     rank = len(x.table.shape) - 2
     kept = varying(loss_layout.tables(x), rank)
-    table = x.table.reshape(*x.table.shape[:kept], *x.table.shape[-2:])
+    table = without_ones(x.table, kept, rank)
     pulled = Pulled(x.x, table, x.labels, others, *(others * 0 if g is None else g for g in cotangents))
     own = options._replace(token_axes=options.token_axes + rank - kept, wanted=" ".join(wanted))
     of_x, of_table = xp.call(GRADIENTS, pulled, own)
-    found = {"x": of_x, "table": of_table[(*[slice(None)] * kept, *[None] * (rank - kept))]}
+    found = {"x": of_x, "table": with_ones(of_table, kept, rank)}
     return as_stored({name: found[name] for name in wanted}, options)
 
 

@@ -17,6 +17,7 @@ from jax_kernels.operations.operation import (
     Results,
     present,
     product_rule,
+    summed_labels,
     summed_to,
     total,
     within_float16,
@@ -74,12 +75,8 @@ def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -
     return [out.squeeze(-1) if is_column else out]
 
 
-def _summed_labels(options: Options) -> list[str]:
-    return [f"s{i}" for i in range(options.summed)]
-
-
 def _axes(operands: Operands, options: Options) -> str:
-    summed = " ".join([*_summed_labels(options), ""])
+    summed = " ".join([*summed_labels(options.summed), ""])
     return f"a: {summed}m k, b: {summed}k n, up: k n, a_scale: m 1, b_scale: 1 n, bias: 1 n -> m n"
 
 
@@ -176,7 +173,7 @@ def weights(x: Operands) -> list[Tensor]:
 
 def merge(operation: Operation, xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
     """Where K is split, the devices add up their bare products before the epilogue."""
-    summed = [label for label in (*_summed_labels(options), "k") if shard.count(label) > 1]
+    summed = [label for label in (*summed_labels(options.summed), "k") if shard.count(label) > 1]
     if not summed or options.is_gradient:
         return [shard.sum(share, *summed) for share in xp.call(operation, part, options)]
     sums = [shard.sum(bare(xp, part.a, w, with_range(part, options)), *summed) for w in weights(part)]
@@ -285,7 +282,7 @@ MATMUL: Operation = Operation(
     transposes={"transpose_a": ("a",), "transpose_b": ("b", "up")},
     dtypes=lambda operands, options: [options.out_dtype],
     plan=_plan,
-    split=lambda options: " ".join(["...", *_summed_labels(options), "m n k"]),
+    split=lambda options: " ".join(["...", *summed_labels(options.summed), "m n k"]),
     merge=lambda *given: merge(MATMUL, *given),
     outruns_plain=lambda x: quantized.widens(dtypes.of(x.a), dtypes.of(x.b)),
     separable=_separable,

@@ -13,7 +13,16 @@ from jax_kernels.kernels.moe import plan as kernels
 from jax_kernels.kernels.moe.plan import Layer
 from jax_kernels.operations import moe_layout, moe_plain
 from jax_kernels.operations.moe_layout import MATRICES, Options, for_kernels, layer_of, on_flat_layer, padded
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, varying
+from jax_kernels.operations.operation import (
+    Gradients,
+    Operation,
+    Plan,
+    Pullback,
+    Results,
+    varying,
+    with_ones,
+    without_ones,
+)
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Shard, Tensor
 
@@ -101,7 +110,7 @@ def gradients(
     rank, (g, *others) = len(x.w_out.shape) - 3, cotangents
     matrices = moe_layout.matrices(x)
     kept = varying(matrices.values(), rank)
-    shared = {name: w.reshape(*w.shape[:kept], *w.shape[-3:]) for name, w in matrices.items()}
+    shared = {name: without_ones(w, kept, rank) for name, w in matrices.items()}
     g = xp.zeros(x.x.shape, dtypes.of(x.x)) if g is None else xp.cast(g, dtypes.of(x.x))
     own = dict(zip((*_SAVED, "cotangent", "of_gate", "of_up"), (*saved, g, *others), strict=False))
     is_viewed = {name: xp.is_transposed(matrices["w_out" if name == "w_out" else "w_in"]) for name in matrices}
@@ -113,7 +122,7 @@ def gradients(
     )
     found = dict(zip(_DIFFERENTIABLE, xp.call(GRADIENTS, Pulled(**x._asdict() | shared | own), options), strict=True))
     for name in matrices.keys() & wanted:
-        gradient = found[name][(*[slice(None)] * kept, *[None] * (rank - kept))]
+        gradient = with_ones(found[name], kept, rank)
         found[name] = gradient.mT if is_viewed[name] else gradient
     return found
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax_kernels.kernels.moe import maps_plan
 from jax_kernels.kernels.moe import plan as kernels
 from jax_kernels.kernels.moe.plan import Form, Layer
-from jax_kernels.operations.operation import Operation, Plan, Results, present, varying
+from jax_kernels.operations.operation import Operation, Plan, Results, present, summed_labels, varying
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
 from jax_kernels.runtime.tunable import Array
@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 
 def _tokens(options: Options) -> str:
-    return "".join(f"s{i} " for i in range(options.summed)) + "m"
+    return " ".join([*summed_labels(options.summed), "m"])
 
 
 def labels(x: Any, options: Options) -> dict[str, str]:

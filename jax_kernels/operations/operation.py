@@ -83,6 +83,21 @@ def varying(arrays: Iterable[Tensor], rank: int) -> int:
     return max((axis + 1 for x in arrays for axis in range(rank) if not is_one(x.shape[axis])), default=0)
 
 
+def without_ones(x: Tensor, kept: int, rank: int) -> Tensor:
+    """Drops the batch axes from `kept` up to `rank`, along which `x` does not vary."""
+    return x.reshape(*x.shape[:kept], *x.shape[rank:])
+
+
+def with_ones(x: Tensor, kept: int, rank: int) -> Tensor:
+    """The inverse."""
+    return x[(*[slice(None)] * kept, *[None] * (rank - kept))]
+
+
+def summed_labels(count: int) -> list[str]:
+    """For batch axes that a gradient is summed over."""
+    return [f"s{i}" for i in range(count)]
+
+
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of broadcasting from a shape."""
     x = x.sum(axes, keepdims=True) if (axes := _broadcast_axes(shape, x.shape)) else x

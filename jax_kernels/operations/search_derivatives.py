@@ -9,7 +9,18 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from jax_kernels.operations import search
-from jax_kernels.operations.operation import Gradients, Operation, Pullback, Results, present, total, varying
+from jax_kernels.operations.operation import (
+    Gradients,
+    Operation,
+    Pullback,
+    Results,
+    present,
+    summed_labels,
+    total,
+    varying,
+    with_ones,
+    without_ones,
+)
 from jax_kernels.runtime.backend import Backend, Shard, Tensor
 
 # Under automatic sharding the first result decides between two splits, and the database's is the one to keep.
@@ -35,7 +46,7 @@ class Options(NamedTuple):
 
 
 def _query_labels(options: Options) -> str:
-    return "".join(f"s{i} " for i in range(options.summed)) + "m"
+    return " ".join([*summed_labels(options.summed), "m"])
 
 
 def _axes(options: Options, results: str) -> str:
@@ -120,9 +131,9 @@ def gradients(xp: Backend, x: Chosen, metric: str, wanted: Collection[str]) -> d
         return {}
     rank = len(x.database.shape) - 2
     kept = varying([x.database], rank)
-    shared = x._replace(database=x.database.reshape(*x.database.shape[:kept], *x.database.shape[-2:]))
+    shared = x._replace(database=without_ones(x.database, kept, rank))
     of_database, of_queries = xp.call(GRADIENTS, shared, Options(metric, " ".join(names), rank - kept))
-    found = {"queries": of_queries, "database": of_database[(*[slice(None)] * kept, *[None] * (rank - kept))]}
+    found = {"queries": of_queries, "database": with_ones(of_database, kept, rank)}
     return {name: found[name] for name in names}
 
 

@@ -61,20 +61,24 @@ def top_k(
     )
 
 
-def _flip_negatives(bits: jax.Array) -> jax.Array:
-    """Turns sign and magnitude into two's complement order, and back."""
-    return jnp.where(bits < 0, bits ^ bits.dtype.type(np.iinfo(bits.dtype).max), bits)
+def _in_order(bits: jax.Array, dtype: str) -> jax.Array:
+    """Turns a float's bits into a signed integer of the same rank, and back."""
+    least, most = map(bits.dtype.type, (np.iinfo(bits.dtype).min, np.iinfo(bits.dtype).max))
+    if dtype.endswith("fnu"):  # It has no sign.
+        return bits ^ least
+    # In place of -0, the fnuz types have their NaN, which must stay the least.
+    return jnp.where(bits < 0, -bits | least if dtype.endswith("fnuz") else bits ^ most, bits)
 
 
 def _to_keys(x: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return _flip_negatives(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"))
+        return _in_order(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"), x.dtype.name)
     return x.astype(jnp.int8) if x.dtype == jnp.bool_ else x
 
 
 def _from_keys(keys: jax.Array, dtype: Any) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.floating):
-        return lax.bitcast_convert_type(_flip_negatives(keys), dtype)
+        return lax.bitcast_convert_type(_in_order(keys, jnp.dtype(dtype).name), dtype)
     return keys.astype(dtype)
 
 

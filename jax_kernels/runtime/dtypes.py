@@ -71,5 +71,6 @@ def last_value(dtype: str, largest: bool) -> float:
         return not largest
     if is_integer(dtype):
         return int(np.iinfo(dtype).min if largest else np.iinfo(dtype).max)
-    extreme = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(ml_dtypes.finfo(dtype).max)
-    return -extreme if largest else extreme
+    if np.isinf(np.array(np.inf).astype(dtype)):
+        return -np.inf if largest else np.inf
+    return float(ml_dtypes.finfo(dtype).min if largest else ml_dtypes.finfo(dtype).max)

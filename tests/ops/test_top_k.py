@@ -78,6 +78,18 @@ def test_dtypes_without_a_kernel(dtype, largest):
         )
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz", "float8_e8m0fnu"])
+@pytest.mark.parametrize("largest", [True, False])
+def test_fp8_with_one_nan(dtype, largest):
+    """That NaN has the bits of -0, or in e8m0, which has no sign, the highest bits."""
+    x = np.arange(256, dtype=np.uint8).view(dtype)
+    wide = np.nan_to_num(oracle.wide(x), nan=np.inf if dtype == "float8_e8m0fnu" else -np.inf)
+    order = np.argsort(-wide if largest else wide).astype(np.int32)
+    oracle.assert_selects(jk.top_k(x, 256, largest=largest), (x[order], order))
+    filler = oracle.wide(jk.top_k(x, 1, largest=largest, lengths=0)[0])
+    assert filler == (np.nanmin if largest else np.nanmax)(oracle.wide(x))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("n", "k"), [(6000, 5999), (50257, 8000), (300_001, 300_001)])
 def test_any_k(backend, dtype, n, k):

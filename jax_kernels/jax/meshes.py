@@ -16,6 +16,13 @@ from jax_kernels.runtime.backend import Backend, is_empty
 Split = tuple[str, ...]  # the mesh axes that one axis of an array is split over
 
 
+def _summable(x: jax.Array) -> jax.Array:
+    """XLA's CPU backend aborts on a sum of bfloat16 over devices, unless all mesh axes are manual."""
+    mesh = jax.typeof(x).sharding.mesh
+    is_cpu = mesh.abstract_device is not None and mesh.abstract_device.device_kind == "cpu"
+    return x.astype("float32") if is_cpu and x.dtype == "bfloat16" and not mesh.are_all_axes_manual else x
+
+
 @dataclasses.dataclass(frozen=True)
 class Shard:
     splits: Mapping[str, Split]
@@ -27,7 +34,7 @@ class Shard:
         return lax.axis_index(self.splits[label])
 
     def sum(self, x: jax.Array, *labels: str) -> jax.Array:
-        return lax.psum(x, tuple(axis for label in labels for axis in self.splits[label]))
+        return lax.psum(_summable(x), tuple(axis for label in labels for axis in self.splits[label])).astype(x.dtype)
 
     def gather(self, x: jax.Array, label: str) -> jax.Array:
         kind = "invarying" if jax.typeof(x).manual_axis_type.varying else "varying"  # Only shard_map tracks that.
@@ -124,11 +131,8 @@ def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Op
 
 
 def _varying(x: jax.Array, axes: Split) -> jax.Array:
-    """The transpose of this is a sum. XLA's CPU backend aborts on one of bfloat16, unless all mesh axes are manual."""
-    mesh = jax.typeof(x).sharding.mesh
-    is_cpu = mesh.abstract_device is not None and mesh.abstract_device.device_kind == "cpu"
-    is_widened = is_cpu and x.dtype == "bfloat16" and not mesh.are_all_axes_manual
-    return lax.pcast(x.astype("float32") if is_widened else x, axes, to="varying").astype(x.dtype)
+    """The transpose of this is a sum."""
+    return lax.pcast(_summable(x), axes, to="varying").astype(x.dtype)
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:

@@ -156,6 +156,14 @@ def test_a_mesh_axis_of_one_device(double, name):
         assert_same(jax.jit(jax.value_and_grad(loss(op.on(double)), op.floats))(*place(mesh, op.make(), specs)), wanted)
 
 
+def test_a_sum_of_bfloat16_over_only_some_mesh_axes(double):
+    op, mesh = OPERATIONS["dot_general"], mesh_of(AxisType.Explicit)
+    ours, plain = (jax.value_and_grad(loss(f), op.floats) for f in (op.on(double), op.plain))
+    wanted = plain(*op.make())
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(ours)(*place(mesh, op.make(), [P(), P(None, "x")])), wanted)
+
+
 @every_operation
 def test_shard_map_with_its_checks_on(double, op):
     if not op.is_separable:

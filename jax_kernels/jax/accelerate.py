@@ -136,7 +136,8 @@ def _with_edited_programs(equation: core.JaxprEqn) -> core.JaxprEqn:
 
 def _traced(equation: core.JaxprEqn, found: Replacement) -> core.Jaxpr:
     def fitted(x: jax.Array, like: Any) -> jax.Array:
-        x = x.astype(like.dtype)
+        if (x.dtype, x.weak_type) != (like.dtype, like.weak_type):
+            x = jax.lax.convert_element_type_p.bind(x, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None)
         return x if jax.typeof(x).sharding.spec == like.sharding.spec else jax.reshard(x, like.sharding)
 
     def function(*inputs: jax.Array) -> list[jax.Array]:

@@ -150,6 +150,15 @@ def test_a_large_table_is_not_transposed_for_a_few_queries():
     assert jax.eval_shape(head, many, table)[0].dtype == "float32"
 
 
+def test_a_weak_type_stays_weak(double):
+    def function(mask):
+        return lax.top_k(jnp.where(mask, 1.0, 0.0), 3)[0]
+
+    mask = data.normal((4, 64)) > 0
+    assert jax.typeof(jk.accelerate(function)(mask)) == jax.typeof(function(mask))
+    assert_same(jk.accelerate(function)(mask), function(mask))
+
+
 def test_explain_lists_the_replacements():
     assert [each.operation for each in jk.explain(jk.accelerate(layer), *inputs(), target="h100")] == [
         "ragged_dot",

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn import functional
 
+from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Shape, is_empty, is_one
-from jax_kernels.runtime.dtypes import is_integer
 from jax_kernels.torch import launcher, private
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -75,7 +75,7 @@ class ArraySteps:
         if x.dtype == (wanted := getattr(torch, dtype)):
             return x
         x = x.real if x.dtype.is_complex and not wanted.is_complex else x
-        return (_saturated(x, wanted) if x.is_floating_point() and is_integer(dtype) else x).to(wanted)
+        return (_saturated(x, wanted) if x.is_floating_point() and dtypes.is_integer(dtype) else x).to(wanted)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
@@ -134,6 +134,9 @@ class ArraySteps:
         return functional.pad(x, (0, columns, 0, rows))
 
     def take(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
+        dtype, is_recorded = dtypes.of(x), x.requires_grad and torch.is_grad_enabled()
+        if (dtypes.is_fp8(dtype) or dtype.startswith("uint")) and not is_recorded:  # torch gathers few of these.
+            return self.bitcast(self.take(self.bitcast(x, f"int{8 * x.itemsize}"), positions, axis), dtype)
         shape = torch.broadcast_shapes(_along(x.shape, axis, 1), positions.shape)
         return x.expand(_along(shape, axis, x.shape[axis])).gather(axis, positions.expand(shape))
 

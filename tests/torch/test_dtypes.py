@@ -77,6 +77,15 @@ def test_integer_sums_are_exact(device, dtype):
     assert jkt.ragged_dot(x, x.T[None], group_sizes=sizes, out_dtype=getattr(torch, out)).tolist() == wanted.tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint32], ids=str)
+@pytest.mark.parametrize("search", [jkt.matmul_top_k, jkt.knn])
+def test_the_queries_gradient_in_a_dtype_that_torch_cannot_gather(device, search, dtype):
+    queries = tensor(data.normal((3, 16), "bfloat16"), device).requires_grad_()
+    rows = tensor(np.round(abs(data.normal((50, 16), seed=1))), device)
+    got, wanted = (torch.autograd.grad(search(queries, x, 5)[0].sum(), queries) for x in (rows.to(dtype), rows))
+    torch.testing.assert_close(got, wanted)
+
+
 def test_autocast_does_not_round_the_sums(device):
     ones, sizes = torch.ones(1, 257, device=device), torch.tensor([1], device=device)
     with torch.autocast(device, torch.bfloat16):

@@ -55,6 +55,7 @@ class ArraySteps(Backend):
     with_block: Any = staticmethod(lax.dynamic_update_slice_in_dim)
 
     def cast(self, x: jax.Array, dtype: str) -> jax.Array:
+        x = x.real if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating) else x
         return x.astype(jax.dtypes.canonicalize_dtype(dtype))
 
     def bitcast(self, x: jax.Array, dtype: str) -> jax.Array:

@@ -134,6 +134,7 @@ def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) ->
     for name in pullback.wanted:
         i, dtype = Operands._fields.index(name), dtypes.of(getattr(x, name))
         dtype = "float32" if factor is not None or dtypes.is_fp8(dtype) else dtype
+        dtype = narrow if dtypes.is_complex(narrow) else dtype
         pair = Operands(xp.cast(g, narrow) if narrow == "bfloat16" else g, x[1 - i].reshape(shapes[1 - i]))
         (gradient,) = xp.call(
             DOT_GENERAL, pair, own._replace(lhs=own.out, rhs=own.names[1 - i], out=own.names[i], out_dtype=dtype)

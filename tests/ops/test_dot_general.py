@@ -59,6 +59,17 @@ def test_dtypes_are_those_of_lax(left, right, preferred):
     assert jnp.array_equal(got, wanted)
 
 
+@pytest.mark.parametrize("real", ["bfloat16", "float16"])
+def test_gradients_with_a_real_and_a_complex_operand(real):
+    def gradients(f):
+        return jax.grad(lambda a, b: abs(f(a, b, (((1,), (0,)), ((), ())))).sum(), (0, 1))(a, b)
+
+    a, b = data.normal((4, 8), real), data.normal((8, 2), seed=1) + 1j * data.normal((8, 2), seed=2)
+    for got, wanted in zip(gradients(jk.dot_general), gradients(lax.dot_general), strict=True):
+        assert got.dtype == wanted.dtype
+        assert jnp.allclose(got, wanted, atol=0.02)
+
+
 def test_a_small_cotangent_of_float16_operands_survives(backend):
     a, b = data.normal((16, 64), "float16"), 2.0**12 * data.normal((64, 8), "float16", 1)
 

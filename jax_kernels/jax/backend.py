@@ -77,7 +77,8 @@ class ArraySteps(Backend):
         return self.cast(x * factor, dtype)
 
     def times_slope(self, name: str | None, x: jax.Array, factor: jax.Array) -> jax.Array:
-        return jax.jvp(ACTIVATIONS[name], (x,), (factor,))[1]
+        dtype = jnp.result_type(x, factor)
+        return jax.jvp(ACTIVATIONS[name], (x.astype(dtype),), (factor.astype(dtype),))[1]
 
     def magnitude(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         sizes = jnp.abs(lax.stop_gradient(x))

@@ -67,6 +67,13 @@ def test_float32_takes_the_plain_version():
     check(jk.moe, mixed)
 
 
+@pytest.mark.parametrize("name", ["w_in", "w_out"])
+def test_a_matrix_in_float64(name):
+    given = layers.layer(routing(20, 2, 4), 4, dtype="float32")
+    with jax.enable_x64():
+        check(jk.moe, given._replace(**{name: getattr(given, name).astype("float64")}))
+
+
 def test_as_close_to_float64_as_the_unfused_layer(backend):
     def unfused(x, experts, weights, w_in, w_out):
         """As users write it, with every array in x's dtype."""

@@ -110,7 +110,7 @@ class ArraySteps(Backend):
     def window(self, x: jax.Array, blocks: Mapping[int, tuple[Any, Extent]]) -> jax.Array:
         starts, sizes = zip(*(blocks.get(axis, (0, size)) for axis, size in enumerate(x.shape)), strict=True)
         starts = tuple(jnp.asarray(start, jnp.int32) for start in starts)
-        is_narrow = x.dtype.itemsize <= 2 and x.dtype != jnp.bool_
+        is_narrow = jax.dtypes.itemsize_bits(x.dtype) in (8, 16) and x.dtype != jnp.bool_
         return (_slice_as_integers if is_narrow else lax.dynamic_slice)(x, starts, sizes)
 
     def loop(self, first: int, stop: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:

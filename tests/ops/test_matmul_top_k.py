@@ -236,6 +236,13 @@ def test_4096_queries_against_50_million_rows(gpu):
     oracle.assert_selects(search(queries, database_of(queries)), (values, places[order].astype(np.int32)))
 
 
+@pytest.mark.parametrize("dtype", ["int4", "float4_e2m1fn"])
+@pytest.mark.parametrize("search", [jk.matmul_top_k, jk.knn])
+def test_a_database_of_4_bits(search, dtype):
+    queries, database = np.round(data.normal((3, 16))), np.round(data.normal((50, 16), seed=1)).astype(dtype)
+    oracle.assert_selects(search(queries, database, 5), jax.device_get(search(queries, database.astype("float32"), 5)))
+
+
 def test_float32_defaults_to_the_highest_precision():
     x = jnp.ones((4, 4))
     assert "HIGHEST" in jax.jit(lambda x: jk.matmul_top_k(x, x, 1, implementation="xla")).lower(x).as_text()

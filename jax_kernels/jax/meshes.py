@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -121,11 +121,13 @@ def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Op
     mesh, given = explicit_mesh(list(named.values())), {name: _splits_of(x) for name, x in named.items()}
     splits = choose_splits(operation, operands, options, given, mesh)
     inputs, outputs = specs(operation, operands, options, splits)
-    local = functools.partial(operation.on_part, xp, Shard(splits), options=options)
+    local: Callable[[Operands], Results] = functools.partial(operation.on_part, xp, Shard(splits), options=options)
     with jax.sharding.use_abstract_mesh(mesh):
         placed = jax.tree.map(lambda x, wanted: jax.reshard(x, NamedSharding(mesh, wanted)), operands, inputs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.
         if names := {name for split in splits.values() for name in split}:
+            # JAX cannot lower a shard_map inside another if it saves more than its operands for the backward pass.
+            local = jax.checkpoint(local, prevent_cse=False) if mesh.manual_axes else local
             return jax.shard_map(local, in_specs=(inputs,), out_specs=outputs, axis_names=names)(placed)
         return local(placed)
 

@@ -156,6 +156,21 @@ def test_a_mesh_axis_of_one_device(double, name):
         assert_same(jax.jit(jax.value_and_grad(loss(op.on(double)), op.floats))(*place(mesh, op.make(), specs)), wanted)
 
 
+@pytest.mark.parametrize("name", ["top_k with lengths", "fused matmul", "moe", "knn", "linear_cross_entropy"])
+@pytest.mark.parametrize("outer", ["vmap", "shard_map"])
+def test_gradients_where_an_outer_map_has_one_explicit_axis(double, name, outer):
+    op, mesh = OPERATIONS[name], mesh_of(AxisType.Explicit)
+    axes = tuple(0 if i in op.by_rows else None for i in range(len(op.inputs)))
+    inputs = [x if axis is None else x.reshape(2, -1, *x.shape[1:]) for x, axis in zip(op.make(), axes, strict=True)]
+    wanted = jax.grad(loss(jax.vmap(op.plain, axes)), op.floats)(*inputs)
+    with jax.set_mesh(mesh):
+        ours, specs = jax.vmap(op.on(double), axes), [P() if axis is None else P("x") for axis in axes]
+        if outer == "shard_map":
+            ours = jax.shard_map(ours, in_specs=tuple(specs), out_specs=P("x"), axis_names={"x"})
+        placed = place(mesh, inputs, [P() if axis is None else P("x", "y") for axis in axes])
+        assert_same(jax.jit(jax.grad(loss(ours), op.floats))(*placed), wanted)
+
+
 def test_a_sum_of_bfloat16_over_only_some_mesh_axes(double):
     op, mesh = OPERATIONS["dot_general"], mesh_of(AxisType.Explicit)
     ours, plain = (jax.value_and_grad(loss(f), op.floats) for f in (op.on(double), op.plain))

@@ -125,11 +125,14 @@ def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Op
     with jax.sharding.use_abstract_mesh(mesh):
         placed = jax.tree.map(lambda x, wanted: jax.reshard(x, NamedSharding(mesh, wanted)), operands, inputs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.
-        if names := {name for split in splits.values() for name in split}:
+        if not (names := {name for split in splits.values() for name in split}):
+            return local(placed)
+        if mesh.manual_axes:
             # JAX cannot lower a shard_map inside another if it saves more than its operands for the backward pass.
-            local = jax.checkpoint(local, prevent_cse=False) if mesh.manual_axes else local
-            return jax.shard_map(local, in_specs=(inputs,), out_specs=outputs, axis_names=names)(placed)
-        return local(placed)
+            local = jax.checkpoint(local, prevent_cse=False)
+            # With no names it takes all the axes that are left. The XLA of jax 0.11 may abort if it takes only some.
+            names = names if mesh.auto_axes else set()
+        return jax.shard_map(local, in_specs=(inputs,), out_specs=outputs, axis_names=names)(placed)
 
 
 def _varying(x: jax.Array, axes: Split) -> jax.Array:

@@ -159,7 +159,7 @@ def test_a_mesh_axis_of_one_device(double, name):
 @pytest.mark.parametrize("name", ["top_k with lengths", "fused matmul", "moe", "knn", "linear_cross_entropy"])
 @pytest.mark.parametrize("outer", ["vmap", "shard_map"])
 def test_gradients_where_an_outer_map_has_one_explicit_axis(double, name, outer):
-    op, mesh = OPERATIONS[name], mesh_of(AxisType.Explicit)
+    op, mesh = OPERATIONS[name], jax.make_mesh((2, 2, 2), ("x", "y", "unused"), devices=jax.devices("cpu"))
     axes = tuple(0 if i in op.by_rows else None for i in range(len(op.inputs)))
     inputs = [x if axis is None else x.reshape(2, -1, *x.shape[1:]) for x, axis in zip(op.make(), axes, strict=True)]
     wanted = jax.grad(loss(jax.vmap(op.plain, axes)), op.floats)(*inputs)

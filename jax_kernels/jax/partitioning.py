@@ -19,7 +19,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
-from jax._src import sharding_impls
+from jax._src import config, sharding_impls
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
@@ -198,12 +198,12 @@ def call(
             lambda spec: grid.sharding(spec, mesh.devices), meshes.specs(operation, whole, options, splits)
         )
         of_inputs = of_operands, [ruler.sharding for ruler in inputs[1]]
-        return (
-            grid.mesh,
-            lambda part, _: _without_explicit_axes(on_part, meshes.Shard(splits), part),
-            of_results,
-            of_inputs,
-        )
+
+        def local(part: Operands, _: object) -> Results:
+            with config._check_vma(False):  # It is still set where a shard_map runs eagerly.
+                return _without_explicit_axes(on_part, meshes.Shard(splits), part)
+
+        return grid.mesh, local, of_results, of_inputs
 
     function = custom_partitioning(lambda operands, _: _whole_p.bind(operands[0], results=tuple(types)))
     rule = _rule(operation, operands, options, len(rulers))

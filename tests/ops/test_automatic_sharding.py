@@ -223,6 +223,14 @@ def test_inside_a_partly_manual_shard_map(double, outer, order):
     assert sum(name == "moe_route" for name, *_ in the_double.launches) >= 8
 
 
+def test_an_eager_gradient_on_explicit_and_automatic_axes(double):
+    mesh = jax.make_mesh((2, 4), ("x", "y"), (AxisType.Explicit, AUTO), devices=jax.devices("cpu"))
+    op = OPERATIONS["matmul"]
+    wanted = jax.value_and_grad(loss(op.plain))(*op.make())
+    with jax.set_mesh(mesh):
+        assert_same(jax.value_and_grad(loss(op.on(double)))(*place(mesh, op.make(), [X, P(None, "y")])), wanted)
+
+
 @pytest.mark.parametrize("shape", [(2, 3), (3, 2), (6, 1)], ids=str)
 def test_meshes_of_any_shape_and_order_of_devices(double, shape):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[4, 0, 3, 1, 5, 2]].reshape(shape), ("x", "y"))

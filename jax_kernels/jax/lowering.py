@@ -62,7 +62,8 @@ class Site(ArraySteps):
             return "there is no GPU here; name one with jk.target or JAX_KERNELS_TARGET"
         if isinstance(plan := planner(), str):
             return plan
-        if self.devices > 1 and not plan.splits_rows:  # XLA would gather the kernel's operands to every device.
+        # XLA gathers the operands of other kernels. In a partly manual shard_map it aborts on the steps around these.
+        if self.devices > 1 and (not plan.splits_rows or (self.mesh and self.mesh.manual)):
             return f"XLA partitions this over {self.devices} devices automatically; use shard_map or an explicit mesh"
         return plan, target
 

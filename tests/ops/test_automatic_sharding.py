@@ -231,6 +231,16 @@ def test_an_eager_gradient_on_explicit_and_automatic_axes(double):
         assert_same(jax.value_and_grad(loss(op.on(double)))(*place(mesh, op.make(), [X, P(None, "y")])), wanted)
 
 
+def test_top_k_with_both_axes_sharded_inside_a_partly_manual_shard_map(double):
+    mesh = jax.make_mesh((2, 2, 2), ("p", "x", "y"), (AUTO,) * 3, devices=jax.devices("cpu"))
+    x, select = data.normal((16, 512)), functools.partial(jk.top_k, k=3, implementation="cute")
+    mapped = jax.shard_map(select, mesh=mesh, in_specs=P("p"), out_specs=P("p"), axis_names={"p"})
+    with jax.set_mesh(mesh):
+        (placed,) = place(mesh, [x], [P(("p", "x"), "y")])
+        oracle.assert_selects(jax.jit(mapped)(placed), oracle.top_k(x, 3))
+        assert 0 < sent(mapped, placed) <= 2 * 4 * 2 * 3
+
+
 @pytest.mark.parametrize("shape", [(2, 3), (3, 2), (6, 1)], ids=str)
 def test_meshes_of_any_shape_and_order_of_devices(double, shape):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[4, 0, 3, 1, 5, 2]].reshape(shape), ("x", "y"))

@@ -25,6 +25,7 @@ from jax_kernels.runtime.backend import Backend, Shard, Tensor
 
 # Under automatic sharding the first result decides between two splits, and the database's is the one to keep.
 DIFFERENTIABLE = ("database", "queries")
+_OTHER = {"database": "queries", "queries": "database"}
 
 
 class Chosen(NamedTuple):
@@ -61,20 +62,22 @@ def _counted(xp: Backend, x: Chosen, terms: Tensor) -> Tensor:
     return terms if x.counts is None else xp.where(x.counts[..., None], terms, 0)
 
 
-def _slope(xp: Backend, x: Chosen, metric: str, name: str) -> Tensor:
-    """Each score's derivative by its query or by its row. It broadcasts to [..., m, k, d]."""
+def _slopes(xp: Backend, x: Chosen, metric: str, names: Collection[str]) -> dict[str, Tensor]:
+    """Each score's derivative by its query, by its row, or by both. They broadcast to [..., m, k, d]."""
 
-    def side(is_query: bool) -> Tensor:
-        return _counted(xp, x, x.queries[..., None, :] if is_query else search.chosen_rows(xp, x.database, x.indices))
+    def side(name: str) -> Tensor:
+        found = x.queries[..., None, :] if name == "queries" else search.chosen_rows(xp, x.database, x.indices)
+        return _counted(xp, x, found)
 
-    other = side(name != "queries")
     if metric == "dot":
-        return other
-    own = side(name == "queries")
+        return {name: side(_OTHER[name]) for name in names}
+    sides, inverses = {name: side(name) for name in DIFFERENTIABLE}, {}
     if metric == "l2":
-        return 2 * (own - other)
-    (own, inverse), (other, _) = search.unit(xp, own), search.unit(xp, other)
-    return (other - (own * other).sum(-1)[..., None] * own) * inverse
+        return {name: 2 * (sides[name] - sides[_OTHER[name]]) for name in names}
+    for name in DIFFERENTIABLE:
+        sides[name], inverses[name] = search.unit(xp, sides[name])
+    cosine = (sides["queries"] * sides["database"]).sum(-1)[..., None]
+    return {name: (sides[_OTHER[name]] - cosine * sides[name]) * inverses[name] for name in names}
 
 
 def _moved(xp: Backend, x: Chosen, options: Options) -> Results:
@@ -82,8 +85,8 @@ def _moved(xp: Backend, x: Chosen, options: Options) -> Results:
         "queries": None if x.queries_dot is None else x.queries_dot[..., None, :],
         "database": None if x.database_dot is None else search.chosen_rows(xp, x.database_dot, x.indices),
     }
-    moving = ((name, _counted(xp, x, dot)) for name, dot in dots.items() if dot is not None)
-    return [total((_slope(xp, x, options.metric, name) * dot).sum(-1) for name, dot in moving)]
+    slopes = _slopes(xp, x, options.metric, [name for name, dot in dots.items() if dot is not None])
+    return [total((slope * _counted(xp, x, dots[name])).sum(-1) for name, slope in slopes.items())]
 
 
 def _pulled(xp: Backend, x: Chosen, options: Options) -> Results:
@@ -96,15 +99,16 @@ def _pulled(xp: Backend, x: Chosen, options: Options) -> Results:
         return xp.broadcast(each, (*leading, last)).reshape(*leading[:rank], math.prod(leading[rank:]), last)
 
     x = x._replace(**{name: flat(name, each) for name, each in present(x).items() if name != "database"})
+    g, slopes = _counted(xp, x, x.cotangent[..., None]), _slopes(xp, x, options.metric, options.wanted.split())
 
     def gradient(name: str) -> Tensor:
-        terms = _counted(xp, x, x.cotangent[..., None]) * _slope(xp, x, options.metric, name)
+        terms = g * slopes[name]
         if name == "queries":
             return terms.sum(-2)
         return search.added_to_rows(xp, terms, x.indices, x.indices.shape[:-2], x.database.shape[-2])
 
     return [
-        gradient(name).reshape(like.shape) if name in options.wanted.split() else xp.zeros(like.shape, like.dtype)
+        gradient(name).reshape(like.shape) if name in slopes else xp.zeros(like.shape, like.dtype)
         for name, like in zip(DIFFERENTIABLE, results, strict=True)
     ]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax_kernels.kernels.moe import maps_plan
 from jax_kernels.kernels.moe import plan as kernels
 from jax_kernels.kernels.moe.plan import Form, Layer
-from jax_kernels.operations.operation import Operation, Plan, Results, present, summed_labels, varying
+from jax_kernels.operations.operation import Operation, Plan, Results, present, row_labels, varying
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
 from jax_kernels.runtime.tunable import Array
@@ -37,13 +37,9 @@ class Options(NamedTuple):
         return Form(self.activation, self.transpose_in, self.transpose_out)
 
 
-def _tokens(options: Options) -> str:
-    return " ".join([*summed_labels(options.summed), "m"])
-
-
 def labels(x: Any, options: Options) -> dict[str, str]:
     """Of each kind of array. A width that lies in one matrix beside its twin has other labels, and is never split."""
-    tokens = _tokens(options)
+    tokens = row_labels(options.summed)
     inner, width = ("f", "h") if x.up is None else ("n", "n")
     by_token = {"x": f"{tokens} d", "experts": f"{tokens} k", "weights": f"{tokens} k", "pre": f"{tokens} k {width}"}
     return by_token | {"w_in": f"e d {inner}", "up": f"e d {inner}", "w_out": f"e {width} d"}
@@ -57,7 +53,7 @@ def axes(x: Any, options: Options, others: Mapping[str, str], results: Sequence[
 
 
 def split(options: Options) -> str:
-    return f"... {_tokens(options)} e n"
+    return f"... {row_labels(options.summed)} e n"
 
 
 def work(x: Any, sizes: Mapping[str, Extent]) -> Extent:

@@ -98,6 +98,11 @@ def summed_labels(count: int) -> list[str]:
     return [f"s{i}" for i in range(count)]
 
 
+def row_labels(summed: int) -> str:
+    """Those of the tokens or queries, with that many batch axes among them."""
+    return " ".join([*summed_labels(summed), "m"])
+
+
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of broadcasting from a shape."""
     x = x.sum(axes, keepdims=True) if (axes := _broadcast_axes(shape, x.shape)) else x

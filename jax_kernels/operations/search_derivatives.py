@@ -15,7 +15,7 @@ from jax_kernels.operations.operation import (
     Pullback,
     Results,
     present,
-    summed_labels,
+    row_labels,
     total,
     varying,
     with_ones,
@@ -46,12 +46,8 @@ class Options(NamedTuple):
     summed: int = 0  # how many further axes of queries there are
 
 
-def _query_labels(options: Options) -> str:
-    return " ".join([*summed_labels(options.summed), "m"])
-
-
 def _axes(options: Options, results: str) -> str:
-    m = _query_labels(options)
+    m = row_labels(options.summed)
     pairs = f"queries: {m} d, database: n d, queries_dot: {m} d, database_dot: n d"
     return f"{pairs}, indices: {m} k, counts: {m} k, cotangent: {m} k -> {results}"
 
@@ -149,7 +145,7 @@ def _tangent_backward(xp: Backend, x: Chosen, options: Options, pullback: Pullba
 
 def _gradients_axes(x: Chosen, options: Options) -> str:
     """A gradient that is not wanted is empty."""
-    own = {"database": "n d", "queries": f"{_query_labels(options)} d"}
+    own = {"database": "n d", "queries": f"{row_labels(options.summed)} d"}
     return _axes(options, ", ".join(own[name] if name in options.wanted.split() else "0" for name in DIFFERENTIABLE))
 
 
@@ -175,7 +171,7 @@ GRADIENTS: Operation = _defined(
     2,
     _pulled,
     axes=_gradients_axes,
-    split=lambda options: f"n ... {_query_labels(options)}",
+    split=lambda options: f"n ... {row_labels(options.summed)}",
     merge=_merge,
     needs_parts=True,
     backward=None,

@@ -11,6 +11,7 @@ PEERS = {
     "sonicmoe": "SonicMoE",
     "quack": "quack",
 }
+_FRAMEWORKS = ("xla", "unstable", "narrow", "torch")  # A row's `must` is over the fastest of these.
 
 
 def _time(microseconds: float | None) -> str:
@@ -18,8 +19,10 @@ def _time(microseconds: float | None) -> str:
 
 
 def _must(row: Row) -> str:
-    must = row.workload.must
-    return "" if must is None or not row.speed_up else f"{must:g}" + (" missed" if row.speed_up < must else "")
+    must, times = row.workload.must, [time for peer, time in row.microseconds.items() if peer in _FRAMEWORKS]
+    if must is None or not row.ours or not times:
+        return ""
+    return f"{must:g}" + (" missed" if min(times) / row.ours < must else "")
 
 
 def _most(row: Row) -> str:

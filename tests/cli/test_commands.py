@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import os
@@ -11,7 +12,7 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels import cli
-from jax_kernels.bench import case, run
+from jax_kernels.bench import case, run, table
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import load_suite
 from jax_kernels.jax import scope
@@ -204,6 +205,22 @@ def test_doctor(compiler, command, monkeypatch):
 def test_record_format_1_still_opens():
     (row,) = load_record(Path(__file__).parents[1] / "stored" / "record-1.json").rows
     assert (row.workload.shape, row.ours, round(row.speed_up, 2)) == ("rows=16384 n=128 k=8 float32", 6.64, 3.58)
+
+
+@pytest.mark.parametrize(
+    ("peers", "speed_up", "must"),
+    [
+        ({"xla": 40, "torch": 30, "quack": 10}, "1.00", "2"),
+        ({"xla": 40, "unstable": 19, "quack": 50}, "1.90", "2 missed"),
+        ({"quack": 10}, "1.00", None),
+    ],
+)
+def test_a_must_is_judged_against_xla_and_torch(peers, speed_up, must):
+    record = load_record(Path(__file__).parents[1] / "stored" / "record-1.json")
+    workload = dataclasses.replace(record.rows[0].workload, must=2)
+    row = dataclasses.replace(record.rows[0], workload=workload, microseconds={"ours": 10, **peers})
+    (cells,) = table.cells(dataclasses.replace(record, rows=(row,)), "top_k")
+    assert (cells["speed-up"], cells.get("must")) == (speed_up, must)
 
 
 def test_a_record_may_lack_an_optional_key(tmp_path):

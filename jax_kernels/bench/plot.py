@@ -73,6 +73,7 @@ def _sweep(figure: Figure, rows: Sequence[Row]) -> None:
         for axes, count in zip(next(parts).subplots(1, len(counts), squeeze=False)[0], counts, strict=True):
             own = sorted((w["k"] == w["n"], w["k"], w["n"], gain) for w, gain in gains["top_k"] if w["rows"] == count)
             _heat(axes, {(n, "n" if is_whole else k): gain for is_whole, k, n, gain in own}, ("n", "k"), 100)
+            axes.tick_params("x", labelrotation=45)
             axes.set_title(f"top_k speed-up, rows = {count}", fontsize=10)
     if gains["matmul"]:
         axes = next(parts).subplots()

@@ -34,7 +34,8 @@ def _with_quack(w: Row, quack: Any, x: Any, table: Any, labels: Any) -> Any:
     """Its chunked form is the faster, but takes only a sum or a mean."""
     module = importlib.import_module(f"{quack.__name__}.linear_cross_entropy")
     if w["reduction"] != "none":
-        return module.chunked_linear_cross_entropy(x, table, labels, reduction=w["reduction"])
+        chunk = 8192 if w["d"] == 4096 else 4096  # Its default is 4096, and it refuses a chunk of d tokens.
+        return module.chunked_linear_cross_entropy(x, table, labels, chunk, reduction=w["reduction"])
     return module.linear_cross_entropy_func(x, table, None, labels, reduction=w["reduction"])
 
 

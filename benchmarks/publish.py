@@ -20,6 +20,7 @@ HEADLINES = {
     "The same, with all gradients": ("experts", "qwen-train"),
     "Sampling with top-k and top-p, 64 rows of 151,936": ("sampling", "chat-64"),
     "Exact float32 search, 1,024 queries in a million rows of 384": ("search", "float-384"),
+    "A language model's loss and gradients, 16,384 tokens of 1,024": ("loss", "small-train"),
     "A layer with int4 weights, 16 tokens": ("quantized", "int4-16"),
     "A plain bfloat16 product, 8,192 cubed": ("suite", "square-8k"),
 }

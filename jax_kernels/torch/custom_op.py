@@ -15,7 +15,7 @@ from jax_kernels.operations import fallback
 from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Results, Type, present
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import is_empty
-from jax_kernels.runtime.choice import refused
+from jax_kernels.runtime.choice import Choice, refused
 from jax_kernels.runtime.decisions import Decision, listed
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import dtype_name
@@ -41,28 +41,36 @@ def _refusal(operation: Operation, options: Options, target: Target, types: Oper
     return plan if isinstance(plan, str) else plan.tunable.why_not(plan.call, target)
 
 
+def _decided(
+    operation: Operation, types: Operands, options: Options, target: Target | str, how: str | None
+) -> tuple[Plan | None, Choice | str]:
+    """The plan and its kernel, or None and why plain torch serves. `how` is the implementation asked for."""
+    plan = "implementation='xla' was asked for" if how == "xla" else operation.plan(types, options, 1)
+    if isinstance(plan, str):
+        return None, plan
+    outcome = launcher.choice_for(plan.tunable, plan.call, target, how)
+    return None if isinstance(outcome, str) else plan, outcome
+
+
 @launcher.remembered
 def _plan(operation: Operation, types: Operands, options: Options, device: Device, how: str | None) -> Plan | None:
-    """The plan if kernels serve the call, or None if plain torch does. `how` is the implementation asked for."""
-    if how == "xla" or is_empty(*(x.shape for x in (*present(types).values(), *operation.results(types, options)))):
+    """The plan if kernels serve the call. If none does, it raises or warns as `how` asks."""
+    if is_empty(*(x.shape for x in (*present(types).values(), *operation.results(types, options)))):
         return None
-    plan = operation.plan(types, options, 1)
-    outcome = plan if isinstance(plan, str) else launcher.choice_for(plan.tunable, plan.call, device, how)
+    served, outcome = _decided(operation, types, options, target := launcher.target_of(device), how)
     if isinstance(outcome, str) and how == "cute" and not operation.unfused:
         raise refused(operation.name, outcome)
-    if isinstance(outcome, str) and how is None and not isinstance(target := launcher.target_of(device), str):
+    if not served and how is None and not isinstance(target, str):
         fallback.warn(operation, types, functools.partial(_refusal, operation, options, target), set())
-    return None if isinstance(plan, str) or isinstance(outcome, str) else plan
+    return served
 
 
 def _surveyed(survey: Survey, operation: Operation, types: Operands, options: Options, how: str | None) -> Plan | None:
-    """As `_plan`, and it notes the decision. An operation that only fuses others is noted if a kernel serves it."""
+    """The plan, with the decision noted. An operation that only fuses others is noted if a kernel serves it."""
     named, results = present(types), operation.results(types, options)
     if is_empty(*(x.shape for x in (*named.values(), *results))):
         return None
-    plan = "implementation='xla' was asked for" if how == "xla" else operation.plan(types, options, 1)
-    outcome = plan if isinstance(plan, str) else survey.choose(plan.tunable, plan.call, how)
-    served = None if isinstance(plan, str) or isinstance(outcome, str) else plan
+    served, outcome = _decided(operation, types, options, survey.target, how)
     if served or not operation.unfused:
         transposed = tuple(name for name in operation.transposed(options) if name in named)
         notes = listed(results), transposed, tuple(served.copies if served else ())

@@ -55,12 +55,9 @@ class Survey(NamedTuple):
     target: Target | str  # or why there is none
     decisions: list[Decision]
 
-    def choose(self, tunable: Tunable[Any], call: Call, implementation: str | None) -> Choice | str:
-        return self.target if isinstance(self.target, str) else choose(tunable, call, self.target, implementation)
-
     def launch(self, tunable: Tunable[Any], call: Call) -> None:
         """A plan's first launch has been listed already, as its operation's."""
-        outcome = self.choose(tunable, call, "cute")
+        outcome = choice_for(tunable, call, self.target, "cute")
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
             self.decisions.append(Decision(tunable.name, listed(call.inputs), outcome, isinstance(outcome, str)))
 
@@ -112,8 +109,8 @@ def remembered(planner: Planner) -> Planner:
     return cached  # type: ignore[return-value]
 
 
-def choice_for(tunable: Tunable[Any], call: Call, device: torch.device, implementation: str | None) -> Choice | str:
-    return target if isinstance(target := target_of(device), str) else choose(tunable, call, target, implementation)
+def choice_for(tunable: Tunable[Any], call: Call, target: Target | str, implementation: str | None) -> Choice | str:
+    return target if isinstance(target, str) else choose(tunable, call, target, implementation)
 
 
 def _is_empty(tunable: Tunable[Any], call: Call) -> bool:
@@ -125,7 +122,7 @@ def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | No
     """None for a call on empty arrays."""
     if _is_empty(tunable, call):
         return None
-    if isinstance(choice := choice_for(tunable, call, device, "cute"), str):
+    if isinstance(choice := choice_for(tunable, call, target_of(device), "cute"), str):
         raise refused(tunable.name, choice)
     return bound_to(choice, device)
 

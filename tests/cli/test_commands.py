@@ -117,6 +117,11 @@ def test_a_row_that_ran_out_of_memory_beside_others_is_compiled_again(quick, com
     assert ("ours" in row["microseconds"], row["notes"], failures) == (True, [], [])
 
 
+def test_flashlib_is_no_peer_for_a_large_k(tmp_path):
+    (suite := tmp_path / "s.toml").write_text("".join(f"[[knn]]\nm = 2\nn = 512\nd = 8\nk = {k}\n" for k in (128, 129)))
+    assert [list(row.case().libraries) for row in load_suite(suite)] == [["flashlib"], []]
+
+
 def test_compare(quick, command, tmp_path):
     record = json.loads(command("bench", *SMALL, "--json")[1])
     for earlier, status in ((1e9, 0), (1e-3, 1)):

@@ -24,6 +24,7 @@ KEYS = {
 }
 # The peers store their scores. Where there are more than the first of these, they take the second at a time.
 _MOST_SCORES, _BLOCK_SCORES = 1 << 30, 1 << 29
+_FLASHLIB_MOST_K = 128  # With k = 1024, its first call stalls on the host for over a minute, and ignores Ctrl-C.
 
 
 def operands(w: Row, key: jax.Array) -> list[jax.Array]:
@@ -81,9 +82,12 @@ def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> ca
         parts = [torch(module, some, *inputs) for some in _blocks(w)]
         return parts[0] if len(parts) == 1 else [module.cat(arrays) for arrays in zip(*parts, strict=True)]
 
+    def with_flashlib(module: Any, *inputs: Any) -> Any:
+        return module.flash_knn(*inputs[:2], w["k"])
+
     plain = case.Case(
         torch=with_torch,
-        libraries={"flashlib": lambda flashlib, *inputs: flashlib.flash_knn(*inputs[:2], w["k"])} if is_l2 else {},
+        libraries={"flashlib": with_flashlib} if is_l2 and w["k"] <= _FLASHLIB_MOST_K else {},
         agrees=_agree,
         operations=2 * w["m"] * w["n"] * w["d"] * (2 if w["dtype"] == "float32" else 1),
         peak_bytes=24 * min(w["m"] * w["n"], _MOST_SCORES),

@@ -1,6 +1,6 @@
 """Fits the cost models of the GEMM and of the quantised products to timings, and reports how well they then choose.
 
-    python benchmarks/cost_model.py           fits to results/gemm-timings.json, and prints the constants
+    python benchmarks/cost_model.py           fits to gemm-timings.json, and prints the constants
     python benchmarks/cost_model.py time      on an H100, with torch: makes that file anew
     python benchmarks/cost_model.py compile   fills the cache for `time`, on a host without a GPU
 
@@ -40,7 +40,7 @@ from jax_kernels.runtime.tunable import Array, Call
 
 FORMAT = 2
 HERE = Path(__file__).parent
-TIMINGS = HERE / "results" / "gemm-timings.json"
+TIMINGS = HERE / "gemm-timings.json"
 H100 = parse_target("h100")
 # Tilings that a model expects to be slower than its choice by more than this are not worth the GPU's time.
 _WORTH_TIMING = 1.33

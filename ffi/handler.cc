@@ -36,12 +36,21 @@ int64_t Product(Words dimensions, int64_t start, int64_t stop) {
   return product;
 }
 
+// An alignment of zero, as in older exports, is not checked. A launch on a misaligned address would end the CUDA context.
+int64_t AlignedAddress(ffi::AnyBuffer buffer, int64_t index, int64_t alignment) {
+  int64_t address = reinterpret_cast<int64_t>(buffer.untyped_data());
+  if (alignment <= 0 || address % alignment == 0) return address;
+  throw std::runtime_error("buffer " + std::to_string(index) + " is not aligned to " + std::to_string(alignment) +
+                           " bytes, because XLA passed a slice of a larger array in place. Pass the call's operands "
+                           "and its results through jax.lax.optimization_barrier, one by one");
+}
+
 int64_t Resolve(const int64_t* words, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   switch (words[0]) {
     case kConstant:
       return words[1];
     case kPointer:
-      return reinterpret_cast<int64_t>(BufferAt(words[1], operands, results).untyped_data());
+      return AlignedAddress(BufferAt(words[1], operands, results), words[1], words[2]);
     case kSize:
       return Product(BufferAt(words[1], operands, results).dimensions(), words[2], words[3]);
   }

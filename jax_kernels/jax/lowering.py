@@ -11,7 +11,7 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.jax import custom_call, partitioning, programs, symbolic
+from jax_kernels.jax import alignment, custom_call, partitioning, programs, symbolic
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.scope import Recorder, Scope, local_target
 from jax_kernels.operations import fallback
@@ -210,8 +210,8 @@ _servers: dict[Any, Callable[..., Any]] = {}
 
 def _compile_together(site: Site, choice: Choice) -> None:
     """JAX lowers one call at a time. So at the first kernel that is missing, all that the program needs compile."""
-    recorder = Recorder()
-    for equation in programs.equations_being_lowered():
+    recorder, program = Recorder(), programs.being_lowered()
+    for equation in programs.equations(program) if program else ():
         if serve := _servers.get(equation.primitive):
             parameters = dict(equation.params)
             operands: list[Any] = [x.aval for x in equation.invars]
@@ -227,6 +227,14 @@ def _compile_together(site: Site, choice: Choice) -> None:
     choices = [choice, *(decision.outcome for decision in recorder if isinstance(decision.outcome, Choice))]
     if error := pool.warm(each.kernel for each in choices).get(choice.launch.spec):
         raise KernelError(error)
+
+
+def _guard(ctx: Any) -> alignment.Guard:
+    """The guard of the program that is being lowered. It is made once, and kept with the program's other lowerings."""
+    kept, for_export = ctx.module_context.cached_primitive_lowerings, ctx.module_context.lowering_parameters.for_export
+    if alignment.Guard not in kept:
+        kept[alignment.Guard] = alignment.Guard.of(programs.being_lowered(), for_export=for_export)
+    return kept[alignment.Guard]
 
 
 def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -> Any:
@@ -252,7 +260,8 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -
         ctx, mesh = partitioning.prepared(ctx) if devices > 1 and not for_export else (ctx, None)
         site = Site(scope, is_cuda, platforms, devices, for_export, ctx.avals_in, ctx.avals_out, bind, mesh, warned)
         first = len(scope.recorder or ())
-        lowered = mlir.lower_fun(lambda *arrays: serve(site, *arrays, **parameters))(ctx, *operands)
+        guard = _guard(ctx) if is_cuda and scope.implementation != "xla" else list
+        lowered = mlir.lower_fun(lambda *arrays: guard(serve(site, *guard(arrays), **parameters)))(ctx, *operands)
         if scope.recorder is not None and scope.recorder.parts is None:
             for number in range(first, len(scope.recorder)):
                 programs.mark(number)

@@ -10,23 +10,29 @@ from jax.interpreters import mlir
 _MARK = "jax_kernels.decision"
 
 
-def _equations(jaxpr: core.Jaxpr, seen: set[int]) -> Iterator[core.JaxprEqn]:
-    if id(jaxpr) not in seen:
-        seen.add(id(jaxpr))
-        yield from jaxpr.eqns
-        for inner in core.subjaxprs(jaxpr):
-            yield from _equations(inner, seen)
+def equations(program: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """A program's equations, with those of its loops, branches and inner functions."""
+    seen: set[int] = set()
+
+    def within(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+        if id(jaxpr) not in seen:
+            seen.add(id(jaxpr))
+            yield from jaxpr.eqns
+            for inner in core.subjaxprs(jaxpr):
+                yield from within(inner)
+
+    return within(program)
 
 
-def equations_being_lowered() -> Iterator[core.JaxprEqn]:
-    """Those of the program that this thread is lowering, with those of its loops, branches and inner functions.
+def being_lowered() -> core.Jaxpr | None:
+    """The program that this thread is lowering, or None if it cannot be found. Only speed depends on it.
 
-    JAX has no interface for this, so the program is taken from its caller's frame. Only speed depends on it.
+    JAX has no interface for this, so the program is taken from its caller's frame.
     """
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "lower_jaxpr_to_module" and (program := frame.f_locals.get("jaxpr")):
-            return _equations(getattr(program, "jaxpr", program), set())
-    return iter(())
+            return getattr(program, "jaxpr", program)
+    return None
 
 
 def mark(number: int) -> None:

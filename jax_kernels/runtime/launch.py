@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 Scalar = bool | int | float | str | None
 LAST = 64  # As `stop` of a Size: past the last axis of any array.
 MAX_ARGUMENTS = 64  # as in ffi/kernel.h
+MAX_ALIGNMENT = 16  # in bytes, the most that a kernel may assume of a pointer
 # A field of a kernel's named arguments. In the plan it holds an Argument, and in the kernel that argument's value.
 Slot: TypeAlias = Any
 Named = TypeVar("Named", bound=tuple[Any, ...])
@@ -24,7 +25,7 @@ class Pointer:
 
     buffer: int | None
     dtype: str = "uint8"
-    align: int = 16
+    align: int = MAX_ALIGNMENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +118,7 @@ def encode(arguments: Sequence[Argument]) -> list[int]:
     words: list[int] = []
     for argument in arguments:
         if isinstance(argument, Pointer) and argument.buffer is not None:
-            words += (1, argument.buffer, 0, 0)
+            words += (1, argument.buffer, argument.align, 0)
         elif isinstance(argument, Size):
             words += (2, argument.buffer, argument.start, argument.stop)
         else:

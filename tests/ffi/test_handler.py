@@ -118,6 +118,7 @@ SCALE = encode([Pointer(0), Pointer(1), 1, 1.0])
         (code("scale", mood="faults"), SCALE, r"launching failed with CUDA_ERROR_ILLEGAL_ADDRESS \(CUDA error 700\)"),
         (code("scale", mood="mumbles"), SCALE, "launching failed .* 12345"),
         (code("scale"), encode([Pointer(2)]), "an argument names buffer 2, but the call has 2"),
+        (code("scale"), encode([Pointer(0, align=2**50)]), "buffer 0 is not aligned to .*optimization_barrier"),
         (code("scale"), [9, 0, 0, 0], "an argument has the unknown kind 9"),
         (code("scale"), encode([0] * 65), "its argument list is malformed or too long"),
     ],

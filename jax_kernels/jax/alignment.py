@@ -1,0 +1,97 @@
+"""Keeps XLA from giving a kernel a misaligned buffer.
+
+XLA's dynamic-slice fusion lets a custom call read a slice of a larger array in place, or write its result into one.
+That saves a `scan` a copy of each layer. But XLA checks only the slice's size, and not its offset. An optimisation
+barrier between the slice and the call makes XLA copy the slice to a buffer of its own.
+
+XLA simplifies a program before it fuses, so the jaxpr does not show which slice will end up beside which call. We go
+by sizes: an array gets a barrier if the program has a misaligned, contiguous slice that is at least as large. Few
+programs have a large one. If one still reaches a kernel, the handler raises an error (ffi/handler.cc).
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend import core
+
+from jax_kernels.jax import programs
+from jax_kernels.runtime.backend import Extent, Shape, is_one
+from jax_kernels.runtime.launch import MAX_ALIGNMENT
+
+
+class _Slice(NamedTuple):
+    """A part of an array that an equation reads or writes."""
+
+    whole: ShapedArray
+    shape: Shape
+    starts: Sequence[Extent] | None = None  # None if they are known only when the program runs
+
+    def may_be_misaligned(self) -> bool:
+        """Whether it is contiguous, and may start at an offset that is not a multiple of the alignment."""
+        cut = [axis for axis, size in enumerate(self.shape) if size != self.whole.shape[axis]]
+        if not cut or not all(map(is_one, self.shape[: cut[-1]])):
+            return False
+        strides = [math.prod(self.whole.shape[axis + 1 :]) * self.whole.dtype.itemsize for axis in cut]
+        if self.starts is None:
+            return any(stride % MAX_ALIGNMENT != 0 for stride in strides)
+        offset = sum(self.starts[axis] * stride for axis, stride in zip(cut, strides, strict=True))
+        return bool(offset % MAX_ALIGNMENT != 0)
+
+
+def _scattered_shape(equation: core.JaxprEqn) -> Shape:
+    """The shape of the window that a scatter updates at each of its indices."""
+    numbers, (whole, _, updates) = equation.params["dimension_numbers"], (x.aval for x in equation.invars)
+    sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
+    single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    return [1 if axis in single else next(sizes) for axis in range(whole.ndim)]
+
+
+def _slices(equation: core.JaxprEqn) -> Iterator[_Slice]:
+    """XLA turns a gather or a scatter of one window into a slice or an update, so those count too."""
+    name, parameters = equation.primitive.name, equation.params
+    if name == "slice":
+        yield _Slice(equation.invars[0].aval, equation.outvars[0].aval.shape, parameters["start_indices"])
+    elif name == "split":
+        starts = [0] * equation.invars[0].aval.ndim
+        for part in equation.outvars:
+            yield _Slice(equation.invars[0].aval, part.aval.shape, tuple(starts))
+            starts[parameters["axis"]] += part.aval.shape[parameters["axis"]]
+    elif name in ("dynamic_slice", "gather"):
+        yield _Slice(equation.invars[0].aval, parameters["slice_sizes"])
+    elif name == "dynamic_update_slice":
+        yield _Slice(equation.invars[0].aval, equation.invars[1].aval.shape)
+    elif name == "scatter":
+        yield _Slice(equation.invars[0].aval, _scattered_shape(equation))
+
+
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    """Says which arrays of a program need a barrier, by their numbers of elements."""
+
+    largest_slice: float  # the size of the largest misaligned slice
+    exposed: frozenset[Extent] = frozenset()  # the sizes of an export's arguments and results, which callers may slice
+
+    @classmethod
+    def of(cls, program: core.Jaxpr | None, *, for_export: bool) -> Self:
+        """If the program is not known, every array needs one."""
+        if program is None:
+            return cls(math.inf)
+        slices = (each for equation in programs.equations(program) for each in _slices(equation))
+        sizes = [math.prod(each.shape) for each in slices if each.may_be_misaligned()]
+        boundary = [x.aval for x in (*program.invars, *program.outvars)] if for_export else []
+        return cls(
+            max((size for size in sizes if isinstance(size, int)), default=0),
+            frozenset(x.size for x in boundary if isinstance(x, ShapedArray)),
+        )
+
+    def _needs_barrier(self, size: Extent) -> bool:
+        return not isinstance(size, int) or size <= self.largest_slice or size in self.exposed
+
+    def __call__(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each array gets a barrier of its own, because the fusion can look through one around a tuple."""
+        return [lax.optimization_barrier(x) if self._needs_barrier(x.size) else x for x in arrays]

@@ -41,6 +41,12 @@ def _refusal(operation: Operation, options: Options, target: Target, types: Oper
     return plan if isinstance(plan, str) else plan.tunable.why_not(plan.call, target)
 
 
+def _needs_no_kernel(operation: Operation, types: Operands, options: Options) -> bool:
+    """Whether an operand is empty, or all results are. A gradient that is not wanted is an empty result too."""
+    has_empty_operand = is_empty(*(x.shape for x in present(types).values()))
+    return has_empty_operand or all(is_empty(x.shape) for x in operation.results(types, options))
+
+
 def _decided(
     operation: Operation, types: Operands, options: Options, target: Target | str, how: str | None
 ) -> tuple[Plan | None, Choice | str]:
@@ -55,7 +61,7 @@ def _decided(
 @launcher.remembered
 def _plan(operation: Operation, types: Operands, options: Options, device: Device, how: str | None) -> Plan | None:
     """The plan if kernels serve the call. If none does, it raises or warns as `how` asks."""
-    if is_empty(*(x.shape for x in (*present(types).values(), *operation.results(types, options)))):
+    if _needs_no_kernel(operation, types, options):
         return None
     served, outcome = _decided(operation, types, options, target := launcher.target_of(device), how)
     if isinstance(outcome, str) and how == "cute" and not operation.unfused:
@@ -68,7 +74,7 @@ def _plan(operation: Operation, types: Operands, options: Options, device: Devic
 def _surveyed(survey: Survey, operation: Operation, types: Operands, options: Options, how: str | None) -> Plan | None:
     """The plan, with the decision noted. An operation that only fuses others is noted if a kernel serves it."""
     named, results = present(types), operation.results(types, options)
-    if is_empty(*(x.shape for x in (*named.values(), *results))):
+    if _needs_no_kernel(operation, types, options):
         return None
     served, outcome = _decided(operation, types, options, survey.target, how)
     if served or not operation.unfused:

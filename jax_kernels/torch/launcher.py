@@ -114,12 +114,12 @@ def choice_for(tunable: Tunable[Any], call: Call, target: Target | str, implemen
 
 
 def _is_empty(tunable: Tunable[Any], call: Call) -> bool:
-    return is_empty(*(x.shape for x in (*call.inputs, *tunable.results(call))))
+    return all(is_empty(x.shape) for x in tunable.results(call))
 
 
 @remembered
 def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | None:
-    """None for a call on empty arrays."""
+    """None for a call whose results are all empty."""
     if _is_empty(tunable, call):
         return None
     if isinstance(choice := choice_for(tunable, call, target_of(device), "cute"), str):

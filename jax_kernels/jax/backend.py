@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_kernels.jax import rows
 from jax_kernels.runtime.backend import Backend, Extent, Shape
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -41,6 +42,7 @@ class ArraySteps(Backend):
     smaller: Any = staticmethod(jax.core.min_dim)
     holds: Any = staticmethod(bool)
     warn: Any = staticmethod(functools.partial(warnings.warn, stacklevel=5))
+    add_rows: Any = staticmethod(rows.add_rows)
     argsort: Any = staticmethod(jnp.argsort)
     count_up_to: Any = staticmethod(functools.partial(jnp.searchsorted, side="right", method="scan_unrolled"))
     moveaxis: Any = staticmethod(jnp.moveaxis)

@@ -15,6 +15,7 @@ from jax_kernels.jax import lowering, meshes
 from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.custom_call import like
+from jax_kernels.operations import rows
 from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, Source, present
 from jax_kernels.operations.quantized import Stored
 from jax_kernels.operations.variants import VARIANTS
@@ -166,3 +167,8 @@ def run(operation: Operation, operands: Operands, options: Options, implementati
     is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays) and not has_mesh
     results = (_run if is_traced else _run_jitted)(operation, operands, options, scopes.current(implementation))
     return results if len(results) > 1 else results[0]
+
+
+# Several operations call these two, which have no public function.
+bind(rows.TAKE_ROWS)
+bind(rows.SUM_ROWS)

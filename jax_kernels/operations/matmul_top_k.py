@@ -5,10 +5,10 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from jax_kernels.operations import checks, search, search_derivatives, top_k
+from jax_kernels.operations import checks, rows, search, search_derivatives, top_k
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
 from jax_kernels.operations.search_derivatives import Chosen
-from jax_kernels.runtime.backend import Backend, Shard, Tensor, is_one
+from jax_kernels.runtime.backend import Backend, Shard, Tensor
 
 
 class Operands(NamedTuple):
@@ -67,23 +67,19 @@ def _chosen(xp: Backend, x: Operands, indices: Tensor, cotangent: Tensor = None)
 def _tangent(xp: Backend, x: Operands, options: Options, dots: Operands) -> tuple[Results, Results]:
     """The bias is cast before it is gathered, so that the transpose adds in float32."""
     values, indices = xp.call(MATMUL_TOP_K, x, options)
-    of_bias = None if dots.bias is None else xp.take(xp.cast(dots.bias, "float32"), indices, -1)
+    of_bias = (
+        None if dots.bias is None else rows.take_rows(xp, xp.cast(dots.bias, "float32")[..., None], indices)[..., 0]
+    )
     of_product = search_derivatives.tangent(xp, _chosen(xp, x, indices), "dot", dots)
     return [values, indices], [total([of_product, of_bias]), None]
-
-
-def _bias_gradient(xp: Backend, bias: Tensor, indices: Tensor, g: Tensor) -> Tensor:
-    """Where the queries or the whole batch share the bias, all their terms are added into one row."""
-    if not is_one(bias.shape[-2]):
-        return xp.scatter(g, indices, -1, bias.shape[-1])
-    batch = bias.shape[:-2] if all(map(is_one, bias.shape[:-2])) else indices.shape[:-2]
-    return search.added_to_rows(xp, g[..., None], indices, batch, bias.shape[-1]).mT
 
 
 def _backward(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
     g, indices = pullback.cotangents[0], pullback.results[1]
     found = search_derivatives.gradients(xp, _chosen(xp, x, indices, g), "dot", pullback.wanted)
-    return found | ({"bias": _bias_gradient(xp, x.bias, indices, g)} if "bias" in pullback.wanted else {})
+    if "bias" in pullback.wanted:
+        found["bias"] = rows.sum_rows(xp, g[..., None], indices, x.bias[..., None])[..., 0]
+    return found
 
 
 MATMUL_TOP_K = Operation(

@@ -11,6 +11,7 @@ from jax_kernels.operations import ragged_dot
 from jax_kernels.operations.matmul import wide
 from jax_kernels.operations.moe_layout import Options, halves
 from jax_kernels.operations.operation import Results, product_rule, total
+from jax_kernels.operations.rows import take_rows
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Tensor
 
@@ -38,7 +39,7 @@ class _Sorted:
         return cls(xp, options, dtype, tuple(x.experts.shape), entries[:, None], rows, exists, sizes)
 
     def of_tokens(self, x: Tensor) -> Tensor:
-        return None if x is None else self.xp.take(x, self.entries // self.shape[1], 0)
+        return None if x is None else take_rows(self.xp, x, self.entries[:, 0] // self.shape[1])
 
     def of_entries(self, x: Tensor) -> Tensor:
         """In float32 at least."""

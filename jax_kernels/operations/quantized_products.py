@@ -266,10 +266,7 @@ QUANTIZED_RAGGED_DOT = variants.derive(
     plan=_plan_ragged,
     simplify=_rows_apart,
 )
-# Without a `backward`, torch differentiates the plain version. JAX takes the tangent, and so the three variants below.
-QUANTIZED_MOE = variants.derive(
-    dataclasses.replace(MOE, backward=None), moe_layout.MATRICES, check=_check_moe, plan=_plan_moe, unfused=moe.plain
-)
+QUANTIZED_MOE = variants.derive(MOE, moe_layout.MATRICES, check=_check_moe, plan=_plan_moe, unfused=moe.plain)
 QUANTIZED_MOE_DERIVATIVES = [
     variants.derive(each, moe_layout.MATRICES, unfused=each.unfused, has_kernels=False)
     for each in (moe_derivatives.SAVING, moe_derivatives.TANGENT, moe_derivatives.GRADIENTS)

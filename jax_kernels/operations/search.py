@@ -11,7 +11,8 @@ from jax_kernels.kernels.search import plan as kernels
 from jax_kernels.operations import checks, quantized, top_k
 from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, Type, present
 from jax_kernels.operations.quantized import Stored
-from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor, is_one
+from jax_kernels.operations.rows import take_rows
+from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
 
 # From queries [..., m, d] and rows [..., n, d], a number for each pair.
 Pairwise = Callable[[Tensor, Tensor], Tensor]
@@ -152,14 +153,9 @@ def unit(xp: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
     return x / factor * inverse, inverse / factor
 
 
-def chosen_rows(xp: Backend, rows: Tensor, indices: Tensor) -> Tensor:
+def chosen_rows(xp: Backend, database: Tensor, indices: Tensor) -> Tensor:
     """Each query's k rows, as [..., m, k, d]."""
+    if not isinstance(database, Stored):
+        return take_rows(xp, database[..., None, :, :], indices)
     flat = indices.reshape(*indices.shape[:-2], indices.shape[-2] * indices.shape[-1], 1)
-    return xp.take(rows, flat, -2).reshape(*indices.shape, rows.shape[-1])
-
-
-def added_to_rows(xp: Backend, terms: Tensor, indices: Tensor, batch: Shape, n: Extent) -> Tensor:
-    """The transpose of `chosen_rows`, as [*batch, n, d]. `batch` is that of the indices, or is all ones."""
-    count = math.prod(indices.shape) // max(1, math.prod(batch))
-    terms, positions = terms.reshape(*batch, count, terms.shape[-1]), indices.reshape(*batch, count, 1)
-    return xp.scatter(terms, positions, -2, n)
+    return xp.take(database, flat, -2).reshape(*indices.shape, database.shape[-1])

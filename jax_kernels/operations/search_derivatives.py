@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from jax_kernels.operations import search
+from jax_kernels.operations import rows, search
 from jax_kernels.operations.operation import (
     Gradients,
     Operation,
@@ -101,7 +101,7 @@ def _pulled(xp: Backend, x: Chosen, options: Options) -> Results:
         terms = g * slopes[name]
         if name == "queries":
             return terms.sum(-2)
-        return search.added_to_rows(xp, terms, x.indices, x.indices.shape[:-2], x.database.shape[-2])
+        return xp.call(rows.SUM_ROWS, rows.SumOperands(terms, x.indices), rows.SumOptions(axes.sizes["n"], 1))[0]
 
     return [
         gradient(name).reshape(like.shape) if name in slopes else xp.zeros(like.shape, like.dtype)

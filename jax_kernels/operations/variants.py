@@ -56,6 +56,9 @@ class _Viewing:
             return self.xp.broadcast(x, shape)
         return x.mapped(lambda leaf: self.xp.broadcast(leaf, (*shape[:-2], *leaf.shape[-2:])))
 
+    def is_transposed(self, x: Tensor) -> bool:
+        return not isinstance(x, Stored) and self.xp.is_transposed(x)
+
     def _each(self, x: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
         return x.mapped(step) if isinstance(x, Stored) else step(x)
 

@@ -96,7 +96,13 @@ class Backend(Protocol):
         """As NumPy's `take_along_axis`. The positions are in bounds."""
 
     def scatter(self, terms: Tensor, positions: Tensor, axis: int, size: Extent) -> Tensor:
-        """The transpose of `take`: it adds the terms into zeros that have `size` entries along the axis."""
+        """The transpose of `take`: it adds the terms into zeros that have `size` entries along the axis.
+
+        Terms that share a position are added in any order, so use it only where that cannot change their sum.
+        """
+
+    def add_rows(self, terms: Tensor, positions: Tensor, n: Extent) -> Tensor:
+        """Adds terms [..., m, d] into zeros [..., n, d], at positions [..., m], in the same order on every run."""
 
     def block(self, x: Tensor, start: Tensor, size: Extent, axis: int) -> Tensor:
         """`size` entries along an axis. A block that would pass the end is moved back to fit."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -144,6 +145,20 @@ class ArraySteps:
         # torch.compile fails on a cotangent's size if the data decides it, so sizes come from the positions.
         shape = [terms.shape[i] if is_one(own) else own for i, own in enumerate(positions.shape)]
         return terms.new_zeros(_along(shape, axis, size)).scatter_add(axis, positions.expand(shape), terms)
+
+    def add_rows(self, terms: Tensor, positions: Tensor, n: int) -> Tensor:
+        """`index_put` sorts on a GPU and uses atomic additions on the CPU, and `index_add` does the opposite."""
+        *batch, _, d = terms.shape
+        firsts = torch.arange(math.prod(batch), device=positions.device).reshape(*batch, 1) * n
+        places, terms, zeros = (
+            (positions + firsts).flatten(),
+            terms.flatten(0, -2),
+            terms.new_zeros(firsts.numel() * n, d),
+        )
+        sums = (
+            zeros.index_put_((places,), terms, accumulate=True) if terms.is_cuda else zeros.index_add_(0, places, terms)
+        )
+        return sums.view(*batch, n, d)
 
     def block(self, x: Tensor, start: int, size: int, axis: int) -> Tensor:
         return x.narrow(axis, min(start, x.shape[axis] - size), size)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jax_kernels.operations import rows
 from jax_kernels.operations.operation import Operands, Operation, Options, Results, present
 from jax_kernels.runtime.choice import check_implementation
 from jax_kernels.torch import launcher, private, shortcut, spreading
@@ -83,3 +84,8 @@ def public(
         return pack(*operation.arrange(xp, operation, operation.operands(*arguments[:count]), options))
 
     return body
+
+
+# These two have no public function. As ops, they keep their order of summing under torch.compile.
+Binding(rows.TAKE_ROWS, "(Tensor rows, Tensor positions, str? implementation) -> Tensor")
+Binding(rows.SUM_ROWS, "(Tensor terms, Tensor positions, SymInt n, int summed, str? implementation) -> Tensor")

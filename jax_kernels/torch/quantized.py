@@ -105,12 +105,12 @@ def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -
     return _made(quantized.quantize(Torch(x.device, None), x.detach(), quantized.format_of(dtype, block)))
 
 
-def bind(variant: Variant, options: str, results: str = "Tensor", plain: Step | None = None) -> None:
+def bind(variant: Variant, options: str, results: str = "Tensor", plain: Step | None = None) -> binding.Binding:
     """Registers the op. `options` is its schema's part for the operation's own."""
     kind = variant.operands
     tensors = ", ".join(f"Tensor{'?' * (name in kind._field_defaults)} {name}" for name in kind._fields)
     schema = f"({tensors}, {options}, str formats, str? implementation) -> {results}"
-    binding.Binding(variant, schema, plain and variant.lifted(plain))
+    return binding.Binding(variant, schema, plain and variant.lifted(plain))
 
 
 def public(

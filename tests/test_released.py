@@ -15,8 +15,8 @@ from jax_kernels import authoring
 from jax_kernels.bench import run
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import make_workload
-from jax_kernels.runtime import toolchain
-from jax_kernels.runtime.target import parse_target
+from jax_kernels.runtime import toolchain, tuning_results
+from jax_kernels.runtime.target import device_target, parse_target
 from tests.support import data, oracle
 
 RELEASED = Path(__file__).parent / "stored" / "released"
@@ -36,6 +36,23 @@ def test_tuning_results_are_found_and_used(cache_dir, kernel, function, inputs):
     stored = json.loads(file.read_text())["config"]
     assert choice.is_tuned
     assert {key: getattr(choice.config, key) for key in stored} == stored
+
+
+@pytest.mark.parametrize(
+    ("model", "capability", "sms"),
+    [("NVIDIA GH200 480GB", (9, 0), 132), ("NVIDIA H800", (9, 0), 132), ("NVIDIA L4", (8, 9), 58)],
+)
+def test_a_result_under_a_drivers_name_is_found_for_the_target_that_doctor_prints(cache_dir, model, capability, sms):
+    (file,) = (RELEASED / "tuning").glob("top_k-*.json")
+    (cache_dir / "tuning").mkdir(parents=True)
+    (cache_dir / "tuning" / "top_k-0.json").write_text(json.dumps(json.loads(file.read_text()) | {"gpu": model}))
+
+    def is_tuned(target):
+        (choice,) = jk.explain(jk.top_k, jax.ShapeDtypeStruct((3000, 200), "float32"), 16, target=target).choices()
+        return bool(tuning_results.read(choice.tunable, choice.call, choice.target))
+
+    assert is_tuned(device_target(model, capability, sms).spelling)
+    assert not is_tuned("h100")
 
 
 @pytest.mark.parametrize("row", json.loads((RELEASED / "candidates.json").read_text()), ids=lambda row: row["op"])

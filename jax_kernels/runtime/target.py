@@ -23,7 +23,7 @@ _ARCHITECTURES = {
     "sm_120a": 188,
     "sm_121a": 48,
 }
-# Tuning results are stored under these names. Any other card goes by the whole name that its driver gives it.
+# Tuning results are stored under these names. Any other card goes by all the words of its driver's name for it.
 _MODELS = {
     "a100": "sm_80",
     "l40s": "sm_89",
@@ -99,10 +99,15 @@ class Target:
         """What tuning results are stored under. It tells an H100 PCIe or a MIG slice from the SXM card."""
         return self.name + self._unusual_sms * (self.name in _NAMED or self.name in _ARCHITECTURES)
 
+    def is_card(self, stored: str) -> bool:
+        """Whether a tuning result's GPU is this one. A result may hold the name that the card's driver gives it."""
+        return stored == self.card or (stored != stored.lower() and _model_name(stored) == self.name)
+
     @property
     def spelling(self) -> str:
-        """A name for which `parse_target` gives this target's plans and kernels, on any host."""
-        name = self.name if self.name in _NAMED or not self.arch else self.arch
+        """A name for which `parse_target` gives this target's plans, kernels and tuning results, on any host."""
+        is_known = self.name in _NAMED or self.name in _ARCHITECTURES or not self.arch
+        name = self.name if is_known else f"{self.name}-{self.arch}"
         usual = "aarch64" if name in _SUPERCHIPS else "x86_64"
         return name + self._unusual_sms + f"-{self.machine}" * (not usual == self.machine == THIS_MACHINE)
 
@@ -117,15 +122,25 @@ def _known_architecture(name: str) -> str | None:
     return next((arch for arch in _ARCHITECTURES if name in (arch, arch.removesuffix("a"))), None)
 
 
+def _model_name(driver_name: str) -> str:
+    """A card's name in a target, such as "h100" or "geforce_rtx_4090"."""
+    words = [word for word in re.findall(r"[a-z0-9]+", driver_name.lower()) if word != "nvidia"]
+    return next((word for word in words if word in _NAMED), "_".join(words))
+
+
 def parse_target(name: str, argument: str = "target") -> Target:
-    """From a GPU or an architecture, then perhaps a number of SMs and a machine type, as in "h100-114sm-aarch64"."""
+    """From a GPU or an architecture, then perhaps a number of SMs and a machine type, as in "h100-114sm-aarch64".
+
+    A GPU that has no name here stands before its architecture, as in "h800-sm_90a".
+    """
     if not isinstance(name, str):
         raise TypeError(f"{argument} must be a string such as 'h100' or 'sm_90a', got {name!r}")
-    if parts := re.fullmatch(rf"(\w+)(?:-([1-9]\d{{0,3}})sms?)?(?:-({'|'.join(MACHINES)}))?", name.strip().lower()):
-        word, sms, machine = parts.groups()
+    pattern = rf"(?:(\w+)-(?=sm_))?(\w+)(?:-([1-9]\d{{0,3}})sms?)?(?:-({'|'.join(MACHINES)}))?"
+    if parts := re.fullmatch(pattern, name.strip().lower()):
+        model, word, sms, machine = parts.groups()
         machine = machine or ("aarch64" if word in _SUPERCHIPS else THIS_MACHINE)
         if arch := _NAMED.get(word) or _known_architecture(word):
-            return Target(word if word in _NAMED else arch, arch, int(sms or _ARCHITECTURES[arch]), machine)
+            return Target(model or (word if word in _NAMED else arch), arch, int(sms or _ARCHITECTURES[arch]), machine)
         if re.fullmatch(r"sm_\d+[af]?", word):
             return Target(word, None)
     raise ValueError(
@@ -137,8 +152,7 @@ def parse_target(name: str, argument: str = "target") -> Target:
 def device_target(model: str, capability: tuple[int, int], sms: int) -> Target:
     """The target of one of this host's cards, from what its driver reports."""
     arch = _known_architecture(f"sm_{capability[0]}{capability[1]}")
-    words = re.split(r"[^a-z0-9]+", model.lower())
-    return Target(next((word for word in words if word in _MODELS), model), arch, sms).on_this_host()
+    return Target(_model_name(model) if arch else model, arch, sms).on_this_host()
 
 
 def environment_target() -> Target | None:

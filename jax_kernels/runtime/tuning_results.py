@@ -76,13 +76,13 @@ def _stands_for(stored: Any, value: Any, fields: Mapping[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _subjects(folder: Path, kernel: str, modified: int) -> dict[str, list[tuple[Any, Path]]]:
-    """A kernel's files with their options, by their GPU and inputs. They are read again when the folder changes."""
-    found: dict[str, list[tuple[Any, Path]]] = {}
+def _subjects(folder: Path, kernel: str, modified: int) -> dict[str, list[tuple[str, Any, Path]]]:
+    """A kernel's files with their GPUs and options, by their inputs. They are read again when the folder changes."""
+    found: dict[str, list[tuple[str, Any, Path]]] = {}
     for path in sorted(folder.glob(f"{kernel}-*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             result = json.loads(path.read_bytes())
-            found.setdefault(json.dumps([result["gpu"], result["inputs"]]), []).append((result["options"], path))
+            found.setdefault(json.dumps(result["inputs"]), []).append((str(result["gpu"]), result["options"], path))
     return found
 
 
@@ -97,8 +97,8 @@ def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | 
         return result
     with contextlib.suppress(OSError):
         subjects = _subjects(root / "tuning", tunable.name, (root / "tuning").stat().st_mtime_ns)
-        for options, path in subjects.get(json.dumps([about["gpu"], about["inputs"]]), ()):
-            if _stands_for(options, call.options, about["options"]):
+        for gpu, options, path in subjects.get(json.dumps(about["inputs"]), ()):
+            if target.is_card(gpu) and _stands_for(options, call.options, about["options"]):
                 return read_file(path)
     return None
 

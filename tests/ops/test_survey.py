@@ -155,16 +155,18 @@ def test_a_step_that_updates_its_model_in_place():
         ("NVIDIA H100 80GB HBM3", 132, "h100", "h100"),
         ("NVIDIA H100 PCIe", 114, "h100-114sm", "h100-114sm"),
         ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, "h100-60sm", "h100-60sm"),
-        ("NVIDIA GH200 480GB", 132, "NVIDIA GH200 480GB", "sm_90a"),
+        ("NVIDIA GH200 480GB", 132, "gh200", "gh200"),
+        ("NVIDIA H800", 132, "h800", "h800-sm_90a"),
+        ("NVIDIA H800 PCIe", 114, "h800_pcie", "h800_pcie-sm_90a-114sm"),
     ],
 )
 def test_a_card_has_its_own_tuning_results_and_a_name_that_precompile_accepts(model, sms, card, spelling):
     target = device_target(model, (9, 0), sms)
     assert tuning_results.subject(scale.declare(), Call((), None), target)["gpu"] == card
-    assert target.spelling.removesuffix("-aarch64") == spelling
+    assert target.spelling.removesuffix("-aarch64").removesuffix("-x86_64") == spelling
     for machine in MACHINES:
         named = parse_target(dataclasses.replace(target, machine=machine).spelling)
-        assert (named.arch, named.sms, named.machine) == ("sm_90a", sms, machine)
+        assert (named.card, named.arch, named.sms, named.machine) == (card, "sm_90a", sms, machine)
 
 
 def test_an_old_driver_leaves_calls_to_xla(monkeypatch):

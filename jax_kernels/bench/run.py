@@ -33,6 +33,8 @@ from jax_kernels.runtime.pool import warm
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target
 
+MAX_INPUT_BYTES = 10**12  # No card holds as much.
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -55,7 +57,10 @@ def _ours(case: Case, implementation: str | None) -> Any:
 
 def explain(workload: Workload, target: Target | None, implementation: str | None) -> Explanation:
     case = workload.case()
-    return survey(_ours(case, implementation), case.inputs(), target)
+    inputs = case.inputs()
+    if (size := sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs))) > MAX_INPUT_BYTES:
+        raise ValueError(f"the inputs of {workload.shape} take {size / 1e12:,.1f} TB, and the limit for a row is 1 TB")
+    return survey(_ours(case, implementation), inputs, target)
 
 
 def choices(workloads: Sequence[Workload], target: Target, implementation: str | None = None) -> list[Choice]:

@@ -16,6 +16,7 @@ from jax_kernels.bench.saved import SUFFIXES, load_array
 from jax_kernels.operations import checks
 
 SUITE = Path(__file__).with_name("suite.toml")
+MAX_SIZE = 2**31 - 1  # The kernels count rows and columns in 32 bits.
 
 _DTYPES = {name: name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32", "uint32")}
 _DTYPES |= {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
@@ -98,6 +99,8 @@ def _setting(key: str, value: Any, like: Any, choices: Sequence[str]) -> Any:
         raise ValueError(f"{key} must be {wanted}, got {value!r}")
     if type(like) is int and value < like:
         raise ValueError(f"{key} must be at least {like}, got {value}")
+    if type(like) is int and value > MAX_SIZE:
+        raise ValueError(f"{key} must be at most 2**31 - 1 = {MAX_SIZE}, got {value}")
     if type(like) is float and not 0 <= value < math.inf:
         raise ValueError(f"{key} must be finite and at least 0, got {value}")
     if key == "dtype":

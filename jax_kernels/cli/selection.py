@@ -11,7 +11,7 @@ import typer
 
 from jax_kernels.bench import sweeps
 from jax_kernels.bench.cases import BENCHMARKS
-from jax_kernels.bench.workload import SUITE, Workload, load_suite, make_workload, parse_op
+from jax_kernels.bench.workload import MAX_SIZE, SUITE, Workload, load_suite, make_workload, parse_op
 from jax_kernels.jax.dimensions import check_count
 
 _SIZES = [size for each in BENCHMARKS.values() for size in each.sizes]
@@ -60,6 +60,8 @@ def parse_sizes(text: str) -> list[int]:
     ends = [(int(each[1]), int(each[2] or each[1])) if each else (0, 0) for each in ranges]
     if not all(0 < first <= last for first, last in ends):
         raise ValueError(f"--batch-sizes must be sizes from 1 up or ranges of them, as in 1..8,16,32, got {text!r}")
+    if max(last for _, last in ends) > MAX_SIZE:
+        raise ValueError(f"--batch-sizes must be at most 2**31 - 1 = {MAX_SIZE}, got {text!r}")
     check_count(sum(last + 1 - first for first, last in ends))
     return sorted({size for first, last in ends for size in range(first, last + 1)})
 

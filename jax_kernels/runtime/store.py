@@ -17,6 +17,7 @@ DEFAULT_MAX_BYTES = 1 << 30
 # Writing an entry takes milliseconds, so a partial file of this age has lost its writer.
 _ABANDONED_SECONDS = 3600
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kernel")
+_PARTIAL_NAME = re.compile(re.escape(TEMPORARY_PREFIX) + ".*")
 _LOCK_NAME = re.compile(r"[0-9a-f]{3}\.lock")
 
 
@@ -131,9 +132,14 @@ def denial(root: Path) -> str | None:
     return None
 
 
+def _partial_files(root: Path) -> list[Stored]:
+    """The files that are being written, or whose writers were killed."""
+    return [file for folder in (root, root / "kernels", root / "tuning") for file in _scan(folder, _PARTIAL_NAME)]
+
+
 def prune(root: Path, limit: int) -> list[Stored]:
     """Removes the least recently used entries until the rest fit in `limit` bytes, and returns them."""
-    for partial in _scan(root / "kernels", re.compile(re.escape(TEMPORARY_PREFIX) + ".*")):
+    for partial in _partial_files(root):
         if partial.used < time.time() - _ABANDONED_SECONDS:
             remove(partial.path)
     total, removed = 0, []
@@ -147,6 +153,6 @@ def prune(root: Path, limit: int) -> list[Stored]:
 
 def clear(root: Path) -> list[Stored]:
     """Removes every entry, and returns them. Tuning results stay."""
-    for lock in _scan(root / "locks", _LOCK_NAME):
-        remove(lock.path)
+    for file in (*_scan(root / "locks", _LOCK_NAME), *_partial_files(root)):
+        remove(file.path)
     return prune(root, -1)

@@ -17,6 +17,7 @@ from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import load_suite
 from jax_kernels.jax import scope
 from jax_kernels.runtime import cache, driver, store
+from jax_kernels.runtime.folder import TEMPORARY_PREFIX
 from tests.support import processes
 from tests.support.scale import H100, spec
 
@@ -149,6 +150,10 @@ def test_names_stay_text(quick, command, tmp_path):
     [
         ("bench topk --rows 4 --n 8", "missing k"),
         ("bench top_k --rows 4 --n 8 --k 9", "k must be at most n = 8, got 9"),
+        ("bench matmul --m 100000000000000000000 --n 8 --k 8", "m must be at most 2**31 - 1"),
+        ("precompile matmul --n 8 --k 8 --batch-sizes 3000000000 --target h100", "must be at most 2**31 - 1"),
+        ("precompile moe --tokens 1000000000 --experts 1000000000 -d 2048 -n 768 -k 8 --target h100", "1 TB"),
+        ("precompile moe --tokens 1000000000 --experts 8 -d 8 -n 8 -k 8 --target h100", "fewer than 2**31 entries"),
         ("bench sort", "unknown operation 'sort'"),
         ("bench top_k --dtype float12", "unknown dtype 'float12'; did you mean"),
         ("bench matmul --distribution sorted", "--distribution applies to none"),
@@ -192,7 +197,10 @@ def test_cache_lists_verifies_prunes_and_spares_other_files(compiler, command, c
     status, out, _ = command("cache", "verify", "--json")
     assert (status, [entry["fault"] for entry in json.loads(out)["entries"]]) == (1, ["its checksum is wrong"])
     assert (command("cache", "prune")[0], good.exists(), bad.exists()) == (0, True, False)
+    for folder in ("kernels", "tuning"):
+        (cache_dir / folder / f"{TEMPORARY_PREFIX}killed").write_text("half")
     assert (command("cache", "clear")[0], good.exists()) == (0, False)
+    assert not list(cache_dir.rglob(f"{TEMPORARY_PREFIX}*"))
     assert all(file.exists() for file in kept)
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import contextlib
+import copy
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -13,14 +13,27 @@ from jax._src import config
 from jax._src.core import extend_axis_env_nd
 from jax.extend import core, linear_util
 
-from jax_kernels.jax import scope
+from jax_kernels.jax import flax_interop, scope
 from jax_kernels.jax.replacements import Origins, Replacement, replacement
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # The primitives that only call the programs in their parameters. Any other may give those a meaning of its own.
-_CALLS = ("jit", "closed_call", "scan", "while", "cond", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call")
+_CALLS = (
+    "jit",
+    "closed_call",
+    "eval_jaxpr",
+    "scan",
+    "while",
+    "cond",
+    "remat2",
+    "shard_map",
+    "custom_jvp_call",
+    "custom_vjp_call",
+)
+# Under jax_remat3, jax_custom_vjp3 and jax_custom_jvp3, those are objects in the parameter of a `call_hi_primitive`.
+_CUSTOM_DERIVATIVES, _RULES = ("CustomVJPTraced", "CustomJVPTraced"), ("fwd", "bwd", "jvp_fun", "jvp_rule")
 
 # A jit compiles once only if it gets the same jaxpr each time. None stands for a jaxpr that needs no edit.
 _edits: weakref.WeakKeyDictionary[Any, dict[scope.Scope, Any]] = weakref.WeakKeyDictionary()
@@ -45,27 +58,9 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        variables = _flax_variables((args, kwargs))
-
-        def call() -> tuple[Result, dict[int, Any]]:
-            """Flax lets a variable be changed only under the trace that made it, so `fn` gets copies."""
-            own = sys.modules["flax.nnx"].clone((args, kwargs)) if variables else (args, kwargs)
-            copies = _flax_variables(own)
-            before = [each.get_raw_value() for each in copies]
-            result, after = fn(*own[0], **own[1]), [each.get_raw_value() for each in copies]
-            return result, {i: value for i, value in enumerate(after) if value is not before[i]}
-
-        result, changed = _run_edited(call)
-        for i, value in changed.items():
-            variables[i].set_raw_value(value)
-        return result
+        return flax_interop.call_in_transform(_run_edited, fn, *args, **kwargs)
 
     return accelerated
-
-
-def _flax_variables(tree: object) -> list[Any]:
-    nnx = sys.modules.get("flax.nnx")
-    return [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Variable)] if nnx else []
 
 
 def _run_edited(function: Callable[[], Result]) -> Result:
@@ -121,7 +116,32 @@ def _inside(equation: core.JaxprEqn) -> Iterator[None]:
         yield
 
 
+def _edited_function(function: Callable[..., Result]) -> Callable[..., Result]:
+    return functools.wraps(function)(lambda *given: _run_edited(functools.partial(function, *given)))
+
+
+def _edited_hi_primitive(primitive: Any) -> Any:
+    """A checkpoint holds a jaxpr, and a custom derivative holds functions. It is the same object if it is neither."""
+    kind, edited = type(primitive).__name__, copy.copy(primitive)
+    if kind == "RematTraced" and (program := _edited(primitive.jaxpr)) is not primitive.jaxpr:
+        changes = {"jaxpr": program}
+    elif kind in _CUSTOM_DERIVATIVES:
+        changes = {name: _edited_function(rule) for name, rule in primitive.params.items() if name in _RULES}
+        edited.expand = _edited_function(primitive.expand)
+    else:
+        return primitive
+    vars(edited).update(changes, params=primitive.params | changes)
+    return edited
+
+
 def _with_edited_programs(equation: core.JaxprEqn) -> core.JaxprEqn:
+    if equation.primitive.name == "call_hi_primitive":
+        edited = _edited_hi_primitive(equation.params["_prim"])
+        return (
+            equation
+            if edited is equation.params["_prim"]
+            else equation.replace(params=equation.params | {"_prim": edited})
+        )
     if equation.primitive.name not in _CALLS:
         return equation
     with _inside(equation):

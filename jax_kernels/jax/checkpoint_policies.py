@@ -6,6 +6,7 @@
 [[0.0, 0.0]]
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax_kernels.jax import binding
 from jax_kernels.operations.contraction import DOT_GENERAL, batch_of
 from jax_kernels.runtime.backend import is_one
 
-__all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable"]
+__all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable"]  # noqa: F822  (`__getattr__` gives them.)
 
 
 def _has_batch(primitive: Any, avals: Any, parameters: dict[str, Any]) -> bool | None:
@@ -29,14 +30,26 @@ def _has_batch(primitive: Any, avals: Any, parameters: dict[str, Any]) -> bool |
     return is_mapped or (operation is DOT_GENERAL and bool(batch_of(parameters["options"])))
 
 
-def dots_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
+def _dots_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
     """Saves the results of all products."""
     is_ours = _has_batch(primitive, avals, parameters) is not None
     return is_ours or bool(jax.checkpoint_policies.dots_saveable(primitive, *avals, **parameters))
 
 
-def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
+def _dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **parameters: Any) -> bool:
     """Saves the results of products whose factors share no batch axis, as those with a layer's weights do not."""
     if (has_batch := _has_batch(primitive, avals, parameters)) is None:
         return bool(jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *avals, **parameters))
     return not has_batch
+
+
+def __getattr__(name: str) -> Callable[..., bool]:
+    """Under jax_remat3, JAX never asks a policy about our operations, so a policy can refuse only when it is named."""
+    if name not in __all__:
+        raise AttributeError(f"jk.checkpoint_policies has no {name!r}; it has {' and '.join(__all__)}")
+    if jax.config.values.get("jax_remat3"):
+        raise NotImplementedError(
+            f"jk.checkpoint_policies.{name} would save nothing under jax_remat3. Turn that flag off, or mark the "
+            "products with jax.ad_checkpoint.checkpoint_name and use jax.checkpoint_policies.save_only_these_names"
+        )
+    return _dots_saveable if name == "dots_saveable" else _dots_with_no_batch_dims_saveable

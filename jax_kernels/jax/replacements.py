@@ -76,6 +76,12 @@ def _search(product: JaxprEqn, k: Any, origins: Origins) -> Replacement | None:
     return Replacement(function, product.invars, [product])
 
 
+def _smallest(x: jax.Array, k: int, axis: int) -> Sequence[jax.Array]:
+    """`lax.approx_min_k` ranks NaN last whatever its sign, where `top_k` would rank a negative one first."""
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return top_k(jnp.where(jnp.isnan(x), jnp.abs(x), x) if is_float else x, k, axis=axis, largest=False)
+
+
 def _selection(equation: JaxprEqn, origins: Origins, axis: int, largest: bool) -> Replacement | None:
     (x,), k = equation.invars, equation.params["k"]
     casts: list[JaxprEqn] = []
@@ -86,7 +92,7 @@ def _selection(equation: JaxprEqn, origins: Origins, axis: int, largest: bool) -
     product = origins.for_one_use(x, "dot_general") if largest and axis in (-1, _type(x).ndim - 1) else None
     if product and (fused := _search(product, k, origins)):
         return fused._replace(absorbed=[*fused.absorbed, *casts])
-    return Replacement(functools.partial(top_k, k=k, axis=axis, largest=largest), equation.invars)
+    return Replacement(functools.partial(top_k if largest else _smallest, k=k, axis=axis), equation.invars)
 
 
 def _ragged(equation: JaxprEqn) -> Replacement | None:

@@ -208,3 +208,41 @@ def test_on_a_mesh(double, kind):
     assert_same(got, function(*given))
     assert all(x.sharding.spec[0] == "x" for x in jax.tree.leaves(got))
     assert len(the_double.launches) >= 16
+
+
+@pytest.mark.parametrize("dtype", ["float32", HALF])
+def test_approx_min_k_ranks_nan_of_either_sign_last(backend, dtype):
+    x = jnp.tile(np.array([3, np.nan, 1, -np.nan], np.float32).astype(dtype), (64, 1))
+    values, indices = jk.accelerate(lambda x: lax.approx_min_k(x, 2))(x)
+    assert (values.tolist(), indices.tolist()) == ([[1, 3]] * 64, [[2, 0]] * 64)
+
+
+@pytest.fixture
+def new_transformations():
+    """JAX's next checkpoint and custom derivatives."""
+    names = [name for name in ("jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3") if name in jax.config.values]
+    before = {name: jax.config.values[name] for name in names}
+    for name in names:
+        jax.config.update(name, True)
+    yield
+    for name in names:
+        jax.config.update(name, before[name])
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "custom_vjp", "custom_jvp"])
+def test_it_looks_inside_jaxs_new_transformations(new_transformations, kind):
+    function = getattr(jax, kind)(layer)
+    if kind == "custom_vjp":
+        function.defvjp(with_vjp.fwd, with_vjp.bwd)
+    if kind == "custom_jvp":
+        function.defjvp(with_jvp.jvp)
+    for transform in (lambda f: f, lambda f: jax.grad(loss(f), (0, 1))):
+        ours = transform(jk.accelerate(function))
+        assert {each.operation for each in jk.explain(ours, *inputs(), target="h100")} == {"ragged_dot", "top_k"}
+        assert_same(jax.jit(ours)(*inputs()), transform(function)(*inputs()))
+    assert sum(each.operation == "ragged_dot" for each in jk.explain(ours, *inputs(), target="h100")) >= 3
+
+
+def test_our_policies_refuse_jaxs_new_checkpoint(new_transformations):
+    with pytest.raises(NotImplementedError, match=r"jax_remat3.*save_only_these_names"):
+        jax.checkpoint(layer, policy=jk.checkpoint_policies.dots_saveable)

@@ -67,3 +67,42 @@ def test_a_flax_model_may_be_updated_in_place(order):
         step(models[1], x)
     assert_same(*map(nnx.state, models))
     assert models[0].bias[...].any()
+
+
+class Router(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jnp.asarray(data.normal((8, 5))))
+        self.last = jnp.zeros((3, 2))
+        self.attention = nnx.MultiHeadAttention(1, 8, decode=True, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        self.last = lax.top_k(x @ self.w[...], 2)[0]
+        self.sow(nnx.Intermediate, "balance", jnp.square(self.last).sum())
+        self.attention.init_cache((3, 4, 8))
+        return self.last.sum()
+
+
+@pytest.mark.parametrize("is_argument", [True, False], ids=["an argument", "the function"])
+def test_a_flax_model_may_sow_assign_and_make_a_cache(is_argument):
+    def ours(model, x):
+        return jk.accelerate(Router.__call__)(model, x) if is_argument else jk.accelerate(model)(x)
+
+    def balance(model, call):
+        call(model, x)
+        return model.balance.get_value()[0]
+
+    x, calls = data.normal((3, 8)), (ours, nnx.jit(Router.__call__))
+    models = [Router() for _ in calls]
+    assert_same(*(call(model, x) for call, model in zip(calls, models, strict=True)))
+    assert jax.tree.structure(nnx.state(models[0])) == jax.tree.structure(nnx.state(models[1]))
+    assert_same(*map(nnx.state, models))
+    gradients = [nnx.grad(functools.partial(balance, call=call))(Router()) for call in calls]
+    assert_same(*gradients)
+    assert gradients[0]["w"][...].any()
+
+
+def test_a_flax_model_from_outside_a_jit_may_be_read():
+    model, x = nnx.Linear(8, 5, rngs=nnx.Rngs(0)), data.normal((3, 8))
+    best = jax.jit(lambda x: jk.accelerate(lambda model, x: lax.top_k(model(x), 2))(model, x))(x)
+    assert_same(best, lax.top_k(model(x), 2))
+    assert not isinstance(model.kernel.get_value(), jax.core.Tracer)

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
-from jax_kernels.jax.matmul import with_precision
+from jax_kernels.jax.matmul import check_reduction_order, with_precision
 from jax_kernels.operations.contraction import DOT_GENERAL, Operands, Options, batch_of, spelled_out
 from jax_kernels.operations.operation import Results
 from jax_kernels.runtime.choice import check_implementation
@@ -26,6 +27,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    reduction_order: object = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`lax.dot_general`, on the kernels of `jk.matmul`. Flax's layers take it as their `dot_general`.
@@ -40,6 +42,7 @@ def dot_general(
       precision: as in `jnp.matmul`. It matters only for float32 operands.
       preferred_element_type: the result's dtype. By default it is that of `lax.dot_general`.
       out_sharding: the result's sharding on an explicit mesh.
+      reduction_order: None or "unordered", which are the orders that `lax.dot_general` has on a GPU.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -49,12 +52,13 @@ def dot_general(
     >>> jk.dot_general(x, w, (((2, 3), (0, 1)), ((), ()))).shape
     (2, 5, 16)
     """
+    check_reduction_order(reduction_order)
     x = Operands(binding.as_array(lhs, "lhs"), binding.as_array(rhs, "rhs"))
     theirs = functools.partial(
         lax.dot_general, dimension_numbers=dimension_numbers, preferred_element_type=preferred_element_type
     )
     like = jax.eval_shape(theirs, *(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in x))
-    contracted, batch = ([tuple(map(int, axes)) for axes in pair] for pair in dimension_numbers)
+    contracted, batch = ([tuple(map(int, np.atleast_1d(axes))) for axes in pair] for pair in dimension_numbers)
     shared = dict(zip((*contracted[1], *batch[1]), (*contracted[0], *batch[0]), strict=True))
     left, right = tuple(range(x.lhs.ndim)), tuple(shared.get(axis, x.lhs.ndim + axis) for axis in range(x.rhs.ndim))
     out = (*batch[0], *(name for name in (*left, *right) if name not in shared.values()))

@@ -108,6 +108,14 @@ def result_dtype(a: Any, b: Any, preferred: DTypeLike | None) -> str | None:
     raise TypeError(f"preferred_element_type must be a numeric dtype, got {preferred!r}")
 
 
+def check_reduction_order(order: object) -> None:
+    """From jax 0.12 on, lax's products take this argument, as a string or as an enum."""
+    if order is not None and getattr(order, "name", order) != "unordered":
+        raise ValueError(
+            f"reduction_order must be None or 'unordered', since the kernels choose their own, got {order!r}"
+        )
+
+
 @functools.cache
 def _check_precision(precision: Any) -> None:
     square = jax.ShapeDtypeStruct((1, 1), jnp.float32)

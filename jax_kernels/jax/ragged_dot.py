@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
-from jax_kernels.jax.matmul import bare_product, result_dtype, with_precision
+from jax_kernels.jax.matmul import bare_product, check_reduction_order, result_dtype, with_precision
 from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations import matmul
 from jax_kernels.operations.operation import Results
@@ -51,6 +51,7 @@ def ragged_dot(
     transpose_rhs: bool = False,
     bias: ArrayLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    reduction_order: object = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Multiplies each run of `group_sizes[g]` rows of `lhs` by `rhs[g]`, as `lax.ragged_dot` does.
@@ -68,6 +69,7 @@ def ragged_dot(
       transpose_rhs: whether `rhs` is `[groups, n, k]`. A Quantized needs it.
       bias: `[len(rhs), n]` real numbers, which are added to each group's rows before they are rounded.
       out_sharding: the result's sharding on an explicit mesh.
+      reduction_order: None or "unordered", as in `dot_general`.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -79,6 +81,7 @@ def ragged_dot(
     >>> jk.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, 1, 2]), group_offset=1)[:, 0].tolist()
     [0.0, 2.0, 3.0, 3.0]
     """
+    check_reduction_order(reduction_order)
     out_dtype, arrays = result_dtype(lhs, rhs, preferred_element_type), (lhs, rhs, group_sizes, group_offset, bias)
     operands, options = binding.checked(RAGGED_DOT, arrays, transpose_rhs, out_dtype)
     out = binding.run(RAGGED_DOT, operands, with_precision(operands, options, precision), implementation)

@@ -168,3 +168,11 @@ def test_bad_input_is_refused():
         jk.dot_general(x, [1, 2, 3], (((1,), (0,)), ((), ())))
     with pytest.raises(ValueError, match="implementation must be"):
         jk.einsum("ij->i", x, implementation="fast")
+
+
+def test_an_axis_may_be_a_bare_integer_and_the_order_unordered(backend):
+    x, w = data.normal((8, 64), "bfloat16"), data.normal((16, 64), "bfloat16")
+    ours = functools.partial(jk.dot_general, x, w, ((1, 1), ((), ())), implementation=backend.implementation)
+    assert_same(ours(reduction_order="unordered"), lax.dot_general(x, w, (((1,), (1,)), ((), ()))))
+    with pytest.raises(ValueError, match="reduction_order must be None or 'unordered'"):
+        ours(reduction_order="sequential")

@@ -53,6 +53,8 @@ def is_trained(operands: Operands) -> bool:
 def _autocast(x: Any) -> Any:
     is_cast = isinstance(x, Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
     kind = "cuda" if is_cast and launcher.device_of(x).type == "cuda" else "cpu"
+    if is_cast and launcher.survey() and not torch.is_autocast_enabled(kind):
+        kind = "cpu"  # A host without a GPU has no other autocast to explain a program under.
     return x.to(torch.get_autocast_dtype(kind)) if is_cast and torch.is_autocast_enabled(kind) else x
 
 

@@ -87,6 +87,20 @@ def _surveyed(survey: Survey, operation: Operation, types: Operands, options: Op
     return served
 
 
+def _run_noting_copies(survey: Survey, plan: Plan, xp: Torch, operands: Operands) -> Results:
+    """Runs the plan of the survey's last decision, and adds to that the views that no kernel could read in place."""
+    place, decision = len(survey.decisions) - 1, survey.decisions[-1]
+    survey.read_in_place.clear()
+    results, noted = plan.run(xp, operands), [copy.partition(" ")[0] for copy in decision.copies]
+    views = [
+        f"{name} ({'misaligned' if x.is_contiguous() else 'strided'})"
+        for name, x in present(operands).items()
+        if not (launcher.is_dense(x, 16) or x.untyped_storage() in survey.read_in_place or name in noted)
+    ]
+    survey.decisions[place] = dataclasses.replace(decision, copies=(*decision.copies, *views))
+    return results
+
+
 def _swapped(operation: Operation, operands: Operands, options: Options) -> Operands:
     if not (names := operation.transposed(options)):
         return operands
@@ -155,7 +169,7 @@ class CustomOp:
         }
         call, survey, how = (operation, operation.operands(**types), as_stored), launcher.survey(), xp.implementation
         if plan := _surveyed(survey, *call, how) if survey else _plan(*call, launcher.device_of(stored[0]), how):
-            results = plan.run(xp, stored)
+            results = _run_noting_copies(survey, plan, xp, stored) if survey else plan.run(xp, stored)
         elif (launcher.recording.get() and not survey) or all(
             is_empty(x.shape) for x in operation.results(operands, options)
         ):
@@ -163,9 +177,8 @@ class CustomOp:
         else:
             # Demanding a kernel is about this operation, and not about others that its plain version calls.
             xp = Torch(xp.device, None) if xp.implementation == "cute" and not operation.unfused else xp
-            exact = (
-                torch.autocast(xp.device.type, enabled=False) if private.may_autocast() else contextlib.nullcontext()
-            )
+            is_autocast = private.may_autocast() and torch.amp.is_autocast_available(xp.device.type)
+            exact = torch.autocast(xp.device.type, enabled=False) if is_autocast else contextlib.nullcontext()
             with exact, fallback.only_once(operation, operands):
                 results = self.plain(xp, operands, options)
         return packed([x.contiguous().detach() for x in results])  # Autograd lets nobody write to a view.

@@ -18,6 +18,8 @@ from jax_kernels.torch import launcher, private, shortcut, spreading
 from jax_kernels.torch.custom_op import CustomOp, packed, unpacked
 
 _library = torch.library.Library("jax_kernels", "IMPL")
+# A meta tensor that torch.func has wrapped takes the last.
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta", "AutogradOther")
 
 
 def _conjugate(x: Tensor | None) -> Tensor | None:
@@ -33,7 +35,7 @@ class Derivatives:
         self._attached = _function(name, self._attach, lambda ctx, *gradients: (*self._backward(ctx, *gradients), None))
         op.definition.register_autograd(self._backward, setup_context=self._save)
         self._below_autograd = private.below_autograd
-        for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta") if self._below_autograd else ():
+        for key in _AUTOGRAD_KEYS if self._below_autograd else ():
             _library.impl(op.operation.name, self._kernel, key)
 
     def _kernel(self, *arguments: Any) -> Any:

@@ -54,12 +54,16 @@ class Survey(NamedTuple):
 
     target: Target | str  # or why there is none
     decisions: list[Decision]
+    read_in_place: set[torch.UntypedStorage]  # by the launches of the call that is being planned
 
-    def launch(self, tunable: Tunable[Any], call: Call) -> None:
+    def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor]) -> None:
         """A plan's first launch has been listed already, as its operation's."""
         outcome = choice_for(tunable, call, self.target, "cute")
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
             self.decisions.append(Decision(tunable.name, listed(call.inputs), outcome, isinstance(outcome, str)))
+        if isinstance(outcome, Choice):
+            pairs = zip(inputs, _alignments(outcome), strict=True)
+            self.read_in_place.update(x.untyped_storage() for x, alignment in pairs if is_dense(x, alignment))
 
 
 class Recording(NamedTuple):
@@ -127,14 +131,19 @@ def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | No
     return bound_to(choice, device)
 
 
+def _alignments(choice: Choice) -> tuple[int, ...]:
+    """The alignment that the kernel assumes of each input."""
+    pointers = [x for x in choice.launch.arguments if isinstance(x, Pointer)]
+    return tuple(max((x.align for x in pointers if x.buffer == i), default=1) for i in range(len(choice.call.inputs)))
+
+
 def bound_to(choice: Choice, device: torch.device) -> Bound:
     tunable, call = choice.tunable, choice.call
     launch, outputs = choice.launch, [*tunable.results(call), *tunable.scratch(call, choice.config)]
-    pointers = [x for x in launch.arguments if isinstance(x, Pointer)]
     return Bound(
         step=loader.step_of(launch, choice.target, device.index or 0, [x.shape for x in (*call.inputs, *outputs)]),
         device=device,
-        alignments=tuple(max((x.align for x in pointers if x.buffer == i), default=1) for i in range(len(call.inputs))),
+        alignments=_alignments(choice),
         values={x.buffer: slot for slot, x in enumerate(launch.arguments) if isinstance(x, Value)},
         buffers=tuple((x.shape, getattr(torch, x.dtype)) for x in outputs),
         results=len(tunable.results(call)),
@@ -146,7 +155,7 @@ def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> 
     """Launches a kernel on these very tensors, or raises with the reason why it cannot."""
     call, device = call_of(inputs, options), device_of(inputs[0])
     if (surveyed := survey()) and not _is_empty(tunable, call):
-        surveyed.launch(tunable, call)
+        surveyed.launch(tunable, call, inputs)
     if surveyed or not (bound := _bind(tunable, call, device)):
         return [inputs[0].new_zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call)]
     if not (noted := recording.get()):

@@ -13,6 +13,18 @@ from jax_kernels.runtime.target import Target, environment_target, parse_target
 from jax_kernels.torch import launcher
 
 
+def _on_meta(x: Tensor) -> Tensor:
+    """A meta tensor that is laid out as x is, and whose gradient never reaches x."""
+    if (real := torch.func.debug_unwrap(x)) is x:
+        extent = x.untyped_storage().nbytes() // x.itemsize
+        meta = torch.empty(extent, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
+        return torch.nn.Parameter(meta) if x.requires_grad else meta.detach()  # torch.func forbids `requires_grad_`.
+    # torch.func has wrapped a real tensor. The wrapper has no storage, and an operation on it keeps its transforms.
+    if x.requires_grad or not real.requires_grad:
+        return x.to("meta")
+    return torch.empty_like(x, device="meta") + torch.nn.Parameter(torch.empty((), dtype=x.dtype, device="meta"))
+
+
 class _OnMeta(TorchFunctionMode):
     """Gives every torch function meta tensors in place of real ones, so that nothing is computed or changed."""
 
@@ -20,21 +32,19 @@ class _OnMeta(TorchFunctionMode):
         super().__init__()
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # A real tensor is kept, so that its id stays its own.
 
-    def _stand_in(self, x: Any) -> Any:
+    def stand_in(self, x: Any) -> Any:
         if type(x) in (list, tuple):
-            return type(x)(map(self._stand_in, x))
+            return type(x)(map(self.stand_in, x))
         if not isinstance(x, Tensor) or x.is_meta:
             return torch.device("meta") if isinstance(x, torch.device) else x
         if id(x) not in self.stand_ins:
-            extent = x.untyped_storage().nbytes() // x.itemsize
-            meta = torch.empty(extent, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
-            self.stand_ins[id(x)] = x, meta.detach().requires_grad_(x.requires_grad)
+            self.stand_ins[id(x)] = x, _on_meta(x)
         return self.stand_ins[id(x)][1]
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        args, named = self._stand_in(list(args)), {name: self._stand_in(x) for name, x in (kwargs or {}).items()}
+        args, named = self.stand_in(list(args)), {name: self.stand_in(x) for name, x in (kwargs or {}).items()}
         if function in (Tensor.cuda, Tensor.cpu):
             return args[0]
         if function is Tensor.to:
@@ -50,10 +60,11 @@ def local_target() -> Target | str:
 
 
 def survey(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Target | str) -> Explanation:
-    noted = launcher.Survey(target, [])
+    noted, mode = launcher.Survey(target, [], set()), _OnMeta()
+    args, kwargs = mode.stand_in(list(args)), {name: mode.stand_in(x) for name, x in kwargs.items()}
     token = launcher.recording.set(launcher.Recording(torch.device("cuda"), [], noted))
     try:
-        with _OnMeta(), torch.compiler.set_stance("force_eager"):
+        with mode, torch.compiler.set_stance("force_eager"):
             fn(*args, **kwargs)
     finally:
         launcher.recording.reset(token)

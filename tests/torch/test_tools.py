@@ -163,3 +163,44 @@ def test_a_users_kernel_on_meta_tensors():
     halving = dataclasses.replace(SCALE, results=lambda call: [Array(call.inputs[0].shape[1:], "float16")])
     out = run_tunable(halving, torch.empty(3, 4, device="meta"))
     assert (out.shape, out.dtype, out.is_meta) == ((4,), torch.float16, True)
+
+
+def test_explain_and_precompile_under_autocast(compiler):
+    layer, x = torch.nn.Linear(64, 128), torch.ones(4, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        (product,) = jkt.explain(jkt.linear, x.double(), layer.weight.double(), target="h100")
+        assert "no kernel multiplies float64" in str(product)
+        assert jkt.explain(jkt.linear, x, layer.weight, target="h100")[0].operands.startswith("bfloat16[4,64]")
+        assert not jkt.precompile(jkt.linear, x, layer.weight).failed
+
+
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_explain_under_torch_func(is_argument):
+    stack, x = torch.ones(3, 64, 64, dtype=torch.bfloat16, requires_grad=True), torch.ones(4, 64, dtype=torch.bfloat16)
+
+    def mapped(w=stack):
+        torch.vmap(lambda w: jkt.matmul(x, w))(w).sum().backward()
+
+    def differentiated(w=stack):
+        torch.func.grad(lambda w: jkt.matmul(x, w).sum())(w)
+
+    for step in (mapped, differentiated):
+        found = jkt.explain(step, *[stack] * is_argument, target="h100")
+        assert [each.results for each in found] == ["bfloat16[3,4,64]", "bfloat16[3,64,64]"]
+    assert stack.grad is None
+
+
+def test_explain_lists_the_views_that_are_copied():
+    x, w = torch.ones(4, 64, dtype=torch.bfloat16), torch.ones(64, 256, dtype=torch.bfloat16)
+    shifted, experts = w.flatten()[1:8193].view(64, 128), torch.ones(4, 64, 96, dtype=torch.bfloat16)[..., :64]
+    routing = torch.zeros(4, 2, dtype=torch.int32), torch.ones(4, 2)
+    calls = {
+        (): lambda: jkt.matmul(x, w.T.contiguous().T),
+        ("b (strided)",): lambda: jkt.matmul(x, w[:, :128]),
+        ("b (misaligned)",): lambda: jkt.matmul(x, shifted),
+        ("x (strided)",): lambda: jkt.top_k(w[:, ::2], 3),
+        ("w_in (strided)", "w_out (strided)"): lambda: jkt.moe(x, *routing, experts, experts[:, :32]),
+    }
+    for copies, call in calls.items():
+        assert jkt.explain(call, target="h100")[0].copies == copies
+    assert jkt.explain(jkt.top_k, shifted, 3, target="h100")[0].copies == ()

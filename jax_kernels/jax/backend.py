@@ -1,7 +1,6 @@
 """The array steps that definitions ask for (runtime/backend.py), in JAX."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,10 +40,8 @@ class ArraySteps(Backend):
     is_symbolic: Any = staticmethod(jax.export.is_symbolic_dim)
     smaller: Any = staticmethod(jax.core.min_dim)
     holds: Any = staticmethod(bool)
-    warn: Any = staticmethod(functools.partial(warnings.warn, stacklevel=5))
     add_rows: Any = staticmethod(rows.add_rows)
     argsort: Any = staticmethod(jnp.argsort)
-    count_up_to: Any = staticmethod(functools.partial(jnp.searchsorted, side="right", method="scan_unrolled"))
     moveaxis: Any = staticmethod(jnp.moveaxis)
     concatenate: Any = staticmethod(jnp.concatenate)
     where: Any = staticmethod(jnp.where)
@@ -59,6 +56,11 @@ class ArraySteps(Backend):
     def cast(self, x: jax.Array, dtype: str) -> jax.Array:
         x = x.real if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating) else x
         return x.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+    def count_up_to(self, ascending: jax.Array, limits: jax.Array) -> jax.Array:
+        if self.is_symbolic(ascending.shape[0]):  # A binary search needs to know its number of steps.
+            return (ascending[None] <= limits[:, None]).sum(1, jnp.int32)
+        return jnp.searchsorted(ascending, limits, side="right", method="scan_unrolled")
 
     def bitcast(self, x: jax.Array, dtype: str) -> jax.Array:
         return lax.bitcast_convert_type(x, dtype)

@@ -1,6 +1,5 @@
 """The checks that several operations make on their arguments."""
 
-import math
 import operator
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor
 
 ACTIVATIONS = ("relu", "silu", "gelu_tanh", "gelu_exact")
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def integer(value: Any, name: str) -> int:
@@ -25,8 +25,8 @@ def integer(value: Any, name: str) -> int:
 def number(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number that is known when the call is traced, got {value!r:.60}")
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
+    if not -_LARGEST_FLOAT32 <= value <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name} must be finite in float32, which ends at {_LARGEST_FLOAT32:.1e}, got {value}")
     return float(value)
 
 
@@ -50,9 +50,14 @@ def k_among(xp: Backend, k: object, n: Extent) -> Extent:
     count: Extent = k if xp.is_symbolic(k) else integer(k, "k")
     if not (xp.holds(count >= 0) and xp.holds(count <= n)):
         raise ValueError(f"k must be from 0 to the number of entries to choose from, {n}, got {k}")
-    if not xp.is_symbolic(n) and not xp.holds(n < 2**31):
-        raise ValueError(f"there must be fewer than 2**31 entries to choose from, for int32 indices, got {n}")
+    countable(xp, n, "entries to choose from, for int32 indices")
     return count
+
+
+def countable(xp: Backend, count: Extent, what: str) -> None:
+    """For the size of something that is numbered in int32."""
+    if not xp.is_symbolic(count) and not xp.holds(count < 2**31):
+        raise ValueError(f"there must be fewer than 2**31 {what}, got {count}")
 
 
 def real(x: Tensor | None, name: str) -> None:
@@ -88,14 +93,21 @@ def for_queries(x: Tensor, name: str, queries: Shape, last: str, size: Extent) -
         raise ValueError(f"{name} must be {wanted}, got shape {shape}")
 
 
-def bias(xp: Backend, x: Tensor | None, n: Extent, queries: Shape = ()) -> None:
+def bias_dtype(x: Tensor | None) -> None:
     real(x, "bias")
+    if x is not None and dtypes.of(x) == "bool":
+        raise TypeError(
+            "bias must hold numbers, got bool. To filter, pass where(keep, 0, -inf), or give knn a mask; "
+            "to add 0 or 1, cast it to float32"
+        )
+
+
+def bias(x: Tensor | None, n: Extent, queries: Shape = ()) -> None:
+    bias_dtype(x)
     if x is not None and queries:
         for_queries(x, "bias", queries, "n", n)
     elif x is not None and tuple(x.shape) != (n,):
         raise ValueError(f"bias must be [n] = ({n},), got shape {tuple(x.shape)}")
-    if x is not None and dtypes.of(x) == "bool":
-        xp.warn("a boolean bias is added as 0 or 1, and filters nothing; to filter, pass where(keep, 0, -inf)")
 
 
 def product(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, names: tuple[str, str]) -> Shape:

@@ -56,7 +56,7 @@ def _check(
     *batch, m, n = checks.product(x.a.shape, x.b.shape, transpose_a, transpose_b, ("a", "b"))
     checks.real(x.a_scale, "a_scale")
     checks.real(x.b_scale, "b_scale")
-    checks.bias(xp, x.bias, n)
+    checks.bias(x.bias, n)
     if x.a_scale is not None and (shape := tuple(x.a_scale.shape)):
         if shape[-2:] != (m, 1) or broadcast([shape[:-2], batch]) != tuple(batch):
             raise ValueError(f"a_scale must be a scalar or [..., m, 1] = {(*batch, m, 1)}, got shape {shape}")

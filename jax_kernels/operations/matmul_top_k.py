@@ -1,12 +1,11 @@
 """matmul_top_k: the top k of `queries @ database.T + bias`, with float32 scores."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
 
 from jax_kernels.operations import checks, rows, search, search_derivatives, top_k
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
+from jax_kernels.operations.operation import Gradients, Operation, Pullback, Results, present, total
 from jax_kernels.operations.search_derivatives import Chosen
 from jax_kernels.runtime.backend import Backend, Shard, Tensor
 
@@ -25,16 +24,8 @@ class Options(NamedTuple):
 
 def _check(xp: Backend, x: Operands, k: int) -> Options:
     n = search.check_operands(x.queries, x.database)
-    checks.bias(xp, x.bias, n, x.queries.shape[:-1])
+    checks.bias(x.bias, n, x.queries.shape[:-1])
     return Options(checks.k_among(xp, k if xp.like_torch else checks.integer(k, "k"), n), xp.like_torch)
-
-
-def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
-    if types.bias is None or types.bias.dtype != "bool":
-        return search.plan(present(types), options, None)
-    # To the kernels a boolean bias is a mask, and here it is a number.
-    bias = dataclasses.replace(types.bias, dtype="uint8")
-    return search.plan(present(types._replace(bias=bias)), options, None)
 
 
 def plain(xp: Backend, x: Operands, options: Options, product: search.Pairwise) -> Results:
@@ -91,7 +82,7 @@ MATMUL_TOP_K = Operation(
     arrange=search.arrange,
     axes="queries: m d, database: n d, bias: m n -> m k, m k",
     dtypes=lambda operands, options: ("float32", top_k.index_dtype(options.like_torch)),
-    plan=_plan,
+    plan=lambda types, options, devices: search.plan(present(types), options, None),
     split="n ... m",
     merge=_merge,
     separable=lambda x, options: "m",

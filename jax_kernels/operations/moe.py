@@ -3,6 +3,7 @@
 moe_layout.py has its axes, moe_plain.py its plain version, and moe_derivatives.py its derivative.
 """
 
+import math
 from collections.abc import Sequence
 
 from jax_kernels.kernels.moe.plan import Layer
@@ -53,6 +54,7 @@ def _check(xp: Backend, x: Layer, activation: object, transpose_w: bool) -> Opti
             f"weights must have the shape of experts, {tuple(x.experts.shape)}, got {tuple(x.weights.shape)}"
         )
     _check_matrices(x, transposed)
+    checks.countable(xp, math.prod(x.experts.shape), "entries in experts, which is tokens times k")
     return Options(dtypes.of(x.x), checks.activation(activation), transposed, transposed)
 
 
@@ -80,6 +82,7 @@ MOE: Operation = Operation(
     options=Options,
     arguments=("x", "w_in", "w_out", "experts", "weights", "w_in[1]"),
     check=_check,
+    indices=("experts",),
     arrange=_arrange,
     axes=lambda x, options: moe_layout.axes(x, options, {}, ["x"]),
     transposes=moe_derivatives.transposes(),

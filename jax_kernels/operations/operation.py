@@ -137,6 +137,7 @@ class Operation:
     # For each option that swaps the last two axes of some operands, their names.
     transposes: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     counts: tuple[str, ...] = ()  # the operands that hold sizes, and are narrowed to int32
+    indices: tuple[str, ...] = ()  # the operands that hold indices, of which any that is too large is out of range
     broadcasts: bool = True  # whether the functions below take batch axes of size 1, or need them expanded first
     dtypes: Callable[[Operands, Options], Sequence[str]]  # of the results
     # From the operands' types, a Plan or the reason why no kernel serves. The number is of the devices that XLA

@@ -50,6 +50,7 @@ def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None)
             raise ValueError(f"{name} must be [{wanted}], got shape {tuple(shape)}")
     checks.product(x.lhs.shape, x.rhs.shape, False, transpose_rhs, ("lhs", "rhs"))
     checks.integers(x.sizes, "group_sizes")
+    checks.countable(xp, x.lhs.shape[0], "rows in lhs")
     groups, n, shape = x.rhs.shape[0], x.rhs.shape[2 - transpose_rhs], tuple(x.sizes.shape)
     if x.start is None and shape != (groups,):
         raise ValueError(f"group_sizes must be [groups] = ({groups},), got shape {shape}")
@@ -59,7 +60,7 @@ def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None)
             raise ValueError(f"group_offset must have shape () or (1,), got shape {tuple(x.start.shape)}")
         if len(shape) != 1 or not xp.holds(shape[0] >= groups):
             raise ValueError(f"group_sizes must cover all groups, of which rhs has {groups}, got shape {shape}")
-    checks.real(x.bias, "bias")
+    checks.bias_dtype(x.bias)
     if x.bias is not None and tuple(x.bias.shape) != (groups, n):
         raise ValueError(f"bias must be [groups, n] = {(groups, n)}, got shape {tuple(x.bias.shape)}")
     return Options(out_dtype or dtypes.product(dtypes.of(x.lhs), dtypes.of(x.rhs)), transpose_rhs)

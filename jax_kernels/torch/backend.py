@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -53,10 +52,6 @@ class ArraySteps:
 
     def holds(self, condition: Any) -> bool:
         return bool(guard_or_true(condition))
-
-    def warn(self, message: str) -> None:
-        if not torch.compiler.is_compiling():  # A warning would break the graph.
-            warnings.warn(message, stacklevel=2)
 
     def argsort(self, x: Tensor) -> Tensor:
         return x.argsort(stable=True)

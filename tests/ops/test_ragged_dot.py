@@ -107,3 +107,18 @@ def test_wrong_arguments(arguments, error, words):
         jk.ragged_dot(
             **{"lhs": np.zeros((3, 4)), "rhs": np.zeros((2, 4, 6)), "group_sizes": np.ones(2, int)} | arguments
         )
+
+
+def test_an_export_with_a_symbolic_number_of_groups():
+    m, groups = jax.export.symbolic_shape("m, g")
+    types = [((m, 8), "float32"), ((groups, 8, 16), "float32"), ((groups,), "int32")]
+
+    def with_gradients(lhs, rhs, sizes):
+        out, pull_back = jax.vjp(lambda lhs, rhs: jk.ragged_dot(lhs, rhs, sizes), lhs, rhs)
+        return out, pull_back(out)[1]
+
+    exported = jax.export.export(jax.jit(with_gradients))(*(jax.ShapeDtypeStruct(*x) for x in types))
+    lhs, rhs, sizes = data.normal((100, 8)), data.normal((3, 8, 16)), np.array([70, 0, 25], np.int32)
+    out, gradient = exported.call(lhs, rhs, sizes)
+    assert oracle.error(out, oracle.ragged_dot(lhs, rhs, sizes)) < 1e-2
+    assert oracle.error(gradient, oracle.ragged_outer(lhs, np.asarray(out), sizes)) < 1e-2

@@ -32,12 +32,12 @@ def linear_cross_entropy(
       x: `[..., d]` floats.
       table: `[n, d]` floats.
       labels: `[...]` integers. A negative label is ignored: its token has no loss and no gradient. A label of n or more
-        gives NaN.
+        gives NaN, unless its weight is 0.
       weights: `[...]` real numbers, or a shape of that rank that broadcasts to it. There is one for each token, not for
         each class.
-      reduction: "none", "sum" or "mean". The mean divides by the weights of the tokens that are not ignored, and is 0
-        if there are none.
-      soft_cap: a positive Python number. The logits then become `soft_cap * tanh(logits / soft_cap)`.
+      reduction: "none", "sum" or "mean". The mean divides by the sum of the weights' magnitudes, over the tokens that
+        are not ignored, and is 0 if there are none.
+      soft_cap: a Python number from 1e-20 to 1e20. The logits then become `soft_cap * tanh(logits / soft_cap)`.
       z_loss: a Python number.
       transpose_table: whether the table is `[d, n]`, as Flax's `Linear` holds it.
       precision: as in `jnp.matmul`. It matters only for float32 operands.

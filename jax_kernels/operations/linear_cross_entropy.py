@@ -16,6 +16,8 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend
 
 REDUCTIONS = ("none", "sum", "mean")
+# Within these, the cap, its inverse and a logit over it are all normal float32 numbers with room to spare.
+_CAPS = 1e-20, 1e20
 
 
 def _check_shapes(xp: Backend, x: Operands, options: Options) -> None:
@@ -41,8 +43,9 @@ def _check(xp: Backend, x: Operands, reduction: str, soft_cap: object, z_loss: o
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, got {reduction!r}")
     cap = None if soft_cap is None else checks.number(soft_cap, "soft_cap")
-    if cap is not None and cap <= 0:
-        raise ValueError(f"soft_cap must be positive, or None for no cap, got {soft_cap}")
+    if cap is not None and not _CAPS[0] <= cap <= _CAPS[1]:
+        limits = f"from {_CAPS[0]:g} to {_CAPS[1]:g}"
+        raise ValueError(f"soft_cap must be positive, {limits}, or None for no cap, got {soft_cap}")
     flag = checks.flag(transposed, "transpose_table")
     options = Options(len(x.labels.shape), cap, checks.number(z_loss, "z_loss"), flag, reduction=reduction)
     _check_shapes(xp, x, options)
@@ -50,17 +53,22 @@ def _check(xp: Backend, x: Operands, reduction: str, soft_cap: object, z_loss: o
 
 
 def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
-    """All that sets a token apart goes into its weight: whether it is ignored or has no label, and the mean."""
+    """All that sets a token apart goes into its weight: whether it is ignored or has no label, and the mean.
+
+    A label past the table makes the loss NaN, unless its weight is 0. The NaN of one token's loss is put in last, and
+    is no factor in any gradient, so that the caller can drop that token.
+    """
     n, labels = rows(x, options), xp.counts(x.labels)
     is_ignored = (labels if dtypes.of(x.labels).startswith("u") else x.labels) < 0
     weights = xp.cast(~is_ignored if x.weights is None else xp.where(is_ignored, 0, x.weights), "float32")
-    if options.reduction == "mean":
-        weights = weights / loss_terms.nonzero(xp, weights.sum())
-    weights = xp.where(labels < n, weights, math.nan)
-    x = Operands(x.x, x.table, xp.where(is_ignored, -1, labels.clip(None, n)))
+    is_wrong, is_left_out = (labels >= n) & (weights != 0), is_ignored | (labels >= n)
+    weights, x = xp.where(is_left_out, 0, weights), Operands(x.x, x.table, xp.where(is_left_out, -1, labels))
     if options.reduction == "none":
-        return [weighted(xp, xp.call(TERMS, x, options), weights, options)]
-    return xp.call(TOTAL, x._replace(weights=weights), options._replace(reduction="none"))
+        return [xp.where(is_wrong, math.nan, weighted(xp, xp.call(TERMS, x, options), weights, options))]
+    if options.reduction == "mean":
+        weights = weights / loss_terms.nonzero(xp, xp.where(weights < 0, -weights, weights).sum())
+    x = x._replace(labels=xp.where(is_wrong, n, x.labels), weights=xp.where(is_wrong, math.nan, weights))
+    return xp.call(TOTAL, x, options._replace(reduction="none"))
 
 
-LOSS = dataclasses.replace(TERMS, check=_check, arrange=_arrange)
+LOSS = dataclasses.replace(TERMS, check=_check, arrange=_arrange, indices=("labels",))

@@ -29,6 +29,7 @@ from jax_kernels.runtime.tunable import Array, Call
 SCRATCH_BYTES = 1_750_000_000
 # For each entry of a block's x, in the steps around the kernels. torch stores each of those.
 _BYTES_AROUND = 20
+_SMALLEST_NORMAL = 2.0**-126  # of float32; a smaller divisor may be flushed to zero
 
 
 def _block_size(shape: tuple[Extent, Extent], n: int, d: int, options: Options) -> int:
@@ -103,7 +104,7 @@ def _with_block(xp: Backend, of_table: Tensor, masses: Tensor, scaled: Tensor) -
     """The table's gradient with `masses.T @ scaled` added."""
     dtype, factors = dtypes.of(masses), []
     if dtype == "float16":
-        factors = [xp.magnitude(scaled, (1, 2))[:, 0] * 2.0 ** -HEADROOM[dtype]]
+        factors = [(xp.magnitude(scaled, (1, 2))[:, 0] * 2.0 ** -HEADROOM[dtype]).clip(_SMALLEST_NORMAL)]
         scaled = scaled / factors[0][:, None]
     inputs = [masses, xp.cast(scaled, dtype), *factors]
     options = gemm.Options("float32", transpose_a=True, extras=("a_scale",) * len(factors))

@@ -108,6 +108,39 @@ def test_a_label_past_the_table_gives_nan(backend, label):
     assert np.isnan(on(backend)(*given))
 
 
+@pytest.mark.parametrize("signs", ["mixed", "negative"])
+def test_the_mean_divides_by_the_weights_magnitudes(backend, signs):
+    given = head()
+    centred = given.weights - given.weights[given.labels >= 0].mean()
+    check(backend, given._replace(weights=centred if signs == "mixed" else -given.weights))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_label_past_the_table_with_no_weight_adds_nothing(backend, reduction):
+    given, ignored = head(), head()
+    given.labels[3], given.weights[3], ignored.labels[3] = 300, 0, -1
+    got = with_gradients(on(backend, reduction=reduction), given)
+    losses.assert_near(got, losses.exact(ignored, reduction), "bfloat16")
+
+
+def test_a_label_past_the_table_that_is_sliced_away_adds_nothing(backend):
+    given, ignored = head(), head()
+    given.labels[-1], ignored.labels[-1] = 300, -1
+    got = with_gradients(lambda *given: on(backend, reduction="none")(*given)[:-1].sum(), given)
+    losses.assert_near(got, losses.exact(ignored, "sum"), "bfloat16")
+
+
+def test_a_float16_gradient_that_underflows_is_not_nan(backend):
+    got = with_gradients(on(backend, reduction="none"), head(dtype="float16"), 2.0**-120)
+    assert not any(np.any(gradient) for gradient in got[1:3])
+
+
+@pytest.mark.parametrize("soft_cap", [1e-20, 1e20])
+def test_the_extreme_caps(backend, soft_cap):
+    given = head()
+    losses.assert_near([on(backend, soft_cap=soft_cap)(*given)], losses.exact(given, soft_cap=soft_cap), "bfloat16")
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint32"])
 def test_labels_of_any_integer_dtype(xla, dtype):
     given = head()._replace(labels=np.arange(40, dtype=dtype) * 3)
@@ -207,6 +240,9 @@ def test_the_mean_in_forward_mode(backend, moving):
     ("changes", "error", "message"),
     [
         ({"labels": np.zeros(40, "float32")}, TypeError, "labels must hold integers, got float32"),
+        ({"soft_cap": 1e39}, ValueError, "soft_cap must be finite in float32"),
+        ({"soft_cap": 1e30}, ValueError, r"soft_cap must be positive, from 1e-20 to 1e\+20"),
+        ({"z_loss": 1e39}, ValueError, "z_loss must be finite in float32"),
         ({"labels": np.zeros(40, "bool")}, TypeError, "labels must hold integers, got bool"),
         ({"labels": np.zeros((40, 1), "int32")}, ValueError, r"labels must have x's leading shape, \(40,\)"),
         ({"x": np.zeros((40, 32), "int32")}, TypeError, "x must hold real floating-point numbers"),

@@ -42,12 +42,13 @@ def exact(given, reduction="mean", soft_cap=None, z_loss=0.0, cotangent=1.0):
     is_label, lse = np.arange(len(table)) == given.labels[:, None], np.logaddexp.reduce(logits, 1)
     others = np.logaddexp.reduce(np.where(is_label, -np.inf, logits), 1)
     losses = counts * (np.logaddexp(0, others - (logits * is_label).sum(1)) + z_loss * lse**2)
-    divisor = (weights.sum() or 1) if reduction == "mean" else 1
+    signs = np.where(weights < 0, -1, 1)
+    divisor = (abs(weights).sum() or 1) if reduction == "mean" else 1
     result = weights * losses if reduction == "none" else (weights * losses).sum() / divisor
     softmax = np.exp(logits - lse[:, None])
     missed = np.where(is_label, -(softmax * ~is_label).sum(1, keepdims=True), softmax)
     g = (missed + 2 * z_loss * lse[:, None] * softmax) * slopes * (cotangent * weights / divisor)[:, None]
-    return result, g @ table, g.T @ x, cotangent * counts * (losses - result * (reduction == "mean")) / divisor
+    return result, g @ table, g.T @ x, cotangent * counts * (losses - result * signs * (reduction == "mean")) / divisor
 
 
 def assert_near(got, wanted, dtype, roundings=1):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_kernels.kernels.gemm.plan import known
 from jax_kernels.operations import checks, search, search_derivatives, top_k
 from jax_kernels.operations.matmul import wide
-from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present
+from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total
 from jax_kernels.operations.search_derivatives import Chosen
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor, is_empty
@@ -16,6 +17,8 @@ from jax_kernels.runtime.backend import Backend, Extent, Shard, Tensor, is_empty
 METRICS = ("l2", "cosine", "dot")
 # While rows are ranked, -inf marks those that may not be returned, and this stands in for a score of -inf.
 _LOWEST = float(np.finfo(np.float32).min)
+_DIGIT_BITS = 24  # of an integer that float32 holds exactly
+_PLACES = (2 * _DIGIT_BITS, _DIGIT_BITS, 0)
 
 
 class Operands(NamedTuple):
@@ -90,17 +93,46 @@ def _filled(xp: Backend, options: Options, best: Results) -> Results:
     return [abs(scores) if options.metric == "l2" else scores, xp.where(ranked == -math.inf, -1, indices)]
 
 
+def _is_wide_integer(x: Tensor) -> bool:
+    return dtypes.is_integer(dtypes.of(x)) and dtypes.bits(dtypes.of(x)) > _DIGIT_BITS
+
+
+def _digits(xp: Backend, x: Tensor) -> dict[int, Tensor]:
+    """Floats that add up to x exactly, by the place of their lowest bit. A float counts as one highest digit."""
+    if not _is_wide_integer(x):
+        return {_PLACES[0]: wide(xp, x)}
+    bits = dtypes.bits(dtypes.of(x))
+    signed = xp.bitcast(x, f"int{bits}")
+    magnitude, sign = (signed, 1) if dtypes.of(x).startswith("u") else (abs(signed), xp.where(signed < 0, -1, 1))
+    masks = {place: 2 ** min(_DIGIT_BITS, bits - place) - 1 for place in _PLACES if place < bits}
+    return {place: xp.cast(sign * (magnitude >> place & mask), "float32") * 2.0**place for place, mask in masks.items()}
+
+
+def _integer_distances(xp: Backend, queries: Tensor, rows: Tensor) -> Tensor:
+    """float32 would round wide integers, and make near ones equal. So they are subtracted a digit at a time.
+
+    The highest digits go first, so that what cancels does so exactly.
+    """
+    left, right = _digits(xp, queries[..., :, None, :]), _digits(xp, rows[..., None, :, :])
+    return (total(left.get(place, 0) - right.get(place, 0) for place in _PLACES) ** 2).sum(-1)
+
+
 def plain(
     xp: Backend, x: Operands, options: Options, product: search.Pairwise, distances: search.Pairwise, depth: int = 1
 ) -> Results:
     """`distances` holds `depth` entries for each one that it gives."""
+    has_wide_integers = _is_wide_integer(x.queries) or _is_wide_integer(x.database)
+    if has_wide_integers:  # torch stores each digit's differences.
+        depth = 4 * max(1, known(x.queries.shape[-1]))
 
     def scores(part: Operands, start: Tensor) -> Tensor:
         pair, size = (wide(xp, each) for each in part[:2]), part.database.shape[-2]
         if options.metric == "cosine":
             found = product(*(search.unit(xp, each)[0] for each in pair)).clip(-1, 1)
+        elif options.metric == "dot":
+            found = product(*part[:2])
         else:
-            found = distances(*pair) if options.metric == "l2" else product(*part[:2])
+            found = _integer_distances(xp, *part[:2]) if has_wide_integers else distances(*pair)
         is_allowed = True if part.mask is None else part.mask
         if part.exclude is not None:
             places = part.exclude.clip(-1) - start
@@ -150,6 +182,7 @@ KNN = Operation(
     operands=Operands,
     options=Options,
     check=_check,
+    indices=("exclude",),
     recheck=lambda xp, x, options: _check_k(xp, options.k, x.database.shape[-2]),
     arrange=_arrange,
     axes="queries: m d, database: n d, mask: m n, exclude: m e, norms: 1 n -> m k, m k",

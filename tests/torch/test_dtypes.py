@@ -1,6 +1,7 @@
 """One table holds JAX and torch to the same results in every dtype. The values are small integers, so all is exact."""
 
 import concurrent.futures
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -144,9 +145,34 @@ def test_a_search_is_float32_and_leaves_torchs_settings_alone(device, monkeypatc
     assert torch.backends.cuda.matmul.fp32_precision == "ieee"
 
 
-def test_a_boolean_bias_is_warned_of():
+def test_a_boolean_bias_is_refused():
     for module, x in ((jk, jnp.ones((2, 2))), (jkt, torch.ones(2, 2))):
-        with pytest.warns(UserWarning, match="boolean bias .* filters nothing"):
-            assert module.matmul(x, x, bias=x[0] > 0).tolist() == [[3, 3]] * 2
-        with pytest.warns(UserWarning, match="boolean bias"):
-            module.matmul_top_k(x, x, 1, bias=x[0] > 0)
+        sizes = {"group_sizes": (x[0, :1] > 0) * 2}
+        for call in (
+            functools.partial(module.matmul, x, x, bias=x[0] > 0),
+            functools.partial(module.matmul_top_k, x, x, 1, bias=x > 0),
+            functools.partial(module.ragged_dot, x, x[None], bias=x[:1] > 0, **sizes),
+        ):
+            with pytest.raises(TypeError, match=r"got bool. To filter, pass where\(keep, 0, -inf\)"):
+                call()
+
+
+@pytest.mark.parametrize(
+    ("query_dtype", "dtype", "query"),
+    [
+        ("int32", "int32", 1_700_000_000),
+        ("int32", "int32", -(2**31)),
+        ("int32", "int32", -10),
+        ("uint32", "uint32", 2**32 - 100),
+        ("float32", "int32", 1_700_000_000),
+        ("float32", "int32", -10.25),
+        ("int32", "int64", 2**31 - 10),
+        ("int64", "int64", 1_700_000_000 * 10**9),
+    ],
+)
+def test_distances_between_large_integers_are_exact(device, query_dtype, dtype, query):
+    queries, rows = np.array([[query]], query_dtype), np.array([[int(query) + gap] for gap in (50, 20, 1)], dtype)
+    wanted = [[(gap + int(query) - query) ** 2 for gap in (1, 20, 50)]], [[2, 1, 0]]
+    with jax.enable_x64(dtype == "int64"):
+        assert tuple(x.tolist() for x in jk.knn(queries, rows, 3)) == wanted
+    assert tuple(x.tolist() for x in jkt.knn(tensor(queries, device), tensor(rows, device), 3)) == wanted

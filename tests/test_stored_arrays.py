@@ -71,3 +71,14 @@ def test_an_export_that_takes_quantised_arrays_runs_its_kernels(gpu):
     if platform.machine() != "x86_64":
         pytest.skip("it was exported for x86-64")
     check_exported_model(jax.devices()[0])
+
+
+def test_an_orbax_checkpoint_opens_without_a_target():
+    checkpoint = pytest.importorskip("orbax.checkpoint")
+    for name, leaves in checkpoint.StandardCheckpointer().restore(STORED / "orbax").items():
+        dtype, block = ("float8_e4m3fn", (4, 32)) if name == "fp8" else ("int4", (1, 16))
+        w = jk.Quantized.from_leaves(leaves, dtype=dtype, block=block, shape=(6, 40))
+        np.testing.assert_array_equal(w.dequantize(), WANTED[name])
+        values, scales, zero_points = w.parts()
+        again = jk.Quantized.from_parts(values, scales, dtype=dtype, block=block, zero_points=zero_points)
+        np.testing.assert_array_equal(again.dequantize(), WANTED[name])

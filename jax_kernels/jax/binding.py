@@ -18,7 +18,7 @@ from jax_kernels.jax.custom_call import like
 from jax_kernels.operations import rows
 from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, Source, present
 from jax_kernels.operations.quantized import Stored
-from jax_kernels.operations.variants import VARIANTS
+from jax_kernels.operations.variants import VARIANTS, lost_gradient
 
 _primitives: dict[Operation, Any] = {}
 operations: dict[Any, Operation] = {}
@@ -127,25 +127,48 @@ def bind(operation: Operation, plain: lowering.Plain | None = None) -> None:
     batching.primitive_batchers[primitive] = batch
 
 
-def as_array(value: Any, name: str, *, holds_counts: bool = False) -> jax.Array:
-    """Counts from the host are clamped first, because JAX would wrap them as it narrows them."""
+def as_array(value: Any, name: str, *, saturates: bool = False) -> jax.Array:
+    """JAX would wrap the host's 64-bit integers as it narrows them. Those that do not fit saturate, or are refused."""
     if isinstance(value, jax.Array):
         return value
     if not isinstance(value, np.ndarray | np.generic | int | float | complex) and not hasattr(value, "__jax_array__"):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__} {value!r:.60}")
-    if holds_counts and isinstance(value, int | np.integer | np.ndarray) and np.asarray(value).dtype.kind in "iu":
-        value = np.clip(value, 0, 2**31 - 1).astype(np.int32)
+    if type(value) is int and saturates:
+        value = max(-(2**31), min(value, 2**31 - 1))
+    elif isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu" and value.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        if limits.bits < 8 * value.itemsize and not limits.min <= value.min() <= value.max() <= limits.max:
+            if not saturates:
+                raise ValueError(
+                    f"{name} holds integers that do not fit in {limits.dtype}, to which JAX would narrow them; "
+                    "cast it, or set jax_enable_x64"
+                )
+            value = np.clip(value, limits.min, limits.max)
     return jnp.asarray(value)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _refuse_gradient(name: str, leaves: Sequence[jax.Array | None]) -> None:
+    """Raises if any of the leaves is being differentiated."""
+
+
+@_refuse_gradient.defjvp
+def _raise_lost_gradient(name: str, primals: object, tangents: object) -> tuple[None, None]:
+    raise lost_gradient(name, "quantise jax.lax.stop_gradient of it")
 
 
 def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
     """A public function's arguments as operands and options. Where any is Quantized, they are the variant's."""
     if (variant := VARIANTS.get(operation.name)) and any(isinstance(x, Stored) for x in arrays):
+        variant.check_given(arrays)
+        if variant.takes_quantized_activations and isinstance(arrays[0], Stored):
+            _refuse_gradient(variant.arguments[0], arrays[0].leaves)
         leaves, formats = variant.flattened([lax.stop_gradient(x) if isinstance(x, Stored) else x for x in arrays])
         return checked(variant, leaves, formats, *keywords)
     fields = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
     given = operation.given(arrays).items()
-    named = {fields[name]: as_array(x, name, holds_counts=fields[name] in operation.counts) for name, x in given}
+    saturating = (*operation.counts, *operation.indices)
+    named = {fields[name]: as_array(x, name, saturates=fields[name] in saturating) for name, x in given}
     operands = operation.operands(**named)
     return operands, operation.check(Tracing(scopes.current(None)), operands, *keywords)
 

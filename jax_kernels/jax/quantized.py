@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -9,12 +10,33 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kernels.jax import binding
+from jax_kernels.jax import binding, flax_interop
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.operations import quantized
-from jax_kernels.operations.quantized import Block, Format, Stored
+from jax_kernels.operations.quantized import LEAVES, Block, Format, Stored
 
 _STEPS = ArraySteps()
+
+
+class _StaticData(str):
+    """`Format.pytree_text`. An export may hold it without the reduced shape, and then takes an array with any."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, str):
+            return False
+        return all(a == b for a, b in zip(self.split(";"), other.split(";"), strict=False))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.partition(";")[0])
+
+
+@functools.cache
+def _static_data(format_: Format) -> _StaticData:
+    """It is the same object each time, so that `jit` finds its program without calling `__eq__`."""
+    return _StaticData(format_.pytree_text)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -43,7 +65,8 @@ class Quantized(Stored):
           values: [..., n, k] in `dtype`. For 4 bits, uint8 [..., n, k / 2] or [..., n, blocks, bytes], with the low
             half of each byte first, and int4 in two's complement.
           scales: an entry for each block, as floating-point numbers, or as e8m0 or its bits in uint8.
-          dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
+          dtype: float8_e4m3fn, int8, int4, uint4 or float4_e2m1fn. Codes of uint4 and their zero points are stored as
+            int4, with 8 taken from both.
           block: the rows and the entries along k that share a scale. None is the whole axis.
           zero_points: an entry for each block.
 
@@ -51,10 +74,24 @@ class Quantized(Stored):
         >>> jk.Quantized.from_parts(values, scales, dtype="int4", block=(1, 4)).dequantize().tolist()
         [[0.5, 1.0, -4.0, -0.5]]
         """
-        format_, zeros = quantized.format_of(dtype, block), zero_points
+        format_, zeros = quantized.format_of(dtype, block, takes_unsigned=True), zero_points
         parts = binding.as_array(values, "values"), binding.as_array(scales, "scales")
         make = _packed_from_parts if format_.has_nibbles else _from_parts  # jit would copy 8-bit values.
         return make((*parts, None if zeros is None else binding.as_array(zeros, "zero_points")), format_)
+
+    @classmethod
+    def from_leaves(
+        cls, leaves: Mapping[str, Any] | Sequence[Any], *, dtype: DTypeLike, block: Block, shape: Sequence[int]
+    ) -> "Quantized":
+        """From the leaves of a Quantized that was saved, as orbax restores them without a target.
+
+        Args:
+          leaves: `values`, `scales` and perhaps `zero_points`, by those names or in that order.
+          dtype: that of the array that was saved. So are `block` and `shape`.
+        """
+        arrays = {name: binding.as_array(x, name) for name, x in quantized.named_leaves(leaves).items()}
+        format_ = quantized.format_of(dtype, block, takes_unsigned=True)
+        return Quantized(**vars(quantized.from_leaves(arrays, format_, shape)))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -71,8 +108,7 @@ class Quantized(Stored):
         return _dequantize(self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], str]:
-        keys = map(jax.tree_util.GetAttrKey, ("values", "scales", "zero_points"))
-        return list(zip(keys, self.leaves, strict=True)), self.format.text
+        return list(zip(map(jax.tree_util.GetAttrKey, LEAVES), self.leaves, strict=True)), _static_data(self.format)
 
     @classmethod
     def tree_unflatten(cls, text: str, leaves: tuple[Any, Any, Any]) -> Self:
@@ -81,17 +117,46 @@ class Quantized(Stored):
 
 # Exported programs hold this name.
 jax.export.register_pytree_node_serialization(
-    Quantized, serialized_name="jax_kernels.Quantized", serialize_auxdata=str.encode, deserialize_auxdata=bytes.decode
+    Quantized,
+    serialized_name="jax_kernels.Quantized",
+    serialize_auxdata=str.encode,
+    deserialize_auxdata=lambda data: _StaticData(data.decode()),
 )
+
+
+def _to_state_dict(x: Quantized) -> dict[str, Any]:
+    return dict(zip(LEAVES, x.leaves, strict=True), format=x.format.text)
+
+
+def _from_state_dict(target: Quantized, state: Mapping[str, Any]) -> Quantized:
+    if (saved := Format.parse(state["format"])).text != target.format.text:
+        raise ValueError(f"the saved Quantized has the format {saved.text}, and its target has {target.format.text}")
+    return Quantized.from_leaves(state, dtype=saved.dtype, block=saved.block, shape=target.shape)
+
+
+flax_interop.register_serialization(Quantized, _to_state_dict, _from_state_dict)
 
 
 def _from_parts(parts: tuple[jax.Array, jax.Array, jax.Array | None], format_: Format) -> Quantized:
     return Quantized(**vars(quantized.from_parts(_STEPS, parts, format_)))
 
 
+@jax.custom_jvp
+def _marked(scales: jax.Array, x: jax.Array) -> jax.Array:
+    """The scales, with a tangent of zeros wherever x has a tangent. By it a product can tell that it would lose one."""
+    return scales
+
+
+@_marked.defjvp
+def _zero_tangent(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    empty_sum = tangents[1][..., None][..., :0].sum().astype(primals[0].dtype)
+    return _marked(*primals), jnp.zeros_like(primals[0]) + empty_sum
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _quantize(x: jax.Array, format_: Format) -> Quantized:
-    return Quantized(**vars(quantized.quantize(_STEPS, lax.stop_gradient(x), format_)))
+    found = quantized.quantize(_STEPS, lax.stop_gradient(x), format_)
+    return Quantized(found.values, _marked(found.scales, x), None, found.format)
 
 
 _packed_from_parts = jax.jit(_from_parts, static_argnums=1)
@@ -101,7 +166,8 @@ _dequantize = jax.jit(functools.partial(quantized.dequantize, _STEPS))
 def quantize(x: ArrayLike, dtype: DTypeLike, *, block: Block = (1, None)) -> Quantized:
     """Rounds x to the nearest numbers of 8 or 4 bits, with a float32 scale for each block.
 
-    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it.
+    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it:
+    a quantised weight is frozen, and differentiating a product by quantised activations is an error.
 
     Args:
       x: `[..., n, k]` floats.

@@ -10,7 +10,7 @@ Version 1 of the stored format has three leaves, of the array's own rank.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from jax_kernels.kernels.gemm.layout import broadcast
@@ -25,6 +25,7 @@ Block = plan.Block
 VERSION = 1
 LARGEST = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6}
 PACKED = 32  # 4-bit entries that are stored together
+LEAVES = ("values", "scales", "zero_points")
 E8M0 = "float8_e8m0fnu"
 # Scales and zero points of other types are stored as float32.
 _KEPT = ("float32", "bfloat16", "float16", "int8", "uint8")
@@ -39,6 +40,9 @@ class Format(NamedTuple):
     block: Block
     padding: int = 0  # entries at the end of each stored row
     version: int = VERSION
+    # What `_reduced` gave for the last two axes when the array was made, or None if that is not known. It shows whether
+    # the leaves have since been cut or joined inside a block, which their shapes alone do not.
+    reduced_shape: tuple[int, int] | None = None
 
     @property
     def has_nibbles(self) -> bool:
@@ -46,19 +50,27 @@ class Format(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The form in which torch's ops and JAX's exports hold it."""
+        """The form in which torch's ops hold it."""
         return f"{self.version},{self.dtype},{self.block[0] or 0},{self.block[1] or 0},{self.padding}"
+
+    @property
+    def pytree_text(self) -> str:
+        """The form in which pytrees and JAX's exports hold it."""
+        return f"{self.text};{self.reduced_shape[0]},{self.reduced_shape[1]}" if self.reduced_shape else self.text
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Reads either form."""
         if (version := text.split(",")[0]) != str(VERSION):
             raise ValueError(f"this Quantized has format {version}, and this release reads format {VERSION}")
-        _, dtype, rows, length, padding = text.split(",")
-        return cls(dtype, (int(rows) or None, int(length) or None), int(padding))
+        _, dtype, rows, length, padding, *reduced = text.replace(";", ",").split(",")
+        block, shape = (int(rows) or None, int(length) or None), (int(reduced[0]), int(reduced[1])) if reduced else None
+        return cls(dtype, block, int(padding), VERSION, shape)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stored:
+class QuantizedBase:
+    """What every form of a quantised array shares. A subclass decides how it holds these four attributes."""
+
     values: Tensor
     scales: Tensor
     zero_points: Tensor
@@ -88,20 +100,58 @@ class Stored:
         """Whether it is 8-bit values times one scale in each row."""
         return not self.format.has_nibbles and self.zero_points is None and is_one(self.scales.shape[-1])
 
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored(QuantizedBase):
+    values: Tensor
+    scales: Tensor
+    zero_points: Tensor
+    format: Format
+
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
         values, scales, zero_points = (None if x is None else function(x) for x in self.leaves)
         return dataclasses.replace(self, values=values, scales=scales, zero_points=zero_points)
 
 
-def format_of(dtype: object, block: object) -> Format:
-    if (name := dtype_name(dtype).removesuffix("_x2")) not in LARGEST:
-        raise ValueError(f"dtype must be one of {', '.join(LARGEST)}, got {name}")
+def format_of(dtype: object, block: object, *, takes_unsigned: bool = False) -> Format:
+    """The format that a caller names. Only `from_parts` sees "uint4", which it stores as int4."""
+    known = [*LARGEST, "uint4"] if takes_unsigned else list(LARGEST)
+    if (name := dtype_name(dtype).removesuffix("_x2")) not in known:
+        raise ValueError(f"dtype must be one of {', '.join(known)}, got {name}")
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise TypeError(f"block must be a pair (rows, entries along k), with None for a whole axis, got {block!r}")
     rows, length = (None if size is None else checks.integer(size, "each size of block") for size in block)
     if any(size is not None and size < 1 for size in (rows, length)):
         raise ValueError(f"the sizes of block must be 1 or more, or None, got {block!r}")
     return Format(name, (rows, length))
+
+
+def _reduced(size: Extent, block: int | None) -> int:
+    """The size of an axis with all whole blocks but one removed, or 0 where no cut can fall inside a block."""
+    if not block or block == 1 or not isinstance(size, int):
+        return 0
+    return size if size <= block else block + size % block
+
+
+def _made(values: Tensor, scales: Tensor, zero_points: Tensor, format_: Format) -> Stored:
+    """A new array, whose format notes where its blocks end."""
+    n, k = Stored(values, scales, zero_points, format_).shape[-2:]
+    reduced = _reduced(n, format_.block[0]), _reduced(k, format_.block[1])
+    return Stored(values, scales, zero_points, format_._replace(reduced_shape=reduced))
+
+
+def check_uncut(x: QuantizedBase, name: str) -> None:
+    """Refuses leaves that were cut or joined inside a block. A part of one whole or only block is still right."""
+    reduced, shape = x.format.reduced_shape, x.values.shape
+    if not reduced or reduced == (0, 0) or len(shape) < 2:
+        return
+    k = 2 * shape[-1] - x.format.padding if x.format.has_nibbles else shape[-1]
+    for axis, size, block, made in zip(("rows", "entries along k"), (shape[-2], k), x.block, reduced, strict=True):
+        if block and made and (now := _reduced(size, block)) and now != made and max(now, made) > block:
+            raise ValueError(
+                f"{name} has blocks of {x.block}, and was cut or joined inside one, so its scales no longer belong to "
+                f"its {size} {axis}. Cut and join it only at multiples of {block}, or quantise each part by itself"
+            )
 
 
 def _counts(shape: Shape, block: Block) -> tuple[Extent, ...]:
@@ -112,7 +162,7 @@ def _counts(shape: Shape, block: Block) -> tuple[Extent, ...]:
     )
 
 
-def check_fit(x: Stored, name: str) -> None:
+def check_fit(x: QuantizedBase, name: str) -> None:
     """A tree's leaves can be sliced or sharded apart."""
     Format.parse(x.format.text)
     stored = "uint8" if x.format.has_nibbles else x.format.dtype
@@ -120,6 +170,7 @@ def check_fit(x: Stored, name: str) -> None:
         whole = f", in rows that are whole multiples of {PACKED // 2} bytes" * x.format.has_nibbles
         given = f"{dtypes.of(x.values)} of shape {tuple(x.values.shape)}"
         raise ValueError(f"the values of {name} must be a matrix or a stack of them in {stored}{whole}, got {given}")
+    check_uncut(x, name)
     shape = (*x.values.shape[:-2], *x.shape[-2:])
     for part, leaf in (("scales", x.scales), ("zero_points", x.zero_points)):
         if leaf is not None and tuple(leaf.shape) != _counts(shape, x.block):
@@ -198,7 +249,7 @@ def quantize(xp: Backend, x: Tensor, format_: Format) -> Stored:
         values = xp.bitcast(_codes(xp, scaled, "int8"), "int8")
     else:
         values = xp.cast(scaled, format_.dtype)
-    return Stored(values, scales[..., 0, :, 0], None, format_)
+    return _made(values, scales[..., 0, :, 0], None, format_)
 
 
 def _for_blocks(xp: Backend, x: Tensor, shape: Shape, block: Block) -> Tensor:
@@ -208,6 +259,14 @@ def _for_blocks(xp: Backend, x: Tensor, shape: Shape, block: Block) -> Tensor:
     x = xp.bitcast(x, "uint8") if dtype == E8M0 else x if dtype in _KEPT else xp.cast(x, "float32")
     is_bare = tuple(x.shape) == bare or (block == (None, None) and tuple(x.shape) == (*bare, 1))
     return x.reshape(wanted) if is_bare else x
+
+
+def _signed_zero_points(xp: Backend, zero_points: Tensor, scales: Tensor) -> Tensor:
+    """For unsigned codes that become int4 by losing 8. bfloat16 holds any integer of 8 bits exactly."""
+    if zero_points is None:
+        return xp.zeros(scales.shape, "int8") - 8
+    is_small = dtypes.is_integer(dtypes.of(zero_points)) and dtypes.bits(dtypes.of(zero_points)) <= 8
+    return xp.cast(zero_points, "bfloat16" if is_small else "float32") - 8
 
 
 def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> Stored:
@@ -224,6 +283,14 @@ def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> Stored:
         dtypes.of(zero_points) in ("bool", E8M0) or dtypes.is_complex(dtypes.of(zero_points))
     ):
         raise TypeError(f"zero_points must hold real numbers, got {dtypes.of(zero_points)}")
+    if format_.dtype == "int4" and zero_points is not None and dtypes.of(zero_points).startswith("uint"):
+        raise TypeError(
+            f"int4 codes are signed, and these zero_points are {dtypes.of(zero_points)}. For codes from 0 to 15, as "
+            "GPTQ and AWQ have, pass dtype='uint4'. If the codes are in two's complement, cast the zero points to int8"
+        )
+    if format_.dtype == "uint4":
+        values, zero_points = values ^ 0x88, _signed_zero_points(xp, zero_points, scales)
+        format_ = format_._replace(dtype="int4")
     if len(values.shape) < 2:
         raise ValueError(f"values must have an axis of rows and one along k, got shape {tuple(values.shape)}")
     if format_.has_nibbles and len(values.shape) == len(scales.shape) + 1 > 2 and 2 * values.shape[-1] == length:
@@ -232,16 +299,42 @@ def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> Stored:
     if format_.has_nibbles:
         values, format_ = _with_nibbles(xp, values, shape[-1], format_)
     scales, zero_points = (x if x is None else _for_blocks(xp, x, shape, format_.block) for x in (scales, zero_points))
-    check_fit(found := Stored(values, scales, zero_points, format_), "the array")
-    return found
+    check_fit(Stored(values, scales, zero_points, format_), "the array")
+    return _made(values, scales, zero_points, format_)
 
 
-def parts(xp: Backend, x: Stored) -> tuple[Tensor, Tensor, Tensor]:
+def named_leaves(leaves: object) -> dict[str, object]:
+    """The leaves that a checkpoint restored as a mapping or a sequence, by their names, without any that is None."""
+    named = dict(zip(LEAVES, leaves, strict=False)) if isinstance(leaves, tuple | list) and len(leaves) <= 3 else leaves
+    if not isinstance(named, Mapping) or any(named.get(name) is None for name in LEAVES[:2]):
+        given = f"the keys {list(named)}" if isinstance(named, Mapping) else type(leaves).__name__
+        raise TypeError(f"leaves must hold values, scales and perhaps zero_points, by name or in order, got {given}")
+    return {name: named[name] for name in LEAVES if named.get(name) is not None}
+
+
+def from_leaves(leaves: Mapping[str, Tensor], format_: Format, shape: object) -> Stored:
+    if not isinstance(shape, tuple | list) or len(shape) < 2:
+        raise TypeError(f"shape must be that of the array, (..., n, k), got {shape!r}")
+    shape = tuple(checks.integer(size, "each size of shape") for size in shape)
+    if format_.has_nibbles:
+        format_ = format_._replace(dtype=format_.dtype.removeprefix("u"), padding=-shape[-1] % PACKED)
+    found = Stored(leaves["values"], leaves["scales"], leaves.get("zero_points"), format_)
+    wanted = (*shape[:-1], (shape[-1] + format_.padding) // 2) if format_.has_nibbles else shape
+    if tuple(found.values.shape) != wanted:
+        given = tuple(found.values.shape)
+        raise ValueError(f"the values of {format_.dtype} of shape {shape} must have shape {wanted}, got shape {given}")
+    check_fit(found, "the array")
+    return _made(*found.leaves, format_)
+
+
+def parts(xp: Backend, x: QuantizedBase) -> tuple[Tensor, Tensor, Tensor]:
     check_fit(x, "this Quantized")
-    values = x.values
+    values, scales, zero_points = x.leaves
+    if x.format.dtype == "int4" and zero_points is not None and dtypes.of(zero_points) == "uint8":
+        zero_points = xp.cast(zero_points, "bfloat16")  # A stored array may have these, and `from_parts` refuses them.
     if x.format.has_nibbles:
         values = _cut(_regrouped(xp, values, packs=False), x.shape[-2], (x.shape[-1] + 1) // 2)
-    return values, xp.bitcast(x.scales, E8M0) if dtypes.of(x.scales) == "uint8" else x.scales, x.zero_points
+    return values, xp.bitcast(scales, E8M0) if dtypes.of(scales) == "uint8" else scales, zero_points
 
 
 def wide_scales(xp: Backend, scales: Tensor) -> Tensor:
@@ -251,7 +344,7 @@ def wide_scales(xp: Backend, scales: Tensor) -> Tensor:
     return xp.bitcast((bits << 23) | (xp.cast((bits == 0) | (bits == 255), "int32") << 22), "float32")
 
 
-def _numbers(xp: Backend, x: Stored) -> Tensor:
+def _numbers(xp: Backend, x: QuantizedBase) -> Tensor:
     if not x.format.has_nibbles:
         return xp.cast(x.values, "float32")
     pairs = _regrouped(xp, x.values, packs=False)[..., None]
@@ -264,7 +357,7 @@ def _numbers(xp: Backend, x: Stored) -> Tensor:
     return xp.where(codes > 7, -size, size)
 
 
-def dequantize(xp: Backend, x: Stored) -> Tensor:
+def dequantize(xp: Backend, x: QuantizedBase) -> Tensor:
     numbers = _numbers(xp, x)
     blocks = _in_blocks(xp, numbers, x.block)
     if x.zero_points is not None:
@@ -289,5 +382,5 @@ def by_rows(xp: Backend, x: Stored) -> Stored:
 
     scales, zero_points = (leaf if leaf is None else repeated(leaf) for leaf in x.leaves[1:])
     return dataclasses.replace(
-        x, scales=scales, zero_points=zero_points, format=x.format._replace(block=(1, x.block[1]))
+        x, scales=scales, zero_points=zero_points, format=x.format._replace(block=(1, x.block[1]), reduced_shape=None)
     )

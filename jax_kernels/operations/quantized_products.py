@@ -37,6 +37,8 @@ from jax_kernels.runtime.tunable import Array
 
 # The largest weight is brought near this, which leaves float16's range to those that are much smaller.
 _FLOAT16_PEAK = 2.0**14
+# A smaller factor could underflow, or make a bias overflow. Weights that need one give results of zero in float16.
+_SMALLEST_FACTOR = 2.0**-90
 
 
 def _kind(x: Tensor) -> str:
@@ -117,7 +119,7 @@ def _on_wide(xp: Backend, x: Operands, options: Options, dtype: str, multiply: C
     for name, each in zip(x._fields[:2], x, strict=False):
         wide = quantized.dequantize(xp, each) if isinstance(each, View) else each
         if isinstance(each, View) and dtype == "float16":
-            factor = xp.magnitude(wide, range(len(wide.shape))).reshape(()) / _FLOAT16_PEAK
+            factor = (xp.magnitude(wide, range(len(wide.shape))).reshape(()) / _FLOAT16_PEAK).clip(_SMALLEST_FACTOR)
             wide = wide / factor
         pair[name] = xp.cast(wide, dtype)
     if factor is not None and x.bias is not None:

@@ -13,13 +13,21 @@ from typing import Any, cast
 
 from jax_kernels.operations import quantized
 from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, present
-from jax_kernels.operations.quantized import Format, Stored
+from jax_kernels.operations.quantized import Format, QuantizedBase, Stored
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor, is_one
 
 _PARTS = ("scales", "zero_points")
 
 VARIANTS: dict[str, "Variant"] = {}  # by the operation's name
+
+
+def lost_gradient(name: str, remedy: str) -> TypeError:
+    """The error for quantised activations that a gradient would have to pass through."""
+    return TypeError(
+        f"{name} is a Quantized, and no gradient passes through it to the array that was quantised. To train through "
+        f"this product, pass that array as it is. If it needs no gradient, {remedy}"
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,15 +105,25 @@ class Variant(Operation):
         """The variant's arrays and its formats, from the first of the operation's arrays."""
         fields = self.base.operands._fields
         named = {name: arrays[i] if i < len(arrays) else None for i, name in enumerate(fields)}
-        own = {name: x for name, x in named.items() if name in self.quantizable and isinstance(x, Stored)}
+        own = {name: x for name, x in named.items() if name in self.quantizable and isinstance(x, QuantizedBase)}
         leaves = [own[name].values if name in own else x for name, x in named.items()]
         leaves += [getattr(own[name], part) if name in own else None for name in self.quantizable for part in _PARTS]
         return leaves, ";".join([own[name].format.text if name in own else "" for name in self.quantizable])
 
+    def check_given(self, arrays: Sequence[object]) -> None:
+        """Makes the check of a public function's Quantized arguments that their leaves and formats do not allow."""
+        for name, x in zip(self.arguments, arrays, strict=False):
+            if isinstance(x, QuantizedBase):
+                quantized.check_uncut(x, name)
+
+    @property
+    def takes_quantized_activations(self) -> bool:
+        return self.operands._fields[0] in self.quantizable
+
     def viewed(self, operands: Operands, formats: str) -> Operands:
         first = dtypes.of(operands[0])
         dtype = first if dtypes.is_float(first) and not dtypes.is_fp8(first) else "bfloat16"
-        if formats.split(";")[0] and self.quantizable[0] == operands._fields[0] and dtypes.of(operands[1]) == "float16":
+        if formats.split(";")[0] and self.takes_quantized_activations and dtypes.of(operands[1]) == "float16":
             dtype = "float16"  # A gradient's product may have the weights first.
         named = {name: getattr(operands, name) for name in self.base.operands._fields}
         for name, text in zip(self.quantizable, formats.split(";"), strict=True):

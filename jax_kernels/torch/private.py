@@ -4,7 +4,6 @@ A torch that lacks one costs host time, unless a comment says that it costs more
 """
 
 import contextlib
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -88,12 +87,14 @@ def tell_dtensor_all_arguments_matter(operator: Any) -> bool:
     return operator in known
 
 
-def register_pytree(kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str) -> None:
+def register_pytree(
+    kind: type, fields: Sequence[str], flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str
+) -> None:
     """Without it, `torch.func` and `torch.export` cannot look into such a value."""
 
     def with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, context = flatten(x)
-        return [(key(field.name), leaf) for field, leaf in zip(dataclasses.fields(x), leaves, strict=False)], context
+        return list(zip(map(key, fields), leaves, strict=False)), context
 
     if (key := _find("utils._pytree.GetAttrKey", None)) and (
         register := _find("utils._pytree.register_pytree_node", None)

@@ -1,27 +1,65 @@
 """quantize and Quantized on torch tensors, and the ops that take one."""
 
-import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from jax_kernels.operations import quantized
-from jax_kernels.operations.quantized import Block, Format, Stored
-from jax_kernels.operations.variants import Variant
+from jax_kernels.operations.quantized import LEAVES, Block, Format, QuantizedBase, Stored
+from jax_kernels.operations.variants import Variant, lost_gradient
 from jax_kernels.torch import binding, launcher, private, shortcut
 from jax_kernels.torch.custom_op import Step, Torch
 
+# A state_dict holds the format as one int64, whose decimal digits are these fields, from the highest down.
+_FIELD_DIGITS = {"version": 1, "dtype": 2, "padding": 2, "block rows": 7, "block length": 7}
+# A dtype is stored as its position here, so a new one goes at the end.
+_DTYPES = ("float8_e4m3fn", "int8", "int4", "float4_e2m1fn")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Quantized(Stored):
+
+def _encoded(format_: Format) -> int:
+    code, fields = 0, (format_.version, _DTYPES.index(format_.dtype), format_.padding, *format_.block)
+    for field, digits in zip(fields, _FIELD_DIGITS.values(), strict=True):
+        code = code * 10**digits + min(field or 0, 10**digits - 1)
+    return code
+
+
+def _described(code: int) -> str:
+    fields = {}
+    for name, digits in reversed(_FIELD_DIGITS.items()):
+        code, fields[name] = divmod(code, 10**digits)
+    if fields["version"] != quantized.VERSION or fields["dtype"] >= len(_DTYPES):
+        return f"format {fields['version']}, which this release does not read"
+    block = fields["block rows"] or None, fields["block length"] or None
+    return f"{_DTYPES[fields['dtype']]} in blocks of {block}, with {fields['padding']} entries of padding"
+
+
+class Quantized(QuantizedBase, torch.nn.Module):
     """Stands for a real tensor [..., n, k] that equals `(values - zero_points) * scales`, with a scale for each block.
 
     `jkt.quantize` and `from_parts` make one. It stands as a weight in `linear`, and with their transposing flag set in
     `matmul`, `gated_matmul`, `ragged_dot` and `moe`. It also stands as a search's database. It gets no gradient. Its
-    tensors are in an order that suits the kernels, so use `parts` to read them. `torch.save` and `torch.load` take it.
+    tensors are in an order that suits the kernels, so use `parts` to read them.
+
+    It is a module, whose buffers are `values`, `scales`, `zero_points` and `format_code`. So as an attribute of another
+    module it is in that one's `state_dict`, and moves with it. A change of dtype leaves it as it is.
     """
+
+    # Whether it was made from a tensor that needs a gradient, which a product cannot pass on to that tensor.
+    _hides_gradient = False
+
+    def __init__(self, values: Tensor, scales: Tensor, zero_points: Tensor | None, format: Format) -> None:
+        super().__init__()
+        self.format = format
+        # A pytree's leaves need not be tensors, which `register_buffer` would demand.
+        self._buffers.update(values=values, scales=scales, zero_points=zero_points)
+        self._buffers["format_code"] = self._format_code() if isinstance(values, Tensor) else None
+
+    def _format_code(self) -> Tensor:
+        """It is filled on the device, because a copy from the host could not be captured in a graph."""
+        return torch.full((), _encoded(self.format), dtype=torch.int64, device=self.device)
 
     @classmethod
     def from_parts(
@@ -39,14 +77,34 @@ class Quantized(Stored):
           values: [..., n, k] in `dtype`. For 4 bits, uint8 [..., n, k / 2] or [..., n, blocks, bytes], with the low
             half of each byte first, and int4 in two's complement.
           scales: an entry for each block, as floating-point numbers, or as e8m0 or its bits in uint8.
-          dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
+          dtype: float8_e4m3fn, int8, int4, uint4 or float4_e2m1fn. Codes of uint4 and their zero points are stored as
+            int4, with 8 taken from both.
           block: the rows and the entries along k that share a scale. None is the whole axis.
           zero_points: an entry for each block.
         """
         zeros = {} if zero_points is None else {"zero_points": zero_points}
         launcher.check_tensors({"values": values, "scales": scales, **zeros})
         parts = [None if x is None else x.detach() for x in (values, scales, zero_points)]
-        return _made(quantized.from_parts(Torch(values.device, None), parts, quantized.format_of(dtype, block)))
+        format_ = quantized.format_of(dtype, block, takes_unsigned=True)
+        return _made(quantized.from_parts(Torch(values.device, None), parts, format_), [values, scales])
+
+    @classmethod
+    def from_leaves(
+        cls,
+        leaves: Mapping[str, Tensor] | Sequence[Tensor | None],
+        *,
+        dtype: torch.dtype | str,
+        block: Block,
+        shape: Sequence[int],
+    ) -> "Quantized":
+        """From the leaves of a Quantized that was saved, as its `state_dict` has them.
+
+        Args:
+          leaves: `values`, `scales` and perhaps `zero_points`, by those names or in that order.
+          dtype: that of the tensor that was saved. So are `block` and `shape`.
+        """
+        launcher.check_tensors(named := quantized.named_leaves(leaves))
+        return _made(quantized.from_leaves(named, quantized.format_of(dtype, block, takes_unsigned=True), shape))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -57,8 +115,11 @@ class Quantized(Stored):
     def device(self) -> torch.device:
         return self.values.device
 
-    def to(self, device: torch.device | str | int) -> "Quantized":
-        return self.mapped(lambda x: x.to(device=device))
+    def to(self, *args: Any, **kwargs: Any) -> "Quantized":
+        """A new Quantized on a device. The arguments are those of `Module.to`, and a dtype among them is ignored."""
+        moved = Quantized(*self.leaves, self.format)
+        moved._hides_gradient = self._hides_gradient
+        return torch.nn.Module.to(moved, *args, **kwargs)
 
     def parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The values, the scales, and the zero points or None, in the form that `from_parts` takes."""
@@ -69,25 +130,68 @@ class Quantized(Stored):
         quantized.check_fit(self, "this Quantized")
         return quantized.dequantize(Torch(self.device, None), self)
 
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, dtype={self.format.dtype}, block={self.block}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A module moves and casts its children through this. The leaves pose as integers, which few casts touch."""
+        for name, leaf in zip(LEAVES, self.leaves, strict=True):
+            if leaf is not None:
+                moved = fn(bits := leaf.view(_INTEGERS[leaf.itemsize]))
+                self._buffers[name] = moved.view(leaf.dtype) if moved.dtype == bits.dtype else leaf.to(moved.device)
+        self._buffers["format_code"] = self._format_code()
+        return self
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
+        """Refuses another format, and other dtypes, which torch would convert. `others` ends with the errors."""
+        code, own = state_dict.get(f"{prefix}format_code"), _encoded(self.format)
+        faults = [] if code is None or code.is_meta or int(code) == own else [(_described(int(code)), _described(own))]
+        for name, leaf in zip(LEAVES, self.leaves, strict=True):
+            if f"{prefix}values" in state_dict and _kind(saved := state_dict.get(prefix + name)) != _kind(leaf):
+                faults.append((f"{_kind(saved)} {name}", f"{_kind(leaf)} {name}"))
+        if not faults:
+            return super()._load_from_state_dict(state_dict, prefix, *others)
+        others[-1].append(f"the saved Quantized {prefix[:-1]} has {faults[0][0]}, and this one has {faults[0][1]}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Saved files hold these names."""
+        return dict(zip(LEAVES, self.leaves, strict=True), format=self.format)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        Quantized.__init__(self, **state)
+
+
+def _kind(leaf: Tensor | None) -> str:
+    return "no" if leaf is None else str(leaf.dtype)
+
 
 # Saved files hold these names.
 torch.serialization.add_safe_globals([Quantized, Format])
 private.register_pytree(
     Quantized,
-    lambda x: ([leaf for leaf in x.leaves if leaf is not None], x.format.text),
+    LEAVES,
+    lambda x: ([leaf for leaf in x.leaves if leaf is not None], x.format.pytree_text),
     lambda leaves, text: Quantized(leaves[0], leaves[1], leaves[2] if leaves[2:] else None, Format.parse(text)),
     "jax_kernels.Quantized",
 )
 
 
-def _made(x: Stored) -> Quantized:
-    return Quantized(*x.leaves, x.format).mapped(Tensor.contiguous)
+def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
+    is_recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return is_recorded or launcher.has_tangents(tensors)
+
+
+def _made(x: Stored, sources: Sequence[Tensor] = ()) -> Quantized:
+    found = Quantized(*x.mapped(Tensor.contiguous).leaves, x.format)
+    found._hides_gradient = _is_differentiated(sources)
+    return found
 
 
 def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -> Quantized:
     """Rounds x to the nearest numbers of 8 or 4 bits, with a float32 scale for each block.
 
-    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it.
+    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it:
+    a quantised weight is frozen, and a product by quantised activations that need a gradient is an error.
 
     Args:
       x: `[..., n, k]` floats.
@@ -102,7 +206,7 @@ def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -
     [8.0, -0.5]
     """
     launcher.check_tensors({"x": x})
-    return _made(quantized.quantize(Torch(x.device, None), x.detach(), quantized.format_of(dtype, block)))
+    return _made(quantized.quantize(Torch(x.device, None), x.detach(), quantized.format_of(dtype, block)), [x])
 
 
 def bind(variant: Variant, options: str, results: str = "Tensor", plain: Step | None = None) -> binding.Binding:
@@ -120,12 +224,26 @@ def public(
     body, count = binding.public(variant, autocast, pack), len(variant.base.arguments or variant.base.operands._fields)
 
     def call(*arguments: Any) -> Any:
-        arrays = [x.mapped(Tensor.detach) if _is_trained(x) else x for x in arguments[:count]]
+        first = arguments[0]
+        if isinstance(first, Quantized) and variant.takes_quantized_activations and _would_lose_gradient(first):
+            raise lost_gradient(variant.arguments[0], "quantise its detach(), or run under torch.no_grad()")
+        arrays = [_frozen(x) if isinstance(x, Quantized) else x for x in arguments[:count]]
+        variant.check_given(arrays)
         leaves, formats = variant.flattened(arrays)
         return shortcut.call(body, *leaves, formats, *arguments[count:])
 
     return call
 
 
-def _is_trained(x: object) -> bool:
-    return isinstance(x, Quantized) and any(leaf is not None and leaf.requires_grad for leaf in x.leaves)
+def _would_lose_gradient(x: Quantized) -> bool:
+    return (x._hides_gradient and private.may_differentiate()) or _is_differentiated(x.leaves)
+
+
+def _frozen(x: Quantized) -> Stored:
+    """The leaves, which are read from the module once, without any gradient."""
+    values, scales, zero_points = (_detached(x._buffers[name]) for name in LEAVES)
+    return Stored(values, scales, zero_points, x.format)
+
+
+def _detached(leaf: Tensor | None) -> Tensor | None:
+    return leaf.detach() if leaf is not None and leaf.requires_grad else leaf

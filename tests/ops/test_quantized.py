@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_kernels as jk
-from tests.support import data, oracle
+from tests.support import data, oracle, processes
 from tests.support.quantized import FORMATS, FP4, FP8, NIBBLES, Parts, activations, parts
 
 GRIDS = {FP8: np.unique(oracle.wide(np.arange(127, dtype=np.uint8).view(FP8))), "int8": np.arange(128.0)}
@@ -143,3 +143,121 @@ def test_version_1_of_the_stored_leaves_opens():
         assert q.dequantize().tolist() == pickle.loads(pickle.dumps(q)).dequantize().tolist() == each["array"]
     with pytest.raises(ValueError, match="has format 2, and this release reads format 1"):
         jk.Quantized.tree_unflatten("2" + each["format"][1:], leaves)
+
+
+@pytest.mark.parametrize("zero_points", ["uint8", "int32", "float16", None])
+def test_unsigned_codes_with_their_zero_points(zero_points):
+    codes, zeros = np.arange(64).reshape(2, 32) % 16, np.array([[0, 16], [8, 200]])
+    values, scales = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8), np.array([[1, 2], [4, 8]], np.float32)
+    given = {"block": (1, 16), "zero_points": zero_points and zeros.astype(zero_points)}
+    q = jk.Quantized.from_parts(values, scales, dtype="uint4", **given)
+    wanted = (codes - zeros.repeat(16, 1) * bool(zero_points)) * scales.repeat(16, 1)
+    np.testing.assert_array_equal(q.dequantize(), wanted)
+    np.testing.assert_array_equal(as_numpy(q).made(jk).dequantize(), wanted)
+    if zero_points == "uint8":
+        with pytest.raises(TypeError, match="pass dtype='uint4'"):
+            jk.Quantized.from_parts(values, scales, dtype="int4", **given)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_leaves_that_are_cut_or_joined_inside_a_block_are_refused(axis):
+    def made(size):
+        return jk.quantize(np.ones((size, 256) if axis == 0 else (256, size)), FP8, block=(128, 128))
+
+    def product(w):
+        return jk.matmul(jnp.ones((2, w.shape[1]), "bfloat16"), w, transpose_b=True)
+
+    def joined(*arrays):
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *arrays)
+
+    mesh, spec = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",)), jax.P(*[None] * axis, "x")
+    in_halves = jax.shard_map(product, mesh=mesh, in_specs=spec, out_specs=jax.P("x"))
+    jitted = jax.jit(product)
+    assert (in_halves(made(512)) == 256).all()
+    assert (jitted(joined(made(128), made(384))) == (256, 512)[axis]).all()
+    jitted(made(448))  # Its program must not serve the next call, whose leaves have the same shapes.
+    for call in (
+        lambda: jitted(joined(made(224), made(224))),
+        lambda: joined(made(100), made(100)).dequantize(),
+        lambda: in_halves(made(448)),
+    ):
+        with pytest.raises(ValueError, match=r"blocks of \(128, 128\), and was cut or joined inside one"):
+            call()
+    with pytest.raises(ValueError, match="128,128"):
+        joined(made(448), made(256))
+
+
+def test_an_export_refuses_leaves_that_were_joined_inside_a_block():
+    whole, half = (jk.quantize(np.ones((n, 128)), FP8, block=(128, 128)) for n in (448, 224))
+    exported = jax.export.deserialize(jax.export.export(jax.jit(jk.Quantized.dequantize))(whole).serialize())
+    np.testing.assert_array_equal(exported.call(whole), whole.dequantize())
+    with pytest.raises(ValueError, match="128,128"):
+        exported.call(jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), half))
+
+
+def test_a_gradient_through_quantised_activations_is_refused():
+    x, w, sizes = jnp.ones((4, 128)), jnp.ones((8, 128)), jnp.array([4])
+
+    def loss(x, w, product=jk.matmul, keep=lambda x: x):
+        a, b = jk.quantize(keep(x), FP8, block=(1, 128)), jk.quantize(w, FP8)
+        return (product(a, b, transpose_b=True) + x[:, :8]).sum()
+
+    def ragged(a, b, transpose_b):
+        return jk.ragged_dot(a, jax.tree.map(lambda leaf: leaf[None], b), sizes, transpose_rhs=True)
+
+    for call in (
+        lambda: jax.grad(loss)(x, w),
+        lambda: jax.grad(jax.jit(loss))(x, w),
+        lambda: jax.grad(jax.checkpoint(loss))(x, w),
+        lambda: jax.jvp(lambda x: loss(x, w), (x,), (x,)),
+        lambda: jax.grad(loss)(x, w, jax.jit(jk.matmul, static_argnames="transpose_b")),
+        lambda: jax.grad(loss)(x, w, ragged),
+    ):
+        with pytest.raises(TypeError, match=r"no gradient passes through it.*stop_gradient"):
+            call()
+    assert jax.grad(loss)(x, w, keep=jax.lax.stop_gradient).sum() == 32
+    assert not jax.grad(loss, 1)(x, w).any()
+    assert not jax.grad(lambda x: jk.quantize(x, "int4").dequantize().sum())(x).any()
+
+
+@pytest.mark.parametrize("scale", [0, 3, 30])
+def test_float16_beside_scales_that_are_nearly_zero(backend, scale):
+    values, scales = np.full((2, 64, 32), 0x22, np.uint8), np.full((2, 64, 2), scale, np.uint8)
+    w, x = jk.Quantized.from_parts(values, scales, dtype=FP4, block=(1, 32)), jnp.ones((4, 64), "float16")
+    how = {"implementation": backend.implementation}
+    out, pull_back = jax.vjp(lambda x: jk.matmul(x, w, transpose_b=True, **how), x)
+    assert not out.any()
+    assert not pull_back(jnp.ones_like(out))[0].any()
+    assert (jk.ragged_dot(x, w, np.array([1, 3]), transpose_rhs=True, bias=np.full((2, 64), 999.0), **how) == 999).all()
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+def test_from_leaves(format_):
+    q = parts((2, 130, 200), *FORMATS[format_]).made(jk)
+    described = {"dtype": q.dtype, "block": q.block, "shape": q.shape}
+    for leaves in (jax.tree.leaves(q), {"values": q.values, "scales": q.scales, "zero_points": q.zero_points}):
+        again = jk.Quantized.from_leaves(jax.tree.map(np.asarray, leaves), **described)
+        assert jax.tree.structure(again) == jax.tree.structure(q)
+        np.testing.assert_array_equal(again.dequantize(), q.dequantize())
+    with pytest.raises(ValueError, match="must have shape"):
+        jk.Quantized.from_leaves(leaves, **described | {"shape": (2, 130, 300)})
+    with pytest.raises(TypeError, match=r"got the keys \['values'\]"):
+        jk.Quantized.from_leaves({"values": q.values}, **described)
+
+
+@pytest.mark.parametrize("imports", ["flax, jax_kernels as jk", "jax_kernels as jk"])
+def test_flax_serialises_it_whichever_is_imported_first(imports):
+    pytest.importorskip("flax", exc_type=ImportError)
+    program = f"""
+        import {imports}, numpy as np, pytest
+        def made(x, block=(1, 16)):
+            return [jk.quantize(x, dtype, block=block) for dtype in ("int4", "float8_e4m3fn")]
+        saved = made(x := np.arange(80.0).reshape(2, 40))
+        from flax import serialization
+        content = serialization.to_bytes(saved)
+        for got, wanted in zip(serialization.from_bytes(made(0 * x), content), saved, strict=True):
+            assert (got.dequantize() == wanted.dequantize()).all()
+        with pytest.raises(ValueError, match="has the format 1,int4,1,16,24, and its target has 1,int4,1,15,24"):
+            serialization.from_bytes(made(x, (1, 15)), content)
+    """
+    processes.python(program, JAX_PLATFORMS="cpu")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import Site
 from jax_kernels.operations.operation import Results
-from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, ranked
+from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, check_shape, ranked, shared_shape
 
 _THREEFRY = "threefry2x32"
 # Up to this many, the rows' numbers are a constant of the program, which saves the kernel that would count them.
@@ -69,8 +69,11 @@ def sample(
     for name, value in parameters.items():
         check_number(value, name)
     if top_k is not None:
-        parameters["top_k"] = binding.as_array(top_k, "top_k", holds_counts=True)
-    offsets = _row_numbers(logits.shape[:-1]) if seeds.shape[:-1] != logits.shape[:-1] else None
+        parameters["top_k"] = binding.as_array(top_k, "top_k", saturates=True)
+    offsets = None
+    if seeds.shape[:-1] != logits.shape[:-1]:
+        check_shape(seeds.shape[:-1], "key", logits)
+        offsets = _row_numbers(shared_shape(seeds.shape[:-1], logits.shape[:-1]))
     checked = binding.checked(SAMPLE, (logits, seeds, *parameters.values(), offsets))
     return Sample(*binding.run(SAMPLE, *checked, implementation))
 

@@ -9,7 +9,7 @@ from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Operation, Plan, Results, present
 from jax_kernels.operations.top_k import TOP_K, index_dtype
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Backend, Shape, Tensor, is_one
+from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor, is_one
 from jax_kernels.runtime.tunable import Array, Call
 
 
@@ -41,6 +41,14 @@ def check_number(value: object, name: str) -> None:
 
 def check_shape(shape: Shape, name: str, logits: Tensor) -> None:
     checks.for_rows(shape, name, logits.shape[:-1], "be a scalar, or have the shape of logits without its last axis")
+
+
+def shared_shape(seeds: Shape, rows: Shape) -> tuple[Extent, ...]:
+    """The shape of the rows that share one seed, with 1 along each axis that has a seed for each row.
+
+    Those rows are told apart by their numbers within this shape, so no token depends on its place along the other axes.
+    """
+    return tuple(size if is_one(own) else 1 for own, size in zip(seeds or [1] * len(rows), rows, strict=True))
 
 
 def _check(xp: Backend, operands: Operands) -> Options:

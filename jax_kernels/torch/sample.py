@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Results
-from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, check_shape, ranked
+from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, check_shape, ranked, shared_shape
 from jax_kernels.torch import binding, launcher, shortcut, spreading
 from jax_kernels.torch.custom_op import Torch
 
@@ -102,7 +102,8 @@ def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Ten
     checks.integers(seeds, "seeds")
     check_shape(seeds.shape, "seeds", logits)
     if seeds.shape != rows:
-        seeds = seeds.long() + torch.arange(math.prod(rows), device=device).reshape(rows) * _STEP
+        shared = shared_shape(seeds.shape, rows)
+        seeds = seeds.long() + torch.arange(math.prod(shared), device=device).reshape(shared) * _STEP
     return seeds.long().unsqueeze(-1)
 
 

@@ -194,3 +194,13 @@ def test_the_kept_set_is_that_of_transformers(name, kind, request):
 def test_wrong_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         jk.sample(**{"key": KEY, "logits": np.zeros((4, 9), "float32")} | arguments)
+
+
+def test_a_requests_tokens_do_not_depend_on_its_place(backend):
+    logits, keys = jnp.zeros((3, 8, 1000)), jax.random.split(jax.random.key(0), (3, 1))
+    together, alone = (
+        jk.sample(keys[rows], logits[rows], implementation=backend.implementation).tokens
+        for rows in (slice(None), slice(2, None))
+    )
+    np.testing.assert_array_equal(together[2], alone[0])
+    assert len(np.unique(together)) > 20

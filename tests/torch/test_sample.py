@@ -161,3 +161,13 @@ def test_a_graph_replays_with_new_parameters_and_new_randomness(gpu):
 def test_wrong_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         jkt.sample(**{"logits": torch.zeros(4, 9)} | arguments)
+
+
+def test_a_requests_tokens_do_not_depend_on_its_place(place):
+    logits, seeds = torch.zeros(3, 8, 1000, device=place.device), torch.tensor([[5], [6], [7]], device=place.device)
+    together, alone = (
+        jkt.sample(logits[rows], seeds=seeds[rows], implementation=place.implementation).tokens
+        for rows in (slice(None), slice(2, None))
+    )
+    assert torch.equal(together[2], alone[0])
+    assert len(together.unique()) > 20

@@ -12,7 +12,7 @@ programs have a large one. If one still reaches a kernel, the handler raises an 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax import lax
@@ -43,9 +43,13 @@ class _Slice(NamedTuple):
         return bool(offset % MAX_ALIGNMENT != 0)
 
 
+def _types(variables: Sequence[Any]) -> list[ShapedArray]:
+    return [x.aval for x in variables]
+
+
 def _scattered_shape(equation: core.JaxprEqn) -> Shape:
     """The shape of the window that a scatter updates at each of its indices."""
-    numbers, (whole, _, updates) = equation.params["dimension_numbers"], (x.aval for x in equation.invars)
+    numbers, (whole, _, updates) = equation.params["dimension_numbers"], _types(equation.invars)
     sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
     single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     return [1 if axis in single else next(sizes) for axis in range(whole.ndim)]
@@ -54,19 +58,20 @@ def _scattered_shape(equation: core.JaxprEqn) -> Shape:
 def _slices(equation: core.JaxprEqn) -> Iterator[_Slice]:
     """XLA turns a gather or a scatter of one window into a slice or an update, so those count too."""
     name, parameters = equation.primitive.name, equation.params
+    operands, results = _types(equation.invars), _types(equation.outvars)
     if name == "slice":
-        yield _Slice(equation.invars[0].aval, equation.outvars[0].aval.shape, parameters["start_indices"])
+        yield _Slice(operands[0], results[0].shape, parameters["start_indices"])
     elif name == "split":
-        starts = [0] * equation.invars[0].aval.ndim
-        for part in equation.outvars:
-            yield _Slice(equation.invars[0].aval, part.aval.shape, tuple(starts))
-            starts[parameters["axis"]] += part.aval.shape[parameters["axis"]]
+        starts = [0] * operands[0].ndim
+        for part in results:
+            yield _Slice(operands[0], part.shape, tuple(starts))
+            starts[parameters["axis"]] += part.shape[parameters["axis"]]
     elif name in ("dynamic_slice", "gather"):
-        yield _Slice(equation.invars[0].aval, parameters["slice_sizes"])
+        yield _Slice(operands[0], parameters["slice_sizes"])
     elif name == "dynamic_update_slice":
-        yield _Slice(equation.invars[0].aval, equation.invars[1].aval.shape)
+        yield _Slice(operands[0], operands[1].shape)
     elif name == "scatter":
-        yield _Slice(equation.invars[0].aval, _scattered_shape(equation))
+        yield _Slice(operands[0], _scattered_shape(equation))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -104,11 +104,16 @@ class Variant(Operation):
     def flattened(self, arrays: Sequence[Any]) -> tuple[list[Any], str]:
         """The variant's arrays and its formats, from the first of the operation's arrays."""
         fields = self.base.operands._fields
-        named = {name: arrays[i] if i < len(arrays) else None for i, name in enumerate(fields)}
-        own = {name: x for name, x in named.items() if name in self.quantizable and isinstance(x, QuantizedBase)}
-        leaves = [own[name].values if name in own else x for name, x in named.items()]
-        leaves += [getattr(own[name], part) if name in own else None for name in self.quantizable for part in _PARTS]
-        return leaves, ";".join([own[name].format.text if name in own else "" for name in self.quantizable])
+        leaves, formats = [*arrays, *[None] * (len(fields) - len(arrays))], []
+        for position in map(fields.index, self.quantizable):
+            if isinstance(x := leaves[position], QuantizedBase):
+                leaves[position] = x.values
+                leaves += [x.scales, x.zero_points]
+                formats.append(x.format.text)
+            else:
+                leaves += [None, None]
+                formats.append("")
+        return leaves, ";".join(formats)
 
     def check_given(self, arrays: Sequence[object]) -> None:
         """Makes the check of a public function's Quantized arguments that their leaves and formats do not allow."""

@@ -241,8 +241,10 @@ def _would_lose_gradient(x: Quantized) -> bool:
 
 def _frozen(x: Quantized) -> Stored:
     """The leaves, which are read from the module once, without any gradient."""
-    values, scales, zero_points = (_detached(x._buffers[name]) for name in LEAVES)
-    return Stored(values, scales, zero_points, x.format)
+    buffers = x._buffers
+    return Stored(
+        _detached(buffers["values"]), _detached(buffers["scales"]), _detached(buffers["zero_points"]), x.format
+    )
 
 
 def _detached(leaf: Tensor | None) -> Tensor | None:

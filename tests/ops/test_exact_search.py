@@ -124,3 +124,20 @@ def test_float32_is_read_in_place():
     found = jk.explain(functools.partial(jk.matmul_top_k, k=10), *types, target="h100")
     assert [choice.tunable.name for choice in found.choices()] == ["gemm_summaries", "top_k", "search_verify"]
     assert "copies" not in str(found)
+
+
+@pytest.mark.parametrize("name", ["cosine", "dot"])
+@pytest.mark.parametrize("subnormal", ["rows", "queries"])
+def test_float16_subnormals_beside_a_large_entry(backend, name, subnormal):
+    """The tensor cores align all products as if the first were 2**10 times as large, and so drop the others."""
+    small = np.random.default_rng(0).integers(0, 2, (N, 16)).astype(np.float64)
+    if subnormal == "rows":
+        queries, database = np.full((M, 16), 0.99), small * 2**-24
+        queries[:, 0], database[:, 0] = 2**15, 2**-24
+    else:
+        queries, database = np.full((M, 16), 2**-24), small * 0.99
+        database[:, 0] = 2**15
+    queries, database = queries.astype("float16"), database.astype("float16")
+    scores, _ = jk.knn(queries, database, K, metric=name, implementation=backend.implementation)
+    wanted = np.sort(oracle.search_scores(queries, database, name))[:, : -K - 1 : -1]
+    np.testing.assert_allclose(scores, wanted, rtol=2e-6)

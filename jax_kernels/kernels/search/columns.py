@@ -90,6 +90,8 @@ class Columns(Part):
         return [biases, norms, scales]
 
     def _entries(self, term: Float32, square: Float32, set_bits: Uint32, scale: Float32 | None) -> dict[int, Float32]:
+        # Rows of 8 bits are widened to normal numbers, whatever their scales.
+        least = exact.smallest_square("float32" if self.v.has_helper else self.v.b_dtype)
         if scale is not None:
             square, set_bits = (
                 square * scale * scale,
@@ -97,7 +99,7 @@ class Columns(Part):
             )
         is_bounded, size, entries = square <= exact.LARGEST_SQUARE, square, {}
         if self.metric == "cosine":
-            is_bounded &= (square >= exact.SMALLEST_SQUARE) | (set_bits == 0)
+            is_bounded &= (square >= least) | (set_bits == 0)
             entries[_FACTORS] = ptx.select(is_bounded & (set_bits != 0), exact.inverse_root(square), 0.0)
             size = Float32(1)
         is_out = is_filtered(term)

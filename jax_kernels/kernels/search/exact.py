@@ -20,6 +20,9 @@ The bound. Let q be a query and x a row, both of width d, and let u = 2**-24.
 4. Underflow, even if it flushes to zero, costs at most 2**-126 for each entry and each product. Adding 2**-100 to
    the squared norms covers that. Nothing overflows while they are at most 2**120. A larger one, or NaN, gives no bound,
    and the row is scored.
+5. A subnormal float16 is aligned as if it were 2**-14, so in 2 the largest product may count as up to 2**10 times its
+   size. It counts as no more than |q| |x| once 2**-28 is added to the squared norm of a float16 operand. The rows get
+   that for each entry, which also covers norms that were summed before the rows were rounded to float16.
 
 The first pass gives a chunk's largest and second largest approximate score, and the largest norm N of its rows. For
 a row whose approximate score is at most a:
@@ -28,8 +31,9 @@ a row whose approximate score is at most a:
   under u |a| / 8, as with a bias of -1e30, the product is lost in that rounding, and the score is at most a.
 - L2: a is `q.x - |x|**2 / 2`, so the distance is at least `|q|**2 - 2 (a + error |q| N) - rounding (|q|**2 + N**2)`.
   A row longer than |q| plus the root of the k-th distance has lost already, so N need not count it.
-- cosine: a is `q.x / |x|`, so the cosine is at most `a / |q| + error`. Here norms whose squares are under 2**-70 give
-  no bound either, unless they are zero. `score` sums in float64, so that it is right for any magnitudes.
+- cosine: a is `q.x / |x|`, so the cosine is at most `a / |q| + error`. Here norms whose squares are under 2**-70, or
+  2**-28 in float16, give no bound either, unless they are zero. `score` sums in float64, so that it is right for any
+  magnitudes.
 
 A key is an unsigned integer that is ordered as the scores are, with NaN highest; an L2 score is minus the distance.
 A rank is a key and a complemented index in 64 bits, so no two are equal, and the larger is the better.
@@ -53,11 +57,16 @@ from jax_kernels.runtime.dtypes import bits
 
 # The other metric, "product", is matmul_top_k's, in which NaN and filtered rows rank as any others do.
 KNN_METRICS = ("l2", "cosine", "dot")
-LARGEST_SQUARE, SMALLEST_SQUARE, _UNDERFLOW = 2.0**120, 2.0**-70, 2.0**-100
+LARGEST_SQUARE, _SMALLEST_SQUARE, _UNDERFLOW, _FLOAT16_SUBNORMAL = 2.0**120, 2.0**-70, 2.0**-100, 2.0**-28
 # Every row that may be returned reaches this rank. The others have a key of zero.
 LOWEST_RANK = 1 << 32
 # Vectors of a row that a lane has in flight.
 _LOADS = 4
+
+
+def smallest_square(dtype: str) -> float:
+    """The smallest squared norm that gives a bound on a cosine."""
+    return _FLOAT16_SUBNORMAL if dtype == "float16" else _SMALLEST_SQUARE
 
 
 def is_nan(x: Float32) -> Boolean:
@@ -199,8 +208,10 @@ class Scorer(Traced):
         sums = _sums(self, "norm", Float64(0), address, _Row(address, Float32(1)), Boolean(True))
         square = across_row(Float64.__add__, sums[0] + sums[1])
         narrow = Float32(square)
-        is_bounded = (narrow <= LARGEST_SQUARE) & (narrow >= (SMALLEST_SQUARE if self.metric == "cosine" else 0.0))
-        norm = ptx.select(square == 0.0, 0.0, ptx.select(is_bounded, _root(narrow + _UNDERFLOW), math.inf))
+        least = smallest_square(self.query_dtype) if self.metric == "cosine" else 0.0
+        is_bounded = (narrow <= LARGEST_SQUARE) & (narrow >= least)
+        margin = _FLOAT16_SUBNORMAL if self.query_dtype == "float16" else _UNDERFLOW
+        norm = ptx.select(square == 0.0, 0.0, ptx.select(is_bounded, _root(narrow + margin), math.inf))
         bias = self.bias.row_of(number) if self.bias else Int64(0)
         return Query(number, address, self.database + offset, scales, bias, square, norm)
 
@@ -240,6 +251,8 @@ class Scorer(Traced):
         if self.metric == "l2":
             reach = (query.norm + _root(0.0 - score_in(low))) * (self.rounding + 1.001) + math.sqrt(_UNDERFLOW)
             norm = ptx.select((reach < math.sqrt(LARGEST_SQUARE) / 2) & ~(norm <= reach), reach, norm)
+        if self.database_dtype == "float16":
+            norm = _root(norm * norm + Float32(self.d) * _FLOAT16_SUBNORMAL)
         both, square = query.norm * norm, Float32(query.square)
         if self.metric == "l2":
             least = square - 2.0 * (approximate + self.error * both) - self.rounding * (square + norm * norm)

@@ -41,6 +41,14 @@ class Quantizing(Variant):
         return bool(self.a_scales_dtype or self.b_scales_dtype)
 
     @property
+    def loads_tiles(self) -> bool:
+        return self.widens
+
+    @property
+    def releases_by_lane(self) -> bool:
+        return True
+
+    @property
     def registers(self) -> tuple[int, ...]:
         if not (super().registers and self.has_helper):
             return super().registers

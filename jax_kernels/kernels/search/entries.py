@@ -50,6 +50,10 @@ class Summaries(_Pass):
         return self.narrow_dtype is not None
 
     @property
+    def loads_tiles(self) -> bool:
+        return self.metric is not None and not self.has_norms
+
+    @property
     def stage_bytes(self) -> int:
         return super().stage_bytes + self.tile_n * narrow.NARROW_ROW_BYTES * self.has_helper
 
@@ -90,7 +94,7 @@ class Summaries(_Pass):
             **sizes,
         )
         main_loop = OneChain(self, peels=True)
-        if self.metric and not self.has_norms:
+        if self.loads_tiles:
             main_loop = columns.Measuring(self, peels=True, columns=table)
         parts = Parts(
             scheduler=Predivided.like(Dense.of(self, product._replace(out=scores), width)),

@@ -79,14 +79,14 @@ def wait_for_copies(pending: int | None = None) -> None:
     ptx.asm("cp.async.wait_all;" if pending is None else f"cp.async.wait_group {pending};", [])
 
 
-def fence_for_async_readers() -> None:
-    """Lets TMA and wgmma see what threads have written to shared memory."""
+def fence_async_proxy() -> None:
+    """Orders the loads and stores in shared memory that come before it with what TMA and wgmma later do there."""
     ptx.asm("fence.proxy.async.shared::cta;", [])
 
 
 def store_box(source: Uint32, tensor_map: Int64, place: list[Uint32], adds: bool = False) -> None:
     """The warp's writes to `source` go out, or are added to what is there. Lane 0 tracks them."""
-    fence_for_async_readers()
+    fence_async_proxy()
     ptx.sync_warp()
     box = "async.bulk.tensor.3d.global.shared::cta"
     copy = f"cp.reduce.{box}.add" if adds else f"cp.{box}"

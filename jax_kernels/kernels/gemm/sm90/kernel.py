@@ -109,6 +109,8 @@ def _produce(v: Variant, scheduler: Scheduler, a: Loader, b: Loader) -> None:
             current = _Step(tile, a_located, b_located, k, cursor.stage)
             a_located, b_located = a.advance(tile, a_located, k + v.tile_k), b.advance(tile, b_located, k + v.tile_k)
             instructions.barrier_wait(pipeline.empty(v, cursor.stage), cursor.parity)
+            if const_expr(v.loads_tiles):  # One fence here orders all the consumers' loads before TMA's writes.
+                instructions.fence_async_proxy()
             _fill(v, a, b, current, on_these_rows >= v.stages)
             cursor = pipeline.following(v, cursor)
             step += 1

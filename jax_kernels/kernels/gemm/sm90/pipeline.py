@@ -121,6 +121,11 @@ def announced(v: Variant, cursor: Cursor) -> Tile:
     return Tile(words[0], Uint32(0), *words[1:])
 
 
+def _releases(v: Variant) -> int:
+    """The arrivals at an `empty` barrier for each warp of a block: its own, and one from each other block."""
+    return (32 if v.releases_by_lane else 1) + v.cluster_m * v.cluster_n - 1
+
+
 @cute.jit
 def initialize(v: Variant) -> None:
     """One thread of each of a few warps does it: the instruction takes one address for a whole warp."""
@@ -131,7 +136,7 @@ def initialize(v: Variant) -> None:
     if ptx.warp() == 1:
         if instructions.elect():
             for stage in range_constexpr(v.stages):
-                instructions.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * v.cluster_m * v.cluster_n)
+                instructions.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * _releases(v))
             for consumer in range_constexpr(2 * v.pingpong):
                 instructions.barrier_init(turn(v, Uint32(consumer)), 4)
     if const_expr(v.has_helper or v.split_k > 1):
@@ -151,9 +156,13 @@ def sync_consumer() -> None:
 
 
 def release_after_loads(v: Variant, stage: Uint32) -> None:
-    """For a stage that lanes have read for themselves. One lane releases it, so the others must be done first."""
-    ptx.sync_warp()
-    release(v, stage, Boolean(True))
+    """Releases a stage that lanes have read for themselves: each lane in its own block, and one in each other block."""
+    peers, lane = v.cluster_m * v.cluster_n, ptx.lane()
+    instructions.barrier_arrive(empty(v, stage))
+    if peers > 1:
+        ptx.sync_warp()
+        rank = place(v).split * peers + lane % peers
+        instructions.barrier_arrive_in(empty(v, stage), rank, (lane < peers) & (lane != ptx.block() % peers))
 
 
 def release(v: Variant, stage: Uint32, when: Boolean) -> None:

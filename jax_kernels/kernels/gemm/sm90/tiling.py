@@ -140,6 +140,16 @@ class Variant(Tiling):
         return False
 
     @property
+    def loads_tiles(self) -> bool:
+        """Whether the consumers' threads load from the tiles that TMA brought, as well as wgmma."""
+        return False
+
+    @property
+    def releases_by_lane(self) -> bool:
+        """Whether every lane of a consumer releases a stage, because each has loaded from the stage's table."""
+        return False
+
+    @property
     def registers(self) -> tuple[int, ...]:
         """Of a producer's thread and a consumer's, where the producer gives up all that it does not need."""
         if self.consumers not in (2, 3) or self.blocks > 1:

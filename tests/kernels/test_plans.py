@@ -2,10 +2,7 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import math
-import re
-import subprocess
 from typing import NamedTuple
 
 import jax
@@ -23,13 +20,13 @@ from jax_kernels.kernels.quantized import plan as quantized
 from jax_kernels.kernels.sampling import plan as sampling
 from jax_kernels.kernels.top_k import heuristic
 from jax_kernels.kernels.top_k import plan as top_k
-from jax_kernels.runtime import cache
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.launch import Pointer, Size, unflatten
 from jax_kernels.runtime.target import ARCHITECTURES, parse_target
 from jax_kernels.runtime.tunable import Array, Call
 from tests.kernels.test_gemm import CONFIGS
 from tests.support import scale
+from tests.support.machine_code import stack_bytes
 from tests.support.processes import ROOT
 from tests.support.quantized import FORMATS, FP8, NIBBLES
 
@@ -114,17 +111,6 @@ def test_any_k_fits_any_card(rows, n, k, is_sorted, arch):
         assert getattr(arguments, "shared_bytes", 0) <= choice.target.shared_bytes
         assert getattr(arguments, "capacity", math.inf) >= choice.call.options.k + 8
         assert choice.config in choice.tunable.candidates(choice.call, choice.target)
-
-
-def stack_bytes(choice, folder):
-    """Compiles a kernel, and returns the most local memory that any of its functions takes."""
-    code = cache.get(*choice.kernel).code
-    assert f"{choice.tunable.name}_".encode() in code
-    cubin = folder / "kernel.cubin"
-    cubin.write_bytes(code[code.index(b"\x7fELF", 1) :])  # The object file holds it as data.
-    tool = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump")
-    usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True, check=True).stdout
-    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
 def _suites(*names):

@@ -104,7 +104,7 @@ class Summaries(_Pass):
             epilogue=epilogue,
             helper=narrow.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
         )
-        kernel.launch("gemm_summaries", stream, product.resident, parts)
+        kernel.launch("gemm_summaries", stream, product.resident, parts, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -136,7 +136,7 @@ class Rescore(_Pass):
                 main_loop=OneChain(self),
                 epilogue=rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias),
             )
-        kernel.launch("gemm_rescore", stream, product.resident, parts, follows=True)
+        kernel.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

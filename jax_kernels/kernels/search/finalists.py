@@ -69,7 +69,7 @@ class Finalists:
 
     @cute.kernel
     def select(self, job: Selection, tables: Tables, shift: Uint32, capacity: Uint32) -> None:
-        overlap.follow()
+        overlap.follow(leads=False)
         source = Scores(job, tables, shift)
         high_key, low_key = source.keys([source.entry(tables.maxima, slot) for slot in (Uint32(0), job.k - 1)], 32)
         space, base, ranking = threshold.cleared_workspace(), ptx.shared_base(), sources.ranking_for(job.n)

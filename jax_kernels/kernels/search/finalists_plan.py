@@ -59,6 +59,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Finishing:
         fill_index=0,
         index_bytes=np.dtype(call.options.index_dtype).itemsize,
         follows=1,
+        leads=0,
     )
     return Finishing(
         selection=selection,

@@ -61,7 +61,7 @@ class Widener(Helper):
         while step < tile.steps:
             instructions.barrier_wait(pipeline.arrived(self.v, cursor.stage), cursor.parity)
             self._widen(cursor.stage)
-            instructions.fence_for_async_readers()
+            instructions.fence_async_proxy()
             instructions.barrier_arrive(pipeline.full(self.v, cursor.stage))
             cursor = pipeline.following(self.v, cursor)
             step += 1

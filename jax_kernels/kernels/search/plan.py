@@ -117,7 +117,7 @@ class Search:
 
     def _rescored(self, xp: Backend, x: Mapping[str, Tensor], first: Sequence[Tensor]) -> Sequence[Tensor]:
         (maxima, *runners_up), queries, k = (x.reshape(-1, x.shape[-1]) for x in first), x["queries"], self.problem.k
-        best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k, follows=True))
+        best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k, follows=True, leads=True))
         tables = [chosen, best, *runners_up] if runners_up else [chosen]
         inputs = [queries.reshape(-1, 1, queries.shape[-1]), *(x[name] for name in self._inputs[1:]), *tables]
         scores, *columns = xp.launch(rescore_plan.RESCORE, inputs, self._options)
@@ -130,7 +130,7 @@ class Search:
         named = {name: each for name, each in x.items() if name != "norms"}
         named |= zip(("maxima", "runners_up", "longest"), first, strict=False)
         if self.method.ending is Ending.VERIFIED:
-            seeds = top_k_plan.Options(_seeds(self.layout, p, self.method), follows=True)
+            seeds = top_k_plan.Options(_seeds(self.layout, p, self.method), follows=True, leads=True)
             found = xp.launch(top_k_plan.TOP_K, [first[0].reshape(-1, first[0].shape[-1])], seeds)
             named, tunable = named | dict(zip(("best", "chosen"), found, strict=True)), verify_plan.VERIFY
         options = verify_plan.Options(p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named), "norms" in x)

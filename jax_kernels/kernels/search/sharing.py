@@ -41,12 +41,12 @@ class Sorting:
 
     @cute.kernel
     def clear(self, lists: Lists, chunks: Uint32) -> None:
-        overlap.follow()
+        overlap.follow(leads=True)
         ptx.store("global", lists.counters + Int64(_item()) * 4, Uint32(0), when=_item() < chunks + _CHUNKS // 4)
 
     @cute.kernel
     def count(self, lists: Lists, chosen: Chosen, tables: RunnersUp) -> None:
-        overlap.follow()
+        overlap.follow(leads=True)
         if _item() < chosen.queries * chosen.k:
             is_listed = Boolean(True)
             if const_expr(self.has_runners_up):
@@ -56,7 +56,7 @@ class Sorting:
     @cute.kernel
     def place(self, lists: Lists, chunks: Uint32) -> None:
         """Each chunk's counter becomes the start of its stretch."""
-        overlap.follow()
+        overlap.follow(leads=True)
         size = ptx.load("global", _counter(lists, _item()), when=_item() < chunks)
         start = ptx.fetch_add(lists.counters + _PAIRS, size, size > 0)
         tile = ptx.fetch_add(lists.counters + _TILES, ceil_div(size, self.tile_m), size > 0)
@@ -69,7 +69,7 @@ class Sorting:
 
     @cute.kernel
     def fill(self, lists: Lists, chosen: Chosen, tables: RunnersUp) -> None:
-        overlap.follow()
+        overlap.follow(leads=True)
         if _item() < chosen.queries * chosen.k:
             is_listed = Boolean(True)
             if const_expr(self.has_runners_up):

@@ -179,7 +179,7 @@ class Verify:
 
     @cute.kernel
     def verify(self, scorer: Scorer, given: Verifying) -> None:
-        overlap.follow()
+        overlap.follow(leads=False)
         threads, seeds, metric = self.threads, Uint32(given.seeds), self.metric
         offset, step = Int64(ptx.block()) * given.seeds * 4, verify_layout.PER_THREAD * threads
         last = offset + given.seeds * 4 - 4

@@ -29,6 +29,7 @@ class Selection(NamedTuple):
     index_bytes: Slot
     limit: Slot  # the most entries of a row that count
     follows: Slot  # whether the kernel before it is of the same operation (overlap.py)
+    leads: Slot  # whether the kernel after it is
 
 
 class ChunkedSelection(NamedTuple):

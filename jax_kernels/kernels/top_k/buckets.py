@@ -34,7 +34,7 @@ class Sample:
     @cute.kernel
     def draw(self, job: Selection, stride: Uint32, parts: Uint32) -> None:
         """It writes `job.k` keys for each row to `job.values`. Those past a row's length are the lowest."""
-        overlap.follow()
+        overlap.follow(leads=True)
         number, position = ptx.block() // parts, ptx.block() % parts * SPLIT_THREADS + ptx.thread()
         row = rows.input_row(job, number, self.bits)
         index = position * stride + ((rows.scattered(position) >> 16) & (stride - 1))
@@ -163,7 +163,7 @@ class SampleSort:
 
     @cute.kernel
     def prepare(self, job: Selection, b: Buckets, parts: Uint32) -> None:
-        overlap.follow()
+        overlap.follow(leads=True)
         number, node = ptx.block() // parts, ptx.block() % parts * SPLIT_THREADS + ptx.thread()
         ptx.store("global", _counter(b, number, node), Uint32(0), when=node < b.count)
         if node < Uint32(1) << b.levels:
@@ -174,7 +174,7 @@ class SampleSort:
 
     @cute.kernel
     def partition(self, job: Selection, b: Buckets, parts: Uint32) -> None:
-        overlap.follow()
+        overlap.follow(leads=True)
         number, base, warps = ptx.block() // parts, ptx.shared_base(), SPLIT_THREADS // 32
         row, ranking = rows.input_row(job, number, self.bits), sources.ranking_for(job.n)
         node = ptx.thread()
@@ -207,7 +207,7 @@ class SampleSort:
 
     @cute.kernel
     def sort(self, job: Selection, b: Buckets) -> None:
-        overlap.follow()
+        overlap.follow(leads=job.leads != 0)
         number, bucket, base = ptx.block() // b.count, ptx.block() % b.count, ptx.shared_base()
         row, ranking = rows.input_row(job, number, self.bits), sources.ranking_for(job.n)
         address, is_last = base + layout.lists_offset(self.threads), bucket == b.count - 1

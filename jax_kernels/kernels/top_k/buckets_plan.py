@@ -126,7 +126,7 @@ BUCKETS = Tunable(
 
 def sample_sort(xp: Backend, inputs: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
     (sample,) = xp.launch(ROW_SAMPLES, inputs, options)
-    best = select(xp, [sample], Options(_selected(call_of(inputs, options)), follows=True))
+    best = select(xp, [sample], Options(_selected(call_of(inputs, options)), follows=True, leads=True))
     return xp.launch(BUCKETS, [*inputs, *best], options)
 
 

@@ -54,7 +54,7 @@ class Chunks:
 
     @cute.kernel
     def reduce(self, job: Selection, sizes: Sizes, parts: Uint32) -> None:
-        overlap.follow()
+        overlap.follow(leads=True)
         number = ptx.block() // parts
         row = rows.input_row(job, number, self.bits)
         warps = layout.SPLIT_THREADS // 32
@@ -103,7 +103,7 @@ class Chunks:
 
     @cute.kernel
     def select(self, job: Selection, sizes: Sizes) -> None:
-        overlap.follow()
+        overlap.follow(leads=job.leads != 0)
         number = ptx.block() // self.cluster
         row = rows.input_row(job, number, self.bits)
         base = ptx.shared_base()

@@ -176,7 +176,7 @@ class Filter:
 
     @cute.kernel
     def select(self, job: Selection, sizes: Sizes) -> None:
-        overlap.follow()
+        overlap.follow(leads=job.leads != 0)
         number = ptx.block() // self.cluster
         row = rows.input_row(job, number, self.bits)
         self._prefetch(row, *self._part(row), sizes)

@@ -143,7 +143,7 @@ class Lanes:
 
     @cute.kernel
     def kernel(self, job: Selection) -> None:
-        overlap.follow()
+        overlap.follow(leads=job.leads != 0)
         number = ptx.block() * (THREADS // self.lanes) + ptx.thread() // self.lanes
         member = ptx.thread() % self.lanes
         row = rows.input_row(job, number, self.bits)

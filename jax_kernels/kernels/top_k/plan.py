@@ -33,9 +33,10 @@ class Options:
     like_torch: bool = False  # int64 indices, and NaN of either sign above +inf
     sorted: bool = True
     follows: bool = False  # whether it comes after another kernel of the same operation
+    leads: bool = False  # whether another comes after it
 
 
-UNTIMED = ("largest", "fill_index", "like_torch", "follows")
+UNTIMED = ("largest", "fill_index", "like_torch", "follows", "leads")
 
 
 def row_count(x: Array) -> int:
@@ -112,6 +113,7 @@ def selection(call: Call, has_lengths: bool) -> Selection:
         fill_index=options.fill_index,
         index_bytes=8 if options.like_torch else 4,
         follows=int(options.follows),
+        leads=int(options.leads),
     )
 
 

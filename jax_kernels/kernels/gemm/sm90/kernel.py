@@ -216,6 +216,7 @@ def _consume_late(v: Variant, scheduler: Scheduler, main_loop: OneChain, epilogu
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     v: Variant
+    leads: bool
 
     @cute.kernel
     def kernel(
@@ -224,7 +225,7 @@ class Kernel:
         v = self.v
         b, a, main_loop, epilogue = b.on_device(), a.on_device(), main_loop.on_device(), epilogue.on_device()
         pipeline.initialize(v)
-        overlap.follow()
+        overlap.follow(leads=self.leads)
         scheduler = scheduler.on_device()
         if ptx.warp() < 4:
             if const_expr(v.registers):
@@ -246,9 +247,11 @@ class Kernel:
             consume(v, scheduler, main_loop, epilogue)
 
 
-def launch(name: str, stream: Any, resident: Uint32, parts: Parts, *, follows: bool = False) -> None:
-    """On the host. `resident` clusters fit on the GPU at once. For `follows`, see overlap.py."""
-    v, kernel = parts.scheduler.v, Kernel(parts.scheduler.v).kernel
+def launch(
+    name: str, stream: Any, resident: Uint32, parts: Parts, *, follows: bool = False, leads: bool = False
+) -> None:
+    """On the host. `resident` clusters fit on the GPU at once. For `follows` and `leads`, see overlap.py."""
+    v, kernel = parts.scheduler.v, Kernel(parts.scheduler.v, leads).kernel
     ptx.name_kernel(kernel, f"{name}_{v.a_dtype}_{v.tile_m}x{v.tile_n}")
     kernel(*parts).launch(
         grid=(parts.scheduler.clusters(Uint32(resident)) * v.cluster, 1, 1),

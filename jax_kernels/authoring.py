@@ -7,11 +7,11 @@ from typing import Any
 from jax_kernels.jax import custom
 from jax_kernels.jax.tune import tune_choices, tuning_target
 from jax_kernels.runtime.choice import Choice, choose, compile_choices, refused
+from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
-from jax_kernels.runtime.pool import Compiled
 from jax_kernels.runtime.target import Target, parse_target
 from jax_kernels.runtime.tunable import Array, Call, Tunable, call_of
-from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuned, check_settings
+from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, Tuned, check_settings
 
 __all__ = [
     "Argument",

@@ -12,7 +12,7 @@ import jax
 import pytest
 
 from jax_kernels.jax import scope, survey
-from jax_kernels.runtime import pool, toolchain
+from jax_kernels.runtime.compile import pool, toolchain
 from jax_kernels.runtime.target import Target, parse_target
 from tests.support import double as the_double
 

@@ -15,8 +15,9 @@ from jax_kernels import authoring
 from jax_kernels.bench import run
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import make_workload
-from jax_kernels.runtime import toolchain, tuning_results
+from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.target import device_target, parse_target
+from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import data, oracle
 
 RELEASED = Path(__file__).parent / "stored" / "released"

@@ -25,11 +25,11 @@ from jax_kernels.bench.table import PEERS
 from jax_kernels.bench.workload import Workload
 from jax_kernels.jax import scope
 from jax_kernels.jax.survey import survey
-from jax_kernels.runtime import cache
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.compile.pool import warm
 from jax_kernels.runtime.decisions import Explanation
-from jax_kernels.runtime.folder import cache_folder
-from jax_kernels.runtime.pool import warm
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target
 
@@ -182,7 +182,7 @@ def _row(workload: Workload, compiled: concurrent.futures.Future[Any], settings:
 def _versions(torch: Any) -> dict[str, str]:
     found = {"python": platform.python_version(), "jax": jax.__version__, "jax-kernels": jax_kernels.__version__}
     found |= {
-        "nvidia-cutlass-dsl": next(cache.compilers(cache_folder()), ""),
+        "nvidia-cutlass-dsl": next(kernel_cache.compilers(cache_folder()), ""),
         "torch": torch.__version__ if torch else "",
     }
     return {name: version for name, version in found.items() if version}

@@ -14,9 +14,9 @@ from jax_kernels.bench.workload import Workload
 from jax_kernels.cli.output import Json, print_table
 from jax_kernels.cli.selection import with_workloads
 from jax_kernels.jax.scope import local_target
-from jax_kernels.runtime import toolchain
+from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.choice import compile_choices
-from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.target import parse_target
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

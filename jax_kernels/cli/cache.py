@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from jax_kernels.cli.output import Json, print_json, print_table
-from jax_kernels.runtime import store, toolchain
+from jax_kernels.runtime.cache import store
+from jax_kernels.runtime.cache.folder import configured_folder
+from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import configured_folder
 
 _ACTIONS = ("list", "verify", "prune", "clear")
 _UNREAD = {"arch": "", "machine": "", "compiler": "", "kernel": ""}

@@ -10,8 +10,10 @@ import typer
 
 from jax_kernels.cli.output import Json, print_json, print_table
 from jax_kernels.jax.scope import local_gpu, local_target
-from jax_kernels.runtime import cache, driver, store, toolchain
-from jax_kernels.runtime.folder import cache_folder, configured_folder
+from jax_kernels.runtime import driver
+from jax_kernels.runtime.cache import kernel_cache, store
+from jax_kernels.runtime.cache.folder import cache_folder, configured_folder
+from jax_kernels.runtime.compile import toolchain
 
 
 class Finding(NamedTuple):
@@ -51,7 +53,7 @@ def _if_kernels_run() -> str:
 def _compiler() -> Finding:
     if compiler := toolchain.installed_compiler():
         return Finding("compiler", "ok", f"nvidia-cutlass-dsl {compiler}")
-    if filled := ", ".join(cache.compilers(cache_folder())):
+    if filled := ", ".join(kernel_cache.compilers(cache_folder())):
         found = f"none; the cache was filled by {filled}"
         return Finding("compiler", "missing", found, "only kernels in the cache can run")
     remedy = "install nvidia-cutlass-dsl, or copy a precompiled cache here"
@@ -63,7 +65,7 @@ def _mismatch() -> str | None:
     root, reason = cache_folder(), None
     for file in store.stored(root) if root and not store.denial(root) else ():
         with contextlib.suppress(OSError, ValueError):
-            if not (reason := cache.runtime_mismatch(store.load(file.path))):
+            if not (reason := kernel_cache.runtime_mismatch(store.load(file.path))):
                 break
     return reason
 

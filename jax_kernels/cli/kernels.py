@@ -12,12 +12,12 @@ from jax_kernels.cli.output import Json, print_json, print_table
 from jax_kernels.cli.selection import parse_sizes, with_workloads
 from jax_kernels.jax.scope import local_target
 from jax_kernels.jax.tune import tune_choices, tuning_target
+from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import cache_folder
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target, environment_target, parse_target
-from jax_kernels.runtime.tuner import DEFAULT_BUDGET, check_settings
+from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, check_settings
 
 
 def _kernels(workload: Workload, target: Target) -> list[Choice]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from jax_kernels.runtime import cache
+from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.launch import encode
 from jax_kernels.runtime.loader import extension
@@ -59,7 +59,7 @@ def _row_rule(avals_in: Sequence[Any], avals_out: Sequence[Any], row_axes: int) 
 
 def _lower(ctx: Any, *operands: Any, choice: Choice, results: Any, row_axes: int, dry: bool) -> Any:
     launch = choice.launch
-    entry = None if dry else cache.get(launch.spec, choice.target)
+    entry = None if dry else kernel_cache.get(launch.spec, choice.target)
     extra = None
     if row_axes:
         extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(row_axes)})}

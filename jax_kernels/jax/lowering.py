@@ -16,9 +16,10 @@ from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.scope import Recorder, Scope, local_target
 from jax_kernels.operations import fallback
 from jax_kernels.operations.operation import Operands, Operation, Options, Plan, Results, Type, present
-from jax_kernels.runtime import cache, pool
 from jax_kernels.runtime.backend import Shard, is_empty
+from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.choice import Choice, choose, refused
+from jax_kernels.runtime.compile import pool
 from jax_kernels.runtime.decisions import Contest, Decision, Explanation, listed
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.target import Target
@@ -184,7 +185,7 @@ class _Launching(ArraySteps):
             raise refused(self.name, choice)
         few = symbolic.ranges(choice, inputs)
         for each in (choice, *(each.choice for each in few)):
-            if recorder is None and not cache.is_ready(*each.kernel):
+            if recorder is None and not kernel_cache.is_ready(*each.kernel):
                 _compile_together(self.site, each)
             if recorder is not None and each != self.first:
                 recorder.append(Decision(self.name, listed(inputs), each))

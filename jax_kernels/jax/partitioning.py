@@ -30,9 +30,10 @@ from jax_kernels.jax import meshes
 from jax_kernels.jax.custom_call import like
 from jax_kernels.jax.meshes import Split
 from jax_kernels.operations.operation import Operands, Operation, Options, Results, present
-from jax_kernels.runtime import cache, key, tuning_results
 from jax_kernels.runtime.backend import Shard
-from jax_kernels.runtime.folder import cache_folder
+from jax_kernels.runtime.cache import kernel_cache, key
+from jax_kernels.runtime.cache.folder import cache_folder
+from jax_kernels.runtime.tuning import results as tuning_results
 
 # It stands for the call before that is partitioned. JAX asks it only for its types, so it has no lowering.
 _whole_p = jax.extend.core.Primitive("jax_kernels_whole")
@@ -166,7 +167,7 @@ def _without_explicit_axes(on_part: Callable[[Shard, Operands], Results], shard:
 
 def _stamp(about: object) -> str:
     """The program holds no kernel yet, so this stands for them in the key of JAX's persistent cache."""
-    facts = about, key.package_digest(), list(cache.compilers(cache_folder())), tuning_results.digest()
+    facts = about, key.package_digest(), list(kernel_cache.compilers(cache_folder())), tuning_results.digest()
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

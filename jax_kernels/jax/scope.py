@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from jax_kernels.runtime import tuning_results
 from jax_kernels.runtime.choice import check_implementation
 from jax_kernels.runtime.decisions import Decision
 from jax_kernels.runtime.target import Target, device_target, environment_target, parse_target
+from jax_kernels.runtime.tuning import results as tuning_results
 
 
 class Recorder(list[Decision]):

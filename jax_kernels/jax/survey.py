@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jax_kernels.jax import dimensions, programs, scope
+from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.decisions import Decision, Explanation
-from jax_kernels.runtime.pool import Compiled
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target, parse_target
 

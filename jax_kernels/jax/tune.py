@@ -11,13 +11,13 @@ import numpy as np
 from jax_kernels import timing
 from jax_kernels.jax import custom_call, scope
 from jax_kernels.jax.survey import survey
-from jax_kernels.runtime import tuner
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.decisions import Contest, Decision
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, call_of
-from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuning, check_settings
+from jax_kernels.runtime.tuning import tuner
+from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, Tuning, check_settings
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from jax_kernels.runtime import tuning_results
+from jax_kernels.runtime.compile.pool import Compiled, Wanted, fill
 from jax_kernels.runtime.launch import Launch
-from jax_kernels.runtime.pool import Compiled, Wanted, fill
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Tunable
+from jax_kernels.runtime.tuning import results as tuning_results
 
 IMPLEMENTATIONS = (None, "cute", "xla")
 

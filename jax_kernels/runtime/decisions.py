@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_kernels.runtime.choice import Choice, compile_choices, refused
-from jax_kernels.runtime.pool import Compiled
+from jax_kernels.runtime.compile.pool import Compiled
 
 
 class Contest(NamedTuple):

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from jax_kernels import _ffi as extension
-from jax_kernels.runtime import cache, toolchain
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.launch import Launch, Pointer, Spec, resolve
 from jax_kernels.runtime.target import Target
 
@@ -16,7 +17,7 @@ extension.set_runtime_path(str(toolchain.runtime_library() or ""))
 
 def load(spec: Spec, target: Target, device: int) -> extension.Kernel:
     """The kernel, ready for a direct launch on a device."""
-    entry = cache.get(spec, target)
+    entry = kernel_cache.get(spec, target)
     return extension.load(str(spec), entry.digest, entry.code, device)
 
 

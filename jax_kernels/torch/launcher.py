@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from jax_kernels.runtime import loader, tuning_results
+from jax_kernels.runtime import loader
 from jax_kernels.runtime.backend import is_empty
 from jax_kernels.runtime.choice import Choice, choose, refused
 from jax_kernels.runtime.decisions import Decision, listed
 from jax_kernels.runtime.launch import Pointer, Value
 from jax_kernels.runtime.target import Target, device_target
 from jax_kernels.runtime.tunable import Call, Tunable, call_of
+from jax_kernels.runtime.tuning import results as tuning_results
 from jax_kernels.torch import private
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])

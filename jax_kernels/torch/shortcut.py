@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from jax_kernels.runtime import loader, tuning_results
+from jax_kernels.runtime import loader
+from jax_kernels.runtime.tuning import results as tuning_results
 from jax_kernels.torch import launcher, private
 
 Check = TypeVar("Check", bound=Callable[..., Any])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.decisions import Explanation
-from jax_kernels.runtime.pool import Compiled
 from jax_kernels.runtime.target import Target, environment_target, parse_target
 from jax_kernels.torch import launcher
 

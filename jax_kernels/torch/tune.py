@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity
 
 from jax_kernels import timing
-from jax_kernels.runtime import tuner
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.tunable import Array
-from jax_kernels.runtime.tuner import DEFAULT_BUDGET, Tuning
+from jax_kernels.runtime.tuning import tuner
+from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, Tuning
 from jax_kernels.torch import launcher, survey
 
 

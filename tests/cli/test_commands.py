@@ -16,8 +16,9 @@ from jax_kernels.bench import case, run, table
 from jax_kernels.bench.record import load_record
 from jax_kernels.bench.workload import load_suite
 from jax_kernels.jax import scope
-from jax_kernels.runtime import cache, driver, store
-from jax_kernels.runtime.folder import TEMPORARY_PREFIX
+from jax_kernels.runtime import driver
+from jax_kernels.runtime.cache import kernel_cache, store
+from jax_kernels.runtime.cache.folder import TEMPORARY_PREFIX
 from tests.support import processes
 from tests.support.scale import H100, spec
 
@@ -187,7 +188,7 @@ def test_precompile_for_a_range_of_batch_sizes(compiler, command):
 
 
 def test_cache_lists_verifies_prunes_and_spares_other_files(compiler, command, cache_dir):
-    good, bad = (store.entry_path(cache_dir, cache.get(spec(threads), H100).key) for threads in (32, 64))
+    good, bad = (store.entry_path(cache_dir, kernel_cache.get(spec(threads), H100).key) for threads in (32, 64))
     shutil.copytree(Path(__file__).parents[1] / "stored" / "tuning", cache_dir / "tuning")
     for mine in ("notes.txt", "kernels/notes.kernel", "locks/my.lock"):
         (cache_dir / mine).write_text("mine")

@@ -9,7 +9,7 @@ import pytest
 
 from jax_kernels.authoring import Pointer, Size, run_tunable
 from jax_kernels.jax.custom_call import TARGET
-from jax_kernels.runtime import cache
+from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.launch import encode, resolve
 from jax_kernels.runtime.loader import extension
 from jax_kernels.runtime.target import THIS_MACHINE, parse_target
@@ -85,14 +85,14 @@ def test_an_object_for_another_machine_type_is_refused_before_it_is_loaded(doubl
 
 
 def test_a_card_that_refuses_a_kernel_is_named(double, compiler):
-    content = b"unloadable" + cache.get(scale.spec(), scale.H100).code
+    content = b"unloadable" + kernel_cache.get(scale.spec(), scale.H100).code
     with pytest.raises(RuntimeError, match=r"for sm_90, and device 1 \(NVIDIA T400\) is sm_75.*CUDA_VISIBLE_DEVICES"):
         extension.load("my_kernel", "for two cards", content, 0)
 
 
 def test_a_kernel_for_another_card_names_both(gpu):
     a100 = parse_target("a100")
-    entry = cache.get(scale.spec(), a100)  # `pytest --precompile` compiles it here.
+    entry = kernel_cache.get(scale.spec(), a100)  # `pytest --precompile` compiles it here.
     gpu.or_skip()
     program = """
         import pytest, jax, jax_kernels as jk

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
-from jax_kernels.runtime import cache
+from jax_kernels.runtime.cache import kernel_cache
 from tests.support import data, layers, losses, oracle, processes
 from tests.support import double as the_double
 from tests.support.meshes import collectives, mesh_of, place, row_specs
@@ -311,9 +311,9 @@ def test_explain_and_precompile_see_each_devices_part(compiler, cache_dir):
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in place(mesh, _ragged(), specs)]
     (decision,) = jk.explain(jk.ragged_dot, *types, target="h100")
     assert str(decision).startswith("ragged_dot(bfloat16[128,64], bfloat16[4,64,32], int32[4], int32[]) -> kernel")
-    assert not cache.is_stored(*decision.outcome.kernel)
+    assert not kernel_cache.is_stored(*decision.outcome.kernel)
     jk.precompile(jk.ragged_dot, *types)
-    assert cache.is_stored(*decision.outcome.kernel)
+    assert kernel_cache.is_stored(*decision.outcome.kernel)
 
 
 @pytest.mark.parametrize("name", ["ragged_dot", "top_k"])
@@ -348,7 +348,8 @@ def test_a_mesh_without_devices(double, kind):
 CACHED = """
 import json, sys, jax, jax_kernels as jk
 from jax_kernels.jax import scope
-from jax_kernels.runtime import key, tuning_results
+from jax_kernels.runtime.cache import key
+from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import double, meshes
 from tests.support.operations import OPERATIONS, assert_same
 jax.config.update("jax_num_cpu_devices", 8)

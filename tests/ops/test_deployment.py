@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import jax_kernels as jk
-from jax_kernels.runtime import toolchain
+from jax_kernels.runtime.compile import toolchain
 from tests.ops.test_transformations import symbolic
 from tests.support import data, oracle, processes
 from tests.support.operations import OPERATIONS

@@ -11,9 +11,10 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.jax import scope
-from jax_kernels.runtime import driver, tuning_results
+from jax_kernels.runtime import driver
 from jax_kernels.runtime.target import MACHINES, device_target, parse_target
 from jax_kernels.runtime.tunable import Call
+from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import processes, scale
 
 X, HALF = jax.ShapeDtypeStruct((8, 8192), jnp.float32), jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)

@@ -15,17 +15,18 @@ import filelock
 import pytest
 
 import jax_kernels as jk
-from jax_kernels.runtime import cache, folder, key, store, toolchain
-from jax_kernels.runtime.entry import Entry
+from jax_kernels.runtime.cache import folder, kernel_cache, key, store
+from jax_kernels.runtime.cache.entry import Entry
+from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.target import parse_target
 from tests.support import processes
 from tests.support.scale import H100, spec
 
 GET = """
 import sys
-from jax_kernels.runtime import cache
+from jax_kernels.runtime.cache import kernel_cache
 from tests.support.scale import H100, spec
-print(cache.get(spec(), H100).digest, bool(sys.modules.get("cutlass")))
+print(kernel_cache.get(spec(), H100).digest, bool(sys.modules.get("cutlass")))
 """
 
 
@@ -34,7 +35,7 @@ def compiles(compiler, cache_dir, tmp_path, monkeypatch):
     """A function that counts the compiles so far, in any process."""
     (tmp_path / "log").mkdir()
     monkeypatch.setenv("SCALE_LOG", str(tmp_path / "log"))
-    monkeypatch.setattr(cache, "_memory", {})
+    monkeypatch.setattr(kernel_cache, "_memory", {})
     monkeypatch.setattr(folder, "_warned", set())
     return lambda: len(os.listdir(tmp_path / "log"))
 
@@ -47,14 +48,14 @@ def wait_until(condition):
 
 
 def test_a_second_process_compiles_nothing(compiles, cache_dir):
-    digest = cache.get(spec(), H100).digest
+    digest = kernel_cache.get(spec(), H100).digest
     assert processes.python(GET, PYTHONHASHSEED=7) == f"{digest} False"
     assert compiles() == 1
     assert cache_dir.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_host_without_the_compiler(cache_dir, tmp_path):
-    digest = cache.get(spec(), H100).digest
+    digest = kernel_cache.get(spec(), H100).digest
     shutil.copytree(cache_dir, tmp_path / "copy")
     bare = processes.HIDE_COMPILER + GET
     assert processes.python(bare, JAX_KERNELS_CACHE_DIR=tmp_path / "copy") == f"{digest} False"
@@ -72,10 +73,11 @@ def test_16_processes_miss_at_once_and_the_first_is_killed(compiles, cache_dir):
     wait_until(lambda: compiles() == 1)
     race = """
         import multiprocessing, os, signal, sys, time
-        from jax_kernels.runtime import cache, compile
+        from jax_kernels.runtime.cache import kernel_cache
+        from jax_kernels.runtime.compile import object_file
         from tests.support.scale import H100, spec
         def get(_):
-            return cache.get(spec(), H100).digest
+            return kernel_cache.get(spec(), H100).digest
         with multiprocessing.get_context("fork").Pool(16) as pool:
             digests = pool.map_async(get, range(16), 1)
             time.sleep(1)
@@ -99,7 +101,7 @@ def test_a_process_killed_while_it_writes_leaves_no_entry(cache_dir):
     assert (writer.returncode, store.stored(cache_dir)) == (-signal.SIGKILL, [])
     (partial,) = (cache_dir / "kernels").iterdir()
     os.utime(partial, (0, 0))
-    entry = cache.get(spec(), H100)
+    entry = kernel_cache.get(spec(), H100)
     assert list((cache_dir / "kernels").iterdir()) == [store.entry_path(cache_dir, entry.key)]
 
 
@@ -120,10 +122,10 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt(compiles, cache_dir, damage):
-    path = store.entry_path(cache_dir, cache.get(spec(), H100).key)
+    path = store.entry_path(cache_dir, kernel_cache.get(spec(), H100).key)
     DAMAGE[damage](path)
-    cache._memory.clear()
-    assert cache.get(spec(), H100) == store.load(path)
+    kernel_cache._memory.clear()
+    assert kernel_cache.get(spec(), H100) == store.load(path)
     assert compiles() == 2
 
 
@@ -146,11 +148,11 @@ TROUBLE = {
 
 @pytest.mark.parametrize("trouble", TROUBLE)
 def test_a_troubled_cache_warns_once_and_still_serves(compiles, cache_dir, monkeypatch, trouble):
-    cache.get(spec(), H100)
-    cache._memory.clear()
+    kernel_cache.get(spec(), H100)
+    kernel_cache._memory.clear()
     TROUBLE[trouble](monkeypatch)
     with pytest.warns(jk.CacheWarning) as caught:
-        assert all(cache.get(spec(threads), H100).code for threads in (128, 32, 64))
+        assert all(kernel_cache.get(spec(threads), H100).code for threads in (128, 32, 64))
     assert (len(caught), compiles()) == (1, 3)
     assert not list(cache_dir.rglob(folder.TEMPORARY_PREFIX + "*"))
 
@@ -160,58 +162,58 @@ def test_no_home_folder(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(os.path, "expanduser", lambda path: path)
     with pytest.warns(jk.CacheWarning, match="no home folder") as caught:
-        assert cache.get(spec(), H100).code
+        assert kernel_cache.get(spec(), H100).code
     assert len(caught) == 1
 
 
 def test_a_folder_open_to_all_is_not_loaded_from(compiles, cache_dir):
-    cache.get(spec(), H100)
+    kernel_cache.get(spec(), H100)
     cache_dir.chmod(0o777)
     with pytest.warns(jk.CacheWarning, match="any user may write"):
-        cache.get(spec(), H100)
+        kernel_cache.get(spec(), H100)
     assert compiles() == 2
 
 
 def test_the_cache_can_be_turned_off(cache_dir, monkeypatch):
     monkeypatch.setenv("JAX_KERNELS_CACHE", "0")
     with warnings.catch_warnings(action="error", category=jk.CacheWarning):
-        assert cache.get(spec(), H100).code
+        assert kernel_cache.get(spec(), H100).code
     assert not cache_dir.exists()
 
 
 def test_the_least_recently_used_go(cache_dir, monkeypatch):
-    first, second = (cache.get(spec(threads), H100) for threads in (32, 64))
+    first, second = (kernel_cache.get(spec(threads), H100) for threads in (32, 64))
     for age, entry in enumerate((first, second)):
         os.utime(store.entry_path(cache_dir, entry.key), (age, age))
-    cache._memory.clear()
-    cache.get(spec(32), H100)
+    kernel_cache._memory.clear()
+    kernel_cache.get(spec(32), H100)
     monkeypatch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", str(int(2.5 * len(first.to_bytes()))))
-    third = cache.get(spec(96), H100)
+    third = kernel_cache.get(spec(96), H100)
     assert {file.path.stem for file in store.stored(cache_dir)} == {first.key, third.key}
 
 
 def test_a_warm_hit_lists_no_folder(monkeypatch):
     """So it costs the same with 10,000 entries as with 10."""
-    entry = cache.get(spec(), H100)
-    cache._memory.clear()
+    entry = kernel_cache.get(spec(), H100)
+    kernel_cache._memory.clear()
     for name in ("listdir", "scandir"):
         monkeypatch.setattr(os, name, _raising(errno.EIO))
-    assert cache.get(spec(), H100) == entry
+    assert kernel_cache.get(spec(), H100) == entry
     monkeypatch.undo()
 
 
 def test_threads_get_their_own_targets():
     targets = [parse_target(name) for name in ("a100", "h100", "b200", "l40s")]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        entries = list(pool.map(lambda target: cache.get(spec(), target), targets))
-    from jax_kernels.runtime.compile import compile_kernel
+        entries = list(pool.map(lambda target: kernel_cache.get(spec(), target), targets))
+    from jax_kernels.runtime.compile.object_file import compile_kernel
 
     assert [entry.code for entry in entries] == [compile_kernel(spec(), target.arch) for target in targets]
     assert len({entry.code for entry in entries}) == 4
 
 
 KEY = """
-from jax_kernels.runtime.key import kernel_key
+from jax_kernels.runtime.cache.key import kernel_key
 from tests.support.scale import spec
 print(kernel_key(spec(module="pack.kernel"), "sm_90a", "4.9.0"))
 """

@@ -13,9 +13,11 @@ import jax
 import pytest
 
 import jax_kernels as jk
-from jax_kernels.runtime import cache, driver, key, store, toolchain
-from jax_kernels.runtime.entry import Entry
-from jax_kernels.runtime.pool import compile_many
+from jax_kernels.runtime import driver
+from jax_kernels.runtime.cache import kernel_cache, key, store
+from jax_kernels.runtime.cache.entry import Entry
+from jax_kernels.runtime.compile import toolchain
+from jax_kernels.runtime.compile.pool import compile_many
 from jax_kernels.runtime.target import MACHINES, parse_target
 from tests.runtime.test_cache import compiles  # noqa: F401
 from tests.support import processes
@@ -27,14 +29,14 @@ def test_host_code_is_for_the_baseline_cpu(tmp_path):
     if H100.machine != "x86_64":
         pytest.skip("needs a disassembler for x86_64")
     half = jk.explain(jk.matmul, *[jax.ShapeDtypeStruct((256, 256), "bfloat16")] * 2, target="h100")
-    (tmp_path / "kernel.o").write_bytes(cache.get(*half[0].outcome.kernel).code)
+    (tmp_path / "kernel.o").write_bytes(kernel_cache.get(*half[0].outcome.kernel).code)
     listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", tmp_path / "kernel.o"], text=True)
     assert "\tmov" in listing
     assert "\tv" not in listing
 
 
 def test_each_machine_type_has_its_own_entry():
-    entries = [cache.get(spec(), parse_target(f"h100-{machine}")) for machine in MACHINES]
+    entries = [kernel_cache.get(spec(), parse_target(f"h100-{machine}")) for machine in MACHINES]
     assert tuple(entry.machine for entry in entries) == MACHINES
     assert len({entry.key for entry in entries}) == 2
     assert parse_target("gh200").machine == "aarch64"
@@ -44,15 +46,15 @@ def test_the_compilers_variables_change_nothing_and_are_left_alone(tmp_path):
     program = """
         import os
         from cutlass.cutlass_dsl import CuTeDSL
-        from jax_kernels.runtime import cache
+        from jax_kernels.runtime.cache import kernel_cache
         from tests.support.scale import H100, spec
         settings = lambda: (dict(os.environ), repr(vars(CuTeDSL._get_dsl().envar)))
         before = settings()
-        print(cache.get(spec(), H100).digest, settings() == before)
+        print(kernel_cache.get(spec(), H100).digest, settings() == before)
     """
     variables = {"CUTE_DSL_ENABLE_TVM_FFI": 1, "CUTE_DSL_DEBUG": 1, "CUTE_DSL_LINEINFO": 1, "CUTE_DSL_ARCH": "sm_80"}
     out = processes.python(program, JAX_KERNELS_CACHE_DIR=tmp_path / "other", **variables)
-    assert out.splitlines()[-1] == f"{cache.get(spec(), H100).digest} True"
+    assert out.splitlines()[-1] == f"{kernel_cache.get(spec(), H100).digest} True"
 
 
 def test_an_entry_with_the_tvm_abi_is_not_whole():
@@ -85,21 +87,21 @@ RECORDS = {
 
 @pytest.mark.parametrize("record", RECORDS)
 def test_a_wrong_record_hides_no_kernel(cache_dir, monkeypatch, record):
-    entry = cache.get(spec(), H100)
-    cache._memory.clear()
+    entry = kernel_cache.get(spec(), H100)
+    kernel_cache._memory.clear()
     (cache_dir / "compiler.json").write_text(RECORDS[record])
     monkeypatch.setattr(toolchain, "installed_compiler", lambda: None)
-    assert cache.get(spec(), H100) == entry
+    assert kernel_cache.get(spec(), H100) == entry
 
 
 def test_advice_on_a_miss_names_a_target_that_exists(monkeypatch):
     monkeypatch.setattr(toolchain, "installed_compiler", lambda: None)
     with pytest.raises(jk.KernelError, match="precompile --target sm_90a-aarch64`"):
-        cache.get(spec(), dataclasses.replace(H100, name="NVIDIA GH200 480GB", machine="aarch64"))
+        kernel_cache.get(spec(), dataclasses.replace(H100, name="NVIDIA GH200 480GB", machine="aarch64"))
 
 
 def test_evicting_what_the_same_run_stored_is_a_failure(monkeypatch):
-    monkeypatch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", str(int(1.5 * len(cache.get(spec(), H100).to_bytes()))))
+    monkeypatch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", str(int(1.5 * len(kernel_cache.get(spec(), H100).to_bytes()))))
     compiled = compile_many([spec(32), spec(64)], H100, workers=1)
     assert compiled.built == (spec(64),)
     assert "raise JAX_KERNELS_CACHE_MAX_BYTES" in compiled.failed[spec(32)]
@@ -110,7 +112,7 @@ def test_sizes_have_units_and_are_checked_before_compiling(compiles, monkeypatch
     assert sizes == [10 << 30, 10 << 30, 10**10, 1536, 7]
     monkeypatch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", "-1")
     with pytest.raises(ValueError, match="JAX_KERNELS_CACHE_MAX_BYTES must be a size such as"):
-        cache.get(spec(), H100)
+        kernel_cache.get(spec(), H100)
     assert compiles() == 0
 
 
@@ -130,7 +132,9 @@ AS_ANOTHER_USER = """
 import os, sys, warnings
 sys.modules["cutlass"] = None
 from jax_kernels.cli import doctor
-from jax_kernels.runtime import cache, folder, key, store, toolchain, tuning_results
+from jax_kernels.runtime.cache import folder, kernel_cache, key, store
+from jax_kernels.runtime.compile import toolchain
+from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support.scale import H100, Config, spec
 key.source_digest("tests.support.scale_kernel"), toolchain.installed_compiler()
 toolchain.runtime_library = lambda: None
@@ -140,9 +144,9 @@ os.setgroups([]), os.setgid(4242), os.setuid(4242)
 
 
 def test_another_user_is_told_that_permission_is_denied(shared):
-    digest = cache.get(spec(), H100).digest
+    digest = kernel_cache.get(spec(), H100).digest
     program = AS_ANOTHER_USER + "print(doctor._cache().status)\n"
-    program += "try: print(cache.get(spec(), H100).digest)\nexcept Exception as error: print(error)"
+    program += "try: print(kernel_cache.get(spec(), H100).digest)\nexcept Exception as error: print(error)"
     status, message = processes.python(program).splitlines()
     assert (status, "permission denied" in message, "chmod -R a+rX" in message) == ("fault", True, True)
     subprocess.run(["chmod", "-R", "a+rX", shared], check=True)
@@ -153,9 +157,9 @@ def test_a_group_writable_folder_serves_the_whole_group(shared):
     shared.mkdir()
     shutil.chown(shared, group=4242)
     shared.chmod(0o2770)
-    entry = cache.get(spec(), H100)
+    entry = kernel_cache.get(spec(), H100)
     program = """
-entry, root = cache.get(spec(), H100), folder.cache_folder()
+entry, root = kernel_cache.get(spec(), H100), folder.cache_folder()
 with folder.locked(root, store.lock_name(entry.key)):
     store.write(root, entry)
 tuning_results.write({"kernel": "scale"}, Config(), {})

@@ -11,8 +11,9 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.authoring import run_tunable
-from jax_kernels.runtime import cache, compile_client
-from jax_kernels.runtime.pool import compile_many
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.compile import client
+from jax_kernels.runtime.compile.pool import compile_many
 from tests.runtime.test_cache import compiles, wait_until  # noqa: F401
 from tests.support import processes
 from tests.support.scale import H100, Config, X, declare, spec
@@ -33,7 +34,7 @@ def test_one_failure_does_not_stop_the_others(tmp_path):
     specs = [spec(mood="hangs"), spec(mood="fails"), spec(32), spec(mood="crashes"), spec(64), spec(32)]
     compiled = compile_many(specs, H100, workers=3, timeout=8)
     assert compiled.built == (spec(32), spec(64))
-    assert all(cache.is_stored(each, H100) for each in compiled.built)
+    assert all(kernel_cache.is_stored(each, H100) for each in compiled.built)
     for mood, words in (
         ("hangs", "did not compile in 8 s"),
         ("fails", "no such instruction"),
@@ -47,7 +48,7 @@ def test_one_failure_does_not_stop_the_others(tmp_path):
 
 
 def test_a_warm_run_starts_no_process(monkeypatch):
-    cache.get(spec(), H100)
+    kernel_cache.get(spec(), H100)
     monkeypatch.delattr(subprocess, "Popen")
     assert compile_many([spec()], H100).cached == (spec(),)
 
@@ -56,7 +57,7 @@ def test_a_warm_run_starts_no_process(monkeypatch):
 def test_no_process_outlives_the_caller(tmp_path, how):
     program = """
         import signal
-        from jax_kernels.runtime.pool import compile_many
+        from jax_kernels.runtime.compile.pool import compile_many
         from tests.support.scale import H100, spec
         signal.signal(signal.SIGINT, signal.default_int_handler)
         compile_many([spec(32, "hangs"), spec(64, "hangs")], H100, workers=2)
@@ -83,13 +84,13 @@ def test_a_script_needs_no_main_guard(tmp_path):
 def test_a_fork_while_another_thread_compiles(tmp_path):
     program = """
         import os, threading, time
-        from jax_kernels.runtime import cache
+        from jax_kernels.runtime.cache import kernel_cache
         from tests.support.scale import H100, spec
-        threading.Thread(target=cache.get, args=(spec(mood="hangs"), H100), daemon=True).start()
+        threading.Thread(target=kernel_cache.get, args=(spec(mood="hangs"), H100), daemon=True).start()
         while not os.listdir(os.environ["SCALE_LOG"]):
             time.sleep(0.05)
         if not (child := os.fork()):
-            os._exit(not cache.get(spec(), H100).code)
+            os._exit(not kernel_cache.get(spec(), H100).code)
         print(os.waitpid(child, 0)[1])
     """
     assert processes.python(program) == "0"
@@ -98,7 +99,7 @@ def test_a_fork_while_another_thread_compiles(tmp_path):
 def test_what_an_interpreter_prints_as_it_starts_is_harmless(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome to the cluster', flush=True)")
     program = """
-        from jax_kernels.runtime.pool import compile_many
+        from jax_kernels.runtime.compile.pool import compile_many
         from tests.support.scale import H100, spec
         print(compile_many([spec(32), spec(64)], H100))
     """
@@ -118,9 +119,9 @@ def test_a_killed_server_fails_its_kernels_at_once_and_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("wrap", ["jit", "scan", "shard_map"])
 def test_a_cold_jit_compiles_its_kernels_side_by_side(wrap, monkeypatch):
-    meeting, real = threading.Barrier(2, timeout=60), compile_client.compile_kernel
+    meeting, real = threading.Barrier(2, timeout=60), client.compile_kernel
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(compile_client, "compile_kernel", lambda *job: (meeting.wait(), real(*job))[1])
+    monkeypatch.setattr(client, "compile_kernel", lambda *job: (meeting.wait(), real(*job))[1])
 
     def both(x):
         return run_tunable(declare(default=Config(64)), jax.jit(lambda x: run_tunable(declare(), x))(x))

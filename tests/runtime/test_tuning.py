@@ -16,8 +16,10 @@ from jax_kernels import timing
 from jax_kernels.authoring import compile_many, precompile_many, run_tunable, tune
 from jax_kernels.jax import scope
 from jax_kernels.jax.tune import DeviceBench
-from jax_kernels.runtime import cache, tuner, tuning_results
+from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.tuning import results as tuning_results
+from jax_kernels.runtime.tuning import tuner
 from tests.support import data, oracle, processes
 from tests.support import double as the_double
 from tests.support.direct import call_of
@@ -49,13 +51,13 @@ def test_every_mix_of_cold_and_warm_layers(compiler, cache_dir):
     run_search(tunable, MadeUp(times))
     for memory, disk, memo in itertools.product([True, False], repeat=3):
         if not memory:
-            cache._memory.clear()
+            kernel_cache._memory.clear()
         for name in ["kernels"] * (not disk) + ["tuning"] * (not memo):
             shutil.rmtree(cache_dir / name, ignore_errors=True)
         bench = MadeUp(times)
         tuned = run_search(tunable, bench)
         assert (tuned.choice.config, tuned.gain, len(bench.timed)) == (Config(64), 1.8, 0 if memo else 2)
-        assert cache.is_stored(tuned.choice.launch.spec, H100)
+        assert kernel_cache.is_stored(tuned.choice.launch.spec, H100)
 
 
 def test_failing_and_wrong_candidates_cannot_win(compiler, cache_dir):
@@ -124,7 +126,7 @@ def test_format_1_still_opens(cache_dir):
 def test_concurrent_writers_lose_nothing(cache_dir):
     writer = """
         import sys
-        from jax_kernels.runtime import tuning_results
+        from jax_kernels.runtime.tuning import results as tuning_results
         from tests.support.scale import Config
         for number in range(50):
             tuning_results.write({"kernel": "scale", "writer": sys.argv[1], "number": number}, Config(), {})
@@ -147,7 +149,7 @@ def test_tuning_on_the_gpu(gpu, tmp_path, monkeypatch):
     for config in tunable.candidates(None, None):
         np.testing.assert_array_equal(run_tunable(declare(default=config), X), 2.5 * X)
     gpu.or_skip()
-    shutil.copytree(cache.cache_folder(), tmp_path / "cache", ignore=shutil.ignore_patterns("tuning", "locks"))
+    shutil.copytree(kernel_cache.cache_folder(), tmp_path / "cache", ignore=shutil.ignore_patterns("tuning", "locks"))
     monkeypatch.setenv("JAX_KERNELS_CACHE_DIR", str(tmp_path / "cache"))
     first, second = tune(tunable, x), tune(tunable, x)
     assert (first.timed, first.rejected, second) == (3, {}, first)

@@ -13,8 +13,9 @@ import jax
 from jax.interpreters import mlir
 
 from jax_kernels.jax import custom, custom_call, lowering  # noqa: F401  (`custom` defines a primitive.)
-from jax_kernels.runtime import cache, loader
-from jax_kernels.runtime.entry import Entry
+from jax_kernels.runtime import loader
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.cache.entry import Entry
 from jax_kernels.runtime.target import Target
 from tests.support import loss_models, models, moe_models, quantized, search_models
 
@@ -61,8 +62,8 @@ def install():
         library = ctypes.CDLL(path)
     library.double_set_callback(_run)
     loader.extension.set_runtime_path(path)
-    cache.get = functools.partial(_get, cache.get)
-    cache.is_ready = lambda spec, target, real=cache.is_ready: target == TARGET or real(spec, target)
+    kernel_cache.get = functools.partial(_get, kernel_cache.get)
+    kernel_cache.is_ready = lambda spec, target, real=kernel_cache.is_ready: target == TARGET or real(spec, target)
     for name in (custom_call.TARGET, custom_call.ROW_TARGET):
         jax.ffi.register_ffi_target(name, loader.extension.execute_streamless, platform="cpu")
     for operation, cuda in lowering.cuda_lowerings.items():

@@ -4,11 +4,11 @@ import importlib.metadata
 import re
 import subprocess
 
-from jax_kernels.runtime import cache
+from jax_kernels.runtime.cache import kernel_cache
 
 
 def _run(tool, flag, choice, folder):
-    code, cubin = cache.get(*choice.kernel).code, folder / "kernel.cubin"
+    code, cubin = kernel_cache.get(*choice.kernel).code, folder / "kernel.cubin"
     assert f"{choice.tunable.name}_".encode() in code
     cubin.write_bytes(code[code.index(b"\x7fELF", 1) :])  # The object file holds it as data.
     program = next(file.locate() for file in importlib.metadata.files(f"nvidia-cuda-{tool}") if file.name == tool)

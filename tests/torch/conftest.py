@@ -17,7 +17,7 @@ class Place:
 def _place(backend, monkeypatch):
     import torch
 
-    from jax_kernels.runtime import tuning_results
+    from jax_kernels.runtime.tuning import results as tuning_results
     from jax_kernels.torch import launcher
 
     if backend.target == the_double.TARGET:

@@ -10,7 +10,8 @@ from torch.nn import functional
 import jax_kernels as jk
 import jax_kernels.torch as jkt
 from jax_kernels.authoring import Array, Pointer, Size, run_tunable
-from jax_kernels.runtime import cache, tuning_results
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.tuning import results as tuning_results
 from jax_kernels.torch import survey, tune
 from tests.support import data, scale
 from tests.support import double as the_double
@@ -91,7 +92,7 @@ def test_precompile_for_a_range_of_sizes(compiler, cache_dir):
 
     x = torch.empty(3, 256, device="meta")
     assert len(jkt.precompile(serve, x).built) == 2
-    assert all(cache.is_stored(*choice.kernel) for choice in jkt.explain(serve, x, target="h100").choices())
+    assert all(kernel_cache.is_stored(*choice.kernel) for choice in jkt.explain(serve, x, target="h100").choices())
     with pytest.raises(ValueError, match="demands one: no kernel selects among int8"):
         jkt.precompile(jkt.top_k, x.char(), 8, implementation="cute")
 

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from jax_kernels.runtime import compile_client, folder, store, toolchain
-from jax_kernels.runtime.compile_client import TIMEOUT_SECONDS
-from jax_kernels.runtime.entry import Entry
+from jax_kernels.runtime.cache import folder, store
+from jax_kernels.runtime.cache.entry import Entry
+from jax_kernels.runtime.cache.folder import cache_folder
+from jax_kernels.runtime.cache.key import kernel_key
+from jax_kernels.runtime.compile import client, toolchain
+from jax_kernels.runtime.compile.client import TIMEOUT_SECONDS
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.folder import cache_folder
-from jax_kernels.runtime.key import kernel_key
 from jax_kernels.runtime.launch import Spec
 from jax_kernels.runtime.target import THIS_MACHINE, Target
 
@@ -82,7 +83,7 @@ def _build(spec: Spec, target: Target, root: Path | None, timeout: float) -> Ent
     if not (compiler := toolchain.installed_compiler()):
         raise _missing(spec, target, root)
     logger.info("compiling %s for %s", spec, target.arch)
-    code = compile_client.compile_kernel(spec, target, timeout)
+    code = client.compile_kernel(spec, target, timeout)
     runtime = toolchain.fingerprint(compiler.library) if target.machine == THIS_MACHINE else ""
     key = kernel_key(spec, target.arch, str(compiler), target.machine)
     return Entry(key, spec, target.arch, str(compiler), code, runtime)

@@ -15,7 +15,7 @@ from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.launch import Spec
 from jax_kernels.runtime.target import THIS_MACHINE
 
-# The way that compile.py builds an object file. Those of recipe 1 held code for the very CPU that compiled them.
+# The version of the way in which compile/object_file.py builds an object file.
 RECIPE = 2
 
 # Only the import statements are parsed: parsing whole files would cost more than the rest of a warm hit.
@@ -91,7 +91,7 @@ source_digest = functools.cache(read_source_digest)
 @functools.cache
 def package_digest() -> str:
     """Of all our source, which decides both what is launched and its code."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 

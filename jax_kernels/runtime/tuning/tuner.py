@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from jax_kernels.runtime import cache, tuning_results
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.cache.key import source_digest
 from jax_kernels.runtime.choice import Choice
+from jax_kernels.runtime.compile.pool import MAX_WORKERS, warm
 from jax_kernels.runtime.errors import KernelError
-from jax_kernels.runtime.key import source_digest
-from jax_kernels.runtime.pool import MAX_WORKERS, warm
 from jax_kernels.runtime.progress import track
+from jax_kernels.runtime.tuning import results as tuning_results
 
 SEARCHES = ("descent", "all")
 DEFAULT_BUDGET = 60.0  # seconds for each call
@@ -95,7 +96,7 @@ class _Search:
 
     def measure(self, config: Any) -> None:
         # Even with a memoised time the kernel is resolved, so that a winner is always one that can launch.
-        cache.get(self.choice(config).launch.spec, self.default.target)
+        kernel_cache.get(self.choice(config).launch.spec, self.default.target)
         if _label(config) not in self.memo:
             if not self.bench.agrees(self.choice(config)):
                 raise KernelError("its results differ from the default configuration's")
@@ -154,7 +155,7 @@ def tune_call(
     default = Choice(tunable, call, target, tunable.default(call, target))
     about = tuning_results.subject(tunable, call, target)
     # Timings hold only for these very shapes, and for the kernel as it is now.
-    version = cache.get(default.launch.spec, target).compiler
+    version = kernel_cache.get(default.launch.spec, target).compiler
     basis = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), version])
     earlier = tuning_results.read(tunable, call, target) or {"timings": {}, "overrules": False}
     memo = earlier["timings"].get(basis, {})
@@ -172,7 +173,7 @@ def tune_call(
             state.attempt(_neighbours(state.best(), field.name, candidates))
 
     won = state.choice(state.winner())
-    cache.put_back(*won.kernel)
+    kernel_cache.put_back(*won.kernel)
     store = functools.partial(tuning_results.write, about, won.config if won.is_tuned else None, {basis: memo})
     store(earlier["overrules"])
     tuned = Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)

@@ -1,7 +1,7 @@
 """The process that compiles: it imports the compiler once, and forks a worker for each kernel.
 
 Compiling in a process of its own keeps the caller's `CUTE_DSL_*` variables, DSL settings and GPUs out of the
-object file, and a crash or a hang out of the caller. compile_client.py starts it, and sends it a socket for each
+object file, and a crash or a hang out of the caller. client.py starts it, and sends it a socket for each
 kernel. On that socket, the caller writes a job and the answers are lines of JSON: the worker says that it has
 started, and then gives `code` or `error`; the server adds the worker's exit `status`. If the caller hangs up, the
 worker is killed.
@@ -25,7 +25,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from jax_kernels.runtime import key
+from jax_kernels import runtime
+from jax_kernels.runtime.cache import key
 from jax_kernels.runtime.launch import Spec
 
 # The server holds half a gigabyte, so it ends when no kernel has been asked for in this long.
@@ -51,7 +52,7 @@ def _import_entry(name: str, file: str) -> None:
 def _compile(job: dict[str, Any]) -> bytes:
     from cutlass.cutlass_dsl import CuTeDSL
 
-    from jax_kernels.runtime.compile import compile_kernel
+    from jax_kernels.runtime.compile.object_file import compile_kernel
 
     _use_environment(job["environment"], job["arch"])
     CuTeDSL._get_dsl().envar.arch = job["arch"]
@@ -68,10 +69,11 @@ def _say(caller: socket.socket, **message: Any) -> None:
 
 
 def _kernel_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
-    """Those of the error and of its causes that lie in neither Python, the compiler nor this folder."""
+    """Those of the error and of its causes that lie in neither Python, the compiler nor our runtime."""
     if error is None:
         return []
-    ours = {Path(module.__file__ or "").parent for module in (key, sys.modules["cutlass"], multiprocessing, importlib)}
+    modules = runtime, sys.modules["cutlass"], multiprocessing, importlib
+    ours = {Path(module.__file__ or "").parent for module in modules}
     frames = [
         x for x in traceback.extract_tb(error.__traceback__) if x.line and ours.isdisjoint(Path(x.filename).parents)
     ]
@@ -130,5 +132,5 @@ def serve(control: socket.socket) -> None:
 
 if __name__ == "__main__":
     _use_environment(dict(os.environ), "sm_90a")
-    importlib.import_module("jax_kernels.runtime.compile")
+    importlib.import_module("jax_kernels.runtime.compile.object_file")
     serve(socket.socket(fileno=int(sys.argv.pop())))

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jax_kernels.runtime.folder import cache_folder, publish, trouble, warn_once
+from jax_kernels.runtime.cache.folder import cache_folder, publish, trouble, warn_once
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Config, Tunable
 

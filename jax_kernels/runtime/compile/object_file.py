@@ -1,6 +1,6 @@
 """From a spec to an object file. It is the only module of the runtime that imports the compiler.
 
-It runs in the workers of compile_server.py. Raise `key.RECIPE` with any change here that alters an object file.
+It runs in the workers of server.py. Raise `key.RECIPE` with any change here that alters an object file.
 """
 
 import importlib

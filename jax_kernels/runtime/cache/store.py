@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from jax_kernels.runtime.entry import Entry, compiler_of
-from jax_kernels.runtime.folder import TEMPORARY_PREFIX, open_to_all, publish, subfolder, trouble
+from jax_kernels.runtime.cache.entry import Entry, compiler_of
+from jax_kernels.runtime.cache.folder import TEMPORARY_PREFIX, open_to_all, publish, subfolder, trouble
 
 DEFAULT_MAX_BYTES = 1 << 30
 # Writing an entry takes milliseconds, so a partial file of this age has lost its writer.

@@ -1,4 +1,4 @@
-"""Asks the compile server (compile_server.py) for a kernel. Any thread may, and several at once."""
+"""Asks the compile server (server.py) for a kernel. Any thread may, and several at once."""
 
 import atexit
 import base64
@@ -13,7 +13,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.runtime import key
+from jax_kernels.runtime.cache import key
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.launch import Spec
 from jax_kernels.runtime.target import Target
@@ -42,7 +42,7 @@ def _start() -> _Server:
     control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "jax_kernels.runtime.compile_server", str(theirs.fileno())],
+            [sys.executable, "-P", "-m", "jax_kernels.runtime.compile.server", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=2,  # What the compiler or a kernel prints must not mix with the program's own output.
             pass_fds=[theirs.fileno()],

@@ -5,8 +5,9 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 
-from jax_kernels.runtime import cache, compile_client
-from jax_kernels.runtime.compile_client import TIMEOUT_SECONDS
+from jax_kernels.runtime.cache import kernel_cache
+from jax_kernels.runtime.compile import client
+from jax_kernels.runtime.compile.client import TIMEOUT_SECONDS
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.launch import Spec
 from jax_kernels.runtime.progress import track
@@ -53,7 +54,7 @@ def _side_by_side(
                 errors[futures[future]] = str(error)
     except KeyboardInterrupt:
         threads.shutdown(wait=False, cancel_futures=True)
-        compile_client.stop()
+        client.stop()
         raise
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
@@ -62,8 +63,8 @@ def _side_by_side(
 
 def warm(kernels: Iterable[Wanted]) -> dict[Spec, str]:
     """Makes kernels ready for this process, whether or not the cache can keep them. Returns the errors."""
-    missing = [kernel for kernel in dict.fromkeys(kernels) if not cache.is_ready(*kernel)]
-    return {spec: error for (spec, _), error in _side_by_side(cache.get, missing, None, TIMEOUT_SECONDS).items()}
+    missing = [kernel for kernel in dict.fromkeys(kernels) if not kernel_cache.is_ready(*kernel)]
+    return {spec: error for (spec, _), error in _side_by_side(kernel_cache.get, missing, None, TIMEOUT_SECONDS).items()}
 
 
 def fill(kernels: Iterable[Wanted], *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> Compiled:
@@ -77,12 +78,12 @@ def fill(kernels: Iterable[Wanted], *, workers: int | None = None, timeout: floa
         raise ValueError(f"workers must be at least 1, got {workers}")
     if not timeout > 0:
         raise ValueError(f"timeout must be a number of seconds above zero, got {timeout}")
-    cache.prepare()
-    was_stored = {kernel: cache.is_stored(*kernel) for kernel in dict.fromkeys(kernels)}
+    kernel_cache.prepare()
+    was_stored = {kernel: kernel_cache.is_stored(*kernel) for kernel in dict.fromkeys(kernels)}
     missing = [kernel for kernel, found in was_stored.items() if not found]
-    errors = _side_by_side(cache.keep, missing, workers, timeout)
-    lost = [kernel for kernel in was_stored if missing and kernel not in errors and not cache.is_stored(*kernel)]
-    errors |= {(spec, target): cache.evicted(spec) for spec, target in lost}
+    errors = _side_by_side(kernel_cache.keep, missing, workers, timeout)
+    lost = [kernel for kernel in was_stored if missing and kernel not in errors and not kernel_cache.is_stored(*kernel)]
+    errors |= {(spec, target): kernel_cache.evicted(spec) for spec, target in lost}
     return Compiled(
         cached=tuple(kernel[0] for kernel, found in was_stored.items() if found and kernel not in errors),
         built=tuple(kernel[0] for kernel in missing if kernel not in errors),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_kernels.runtime import driver
-from jax_kernels.runtime.folder import publish
+from jax_kernels.runtime.cache.folder import publish
 
 RECORD_FORMAT = 1
 RECORD = "compiler.json"

@@ -1,0 +1,1 @@
+"""The search for a call's fastest configuration, and the results that it stores."""

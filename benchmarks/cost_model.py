@@ -26,13 +26,15 @@ from jax_kernels import timing
 from jax_kernels.bench import run, sweeps
 from jax_kernels.bench.workload import Workload, load_suite, make_workload
 from jax_kernels.jax import scope
-from jax_kernels.kernels.gemm import plan, ragged_heuristic, ragged_plan
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.sm90 import cost_model
-from jax_kernels.kernels.quantized import cost_model as quantized_model
-from jax_kernels.kernels.quantized import heuristic as quantized_heuristic
-from jax_kernels.kernels.quantized import plan as quantized_plan
-from jax_kernels.kernels.search import summaries_plan
+from jax_kernels.kernels.gemm.arch.sm90.planning import cost_model
+from jax_kernels.kernels.gemm.planning import dense as dense_gemm
+from jax_kernels.kernels.gemm.planning import ragged as ragged_gemm
+from jax_kernels.kernels.gemm.planning import ragged_heuristic
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.quantized.planning import cost_model as quantized_model
+from jax_kernels.kernels.quantized.planning import heuristic as quantized_heuristic
+from jax_kernels.kernels.quantized.planning import tunables as quantized_plan
+from jax_kernels.kernels.search.planning import summaries as summaries_tunable
 from jax_kernels.runtime import dtypes, loader
 from jax_kernels.runtime.choice import Choice, compile_choices
 from jax_kernels.runtime.target import parse_target
@@ -65,9 +67,9 @@ def _quantized_problem(call: Call) -> Any:
 
 # For each kernel, its model's module, and what that model is told of a call.
 _KERNELS: dict[str, tuple[ModuleType, Callable[[Call], Any]]] = {
-    "gemm": (cost_model, plan.own_problem),
-    "gemm_summaries": (cost_model, summaries_plan.problem),
-    "gemm_ragged": (cost_model, lambda call: ragged_plan.spreads(call).even),
+    "gemm": (cost_model, dense_gemm.own_problem),
+    "gemm_summaries": (cost_model, summaries_tunable.problem),
+    "gemm_ragged": (cost_model, lambda call: ragged_gemm.spreads(call).even),
     "gemm_quantized": (quantized_model, _quantized_problem),
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.layout import broadcast
+from jax_kernels.kernels.gemm.planning.preparation import broadcast
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor
 

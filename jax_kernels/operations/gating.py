@@ -11,8 +11,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.kernels.gating import plan as kernels
-from jax_kernels.kernels.gemm.layout import Steps
+from jax_kernels.kernels.gating.planning import tunables as kernels
+from jax_kernels.kernels.gemm.planning.preparation import Steps
 from jax_kernels.operations import matmul
 from jax_kernels.operations.matmul import MATMUL, Operands, Options, bare, gradient_of, wide, with_range
 from jax_kernels.operations.operation import (

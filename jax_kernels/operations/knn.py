@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.plan import known
+from jax_kernels.kernels.gemm.planning.dense import known
 from jax_kernels.operations import checks, search, search_derivatives, top_k
 from jax_kernels.operations.matmul import wide
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present, total

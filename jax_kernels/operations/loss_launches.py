@@ -14,10 +14,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jax_kernels.kernels.gemm import plan as gemm
-from jax_kernels.kernels.loss import plan as kernels
-from jax_kernels.kernels.loss.arguments import HEADROOM
-from jax_kernels.kernels.loss.plan import aligned
+from jax_kernels.kernels.gemm.planning import dense as gemm
+from jax_kernels.kernels.loss.planning import tunables as kernels
+from jax_kernels.kernels.loss.planning.arguments import HEADROOM
+from jax_kernels.kernels.loss.planning.tunables import aligned
 from jax_kernels.operations import loss_terms
 from jax_kernels.operations.loss_layout import Folding, Found, Operands, Options, Pulled, over_tokens, rows
 from jax_kernels.operations.loss_terms import Terms

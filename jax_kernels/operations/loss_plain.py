@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax_kernels.kernels.loss.arguments import LOWEST
+from jax_kernels.kernels.loss.planning.arguments import LOWEST
 from jax_kernels.operations import loss_terms, matmul
 from jax_kernels.operations.loss_layout import Found, Moving, Operands, Options, Pulled, in_blocks, over_tokens, rows
 from jax_kernels.operations.loss_terms import Terms, nonzero, through_cap, without_ignored

@@ -7,7 +7,7 @@ Both numbers are 0 for a token that is ignored.
 
 from typing import NamedTuple
 
-from jax_kernels.kernels.loss.arguments import LOWEST
+from jax_kernels.kernels.loss.planning.arguments import LOWEST
 from jax_kernels.operations.loss_layout import Operands, Options, Pulled
 from jax_kernels.runtime.backend import Backend, Tensor
 

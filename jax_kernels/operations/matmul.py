@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.kernels.gemm import plan as kernel
-from jax_kernels.kernels.gemm.layout import Layout, broadcast, lay_out
-from jax_kernels.kernels.quantized import plan as quantized
+from jax_kernels.kernels.gemm.planning import dense as kernel
+from jax_kernels.kernels.gemm.planning.preparation import Layout, broadcast, lay_out
+from jax_kernels.kernels.quantized.planning import tunables as quantized
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import (
     Gradients,

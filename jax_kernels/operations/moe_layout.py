@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.kernels.moe import maps_plan
 from jax_kernels.kernels.moe import plan as kernels
 from jax_kernels.kernels.moe.plan import Form, Layer
+from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.operations.operation import Operation, Plan, Results, present, row_labels, varying
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Tensor, is_one
@@ -144,10 +144,8 @@ def _refusal(types: Any, groups: Extent, entries: Extent) -> str | None:
         return "the kernels take x, w_in and w_out all in bfloat16 or all in float16, and these are " + ", ".join(given)
     if not all(isinstance(size, int) for size in (groups, types.experts.shape[-1], *types.w_out.shape[-2:])):
         return "a size other than the number of tokens is symbolic"
-    if groups > maps_plan.MAX_EXPERTS:
-        return (
-            f"the kernels serve up to {maps_plan.MAX_EXPERTS} experts in all members of a batch, and here are {groups}"
-        )
+    if groups > routing.MAX_EXPERTS:
+        return f"the kernels serve up to {routing.MAX_EXPERTS} experts in all members of a batch, and here are {groups}"
     if isinstance(entries, int) and (
         entries >= kernels.MAX_ENTRIES or entries * types.x.shape[-1] >= kernels.MAX_ELEMENTS
     ):
@@ -171,4 +169,4 @@ def plan(
     copies = [f"{name} (padded)" for name in own if is_padded]
     copies += [f"{name} (broadcast)" for name, each in own.items() if each.shape[:-3] != folding.members]
     call = kernels.first_call(Array((entries,), types.experts.dtype), groups, is_backward=bool(options.wanted))
-    return Plan(maps_plan.ROUTE, call, lambda xp, x: on_flat_layer(operation, launch, xp, x, options), copies)
+    return Plan(routing.ROUTE, call, lambda xp, x: on_flat_layer(operation, launch, xp, x, options), copies)

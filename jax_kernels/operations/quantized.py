@@ -13,14 +13,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from jax_kernels.kernels.gemm.layout import broadcast
-from jax_kernels.kernels.quantized import plan
+from jax_kernels.kernels.gemm.planning.preparation import broadcast
+from jax_kernels.kernels.quantized.planning import tunables
 from jax_kernels.operations import checks
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Extent, Shape, Tensor, is_one
 from jax_kernels.runtime.tunable import dtype_name
 
-Block = plan.Block
+Block = tunables.Block
 
 VERSION = 1
 LARGEST = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6}

@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.layout import Layout, Steps
-from jax_kernels.kernels.gemm.plan import FP8
+from jax_kernels.kernels.gemm.planning.dense import FP8
+from jax_kernels.kernels.gemm.planning.preparation import Layout, Steps
 from jax_kernels.kernels.moe import plan as layer_kernels
-from jax_kernels.kernels.quantized import plan as kernel
+from jax_kernels.kernels.quantized.planning import tunables as kernel
 from jax_kernels.operations import (
     matmul,
     moe,

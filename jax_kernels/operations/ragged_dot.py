@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax_kernels.kernels.gemm import ragged_plan as kernel
-from jax_kernels.kernels.gemm.layout import Layout, broadcast
-from jax_kernels.kernels.quantized import plan as quantized
+from jax_kernels.kernels.gemm.planning import ragged as kernel
+from jax_kernels.kernels.gemm.planning.preparation import Layout, broadcast
+from jax_kernels.kernels.quantized.planning import tunables as quantized
 from jax_kernels.operations import checks, matmul
 from jax_kernels.operations.operation import (
     Gradients,

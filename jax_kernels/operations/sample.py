@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import NamedTuple
 
-from jax_kernels.kernels.sampling import plan as kernel
+from jax_kernels.kernels.sampling.planning import tunables as kernel
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Operation, Plan, Results, present
 from jax_kernels.operations.top_k import TOP_K, index_dtype

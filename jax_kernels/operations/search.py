@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.plan import NARROW, known
+from jax_kernels.kernels.gemm.planning.dense import NARROW, known
 from jax_kernels.kernels.search import plan as kernels
 from jax_kernels.operations import checks, quantized, top_k
 from jax_kernels.operations.operation import Axes, Operands, Operation, Options, Plan, Results, Type, present

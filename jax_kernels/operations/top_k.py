@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_kernels.kernels.top_k import buckets_plan
-from jax_kernels.kernels.top_k import plan as kernel
+from jax_kernels.kernels.top_k.planning import sample_sort as sample_sort_tunables
+from jax_kernels.kernels.top_k.planning import tunables as kernel
 from jax_kernels.operations import checks
 from jax_kernels.operations.operation import Gradients, Operation, Plan, Pullback, Results, present
 from jax_kernels.runtime import dtypes
@@ -108,7 +108,7 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
 
     def run(xp: Backend, operands: Operands) -> Results:
         def select(operands: Operands, options: Options) -> Results:
-            return buckets_plan.select(xp, list(present(operands).values()), own(options))
+            return sample_sort_tunables.select(xp, list(present(operands).values()), own(options))
 
         if parts == 1:
             return select(operands, options)
@@ -120,7 +120,7 @@ def _plan(types: Operands, options: Options, devices: int) -> Plan | str:
 
     inputs = Array(shape, types.x.dtype), Array(shape[:-1], "int32")
     call = Call(inputs[: len(present(types))], own(options))
-    return Plan(buckets_plan.first_kernel(call), call, run, splits_rows=is_static)
+    return Plan(sample_sort_tunables.first_kernel(call), call, run, splits_rows=is_static)
 
 
 def _merge(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.search import verify_plan
-from jax_kernels.kernels.search.summaries_plan import SUMMARIES, Options
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.search.planning import verify as verify_tunables
+from jax_kernels.kernels.search.planning.summaries import SUMMARIES, Options
 from tests.support import data, direct, double, oracle
 
 
@@ -18,7 +18,7 @@ def test_the_tensor_cores_err_within_the_bound(gpu, dtype, d):
     rows = np.concatenate([rows, np.full((1, d), 1 + 2**-10 - 2**-23)]).astype(dtype)
     inputs, options = [rows[None], np.repeat(rows, 8, 0)[None]], Options(8, False, True, metric="product")
     (maxima,), _, (longest,) = direct.launch(gpu.target, SUMMARIES, Config(64, 128, 1), inputs, options)
-    exact, (error, rounding) = oracle.matmul(rows, rows.T), verify_plan.error_bounds(dtype, dtype, d)
+    exact, (error, rounding) = oracle.matmul(rows, rows.T), verify_tunables.error_bounds(dtype, dtype, d)
     assert (abs(maxima[:, : len(rows)] - exact) <= (error - rounding * 3 / 8) * exact).all()
     if gpu.target != double.TARGET:
         np.testing.assert_allclose(longest[: len(rows)], exact.diagonal(), rtol=rounding / 4)

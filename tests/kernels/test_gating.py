@@ -2,8 +2,8 @@
 
 import pytest
 
-from jax_kernels.kernels.gating.plan import GATE_GRADIENTS, SAVING, SUM
-from jax_kernels.kernels.gemm.plan import GEMM, Options
+from jax_kernels.kernels.gating.planning.tunables import GATE_GRADIENTS, SAVING, SUM
+from jax_kernels.kernels.gemm.planning.dense import GEMM, Options
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, oracle
 

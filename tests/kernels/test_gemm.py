@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.plan import GEMM, Options
+from jax_kernels.kernels.gemm.planning.dense import GEMM, Options
+from jax_kernels.kernels.gemm.planning.heuristic import Config
 from tests.support import data, direct, oracle
 
 CONFIGS = {

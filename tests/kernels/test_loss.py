@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.gemm.plan import Options as ProductOptions
-from jax_kernels.kernels.loss.plan import ACCUMULATING, LABEL_ROWS, MASSES, Options
+from jax_kernels.kernels.gemm.planning.dense import Options as ProductOptions
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING, LABEL_ROWS, MASSES, Options
 from jax_kernels.runtime.tunable import call_of
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, losses, oracle

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.moe import maps_plan, plan
-from jax_kernels.kernels.moe.arguments import HEIGHTS
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.moe import plan
+from jax_kernels.kernels.moe.planning import routing
+from jax_kernels.kernels.moe.planning.arguments import HEIGHTS
 from jax_kernels.runtime.tunable import call_of
 from tests.support import direct, layers
 
@@ -25,8 +26,8 @@ from tests.support import direct, layers
 def test_routing_is_a_stable_sort(gpu, count, groups, dtype):
     experts = (layers.routing(count, 1, groups + 2)[:, 0] - 1).astype(dtype)
     experts[count // 2 :: 3], experts[5::50] = groups - 1, 2**32 + 1 if dtype == "int64" else -(2**31)
-    options = maps_plan.RouteOptions(groups, orders=True)
-    maps = maps_plan.Maps(*direct.launch(gpu.target, maps_plan.ROUTE, None, [experts], options))
+    options = routing.RouteOptions(groups, orders=True)
+    maps = routing.Maps(*direct.launch(gpu.target, routing.ROUTE, None, [experts], options))
     wanted = sorted((entry for entry, e in enumerate(experts) if 0 <= e < groups), key=experts.__getitem__)
     assert maps.entries[: len(wanted)].tolist() == wanted
     assert maps.rows[wanted].tolist() == list(range(len(wanted)))
@@ -48,7 +49,7 @@ class Configured(direct.NumPy):
     def launch(self, tunable, inputs, options):
         candidates = set(tunable.candidates(call_of(inputs, options), self.target))
         config = next((config for config in self.configs if config in candidates), None)
-        assert config or tunable in (maps_plan.ROUTE, maps_plan.COMBINE)
+        assert config or tunable in (routing.ROUTE, routing.COMBINE)
         return direct.launch(self.target, tunable, config, inputs, options)
 
 

@@ -14,12 +14,12 @@ import jax_kernels as jk
 from jax_kernels.bench import run
 from jax_kernels.bench.workload import load_suite, make_workload
 from jax_kernels.jax.survey import survey
-from jax_kernels.kernels.gating import plan as gating
-from jax_kernels.kernels.gemm import plan as gemm
-from jax_kernels.kernels.quantized import plan as quantized
-from jax_kernels.kernels.sampling import plan as sampling
-from jax_kernels.kernels.top_k import heuristic
-from jax_kernels.kernels.top_k import plan as top_k
+from jax_kernels.kernels.gating.planning import tunables as gating
+from jax_kernels.kernels.gemm.planning import dense as gemm
+from jax_kernels.kernels.quantized.planning import tunables as quantized
+from jax_kernels.kernels.sampling.planning import tunables as sampling
+from jax_kernels.kernels.top_k.planning import heuristic
+from jax_kernels.kernels.top_k.planning import tunables as top_k
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.launch import Pointer, Size, unflatten
 from jax_kernels.runtime.target import ARCHITECTURES, parse_target

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jax_kernels.kernels.sampling.plan import DTYPES, SAMPLE, Config, Options
+from jax_kernels.kernels.sampling.planning.tunables import DTYPES, SAMPLE, Config, Options
 from tests.support import data, direct, oracle, sampling
 from tests.support.sampling import EXTREMES, LEVEL, REQUESTS, assert_kept
 

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.search import finalists_plan
-from jax_kernels.kernels.search.rescore_plan import RESCORE
-from jax_kernels.kernels.search.summaries_plan import SUMMARIES, Options
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.search.planning import finalists as finalists_tunable
+from jax_kernels.kernels.search.planning.rescore import RESCORE
+from jax_kernels.kernels.search.planning.summaries import SUMMARIES, Options
 from tests.support import data, direct, oracle
 
 
@@ -115,6 +115,6 @@ def test_finalists(gpu, k, chunk, threads, has_columns):
     counts = is_whole[..., None] & (chosen[..., None] * chunk + np.arange(chunk) < n)
     scores = np.where(counts, np.take_along_axis(padded, chosen[..., None], 1), np.inf).reshape(len(x), 1, -1)
     columns = np.where(is_whole, -1, np.take_along_axis(places[..., 0], chosen, 1))
-    inputs, options = [scores, maxima, chosen, columns][: 3 + has_columns], finalists_plan.Options(n, "int32")
-    got = direct.launch(gpu.target, finalists_plan.FINALISTS, finalists_plan.Config(threads), inputs, options)
+    inputs, options = [scores, maxima, chosen, columns][: 3 + has_columns], finalists_tunable.Options(n, "int32")
+    got = direct.launch(gpu.target, finalists_tunable.FINALISTS, finalists_tunable.Config(threads), inputs, options)
     oracle.assert_selects(got, oracle.top_k(x, k))

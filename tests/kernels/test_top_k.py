@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jax_kernels.kernels.top_k import buckets_plan
-from jax_kernels.kernels.top_k.heuristic import Config, power_of_two
-from jax_kernels.kernels.top_k.plan import TOP_K, Options
+from jax_kernels.kernels.top_k.planning import sample_sort as sample_sort_tunables
+from jax_kernels.kernels.top_k.planning.heuristic import Config, power_of_two
+from jax_kernels.kernels.top_k.planning.tunables import TOP_K, Options
 from tests.support import data, direct, oracle
 
 CHUNKS = {
@@ -35,7 +35,7 @@ CASES += [("buckets", n, k) for n, k in ANY_K]
 def check(gpu, method, x, k, lengths=None, offset=0, **options):
     inputs, own = [x] if lengths is None else [x, lengths], Options(k, sorted=method != "unsorted", **options)
     if method == "buckets":
-        got = buckets_plan.sample_sort(direct.NumPy(gpu.target, offset), inputs, own)
+        got = sample_sort_tunables.sample_sort(direct.NumPy(gpu.target, offset), inputs, own)
     else:
         config = LANES.get(method) or FILTERS.get(method) or CHUNKS[method](max(64, power_of_two(4 * k)))
         config = Config("lanes", config.threads) if config.float64 and x.itemsize == 2 else config
@@ -85,7 +85,7 @@ def test_rows_whose_samples_mislead_the_filter(gpu, method, dtype):
 def test_rows_whose_samples_mislead_the_sample_sort(gpu, shift, k):
     x = data.normal((2, 200_000))
     (sampled,) = direct.launch(
-        gpu.target, buckets_plan.ROW_SAMPLES, None, [np.arange(200_000, dtype="uint32")], Options(k)
+        gpu.target, sample_sort_tunables.ROW_SAMPLES, None, [np.arange(200_000, dtype="uint32")], Options(k)
     )
     x[:, sampled] += shift
     check(gpu, "buckets", x, k)

@@ -9,10 +9,10 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.jax import tune
-from jax_kernels.kernels.gemm import plan
-from jax_kernels.kernels.gemm.heuristic import Config
-from jax_kernels.kernels.search import methods
+from jax_kernels.kernels.gemm.planning import dense as dense_gemm
+from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.search import plan as search_plan
+from jax_kernels.kernels.search.planning import methods
 from jax_kernels.operations import search as searches
 from tests.support import data, direct, oracle
 from tests.support import double as the_double
@@ -159,8 +159,11 @@ def test_it_is_top_k_of_the_kernels_own_scores(gpu, monkeypatch, chunk, runners_
         rows, bias = rows.astype("bfloat16"), np.full(len(rows), bias, np.float32)
         bias[77] = np.int32(-12345).view(np.float32)
         # All of K is one chain in a product whose tile has no room for a second set of sums.
-        inputs, options = [queries[None], rows[None], bias[None]], plan.Options("float32", False, True, None, ("bias",))
-        ((scores,),) = direct.launch(gpu.target, plan.GEMM, Config(128, 256), inputs, options)
+        inputs, options = (
+            [queries[None], rows[None], bias[None]],
+            dense_gemm.Options("float32", False, True, None, ("bias",)),
+        )
+        ((scores,),) = direct.launch(gpu.target, dense_gemm.GEMM, Config(128, 256), inputs, options)
         got = jk.matmul_top_k(queries, rows, 20, bias=bias, implementation="cute")
         if gpu.target != the_double.TARGET:
             oracle.assert_selects(got, oracle.top_k(scores, 20))

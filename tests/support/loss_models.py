@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.arguments import Product
-from jax_kernels.kernels.loss.arguments import HEADROOM, LOWEST, LabelRows, Masses
+from jax_kernels.kernels.gemm.planning.arguments import Product
+from jax_kernels.kernels.loss.planning.arguments import HEADROOM, LOWEST, LabelRows, Masses
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, product_of, view

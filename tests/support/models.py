@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summing
-from jax_kernels.kernels.gemm.arguments import Product, RaggedProduct
-from jax_kernels.kernels.sampling.arguments import Sampling
-from jax_kernels.kernels.top_k.arguments import Selection
+from jax_kernels.kernels.gating.planning.arguments import Differentiating, Saving, Summing
+from jax_kernels.kernels.gemm.planning.arguments import Product, RaggedProduct
+from jax_kernels.kernels.sampling.planning.arguments import Sampling
+from jax_kernels.kernels.top_k.planning.arguments import Selection
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 

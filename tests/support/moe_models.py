@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from jax_kernels.kernels.moe import maps_plan
-from jax_kernels.kernels.moe.arguments import SUMMED_COLUMNS, Combining, Grouped, Routing
+from jax_kernels.kernels.moe.planning import routing
+from jax_kernels.kernels.moe.planning.arguments import SUMMED_COLUMNS, Combining, Grouped, Routing
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, view
@@ -14,7 +14,7 @@ from tests.support.models import matrix, view
 def moe_route(static, slots):
     job = unflatten(Routing, slots)
     assert job.groups <= static["capacity"]
-    maps = maps_plan.maps_of(view(job.experts, (job.count,), f"int{static['bits']}"), job.groups)
+    maps = routing.maps_of(view(job.experts, (job.count,), f"int{static['bits']}"), job.groups)
     for name, found in maps._asdict().items():
         view(getattr(job, name), found.shape, np.int32)[:] = found
 

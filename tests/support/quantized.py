@@ -5,7 +5,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jax_kernels.kernels.quantized.arguments import QuantizedProduct
+from jax_kernels.kernels.quantized.planning.arguments import QuantizedProduct
 from jax_kernels.runtime.launch import unflatten
 from tests.support import data, oracle
 from tests.support.models import matrix, vector, view

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_kernels.kernels.search.arguments import Finishing, Rescoring, Summarizing, Verifying
+from jax_kernels.kernels.search.planning.arguments import Finishing, Rescoring, Summarizing, Verifying
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, view

@@ -6,13 +6,14 @@ from typing import Any
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gating.arguments import Differentiating, Saving, Summing
 from jax_kernels.kernels.gating.epilogues import StoreGateGradients, StoreWithPreActivations
+from jax_kernels.kernels.gating.planning.arguments import Differentiating, Saving, Summing
+from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm
+from jax_kernels.kernels.gemm.loops import plain
 from jax_kernels.kernels.gemm.operands.chained import Chained
 from jax_kernels.kernels.gemm.parts import Parts
 from jax_kernels.kernels.gemm.schedulers.dense import Dense, Disjoint, ceil_div
-from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
 
 
 class GatedSaving(Gemm):
@@ -20,7 +21,7 @@ class GatedSaving(Gemm):
         product, store = given.product, self.store(given.product)
         others = [self.output(product.out._replace(address=address)) for address in (given.gate, given.up)]
         epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *others])
-        kernel.launch("gemm_gated_saving", stream, product.resident, self.parts(product, epilogue))
+        driver.launch("gemm_gated_saving", stream, product.resident, self.parts(product, epilogue))
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -42,7 +43,7 @@ class GateGradients(Gemm):
             n=Uint32(product.out.columns),
         )
         parts = self.parts(product, epilogue, peels=True)._replace(scheduler=Disjoint.of(self, product, self.width))
-        kernel.launch("gemm_gate_gradients", stream, product.resident, parts)
+        driver.launch("gemm_gate_gradients", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -58,9 +59,9 @@ class Sum(Gemm):
         scheduler = Dense.of(self, first, self.width)
         depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
         a, b = (Chained.of(*pair, depth) for pair in zip(self.loaders(first), self.loaders(second), strict=True))
-        loop = main_loop.accurate_for(self, self.out_dtype)
+        loop = plain.accurate_for(self, self.out_dtype)
         parts = Parts(dataclasses.replace(scheduler, k=2 * depth), a, b, loop, self.store(first))
-        kernel.launch("gemm_sum", stream, first.resident, parts)
+        driver.launch("gemm_sum", stream, first.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.epilogues.activations import WITH_SLOPES
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
+from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
-from jax_kernels.kernels.gemm.sm90 import output
-from jax_kernels.kernels.gemm.sm90.output import Output
-from jax_kernels.kernels.gemm.sm90.tiling import SLAB_BYTES, SLABS_PER_WARP
+from jax_kernels.kernels.gemm.planning.tiling import SLAB_BYTES, SLABS_PER_WARP
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,20 +7,20 @@ from typing import Any
 from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import slices
-from jax_kernels.kernels.gemm.arguments import Matrix, Product, RaggedProduct, SlicedProduct
+from jax_kernels.kernels.gemm import driver, slices
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
 from jax_kernels.kernels.gemm.epilogues.transposed import Direct, StoreTransposed
+from jax_kernels.kernels.gemm.loops import plain
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts
+from jax_kernels.kernels.gemm.planning.arguments import Matrix, Product, RaggedProduct, SlicedProduct
+from jax_kernels.kernels.gemm.planning.tiling import Variant
 from jax_kernels.kernels.gemm.schedulers import groups
 from jax_kernels.kernels.gemm.schedulers.dense import Dense, Predivided, Sliced
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
-from jax_kernels.kernels.gemm.sm90 import kernel, main_loop
-from jax_kernels.kernels.gemm.sm90.output import Output
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,13 +71,13 @@ class Gemm(Variant):
         return Predivided.like(Dense.of(self, product, self.width))
 
     def parts(self, product: Product, epilogue: Epilogue, *, peels: bool = False) -> Parts:
-        loop = main_loop.accurate_for(self, self.out_dtype, peels=peels)
+        loop = plain.accurate_for(self, self.out_dtype, peels=peels)
         return Parts(self.dense(product), *self.loaders(product), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         product = ptx.named(Product, arguments)
-        kernel.launch("gemm", stream, product.resident, self.parts(product, self.epilogue(product)))
+        driver.launch("gemm", stream, product.resident, self.parts(product, self.epilogue(product)))
 
 
 class SlicedGemm(Gemm):
@@ -89,7 +89,7 @@ class SlicedGemm(Gemm):
         )
         parts = bare.parts(partial, bare.epilogue(partial))
         scheduler = Sliced.of(bare, partial, self.width, Uint32(given.slices))
-        kernel.launch("gemm", stream, product.resident, parts._replace(scheduler=scheduler))
+        driver.launch("gemm", stream, product.resident, parts._replace(scheduler=scheduler))
         slices.Adding().launch(stream, given, self.elementwise(product), Direct.of(out, self.out_dtype))
 
     @cute.jit
@@ -138,10 +138,10 @@ class Ragged(Variant):
             scheduler=scheduler.of(self, product, width, table),
             a=loader.of_a(self, product.a),
             b=loader.of_b(self, [product.b], width),
-            main_loop=main_loop.accurate_for(self, self.out_dtype, peels=True),
+            main_loop=plain.accurate_for(self, self.out_dtype, peels=True),
             epilogue=store_for(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output),
         )
-        kernel.launch("gemm_ragged", stream, product.resident, parts)
+        driver.launch("gemm_ragged", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

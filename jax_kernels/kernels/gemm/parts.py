@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from cutlass import Float32, Uint32
 from cutlass.base_dsl.utils.mlir_value_tree import extract_mlir_values, new_from_mlir_values
 
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
+from jax_kernels.kernels.gemm.planning.tiling import Variant
 
 # A thread's accumulators: a list for each strip of 64 rows. In each strip, a thread holds two of its warp's 16 rows:
 # row `lane // 4`, and the one 8 below it. Entries 4j and 4j + 1 are columns 8j + 2 * (lane % 4) and the next in the

@@ -11,9 +11,9 @@ from typing import Any
 from cutlass import Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import SlicedProduct
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Vector
 from jax_kernels.kernels.gemm.epilogues.transposed import Direct
+from jax_kernels.kernels.gemm.planning.arguments import SlicedProduct
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 
 _WARPS, _LOADS = 8, 9

@@ -6,15 +6,15 @@ from typing import Any
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Product
+from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm
 from jax_kernels.kernels.gemm.epilogues.store import Store
+from jax_kernels.kernels.gemm.output import Output
+from jax_kernels.kernels.gemm.planning.arguments import Product
 from jax_kernels.kernels.gemm.schedulers.dense import Disjoint
-from jax_kernels.kernels.gemm.sm90 import kernel
-from jax_kernels.kernels.gemm.sm90.output import Output
-from jax_kernels.kernels.loss.arguments import Masses
-from jax_kernels.kernels.loss.masses import SumMasses
+from jax_kernels.kernels.loss.exp_logits import SumMasses
 from jax_kernels.kernels.loss.merge import Merging
+from jax_kernels.kernels.loss.planning.arguments import Masses
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class Logits(Gemm):
             soft_cap=given.soft_cap if self.is_capped else None,
             output=self.output(product.out) if self.stores else None,
         )
-        kernel.launch("loss_masses", stream, product.resident, self.parts(product, epilogue, peels=True))
+        driver.launch("loss_masses", stream, product.resident, self.parts(product, epilogue, peels=True))
         Merging(self.tile_n, self.out_dtype if self.stores else None).launch(stream, given)
 
     @cute.jit
@@ -50,7 +50,7 @@ class Accumulating(Gemm):
     def _launch(self, stream: Any, product: Product) -> None:
         store = Store(self, self.elementwise(product), Output.adding_to(self, product.out, self.width))
         parts = self.parts(product, store)._replace(scheduler=Disjoint.of(self, product, self.width))
-        kernel.launch("gemm_accumulating", stream, product.resident, parts)
+        driver.launch("gemm_accumulating", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

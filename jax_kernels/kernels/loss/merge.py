@@ -11,9 +11,9 @@ from typing import Any
 from cutlass import Float32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.gemm.sm90 import output
-from jax_kernels.kernels.loss.arguments import Masses
+from jax_kernels.kernels.loss.planning.arguments import Masses
 
 _WARPS, _LOADS = 4, 8
 _COLUMNS = 256  # that a warp reads with one load

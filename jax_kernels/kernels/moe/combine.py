@@ -10,10 +10,10 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.epilogues.elementwise import Vector
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.gemm.sm90 import output
-from jax_kernels.kernels.moe.arguments import Combining
+from jax_kernels.kernels.moe.planning.arguments import Combining
 
 _WARPS, _COLUMNS = 4, 256
 

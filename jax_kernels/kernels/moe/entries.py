@@ -9,24 +9,24 @@ from typing import Any
 from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
 from jax_kernels.kernels.gemm.epilogues.store import LateStore
+from jax_kernels.kernels.gemm.loops.plain import OneChain
 from jax_kernels.kernels.gemm.operands.chained import Chained
 from jax_kernels.kernels.gemm.operands.gathered import GatheredDepth, GatheredRows
 from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import Variant
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.schedulers.groups import Table
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
-from jax_kernels.kernels.gemm.sm90 import kernel
-from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
-from jax_kernels.kernels.gemm.sm90.output import Output
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
-from jax_kernels.kernels.moe.arguments import HEIGHTS, Grouped
 from jax_kernels.kernels.moe.epilogues import StoreAndSave, StoreGradients
+from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, Grouped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _Product(Variant):
     def __call__(self, stream: Any, *arguments: Any) -> None:
         given = ptx.named(Grouped, arguments)
         name = f"moe_{type(self).__name__.lower()}"
-        kernel.launch(name, stream, given.product.resident, self.parts(given))
+        driver.launch(name, stream, given.product.resident, self.parts(given))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

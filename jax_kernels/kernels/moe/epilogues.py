@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, Self
 from cutlass import Boolean, Float32, Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.epilogues.activations import WITH_SLOPES
 from jax_kernels.kernels.gemm.epilogues.elementwise import Terms, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store
+from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, LateEpilogue, Tile
+from jax_kernels.kernels.gemm.planning.tiling import SLAB_BYTES, SLABS_PER_WARP
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.gemm.sm90 import instructions, output
-from jax_kernels.kernels.gemm.sm90.output import Output
-from jax_kernels.kernels.gemm.sm90.tiling import SLAB_BYTES, SLABS_PER_WARP
-from jax_kernels.kernels.moe.arguments import SUMMED_COLUMNS
+from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.moe.planning.arguments import SUMMED_COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)

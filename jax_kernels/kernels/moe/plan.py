@@ -12,8 +12,8 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.kernels.moe import maps_plan, products_plan
-from jax_kernels.kernels.moe.maps_plan import Maps
+from jax_kernels.kernels.moe.planning import products, routing
+from jax_kernels.kernels.moe.planning.routing import Maps
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Backend, Tensor
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -48,22 +48,22 @@ def _inputs(**named: Tensor) -> dict[str, Tensor]:
 def _launch(
     xp: Backend, tunable: Tunable[Any], layer: Layer, inputs: dict[str, Tensor], **options: Any
 ) -> Sequence[Tensor]:
-    own = products_plan.Options(tuple(inputs), layer.experts.shape[1], **options)
+    own = products.Options(tuple(inputs), layer.experts.shape[1], **options)
     return xp.launch(tunable, list(inputs.values()), own)
 
 
 def _route(xp: Backend, layer: Layer, *, orders: bool = False) -> Maps:
-    options = maps_plan.RouteOptions(layer.w_out.shape[0], orders)
-    return Maps(*xp.launch(maps_plan.ROUTE, [layer.experts.reshape(-1)], options))
+    options = routing.RouteOptions(layer.w_out.shape[0], orders)
+    return Maps(*xp.launch(routing.ROUTE, [layer.experts.reshape(-1)], options))
 
 
 def first_call(experts: Array, groups: int, *, is_backward: bool) -> Call:
-    return Call((experts,), maps_plan.RouteOptions(groups, orders=is_backward))
+    return Call((experts,), routing.RouteOptions(groups, orders=is_backward))
 
 
 def _combined(xp: Backend, layer: Layer, maps: Maps, terms: Tensor, weights: Sequence[Tensor], dtype: str) -> Tensor:
     inputs = [terms, maps.rows.reshape(layer.experts.shape), *weights]
-    return xp.launch(maps_plan.COMBINE, inputs, maps_plan.CombineOptions(dtype))[0]
+    return xp.launch(routing.COMBINE, inputs, routing.CombineOptions(dtype))[0]
 
 
 def forward(xp: Backend, layer: Layer, form: Form, out_dtype: str, saves: bool) -> list[Tensor]:
@@ -71,9 +71,9 @@ def forward(xp: Backend, layer: Layer, form: Form, out_dtype: str, saves: bool) 
     maps, is_pair = _route(xp, layer), layer.up is not None
     inputs = _inputs(a=layer.x[None], b=layer.w_in, second_b=layer.up, entries=maps.entries, tables=maps.tables)
     options = {"transpose_b": form.transpose_in, "activation": form.activation, "is_pair": is_pair, "saves": saves}
-    activated, *saved = _launch(xp, products_plan.UP, layer, inputs, gathered="a", **options)
+    activated, *saved = _launch(xp, products.UP, layer, inputs, gathered="a", **options)
     inputs = _inputs(a=activated, b=layer.w_out, tables=maps.tables)
-    (terms,) = _launch(xp, products_plan.DOWN, layer, inputs, transpose_b=form.transpose_out)
+    (terms,) = _launch(xp, products.DOWN, layer, inputs, transpose_b=form.transpose_out)
     return [_combined(xp, layer, maps, terms, [layer.weights], out_dtype), *saved]
 
 
@@ -102,12 +102,12 @@ def backward(
     shared = {"entries": maps.entries, "tables": maps.tables}
     inputs = _inputs(a=cotangent[None], b=layer.w_out, gate=saved[0], up=saved[1], weights=layer.weights, **shared)
     options = {"transpose_b": not form.transpose_out, "activation": form.activation, "is_pair": layer.up is not None}
-    weighted, sums, *of_pre = _launch(xp, products_plan.GATES, layer, inputs, gathered="a", **options)
+    weighted, sums, *of_pre = _launch(xp, products.GATES, layer, inputs, gathered="a", **options)
 
     def outer(tokens: Tensor, rows: Tensor, tokens_first: bool) -> Tensor:
         a, b = (tokens[None], rows) if tokens_first else (rows, tokens[None])
         inputs = _inputs(a=a, b=b, order=maps.order, **shared)
-        return _launch(xp, products_plan.MATRICES, layer, inputs, gathered="a" if tokens_first else "b")[0]
+        return _launch(xp, products.MATRICES, layer, inputs, gathered="a" if tokens_first else "b")[0]
 
     if "weights" in wanted:
         found["weights"] = xp.where(maps.rows >= 0, sums.sum(-1), 0).reshape(layer.weights.shape)
@@ -118,6 +118,6 @@ def backward(
     if "x" in wanted:
         second = {"second_a": of_pre[1], "second_b": layer.up} if layer.up is not None else {}
         inputs = _inputs(a=of_pre[0], b=layer.w_in, tables=maps.tables, **second)
-        (terms,) = _launch(xp, products_plan.DOWN, layer, inputs, transpose_b=not form.transpose_in)
+        (terms,) = _launch(xp, products.DOWN, layer, inputs, transpose_b=not form.transpose_in)
         found["x"] = _combined(xp, layer, maps, terms, [], dtypes.of(layer.x))
     return found

@@ -10,18 +10,18 @@ from typing import Any
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm, Tabulating
 from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
 from jax_kernels.kernels.gemm.parts import Parts, Scheduler
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRows
-from jax_kernels.kernels.gemm.sm90 import kernel
 from jax_kernels.kernels.moe.entries import table_for
-from jax_kernels.kernels.quantized.arguments import QuantizedProduct
-from jax_kernels.kernels.quantized.main_loop import Widening
+from jax_kernels.kernels.quantized.block_scaled_loop import Waves
+from jax_kernels.kernels.quantized.dequantizing_loop import Widening
 from jax_kernels.kernels.quantized.operands import Activations, Weights
+from jax_kernels.kernels.quantized.planning.arguments import QuantizedProduct
+from jax_kernels.kernels.quantized.planning.traits import Quantizing
 from jax_kernels.kernels.quantized.scales import Source, Supplier
-from jax_kernels.kernels.quantized.tiling import Quantizing
-from jax_kernels.kernels.quantized.waves import Waves
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Quantized(Quantizing, Gemm):
             epilogue=self.epilogue(product),
             helper=Supplier(self, sources) if sources else None,
         )
-        kernel.launch(f"gemm_quantized_{self.b_dtype}", stream, product.resident, parts)
+        driver.launch(f"gemm_quantized_{self.b_dtype}", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

@@ -4,12 +4,14 @@ import dataclasses
 
 from cutlass import Uint32
 
-from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm import pipeline
+from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.operands.tiles import Halves, Piece, Tiles
 from jax_kernels.kernels.gemm.parts import Tile
-from jax_kernels.kernels.gemm.sm90 import instructions, pipeline, tensor_maps
-from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES
-from jax_kernels.kernels.quantized.tiling import TILE_K, Quantizing
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES
+from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.quantized.planning.traits import TILE_K, Quantizing
 
 
 class Activations(Tiles):

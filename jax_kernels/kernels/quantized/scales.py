@@ -14,13 +14,14 @@ from typing import NamedTuple, Self
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output, pipeline
 from jax_kernels.kernels.gemm.parts import Cursor, Helper, Tile, Traced
+from jax_kernels.kernels.gemm.planning.tiling import HELPERS
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90 import instructions, output, pipeline
-from jax_kernels.kernels.gemm.sm90.tiling import HELPERS
+from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.quantized import widening
-from jax_kernels.kernels.quantized.arguments import Blocks
-from jax_kernels.kernels.quantized.tiling import TILE_K, Quantizing
+from jax_kernels.kernels.quantized.planning.arguments import Blocks
+from jax_kernels.kernels.quantized.planning.traits import TILE_K, Quantizing
 from jax_kernels.runtime import dtypes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from cutlass import Float32, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.sm90 import output
+from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.sm90.instructions import PTX_TYPES
 
 # The power of two from which a type's last bit counts ones.

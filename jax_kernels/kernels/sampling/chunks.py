@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute, r
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.sampling import logits
-from jax_kernels.kernels.sampling.layout import GROUP
+from jax_kernels.kernels.sampling.planning.shared_memory import GROUP
 from jax_kernels.kernels.top_k import sources
 
 LOWEST = -3.4028234663852886e38  # It stands in for a top of -inf, which would make the masses NaN.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cutlass import Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k import layout
+from jax_kernels.kernels.top_k.planning import shared_memory
 
 Weight = Callable[[Uint32], Uint64]  # of an item, by its position
 
@@ -46,7 +46,7 @@ class Found(NamedTuple):
 
 
 def _words(threads: int) -> Uint32:
-    return ptx.shared_base() + layout.lists_offset(threads)
+    return ptx.shared_base() + shared_memory.lists_offset(threads)
 
 
 def _warp_prefix_sum(value: Uint64, lanes: int) -> Uint64:

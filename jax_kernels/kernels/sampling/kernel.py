@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.sampling import chunks, draws, layout, logits
-from jax_kernels.kernels.sampling.arguments import Parameter, Sampling
-from jax_kernels.kernels.top_k import layout as top_k_layout
+from jax_kernels.kernels.sampling import chunks, draws, logits
+from jax_kernels.kernels.sampling.planning import shared_memory
+from jax_kernels.kernels.sampling.planning.arguments import Parameter, Sampling
 from jax_kernels.kernels.top_k import ranks, sources, threshold
+from jax_kernels.kernels.top_k.planning import shared_memory as top_k_layout
 
 _INFINITY = math.inf
 # top_p is lowered by one rounding, so that a share of exactly 0.1 reaches the float32 nearest to 0.1.
@@ -224,7 +225,7 @@ class Sampler:
             job.logits + Int64(number) * Int64(job.n) * (logits.bits_of(self.dtype) // 8), job.n, self.dtype
         )
         request, ranking = _request(job, number), sources.ranking_for(job.n)
-        table = chunks.Table(ptx.shared_base() + layout.keys_offset(self.threads), job.chunks, job.shift)
+        table = chunks.Table(ptx.shared_base() + shared_memory.keys_offset(self.threads), job.chunks, job.shift)
         threshold.cleared_workspace()
         chunks.fill(row, table, request.slope, self.threads, self.cluster)
         bounds = threshold.bounds(sources.Table(table.keys, table.count), request.top_k, self.threads)
@@ -234,7 +235,7 @@ class Sampler:
         k = ptx.select(masses.top == _INFINITY, 1, request.top_k)
         rank = ranking.highest(bounds[1])
         if masses.top > -_INFINITY:
-            if (k == 1) | ((k <= layout.LISTED_K) & (k < job.n)):
+            if (k == 1) | ((k <= shared_memory.LISTED_K) & (k < job.n)):
                 if is_first:
                     best = self._sort_best(row, table, k, bounds, job.capacity)
                     rank = self._draw_from_list(best, request, masses, job.n)

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output, pipeline
+from jax_kernels.kernels.gemm.loops.plain import Observer, OneChain
 from jax_kernels.kernels.gemm.parts import Accumulators, Part, Tile
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, Variant
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90 import output, pipeline
-from jax_kernels.kernels.gemm.sm90.main_loop import Observer, OneChain
-from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES, Variant
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.bias import Bias, is_filtered
 

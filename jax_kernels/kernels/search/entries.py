@@ -9,17 +9,17 @@ from typing import Any
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import driver
+from jax_kernels.kernels.gemm.loops.plain import OneChain
 from jax_kernels.kernels.gemm.operands.gathered import GatheredRows
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.parts import Parts
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Variant
 from jax_kernels.kernels.gemm.schedulers.dense import Dense, Predivided, ceil_div
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90 import kernel
-from jax_kernels.kernels.gemm.sm90.main_loop import OneChain
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, Variant
 from jax_kernels.kernels.search import columns, narrow, rescore, sharing
-from jax_kernels.kernels.search.arguments import Rescoring, Summarizing
 from jax_kernels.kernels.search.bias import Bias
+from jax_kernels.kernels.search.planning.arguments import Rescoring, Summarizing
 from jax_kernels.kernels.search.summaries import WriteSummaries
 
 
@@ -104,7 +104,7 @@ class Summaries(_Pass):
             epilogue=epilogue,
             helper=narrow.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
         )
-        kernel.launch("gemm_summaries", stream, product.resident, parts, leads=True)
+        driver.launch("gemm_summaries", stream, product.resident, parts, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -136,7 +136,7 @@ class Rescore(_Pass):
                 main_loop=OneChain(self),
                 epilogue=rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias),
             )
-        kernel.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)
+        driver.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

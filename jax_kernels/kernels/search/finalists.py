@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.search.arguments import Finishing
-from jax_kernels.kernels.top_k import layout, ranks, rows, sources, threshold
-from jax_kernels.kernels.top_k.arguments import Selection
+from jax_kernels.kernels.search.planning.arguments import Finishing
+from jax_kernels.kernels.top_k import ranks, rows, sources, threshold
+from jax_kernels.kernels.top_k.planning import shared_memory
+from jax_kernels.kernels.top_k.planning.arguments import Selection
 
 
 class Tables(NamedTuple):
@@ -74,8 +75,8 @@ class Finalists:
         high_key, low_key = source.keys([source.entry(tables.maxima, slot) for slot in (Uint32(0), job.k - 1)], 32)
         space, base, ranking = threshold.cleared_workspace(), ptx.shared_base(), sources.ranking_for(job.n)
         ptx.sync_block()
-        address, high = base + layout.lists_offset(self.threads), ranking.highest(high_key)
-        keep = sources.Keep(ranking, ranking.lowest(low_key), base + layout.COUNTERS, address, capacity)
+        address, high = base + shared_memory.lists_offset(self.threads), ranking.highest(high_key)
+        keep = sources.Keep(ranking, ranking.lowest(low_key), base + shared_memory.COUNTERS, address, capacity)
         listed = threshold.list_best(source, keep, high, job.k, space, self.threads, 32)
         found = ranks.Candidates(address, address + capacity * 8, listed.count, ranking, listed.low, high)
         ranks.write_best(job, ptx.block(), found, space, self.threads, 32)

@@ -9,11 +9,13 @@ import dataclasses
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm import output, pipeline
+from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
 from jax_kernels.kernels.gemm.parts import Cursor, Helper, Tile
-from jax_kernels.kernels.gemm.sm90 import instructions, output, pipeline, tensor_maps
-from jax_kernels.kernels.gemm.sm90.tiling import HELPERS, ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import HELPERS, ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.quantized import widening
 
 NARROW_ROW_BYTES = ROW_BYTES // 2

@@ -12,9 +12,9 @@ from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.search import exact
-from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
 from jax_kernels.kernels.search.exact import Query, Scorer, Tables, rank_of
-from jax_kernels.kernels.search.verify_layout import RESIDENT_THREADS
+from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
+from jax_kernels.kernels.search.planning.verify_memory import RESIDENT_THREADS
 
 
 class _Job(NamedTuple):

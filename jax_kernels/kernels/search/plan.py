@@ -19,13 +19,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_kernels.kernels.gemm import plan
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES
-from jax_kernels.kernels.search import finalists_plan, layout, methods, rescore_plan, summaries_plan, verify_plan
-from jax_kernels.kernels.search.layout import Layout
-from jax_kernels.kernels.search.methods import Ending, Method, Problem
-from jax_kernels.kernels.top_k import heuristic as top_k_heuristic
-from jax_kernels.kernels.top_k import plan as top_k_plan
+from jax_kernels.kernels.gemm.planning import dense as dense_gemm
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
+from jax_kernels.kernels.search.planning import finalists as finalists_tunable
+from jax_kernels.kernels.search.planning import methods, preparation
+from jax_kernels.kernels.search.planning import rescore as rescore_tunable
+from jax_kernels.kernels.search.planning import summaries as summaries_tunable
+from jax_kernels.kernels.search.planning import verify as verify_tunables
+from jax_kernels.kernels.search.planning.methods import Ending, Method, Problem
+from jax_kernels.kernels.search.planning.preparation import Layout
+from jax_kernels.kernels.top_k.planning import heuristic as top_k_heuristic
+from jax_kernels.kernels.top_k.planning import tunables as top_k_plan
 from jax_kernels.runtime.backend import Backend, Extent, Tensor
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
@@ -40,9 +44,10 @@ _BIAS_STEPS = 4
 _DENSE_FROM = 1 / 32
 
 # XLA's product is no rival here, because it would need smaller blocks.
-_STORING = dataclasses.replace(plan.GEMM, slower=lambda call, target: None)
+_STORING = dataclasses.replace(dense_gemm.GEMM, slower=lambda call, target: None)
 _OUTRUN = dataclasses.replace(
-    summaries_plan.SUMMARIES, slower=lambda call, target: "k is so large a share of n that a float32 product is faster"
+    summaries_tunable.SUMMARIES,
+    slower=lambda call, target: "k is so large a share of n that a float32 product is faster",
 )
 _BY_QUERY = ("queries", "bias_rows", "exclude")
 
@@ -74,14 +79,14 @@ class Search:
         """The first kernel."""
         if self.problem.metric == "product" and self.problem.k > max(_DENSE_FROM * self.problem.n, 1):
             return _OUTRUN
-        return _STORING if self.method.ending is Ending.STORED else summaries_plan.SUMMARIES
+        return _STORING if self.method.ending is Ending.STORED else summaries_tunable.SUMMARIES
 
     @property
     def _options(self) -> Any:
         method, has_bias, metric = self.method, self.fuses_bias, self.problem.metric
         if method.ending is Ending.STORED:
-            return plan.Options("float32", transpose_b=True, extras=("bias",) * has_bias, bias_masks=has_bias)
-        return summaries_plan.Options(
+            return dense_gemm.Options("float32", transpose_b=True, extras=("bias",) * has_bias, bias_masks=has_bias)
+        return summaries_tunable.Options(
             chunk=method.chunk,
             has_bias=has_bias,
             runners_up=method.runners_up,
@@ -120,20 +125,22 @@ class Search:
         best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k, follows=True, leads=True))
         tables = [chosen, best, *runners_up] if runners_up else [chosen]
         inputs = [queries.reshape(-1, 1, queries.shape[-1]), *(x[name] for name in self._inputs[1:]), *tables]
-        scores, *columns = xp.launch(rescore_plan.RESCORE, inputs, self._options)
-        options = finalists_plan.Options(self.problem.n, self.index_dtype)
-        found = xp.launch(finalists_plan.FINALISTS, [scores, best, chosen, *columns], options)
+        scores, *columns = xp.launch(rescore_tunable.RESCORE, inputs, self._options)
+        options = finalists_tunable.Options(self.problem.n, self.index_dtype)
+        found = xp.launch(finalists_tunable.FINALISTS, [scores, best, chosen, *columns], options)
         return [each.reshape(*queries.shape[:2], k) for each in found]
 
     def _verified(self, xp: Backend, x: Mapping[str, Tensor], first: Sequence[Tensor]) -> Sequence[Tensor]:
-        p, tunable = self.problem, verify_plan.NEAREST
+        p, tunable = self.problem, verify_tunables.NEAREST
         named = {name: each for name, each in x.items() if name != "norms"}
         named |= zip(("maxima", "runners_up", "longest"), first, strict=False)
         if self.method.ending is Ending.VERIFIED:
             seeds = top_k_plan.Options(_seeds(self.layout, p, self.method), follows=True, leads=True)
             found = xp.launch(top_k_plan.TOP_K, [first[0].reshape(-1, first[0].shape[-1])], seeds)
-            named, tunable = named | dict(zip(("best", "chosen"), found, strict=True)), verify_plan.VERIFY
-        options = verify_plan.Options(p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named), "norms" in x)
+            named, tunable = named | dict(zip(("best", "chosen"), found, strict=True)), verify_tunables.VERIFY
+        options = verify_tunables.Options(
+            p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named), "norms" in x
+        )
         return xp.launch(tunable, list(named.values()), options)
 
     def _search_block(self, xp: Backend, x: Mapping[str, Tensor]) -> Sequence[Tensor]:
@@ -182,7 +189,7 @@ class Search:
 
 
 def _bytes(x: Array) -> int:
-    return math.prod(map(plan.known, x.shape)) * _item(x.dtype)
+    return math.prod(map(dense_gemm.known, x.shape)) * _item(x.dtype)
 
 
 def _item(dtype: str) -> int:
@@ -204,8 +211,8 @@ def _refusal(operands: Mapping[str, Array], laid: Layout, strided: Collection[st
         return (
             f"no kernel searches {given}; there are kernels for float32, bfloat16 and float16, and rows of fp8 or int8"
         )
-    if p.metric and p.d > verify_plan.MAX_WIDTH:
-        return f"the error bound holds for rows of up to {verify_plan.MAX_WIDTH} entries, and these have {p.d}"
+    if p.metric and p.d > verify_tunables.MAX_WIDTH:
+        return f"the error bound holds for rows of up to {verify_tunables.MAX_WIDTH} entries, and these have {p.d}"
     reasons = {name: laid.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}
     copied = [name for name, why in reasons.items() if why or name in strided]
     if sum(_bytes(laid.steps[name].array) for name in copied) > _COPY_BYTES:
@@ -237,13 +244,13 @@ def search_for(
     sizes = [*operands["database"].shape, *(operands["exclude"].shape[-1:] if "exclude" in operands else ())]
     if not all(isinstance(size, int) for size in (*sizes, k)):
         return "the database's shape, k or the number of exclusions is symbolic"
-    laid = layout.lay_out(operands)
+    laid = preparation.lay_out(operands)
     queries, (_, n, d) = laid.steps["queries"], laid.steps["database"].shape
     batch, m, _ = queries.shape
     if not isinstance(batch, int):
         return "the number of biases is symbolic"
     metric = metric or ("product" if queries.dtype == "float32" or laid.is_narrow else None)
-    count = batch * plan.known(m)
+    count = batch * dense_gemm.known(m)
     problem = Problem(count, n, d, k, ITEM_BYTES.get(laid.product_dtype, 0), metric)
     if reason := _refusal(operands, laid, strided, problem):
         return reason

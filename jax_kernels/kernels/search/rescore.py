@@ -13,12 +13,12 @@ from typing import NamedTuple, Self
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import pipeline
 from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
 from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div
-from jax_kernels.kernels.gemm.sm90 import pipeline
-from jax_kernels.kernels.search.arguments import MAX_CHUNK
 from jax_kernels.kernels.search.bias import Bias
+from jax_kernels.kernels.search.planning.arguments import MAX_CHUNK
 
 # The most tiles for one block. Their list and its length lie where other products stage their results.
 _CAPACITY = 2048

@@ -17,8 +17,8 @@ from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Scheduler, Tile
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.search import rescore
-from jax_kernels.kernels.search.arguments import Lists
 from jax_kernels.kernels.search.bias import Bias
+from jax_kernels.kernels.search.planning.arguments import Lists
 from jax_kernels.kernels.search.rescore import Chosen, RunnersUp
 
 _THREADS = 256

@@ -19,9 +19,9 @@ from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
-from jax_kernels.kernels.search.arguments import MAX_CHUNK
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.columns import Columns, Table
+from jax_kernels.kernels.search.planning.arguments import MAX_CHUNK
 
 # Of some scores: the largest and, with runners-up, the next and the column of the largest.
 Summary = list[Any]

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.search import exact, verify_layout
-from jax_kernels.kernels.search.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
+from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.exact import Query, Scorer, Tables, index_in, key_in, rank_of
+from jax_kernels.kernels.search.planning import verify_memory
+from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
 from jax_kernels.kernels.top_k import ranks
 
 # Up to here, comparing every pair takes less time than a bitonic sort.
@@ -52,7 +53,7 @@ def _append(to: _List, rank: Uint64, when: Boolean) -> Boolean:
 
 
 def _list_seeds(block: _Block, chosen: Int64, first: Uint32, count: Uint32, threads: int) -> Boolean:
-    slots, is_long = [first + ptx.thread() + i * threads for i in range(verify_layout.PER_THREAD)], Boolean(False)
+    slots, is_long = [first + ptx.thread() + i * threads for i in range(verify_memory.PER_THREAD)], Boolean(False)
     numbers = [ptx.load("global.nc", chosen + Int64(slot) * 4, when=slot < count) for slot in slots]
     words = [ptx.load("global.nc", block.tables.runners_up + Int64(number) * 4) for number in numbers]
     for slot, number, word in zip(slots, numbers, words, strict=True):
@@ -96,7 +97,7 @@ def _is_any_wanted(chunks: list[_Chunk]) -> Boolean:
 
 @cute.jit
 def _list_chunks(scorer: Scorer, block: _Block, first: Uint32, low: Uint64, last_seed: Uint64) -> Boolean:
-    first += ptx.thread() * verify_layout.PER_THREAD
+    first += ptx.thread() * verify_memory.PER_THREAD
     chunks, is_long = _examine(scorer, block, first, low, last_seed), Boolean(False)
     if _is_any_wanted(chunks):
         is_long = _list_wanted(scorer, block, first, low, chunks)
@@ -153,9 +154,9 @@ def _score_listed(scorer: Scorer, block: _Block, low: Uint64, threads: int) -> U
 
 
 def _start(scorer: Scorer, given: Verifying, threads: int) -> _Block:
-    base, slack = ptx.shared_base(), Uint32(verify_layout.slack(threads))
+    base, slack = ptx.shared_base(), Uint32(verify_memory.slack(threads))
     ptx.store_vector("shared", base, [Uint32(0)] * 4, when=ptx.thread() == 0)
-    rows, wholes, found = (base + verify_layout.list_offset(i, threads) for i in range(3))
+    rows, wholes, found = (base + verify_memory.list_offset(i, threads) for i in range(3))
     return _Block(
         query=scorer.query(ptx.block()),
         tables=exact.tables_of(given.summaries, ptx.block()),
@@ -181,7 +182,7 @@ class Verify:
     def verify(self, scorer: Scorer, given: Verifying) -> None:
         overlap.follow(leads=False)
         threads, seeds, metric = self.threads, Uint32(given.seeds), self.metric
-        offset, step = Int64(ptx.block()) * given.seeds * 4, verify_layout.PER_THREAD * threads
+        offset, step = Int64(ptx.block()) * given.seeds * 4, verify_memory.PER_THREAD * threads
         last = offset + given.seeds * 4 - 4
         best, number = ptx.load("global.nc", given.best + last, Float32), ptx.load("global.nc", given.chosen + last)
         block = _start(scorer, given, threads)
@@ -217,7 +218,7 @@ class Verify:
             grid=(Uint32(given.summaries.maxima.batch * given.summaries.maxima.rows), 1, 1),
             block=(self.threads, 1, 1),
             smem=Int32(given.shared_bytes),
-            min_blocks_per_mp=min(verify_layout.RESIDENT_THREADS // self.threads, 16),
+            min_blocks_per_mp=min(verify_memory.RESIDENT_THREADS // self.threads, 16),
             preferred_smem_carveout=-1,  # the driver's choice; unset, the compiler consults this host's GPU
             use_pdl=overlap.allowed(),
             stream=stream,

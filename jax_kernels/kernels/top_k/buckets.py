@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, Uint64, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.top_k import layout, ranks, rows, sources, survivors, threshold
-from jax_kernels.kernels.top_k.arguments import BucketedSelection, Buckets, SampledSelection, Selection
-from jax_kernels.kernels.top_k.layout import QUEUE_LOADS, SPLIT_THREADS, TREE_LEVELS_ON_CHIP
+from jax_kernels.kernels.top_k import ranks, rows, sources, survivors, threshold
+from jax_kernels.kernels.top_k.planning import shared_memory
+from jax_kernels.kernels.top_k.planning.arguments import BucketedSelection, Buckets, SampledSelection, Selection
+from jax_kernels.kernels.top_k.planning.shared_memory import QUEUE_LOADS, SPLIT_THREADS, TREE_LEVELS_ON_CHIP
 
 # Ranks that a lane has in flight while it moves them.
-_BATCH = layout.QUEUE_BATCH // 32
+_BATCH = shared_memory.QUEUE_BATCH // 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Sample:
 
 def _splitter(b: Buckets, number: Uint32, ranking: sources.Ranking, bucket: Uint32) -> Uint64:
     """The lowest rank of a bucket. Where the sample runs out, the bucket takes all the rest."""
-    position = (bucket + 1) * layout.SAMPLES_PER_BUCKET - 1
+    position = (bucket + 1) * shared_memory.SAMPLES_PER_BUCKET - 1
     offset, exists = (Int64(number) * Int64(b.selected) + Int64(position)) * 4, position < b.selected
     key, stretch = (ptx.load("global", address + offset, when=exists) for address in (b.keys, b.positions))
     return ptx.select(exists, ranking.rank(key, stretch * b.stride), 0)
@@ -71,7 +72,7 @@ def _tree(b: Buckets, number: Uint32) -> Int64:
 
 
 def _counter(b: Buckets, number: Uint32, bucket: Uint32) -> Int64:
-    return b.counters + (Int64(number) * Int64(b.count) + Int64(bucket)) * layout.COUNTER_BYTES
+    return b.counters + (Int64(number) * Int64(b.count) + Int64(bucket)) * shared_memory.COUNTER_BYTES
 
 
 def _bucket(b: Buckets, number: Uint32, bucket: Uint32) -> Int64:
@@ -136,7 +137,9 @@ def _counted_before(b: Buckets, number: Uint32, bucket: Uint32, threads: int) ->
     while other < bucket:
         mine += ptx.load("global", _counter(b, number, other))
         other += threads
-    return threshold.warp_counts(ptx.shared_base() + layout.WARP_TOTALS, ptx.warp_reduce("add", mine), threads)[1]
+    return threshold.warp_counts(ptx.shared_base() + shared_memory.WARP_TOTALS, ptx.warp_reduce("add", mine), threads)[
+        1
+    ]
 
 
 @cute.jit
@@ -183,7 +186,7 @@ class SampleSort:
             node += SPLIT_THREADS
         ptx.sync_block()
         least = survivors.threshold_at(row, ranking, ptx.load("shared", base, Uint64), self.bits)
-        queue = base + (8 << TREE_LEVELS_ON_CHIP) + ptx.warp() * layout.queue_bytes(self.bits)
+        queue = base + (8 << TREE_LEVELS_ON_CHIP) + ptx.warp() * shared_memory.queue_bytes(self.bits)
         start, count = (ptx.block() % parts * warps + ptx.warp()) * (32 * QUEUE_LOADS), Uint32(0)
         while start < row.vectors:
             found = survivors.find(row, least, start, self.bits, QUEUE_LOADS)
@@ -191,7 +194,7 @@ class SampleSort:
                 survivors.append(found, ranking, queue + count * 8, self.bits)
             count += found.count
             start += parts * (SPLIT_THREADS * QUEUE_LOADS)
-            if (count > layout.QUEUE_BATCH - 32) | (start >= row.vectors):
+            if (count > shared_memory.QUEUE_BATCH - 32) | (start >= row.vectors):
                 _distribute(b, number, queue, count)
                 count = Uint32(0)
 
@@ -210,7 +213,7 @@ class SampleSort:
         overlap.follow(leads=job.leads != 0)
         number, bucket, base = ptx.block() // b.count, ptx.block() % b.count, ptx.shared_base()
         row, ranking = rows.input_row(job, number, self.bits), sources.ranking_for(job.n)
-        address, is_last = base + layout.lists_offset(self.threads), bucket == b.count - 1
+        address, is_last = base + shared_memory.lists_offset(self.threads), bucket == b.count - 1
         count, low = ptx.load("global", _counter(b, number, bucket)), _splitter(b, number, ranking, bucket)
         above = _splitter(b, number, ranking, ptx.larger(bucket, Uint32(1)) - 1)
         high = ptx.select(bucket == 0, ranking.highest(Uint32((1 << self.bits) - 1)), above - 1)
@@ -223,7 +226,9 @@ class SampleSort:
             listed = _Range(count, low, high)
             if is_short | (count > b.capacity):
                 ptx.sync_block()
-                keep = sources.Keep(ranking, ptx.select(is_short, 0, low), base + layout.COUNTERS, address, b.capacity)
+                keep = sources.Keep(
+                    ranking, ptx.select(is_short, 0, low), base + shared_memory.COUNTERS, address, b.capacity
+                )
                 listed = self._select_in_row(row, keep, high, ptx.smaller(end - slot, b.capacity >> 1))
             else:
                 listed = _copy_bucket(_bucket(b, number, bucket), address, listed, ranking, self.threads)
@@ -248,7 +253,7 @@ class SampleSort:
         self.partition(job, b, parts).launch(
             grid=(job.rows * parts, 1, 1),
             block=(SPLIT_THREADS, 1, 1),
-            smem=layout.partition_bytes(self.bits),
+            smem=shared_memory.partition_bytes(self.bits),
             min_blocks_per_mp=self.bits // 16 + 2,
             **shared,
         )

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.top_k import layout, maxima, ranks, rows, sources, threshold
-from jax_kernels.kernels.top_k.arguments import ChunkedSelection, Order, Selection
+from jax_kernels.kernels.top_k import maxima, ranks, rows, sources, threshold
+from jax_kernels.kernels.top_k.planning import shared_memory
+from jax_kernels.kernels.top_k.planning.arguments import ChunkedSelection, Order, Selection
 
 
 class Sizes(NamedTuple):
@@ -57,7 +58,7 @@ class Chunks:
         overlap.follow(leads=True)
         number = ptx.block() // parts
         row = rows.input_row(job, number, self.bits)
-        warps = layout.SPLIT_THREADS // 32
+        warps = shared_memory.SPLIT_THREADS // 32
         warp = ptx.block() % parts * warps + ptx.warp()
         shift = maxima.chunk_shift(row, sizes.stored)
         maxima.write_maxima(
@@ -82,7 +83,7 @@ class Chunks:
         """Steps 2 to 4. `levels` has each row to reread, with its chunks' shift; the input is last."""
         base = ptx.shared_base()
         space = threshold.workspace()
-        lists = [base + layout.lists_offset(self.threads), table.address]
+        lists = [base + shared_memory.lists_offset(self.threads), table.address]
         low_key, high_key = threshold.bounds(table, job.k, self.threads)
         ranking = sources.ranking_for(table.length)
         listed = threshold.list_maxima(table, job.k, low_key, high_key, lists[0], sizes.capacity, self.threads)
@@ -91,7 +92,7 @@ class Chunks:
             chunks = sources.Chunks(sources.Whole(row), shift, lists[depth % 2], listed.count, ranking)
             low_key = ranking.key_of(listed.low)
             ranking = sources.ranking_for(row.length)
-            counter = base + (layout.COUNTERS + 4 + 8 * depth)
+            counter = base + (shared_memory.COUNTERS + 4 + 8 * depth)
             keep = sources.Keep(ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], sizes.capacity)
             bits = self.bits if const_expr(depth == len(levels) - 1) else 32
             listed = threshold.list_best(chunks, keep, ranking.highest(high_key), job.k, space, self.threads, bits)
@@ -108,7 +109,7 @@ class Chunks:
         row = rows.input_row(job, number, self.bits)
         base = ptx.shared_base()
         threshold.cleared_workspace()
-        address = base + layout.lists_offset(self.threads) + sizes.capacity * 8
+        address = base + shared_memory.lists_offset(self.threads) + sizes.capacity * 8
         shift = maxima.chunk_shift(row, sizes.stored)
         length = maxima.chunk_count(row, shift)
         levels = [(row, shift)]
@@ -136,7 +137,7 @@ class Chunks:
             parts = ptx.smaller(Uint32(given.most_parts), (Uint32(given.most_blocks) + job.rows - 1) // job.rows)
             ptx.name_kernel(self.reduce, "top_k_maxima")
             self.reduce(job, sizes, parts).launch(
-                grid=(job.rows * parts, 1, 1), block=(layout.SPLIT_THREADS, 1, 1), use_pdl=follows, stream=stream
+                grid=(job.rows * parts, 1, 1), block=(shared_memory.SPLIT_THREADS, 1, 1), use_pdl=follows, stream=stream
             )
             follows = overlap.allowed()
         ptx.name_kernel(self.select, f"top_k_{self.method}")

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.top_k import layout, ranks, rows, sources, survivors, threshold
-from jax_kernels.kernels.top_k.arguments import FilteredSelection, Selection
+from jax_kernels.kernels.top_k import ranks, rows, sources, survivors, threshold
+from jax_kernels.kernels.top_k.planning import shared_memory
+from jax_kernels.kernels.top_k.planning.arguments import FilteredSelection, Selection
 from jax_kernels.kernels.top_k.survivors import Threshold
 
 
@@ -47,7 +48,7 @@ def _first_guess(k: Uint32, sample: Uint32, length: Uint32) -> Uint32:
     """How many of the sample are to reach the threshold; see `heuristic.filter_capacity`."""
     expected = Float32(k) * Float32(sample) * ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, Float32(length))
     deviation = ptx.compute("sqrt.approx.ftz.f32 $0, $1;", Float32, expected)
-    return Uint32(ptx.smaller(expected + deviation * layout.DEVIATIONS + layout.MARGIN, Float32(sample)))
+    return Uint32(ptx.smaller(expected + deviation * shared_memory.DEVIATIONS + shared_memory.MARGIN, Float32(sample)))
 
 
 @cute.jit
@@ -62,7 +63,9 @@ def _write_in_order(job: Selection, number: Uint32, found: ranks.Candidates, thr
     while position < ptx.smaller(start + each, found.count):
         mine += Uint32(ptx.load("shared", found.address + position * 8, Uint64) >= low)
         position += 32
-    slot = threshold.warp_counts(ptx.shared_base() + layout.WARP_TOTALS, ptx.warp_reduce("add", mine), threads)[0]
+    slot = threshold.warp_counts(ptx.shared_base() + shared_memory.WARP_TOTALS, ptx.warp_reduce("add", mine), threads)[
+        0
+    ]
     position = start + ptx.lane()
     while position < start + each:
         rank = ptx.load("shared", found.address + position * 8, Uint64, when=position < found.count)
@@ -83,7 +86,7 @@ class Filter:
     sorted: bool
 
     def _list(self) -> Uint32:
-        return ptx.shared_base() + layout.lists_offset(self.threads)
+        return ptx.shared_base() + shared_memory.lists_offset(self.threads)
 
     @cute.jit
     def _guess(self, row: rows.Row, sample: Uint32, reaching: Uint32) -> Threshold:
@@ -135,7 +138,7 @@ class Filter:
         start, stop = self._part(row)
         address, step = self._list(), self.threads * self.loads
         count, low_key, high_key = Uint32(0), ~Uint32(0), Uint32(0)
-        totals = Uint32(layout.WARP_HIGHS)  # Steps take turns on two places, so that each needs one barrier.
+        totals = Uint32(shared_memory.WARP_HIGHS)  # Steps take turns on two places, so that each needs one barrier.
         while start < stop:
             self._prefetch(row, start + step, stop, sizes)
             found = survivors.find(row, least, start + ptx.warp() * (32 * self.loads), self.bits, self.loads)
@@ -145,7 +148,7 @@ class Filter:
             if (found.count > 0) & (count + total <= sizes.capacity):
                 survivors.append(found, ranking, address + (count + before) * 8, self.bits)
             count += total
-            totals = (layout.WARP_HIGHS + layout.WARP_LOWS) - totals
+            totals = (shared_memory.WARP_HIGHS + shared_memory.WARP_LOWS) - totals
             start += step
         ptx.sync_block()
         low_key, high_key = threshold.block_range(low_key, high_key, self.threads)
@@ -155,7 +158,7 @@ class Filter:
     def _join(self, own: _Read, capacity: Uint32) -> _Read:
         """Appends each block's list to the first block's."""
         address, member = self._list(), ptx.block() % self.cluster
-        header = ptx.shared_base() + layout.COUNTERS
+        header = ptx.shared_base() + shared_memory.COUNTERS
         ptx.store_vector("shared", header, [*own, Uint32(0)], when=ptx.thread() == 0)
         ptx.cluster_arrive()
         ptx.cluster_wait()

@@ -15,7 +15,7 @@ from cutlass import Boolean, Float64, Int64, Uint32, Uint64, cute
 
 from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.top_k import rows
-from jax_kernels.kernels.top_k.arguments import Selection
+from jax_kernels.kernels.top_k.planning.arguments import Selection
 
 THREADS = 128
 # Indices count down from here, so that only the key of a missing element is zero.

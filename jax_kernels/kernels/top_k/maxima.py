@@ -7,7 +7,7 @@ from cutlass import Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows
-from jax_kernels.kernels.top_k.arguments import Order
+from jax_kernels.kernels.top_k.planning.arguments import Order
 
 
 def chunk_shift(row: rows.Row, most: Uint32) -> Uint32:

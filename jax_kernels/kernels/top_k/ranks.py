@@ -13,8 +13,8 @@ from cutlass import Boolean, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows, sources, threshold
-from jax_kernels.kernels.top_k.arguments import Selection
-from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
+from jax_kernels.kernels.top_k.planning.arguments import Selection
+from jax_kernels.kernels.top_k.planning.shared_memory import BINS_PER_THREAD
 
 # Up to here, comparing every pair takes less time than the barriers of a counting sort.
 _FEW = 64

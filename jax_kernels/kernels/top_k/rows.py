@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k.arguments import Order, Selection
+from jax_kernels.kernels.top_k.planning.arguments import Order, Selection
 
 STREAM = "global.nc.L1::no_allocate"
 

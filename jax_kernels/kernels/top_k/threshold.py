@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from cutlass import Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k import layout, sources
-from jax_kernels.kernels.top_k.layout import BINS_PER_THREAD
+from jax_kernels.kernels.top_k import sources
+from jax_kernels.kernels.top_k.planning import shared_memory
+from jax_kernels.kernels.top_k.planning.shared_memory import BINS_PER_THREAD
 
 
 class Workspace(NamedTuple):
@@ -26,13 +27,18 @@ class Listed(NamedTuple):
 
 
 def workspace() -> Workspace:
-    return Workspace(*(ptx.shared_base() + offset for offset in (layout.BINS, layout.WARP_TOTALS, layout.CROSSING)))
+    return Workspace(
+        *(
+            ptx.shared_base() + offset
+            for offset in (shared_memory.BINS, shared_memory.WARP_TOTALS, shared_memory.CROSSING)
+        )
+    )
 
 
 def cleared_workspace() -> Workspace:
     """Zeros the bins and the lists' counters. The block must pass a barrier before it uses them."""
     clear_bins(workspace())
-    ptx.store("shared", ptx.shared_base() + layout.COUNTERS + ptx.thread() * 4, Uint32(0), when=ptx.thread() < 8)
+    ptx.store("shared", ptx.shared_base() + shared_memory.COUNTERS + ptx.thread() * 4, Uint32(0), when=ptx.thread() < 8)
     return workspace()
 
 
@@ -48,13 +54,18 @@ def block_range(lowest: Uint32, highest: Uint32, threads: int) -> tuple[Uint32, 
     """The least and the largest over the block."""
     base = ptx.shared_base()
     ptx.store(
-        "shared", base + layout.WARP_HIGHS + ptx.warp() * 4, ptx.warp_reduce("max", highest), when=ptx.lane() == 0
+        "shared",
+        base + shared_memory.WARP_HIGHS + ptx.warp() * 4,
+        ptx.warp_reduce("max", highest),
+        when=ptx.lane() == 0,
     )
-    ptx.store("shared", base + layout.WARP_LOWS + ptx.warp() * 4, ptx.warp_reduce("min", lowest), when=ptx.lane() == 0)
+    ptx.store(
+        "shared", base + shared_memory.WARP_LOWS + ptx.warp() * 4, ptx.warp_reduce("min", lowest), when=ptx.lane() == 0
+    )
     ptx.sync_block()
     word = base + ptx.lane() % (threads // 32) * 4
-    low = ptx.warp_reduce("min", ptx.load("shared", word + layout.WARP_LOWS))
-    return low, ptx.warp_reduce("max", ptx.load("shared", word + layout.WARP_HIGHS))
+    low = ptx.warp_reduce("min", ptx.load("shared", word + shared_memory.WARP_LOWS))
+    return low, ptx.warp_reduce("max", ptx.load("shared", word + shared_memory.WARP_HIGHS))
 
 
 @cute.jit
@@ -181,5 +192,5 @@ def list_maxima(
         limit = ptx.smaller(k + (k >> 3) + 4, capacity)
         low, high = ranking.lowest(low_key), ranking.highest(high_key)
         low = raise_threshold(table, ranking, low, high, k, limit, workspace(), threads, 32)
-    keep = sources.Keep(ranking, low, ptx.shared_base() + layout.COUNTERS, address, capacity)
+    keep = sources.Keep(ranking, low, ptx.shared_base() + shared_memory.COUNTERS, address, capacity)
     return Listed(list_ranks(table, keep, threads, 32), low)

@@ -6,8 +6,8 @@ from typing import Any, Self
 from cutlass import Uint32, cute, range_constexpr
 
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
+from jax_kernels.kernels.gemm.output import Output, packed
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, LateEpilogue, Tile
-from jax_kernels.kernels.gemm.sm90.output import Output, packed
 
 
 @dataclasses.dataclass(frozen=True)

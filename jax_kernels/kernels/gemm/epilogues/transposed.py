@@ -11,11 +11,11 @@ from typing import Self
 from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm import output, pipeline
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms, Vector
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
-from jax_kernels.kernels.gemm.sm90 import output, pipeline
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES, SQUARE_BYTES
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES, SQUARE_BYTES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,11 @@ import dataclasses
 from cutlass import Int32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.parts import Loader, Tile
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90 import instructions, output
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES
+from jax_kernels.kernels.gemm.sm90 import instructions
 
 _ROWS_AT_ONCE = 16
 

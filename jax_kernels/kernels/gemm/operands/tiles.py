@@ -14,11 +14,12 @@ from typing import NamedTuple, Self
 from cutlass import Int64, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.parts import Loader, Tile
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, Variant
 from jax_kernels.kernels.gemm.schedulers.dense import place
-from jax_kernels.kernels.gemm.sm90 import instructions, tensor_maps
-from jax_kernels.kernels.gemm.sm90.tiling import ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.sm90 import instructions
 
 
 class Piece(NamedTuple):

@@ -8,11 +8,11 @@ window does, so that it gets zeros first and then the rows that remain. Both ope
 from cutlass import Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Matrix
+from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.parts import Tile
-from jax_kernels.kernels.gemm.sm90 import tensor_maps
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import Variant
 
 
 class Windows(Tiles):

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, Self
 from cutlass import Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arguments import Product
 from jax_kernels.kernels.gemm.parts import Scheduler, Tile
+from jax_kernels.kernels.gemm.planning.arguments import Product
+from jax_kernels.kernels.gemm.planning.tiling import Variant
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90.tiling import Variant
 
 
 class Place(NamedTuple):

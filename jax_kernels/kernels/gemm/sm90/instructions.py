@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.sm90.tiling import ITEM_BYTES, ROW_BYTES
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES
 
 PTX_TYPES = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 # A tile whose contiguous axis is M or N is a row of such boxes: 64 steps along K, of 64 elements each.

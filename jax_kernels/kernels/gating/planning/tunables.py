@@ -1,0 +1,75 @@
+"""The declarations of three variants of the GEMM, which take its options and, first, its inputs a and b.
+
+SAVING is the gated product. It also gives the two pre-activations, `gate = a @ b` and `up`.
+GATE_GRADIENTS then takes those two. `a @ b` is the gradient of `activation(gate) * up`, and it gives theirs.
+SUM takes another a and b of the same types, and gives the sum of both products.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from jax_kernels.kernels.gating.planning.arguments import Differentiating, Saving, Summing
+from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem
+from jax_kernels.kernels.gemm.planning import dense as dense_gemm
+from jax_kernels.kernels.gemm.planning import heuristic
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.runtime.launch import Pointer
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Call, Tunable
+
+# What these add to the cost of the activation's epilogue, in multiples of a plain store's. The gradients' loads wait
+# on memory, since all blocks ask for them at about the same time.
+_SAVING_COST, _GRADIENTS_COST = 1.0, 6.0
+
+
+def _refusal(call: Call, target: Target) -> str | None:
+    if reason := dense_gemm.refusal(call, target):
+        return reason
+    (out,) = dense_gemm.results(call)
+    if out.dtype == "float32" or not dense_gemm.has_aligned_rows(out):
+        return "the pre-activations must have 16 bits, in rows that are whole multiples of 16 bytes"
+    return None
+
+
+def _sum_refusal(call: Call, target: Target) -> str | None:
+    is_deep = dense_gemm.known(call.inputs[0].shape[2 - call.options.transpose_a]) >= 2**30
+    return "the contracted size is 2**30 or more" if is_deep else dense_gemm.refusal(call, target)
+
+
+def _with_cost(extra: float) -> Callable[[Call], Problem]:
+    return lambda call: dataclasses.replace(p := dense_gemm.problem(call), epilogue=p.epilogue + extra)
+
+
+def _sum_problem(call: Call) -> Problem:
+    return dataclasses.replace(p := dense_gemm.problem(call), k=2 * p.k)
+
+
+def _variant(name: str, entry: str, results: int, problem: Callable[[Call], Problem]) -> Tunable[Config]:
+    return Tunable(
+        name=name,
+        entry=f"jax_kernels.kernels.gating.entries:{entry}",
+        results=lambda call: dense_gemm.results(call) * results,
+        default=lambda call, target: heuristic.default(problem(call), target),
+        candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
+        static=dense_gemm.GEMM.static,
+        arguments=dense_gemm.arguments,
+        refusal=_refusal,
+    )
+
+
+SAVING = dataclasses.replace(
+    _variant("gemm_gated_saving", "GatedSaving", 3, _with_cost(_SAVING_COST)),
+    arguments=lambda *given: Saving(dense_gemm.arguments(*given), gate=Pointer(4), up=Pointer(5)),
+)
+GATE_GRADIENTS = dataclasses.replace(
+    _variant("gemm_gate_gradients", "GateGradients", 2, _with_cost(_GRADIENTS_COST)),
+    arguments=lambda *given: Differentiating(
+        dense_gemm.arguments(*given), gate=Pointer(2), up=Pointer(3), up_gradient=Pointer(5)
+    ),
+    overwrites=(2, 3),
+)
+SUM = dataclasses.replace(
+    _variant("gemm_sum", "Sum", 1, _sum_problem),
+    arguments=lambda *given: Summing(dense_gemm.arguments(*given), second_a=Pointer(2), second_b=Pointer(3)),
+    refusal=_sum_refusal,
+)

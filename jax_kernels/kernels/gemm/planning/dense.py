@@ -1,0 +1,184 @@
+"""The GEMM kernel's declaration.
+
+The inputs are a, b, and then those of `up`, `a_scale`, `b_scale` and `bias` that the options name. The
+matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or a length of 1 is broadcast.
+"""
+
+import dataclasses
+
+from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem, fill
+from jax_kernels.kernels.gemm.planning import heuristic
+from jax_kernels.kernels.gemm.planning.arguments import Matrix, Product, SlicedProduct, Vector
+from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Tiling
+from jax_kernels.runtime.backend import Extent
+from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Tunable
+
+VECTORS = ("a_scale", "b_scale", "bias")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+NARROW = (*FP8, "int8")  # what kernels widen, beside 16-bit activations
+# What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
+UNKNOWN_SIZE = 1024
+# As multiples of the time that a plain epilogue takes.
+_EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
+_UNALIGNED_COST = 1.0
+# From the sweep on an H100. With fewer rows, a shorter K or fewer products than these, our lower fixed costs
+# win, or a tile is fitted to M. Beyond them, cuBLAS wins unless the fastest kinds of tile fill this share of the waves.
+_FITTED_ROWS, _DEEP, _LONG, _GOOD_FILL = 2048, 2048, 4e9, 0.96
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    out_dtype: str
+    transpose_a: bool = False
+    transpose_b: bool = False
+    activation: str | None = None
+    extras: tuple[str, ...] = ()  # the inputs after a and b
+    bias_masks: bool = False  # whether a bias of -inf gives -inf whatever the product is, as in a search
+
+
+def results(call: Call) -> list[Array]:
+    a, b, options = call.inputs[0].shape, call.inputs[1].shape, call.options
+    batch = next((x.shape[0] for x in call.inputs if x.shape[0] != 1), 1)
+    return [Array((batch, a[1 + options.transpose_a], b[2 - options.transpose_b]), options.out_dtype)]
+
+
+def known(size: Extent) -> int:
+    return size if isinstance(size, int) else UNKNOWN_SIZE
+
+
+def has_aligned_rows(x: Array) -> bool:
+    return x.shape[-1] is not None and x.shape[-1] * ITEM_BYTES[x.dtype] % 16 == 0
+
+
+def problem(call: Call) -> Problem:
+    a, options, (out,) = call.inputs[0], call.options, results(call)
+    batch, m, n, k = map(known, (*out.shape, a.shape[2 - options.transpose_a]))
+    epilogue = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not has_aligned_rows(out))
+    sizes = ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype]
+    return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
+
+
+def needs_hopper(target: Target) -> str | None:
+    is_hopper = target.arch == "sm_90a"
+    return None if is_hopper else f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
+
+
+def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | None:
+    (a, b, *_), out = call.inputs, call.options.out_dtype
+    dtypes = ("bfloat16", "float16", "float32")[: 2 + takes_tf32]
+    if reason := needs_hopper(target):
+        return reason
+    if not (a.dtype == b.dtype in dtypes or (a.dtype in FP8 and b.dtype in FP8)):
+        return f"no kernel multiplies {a.dtype} by {b.dtype}; there are kernels for bfloat16, float16 and fp8"
+    if ITEM_BYTES.get(out, 0) < 2:
+        return f"no kernel writes {out}; there are kernels for bfloat16, float16 and float32 results"
+    if not (has_aligned_rows(a) and has_aligned_rows(b)):
+        return "the contracted size is symbolic, so the operands' rows may not be aligned"
+    if any(size and size >= 2**31 for x in (a, b) for size in x.shape):
+        return "a dimension is 2**31 or more, past TMA's coordinates"
+    return None
+
+
+def _slower(call: Call, target: Target) -> str | None:
+    """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
+    p, options = own_problem(call), call.options
+    is_plain = not options.extras and not options.activation and p.item == 2 and has_aligned_rows(results(call)[0])
+    if not is_plain or p.m <= _FITTED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
+        return None
+    config = heuristic.default(p, target)
+    if fill(p, config, target.sms) < _GOOD_FILL or config.consumers == 3:
+        return "our tiles fit this plain product badly, and XLA's product is faster"
+    return None
+
+
+def variant(call: Call, config: Config) -> dict[str, Scalar]:
+    """The static arguments that every kind of product has."""
+    return {
+        **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
+        "slices": min(config.slices, 2),  # Their number is a launch argument.
+        **{f"{name}_dtype": call.inputs[buffer].dtype for name, buffer in _extras(call).items() if name in VECTORS},
+        "a_dtype": call.inputs[0].dtype,
+        "b_dtype": call.inputs[1].dtype,
+        "a_k_major": not call.options.transpose_a,
+        "b_k_major": call.options.transpose_b,
+    }
+
+
+def _static(call: Call, config: Config) -> dict[str, Scalar]:
+    return variant(call, config) | {
+        "out_dtype": call.options.out_dtype,
+        "aligned_out": has_aligned_rows(results(call)[0]),
+        "gated": "up" in call.options.extras,
+        "activation": call.options.activation,
+        "bias_masks": call.options.bias_masks,
+    }
+
+
+def _extras(call: Call) -> dict[str, int]:
+    """The buffer of each input after a and b."""
+    return {name: buffer for buffer, name in enumerate(call.options.extras, 2)}
+
+
+def _matrix(buffer: int) -> Matrix:
+    return Matrix(Pointer(buffer), batch=Size.of(buffer, 0), rows=Size.of(buffer, 1), columns=Size.of(buffer, 2))
+
+
+def vector(buffer: int | None, *, by_value: bool = False) -> Vector:
+    if buffer is None:
+        return Vector(Pointer(None, align=1), batch=0, length=0, value=0)
+    value = Value(buffer) if by_value else 0
+    return Vector(Pointer(buffer, align=1), batch=Size.of(buffer, 0), length=Size.of(buffer, 1), value=value)
+
+
+def _vector(call: Call, name: str) -> Vector:
+    buffer = _extras(call).get(name)
+    return vector(buffer, by_value=name != "bias" and call.inputs[buffer or 0].dtype == "float32")
+
+
+def arguments(call: Call, config: Config, target: Target, out: int | None = None) -> Product:
+    """`out` is the result's buffer, where other buffers lie between it and these inputs."""
+    return Product(
+        a=_matrix(0),
+        b=_matrix(1),
+        out=_matrix(out or len(call.inputs)),
+        up=Pointer(_extras(call).get("up")),
+        a_scale=_vector(call, "a_scale"),
+        b_scale=_vector(call, "b_scale"),
+        bias=_vector(call, "bias"),
+        band=config.band,
+        resident=target.sms * config.blocks // config.cluster,
+    )
+
+
+def own_problem(call: Call) -> Problem:
+    """The tiling for unknown sizes is neither fitted to M nor sliced. An export's tilings for few rows may be both."""
+    return dataclasses.replace(problem(call), is_plain=None not in results(call)[0].shape)
+
+
+def _own_arguments(call: Call, config: Config, target: Target) -> Product | SlicedProduct:
+    product = arguments(call, config, target)
+    return product if config.slices == 1 else SlicedProduct(product, Pointer(len(call.inputs) + 1), config.slices)
+
+
+def _scratch(call: Call, config: Config) -> list[Array]:
+    batch, m, n = results(call)[0].shape
+    return [Array((batch, config.slices, m, n), "float32")] if config.slices > 1 else []
+
+
+GEMM = Tunable(
+    name="gemm",
+    entry="jax_kernels.kernels.gemm.entries:gemm",
+    results=results,
+    default=lambda call, target: heuristic.default(own_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(own_problem(call), target.sms),
+    static=_static,
+    arguments=_own_arguments,
+    scratch=_scratch,
+    refusal=refusal,
+    slower=_slower,
+    untimed=("bias_masks",),
+    row_counts=(8, 16, 64, 128, 256),
+)

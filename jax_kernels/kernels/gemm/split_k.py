@@ -1,0 +1,72 @@
+"""Adds up a tile whose K was split over a cluster, or over a block's consumers, in an order that never changes.
+
+Each warp's rows are finished by one block, a different one from warp to warp. Once all main loops have ended, the
+stages are free, and every warp sends its accumulators into that block's. A barrier there counts their bytes, and the
+warp that finishes adds them in the order of the parts. Nothing is in global memory, so there is nothing to reset.
+"""
+
+import cutlass
+from cutlass import Boolean, Float32, Uint32, const_expr, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import pipeline
+from jax_kernels.kernels.gemm.parts import Accumulators
+from jax_kernels.kernels.gemm.planning.tiling import Variant
+from jax_kernels.kernels.gemm.schedulers.dense import place
+from jax_kernels.kernels.gemm.sm90 import instructions
+
+# The loads of further parts start early only as far as this many registers hold them.
+_IN_FLIGHT = 64
+
+
+def finishes(v: Variant, warp: Uint32) -> Boolean:
+    return (warp % v.split_k == place(v).split) & (warp < 4 * v.sharers)
+
+
+def _address(v: Variant, warp: Uint32, part: Uint32) -> Uint32:
+    return ptx.shared_base() + (warp // v.split_k * v.splits + part) * v.part_bytes + ptx.lane() * 16
+
+
+def _send(v: Variant, held: Accumulators, warp: Uint32, when: Boolean) -> None:
+    own, part = warp % (4 * v.sharers), place(v).split * v.split_steps + warp // (4 * v.sharers)
+    flat, first = [value for strip in held for value in strip], _address(v, own, part)
+    if v.split_k == 1:  # st.async needs a cluster.
+        for entry in range(0, len(flat), 4):
+            ptx.store_vector("shared", first + entry * 128, flat[entry : entry + 4], when=when)
+        ptx.asm(f"bar.sync 1, {128 * v.consumers};", [])
+        return
+    first, barrier = (ptx.in_block(x, own % v.split_k) for x in (first, pipeline.arrived(v, own)))
+    for entry in range(0, len(flat), 4):
+        instructions.send_vector(first + entry * 128, flat[entry : entry + 4], barrier, when)
+
+
+def _add(v: Variant, held: Accumulators, warp: Uint32, part: Uint32, when: Boolean) -> Accumulators:
+    first, entries = _address(v, warp, part), range(0, v.strips * v.accumulators, 4)
+    theirs = (x for entry in entries for x in ptx.load_vector("shared", first + entry * 128, Float32, when=when))
+    return [[value + next(theirs) for value in strip] for strip in held]
+
+
+def sync(v: Variant) -> None:
+    """Every thread of the cluster calls this once, when it has no more use for the stages."""
+    if v.split_k == 1:
+        ptx.asm("barrier.sync 2;", [])
+    else:
+        ptx.cluster_arrive("relaxed")
+        ptx.cluster_wait()
+
+
+@cute.jit
+def reduce(v: Variant, held: Accumulators, warp: Uint32, has_rows: Boolean) -> Accumulators:
+    """The whole sums, in the warps that finish. `has_rows` says whether this thread holds any row of the result."""
+    size = ptx.count_bits(ptx.ballot(has_rows)) * (v.splits * v.part_bytes // 32)
+    sync(v)
+    _send(v, held, warp, has_rows)
+    held = [[Float32(0) for _ in strip] for strip in held]
+    if finishes(v, warp):
+        if const_expr(v.split_k > 1):
+            if instructions.elect():
+                instructions.barrier_expect(pipeline.arrived(v, warp), size)
+            instructions.barrier_wait(pipeline.arrived(v, warp), Uint32(0))
+        for part in cutlass.range(v.splits, unroll=max(1, _IN_FLIGHT // (v.strips * v.accumulators))):
+            held = _add(v, held, warp, Uint32(part), has_rows)
+    return held

@@ -1,0 +1,129 @@
+"""The declarations of the kernels that make the index maps, and that sum each token's rows through them.
+
+ROUTE takes each entry's expert, [entries], and gives the four arrays of `Maps`.
+COMBINE takes terms [1, entries, width], each entry's row [tokens, k], and perhaps its weight. It gives [tokens, width].
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_kernels.kernels.gemm.planning import dense as gemm
+from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, Combining, Routing
+from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.backend import Tensor
+from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.target import Target
+from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
+
+# The counters of six lists of this many experts fill shared memory.
+MAX_EXPERTS = 8192
+# Up to this many experts there is room for 16 warps' counters, and ranking them pair by pair takes no time.
+_FEW_EXPERTS = 1024
+_MOST_AT_ONCE = 8
+
+
+class Maps(NamedTuple):
+    """arguments.py describes them."""
+
+    entries: Tensor
+    rows: Tensor
+    tables: Tensor
+    order: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class RouteOptions:
+    groups: int
+    orders: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class CombineOptions:
+    out_dtype: str
+
+
+def maps_of(experts: np.ndarray, groups: int) -> Maps:
+    """What ROUTE gives, in NumPy. The tuner times the other kernels on it."""
+    keys = np.where((experts >= 0) & (experts < groups), experts, groups).astype(np.int64)
+    entries, sizes = np.argsort(keys, kind="stable"), np.bincount(keys, minlength=groups + 1)
+    runs = np.concatenate([[0, 0], sizes])
+    tables = [np.stack([runs.cumsum(), (-(-runs // height)).cumsum()], 1) for height in HEIGHTS]
+    rows, order = np.where(keys < groups, np.argsort(entries), -1), np.argsort(-sizes[:-1], kind="stable")
+    return Maps(*(np.asarray(x, np.int32) for x in (entries, rows, tables, order)))
+
+
+def example_experts(count: int, groups: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, groups, count, np.int32)
+
+
+def _warps(call: Call) -> int:
+    return 16 if call.options.groups <= _FEW_EXPERTS else 4
+
+
+def _route_results(call: Call) -> list[Array]:
+    shape, groups = call.inputs[0].shape, call.options.groups
+    return [Array(each, "int32") for each in (shape, shape, (len(HEIGHTS), groups + 3, 2), (groups,))]
+
+
+def _route_static(call: Call, config: Fixed) -> dict[str, Scalar]:
+    is_few = call.options.groups <= _FEW_EXPERTS
+    sizes = {"bits": dtypes.bits(call.inputs[0].dtype), "capacity": _FEW_EXPERTS if is_few else MAX_EXPERTS}
+    return {**sizes, "warps": _warps(call), "orders": call.options.orders and is_few}
+
+
+def _route_arguments(call: Call, config: Fixed, target: Target) -> Routing:
+    return Routing(Pointer(0, align=4), Size(0), call.options.groups, *map(Pointer, range(1, 6)))
+
+
+def _route_examples(call: Call) -> dict[int, np.ndarray]:
+    return {0: example_experts(call.inputs[0].shape[0], call.options.groups).astype(call.inputs[0].dtype)}
+
+
+ROUTE = Tunable(
+    name="moe_route",
+    entry="jax_kernels.kernels.moe.route:Route",
+    results=_route_results,
+    default=lambda call, target: Fixed(),
+    candidates=lambda call, target: [Fixed()],
+    static=_route_static,
+    arguments=_route_arguments,
+    scratch=lambda call, config: [Array((BLOCKS_PER_WARP * _warps(call), call.options.groups), "int32")],
+    refusal=lambda call, target: gemm.needs_hopper(target),  # The products that follow it do.
+    examples=_route_examples,
+    exact=True,
+)
+
+
+def _combine_static(call: Call, config: Fixed) -> dict[str, Scalar]:
+    terms, rows, *weights = call.inputs
+    return {
+        "dtype": terms.dtype,
+        "out_dtype": call.options.out_dtype,
+        "weights_dtype": weights[0].dtype if weights else None,
+        "at_once": min(_MOST_AT_ONCE, max(2, 1 << (rows.shape[1] - 1).bit_length())),
+    }
+
+
+def _combine_arguments(call: Call, config: Fixed, target: Target) -> Combining:
+    weights, out = Pointer(2 if len(call.inputs) > 2 else None, align=1), Pointer(len(call.inputs))
+    return Combining(Pointer(0), Pointer(1), weights, out, Size.of(1, 0), Size.of(1, 1), Size.of(0, 2))
+
+
+def _combine_examples(call: Call) -> dict[int, np.ndarray]:
+    shape = call.inputs[1].shape
+    return {1: np.random.default_rng(0).permutation(shape[0] * shape[1]).astype(np.int32).reshape(shape)}
+
+
+COMBINE = Tunable(
+    name="moe_combine",
+    entry="jax_kernels.kernels.moe.combine:Combine",
+    results=lambda call: [Array((call.inputs[1].shape[0], call.inputs[0].shape[2]), call.options.out_dtype)],
+    default=lambda call, target: Fixed(),
+    candidates=lambda call, target: [Fixed()],
+    static=_combine_static,
+    arguments=_combine_arguments,
+    examples=_combine_examples,
+    exact=True,
+)

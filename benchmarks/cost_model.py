@@ -132,7 +132,11 @@ def _first_choice(workload: Workload) -> Choice:
 def _worth_timing(workload: Workload) -> list[Choice]:
     choice = _first_choice(workload)
     model, problem = _KERNELS[choice.tunable.name]
-    configs = (c for c in choice.tunable.candidates(choice.call, H100) if c.band == Config.band and not c.keeps_a)
+    configs = (
+        c
+        for c in choice.tunable.candidates(choice.call, H100)
+        if c.raster_group == Config.raster_group and not c.keeps_a
+    )
     expected = {config: model.microseconds(problem(choice.call), config, H100) for config in configs}
     least = min(expected.values())
     most = least * (_WORTH_TIMING if least < 200 else _WORTH_TIMING**0.4)  # Long products are easier to foresee.

@@ -72,7 +72,7 @@ def _has_references(x: Any, options: Options) -> bool:
 def _masses(xp: Backend, x: Any, options: Options, references: Results = ()) -> tuple[Terms, Tensor, Results]:
     """The terms, the total of the masses, and the masses if they are stored."""
     inputs = [x.x, x.table, x.labels, *references]
-    shift, total, picked, *masses = xp.launch(kernels.MASSES, inputs, _kernel_options(options))
+    shift, total, picked, *masses = xp.launch(kernels.EXP_LOGITS, inputs, _kernel_options(options))
     return loss_terms.of_masses(xp, x.labels, shift * math.log(2), total, picked), total, masses
 
 
@@ -168,4 +168,4 @@ def plan(operation: Operation, run: Callable[[Backend, Any], Results], types: An
     copies = [f"{name} (padded)" for name in ("x", "table") if d != types.x.shape[-1]]
     copies += ["table (transposed)"] * (own != options)
     call = Call(tuple(inputs[: 3 + _has_references(types, options)]), _kernel_options(own))
-    return Plan(kernels.MASSES, call, run, copies)
+    return Plan(kernels.EXP_LOGITS, call, run, copies)

@@ -10,7 +10,7 @@ from jax_kernels.kernels.gemm.planning.heuristic import Config
 from tests.support import data, direct, oracle
 
 CONFIGS = {
-    "shared rows": Config(128, 256, cluster_m=2, band=2),
+    "shared rows": Config(128, 256, cluster_m=2, raster_group=2),
     "two strips": Config(256, 128, cluster_n=2),
     "three consumers": Config(192, 128, 3),
     "ping-pong": Config(128, 192, 2, True, cluster_m=2),

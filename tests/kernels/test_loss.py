@@ -5,7 +5,7 @@ import pytest
 
 from jax_kernels.kernels.gemm.planning.dense import Options as ProductOptions
 from jax_kernels.kernels.gemm.planning.heuristic import Config
-from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING, LABEL_ROWS, MASSES, Options
+from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING, EXP_LOGITS, LABEL_ROWS, Options
 from jax_kernels.runtime.tunable import call_of
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, losses, oracle
@@ -17,8 +17,8 @@ def check_masses(gpu, name, given, options, references=()):
     x, table, labels, _ = given
     inputs = [x[None], (table.T if options.transpose_table else table)[None], labels[None], *references]
     call, logits = call_of(inputs, options), oracle.matmul(x, table.T)
-    config = next(each for each in (CONFIGS[name], None) if not each or each in MASSES.candidates(call, gpu.target))
-    shift, total, picked, *stored = (each[0] for each in direct.launch(gpu.target, MASSES, config, inputs, options))
+    config = next(each for each in (CONFIGS[name], None) if not each or each in EXP_LOGITS.candidates(call, gpu.target))
+    shift, total, picked, *stored = (each[0] for each in direct.launch(gpu.target, EXP_LOGITS, config, inputs, options))
     logits = options.soft_cap * np.tanh(logits / options.soft_cap) if options.is_capped else logits
     is_label, slack = np.arange(len(table)) == labels[:, None], 1e-5 * np.abs(logits).max()
     masses = np.exp2(np.where(is_label, -np.inf, logits / np.log(2)) - shift[:, None])

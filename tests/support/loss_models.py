@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.planning.arguments import Product
-from jax_kernels.kernels.loss.planning.arguments import HEADROOM, LOWEST, LabelRows, Masses
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
+from jax_kernels.kernels.loss.planning.arguments import HEADROOM, LOWEST, ExpLogitsArguments, LabelRowsArguments
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, product_of, view
@@ -11,7 +11,7 @@ from tests.support.models import matrix, product_of, view
 
 @np.errstate(invalid="ignore")
 def loss_masses(static, slots):
-    job = unflatten(Masses, slots)
+    job = unflatten(ExpLogitsArguments, slots)
     logits, slopes, dtype = product_of(static, job.product), 1, static["a_dtype"]
     shape, cap = logits.shape[:2], np.array(job.soft_cap).astype(np.uint32).view(np.float32)
     assert logits.shape[2] == job.n
@@ -33,12 +33,12 @@ def loss_masses(static, slots):
 
 
 def gemm_accumulating(static, slots):
-    product = unflatten(Product, slots)
+    product = unflatten(GemmArguments, slots)
     matrix(product.out, np.float32)[:] += product_of(static, product)
 
 
 def loss_label_rows(static, slots):
-    job = unflatten(LabelRows, slots)
+    job = unflatten(LabelRowsArguments, slots)
     rows, order = (view(address, (job.tokens,), np.int32) for address in (job.rows, job.order))
     assert (np.diff(rows) >= 0).all()
     x = oracle.wide(view(job.x, (job.tokens, job.width), static["dtype"]))

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from jax_kernels.kernels.gating.planning.arguments import Differentiating, Saving, Summing
-from jax_kernels.kernels.gemm.planning.arguments import Product, RaggedProduct
+from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, RaggedGemmArguments
 from jax_kernels.kernels.sampling.planning.arguments import Sampling
 from jax_kernels.kernels.top_k.planning.arguments import Selection
 from jax_kernels.runtime.launch import unflatten
@@ -91,12 +91,12 @@ def _store(static, product, address, result):
 
 
 def gemm(static, slots):
-    product = unflatten(Product, slots)
+    product = unflatten(GemmArguments, slots)
     _store(static, product, product.out.address, product_of(static, product, static["activation"]))
 
 
 def gemm_gated_saving(static, slots):
-    product, gate, up = unflatten(Saving, slots)
+    product, gate, up = unflatten(GatedForwardArguments, slots)
     gemm(static, slots)
     for address, weights in ((gate, product.b.address), (up, product.up)):
         _store(
@@ -105,7 +105,7 @@ def gemm_gated_saving(static, slots):
 
 
 def gemm_gate_gradients(static, slots):
-    product, *saved, up_gradient = unflatten(Differentiating, slots)
+    product, *saved, up_gradient = unflatten(GateBackwardArguments, slots)
     gate, up = (matrix(product.out._replace(address=address), static["out_dtype"]) for address in saved)
     found = oracle.gate_gradients(product_of(static, product).astype(gate.dtype), gate, up, static["activation"])
     for address, result in zip((product.out.address, up_gradient), found, strict=True):
@@ -113,13 +113,13 @@ def gemm_gate_gradients(static, slots):
 
 
 def gemm_sum(static, slots):
-    first, a, b = unflatten(Summing, slots)
+    first, a, b = unflatten(GemmSumArguments, slots)
     second = first._replace(a=first.a._replace(address=a), b=first.b._replace(address=b))
     _store(static, first, first.out.address, product_of(static, first) + product_of(static, second))
 
 
 def gemm_ragged(static, slots):
-    given = unflatten(RaggedProduct, slots)
+    given = unflatten(RaggedGemmArguments, slots)
     a, b, out = (matrix(getattr(given.product, name), static[f"{name}_dtype"]) for name in ("a", "b", "out"))
     sizes = view(given.sizes, (given.sets, given.groups), np.int32)
     (sets, each), a = sizes.shape, a.reshape(len(sizes), -1, a.shape[2])

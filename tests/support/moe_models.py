@@ -5,14 +5,19 @@ import itertools
 import numpy as np
 
 from jax_kernels.kernels.moe.planning import routing
-from jax_kernels.kernels.moe.planning.arguments import SUMMED_COLUMNS, Combining, Grouped, Routing
+from jax_kernels.kernels.moe.planning.arguments import (
+    SUMMED_COLUMNS,
+    CombineArguments,
+    ExpertGemmArguments,
+    RouteArguments,
+)
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, view
 
 
 def moe_route(static, slots):
-    job = unflatten(Routing, slots)
+    job = unflatten(RouteArguments, slots)
     assert job.groups <= static["capacity"]
     maps = routing.maps_of(view(job.experts, (job.count,), f"int{static['bits']}"), job.groups)
     for name, found in maps._asdict().items():
@@ -20,7 +25,7 @@ def moe_route(static, slots):
 
 
 def moe_combine(static, slots):
-    job = unflatten(Combining, slots)
+    job = unflatten(CombineArguments, slots)
     rows = view(job.rows, (job.tokens, job.each), np.int32)
     terms = oracle.wide(view(job.terms, (rows.size, job.width), static["dtype"])[rows])
     weights = oracle.wide(view(job.weights, (*rows.shape, 1), static["weights_dtype"])) if job.weights else 1
@@ -30,7 +35,7 @@ def moe_combine(static, slots):
 
 class _Call:
     def __init__(self, static, slots):
-        self.static, self.given, self.dtype = static, unflatten(Grouped, slots), static["a_dtype"]
+        self.static, self.given, self.dtype = static, unflatten(ExpertGemmArguments, slots), static["a_dtype"]
         self.product = self.given.product
         assert all(x.columns % 8 == 0 and x.address % 16 == 0 for x in self.product[:3])
         self.out = matrix(self.product.out, self.dtype)

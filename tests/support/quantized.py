@@ -5,7 +5,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jax_kernels.kernels.quantized.planning.arguments import QuantizedProduct
+from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
 from jax_kernels.runtime.launch import unflatten
 from tests.support import data, oracle
 from tests.support.models import matrix, vector, view
@@ -109,7 +109,7 @@ def _real(static, given, dtype, blocks, name):
 
 @np.errstate(all="ignore")
 def gemm_quantized(static, slots):
-    given = unflatten(QuantizedProduct, slots)
+    given = unflatten(QuantizedGemmArguments, slots)
     product, ragged, out = given.ragged.product, given.ragged, matrix(given.ragged.product.out, static["out_dtype"])
     a, b = (_real(static, getattr(product, x), static[f"{x}_dtype"], getattr(given, x), x) for x in "ab")
     k, n, up = min(a.shape[2], b.shape[2]), out.shape[2], None

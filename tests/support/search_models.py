@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from jax_kernels.kernels.search.planning.arguments import Finishing, Rescoring, Summarizing, Verifying
+from jax_kernels.kernels.search.planning.arguments import (
+    FinalistsArguments,
+    RescoreArguments,
+    SummariesArguments,
+    VerifyArguments,
+)
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, view
@@ -48,7 +53,7 @@ def _chunked_scores(static, given):
 
 def gemm_summaries(static, slots):
     """For a filtering pass these are only some scores, since the models that follow one do not rely on it."""
-    given = unflatten(Summarizing, slots)
+    given = unflatten(SummariesArguments, slots)
     scores = _chunked_scores(static, given)
     order = np.argsort(~_keys(scores), kind="stable")
     ranked = np.take_along_axis(scores, order[..., :2], -1)
@@ -60,7 +65,7 @@ def gemm_summaries(static, slots):
 
 
 def gemm_rescore(static, slots):
-    given = unflatten(Rescoring, slots)
+    given = unflatten(RescoreArguments, slots)
     scores = _chunked_scores(static, given)
     assert given.chunks == scores.shape[1]
     chosen = view(given.chosen, (len(scores), given.k), np.int32)
@@ -74,7 +79,7 @@ def gemm_rescore(static, slots):
 
 
 def top_k_finalists(static, slots):
-    given = unflatten(Finishing, slots)
+    given = unflatten(FinalistsArguments, slots)
     job, chunk = given.selection, 4 << given.shift
     offsets, shape = np.arange(chunk), (job.rows, job.k, 1)
     scores = view(job.x, (job.rows, job.k, chunk), np.float32)
@@ -97,7 +102,7 @@ def _write_winners(winners, scores, indices, scored):
 
 def search_verify(static, slots):
     """It scores every row."""
-    (scoring, _, winners, *_), metric = unflatten(Verifying, slots), static["metric"]
+    (scoring, _, winners, *_), metric = unflatten(VerifyArguments, slots), static["metric"]
     queries, database = (
         matrix(scoring.queries, static["query_dtype"]),
         matrix(scoring.database, static["database_dtype"]),
@@ -119,7 +124,7 @@ def search_verify(static, slots):
 def search_nearest(static, slots):
     if static["metric"]:
         return search_verify(static, slots)
-    _, (maxima, runners_up, _, chunk), winners, *_ = unflatten(Verifying, slots)
+    _, (maxima, runners_up, _, chunk), winners, *_ = unflatten(VerifyArguments, slots)
     shape = (maxima.batch * maxima.rows, maxima.columns)
     best, chosen = oracle.top_k(view(maxima.address, shape, np.float32), 1)
     columns = np.take_along_axis(view(runners_up, shape, np.int32), chosen, 1) & 127

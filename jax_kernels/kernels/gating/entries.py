@@ -7,17 +7,17 @@ from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gating.epilogues import StoreGateGradients, StoreWithPreActivations
-from jax_kernels.kernels.gating.planning.arguments import Differentiating, Saving, Summing
+from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm
 from jax_kernels.kernels.gemm.loops import plain
 from jax_kernels.kernels.gemm.operands.chained import Chained
 from jax_kernels.kernels.gemm.parts import Parts
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, Disjoint, ceil_div
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, DisjointTiles, ceil_div
 
 
-class GatedSaving(Gemm):
-    def _launch(self, stream: Any, given: Saving) -> None:
+class GatedForward(Gemm):
+    def _launch(self, stream: Any, given: GatedForwardArguments) -> None:
         product, store = given.product, self.store(given.product)
         others = [self.output(product.out._replace(address=address)) for address in (given.gate, given.up)]
         epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *others])
@@ -25,11 +25,11 @@ class GatedSaving(Gemm):
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Saving, arguments))
+        self._launch(stream, ptx.named(GatedForwardArguments, arguments))
 
 
-class GateGradients(Gemm):
-    def _launch(self, stream: Any, given: Differentiating) -> None:
+class GateBackward(Gemm):
+    def _launch(self, stream: Any, given: GateBackwardArguments) -> None:
         product = given.product
         epilogue = StoreGateGradients(
             self,
@@ -42,21 +42,23 @@ class GateGradients(Gemm):
             m=Uint32(product.out.rows),
             n=Uint32(product.out.columns),
         )
-        parts = self.parts(product, epilogue, peels=True)._replace(scheduler=Disjoint.of(self, product, self.width))
+        parts = self.parts(product, epilogue, peels=True)._replace(
+            scheduler=DisjointTiles.of(self, product, self.width)
+        )
         driver.launch("gemm_gate_gradients", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Differentiating, arguments))
+        self._launch(stream, ptx.named(GateBackwardArguments, arguments))
 
 
 class Sum(Gemm):
     """The sum of two products is one product whose K runs through both, each padded to whole steps."""
 
-    def _launch(self, stream: Any, given: Summing) -> None:
+    def _launch(self, stream: Any, given: GemmSumArguments) -> None:
         first = given.product
         second = first._replace(a=first.a._replace(address=given.second_a), b=first.b._replace(address=given.second_b))
-        scheduler = Dense.of(self, first, self.width)
+        scheduler = DenseTiles.of(self, first, self.width)
         depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
         a, b = (Chained.of(*pair, depth) for pair in zip(self.loaders(first), self.loaders(second), strict=True))
         loop = plain.accurate_for(self, self.out_dtype)
@@ -65,4 +67,4 @@ class Sum(Gemm):
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Summing, arguments))
+        self._launch(stream, ptx.named(GemmSumArguments, arguments))

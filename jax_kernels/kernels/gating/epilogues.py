@@ -13,7 +13,7 @@ from jax_kernels.kernels.gemm.epilogues.activations import WITH_SLOPES
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
-from jax_kernels.kernels.gemm.planning.tiling import SLAB_BYTES, SLABS_PER_WARP
+from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, EPILOGUE_BUFFER_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StoreWithPreActivations(Epilogue):
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
         def bare(half: int, strip: int, group: int) -> list[Float32]:
-            return accumulators[strip][half * self.v.tile_n // 4 + 4 * group :][:4]
+            return accumulators[strip][half * self.traits.tile_n // 4 + 4 * group :][:4]
 
         def activated(strip: int, group: int) -> list[Float32]:
             return self.gated.apply(accumulators[strip], prefetched, strip, group)
@@ -71,10 +71,12 @@ class StoreGateGradients(Epilogue):
     def prefetch(self, tile: Tile, row: Uint32) -> list[Uint32]:
         return []
 
-    def _start(self, tile: Tile, row: Uint32, strip: int, first: int, words: list[Uint32], slab: Uint32) -> list[_Run]:
+    def _start(
+        self, tile: Tile, row: Uint32, strip: int, first: int, words: list[Uint32], buffer: Uint32
+    ) -> list[_Run]:
         """Stages a strip's 64 columns from `first` on, and starts to load their pre-activations."""
         ptx.sync_warp()
-        output.stage_columns(slab, words, first)
+        output.stage_columns(buffer, words, first)
         ptx.sync_warp()
         line, column, runs = ptx.lane() // 8, tile.column + ptx.lane() % 8 * 8, []
         corner = ((Int64(tile.batch) * Int64(self.m) + Int64(row + line)) * Int64(self.n) + Int64(column)) * 2
@@ -83,7 +85,7 @@ class StoreGateGradients(Epilogue):
             offset = corner + Int64(self.n) * (2 * (64 * strip + below))
             loaded = [ptx.load_vector("global.cs", x + offset + 2 * first, when=exists) for x in (self.gate, self.up)]
             runs.append(
-                _Run(output.swizzled(slab, line + below, ptx.lane() % 8 * 16), offset + 2 * first, exists, *loaded)
+                _Run(output.swizzled(buffer, line + below, ptx.lane() % 8 * 16), offset + 2 * first, exists, *loaded)
             )
         return runs
 
@@ -100,9 +102,11 @@ class StoreGateGradients(Epilogue):
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> None:
         rounded = [output.packed(self.dtype, strip) for strip in accumulators]
         waiting: list[_Run] = []
-        for number, (strip, first) in enumerate(itertools.product(range(self.v.strips), range(0, self.v.tile_n, 64))):
-            slab = output.own_slabs(self.v) + number % SLABS_PER_WARP * SLAB_BYTES
-            ready, waiting = waiting, self._start(tile, row, strip, first, rounded[strip], slab)
+        for number, (strip, first) in enumerate(
+            itertools.product(range(self.traits.strips), range(0, self.traits.tile_n, 64))
+        ):
+            buffer = output.warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES
+            ready, waiting = waiting, self._start(tile, row, strip, first, rounded[strip], buffer)
             for run in ready:
                 self._store(run)
         for run in waiting:

@@ -10,21 +10,21 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver, slices
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
-from jax_kernels.kernels.gemm.epilogues.transposed import Direct, StoreTransposed
+from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput, StoreTransposed
 from jax_kernels.kernels.gemm.loops import plain
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.operands.windows import Windows
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts
-from jax_kernels.kernels.gemm.planning.arguments import Matrix, Product, RaggedProduct, SlicedProduct
-from jax_kernels.kernels.gemm.planning.tiling import Variant
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix, RaggedGemmArguments, SlicedGemmArguments
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers import groups
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, Predivided, Sliced
-from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles, SlicedTiles
+from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gemm(Variant):
+class Gemm(GemmTraits):
     out_dtype: str
     aligned_out: bool  # whether the result's rows are whole multiples of 16 bytes
     gated: bool
@@ -39,14 +39,14 @@ class Gemm(Variant):
         """How many columns of the result a tile gives."""
         return self.tile_n // (1 + self.gated)
 
-    def loaders(self, product: Product) -> tuple[Tiles, Tiles]:
+    def loaders(self, product: GemmArguments) -> tuple[Tiles, Tiles]:
         weights = [product.b, product.b._replace(address=product.up)] if self.gated else [product.b]
         return Tiles.of_a(self, product.a), Tiles.of_b(self, weights, self.width)
 
     def output(self, matrix: Matrix) -> Output:
         return Output.of(self, matrix, self.out_dtype, self.width, self.aligned_out, ends_inside=self.ragged == "rows")
 
-    def elementwise(self, product: Product) -> Elementwise:
+    def elementwise(self, product: GemmArguments) -> Elementwise:
         return (Gated if self.gated else GroupBias if self.ragged else Elementwise)(
             self,
             self.width,
@@ -57,44 +57,44 @@ class Gemm(Variant):
             bias_masks=self.bias_masks,
         )
 
-    def store(self, product: Product) -> Store:
+    def store(self, product: GemmArguments) -> Store:
         return Store(self, self.elementwise(product), self.output(product.out))
 
-    def epilogue(self, product: Product) -> Epilogue:
+    def epilogue(self, product: GemmArguments) -> Epilogue:
         if not self.swapped:
             return self.store(product)
         return StoreTransposed(
-            self, self.elementwise(product), Direct.of(product.out, self.out_dtype), self.aligned_out
+            self, self.elementwise(product), DirectOutput.of(product.out, self.out_dtype), self.aligned_out
         )
 
-    def dense(self, product: Product) -> Dense:
-        return Predivided.like(Dense.of(self, product, self.width))
+    def dense(self, product: GemmArguments) -> DenseTiles:
+        return FastDivisionTiles.like(DenseTiles.of(self, product, self.width))
 
-    def parts(self, product: Product, epilogue: Epilogue, *, peels: bool = False) -> Parts:
+    def parts(self, product: GemmArguments, epilogue: Epilogue, *, peels: bool = False) -> Parts:
         loop = plain.accurate_for(self, self.out_dtype, peels=peels)
         return Parts(self.dense(product), *self.loaders(product), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        product = ptx.named(Product, arguments)
+        product = ptx.named(GemmArguments, arguments)
         driver.launch("gemm", stream, product.resident, self.parts(product, self.epilogue(product)))
 
 
 class SlicedGemm(Gemm):
-    def _launch(self, stream: Any, given: SlicedProduct) -> None:
+    def _launch(self, stream: Any, given: SlicedGemmArguments) -> None:
         product, out = given.product, given.product.out
         partial = product._replace(out=out._replace(address=given.sums, batch=out.batch * given.slices))
         bare = dataclasses.replace(
             self, out_dtype="float32", activation=None, a_scale_dtype=None, b_scale_dtype=None, bias_dtype=None
         )
         parts = bare.parts(partial, bare.epilogue(partial))
-        scheduler = Sliced.of(bare, partial, self.width, Uint32(given.slices))
+        scheduler = SlicedTiles.of(bare, partial, self.width, Uint32(given.slices))
         driver.launch("gemm", stream, product.resident, parts._replace(scheduler=scheduler))
-        slices.Adding().launch(stream, given, self.elementwise(product), Direct.of(out, self.out_dtype))
+        slices.SliceSumKernel().launch(stream, given, self.elementwise(product), DirectOutput.of(out, self.out_dtype))
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(SlicedProduct, arguments))
+        self._launch(stream, ptx.named(SlicedGemmArguments, arguments))
 
 
 def gemm(**static: Any) -> Gemm:
@@ -108,15 +108,15 @@ def _size_of(sizes: Int64, starts: Int64, count: Uint32, member: Uint32, run: Ui
 
 
 @dataclasses.dataclass(frozen=True)
-class Tabulating:
+class GroupTableKernel:
     height: int  # of a cluster's tile
 
     @cute.kernel
-    def tabulate(self, sizes: Int64, starts: Int64, table: groups.Table, rows: Uint32) -> None:
+    def tabulate(self, sizes: Int64, starts: Int64, table: groups.GroupTable, rows: Uint32) -> None:
         groups.tabulate(table, Uint32(self.height), rows, functools.partial(_size_of, sizes, starts, table.groups))
 
-    def launch(self, stream: Any, given: RaggedProduct) -> groups.Table:
-        table = groups.Table(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 2)))
+    def launch(self, stream: Any, given: RaggedGemmArguments) -> groups.GroupTable:
+        table = groups.GroupTable(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 2)))
         ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
         self.tabulate(given.sizes, given.starts, table, Uint32(given.product.a.rows // given.sets)).launch(
             grid=(1, 1, 1), block=(32, 1, 1), stream=stream
@@ -125,14 +125,14 @@ class Tabulating:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Ragged(Variant):
+class Ragged(GemmTraits):
     out_dtype: str
     bias_dtype: str | None = None
 
-    def _launch(self, stream: Any, given: RaggedProduct) -> None:
+    def _launch(self, stream: Any, given: RaggedGemmArguments) -> None:
         product, width, by_rows = given.product, self.tile_n, self.ragged == "rows"
-        table = Tabulating(self.tile_m * self.cluster_m).launch(stream, given)
-        scheduler, loader = (RaggedRows, Tiles) if by_rows else (RaggedDepth, Windows)
+        table = GroupTableKernel(self.tile_m * self.cluster_m).launch(stream, given)
+        scheduler, loader = (RaggedRowTiles, Tiles) if by_rows else (RaggedKTiles, Windows)
         output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True, ends_inside=by_rows)
         parts = Parts(
             scheduler=scheduler.of(self, product, width, table),
@@ -145,4 +145,4 @@ class Ragged(Variant):
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(RaggedProduct, arguments))
+        self._launch(stream, ptx.named(RaggedGemmArguments, arguments))

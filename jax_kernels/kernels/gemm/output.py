@@ -17,7 +17,13 @@ from jax_kernels.kernels.gemm import pipeline
 from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.parts import Part, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES, SLAB_BYTES, SLABS_PER_WARP, Variant
+from jax_kernels.kernels.gemm.planning.tiling import (
+    BUFFERS_PER_WARP,
+    EPILOGUE_BUFFER_BYTES,
+    ITEM_BYTES,
+    ROW_BYTES,
+    GemmTraits,
+)
 from jax_kernels.kernels.gemm.sm90 import instructions
 
 # From a strip and a group of 8 columns, this thread's four results there.
@@ -38,45 +44,54 @@ class Output(Part):
     adds: bool = False  # whether TMA adds to what is there
 
     @classmethod
-    def of(cls, v: Variant, out: Matrix, dtype: str, width: int, is_aligned: bool, ends_inside: bool = False) -> Self:
+    def of(
+        cls, traits: GemmTraits, out: Matrix, dtype: str, width: int, is_aligned: bool, ends_inside: bool = False
+    ) -> Self:
         tensor_map = tensor_maps.describe(out, dtype, 16) if is_aligned else None
-        return cls(v, dtype, width, ends_inside, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns))
+        return cls(traits, dtype, width, ends_inside, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns))
 
     @classmethod
-    def adding_to(cls, v: Variant, out: Matrix, width: int) -> Self:
+    def adding_to(cls, traits: GemmTraits, out: Matrix, width: int) -> Self:
         """For float32 in aligned rows."""
         tensor_map = tensor_maps.describe(out, "float32", 16, adds=True)
-        return cls(v, "float32", width, False, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns), True)
+        return cls(
+            traits, "float32", width, False, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns), True
+        )
 
     def on_device(self) -> Self:
         return dataclasses.replace(self, tensor_map=self.tensor_map and self.tensor_map.address())
 
-    def slabs(self) -> list[tuple[int, int]]:
+    def buffers(self) -> list[tuple[int, int]]:
         """The strip and the first column of each."""
-        return list(itertools.product(range(self.v.strips), range(0, self.width, ROW_BYTES // ITEM_BYTES[self.dtype])))
+        return list(
+            itertools.product(range(self.traits.strips), range(0, self.width, ROW_BYTES // ITEM_BYTES[self.dtype]))
+        )
 
-    def _fill(self, slab: Uint32, values: Values, strip: int, first: int) -> None:
+    def _fill(self, buffer: Uint32, values: Values, strip: int, first: int) -> None:
         for pair in range(ROW_BYTES // ITEM_BYTES[self.dtype] // 16):
-            _stage(self.dtype, slab, pair, [x for i in (0, 1) for x in values(strip, first // 8 + 2 * pair + i)])
+            _stage(self.dtype, buffer, pair, [x for i in (0, 1) for x in values(strip, first // 8 + 2 * pair + i)])
 
     def write(self, tile: Tile, row: Uint32, values: Values, earlier: int = 0) -> None:
         """`row` is the warp's first. It has just written `earlier` results like this one for the same tile."""
         columns, has_map = ROW_BYTES // ITEM_BYTES[self.dtype], self.tensor_map is not None
-        slabs, places = own_slabs(self.v), self.slabs()
+        buffers, places = warp_buffers(self.traits), self.buffers()
         for sent, (strip, first) in enumerate(places, earlier * len(places)):
-            slab = slabs + (sent if has_map else first // columns) % self.v.slabs * SLAB_BYTES
-            if has_map and (sent == 0 or sent >= self.v.slabs):
+            buffer = buffers + (sent if has_map else first // columns) % self.traits.buffers * EPILOGUE_BUFFER_BYTES
+            if has_map and (sent == 0 or sent >= self.traits.buffers):
                 # The last tile's stores have had a whole main loop to finish in.
-                instructions.wait_for_stores(self.v.slabs - 1 if sent else 0)
-            self._fill(slab, values, strip, first)
-            _send(self, slabs, slab, tile, row + 64 * strip, first)
+                instructions.wait_for_stores(self.traits.buffers - 1 if sent else 0)
+            self._fill(buffer, values, strip, first)
+            _send(self, buffers, buffer, tile, row + 64 * strip, first)
 
-    def write_slab(self, tile: Tile, row: Uint32, number: int, words: list[list[Uint32]]) -> None:
+    def write_buffer(self, tile: Tile, row: Uint32, number: int, words: list[list[Uint32]]) -> None:
         """Writes one of `slabs` by itself, from each strip's packed words. The result has a tensor map."""
-        (strip, first), slab = self.slabs()[number], own_slabs(self.v) + number % SLABS_PER_WARP * SLAB_BYTES
-        instructions.wait_for_stores(SLABS_PER_WARP - 1 if number else 0)
-        stage_columns(slab, words[strip], first)
-        _send(self, own_slabs(self.v), slab, tile, row + 64 * strip, first)
+        (strip, first), buffer = (
+            self.buffers()[number],
+            warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES,
+        )
+        instructions.wait_for_stores(BUFFERS_PER_WARP - 1 if number else 0)
+        stage_columns(buffer, words[strip], first)
+        _send(self, warp_buffers(self.traits), buffer, tile, row + 64 * strip, first)
 
 
 def vector_rows(row: Uint32) -> list[Uint32]:
@@ -84,8 +99,8 @@ def vector_rows(row: Uint32) -> list[Uint32]:
     return [row + ptx.lane() // 8 + below for below in range(0, 16, 4)]
 
 
-def own_slabs(v: Variant) -> Uint32:
-    return pipeline.staging(v) + pipeline.consumer_warp() * (v.slabs * SLAB_BYTES)
+def warp_buffers(traits: GemmTraits) -> Uint32:
+    return pipeline.staging(traits) + pipeline.consumer_warp() * (traits.buffers * EPILOGUE_BUFFER_BYTES)
 
 
 def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
@@ -94,8 +109,8 @@ def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
     return [ptx.compute(convert, Uint32, *values[i : i + 2]) for i in range(0, len(values), 2)]
 
 
-def swizzled(slab: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
-    return slab + row * ROW_BYTES + (offset ^ ((row & 7) << 4))
+def swizzled(buffer: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
+    return buffer + row * ROW_BYTES + (offset ^ ((row & 7) << 4))
 
 
 def swizzled_half(tile: Uint32, row: Uint32, offset: Uint32) -> Uint32:
@@ -103,35 +118,35 @@ def swizzled_half(tile: Uint32, row: Uint32, offset: Uint32) -> Uint32:
     return tile + row * (ROW_BYTES // 2) + (offset ^ ((row & 6) << 3))
 
 
-def _stage(dtype: str, slab: Uint32, pair: int, values: list[Float32]) -> None:
+def _stage(dtype: str, buffer: Uint32, pair: int, values: list[Float32]) -> None:
     """Writes the `pair`-th 16 columns of a slab."""
     lane = ptx.lane()
     if dtype == "float32":
         for i in range(4):
-            address = swizzled(slab, lane // 4 + 8 * (i % 2), 64 * pair + 32 * (i // 2) + 8 * (lane % 4))
+            address = swizzled(buffer, lane // 4 + 8 * (i % 2), 64 * pair + 32 * (i // 2) + 8 * (lane % 4))
             ptx.store_vector("shared", address, values[2 * i : 2 * i + 2])
         return
-    _stage_packed(slab, pair, packed(dtype, values))
+    _stage_packed(buffer, pair, packed(dtype, values))
 
 
-def _stage_packed(slab: Uint32, pair: int, words: list[Uint32]) -> None:
-    address = swizzled(slab, ptx.lane() % 16, 32 * pair + 16 * (ptx.lane() // 16))
+def _stage_packed(buffer: Uint32, pair: int, words: list[Uint32]) -> None:
+    address = swizzled(buffer, ptx.lane() % 16, 32 * pair + 16 * (ptx.lane() // 16))
     ptx.asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};", [], address, *words)
 
 
-def stage_columns(slab: Uint32, words: list[Uint32], first: int) -> None:
+def stage_columns(buffer: Uint32, words: list[Uint32], first: int) -> None:
     """Fills a slab with 64 columns of a packed strip."""
     for pair in range(4):
-        _stage_packed(slab, pair, words[first // 4 + 4 * pair :][:4])
+        _stage_packed(buffer, pair, words[first // 4 + 4 * pair :][:4])
 
 
-def _staged(slabs: Uint32, row: Uint32, offset: Uint32) -> Uint32:
+def _staged(buffers: Uint32, row: Uint32, offset: Uint32) -> Uint32:
     """Where the byte at `offset` in a row of the tile is, while its slab is one of the last two."""
-    return swizzled(slabs + offset // ROW_BYTES % SLABS_PER_WARP * SLAB_BYTES, row, offset % ROW_BYTES)
+    return swizzled(buffers + offset // ROW_BYTES % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES, row, offset % ROW_BYTES)
 
 
-def _unaligned_vector(slabs: Uint32, row: Uint32, offset: Uint32, item: int) -> list[Uint32]:
-    words = [w for i in (0, 16) for w in ptx.load_vector("shared", _staged(slabs, row, (offset & -16) + i))]
+def _unaligned_vector(buffers: Uint32, row: Uint32, offset: Uint32, item: int) -> list[Uint32]:
+    words = [w for i in (0, 16) for w in ptx.load_vector("shared", _staged(buffers, row, (offset & -16) + i))]
     for distance in (2, 1):
         far = (offset & (4 * distance)) != 0
         words = [ptx.select(far, words[i + distance], words[i]) for i in range(4 + distance)]
@@ -140,13 +155,13 @@ def _unaligned_vector(slabs: Uint32, row: Uint32, offset: Uint32, item: int) -> 
     return [ptx.compute("shf.r.wrap.b32 $0, $1, $2, $3;", Uint32, *words[i : i + 2], offset * 8) for i in range(4)]
 
 
-def _copy_element(slabs: Uint32, row: Uint32, address: Int64, offset: Uint32, item: int, when: Boolean) -> None:
-    value = ptx.load("shared", _staged(slabs, row, offset), bits=8 * item)
+def _copy_element(buffers: Uint32, row: Uint32, address: Int64, offset: Uint32, item: int, when: Boolean) -> None:
+    value = ptx.load("shared", _staged(buffers, row, offset), bits=8 * item)
     ptx.store("global", address + Int64(offset), value, bits=8 * item, when=when)
 
 
 @cute.jit
-def _copy_lines(out: Output, slabs: Uint32, tile: Tile, first_row: Uint32, staged: int) -> None:
+def _copy_lines(out: Output, buffers: Uint32, tile: Tile, first_row: Uint32, staged: int) -> None:
     """Writes the 128-byte line of each row that slab number `staged` of the strip completes.
 
     Lines are aligned in global memory, so one straddles two slabs. Eight lanes write it, 16 bytes each;
@@ -165,38 +180,40 @@ def _copy_lines(out: Output, slabs: Uint32, tile: Tile, first_row: Uint32, stage
         for line in range_constexpr(1 + is_last):
             offset = (start + line * ROW_BYTES) + member * 16 - Uint32(address) % ROW_BYTES
             whole = exists & (offset < width) & (offset + 16 <= width)
-            words = _unaligned_vector(slabs, row, offset, item)
+            words = _unaligned_vector(buffers, row, offset, item)
             ptx.store_vector("global", address + Int64(offset), words, when=whole)
         if const_expr(staged == 0):
-            _copy_element(slabs, row, address, member * item, item, exists & (member * item < width))
+            _copy_element(buffers, row, address, member * item, item, exists & (member * item < width))
         if (width - 1) // ROW_BYTES == staged:
             from_end = (member + 1) * item
-            _copy_element(slabs, row, address, width - from_end, item, exists & (from_end <= width))
+            _copy_element(buffers, row, address, width - from_end, item, exists & (from_end <= width))
     ptx.sync_warp()
 
 
-def copy_vectors(out: Output, slab: Uint32, tile: Tile, row: Uint32, first: int, destinations: list[Uint32]) -> None:
+def copy_vectors(out: Output, buffer: Uint32, tile: Tile, row: Uint32, first: int, destinations: list[Uint32]) -> None:
     """Writes each of a slab's `vector_rows` to a row of the one matrix, whose rows must be aligned."""
     item = ITEM_BYTES[out.dtype]
     column = tile.column + first + ptx.lane() % 8 * (16 // item)
     ptx.sync_warp()
-    vectors = [ptx.load_vector("shared", swizzled(slab, line, ptx.lane() % 8 * 16)) for line in vector_rows(Uint32(0))]
+    vectors = [
+        ptx.load_vector("shared", swizzled(buffer, line, ptx.lane() % 8 * 16)) for line in vector_rows(Uint32(0))
+    ]
     for own, destination, words in zip(vector_rows(row), destinations, vectors, strict=True):
         address = out.address + (Int64(destination) * Int64(out.n) + Int64(column)) * item
         ptx.store_vector("global", address, words, when=(own < tile.row_end) & (column < out.n))
 
 
 @cute.jit
-def _send(out: Output, slabs: Uint32, slab: Uint32, tile: Tile, row: Uint32, first: int) -> None:
+def _send(out: Output, buffers: Uint32, buffer: Uint32, tile: Tile, row: Uint32, first: int) -> None:
     """Empties the slab whose columns begin at `first` in the tile."""
     staged = first * ITEM_BYTES[out.dtype] // ROW_BYTES
     if const_expr(out.tensor_map is None):
-        _copy_lines(out, slabs, tile, row, staged)
+        _copy_lines(out, buffers, tile, row, staged)
     elif const_expr(not out.ends_inside):
-        instructions.store_box(slab, out.tensor_map, [tile.batch, row, tile.column + first], out.adds)
+        instructions.store_box(buffer, out.tensor_map, [tile.batch, row, tile.column + first], out.adds)
     else:
         if row + 16 <= tile.row_end:
-            instructions.store_box(slab, out.tensor_map, [tile.batch, row, tile.column + first])
+            instructions.store_box(buffer, out.tensor_map, [tile.batch, row, tile.column + first])
         else:
-            copy_vectors(out, slab, tile, row, first, vector_rows(row))
+            copy_vectors(out, buffer, tile, row, first, vector_rows(row))
             instructions.count_store()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from cutlass import Float32, Uint32
 from cutlass.base_dsl.utils.mlir_value_tree import extract_mlir_values, new_from_mlir_values
 
-from jax_kernels.kernels.gemm.planning.tiling import Variant
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 
 # A thread's accumulators: a list for each strip of 64 rows. In each strip, a thread holds two of its warp's 16 rows:
 # row `lane // 4`, and the one 8 below it. Entries 4j and 4j + 1 are columns 8j + 2 * (lane % 4) and the next in the
@@ -36,16 +36,16 @@ class Tile(NamedTuple):
     steps: Uint32  # along K, of one stage each
 
 
-class Cursor(NamedTuple):
+class PipelineState(NamedTuple):
     """A place in the ring of stages. The parity flips on each lap."""
 
     stage: Uint32
-    parity: Uint32
+    phase: Uint32
 
 
-class Multiplied(NamedTuple):
+class LoopResult(NamedTuple):
     accumulators: Accumulators
-    cursor: Cursor
+    state: PipelineState
     observed: list[Any]  # whatever else the main loop gathered from the stages
 
 
@@ -63,7 +63,7 @@ class Traced:
 
 @dataclasses.dataclass(frozen=True)
 class Part(Traced):
-    v: Variant
+    traits: GemmTraits
 
     def on_device(self) -> Self:
         return self
@@ -107,13 +107,13 @@ class Loader(Part):
 class Helper(Part):
     """Adds to each stage what TMA cannot bring. The producer's last three warps call it."""
 
-    def supply(self, tile: Tile, cursor: Cursor) -> Cursor:
+    def supply(self, tile: Tile, state: PipelineState) -> PipelineState:
         """Each thread arrives at the `full` barrier of each of the tile's stages."""
         raise NotImplementedError
 
 
 class MainLoop(Part):
-    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
+    def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
         """One warpgroup's accumulators for a tile, from the next stages, each of which it releases."""
         raise NotImplementedError
 
@@ -136,7 +136,7 @@ class Epilogue(Part):
         raise NotImplementedError
 
 
-class LateEpilogue(Epilogue):
+class DeferredEpilogue(Epilogue):
     """Finishes a tile in pieces, which are spread over the next tile's steps, while the tensor cores are at work.
 
     All blocks end their tiles at about the same time, so this also spreads their traffic out. It holds the rounded

@@ -9,8 +9,8 @@ place for each stage in which the producer may announce the tile that begins the
 from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Cursor, Tile
-from jax_kernels.kernels.gemm.planning.tiling import BARRIER_BYTES, HELPERS, MAX_STAGES, Variant
+from jax_kernels.kernels.gemm.parts import PipelineState, Tile
+from jax_kernels.kernels.gemm.planning.tiling import BARRIER_BYTES, HELPER_THREADS, MAX_STAGES, GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90 import instructions
 
@@ -27,91 +27,95 @@ def helper_thread() -> Uint32:
     return ptx.thread() - 32
 
 
-def strip(v: Variant, consumer: Uint32, own: int) -> Uint32:
+def strip(traits: GemmTraits, consumer: Uint32, own: int) -> Uint32:
     """Which of the tile's strips a consumer's own is. Swapped ones are dealt in turn, so each has its gate and up."""
-    return consumer % v.sharers + own * v.sharers if v.swapped else consumer % v.sharers * v.strips + own
+    return (
+        consumer % traits.tile_consumers + own * traits.tile_consumers
+        if traits.swapped
+        else consumer % traits.tile_consumers * traits.strips + own
+    )
 
 
-def first_row(v: Variant, own: int) -> Uint32:
+def first_row(traits: GemmTraits, own: int) -> Uint32:
     """Among wgmma's rows in the tile, the first of this warp's 16 in one of its strips."""
-    return strip(v, consumer_warp() // 4, own) * 64 + consumer_warp() % 4 * 16
+    return strip(traits, consumer_warp() // 4, own) * 64 + consumer_warp() % 4 * 16
 
 
-def own_rows(v: Variant, own: int) -> list[Uint32]:
+def own_rows(traits: GemmTraits, own: int) -> list[Uint32]:
     """This thread's two of those."""
     quad = ptx.lane() // 4
-    return [first_row(v, own) + (2 * quad + half if v.interleaves else quad + 8 * half) for half in (0, 1)]
+    return [first_row(traits, own) + (2 * quad + half if traits.interleaves else quad + 8 * half) for half in (0, 1)]
 
 
-def following(v: Variant, cursor: Cursor, steps: int = 1) -> Cursor:
-    wraps = cursor.stage >= v.stages - steps
-    first = cursor.stage % steps if steps > 1 else 0
-    return Cursor(ptx.select(wraps, first, cursor.stage + steps), cursor.parity ^ Uint32(wraps))
+def following(traits: GemmTraits, state: PipelineState, steps: int = 1) -> PipelineState:
+    wraps = state.stage >= traits.stages - steps
+    first = state.stage % steps if steps > 1 else 0
+    return PipelineState(ptx.select(wraps, first, state.stage + steps), state.phase ^ Uint32(wraps))
 
 
-def skip(v: Variant, cursor: Cursor, steps: Uint32) -> Cursor:
-    stage = cursor.stage + steps
-    return Cursor(stage % v.stages, cursor.parity ^ (stage // v.stages & 1))
+def skip(traits: GemmTraits, state: PipelineState, steps: Uint32) -> PipelineState:
+    stage = state.stage + steps
+    return PipelineState(stage % traits.stages, state.phase ^ (stage // traits.stages & 1))
 
 
-def a_tile(v: Variant, stage: Uint32) -> Uint32:
-    return ptx.shared_base() + stage * v.stage_bytes
+def a_tile(traits: GemmTraits, stage: Uint32) -> Uint32:
+    return ptx.shared_base() + stage * traits.stage_bytes
 
 
-def b_tile(v: Variant, stage: Uint32) -> Uint32:
-    return a_tile(v, stage) + v.a_bytes
+def b_tile(traits: GemmTraits, stage: Uint32) -> Uint32:
+    return a_tile(traits, stage) + traits.a_bytes
 
 
-def staging(v: Variant) -> Uint32:
-    return a_tile(v, Uint32(v.stages))
+def staging(traits: GemmTraits) -> Uint32:
+    return a_tile(traits, Uint32(traits.stages))
 
 
-def _barrier(v: Variant, number: Uint32) -> Uint32:
-    return staging(v) + v.staging_bytes + number * 8
+def _barrier(traits: GemmTraits, number: Uint32) -> Uint32:
+    return staging(traits) + traits.staging_bytes + number * 8
 
 
-def full(v: Variant, stage: Uint32) -> Uint32:
-    return _barrier(v, stage)
+def full(traits: GemmTraits, stage: Uint32) -> Uint32:
+    return _barrier(traits, stage)
 
 
-def empty(v: Variant, stage: Uint32) -> Uint32:
-    return _barrier(v, stage + MAX_STAGES)
+def empty(traits: GemmTraits, stage: Uint32) -> Uint32:
+    return _barrier(traits, stage + MAX_STAGES)
 
 
-def turn(v: Variant, consumer: Uint32) -> Uint32:
+def turn(traits: GemmTraits, consumer: Uint32) -> Uint32:
     """In ping-pong, the barrier on which a consumer waits for the tensor cores."""
-    return _barrier(v, consumer + 2 * MAX_STAGES)
+    return _barrier(traits, consumer + 2 * MAX_STAGES)
 
 
-def arrived(v: Variant, number: Uint32) -> Uint32:
+def arrived(traits: GemmTraits, number: Uint32) -> Uint32:
     """A barrier that counts other bytes than the tiles': those for a helper, or those of a split's parts."""
-    return _barrier(v, number + 2 * MAX_STAGES + 2)
+    return _barrier(traits, number + 2 * MAX_STAGES + 2)
 
 
-def table(v: Variant, stage: Uint32) -> Uint32:
-    return staging(v) + v.staging_bytes + BARRIER_BYTES + stage * v.table_bytes
+def table(traits: GemmTraits, stage: Uint32) -> Uint32:
+    return staging(traits) + traits.staging_bytes + BARRIER_BYTES + stage * traits.table_bytes
 
 
-def _announcement(v: Variant, stage: Uint32) -> Uint32:
-    return staging(v) + v.staging_bytes + BARRIER_BYTES - 32 * (stage + 1)
+def _announcement(traits: GemmTraits, stage: Uint32) -> Uint32:
+    return staging(traits) + traits.staging_bytes + BARRIER_BYTES - 32 * (stage + 1)
 
 
-def announce(v: Variant, stage: Uint32, tile: Tile) -> None:
+def announce(traits: GemmTraits, stage: Uint32, tile: Tile) -> None:
     """The thread that writes it must arrive at the stage's `full` barrier next. A ragged product has only one `a`."""
     words = [tile.batch, *tile[2:]]
     for half in (0, 1):
-        ptx.store_vector("shared", _announcement(v, stage) + 16 * half, words[4 * half :][:4])
+        ptx.store_vector("shared", _announcement(traits, stage) + 16 * half, words[4 * half :][:4])
 
 
-def announced(v: Variant, cursor: Cursor) -> Tile:
+def announced(traits: GemmTraits, state: PipelineState) -> Tile:
     """One lane releases the stage for its warp, so every read must come before that.
 
     A warp barrier is enough, but racecheck does not see it, so that lane reads for all. The kernels that gather
     rows of `a` have no registers to spare for that.
     """
-    instructions.barrier_wait(full(v, cursor.stage), cursor.parity)
-    reader, address = ptx.block() % (v.cluster_m * v.cluster_n), _announcement(v, cursor.stage)
-    all_read = v.gathers_a and v.ragged == "rows"
+    instructions.barrier_wait(full(traits, state.stage), state.phase)
+    reader, address = ptx.block() % (traits.cluster_m * traits.cluster_n), _announcement(traits, state.stage)
+    all_read = traits.gathers_a and traits.ragged == "rows"
     reads = None if all_read else ptx.lane() == reader
     words = [x for half in (0, 1) for x in ptx.load_vector("shared", address + 16 * half, when=reads)]
     if all_read:
@@ -121,31 +125,33 @@ def announced(v: Variant, cursor: Cursor) -> Tile:
     return Tile(words[0], Uint32(0), *words[1:])
 
 
-def _releases(v: Variant) -> int:
+def _releases(traits: GemmTraits) -> int:
     """The arrivals at an `empty` barrier for each warp of a block: its own, and one from each other block."""
-    return (32 if v.releases_by_lane else 1) + v.cluster_m * v.cluster_n - 1
+    return (32 if traits.releases_by_lane else 1) + traits.cluster_m * traits.cluster_n - 1
 
 
 @cute.jit
-def initialize(v: Variant) -> None:
+def initialize(traits: GemmTraits) -> None:
     """One thread of each of a few warps does it: the instruction takes one address for a whole warp."""
     if ptx.warp() == 0:
         if instructions.elect():
-            for stage in range_constexpr(v.stages):
-                instructions.barrier_init(full(v, Uint32(stage)), 1 + 128 * v.gathers + HELPERS * v.has_helper)
+            for stage in range_constexpr(traits.stages):
+                instructions.barrier_init(
+                    full(traits, Uint32(stage)), 1 + 128 * traits.gathers + HELPER_THREADS * traits.has_helper
+                )
     if ptx.warp() == 1:
         if instructions.elect():
-            for stage in range_constexpr(v.stages):
-                instructions.barrier_init(empty(v, Uint32(stage)), 4 * v.sharers * _releases(v))
-            for consumer in range_constexpr(2 * v.pingpong):
-                instructions.barrier_init(turn(v, Uint32(consumer)), 4)
-    if const_expr(v.has_helper or v.split_k > 1):
+            for stage in range_constexpr(traits.stages):
+                instructions.barrier_init(empty(traits, Uint32(stage)), 4 * traits.tile_consumers * _releases(traits))
+            for consumer in range_constexpr(2 * traits.pingpong):
+                instructions.barrier_init(turn(traits, Uint32(consumer)), 4)
+    if const_expr(traits.has_helper or traits.split_k > 1):
         if ptx.warp() == 2:
             if instructions.elect():
-                for number in range_constexpr(4 * v.sharers if v.split_k > 1 else v.stages):
-                    instructions.barrier_init(arrived(v, Uint32(number)), 1)
+                for number in range_constexpr(4 * traits.tile_consumers if traits.split_k > 1 else traits.stages):
+                    instructions.barrier_init(arrived(traits, Uint32(number)), 1)
     ptx.asm("fence.mbarrier_init.release.cluster;", [])
-    if const_expr(v.cluster_m * v.cluster_n > 1):
+    if const_expr(traits.cluster_m * traits.cluster_n > 1):
         ptx.cluster_arrive("relaxed")
         ptx.cluster_wait()
     ptx.sync_block()
@@ -155,21 +161,21 @@ def sync_consumer() -> None:
     ptx.asm("bar.sync $0, 128;", [], _CONSUMER_BARRIERS + consumer_warp() // 4)
 
 
-def release_after_loads(v: Variant, stage: Uint32) -> None:
+def release_after_loads(traits: GemmTraits, stage: Uint32) -> None:
     """Releases a stage that lanes have read for themselves: each lane in its own block, and one in each other block."""
-    peers, lane = v.cluster_m * v.cluster_n, ptx.lane()
-    instructions.barrier_arrive(empty(v, stage))
+    peers, lane = traits.cluster_m * traits.cluster_n, ptx.lane()
+    instructions.barrier_arrive(empty(traits, stage))
     if peers > 1:
         ptx.sync_warp()
-        rank = place(v).split * peers + lane % peers
-        instructions.barrier_arrive_in(empty(v, stage), rank, (lane < peers) & (lane != ptx.block() % peers))
+        rank = place(traits).split * peers + lane % peers
+        instructions.barrier_arrive_in(empty(traits, stage), rank, (lane < peers) & (lane != ptx.block() % peers))
 
 
-def release(v: Variant, stage: Uint32, when: Boolean) -> None:
+def release(traits: GemmTraits, stage: Uint32, when: Boolean) -> None:
     """Each warp tells every block that copies into this one that it is done with a stage."""
-    peers = v.cluster_m * v.cluster_n
+    peers = traits.cluster_m * traits.cluster_n
     if peers == 1:
-        instructions.barrier_arrive(empty(v, stage), when & (ptx.lane() == 0))
+        instructions.barrier_arrive(empty(traits, stage), when & (ptx.lane() == 0))
     else:
-        rank = place(v).split * peers + ptx.lane() % peers
-        instructions.barrier_arrive_in(empty(v, stage), rank, when & (ptx.lane() < peers))
+        rank = place(traits).split * peers + ptx.lane() % peers
+        instructions.barrier_arrive_in(empty(traits, stage), rank, when & (ptx.lane() < peers))

@@ -12,8 +12,8 @@ from cutlass import Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Vector
-from jax_kernels.kernels.gemm.epilogues.transposed import Direct
-from jax_kernels.kernels.gemm.planning.arguments import SlicedProduct
+from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput
+from jax_kernels.kernels.gemm.planning.arguments import SlicedGemmArguments
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 
 _WARPS, _LOADS = 8, 9
@@ -25,7 +25,7 @@ def _with_slices(total: Float32, first: Int64, size: Uint32, start: Uint32, coun
     return sum(terms, total)
 
 
-def _finish(each: Elementwise, out: Direct, batch: Uint32, row: Uint32, column: Uint32) -> None:
+def _finish(each: Elementwise, out: DirectOutput, batch: Uint32, row: Uint32, column: Uint32) -> None:
     def entries(name: str, vector: Vector) -> Iterable[Float32]:
         position = row if name == "a_scale" else column
         return map(vector.to_float, vector.fetch(ptx.smaller(batch, vector.batch - 1), [position]))
@@ -36,9 +36,9 @@ def _finish(each: Elementwise, out: Direct, batch: Uint32, row: Uint32, column: 
 
 
 @dataclasses.dataclass(frozen=True)
-class Adding:
+class SliceSumKernel:
     @cute.kernel
-    def add(self, sums: Int64, slices: Uint32, elementwise: Elementwise, out: Direct) -> None:
+    def add(self, sums: Int64, slices: Uint32, elementwise: Elementwise, out: DirectOutput) -> None:
         size = out.m * out.n
         batch, entry = ptx.block() // ceil_div(size, 32), ptx.block() % ceil_div(size, 32) * 32 + ptx.lane()
         first = sums + (Int64(batch * slices) * Int64(size) + Int64(ptx.smaller(entry, size - 1))) * 4
@@ -51,7 +51,7 @@ class Adding:
         if ptx.warp() == 0:
             _finish(elementwise, out, batch, entry // out.n, entry % out.n)
 
-    def launch(self, stream: Any, given: SlicedProduct, elementwise: Elementwise, out: Direct) -> None:
+    def launch(self, stream: Any, given: SlicedGemmArguments, elementwise: Elementwise, out: DirectOutput) -> None:
         ptx.name_kernel(self.add, "gemm_slices")
         self.add(given.sums, Uint32(given.slices), elementwise, out).launch(
             grid=(Uint32(given.product.out.batch) * ceil_div(out.m * out.n, 32), 1, 1),

@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32, Uint32, const_expr, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import pipeline
 from jax_kernels.kernels.gemm.parts import Accumulators
-from jax_kernels.kernels.gemm.planning.tiling import Variant
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90 import instructions
 
@@ -19,36 +19,39 @@ from jax_kernels.kernels.gemm.sm90 import instructions
 _IN_FLIGHT = 64
 
 
-def finishes(v: Variant, warp: Uint32) -> Boolean:
-    return (warp % v.split_k == place(v).split) & (warp < 4 * v.sharers)
+def finishes(traits: GemmTraits, warp: Uint32) -> Boolean:
+    return (warp % traits.split_k == place(traits).split) & (warp < 4 * traits.tile_consumers)
 
 
-def _address(v: Variant, warp: Uint32, part: Uint32) -> Uint32:
-    return ptx.shared_base() + (warp // v.split_k * v.splits + part) * v.part_bytes + ptx.lane() * 16
+def _address(traits: GemmTraits, warp: Uint32, part: Uint32) -> Uint32:
+    return ptx.shared_base() + (warp // traits.split_k * traits.splits + part) * traits.part_bytes + ptx.lane() * 16
 
 
-def _send(v: Variant, held: Accumulators, warp: Uint32, when: Boolean) -> None:
-    own, part = warp % (4 * v.sharers), place(v).split * v.split_steps + warp // (4 * v.sharers)
-    flat, first = [value for strip in held for value in strip], _address(v, own, part)
-    if v.split_k == 1:  # st.async needs a cluster.
+def _send(traits: GemmTraits, held: Accumulators, warp: Uint32, when: Boolean) -> None:
+    own, part = (
+        warp % (4 * traits.tile_consumers),
+        place(traits).split * traits.split_steps + warp // (4 * traits.tile_consumers),
+    )
+    flat, first = [value for strip in held for value in strip], _address(traits, own, part)
+    if traits.split_k == 1:  # st.async needs a cluster.
         for entry in range(0, len(flat), 4):
             ptx.store_vector("shared", first + entry * 128, flat[entry : entry + 4], when=when)
-        ptx.asm(f"bar.sync 1, {128 * v.consumers};", [])
+        ptx.asm(f"bar.sync 1, {128 * traits.consumers};", [])
         return
-    first, barrier = (ptx.in_block(x, own % v.split_k) for x in (first, pipeline.arrived(v, own)))
+    first, barrier = (ptx.in_block(x, own % traits.split_k) for x in (first, pipeline.arrived(traits, own)))
     for entry in range(0, len(flat), 4):
         instructions.send_vector(first + entry * 128, flat[entry : entry + 4], barrier, when)
 
 
-def _add(v: Variant, held: Accumulators, warp: Uint32, part: Uint32, when: Boolean) -> Accumulators:
-    first, entries = _address(v, warp, part), range(0, v.strips * v.accumulators, 4)
+def _add(traits: GemmTraits, held: Accumulators, warp: Uint32, part: Uint32, when: Boolean) -> Accumulators:
+    first, entries = _address(traits, warp, part), range(0, traits.strips * traits.accumulators, 4)
     theirs = (x for entry in entries for x in ptx.load_vector("shared", first + entry * 128, Float32, when=when))
     return [[value + next(theirs) for value in strip] for strip in held]
 
 
-def sync(v: Variant) -> None:
+def sync(traits: GemmTraits) -> None:
     """Every thread of the cluster calls this once, when it has no more use for the stages."""
-    if v.split_k == 1:
+    if traits.split_k == 1:
         ptx.asm("barrier.sync 2;", [])
     else:
         ptx.cluster_arrive("relaxed")
@@ -56,17 +59,17 @@ def sync(v: Variant) -> None:
 
 
 @cute.jit
-def reduce(v: Variant, held: Accumulators, warp: Uint32, has_rows: Boolean) -> Accumulators:
+def reduce(traits: GemmTraits, held: Accumulators, warp: Uint32, has_rows: Boolean) -> Accumulators:
     """The whole sums, in the warps that finish. `has_rows` says whether this thread holds any row of the result."""
-    size = ptx.count_bits(ptx.ballot(has_rows)) * (v.splits * v.part_bytes // 32)
-    sync(v)
-    _send(v, held, warp, has_rows)
+    size = ptx.count_bits(ptx.ballot(has_rows)) * (traits.splits * traits.part_bytes // 32)
+    sync(traits)
+    _send(traits, held, warp, has_rows)
     held = [[Float32(0) for _ in strip] for strip in held]
-    if finishes(v, warp):
-        if const_expr(v.split_k > 1):
+    if finishes(traits, warp):
+        if const_expr(traits.split_k > 1):
             if instructions.elect():
-                instructions.barrier_expect(pipeline.arrived(v, warp), size)
-            instructions.barrier_wait(pipeline.arrived(v, warp), Uint32(0))
-        for part in cutlass.range(v.splits, unroll=max(1, _IN_FLIGHT // (v.strips * v.accumulators))):
-            held = _add(v, held, warp, Uint32(part), has_rows)
+                instructions.barrier_expect(pipeline.arrived(traits, warp), size)
+            instructions.barrier_wait(pipeline.arrived(traits, warp), Uint32(0))
+        for part in cutlass.range(traits.splits, unroll=max(1, _IN_FLIGHT // (traits.strips * traits.accumulators))):
+            held = _add(traits, held, warp, Uint32(part), has_rows)
     return held

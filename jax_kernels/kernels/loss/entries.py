@@ -10,11 +10,11 @@ from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
-from jax_kernels.kernels.gemm.planning.arguments import Product
-from jax_kernels.kernels.gemm.schedulers.dense import Disjoint
-from jax_kernels.kernels.loss.exp_logits import SumMasses
-from jax_kernels.kernels.loss.merge import Merging
-from jax_kernels.kernels.loss.planning.arguments import Masses
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
+from jax_kernels.kernels.gemm.schedulers.dense import DisjointTiles
+from jax_kernels.kernels.loss.exp_logits import ExpLogitsEpilogue
+from jax_kernels.kernels.loss.merge import MergeKernel
+from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,9 +23,9 @@ class Logits(Gemm):
     stores: bool
     has_references: bool
 
-    def _launch(self, stream: Any, given: Masses) -> None:
+    def _launch(self, stream: Any, given: ExpLogitsArguments) -> None:
         product = given.product
-        epilogue = SumMasses(
+        epilogue = ExpLogitsEpilogue(
             self,
             labels=given.labels,
             references=given.references if self.has_references else None,
@@ -37,21 +37,21 @@ class Logits(Gemm):
             output=self.output(product.out) if self.stores else None,
         )
         driver.launch("loss_masses", stream, product.resident, self.parts(product, epilogue, peels=True))
-        Merging(self.tile_n, self.out_dtype if self.stores else None).launch(stream, given)
+        MergeKernel(self.tile_n, self.out_dtype if self.stores else None).launch(stream, given)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Masses, arguments))
+        self._launch(stream, ptx.named(ExpLogitsArguments, arguments))
 
 
-class Accumulating(Gemm):
+class AccumulatingGemm(Gemm):
     """TMA adds each entry of the product to the result once, so the sums are the same on every run."""
 
-    def _launch(self, stream: Any, product: Product) -> None:
+    def _launch(self, stream: Any, product: GemmArguments) -> None:
         store = Store(self, self.elementwise(product), Output.adding_to(self, product.out, self.width))
-        parts = self.parts(product, store)._replace(scheduler=Disjoint.of(self, product, self.width))
+        parts = self.parts(product, store)._replace(scheduler=DisjointTiles.of(self, product, self.width))
         driver.launch("gemm_accumulating", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Product, arguments))
+        self._launch(stream, ptx.named(GemmArguments, arguments))

@@ -57,7 +57,7 @@ def _offset(i: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class SumMasses(Epilogue):
+class ExpLogitsEpilogue(Epilogue):
     labels: Int64
     references: Int64 | None
     picked: Int64
@@ -79,7 +79,7 @@ class SumMasses(Epilogue):
 
     def prefetch(self, tile: Tile, row: Uint32) -> list[list[_Token]]:
         first = row + ptx.lane() // 4
-        return [[self._token(tile, first + (64 * i + 8 * half)) for half in (0, 1)] for i in range(self.v.strips)]
+        return [[self._token(tile, first + (64 * i + 8 * half)) for half in (0, 1)] for i in range(self.traits.strips)]
 
     def _label(self, token: _Token) -> Uint32:
         return ptx.select(token.label < self.n, token.label, Uint32(_NO_LABEL))
@@ -95,14 +95,14 @@ class SumMasses(Epilogue):
             picked[half] = ptx.select(is_label, x, picked[half])
             kept.append(ptx.select(is_label | (end <= _offset(i)), Float32(-math.inf), x))
         for token, place, x in zip(tokens, places, picked, strict=True):
-            is_here = token.exists & (place < self.v.tile_n) & (place % 8 < 2)
+            is_here = token.exists & (place < self.traits.tile_n) & (place % 8 < 2)
             logit = x if self.soft_cap is None else x * self.soft_cap
             ptx.store("global", self.picked + token.number * 4, logit, when=is_here)
         return kept
 
     def _needs_masks(self, tile: Tile, tokens: list[_Token]) -> Boolean:
-        first, second = (self._label(token) - tile.column < self.v.tile_n for token in tokens)
-        return ptx.warp_any(first | second | (tile.column + self.v.tile_n > self.n))
+        first, second = (self._label(token) - tile.column < self.traits.tile_n for token in tokens)
+        return ptx.warp_any(first | second | (tile.column + self.traits.tile_n > self.n))
 
     @cute.jit
     def _without_labels(self, tile: Tile, strip: list[Float32], tokens: list[_Token]) -> list[Float32]:
@@ -126,7 +126,7 @@ class SumMasses(Epilogue):
     def _write_pair(self, tile: Tile, token: _Token, shift: Float32, total: Float32) -> None:
         for distance in (1, 2):
             total += ptx.shuffle_xor(total, distance)
-        place = token.number * Int64(ceil_div(self.n, self.v.tile_n)) + Int64(tile.column // self.v.tile_n)
+        place = token.number * Int64(ceil_div(self.n, self.traits.tile_n)) + Int64(tile.column // self.traits.tile_n)
         exists = token.exists & (tile.column < self.n) & (ptx.lane() % 4 == 0)
         ptx.store_vector("global", self.pairs + place * 8, [shift, total], when=exists)
 
@@ -154,8 +154,8 @@ class SumMasses(Epilogue):
         if self.output:
             self.output.write(tile, row, masses)
         else:
-            for strip in range(self.v.strips):
-                for group in range(self.v.tile_n // 8):
+            for strip in range(self.traits.strips):
+                for group in range(self.traits.tile_n // 8):
                     masses(strip, group)
         for own in zip(prefetched, shifts, totals, strict=True):
             for token, shift, total in zip(*own, strict=True):

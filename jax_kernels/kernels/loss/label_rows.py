@@ -12,13 +12,13 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.loss.planning.arguments import LabelRows
+from jax_kernels.kernels.loss.planning.arguments import LabelRowsArguments
 
 _WARPS, _COLUMNS = 4, 256
 _AT_ONCE = 8  # tokens whose loads are in flight together
 
 
-def _row(job: LabelRows, position: Uint32) -> Int32:
+def _row(job: LabelRowsArguments, position: Uint32) -> Int32:
     """It is -1 past either end, since the position before the first wraps around."""
     return ptx.load(
         "global.nc", job.rows + Int64(position) * 4, Int32, when=position < Uint32(job.tokens), otherwise=-1
@@ -38,7 +38,9 @@ def _store(address: Int64, sums: list[Float32]) -> None:
 class AddLabelRows:
     dtype: str
 
-    def _added(self, job: LabelRows, sums: list[Float32], first: Uint32, row: Int32, column: Uint32) -> list[Float32]:
+    def _added(
+        self, job: LabelRowsArguments, sums: list[Float32], first: Uint32, row: Int32, column: Uint32
+    ) -> list[Float32]:
         """The sums with those of the next tokens added that have this row."""
         places = [(first + i, _row(job, first + i) == row) for i in range(_AT_ONCE)]
         tokens = [(Int64(ptx.load("global.nc", job.order + Int64(x) * 4, when=has)), has) for x, has in places]
@@ -50,7 +52,7 @@ class AddLabelRows:
         return sums
 
     @cute.kernel
-    def kernel(self, job: LabelRows) -> None:
+    def kernel(self, job: LabelRowsArguments) -> None:
         position, column = ptx.block() * _WARPS + ptx.warp(), Uint32(cute.arch.block_idx()[1]) * _COLUMNS
         row, column = _row(job, position), column + ptx.lane() * 8
         if (row >= 0) & (row != _row(job, position - 1)) & (column < Uint32(job.width)):
@@ -63,7 +65,7 @@ class AddLabelRows:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = ptx.named(LabelRows, arguments)
+        job = ptx.named(LabelRowsArguments, arguments)
         grid = ceil_div(Uint32(job.tokens), _WARPS), ceil_div(Uint32(job.width), _COLUMNS), 1
         ptx.name_kernel(self.kernel, f"loss_label_rows_{self.dtype}")
         self.kernel(job).launch(grid=grid, block=(32 * _WARPS, 1, 1), stream=stream)

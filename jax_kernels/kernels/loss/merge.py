@@ -13,7 +13,7 @@ from cutlass import Float32, Int64, Uint32, const_expr, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.loss.planning.arguments import Masses
+from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
 
 _WARPS, _LOADS = 4, 8
 _COLUMNS = 256  # that a warp reads with one load
@@ -33,7 +33,7 @@ def _warp_maximum(x: Float32) -> Float32:
     return x
 
 
-def _write(job: Masses, token: Int64, shift: Float32, total: Float32) -> None:
+def _write(job: ExpLogitsArguments, token: Int64, shift: Float32, total: Float32) -> None:
     for distance in _DISTANCES:
         total += ptx.shuffle_xor(total, distance)
     is_first, lacks_label = ptx.lane() == 0, ptx.load("global", job.labels + token * 4) >= Uint32(job.n)
@@ -43,11 +43,11 @@ def _write(job: Masses, token: Int64, shift: Float32, total: Float32) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Merging:
+class MergeKernel:
     tile_n: int
     dtype: str | None  # of the masses, if they are stored
 
-    def _rescale(self, job: Masses, token: Int64, first: Uint32, factor: Float32) -> None:
+    def _rescale(self, job: ExpLogitsArguments, token: Int64, first: Uint32, factor: Float32) -> None:
         """The 32 tiles from `first` on, of which each lane holds one's factor."""
         out, dtype = job.product.out, str(self.dtype)
         for start in range(0, 32 * self.tile_n, _LOADS * _COLUMNS):
@@ -62,7 +62,7 @@ class Merging:
                 ptx.store_vector("global", address, output.packed(dtype, scaled), when=changes)
 
     @cute.kernel
-    def merge(self, job: Masses) -> None:
+    def merge(self, job: ExpLogitsArguments) -> None:
         token = Int64(ptx.block()) * _WARPS + Int64(ptx.warp())
         if token < job.product.out.batch * job.product.out.rows:
             tiles = ceil_div(Uint32(job.n), self.tile_n)
@@ -82,7 +82,7 @@ class Merging:
                 first += 32
             _write(job, token, shift, total)
 
-    def launch(self, stream: Any, job: Masses) -> None:
+    def launch(self, stream: Any, job: ExpLogitsArguments) -> None:
         ptx.name_kernel(self.merge, "loss_masses_merge")
         blocks = ceil_div(Uint32(job.product.out.batch * job.product.out.rows), _WARPS)
         self.merge(job).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)

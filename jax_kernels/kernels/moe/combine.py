@@ -13,7 +13,7 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.epilogues.elementwise import Vector
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.moe.planning.arguments import Combining
+from jax_kernels.kernels.moe.planning.arguments import CombineArguments
 
 _WARPS, _COLUMNS = 4, 256
 
@@ -25,7 +25,9 @@ class Combine:
     weights_dtype: str | None
     at_once: int  # rows
 
-    def _added(self, job: Combining, sums: list[Float32], first: Uint32, end: Uint32, column: Uint32) -> list[Float32]:
+    def _added(
+        self, job: CombineArguments, sums: list[Float32], first: Uint32, end: Uint32, column: Uint32
+    ) -> list[Float32]:
         """The sums with the next entries added."""
         entries = [first + i for i in range(self.at_once)]
         rows = [ptx.load("global.nc", job.rows + Int64(x) * 4, Int32, when=x < end, otherwise=-1) for x in entries]
@@ -40,7 +42,7 @@ class Combine:
             sums = [ptx.fma(ptx.select(row >= 0, factor, 0.0), term, so_far) for term, so_far in pairs]
         return sums
 
-    def _store(self, job: Combining, token: Uint32, column: Uint32, sums: list[Float32]) -> None:
+    def _store(self, job: CombineArguments, token: Uint32, column: Uint32, sums: list[Float32]) -> None:
         place = Int64(token) * job.width + Int64(column)
         if self.out_dtype != "float32":
             ptx.store_vector("global", job.out + place * 2, output.packed(self.out_dtype, sums))
@@ -49,7 +51,7 @@ class Combine:
             ptx.store_vector("global", job.out + place * 4 + 16 * half, sums[4 * half :][:4])
 
     @cute.kernel
-    def kernel(self, job: Combining) -> None:
+    def kernel(self, job: CombineArguments) -> None:
         number, across = ptx.block() * _WARPS + ptx.warp(), ceil_div(Uint32(job.width), _COLUMNS)
         token, column = number // across, number % across * _COLUMNS + ptx.lane() * 8
         if (token < Uint32(job.tokens)) & (column < Uint32(job.width)):
@@ -62,7 +64,7 @@ class Combine:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = ptx.named(Combining, arguments)
+        job = ptx.named(CombineArguments, arguments)
         blocks = ceil_div(Uint32(job.tokens) * ceil_div(Uint32(job.width), _COLUMNS), _WARPS)
         ptx.name_kernel(self.kernel, f"moe_combine_{self.dtype}")
         self.kernel(job).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)

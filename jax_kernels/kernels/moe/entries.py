@@ -11,8 +11,8 @@ from cutlass import Int64, Uint32, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
-from jax_kernels.kernels.gemm.epilogues.store import LateStore
-from jax_kernels.kernels.gemm.loops.plain import OneChain
+from jax_kernels.kernels.gemm.epilogues.store import DeferredStore
+from jax_kernels.kernels.gemm.loops.plain import PlainLoop
 from jax_kernels.kernels.gemm.operands.chained import Chained
 from jax_kernels.kernels.gemm.operands.gathered import GatheredDepth, GatheredRows
 from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
@@ -20,17 +20,17 @@ from jax_kernels.kernels.gemm.operands.windows import Windows
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import Variant
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.schedulers.groups import Table
-from jax_kernels.kernels.gemm.schedulers.ragged import RaggedDepth, RaggedRows
+from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
+from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTiles
 from jax_kernels.kernels.moe.epilogues import StoreAndSave, StoreGradients
-from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, Grouped
+from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, ExpertGemmArguments
 
 
 @dataclasses.dataclass(frozen=True)
-class _BusiestFirst(RaggedDepth):
+class _BusiestFirst(RaggedKTiles):
     """Tiles come in falling order of their work, and every other wave is dealt in reverse, to even out the blocks."""
 
     order: Int64
@@ -39,38 +39,38 @@ class _BusiestFirst(RaggedDepth):
         return ptx.load("global.nc", self.order + Int64(position) * 4)
 
     def tile(self, number: Uint32) -> Tile:
-        clusters = ptx.blocks() // self.v.cluster
+        clusters = ptx.blocks() // self.traits.cluster
         wave = number // clusters
         is_reversed = (wave % 2 == 1) & ((wave + 1) * clusters <= self.count())
         return super().tile(ptx.select(is_reversed, (2 * wave + 1) * clusters - 1 - number, number))
 
 
-def table_for(height: int, tables: Int64, groups: Int64) -> Table:
+def table_for(height: int, tables: Int64, groups: Int64) -> GroupTable:
     """The routing's table for tiles of this height."""
-    return Table(tables + (groups + 3) * (8 * HEIGHTS.index(height)), Uint32(groups), Uint32(groups + 1))
+    return GroupTable(tables + (groups + 3) * (8 * HEIGHTS.index(height)), Uint32(groups), Uint32(groups + 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Product(Variant):
+class _Product(GemmTraits):
     activation: str | None
 
-    def table(self, given: Grouped) -> Table:
+    def table(self, given: ExpertGemmArguments) -> GroupTable:
         return table_for(
             self.tile_m * self.cluster_m if self.ragged == "rows" else HEIGHTS[0], given.tables, given.groups
         )
 
-    def gathered(self, kind: type[GatheredRows | GatheredDepth], given: Grouped, tokens: Matrix) -> Loader:
+    def gathered(self, kind: type[GatheredRows | GatheredDepth], given: ExpertGemmArguments, tokens: Matrix) -> Loader:
         return kind(self, tokens.address, Uint32(tokens.columns * 2), given.entries, Divisor.of(Uint32(given.each)))
 
-    def output(self, given: Grouped, width: int) -> Output:
+    def output(self, given: ExpertGemmArguments, width: int) -> Output:
         return Output.of(self, given.product.out, self.a_dtype, width, True, ends_inside=self.ragged == "rows")
 
-    def parts(self, given: Grouped) -> Parts:
+    def parts(self, given: ExpertGemmArguments) -> Parts:
         raise NotImplementedError
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        given = ptx.named(Grouped, arguments)
+        given = ptx.named(ExpertGemmArguments, arguments)
         name = f"moe_{type(self).__name__.lower()}"
         driver.launch(name, stream, given.product.resident, self.parts(given))
 
@@ -79,16 +79,16 @@ class _Product(Variant):
 class Up(_Product):
     saves: bool
 
-    def parts(self, given: Grouped) -> Parts:
+    def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width, is_pair = given.product, self.tile_n // 2, given.second_b != 0
         up = product.b._replace(address=ptx.select(is_pair, given.second_b, product.b.address))
-        store = LateStore(self, Gated(self, width, activation=self.activation), self.output(given, width))
+        store = DeferredStore(self, Gated(self, width, activation=self.activation), self.output(given, width))
         saved = [dataclasses.replace(store.output, tensor_map=None, address=x) for x in (given.gate, given.up)]
         return Parts(
-            scheduler=RaggedRows.of(self, product, width, self.table(given)),
+            scheduler=RaggedRowTiles.of(self, product, width, self.table(given)),
             a=self.gathered(GatheredRows, given, product.a),
             b=Halves.of_b(self, [product.b, up], width, ptx.select(is_pair, 0, Uint32(product.out.columns))),
-            main_loop=OneChain(self, peels=True),
+            main_loop=PlainLoop(self, peels=True),
             epilogue=StoreAndSave(self, given.entries, store, saved) if self.saves else store,
         )
 
@@ -97,24 +97,24 @@ class Up(_Product):
 class Down(_Product):
     is_sum: bool  # of two products
 
-    def parts(self, given: Grouped) -> Parts:
+    def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width = given.product, self.tile_n
-        scheduler = RaggedRows.of(self, product, width, self.table(given))
+        scheduler = RaggedRowTiles.of(self, product, width, self.table(given))
         a, b = Tiles.of_a(self, product.a), Tiles.of_b(self, [product.b], width)
         if self.is_sum:
             depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
             a = Chained.of(a, Tiles.of_a(self, product.a._replace(address=given.second_a)), depth)
             b = Chained.of(b, Tiles.of_b(self, [product.b._replace(address=given.second_b)], width), depth)
             scheduler = dataclasses.replace(scheduler, k=2 * depth)
-        store = LateStore(self, Elementwise(self, width), self.output(given, width))
-        return Parts(scheduler, a, b, OneChain(self, peels=True), store)
+        store = DeferredStore(self, Elementwise(self, width), self.output(given, width))
+        return Parts(scheduler, a, b, PlainLoop(self, peels=True), store)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gates(_Product):
     weights_dtype: str
 
-    def parts(self, given: Grouped) -> Parts:
+    def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width, n, is_pair = given.product, self.tile_n, given.product.out.columns, given.up_gradient != 0
         epilogue = StoreGradients(
             self,
@@ -128,19 +128,19 @@ class Gates(_Product):
             weighted=product.out.address,
             sums=given.sums,
         )
-        scheduler = RaggedRows.of(self, product, width, self.table(given))
+        scheduler = RaggedRowTiles.of(self, product, width, self.table(given))
         a, b = self.gathered(GatheredRows, given, product.a), Tiles.of_b(self, [product.b], width)
-        return Parts(scheduler, a, b, OneChain(self, peels=True), epilogue)
+        return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
 
 
 class Matrices(_Product):
-    def parts(self, given: Grouped) -> Parts:
+    def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width = given.product, self.tile_n
         gathered = self.gathered(GatheredDepth, given, product.a if self.gathers_a else product.b)
         return Parts(
             scheduler=_BusiestFirst.of(self, product, width, self.table(given), given.order),
             a=gathered if self.gathers_a else Windows.of_a(self, product.a),
             b=gathered if self.gathers_b else Windows.of_b(self, [product.b], width),
-            main_loop=OneChain(self, peels=True),
-            epilogue=LateStore(self, Elementwise(self, width), self.output(given, width)),
+            main_loop=PlainLoop(self, peels=True),
+            epilogue=DeferredStore(self, Elementwise(self, width), self.output(given, width)),
         )

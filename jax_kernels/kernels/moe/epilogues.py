@@ -14,15 +14,15 @@ from jax_kernels.kernels.gemm.epilogues.activations import WITH_SLOPES
 from jax_kernels.kernels.gemm.epilogues.elementwise import Terms, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
-from jax_kernels.kernels.gemm.parts import Accumulators, LateEpilogue, Tile
-from jax_kernels.kernels.gemm.planning.tiling import SLAB_BYTES, SLABS_PER_WARP
+from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Tile
+from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, EPILOGUE_BUFFER_BYTES
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.moe.planning.arguments import SUMMED_COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
-class _ByEntry(LateEpilogue):
+class _ByEntry(DeferredEpilogue):
     entries: Int64
 
     def prefetch(self, tile: Tile, row: Uint32) -> Uint32:
@@ -42,26 +42,26 @@ class StoreAndSave(_ByEntry):
         return dataclasses.replace(self, store=self.store.on_device())
 
     def pieces(self) -> int:
-        return self.v.tile_n // 64
+        return self.traits.tile_n // 64
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Uint32) -> list[Any]:
         self.store.finish(tile, row, accumulators, Terms([], [], []))
-        return [tile, row, prefetched, output.packed(self.v.a_dtype, accumulators[0])]
+        return [tile, row, prefetched, output.packed(self.traits.a_dtype, accumulators[0])]
 
     def _save(self, number: int, held: list[Any]) -> None:
         tile, row, entry, words = held
-        slab = output.own_slabs(self.v) + number % SLABS_PER_WARP * SLAB_BYTES
-        half, first = divmod(64 * number, self.v.tile_n // 2)
+        buffer = output.warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES
+        half, first = divmod(64 * number, self.traits.tile_n // 2)
         instructions.wait_for_stores(0)
-        output.stage_columns(slab, words, 64 * number)
+        output.stage_columns(buffer, words, 64 * number)
         entries = [ptx.shuffle_from(entry, own) for own in output.vector_rows(Uint32(0))]
-        output.copy_vectors(self.saved[half], slab, tile, row, first, entries)
+        output.copy_vectors(self.saved[half], buffer, tile, row, first, entries)
 
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
-        for slab in range_constexpr(self.pieces()):
-            if number == slab:
-                self._save(slab, held)
+        for buffer in range_constexpr(self.pieces()):
+            if number == buffer:
+                self._save(buffer, held)
         return held
 
 
@@ -104,26 +104,32 @@ class StoreGradients(_ByEntry):
     sums: Int64
 
     def pieces(self) -> int:
-        return self.v.tile_n // 16 + 2
+        return self.traits.tile_n // 16 + 2
 
     def _stage(self, words: list[Uint32], first: int) -> None:
         ptx.sync_warp()
-        output.stage_columns(output.own_slabs(self.v), words, first)
+        output.stage_columns(output.warp_buffers(self.traits), words, first)
         ptx.sync_warp()
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Uint32) -> list[Any]:
-        (weight,), words = self.weights.fetch(Uint32(0), [prefetched]), output.packed(self.v.a_dtype, accumulators[0])
+        (weight,), words = (
+            self.weights.fetch(Uint32(0), [prefetched]),
+            output.packed(self.traits.a_dtype, accumulators[0]),
+        )
         self._stage(words, 0)
         return list(_Held(row, tile.row_end, tile.column, prefetched, weight, words[16:]))
 
     def _run(self, held: _Held, number: Uint32) -> _Run:
         line, column = ptx.lane() // 8 + number % 4 * 4, held.column + number // 4 * 64 + ptx.lane() % 8 * 8
-        exists = (number < self.v.tile_n // 16) & (held.row + line < held.row_end) & (column < self.n)
+        exists = (number < self.traits.tile_n // 16) & (held.row + line < held.row_end) & (column < self.n)
         return _Run(line, column, ptx.shuffle_from(held.entry, line), exists)
 
     def _fetched(self, number: Uint32) -> list[Uint32]:
         """Where this lane's gate and up arrive."""
-        return [output.own_slabs(self.v) + SLAB_BYTES + number % 2 * 1024 + ptx.lane() * 16 + half for half in (0, 512)]
+        return [
+            output.warp_buffers(self.traits) + EPILOGUE_BUFFER_BYTES + number % 2 * 1024 + ptx.lane() * 16 + half
+            for half in (0, 512)
+        ]
 
     def _fetch(self, held: _Held, number: Uint32) -> None:
         run = self._run(held, number)
@@ -133,10 +139,13 @@ class StoreGradients(_ByEntry):
         instructions.count_copies()
 
     def _store(self, held: _Held, number: Uint32) -> None:
-        run, dtype, dot, results = self._run(held, number), self.v.a_dtype, Float32(0), []
+        run, dtype, dot, results = self._run(held, number), self.traits.a_dtype, Float32(0), []
         weight = self.weights.to_float(ptx.shuffle_from(held.weight, run.line))
         instructions.wait_for_copies(1)
-        places = output.swizzled(output.own_slabs(self.v), run.line, ptx.lane() % 8 * 16), *self._fetched(number)
+        places = (
+            output.swizzled(output.warp_buffers(self.traits), run.line, ptx.lane() % 8 * 16),
+            *self._fetched(number),
+        )
         for g, gate, up in zip(*(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in places), strict=True):
             value, times_slope = WITH_SLOPES[self.activation](gate, g * weight * up)
             dot = ptx.fma(g, value * up, dot)
@@ -154,9 +163,9 @@ class StoreGradients(_ByEntry):
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
         own = _Held(*held)
-        for slab in range_constexpr(len(own.words) // 16):
-            if number == 6 + 4 * slab:
-                self._stage(own.words, 64 * slab)
+        for buffer in range_constexpr(len(own.words) // 16):
+            if number == 6 + 4 * buffer:
+                self._stage(own.words, 64 * buffer)
         self._store(own, number - 2)
         self._fetch(own, number)
         return held

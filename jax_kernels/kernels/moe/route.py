@@ -15,7 +15,7 @@ from cutlass import Boolean, Int64, Uint32, Uint64, const_expr, cute, range_cons
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.schedulers import groups
 from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, Routing
+from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, RouteArguments
 
 # A warp loads this many times 32 entries before it uses any. A block with no more than that needs no other to help.
 _AT_ONCE = 4
@@ -54,7 +54,7 @@ class Route:
         start = ptx.smaller((ptx.block() * self.warps + ptx.warp()) * length, count)
         return _Stretch(start, ptx.smaller(start + length, count))
 
-    def _experts(self, job: Routing, first: Uint32, end: Uint32) -> list[Uint32]:
+    def _experts(self, job: RouteArguments, first: Uint32, end: Uint32) -> list[Uint32]:
         """Of this lane's next entries. The number of experts stands for any that does not exist."""
         kind = Uint64 if self.bits == 64 else Uint32
         entries = [first + 32 * i + ptx.lane() for i in range(_AT_ONCE)]
@@ -64,7 +64,7 @@ class Route:
         return [Uint32(ptx.smaller(expert, kind(job.groups))) for expert in found]
 
     @cute.jit
-    def _count(self, job: Routing, lists: int, owner: Uint32) -> None:
+    def _count(self, job: RouteArguments, lists: int, owner: Uint32) -> None:
         """Clears the first lists, and counts the warp's entries in one of them."""
         expert = ptx.thread()
         while expert < job.groups:
@@ -80,7 +80,7 @@ class Route:
             first += 32 * _AT_ONCE
 
     @cute.kernel
-    def count(self, job: Routing) -> None:
+    def count(self, job: RouteArguments) -> None:
         self._count(job, 1, Uint32(0))
         ptx.sync_block()
         expert = ptx.thread()
@@ -89,7 +89,7 @@ class Route:
             ptx.store("global", _word(job.counts, ptx.block() * job.groups + expert), found)
             expert += 32 * self.warps
 
-    def _add_blocks(self, job: Routing, first: Uint32) -> None:
+    def _add_blocks(self, job: RouteArguments, first: Uint32) -> None:
         """Adds this warp's share of the other blocks' counts, for a few experts in each lane."""
 
         def count(block: Uint32, expert: Uint32) -> Uint32:
@@ -113,7 +113,7 @@ class Route:
         ptx.store("shared", self._total(expert), total + sum(counts))
 
     @cute.jit
-    def _find_first_rows(self, job: Routing) -> None:
+    def _find_first_rows(self, job: RouteArguments) -> None:
         done, first = Uint32(0), Uint32(0)
         while first < job.groups:
             expert = first + ptx.lane()
@@ -123,7 +123,7 @@ class Route:
             done = ptx.shuffle_from(end, 31)
             first += 32
 
-    def _place(self, job: Routing, entry: Uint32, expert: Uint32, is_own: Boolean) -> None:
+    def _place(self, job: RouteArguments, entry: Uint32, expert: Uint32, is_own: Boolean) -> None:
         exists, counter, peers = expert < job.groups, self._counter(ptx.warp(), expert), ptx.lanes_with(expert)
         taken = ptx.load("shared", counter, when=exists)
         rank = ptx.count_bits(peers & ptx.earlier_lanes())
@@ -138,11 +138,11 @@ class Route:
         return ptx.load("shared", self._total(run - 1), when=run > 0)
 
     @cute.jit
-    def _tabulate(self, job: Routing) -> None:
+    def _tabulate(self, job: RouteArguments) -> None:
         """The last warps do it, since they are the first to have no entries."""
         number = ptx.blocks() * self.warps - 1 - (ptx.block() * self.warps + ptx.warp())
         while number < len(HEIGHTS):
-            table = groups.Table(job.tables + Int64(number * (job.groups + 3)) * 8, job.groups, job.groups + 2)
+            table = groups.GroupTable(job.tables + Int64(number * (job.groups + 3)) * 8, job.groups, job.groups + 2)
             groups.tabulate(table, Uint32(HEIGHTS[0]) << number, job.count, self._size_of)
             number += ptx.blocks() * self.warps
 
@@ -156,7 +156,7 @@ class Route:
         return ptx.warp_reduce("add", rank)
 
     @cute.jit
-    def _order(self, job: Routing) -> None:
+    def _order(self, job: RouteArguments) -> None:
         if const_expr(self.orders):
             expert = ptx.block() * self.warps + ptx.warp()
             while expert < job.groups:
@@ -169,7 +169,7 @@ class Route:
                 expert += ptx.blocks() * (32 * self.warps)
 
     @cute.kernel
-    def place(self, job: Routing) -> None:
+    def place(self, job: RouteArguments) -> None:
         self._count(job, self.warps + 2, ptx.warp())
         first = ptx.select(ptx.blocks() > 1, Uint32(0), job.groups)
         while first < job.groups:
@@ -196,7 +196,7 @@ class Route:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = ptx.named(Routing, arguments)
+        job = ptx.named(RouteArguments, arguments)
         job = job._replace(count=Uint32(job.count), groups=Uint32(job.groups))
         blocks = ptx.smaller(ceil_div(job.count, 32 * self.warps * _AT_ONCE), Uint32(BLOCKS_PER_WARP * self.warps))
         block, size = (32 * self.warps, 1, 1), 4 * self.capacity

@@ -11,34 +11,34 @@ from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
-from jax_kernels.kernels.gemm.entries import Gemm, Tabulating
+from jax_kernels.kernels.gemm.entries import Gemm, GroupTableKernel
 from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
 from jax_kernels.kernels.gemm.parts import Parts, Scheduler
-from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRows
+from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRowTiles
 from jax_kernels.kernels.moe.entries import table_for
-from jax_kernels.kernels.quantized.block_scaled_loop import Waves
-from jax_kernels.kernels.quantized.dequantizing_loop import Widening
+from jax_kernels.kernels.quantized.block_scaled_loop import BlockScaledLoop
+from jax_kernels.kernels.quantized.dequantizing_loop import DequantizingLoop
 from jax_kernels.kernels.quantized.operands import Activations, Weights
-from jax_kernels.kernels.quantized.planning.arguments import QuantizedProduct
-from jax_kernels.kernels.quantized.planning.traits import Quantizing
-from jax_kernels.kernels.quantized.scales import Source, Supplier
+from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
+from jax_kernels.kernels.quantized.planning.traits import QuantizedTraits
+from jax_kernels.kernels.quantized.scales import ScaleLoader, Source
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Quantized(Quantizing, Gemm):
+class Quantized(QuantizedTraits, Gemm):
     is_routed: bool  # whether a layer's routing has made the table of groups
 
-    def _scheduler(self, stream: Any, given: QuantizedProduct) -> Scheduler:
+    def _scheduler(self, stream: Any, given: QuantizedGemmArguments) -> Scheduler:
         ragged = given.ragged
         if not self.ragged:
             return self.dense(ragged.product)
         if self.is_routed:
             table = table_for(self.tile_m, ragged.table, ragged.groups)
         else:
-            table = Tabulating(self.tile_m).launch(stream, ragged)
-        return RaggedRows.of(self, ragged.product, self.width, table)
+            table = GroupTableKernel(self.tile_m).launch(stream, ragged)
+        return RaggedRowTiles.of(self, ragged.product, self.width, table)
 
-    def _launch(self, stream: Any, given: QuantizedProduct) -> None:
+    def _launch(self, stream: Any, given: QuantizedGemmArguments) -> None:
         product = given.ragged.product
         matrices = [product.b, product.b._replace(address=product.up)][: 1 + self.gated]
         sources = [Source.of(given.a, None)] if self.a_scales_dtype else []
@@ -48,12 +48,12 @@ class Quantized(Quantizing, Gemm):
             scheduler=self._scheduler(stream, given),
             a=(Activations if self.widens else Tiles).of_a(self, product.a),
             b=(Weights if self.widens else Halves).of_b(self, matrices, self.width, Uint32(given.up_start)),
-            main_loop=(Widening if self.widens else Waves)(self),
+            main_loop=(DequantizingLoop if self.widens else BlockScaledLoop)(self),
             epilogue=self.epilogue(product),
-            helper=Supplier(self, sources) if sources else None,
+            helper=ScaleLoader(self, sources) if sources else None,
         )
         driver.launch(f"gemm_quantized_{self.b_dtype}", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(QuantizedProduct, arguments))
+        self._launch(stream, ptx.named(QuantizedGemmArguments, arguments))

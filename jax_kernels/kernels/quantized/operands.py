@@ -11,7 +11,7 @@ from jax_kernels.kernels.gemm.parts import Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES
 from jax_kernels.kernels.gemm.sm90 import instructions
-from jax_kernels.kernels.quantized.planning.traits import TILE_K, Quantizing
+from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 
 
 class Activations(Tiles):
@@ -22,31 +22,33 @@ class Activations(Tiles):
 
     def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
         for half in (0, 1):
-            super().load(tile, located, k + half * TILE_K // 2, to + half * self.v.tile_m * ROW_BYTES, barrier)
+            super().load(tile, located, k + half * TILE_K // 2, to + half * self.traits.tile_m * ROW_BYTES, barrier)
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights(Halves):
     """They are loaded as bytes, and no two blocks share them."""
 
-    v: Quantizing
+    traits: QuantizedTraits
 
     @staticmethod
-    def describe(v: Quantizing, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:  # type: ignore[override]
-        rows, size = (v.tile_n // (1 + v.gated), v.b_row_bytes) if v.b_k_major else (TILE_K, 64)
+    def describe(traits: QuantizedTraits, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:  # type: ignore[override]
+        rows, size = (traits.tile_n // (1 + traits.gated), traits.b_row_bytes) if traits.b_k_major else (TILE_K, 64)
         return tensor_maps.describe(matrix, "uint8", rows, row_bytes=size)
 
     def size(self) -> int:
-        return self.v.tile_n * self.v.b_row_bytes
+        return self.traits.tile_n * self.traits.b_row_bytes
 
     def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
-        v, width = self.v, self.v.tile_n // len(located)
+        traits, width = self.traits, self.traits.tile_n // len(located)
         for number, (tensor_map, start) in enumerate(located):
-            for first in range(0, width, width if v.b_k_major else 64):
-                place = [start, k // (TILE_K // v.b_row_bytes)] if v.b_k_major else [k, start + first]
-                address = to + (number * width + first) * v.b_row_bytes
+            for first in range(0, width, width if traits.b_k_major else 64):
+                place = [start, k // (TILE_K // traits.b_row_bytes)] if traits.b_k_major else [k, start + first]
+                address = to + (number * width + first) * traits.b_row_bytes
                 instructions.load_box(address, tensor_map, [tile.b_batch, *place], barrier, None)
 
 
-def strip_of(v: Quantizing, stage: Uint32, own: int) -> Uint32:
-    return pipeline.b_tile(v, stage) + pipeline.strip(v, pipeline.consumer_warp() // 4, own) * (64 * v.b_row_bytes)
+def strip_of(traits: QuantizedTraits, stage: Uint32, own: int) -> Uint32:
+    return pipeline.b_tile(traits, stage) + pipeline.strip(traits, pipeline.consumer_warp() // 4, own) * (
+        64 * traits.b_row_bytes
+    )

@@ -18,9 +18,9 @@ from cutlass import Boolean, Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import output, pipeline
-from jax_kernels.kernels.gemm.loops.plain import Observer, OneChain
+from jax_kernels.kernels.gemm.loops.plain import Observer, PlainLoop
 from jax_kernels.kernels.gemm.parts import Accumulators, Part, Tile
-from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.bias import Bias, is_filtered
@@ -34,19 +34,19 @@ class Table(NamedTuple):
     has_filtered: Boolean
 
 
-def table_bytes(v: Variant) -> int:
+def table_bytes(traits: GemmTraits) -> int:
     """Each group of warps that share tiles has two tables, so that it fills one while a slow warp reads the other."""
-    return 2 * (v.consumers // v.sharers) * _PARTS * v.tile_n * 4
+    return 2 * (traits.consumers // traits.tile_consumers) * _PARTS * traits.tile_n * 4
 
 
-def _thread(v: Variant) -> Uint32:
+def _thread(traits: GemmTraits) -> Uint32:
     """Among those that share the tile."""
-    return (ptx.thread() - 128) % (128 * v.sharers)
+    return (ptx.thread() - 128) % (128 * traits.tile_consumers)
 
 
-def _own(v: Variant) -> list[Uint32]:
+def _own(traits: GemmTraits) -> list[Uint32]:
     """The columns of a tile that this thread looks after. The last may lie past the tile."""
-    return [_thread(v) + first for first in range(0, v.tile_n, 128 * v.sharers)]
+    return [_thread(traits) + first for first in range(0, traits.tile_n, 128 * traits.tile_consumers)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +69,12 @@ class Columns(Part):
 
     def reports(self, tile: Tile) -> Boolean:
         """Whether this tile writes its chunks' norms. The tiles of a column take turns, to spread the work."""
-        row = self.down.divide(tile.column // self.v.tile_n)[1] * self.v.tile_m
-        return row - tile.row < self.v.tile_m
+        row = self.down.divide(tile.column // self.traits.tile_n)[1] * self.traits.tile_m
+        return row - tile.row < self.traits.tile_m
 
     def prefetch(self, tile: Tile) -> list[list[Uint32]]:
         """The raw bits of this thread's biases, and its norms and scales."""
-        columns, biases, norms = [tile.column + own for own in _own(self.v)], [], []
+        columns, biases, norms = [tile.column + own for own in _own(self.traits)], [], []
         if self.bias:
             row = self.bias.row_of(tile.batch * self.queries)
             biases = [self.bias.fetch(row, column) for column in columns]
@@ -91,7 +91,7 @@ class Columns(Part):
 
     def _entries(self, term: Float32, square: Float32, set_bits: Uint32, scale: Float32 | None) -> dict[int, Float32]:
         # Rows of 8 bits are widened to normal numbers, whatever their scales.
-        least = exact.smallest_square("float32" if self.v.has_helper else self.v.b_dtype)
+        least = exact.smallest_square("float32" if self.traits.has_helper else self.traits.b_dtype)
         if scale is not None:
             square, set_bits = (
                 square * scale * scale,
@@ -114,8 +114,8 @@ class Columns(Part):
 
     def _report(self, tile: Tile, table: Uint32) -> None:
         """The bits of squares are ordered as the squares are."""
-        first = 4 * _thread(self.v)
-        address, exists = table + (_SQUARES * self.v.tile_n + first) * 4, first < self.v.tile_n
+        first = 4 * _thread(self.traits)
+        address, exists = table + (_SQUARES * self.traits.tile_n + first) * 4, first < self.traits.tile_n
         largest = functools.reduce(ptx.larger, ptx.load_vector("shared", address, when=exists))
         for bit in range((self.chunk // 4).bit_length() - 1):
             largest = ptx.larger(largest, ptx.shuffle_xor(largest, 1 << bit))
@@ -124,35 +124,35 @@ class Columns(Part):
         ptx.store("global", address, largest, when=exists & (first % self.chunk == 0) & (number < self.chunks))
 
     def fill_table(self, tile: Tile, prefetched: list[list[Any]], observed: list[Any], done: Uint32) -> Table:
-        v, (biases, norms, scales), owned = self.v, prefetched, _own(self.v)
-        group, has_filtered = pipeline.consumer_warp() // (4 * v.sharers), Boolean(False)
-        table = pipeline.staging(v) + (2 * group + done % 2) * (_PARTS * v.tile_n * 4)
+        traits, (biases, norms, scales), owned = self.traits, prefetched, _own(self.traits)
+        group, has_filtered = pipeline.consumer_warp() // (4 * traits.tile_consumers), Boolean(False)
+        table = pipeline.staging(traits) + (2 * group + done % 2) * (_PARTS * traits.tile_n * 4)
         for i, own in enumerate(owned):
             term = self.bias.value(biases[i]) if self.bias else Float32(0)
             entries = {_TERMS: ptx.select(tile.column + own < self.n, term, -math.inf)}
             if self.metric:
                 square, set_bits = (norms[i], Uint32(0)) if norms else observed[2 * i :][:2]
                 entries = self._entries(entries[_TERMS], square, set_bits, scales[i] if scales else None)
-            has_filtered |= (own < v.tile_n) & is_filtered(entries[_TERMS])
+            has_filtered |= (own < traits.tile_n) & is_filtered(entries[_TERMS])
             # Of every 16 columns, the four that one lane holds come to lie side by side.
             by_lane = own // 16 * 16 + own % 8 // 2 * 4 + own % 16 // 8 * 2 + own % 2
             for part, entry in entries.items():
-                place = part * v.tile_n + (own if part == _SQUARES else by_lane)
-                ptx.store("shared", table + place * 4, entry, when=own < v.tile_n)
-        has_filtered = ptx.sync_some_any(1 + group, 128 * v.sharers, has_filtered)
+                place = part * traits.tile_n + (own if part == _SQUARES else by_lane)
+                ptx.store("shared", table + place * 4, entry, when=own < traits.tile_n)
+        has_filtered = ptx.sync_some_any(1 + group, 128 * traits.tile_consumers, has_filtered)
         if self.metric:
             _when(self.reports(tile), functools.partial(self._report, tile, table))
         return Table(table, has_filtered)
 
     def _read(self, table: Table, part: int, first: int) -> list[Float32]:
         return ptx.load_vector(
-            "shared", table.address + ptx.lane() % 4 * 16 + (part * self.v.tile_n + first) * 4, Float32
+            "shared", table.address + ptx.lane() % 4 * 16 + (part * self.traits.tile_n + first) * 4, Float32
         )
 
     def without_filtered(self, table: Table, accumulators: Accumulators) -> Accumulators:
         """Zeros in the columns whose term is -inf, so that their scores are -inf even where their products are NaN."""
         cleared: Accumulators = [[] for _ in accumulators]
-        for first in range(0, self.v.tile_n, 16):
+        for first in range(0, self.traits.tile_n, 16):
             terms = self._read(table, _TERMS, first)
             for kept, strip in zip(cleared, accumulators, strict=True):
                 held = enumerate(strip[first // 2 :][:8])
@@ -174,34 +174,34 @@ def _when(condition: Boolean, action: Any) -> None:
         action()
 
 
-def _with_row(v: Variant, stage: Uint32, row: Uint32, square: Float32, set_bits: Uint32) -> list[Any]:
+def _with_row(traits: GemmTraits, stage: Uint32, row: Uint32, square: Float32, set_bits: Uint32) -> list[Any]:
     """Adds a row's squares in one stage, and its bits. The swizzle spreads a warp's rows over all banks."""
     for offset in range(0, ROW_BYTES, 16):
-        words = ptx.load_vector("shared", output.swizzled(pipeline.b_tile(v, stage), row, Uint32(offset)))
-        for x in ptx.widened(v.b_dtype, words):
+        words = ptx.load_vector("shared", output.swizzled(pipeline.b_tile(traits, stage), row, Uint32(offset)))
+        for x in ptx.widened(traits.b_dtype, words):
             square = ptx.fma(x, x, square)
-        set_bits |= functools.reduce(Uint32.__or__, words) & (0x7FFFFFFF if v.b_dtype == "float32" else 0x7FFF7FFF)
+        set_bits |= functools.reduce(Uint32.__or__, words) & (0x7FFFFFFF if traits.b_dtype == "float32" else 0x7FFF7FFF)
     return [square, set_bits]
 
 
 @cute.jit
-def _with_row_if(v: Variant, is_wanted: Boolean, stage: Uint32, row: Uint32, sums: list[Any]) -> list[Any]:
-    if is_wanted & (row < v.tile_n):
-        sums = _with_row(v, stage, row, sums[0], sums[1])
+def _with_row_if(traits: GemmTraits, is_wanted: Boolean, stage: Uint32, row: Uint32, sums: list[Any]) -> list[Any]:
+    if is_wanted & (row < traits.tile_n):
+        sums = _with_row(traits, stage, row, sums[0], sums[1])
     return sums
 
 
-def _with_stage(v: Variant, is_wanted: Boolean, observed: list[Any], stage: Uint32) -> list[Any]:
-    pairs = [_with_row_if(v, is_wanted, stage, own, observed[2 * i :][:2]) for i, own in enumerate(_own(v))]
+def _with_stage(traits: GemmTraits, is_wanted: Boolean, observed: list[Any], stage: Uint32) -> list[Any]:
+    pairs = [_with_row_if(traits, is_wanted, stage, own, observed[2 * i :][:2]) for i, own in enumerate(_own(traits))]
     return [x for pair in pairs for x in pair]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Measuring(OneChain):
+class RowNormLoop(PlainLoop):
     """Also gives, for each of a thread's columns, the sum of its squares and a word that is zero if they all are."""
 
     columns: Columns
 
     def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
         is_wanted = Boolean(True) if self.columns.metric in exact.KNN_METRICS else self.columns.reports(tile)
-        return [Float32(0), Uint32(0)] * len(_own(self.v)), functools.partial(_with_stage, self.v, is_wanted)
+        return [Float32(0), Uint32(0)] * len(_own(self.traits)), functools.partial(_with_stage, self.traits, is_wanted)

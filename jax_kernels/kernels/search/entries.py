@@ -10,21 +10,21 @@ from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
-from jax_kernels.kernels.gemm.loops.plain import OneChain
+from jax_kernels.kernels.gemm.loops.plain import PlainLoop
 from jax_kernels.kernels.gemm.operands.gathered import GatheredRows
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.parts import Parts
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Variant
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, Predivided, ceil_div
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, GemmTraits
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles, ceil_div
 from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.search import columns, narrow, rescore, sharing
 from jax_kernels.kernels.search.bias import Bias
-from jax_kernels.kernels.search.planning.arguments import Rescoring, Summarizing
+from jax_kernels.kernels.search.planning.arguments import RescoreArguments, SummariesArguments
 from jax_kernels.kernels.search.summaries import WriteSummaries
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Pass(Variant):
+class _Pass(GemmTraits):
     chunk: int  # rows of the database in a chunk
     runners_up: bool  # whether the chunks' summaries have them
     bias_dtype: str | None
@@ -65,7 +65,7 @@ class Summaries(_Pass):
     def staging_bytes(self) -> int:
         return max(super().staging_bytes, columns.table_bytes(self) * self._has_table)
 
-    def _launch(self, stream: Any, given: Summarizing) -> None:
+    def _launch(self, stream: Any, given: SummariesArguments) -> None:
         product, width, out = given.product, self.tile_n, given.product.out
         scores = out._replace(columns=out.columns * self.chunk)
         bias = Bias.of(given.bias, self.bias_dtype, out.batch * out.rows)
@@ -93,11 +93,11 @@ class Summaries(_Pass):
             has_even_rows=self.even_rows,
             **sizes,
         )
-        main_loop = OneChain(self, peels=True)
+        main_loop = PlainLoop(self, peels=True)
         if self.loads_tiles:
-            main_loop = columns.Measuring(self, peels=True, columns=table)
+            main_loop = columns.RowNormLoop(self, peels=True, columns=table)
         parts = Parts(
-            scheduler=Predivided.like(Dense.of(self, product._replace(out=scores), width)),
+            scheduler=FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width)),
             a=Tiles.of_a(self, product.a),
             b=(narrow.NarrowRows if self.narrow_dtype else Tiles).of_b(self, [product.b], width),
             main_loop=main_loop,
@@ -108,23 +108,23 @@ class Summaries(_Pass):
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Summarizing, arguments))
+        self._launch(stream, ptx.named(SummariesArguments, arguments))
 
 
 class Rescore(_Pass):
-    def _launch(self, stream: Any, given: Rescoring) -> None:
+    def _launch(self, stream: Any, given: RescoreArguments) -> None:
         product, width, out = given.product, self.tile_n, given.product.out
         chosen = rescore.Chosen(self.chunk, given.chosen, Uint32(out.batch), Uint32(given.k))
         tables = rescore.RunnersUp(given.maxima, given.columns, given.runners_up, Uint32(given.chunks))
         bias, d = Bias.of(given.bias, self.bias_dtype, out.batch), Uint32(product.a.columns)
         if self.gathers_a:
             each = Divisor.of(chosen.k)
-            sharing.Sorting(self.tile_m, self.runners_up).launch(stream, given.lists, chosen, tables)
+            sharing.PairSortKernels(self.tile_m, self.runners_up).launch(stream, given.lists, chosen, tables)
             parts = Parts(
                 scheduler=sharing.SharedChunks(self, given.lists, d),
                 a=GatheredRows(self, product.a.address, d * ITEM_BYTES[self.a_dtype], given.lists.pairs, each),
                 b=Tiles.of_b(self, [product.b], width),
-                main_loop=OneChain(self),
+                main_loop=PlainLoop(self),
                 epilogue=sharing.WritePairs(self, out.address, given.lists.pairs, chosen.k, bias),
             )
         else:
@@ -133,11 +133,11 @@ class Rescore(_Pass):
                 scheduler=kind.of(self, product, width, chosen, *others),
                 a=Tiles.of_a(self, product.a),
                 b=rescore.GatheredChunks.of_b(self, [product.b], self.chunk, chosen),
-                main_loop=OneChain(self),
+                main_loop=PlainLoop(self),
                 epilogue=rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias),
             )
         driver.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(Rescoring, arguments))
+        self._launch(stream, ptx.named(RescoreArguments, arguments))

@@ -51,7 +51,7 @@ from jax_kernels.kernels.gemm.parts import Traced
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
 from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.search.bias import Bias, is_filtered
-from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, Scoring, Summaries, Winners
+from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, ScoreArguments, Summaries, Winners
 from jax_kernels.kernels.top_k.rows import store_index
 from jax_kernels.runtime.dtypes import bits
 
@@ -145,7 +145,7 @@ class Scorer(Traced):
     rounding: Float32
 
     @classmethod
-    def of(cls, given: Scoring, metric: str, dtypes: tuple[str, str], bias_dtype: str | None) -> Self:
+    def of(cls, given: ScoreArguments, metric: str, dtypes: tuple[str, str], bias_dtype: str | None) -> Self:
         count = given.queries.batch * given.queries.rows
         return cls(
             metric,

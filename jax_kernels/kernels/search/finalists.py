@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import overlap, ptx
-from jax_kernels.kernels.search.planning.arguments import Finishing
+from jax_kernels.kernels.search.planning.arguments import FinalistsArguments
 from jax_kernels.kernels.top_k import ranks, rows, sources, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
 from jax_kernels.kernels.top_k.planning.arguments import Selection
@@ -83,7 +83,7 @@ class Finalists:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        given = ptx.named(Finishing, arguments)
+        given = ptx.named(FinalistsArguments, arguments)
         job, tables = rows.make_job(given.selection), Tables(given.maxima, given.chosen, given.columns)
         ptx.name_kernel(self.select, "top_k_finalists")
         self.select(job, tables, Uint32(given.shift), Uint32(given.capacity)).launch(

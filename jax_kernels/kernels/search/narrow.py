@@ -12,9 +12,9 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import output, pipeline
 from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
-from jax_kernels.kernels.gemm.parts import Cursor, Helper, Tile
+from jax_kernels.kernels.gemm.parts import Helper, PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import HELPERS, ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.planning.tiling import HELPER_THREADS, ROW_BYTES, GemmTraits
 from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.quantized import widening
 
@@ -25,7 +25,7 @@ _LOADS = 3
 
 class NarrowRows(Tiles):
     @staticmethod
-    def describe(v: Variant, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
+    def describe(traits: GemmTraits, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
         return tensor_maps.describe(matrix, "uint8", box_rows, row_bytes=NARROW_ROW_BYTES)
 
     def size(self) -> int:
@@ -33,10 +33,10 @@ class NarrowRows(Tiles):
         return 0
 
     def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
-        v = self.v
-        arrived = barrier + (pipeline.arrived(v, Uint32(0)) - pipeline.full(v, Uint32(0)))
-        instructions.barrier_expect(arrived, Uint32(v.tile_n * NARROW_ROW_BYTES))
-        super().load(tile, located, k, to + v.tile_n * ROW_BYTES, arrived)
+        traits = self.traits
+        arrived = barrier + (pipeline.arrived(traits, Uint32(0)) - pipeline.full(traits, Uint32(0)))
+        instructions.barrier_expect(arrived, Uint32(traits.tile_n * NARROW_ROW_BYTES))
+        super().load(tile, located, k, to + traits.tile_n * ROW_BYTES, arrived)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,26 +45,32 @@ class Widener(Helper):
 
     def _widen(self, stage: Uint32) -> None:
         """Four threads share a row."""
-        v, wide = self.v, pipeline.b_tile(self.v, stage)
+        traits, wide = self.traits, pipeline.b_tile(self.traits, stage)
         row, offset = pipeline.helper_thread() // 4, pipeline.helper_thread() % 4 * 16
-        source = output.swizzled_half(wide + v.tile_n * ROW_BYTES, row, offset)
-        places, belows = [output.swizzled(wide, row, 2 * offset + i) for i in (0, 16)], range(0, v.tile_n, HELPERS // 4)
+        source = output.swizzled_half(wide + traits.tile_n * ROW_BYTES, row, offset)
+        places, belows = (
+            [output.swizzled(wide, row, 2 * offset + i) for i in (0, 16)],
+            range(0, traits.tile_n, HELPER_THREADS // 4),
+        )
         for first in range(0, len(belows), _LOADS):
-            some = {x: None if x + belows.step <= v.tile_n else row + x < v.tile_n for x in belows[first:][:_LOADS]}
+            some = {
+                x: None if x + belows.step <= traits.tile_n else row + x < traits.tile_n
+                for x in belows[first:][:_LOADS]
+            }
             vectors = [ptx.load_vector("shared", source + x * NARROW_ROW_BYTES, when=when) for x, when in some.items()]
             for (below, when), words in zip(some.items(), vectors, strict=True):
-                pairs = [x for word in words for x in widening.pairs_of(word, self.dtype, v.b_dtype)]
+                pairs = [x for word in words for x in widening.pairs_of(word, self.dtype, traits.b_dtype)]
                 for i, place in enumerate(places):
                     ptx.store_vector("shared", place + below * ROW_BYTES, pairs[4 * i :][:4], when=when)
 
     @cute.jit
-    def supply(self, tile: Tile, cursor: Cursor) -> Cursor:
+    def supply(self, tile: Tile, state: PipelineState) -> PipelineState:
         step = Uint32(0)
         while step < tile.steps:
-            instructions.barrier_wait(pipeline.arrived(self.v, cursor.stage), cursor.parity)
-            self._widen(cursor.stage)
+            instructions.barrier_wait(pipeline.arrived(self.traits, state.stage), state.phase)
+            self._widen(state.stage)
             instructions.fence_async_proxy()
-            instructions.barrier_arrive(pipeline.full(self.v, cursor.stage))
-            cursor = pipeline.following(self.v, cursor)
+            instructions.barrier_arrive(pipeline.full(self.traits, state.stage))
+            state = pipeline.following(self.traits, state)
             step += 1
-        return cursor
+        return state

@@ -13,7 +13,7 @@ from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.exact import Query, Scorer, Tables, rank_of
-from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
+from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, VerifyArguments
 from jax_kernels.kernels.search.planning.verify_memory import RESIDENT_THREADS
 
 
@@ -81,7 +81,7 @@ class Nearest:
     threads: int
 
     @cute.kernel
-    def select(self, scorer: Scorer, given: Verifying, count: Uint32) -> None:
+    def select(self, scorer: Scorer, given: VerifyArguments, count: Uint32) -> None:
         own = ptx.block() * (self.threads // LANES_PER_ROW) + ptx.thread() // LANES_PER_ROW
         number, summaries = ptx.smaller(own, count - 1), given.summaries
         job = _Job(exact.tables_of(summaries, number), Uint32(summaries.chunk), Uint32(summaries.maxima.columns))
@@ -94,7 +94,7 @@ class Nearest:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        given, each = ptx.named(Verifying, arguments), self.threads // LANES_PER_ROW
+        given, each = ptx.named(VerifyArguments, arguments), self.threads // LANES_PER_ROW
         scorer = Scorer.of(given.scoring, self.metric or "", (self.query_dtype, self.database_dtype), self.bias_dtype)
         count = Uint32(given.summaries.maxima.batch * given.summaries.maxima.rows)
         ptx.name_kernel(self.select, f"search_nearest_{self.metric or 'summaries'}")

@@ -16,7 +16,7 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import pipeline
 from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
-from jax_kernels.kernels.gemm.schedulers.dense import Dense, ceil_div
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, ceil_div
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.planning.arguments import MAX_CHUNK
 
@@ -68,7 +68,7 @@ def note_column(chosen: Chosen, tables: RunnersUp, pair: Uint32) -> Boolean:
 
 
 @dataclasses.dataclass(frozen=True)
-class EveryChunk(Dense):
+class EveryChunk(DenseTiles):
     chosen: Chosen
 
     def tile(self, number: Uint32) -> Tile:
@@ -87,23 +87,23 @@ class ListedChunks(EveryChunk):
     @cute.jit
     def on_device(self) -> Self:
         """Lists this block's tiles to rescore."""
-        listed, k = pipeline.staging(self.v), self.chosen.k
+        listed, k = pipeline.staging(self.traits), self.chosen.k
         ptx.store("shared", listed, Uint32(0), when=ptx.thread() == 0)
         ptx.sync_block()
         number = ptx.block() + ptx.thread() * ptx.blocks()
         while number < self.batch * k:
             is_listed = note_column(self.chosen, self.tables, number)
             ptx.store("shared", listed + 4 + ptx.fetch_add(listed, 1, is_listed) * 4, number, when=is_listed)
-            number += 128 * (1 + self.v.consumers) * ptx.blocks()
+            number += 128 * (1 + self.traits.consumers) * ptx.blocks()
         ptx.sync_block()
         return self
 
     def count(self) -> Uint32:
         """The kernel steps through the numbers by the number of blocks, so this gives it as many as are listed."""
-        return ptx.load("shared", pipeline.staging(self.v)) * ptx.blocks()
+        return ptx.load("shared", pipeline.staging(self.traits)) * ptx.blocks()
 
     def tile(self, number: Uint32) -> Tile:
-        return super().tile(ptx.load("shared", pipeline.staging(self.v) + 4 + number // ptx.blocks() * 4))
+        return super().tile(ptx.load("shared", pipeline.staging(self.traits) + 4 + number // ptx.blocks() * 4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +111,7 @@ class GatheredChunks(Tiles):
     chosen: Chosen
 
     def locate(self, tile: Tile) -> list[Piece]:
-        firsts = range(0, self.v.tile_n, self.chosen.chunk)
+        firsts = range(0, self.traits.tile_n, self.chosen.chunk)
         return [Piece(self.maps[0], self.chosen.row_of(tile, tile.column + first)) for first in firsts]
 
 
@@ -129,14 +129,14 @@ class WriteScores(Epilogue):
             return []
         start, chunk = self.bias.row_of(tile.batch), self.chosen.chunk
         firsts = [
-            self.chosen.row_of(tile, tile.column + i) + ptx.lane() % 4 * 2 for i in range(0, self.v.tile_n, chunk)
+            self.chosen.row_of(tile, tile.column + i) + ptx.lane() % 4 * 2 for i in range(0, self.traits.tile_n, chunk)
         ]
         return [self.bias.fetch_pair(start, first, offset) for first in firsts for offset in range(0, chunk, 8)]
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[list[Uint32]]) -> None:
         column = tile.column + 2 * ptx.lane()
         address = self.address + (Int64(tile.batch) * Int64(self.n) + Int64(column)) * 4
-        for group in range(self.v.tile_n // 8):
+        for group in range(self.traits.tile_n // 8):
             scores = accumulators[0][4 * group :][:2]
             scores = list(map(self.bias.added, scores, self.bias.pair(prefetched[group]))) if self.bias else scores
             is_inside = (ptx.lane() < 4) & (column + 8 * group < self.n)

@@ -35,7 +35,7 @@ def _counter(lists: Lists, chunk: Uint32) -> Int64:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sorting:
+class PairSortKernels:
     tile_m: int
     has_runners_up: bool
 
@@ -101,7 +101,17 @@ class SharedChunks(Scheduler):
 
     def tile(self, number: Uint32) -> Tile:
         (start, stop, chunk, _), zero = ptx.load_vector("global.nc", self.lists.tiles + Int64(number) * 16), Uint32(0)
-        return Tile(zero, zero, zero, start, stop, chunk * self.v.tile_n, zero, self.k, ceil_div(self.k, self.v.tile_k))
+        return Tile(
+            zero,
+            zero,
+            zero,
+            start,
+            stop,
+            chunk * self.traits.tile_n,
+            zero,
+            self.k,
+            ceil_div(self.k, self.traits.tile_k),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,19 +122,21 @@ class WritePairs(Epilogue):
     bias: Bias | None
 
     def _rows(self, row: Uint32) -> list[Uint32]:
-        return [row + (64 * strip + 8 * half) + ptx.lane() // 4 for strip in range(self.v.strips) for half in (0, 1)]
+        return [
+            row + (64 * strip + 8 * half) + ptx.lane() // 4 for strip in range(self.traits.strips) for half in (0, 1)
+        ]
 
     def prefetch(self, tile: Tile, row: Uint32) -> list[Uint32]:
         return [ptx.load("global.nc", self.pairs + Int64(own) * 4, when=own < tile.row_end) for own in self._rows(row)]
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> None:
-        column, offsets = 2 * (ptx.lane() % 4), range(0, self.v.tile_n, 8)
+        column, offsets = 2 * (ptx.lane() % 4), range(0, self.traits.tile_n, 8)
         for i, (own, pair) in enumerate(zip(self._rows(row), prefetched, strict=True)):
             scores = [accumulators[i // 2][offset // 2 + 2 * (i % 2) :][:2] for offset in offsets]
             if self.bias:
                 start = self.bias.row_of(pair // self.k)
                 biases = [self.bias.pair(self.bias.fetch_pair(start, tile.column + column, x)) for x in offsets]
                 scores = [list(map(self.bias.added, *both)) for both in zip(scores, biases, strict=True)]
-            address = self.address + (Int64(pair) * self.v.tile_n + Int64(column)) * 4
+            address = self.address + (Int64(pair) * self.traits.tile_n + Int64(column)) * 4
             for offset, values in zip(offsets, scores, strict=True):
                 ptx.store_vector("global", address + 4 * offset, values, when=own < tile.row_end)

@@ -127,11 +127,11 @@ class WriteSummaries(Epilogue):
 
     def prefetch(self, tile: Tile, row: Uint32) -> Fetched:
         biases, column = [], tile.column + 2 * (ptx.lane() % 4)
-        for own in (own for strip in range(self.v.strips) for own in self._rows(row, strip)):
+        for own in (own for strip in range(self.traits.strips) for own in self._rows(row, strip)):
             if self.bias:
                 start = self.bias.row_of(tile.batch * self.queries + ptx.smaller(own, self.queries - 1))
                 fetch = functools.partial(self.bias.fetch_pair, start, column, is_aligned=self.has_even_rows)
-                biases.append(list(map(fetch, range(0, self.v.tile_n, 8))))
+                biases.append(list(map(fetch, range(0, self.traits.tile_n, 8))))
         return Fetched(self.columns.prefetch(tile) if self.columns else [], biases)
 
     def prepare(self, tile: Tile, prefetched: Fetched, observed: list[Any], done: Uint32) -> Fetched:
@@ -149,13 +149,13 @@ class WriteSummaries(Epilogue):
         if const_expr(self._has_terms):
             if fetched.columns.has_filtered:
                 accumulators = _without_filtered(self.columns, fetched.columns, accumulators)
-        elif tile.column + self.v.tile_n > self.n:
+        elif tile.column + self.traits.tile_n > self.n:
             accumulators = _masked(accumulators, tile.column, self.n)
         return accumulators
 
     def _scores(self, strips: range, accumulators: Accumulators, fetched: Fetched) -> Iterator[list[list[Float32]]]:
         """For each 16 columns, or each chunk if that is shorter, this lane's scores in each of its rows."""
-        for first in range(0, self.v.tile_n, 16):
+        for first in range(0, self.traits.tile_n, 16):
             held = [accumulators[strip][first // 2 :][:8] for strip in strips]
             held = self.columns.scores(fetched.columns, first, held) if self.columns and self._has_terms else held
             rows = [own[2 * half :][:2] + own[4 + 2 * half :][:2] for own in held for half in (0, 1)]
@@ -188,7 +188,7 @@ class WriteSummaries(Epilogue):
 
     def _write_rows(self, tile: Tile, rows: list[Uint32], scores: Iterator[list[list[Float32]]]) -> None:
         """Four lanes hold the scores of some queries in this tile, and write their summaries."""
-        count, start, first = self.v.tile_n // self.chunk, tile.column // self.chunk, 0
+        count, start, first = self.traits.tile_n // self.chunk, tile.column // self.chunk, 0
         while first < count:
             # A lane ends up with neighbouring chunks, so that its stores are wide.
             run = 4 if count - first >= 16 else 2 if count - first >= 8 else 1
@@ -204,7 +204,7 @@ class WriteSummaries(Epilogue):
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Fetched) -> None:
         accumulators = self._without_absent(tile, accumulators, prefetched)
         # Strips that go together share their loads of terms. Short chunks have too many summaries to hold for all.
-        together = self.v.strips if self.chunk >= 32 else 1
-        for strips in (range(first, first + together) for first in range(0, self.v.strips, together)):
+        together = self.traits.strips if self.chunk >= 32 else 1
+        for strips in (range(first, first + together) for first in range(0, self.traits.strips, together)):
             rows = [own for strip in strips for own in self._rows(row, strip)]
             self._write_rows(tile, rows, self._scores(strips, accumulators, prefetched))

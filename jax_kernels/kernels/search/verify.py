@@ -20,7 +20,7 @@ from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.exact import Query, Scorer, Tables, index_in, key_in, rank_of
 from jax_kernels.kernels.search.planning import verify_memory
-from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, Verifying
+from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, VerifyArguments
 from jax_kernels.kernels.top_k import ranks
 
 # Up to here, comparing every pair takes less time than a bitonic sort.
@@ -153,7 +153,7 @@ def _score_listed(scorer: Scorer, block: _Block, low: Uint64, threads: int) -> U
     return low
 
 
-def _start(scorer: Scorer, given: Verifying, threads: int) -> _Block:
+def _start(scorer: Scorer, given: VerifyArguments, threads: int) -> _Block:
     base, slack = ptx.shared_base(), Uint32(verify_memory.slack(threads))
     ptx.store_vector("shared", base, [Uint32(0)] * 4, when=ptx.thread() == 0)
     rows, wholes, found = (base + verify_memory.list_offset(i, threads) for i in range(3))
@@ -179,7 +179,7 @@ class Verify:
     threads: int
 
     @cute.kernel
-    def verify(self, scorer: Scorer, given: Verifying) -> None:
+    def verify(self, scorer: Scorer, given: VerifyArguments) -> None:
         overlap.follow(leads=False)
         threads, seeds, metric = self.threads, Uint32(given.seeds), self.metric
         offset, step = Int64(ptx.block()) * given.seeds * 4, verify_memory.PER_THREAD * threads
@@ -211,7 +211,7 @@ class Verify:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        given = ptx.named(Verifying, arguments)
+        given = ptx.named(VerifyArguments, arguments)
         scorer = Scorer.of(given.scoring, self.metric, (self.query_dtype, self.database_dtype), self.bias_dtype)
         ptx.name_kernel(self.verify, f"search_verify_{self.metric}")
         self.verify(scorer, given).launch(

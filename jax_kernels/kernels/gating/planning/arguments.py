@@ -2,24 +2,24 @@
 
 from typing import NamedTuple
 
-from jax_kernels.kernels.gemm.planning.arguments import Product
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.runtime.launch import Slot
 
 
-class Saving(NamedTuple):
-    product: Product
+class GatedForwardArguments(NamedTuple):
+    product: GemmArguments
     gate: Slot
     up: Slot
 
 
-class Differentiating(NamedTuple):
-    product: Product  # Its result is the gate's gradient.
+class GateBackwardArguments(NamedTuple):
+    product: GemmArguments  # Its result is the gate's gradient.
     gate: Slot
     up: Slot
     up_gradient: Slot
 
 
-class Summing(NamedTuple):
-    product: Product
+class GemmSumArguments(NamedTuple):
+    product: GemmArguments
     second_a: Slot
     second_b: Slot

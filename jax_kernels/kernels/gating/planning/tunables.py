@@ -8,7 +8,7 @@ SUM takes another a and b of the same types, and gives the sum of both products.
 import dataclasses
 from collections.abc import Callable
 
-from jax_kernels.kernels.gating.planning.arguments import Differentiating, Saving, Summing
+from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
 from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
@@ -58,18 +58,18 @@ def _variant(name: str, entry: str, results: int, problem: Callable[[Call], Prob
 
 
 SAVING = dataclasses.replace(
-    _variant("gemm_gated_saving", "GatedSaving", 3, _with_cost(_SAVING_COST)),
-    arguments=lambda *given: Saving(dense_gemm.arguments(*given), gate=Pointer(4), up=Pointer(5)),
+    _variant("gemm_gated_saving", "GatedForward", 3, _with_cost(_SAVING_COST)),
+    arguments=lambda *given: GatedForwardArguments(dense_gemm.arguments(*given), gate=Pointer(4), up=Pointer(5)),
 )
 GATE_GRADIENTS = dataclasses.replace(
-    _variant("gemm_gate_gradients", "GateGradients", 2, _with_cost(_GRADIENTS_COST)),
-    arguments=lambda *given: Differentiating(
+    _variant("gemm_gate_gradients", "GateBackward", 2, _with_cost(_GRADIENTS_COST)),
+    arguments=lambda *given: GateBackwardArguments(
         dense_gemm.arguments(*given), gate=Pointer(2), up=Pointer(3), up_gradient=Pointer(5)
     ),
     overwrites=(2, 3),
 )
 SUM = dataclasses.replace(
     _variant("gemm_sum", "Sum", 1, _sum_problem),
-    arguments=lambda *given: Summing(dense_gemm.arguments(*given), second_a=Pointer(2), second_b=Pointer(3)),
+    arguments=lambda *given: GemmSumArguments(dense_gemm.arguments(*given), second_a=Pointer(2), second_b=Pointer(3)),
     refusal=_sum_refusal,
 )

@@ -73,7 +73,7 @@ class Elementwise(Part):
         def fetch(vector: Vector | None, positions: Iterable[Uint32]) -> list[Uint32]:
             return vector.fetch(self.batch_of(tile, vector), positions) if vector else []
 
-        rows = [row + ptx.lane() // 4 + 64 * strip + 8 * half for strip in range(self.v.strips) for half in (0, 1)]
+        rows = [row + ptx.lane() // 4 + 64 * strip + 8 * half for strip in range(self.traits.strips) for half in (0, 1)]
         columns = [tile.column + 2 * ptx.lane() + first + i for first in range(0, self.width, 64) for i in (0, 1)]
         return Terms(fetch(self.a_scale, rows), fetch(self.b_scale, columns), fetch(self.bias, columns))
 
@@ -96,7 +96,7 @@ class Elementwise(Part):
 
         def entries(name: str, vector: Vector) -> Iterable[Float32]:
             held = getattr(terms, name)
-            if (name == "a_scale") == self.v.swapped:
+            if (name == "a_scale") == self.traits.swapped:
                 return vector.column_pair(held, group) * 2
             return (vector.to_float(held[2 * strip + i // 2]) for i in range(4))
 

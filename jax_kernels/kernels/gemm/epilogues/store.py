@@ -7,7 +7,7 @@ from cutlass import Uint32, cute, range_constexpr
 
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
 from jax_kernels.kernels.gemm.output import Output, packed
-from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, LateEpilogue, Tile
+from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Epilogue, Tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Store(Epilogue):
         )
 
 
-class LateStore(Store, LateEpilogue):
+class DeferredStore(Store, DeferredEpilogue):
     """The same for results of 16 bits in aligned rows. A piece is one slab."""
 
     def pieces(self) -> int:
-        return len(self.output.slabs())
+        return len(self.output.buffers())
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> list[Any]:
         terms, groups = self.elementwise.of_tile(tile, prefetched), range(self.output.width // 8)
@@ -45,13 +45,15 @@ class LateStore(Store, LateEpilogue):
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
         tile, row, words = held
-        for slab in range_constexpr(self.pieces()):
-            if number == slab:
-                self.output.write_slab(tile, row, slab, words)
+        for buffer in range_constexpr(self.pieces()):
+            if number == buffer:
+                self.output.write_buffer(tile, row, buffer, words)
         return held
 
 
 def store_for(elementwise: Elementwise, output: Output) -> Store:
     """For a ragged product. Three consumers lack the registers to finish late."""
-    is_late = output.v.consumers < 3 and output.dtype != "float32" and output.v.strips * output.v.tile_n <= 256
-    return (LateStore if is_late else Store)(output.v, elementwise, output)
+    is_late = (
+        output.traits.consumers < 3 and output.dtype != "float32" and output.traits.strips * output.traits.tile_n <= 256
+    )
+    return (DeferredStore if is_late else Store)(output.traits, elementwise, output)

@@ -19,7 +19,7 @@ from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES, SQUA
 
 
 @dataclasses.dataclass(frozen=True)
-class Direct(Traced):
+class DirectOutput(Traced):
     """A result that threads write by themselves."""
 
     dtype: str
@@ -46,21 +46,21 @@ class Direct(Traced):
 @dataclasses.dataclass(frozen=True)
 class StoreTransposed(Epilogue):
     elementwise: Elementwise
-    out: Direct
+    out: DirectOutput
     is_aligned: bool
 
     @property
     def _strips(self) -> int:
         """Of results. In a gated product the others are up's."""
-        return self.v.strips // (1 + isinstance(self.elementwise, Gated))
+        return self.traits.strips // (1 + isinstance(self.elementwise, Gated))
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
         def fetch(vector: Vector | None, positions: list[Uint32]) -> list[Uint32]:
             return vector.fetch(each.batch_of(tile, vector), positions) if vector else []
 
         each = self.elementwise
-        rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.v.tile_m, 64) for i in (0, 1)]
-        columns = [tile.column + own for strip in range(self._strips) for own in pipeline.own_rows(self.v, strip)]
+        rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.traits.tile_m, 64) for i in (0, 1)]
+        columns = [tile.column + own for strip in range(self._strips) for own in pipeline.own_rows(self.traits, strip)]
         return Terms(fetch(each.a_scale, rows), fetch(each.b_scale, columns), fetch(each.bias, columns))
 
     def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
@@ -69,26 +69,29 @@ class StoreTransposed(Epilogue):
         return self.elementwise.apply(with_up, terms, strip, group)
 
     def _write_singly(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
-        row, columns = tile.row + 2 * (ptx.lane() % 4), [tile.column + own for own in pipeline.own_rows(self.v, strip)]
+        row, columns = (
+            tile.row + 2 * (ptx.lane() % 4),
+            [tile.column + own for own in pipeline.own_rows(self.traits, strip)],
+        )
         places = [self.out.place(tile.batch, row, column) for column in columns]
-        for group in range(self.v.tile_m // 8):
+        for group in range(self.traits.tile_m // 8):
             for i, value in enumerate(self._values(accumulators, terms, strip, group)):
                 below = 8 * group + i % 2
                 exists = (row + below < tile.row_end) & (columns[i // 2] < self.out.n)
                 self.out.write(self.out.below(places[i // 2], below), value, exists)
 
     def _write_squares(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
-        v, lane, warp, last = self.v, ptx.lane(), pipeline.consumer_warp() % 4, self.v.tile_m // 8 - 1
-        slab = pipeline.staging(v) + pipeline.consumer_warp() // 4 * (4 * v.squares * SQUARE_BYTES)
-        to = output.swizzled(slab, lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16)
+        traits, lane, warp, last = self.traits, ptx.lane(), pipeline.consumer_warp() % 4, self.traits.tile_m // 8 - 1
+        buffer = pipeline.staging(traits) + pipeline.consumer_warp() // 4 * (4 * traits.squares * SQUARE_BYTES)
+        to = output.swizzled(buffer, lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16)
         # Where K is split, a strip's warps finish in different blocks.
-        is_shared = v.split_k == 1
+        is_shared = traits.split_k == 1
         line, offset = (4 * warp + lane // 8, lane % 8 * 16) if is_shared else (lane // 2, warp * 32 + lane % 2 * 16)
-        sync, source = pipeline.sync_consumer if is_shared else ptx.sync_warp, output.swizzled(slab, line, offset)
-        row, column = tile.row + line, tile.column + pipeline.first_row(v, strip) - 16 * warp + offset // 2
-        place, end = self.out.place(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + v.tile_m)
-        for first in range(0, v.tile_m, 16 * v.squares):
-            belows = range(first, min(first + 16 * v.squares, v.tile_m), 16)
+        sync, source = pipeline.sync_consumer if is_shared else ptx.sync_warp, output.swizzled(buffer, line, offset)
+        row, column = tile.row + line, tile.column + pipeline.first_row(traits, strip) - 16 * warp + offset // 2
+        place, end = self.out.place(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + traits.tile_m)
+        for first in range(0, traits.tile_m, 16 * traits.squares):
+            belows = range(first, min(first + 16 * traits.squares, traits.tile_m), 16)
             groups = [min(below // 8 + i, last) for below in belows for i in (0, 1)]
             words = output.packed(
                 self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)]
@@ -104,7 +107,7 @@ class StoreTransposed(Epilogue):
                 ptx.store_vector("global", self.out.below(place, below), vector, when=exists)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
-        has_squares = self.is_aligned and self.out.dtype != "float32" and not self.v.interleaves
+        has_squares = self.is_aligned and self.out.dtype != "float32" and not self.traits.interleaves
         terms = self.elementwise.of_tile(tile, prefetched)
         for strip in range(self._strips):
             (self._write_squares if has_squares else self._write_singly)(tile, accumulators, terms, strip)

@@ -8,34 +8,38 @@ from cutlass import Boolean, Float32, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import pipeline
-from jax_kernels.kernels.gemm.parts import Accumulators, Cursor, MainLoop, Multiplied, Tile
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Variant
+from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, PipelineState, Tile
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, GemmTraits
 from jax_kernels.kernels.gemm.sm90 import instructions
 
 # From what has been observed so far and a full stage, what has been observed then.
 Observer = Callable[[list[Any], Uint32], list[Any]]
 
 
-def _wgmma(v: Variant, held: list[Float32], stage: Uint32, strip: Uint32, step: int, add: Boolean) -> list[Float32]:
-    order = -1 if v.swapped else 1
-    left, right = [pipeline.a_tile(v, stage), pipeline.b_tile(v, stage)][::order]
-    dtypes, k_major = [v.a_dtype, v.b_dtype][::order], [v.a_k_major, v.b_k_major][::order]
+def _wgmma(
+    traits: GemmTraits, held: list[Float32], stage: Uint32, strip: Uint32, step: int, add: Boolean
+) -> list[Float32]:
+    order = -1 if traits.swapped else 1
+    left, right = [pipeline.a_tile(traits, stage), pipeline.b_tile(traits, stage)][::order]
+    dtypes, k_major = [traits.a_dtype, traits.b_dtype][::order], [traits.a_k_major, traits.b_k_major][::order]
     a = instructions.descriptor(left + strip * instructions.BOX_BYTES, k_major[0], step)
     return instructions.wgmma(held, a, instructions.descriptor(right, k_major[1], step), add, dtypes, k_major)
 
 
-def start_stage(v: Variant, held: Accumulators, stage: Uint32, strips: list[Uint32], add: Boolean) -> Accumulators:
+def start_stage(
+    traits: GemmTraits, held: Accumulators, stage: Uint32, strips: list[Uint32], add: Boolean
+) -> Accumulators:
     instructions.wgmma_fence()
     for step in range(4):
-        held = [_wgmma(v, own, stage, strip, step, add) for own, strip in zip(held, strips, strict=True)]
+        held = [_wgmma(traits, own, stage, strip, step, add) for own, strip in zip(held, strips, strict=True)]
         add = Boolean(True)
     instructions.wgmma_commit()
     return held
 
 
-def cleared(v: Variant, needs_zeros: bool) -> Accumulators:
-    count = v.accumulators
-    return [[Float32(0)] * count if needs_zeros else instructions.unset(count) for _ in range(v.strips)]
+def cleared(traits: GemmTraits, needs_zeros: bool) -> Accumulators:
+    count = traits.accumulators
+    return [[Float32(0)] * count if needs_zeros else instructions.unset(count) for _ in range(traits.strips)]
 
 
 def _ignore(observed: list[Any], stage: Uint32) -> list[Any]:
@@ -43,42 +47,44 @@ def _ignore(observed: list[Any], stage: Uint32) -> list[Any]:
 
 
 def _next_stage(
-    v: Variant, start: Multiplied, previous: Uint32, consumer: Uint32, add: Boolean, observe: Observer
-) -> Multiplied:
+    traits: GemmTraits, start: LoopResult, previous: Uint32, consumer: Uint32, add: Boolean, observe: Observer
+) -> LoopResult:
     """One stage's wgmmas stay in flight while the next one's start, so each stage is released one step late."""
-    held, cursor, observed = start
-    instructions.barrier_wait(pipeline.full(v, cursor.stage), cursor.parity)
-    held = start_stage(v, held, cursor.stage, [pipeline.strip(v, consumer, i) for i in range(v.strips)], add)
+    held, state, observed = start
+    instructions.barrier_wait(pipeline.full(traits, state.stage), state.phase)
+    held = start_stage(
+        traits, held, state.stage, [pipeline.strip(traits, consumer, i) for i in range(traits.strips)], add
+    )
     instructions.wgmma_wait(1)
-    pipeline.release(v, previous, add)
-    return Multiplied(held, pipeline.following(v, cursor), observe(observed, cursor.stage))
+    pipeline.release(traits, previous, add)
+    return LoopResult(held, pipeline.following(traits, state), observe(observed, state.stage))
 
 
 @cute.jit
 def _chain(
-    v: Variant,
-    start: Multiplied,
+    traits: GemmTraits,
+    start: LoopResult,
     steps: Uint32,
     consumer: Uint32,
     ends: Boolean,
     observe: Observer = _ignore,
     peels: bool = False,
-) -> Multiplied:
+) -> LoopResult:
     """Sums `steps` stages within the tensor cores, overwriting the accumulators. `ends` says if the tile ends here."""
-    step, previous = Uint32(peels), start.cursor.stage
-    held, cursor, observed = start
+    step, previous = Uint32(peels), start.state.stage
+    held, state, observed = start
     if const_expr(peels):
-        held, cursor, observed = _next_stage(v, start, previous, consumer, Boolean(False), observe)
+        held, state, observed = _next_stage(traits, start, previous, consumer, Boolean(False), observe)
     while step < steps:
-        stage, add = cursor.stage, (step > 0) | peels
-        held, cursor, observed = _next_stage(v, Multiplied(held, cursor, observed), previous, consumer, add, observe)
+        stage, add = state.stage, (step > 0) | peels
+        held, state, observed = _next_stage(traits, LoopResult(held, state, observed), previous, consumer, add, observe)
         previous = stage
         step += 1
-    if const_expr(v.pingpong):
-        instructions.barrier_arrive(pipeline.turn(v, consumer ^ 1), ends & (ptx.lane() == 0))
+    if const_expr(traits.pingpong):
+        instructions.barrier_arrive(pipeline.turn(traits, consumer ^ 1), ends & (ptx.lane() == 0))
     instructions.wgmma_wait(0)
-    pipeline.release(v, previous, steps > 0)
-    return Multiplied([instructions.settle(strip) for strip in held], cursor, observed)
+    pipeline.release(traits, previous, steps > 0)
+    return LoopResult([instructions.settle(strip) for strip in held], state, observed)
 
 
 def _added(total: Accumulators, part: Accumulators) -> Accumulators:
@@ -86,7 +92,7 @@ def _added(total: Accumulators, part: Accumulators) -> Accumulators:
 
 
 @dataclasses.dataclass(frozen=True)
-class OneChain(MainLoop):
+class PlainLoop(MainLoop):
     """The tensor cores sum all of K, so the order of summing is the same in every tiling that does not split K."""
 
     # Whether the accumulators start as zeros, as they must where a tile may have no steps at all. Otherwise they are
@@ -100,41 +106,47 @@ class OneChain(MainLoop):
         """For a subclass that reads each stage while wgmma does: what it starts from, and its step."""
         return [], _ignore
 
-    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
-        return self.alongside(cursor, tile, consumer, *self.observer(tile))
+    def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
+        return self.alongside(state, tile, consumer, *self.observer(tile))
 
     def alongside(
-        self, cursor: Cursor, tile: Tile, consumer: Uint32, observed: list[Any], observe: Observer
-    ) -> Multiplied:
+        self, state: PipelineState, tile: Tile, consumer: Uint32, observed: list[Any], observe: Observer
+    ) -> LoopResult:
         """The same, with other work after the start of each step."""
-        start = Multiplied(cleared(self.v, self.from_zeros), cursor, observed)
-        return _chain(self.v, start, tile.steps, consumer, Boolean(True), observe, self.peels)
+        start = LoopResult(cleared(self.traits, self.from_zeros), state, observed)
+        return _chain(self.traits, start, tile.steps, consumer, Boolean(True), observe, self.peels)
 
 
 @dataclasses.dataclass(frozen=True)
-class ShortChains(MainLoop):
+class PromotingLoop(MainLoop):
     """The tensor cores sum `length` stages at a time, and those sums are added up in a second set of accumulators."""
 
     length: int
 
     @cute.jit
-    def multiply(self, cursor: Cursor, tile: Tile, consumer: Uint32) -> Multiplied:
-        total, steps = cleared(self.v, True), tile.steps
+    def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
+        total, steps = cleared(self.traits, True), tile.steps
         while steps > 0:
             length = ptx.smaller(steps, Uint32(self.length))
-            part = _chain(self.v, Multiplied(cleared(self.v, False), cursor, []), length, consumer, length == steps)
-            total, cursor = _added(total, part.accumulators), part.cursor
+            part = _chain(
+                self.traits, LoopResult(cleared(self.traits, False), state, []), length, consumer, length == steps
+            )
+            total, state = _added(total, part.accumulators), part.state
             steps -= length
-        return Multiplied(total, cursor, [])
+        return LoopResult(total, state, [])
 
 
-def accurate_for(v: Variant, out_dtype: str, *, peels: bool = False) -> MainLoop:
+def accurate_for(traits: GemmTraits, out_dtype: str, *, peels: bool = False) -> MainLoop:
     """The fastest main loop whose error does not show in a result of this type.
 
     The tensor cores truncate as they add, and keep only some 14 bits for fp8. With 16-bit operands that shows only in
     a float32 result, which gets short chains if there are registers for them.
     """
     is_wide = out_dtype == "float32"
-    if ITEM_BYTES[v.a_dtype] == 1:
-        return ShortChains(v, 1 if is_wide else 4)
-    return ShortChains(v, 4) if is_wide and v.holds(2) else OneChain(v, v.split_k > 1, peels and v.split_k == 1)
+    if ITEM_BYTES[traits.a_dtype] == 1:
+        return PromotingLoop(traits, 1 if is_wide else 4)
+    return (
+        PromotingLoop(traits, 4)
+        if is_wide and traits.holds(2)
+        else PlainLoop(traits, traits.split_k > 1, peels and traits.split_k == 1)
+    )

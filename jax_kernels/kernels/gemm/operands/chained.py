@@ -16,7 +16,7 @@ class Chained(Tiles):
 
     @classmethod
     def of(cls, first: Tiles, second: Tiles, depth: Uint32) -> Self:
-        return cls(first.v, first.is_a, first.extent, first.maps + second.maps, depth)
+        return cls(first.traits, first.is_a, first.extent, first.maps + second.maps, depth)
 
     def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
         (first, second), is_first = located, k < self.depth

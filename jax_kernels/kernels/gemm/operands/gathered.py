@@ -44,18 +44,18 @@ class GatheredRows(_Gathered):
         """How far the tile ends below this thread's first row, and where each of its rows starts."""
         first = tile.row + ptx.thread() // 8
         left, address = ptx.larger(tile.row_end, first) - first, self.entries + Int64(first) * 4
-        below = range(0, self.v.tile_m, _ROWS_AT_ONCE)
+        below = range(0, self.traits.tile_m, _ROWS_AT_ONCE)
         return [left, *(self._start(ptx.load("global.nc", address + 4 * i, when=left > i)) for i in below)]
 
     def load(self, tile: Tile, located: list[Uint32], k: Uint32, to: Uint32, barrier: Uint32) -> None:
         within = ptx.thread() % 8 * 16
-        offset, first = k * ITEM_BYTES[self.v.a_dtype] + within, output.swizzled(to, ptx.thread() // 8, within)
+        offset, first = k * ITEM_BYTES[self.traits.a_dtype] + within, output.swizzled(to, ptx.thread() // 8, within)
         size, vector = (
             ptx.select(offset < self.row_bytes, Uint32(16), 0),
             ptx.smaller(offset, self.row_bytes - 16) // 16,
         )
         left, *starts = located
-        for below, start in zip(range(0, self.v.tile_m, _ROWS_AT_ONCE), starts, strict=True):
+        for below, start in zip(range(0, self.traits.tile_m, _ROWS_AT_ONCE), starts, strict=True):
             source = self.address + Int64(start + vector) * 16
             instructions.copy_vector(first + below * ROW_BYTES, source, size, left > below)
         instructions.barrier_arrive_after_copies(barrier)
@@ -69,17 +69,17 @@ class GatheredDepth(_Gathered):
 
     def advance(self, tile: Tile, located: list[Int32], k: Uint32) -> list[Int32]:
         """The entry of each of this thread's rows, or -1."""
-        first = ptx.smaller(Int32(k), Int32(tile.k_end) - self.v.tile_k) + Int32(ptx.thread() // 8)
-        rows = [first + below for below in range(0, self.v.tile_k, _ROWS_AT_ONCE)]
+        first = ptx.smaller(Int32(k), Int32(tile.k_end) - self.traits.tile_k) + Int32(ptx.thread() // 8)
+        rows = [first + below for below in range(0, self.traits.tile_k, _ROWS_AT_ONCE)]
         return [
             ptx.load("global.nc", self.entries + Int64(row) * 4, Int32, when=row >= Int32(k), otherwise=-1)
             for row in rows
         ]
 
     def load(self, tile: Tile, located: list[Int32], k: Uint32, to: Uint32, barrier: Uint32) -> None:
-        v, within = self.v, ptx.thread() % 8 * 16
-        corner, extent = (tile.row, v.tile_m) if v.gathers_a else (tile.column, v.tile_n)
-        offset, first = corner * ITEM_BYTES[v.a_dtype] + within, output.swizzled(to, ptx.thread() // 8, within)
+        traits, within = self.traits, ptx.thread() % 8 * 16
+        corner, extent = (tile.row, traits.tile_m) if traits.gathers_a else (tile.column, traits.tile_n)
+        offset, first = corner * ITEM_BYTES[traits.a_dtype] + within, output.swizzled(to, ptx.thread() // 8, within)
         for i, entry in enumerate(located):
             start = self.address + Int64(self._start(Uint32(ptx.larger(entry, Int32(0)))) + offset // 16) * 16
             size = ptx.select(entry >= 0, Uint32(16), 0)

@@ -17,7 +17,7 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.parts import Loader, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, Variant
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import place
 from jax_kernels.kernels.gemm.sm90 import instructions
 
@@ -29,11 +29,11 @@ class Piece(NamedTuple):
     start: Uint32  # its first row of `a`, or its first column of `b`
 
 
-def _box_rows(extent: int, k_major: bool, sharers: int) -> int:
+def _box_rows(extent: int, k_major: bool, tile_consumers: int) -> int:
     """The rows of a box, chosen so that each of the blocks that share a tile copies as many boxes of it."""
     if k_major:
-        return extent // sharers
-    return 64 if extent // 64 % sharers == 0 else 64 // sharers
+        return extent // tile_consumers
+    return 64 if extent // 64 % tile_consumers == 0 else 64 // tile_consumers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,19 +43,30 @@ class Tiles(Loader):
     maps: list[tensor_maps.TensorMap]  # On the device, these are their addresses.
 
     @classmethod
-    def of_a(cls, v: Variant, a: Matrix) -> Self:
+    def of_a(cls, traits: GemmTraits, a: Matrix) -> Self:
         """A matrix of fewer rows than a tile is loaded in boxes of just its own rows, where the layout allows it."""
-        extent = ptx.smaller(Uint32(a.rows), Uint32(v.tile_m)) if v.a_k_major and v.cluster_n == 1 else v.tile_m
-        return cls(v, True, extent, [cls.describe(v, a, v.a_dtype, _box_rows(extent, v.a_k_major, v.cluster_n))])
+        extent = (
+            ptx.smaller(Uint32(a.rows), Uint32(traits.tile_m))
+            if traits.a_k_major and traits.cluster_n == 1
+            else traits.tile_m
+        )
+        return cls(
+            traits,
+            True,
+            extent,
+            [cls.describe(traits, a, traits.a_dtype, _box_rows(extent, traits.a_k_major, traits.cluster_n))],
+        )
 
     @classmethod
-    def of_b(cls, v: Variant, matrices: Sequence[Matrix], width: int, *others: object) -> Self:
+    def of_b(cls, traits: GemmTraits, matrices: Sequence[Matrix], width: int, *others: object) -> Self:
         """Each piece of a tile has `width` columns of one matrix. `others` are the further fields of a subclass."""
-        rows = _box_rows(width, v.b_k_major, v.cluster_m)
-        return cls(v, False, v.tile_n, [cls.describe(v, b, v.b_dtype, rows) for b in matrices], *others)
+        rows = _box_rows(width, traits.b_k_major, traits.cluster_m)
+        return cls(
+            traits, False, traits.tile_n, [cls.describe(traits, b, traits.b_dtype, rows) for b in matrices], *others
+        )
 
     @staticmethod
-    def describe(v: Variant, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
+    def describe(traits: GemmTraits, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
         return tensor_maps.describe(matrix, dtype, box_rows)
 
     def on_device(self) -> Self:
@@ -73,28 +84,36 @@ class Tiles(Loader):
 
     def _sharing(self) -> tuple[Uint32, int, Uint32]:
         """Of the blocks that need this tile: which one this is, how many there are, and a mask of their ranks."""
-        v, here = self.v, place(self.v)
-        first = here.split * (v.cluster_m * v.cluster_n)
+        traits, here = self.traits, place(self.traits)
+        first = here.split * (traits.cluster_m * traits.cluster_n)
         if self.is_a:
-            same_rows = sum(1 << (n * v.cluster_m) for n in range(v.cluster_n))
-            return here.n, v.cluster_n, Uint32(same_rows) << (first + here.m)
-        return here.m, v.cluster_m, Uint32((1 << v.cluster_m) - 1) << (first + here.n * v.cluster_m)
+            same_rows = sum(1 << (n * traits.cluster_m) for n in range(traits.cluster_n))
+            return here.n, traits.cluster_n, Uint32(same_rows) << (first + here.m)
+        return here.m, traits.cluster_m, Uint32((1 << traits.cluster_m) - 1) << (first + here.n * traits.cluster_m)
 
     def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
-        extent, k_major = (self.v.tile_m, self.v.a_k_major) if self.is_a else (self.v.tile_n, self.v.b_k_major)
-        width, (batch, k), (index, sharers, mask) = extent // len(located), self.coordinates(tile, k), self._sharing()
-        rows = _box_rows(width, k_major, sharers)
+        extent, k_major = (
+            (self.traits.tile_m, self.traits.a_k_major) if self.is_a else (self.traits.tile_n, self.traits.b_k_major)
+        )
+        width, (batch, k), (index, tile_consumers, mask) = (
+            extent // len(located),
+            self.coordinates(tile, k),
+            self._sharing(),
+        )
+        rows = _box_rows(width, k_major, tile_consumers)
         for number, (tensor_map, start) in enumerate(located):
             # Each box is its first row in shared memory, and its coordinates in the tensor map.
             if k_major:
                 boxes = [(index * rows, [batch, start + index * rows, k])]
             elif rows == 64:  # The sharers take whole boxes in turn.
-                boxes = [(index * 64 + i, [batch, k, start + index * 64 + i]) for i in range(0, width, 64 * sharers)]
+                boxes = [
+                    (index * 64 + i, [batch, k, start + index * 64 + i]) for i in range(0, width, 64 * tile_consumers)
+                ]
             else:  # Each sharer takes a stretch of K in every box.
                 boxes = [(index * rows + i, [batch, k + index * rows, start + i]) for i in range(0, width, 64)]
             for row, coordinates in boxes:
                 address = to + number * width * ROW_BYTES + row * ROW_BYTES
-                instructions.load_box(address, tensor_map, coordinates, barrier, mask if sharers > 1 else None)
+                instructions.load_box(address, tensor_map, coordinates, barrier, mask if tile_consumers > 1 else None)
 
 
 @dataclasses.dataclass(frozen=True)

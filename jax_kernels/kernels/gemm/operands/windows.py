@@ -12,14 +12,14 @@ from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.operands.tiles import Tiles
 from jax_kernels.kernels.gemm.parts import Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import Variant
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 
 
 class Windows(Tiles):
     @staticmethod
-    def describe(v: Variant, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
-        windows = matrix._replace(batch=matrix.rows, rows=v.tile_k)
+    def describe(traits: GemmTraits, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
+        windows = matrix._replace(batch=matrix.rows, rows=traits.tile_k)
         return tensor_maps.describe(windows, dtype, box_rows, rows_between_batches=1)
 
     def coordinates(self, tile: Tile, k: Uint32) -> tuple[Uint32, Uint32]:
-        return k, ptx.smaller(tile.k_end - k, Uint32(self.v.tile_k)) - self.v.tile_k
+        return k, ptx.smaller(tile.k_end - k, Uint32(self.traits.tile_k)) - self.traits.tile_k

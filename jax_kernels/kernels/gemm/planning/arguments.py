@@ -23,7 +23,7 @@ class Vector(NamedTuple):
     value: Slot  # the bits of a float32 that was passed by value, in which case the address is null
 
 
-class Product(NamedTuple):
+class GemmArguments(NamedTuple):
     a: Matrix
     b: Matrix
     out: Matrix
@@ -31,18 +31,18 @@ class Product(NamedTuple):
     a_scale: Vector
     b_scale: Vector
     bias: Vector
-    band: Slot  # the height of a band of tiles (schedulers/dense.py)
+    raster_group: Slot  # the height of a band of tiles (schedulers/dense.py)
     resident: Slot  # how many clusters fit on the GPU at once
 
 
-class SlicedProduct(NamedTuple):
-    product: Product
+class SlicedGemmArguments(NamedTuple):
+    product: GemmArguments
     sums: Slot  # the address of float32 scratch, [batch, slices, m, n]
     slices: Slot
 
 
-class RaggedProduct(NamedTuple):
-    product: Product
+class RaggedGemmArguments(NamedTuple):
+    product: GemmArguments
     sizes: Slot  # the address of int32 [sets, groups]
     starts: Slot  # the address of int32 [sets], the rows before each set's first group; or null
     sets: Slot

@@ -8,7 +8,7 @@ import dataclasses
 
 from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem, fill
 from jax_kernels.kernels.gemm.planning import heuristic
-from jax_kernels.kernels.gemm.planning.arguments import Matrix, Product, SlicedProduct, Vector
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix, SlicedGemmArguments, Vector
 from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Tiling
 from jax_kernels.runtime.backend import Extent
@@ -138,9 +138,9 @@ def _vector(call: Call, name: str) -> Vector:
     return vector(buffer, by_value=name != "bias" and call.inputs[buffer or 0].dtype == "float32")
 
 
-def arguments(call: Call, config: Config, target: Target, out: int | None = None) -> Product:
+def arguments(call: Call, config: Config, target: Target, out: int | None = None) -> GemmArguments:
     """`out` is the result's buffer, where other buffers lie between it and these inputs."""
-    return Product(
+    return GemmArguments(
         a=_matrix(0),
         b=_matrix(1),
         out=_matrix(out or len(call.inputs)),
@@ -148,7 +148,7 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
         a_scale=_vector(call, "a_scale"),
         b_scale=_vector(call, "b_scale"),
         bias=_vector(call, "bias"),
-        band=config.band,
+        raster_group=config.raster_group,
         resident=target.sms * config.blocks // config.cluster,
     )
 
@@ -158,9 +158,9 @@ def own_problem(call: Call) -> Problem:
     return dataclasses.replace(problem(call), is_plain=None not in results(call)[0].shape)
 
 
-def _own_arguments(call: Call, config: Config, target: Target) -> Product | SlicedProduct:
+def _own_arguments(call: Call, config: Config, target: Target) -> GemmArguments | SlicedGemmArguments:
     product = arguments(call, config, target)
-    return product if config.slices == 1 else SlicedProduct(product, Pointer(len(call.inputs) + 1), config.slices)
+    return product if config.slices == 1 else SlicedGemmArguments(product, Pointer(len(call.inputs) + 1), config.slices)
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:

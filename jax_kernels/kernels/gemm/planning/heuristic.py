@@ -13,7 +13,7 @@ from jax_kernels.runtime.target import Target
 
 @dataclasses.dataclass(frozen=True)
 class Config(Tiling):
-    band: int = 8  # rows of clusters that are numbered before the next column
+    raster_group: int = 8  # rows of clusters that are numbered before the next column
     keeps_a: bool = False  # as in Variant
 
 
@@ -101,13 +101,16 @@ def tilings(p: Problem, sms: int) -> Iterator[Config]:
                     yield dataclasses.replace(c, max_stages=shallow)
 
 
-def with_bands(p: Problem, configs: Iterable[Config]) -> Iterator[Config]:
+def with_raster_groups(p: Problem, configs: Iterable[Config]) -> Iterator[Config]:
     for c in configs:
-        yield from (dataclasses.replace(c, band=band) for band in ((4, 8, 16) if grid(p, c)[0] > 4 else (8,)))
+        yield from (
+            dataclasses.replace(c, raster_group=raster_group)
+            for raster_group in ((4, 8, 16) if grid(p, c)[0] > 4 else (8,))
+        )
 
 
 def candidates(p: Problem, sms: int) -> Iterator[Config]:
-    return with_bands(p, tilings(p, sms))
+    return with_raster_groups(p, tilings(p, sms))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic, ragged_heuristic
-from jax_kernels.kernels.gemm.planning.arguments import RaggedProduct
+from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
 from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.gemm.planning.preparation import Layout, Steps, row_unit
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
@@ -103,9 +103,9 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     return dense_gemm.variant(_dense(call), config) | own | bias
 
 
-def _arguments(call: Call, config: Config, target: Target) -> RaggedProduct:
+def _arguments(call: Call, config: Config, target: Target) -> RaggedGemmArguments:
     extras, out = _extras(call), len(call.inputs)
-    return RaggedProduct(
+    return RaggedGemmArguments(
         dense_gemm.arguments(_dense(call), config, target, out)._replace(bias=dense_gemm.vector(extras.get("bias"))),
         sizes=Pointer(2, align=4),
         starts=Pointer(extras.get("start"), align=4),
@@ -135,7 +135,7 @@ RAGGED = Tunable(
     entry="jax_kernels.kernels.gemm.entries:Ragged",
     results=_results,
     default=lambda call, target: ragged_heuristic.best(spreads(call), _tilings(call, target), target),
-    candidates=lambda call, target: heuristic.with_bands(spreads(call).even, _tilings(call, target)),
+    candidates=lambda call, target: heuristic.with_raster_groups(spreads(call).even, _tilings(call, target)),
     static=_static,
     arguments=_arguments,
     scratch=lambda call, config: [table_for(call.inputs[2])],

@@ -13,7 +13,7 @@ from jax_kernels.runtime.target import Target
 # Routing is usually balanced, so being a tenth slower then is as bad as being half as slow again on hot groups.
 _EVEN_COUNTS = 5
 # Up to this K, the rows of a band of 16 tiles stay in the L2 cache, so a large group reads its matrix half as often.
-_TALL_BANDS_UP_TO = 4096
+_TALL_GROUPS_UP_TO = 4096
 
 
 class Spreads(NamedTuple):
@@ -51,5 +51,5 @@ def best(both: Spreads, among: tuple[Config, ...], target: Target) -> Config:
     """Clusters gain nothing, and pad each group more."""
     among = tuple(config for config in among if config.cluster == 1)
     found = least_loss(*({config: microseconds(p, config, target) for config in among} for p in both))
-    is_tall = both.even.ragged == "rows" and both.even.m > found.band * found.tile_m
-    return dataclasses.replace(found, band=16) if is_tall and both.even.k <= _TALL_BANDS_UP_TO else found
+    is_tall = both.even.ragged == "rows" and both.even.m > found.raster_group * found.tile_m
+    return dataclasses.replace(found, raster_group=16) if is_tall and both.even.k <= _TALL_GROUPS_UP_TO else found

@@ -8,7 +8,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "fl
 # Tiles in shared memory are rows of 128 bytes, the widest swizzle. So a step along K is 128 bytes too.
 ROW_BYTES = 128
 # A warp stores 16 rows of the result at a time, and fills one such slab while the other is on its way.
-SLAB_BYTES, SLABS_PER_WARP = 16 * ROW_BYTES, 2
+EPILOGUE_BUFFER_BYTES, BUFFERS_PER_WARP = 16 * ROW_BYTES, 2
 BARRIER_BYTES = 1024
 # Deeper than this hides no more latency, and only lengthens the start.
 MAX_STAGES = 16
@@ -19,7 +19,7 @@ _RESERVED_BYTES = 1024
 # A warp that holds its results transposed turns 16 rows x 16 columns around at a time, and up to four such squares.
 SQUARE_BYTES, SQUARES_PER_WARP = 512, 4
 # The producer's threads beside those of its first warp.
-HELPERS = 96
+HELPER_THREADS = 96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tiling:
         return self.cluster_m * self.cluster_n * self.split_k
 
     @property
-    def sharers(self) -> int:
+    def tile_consumers(self) -> int:
         """Warpgroups that share one tile's strips."""
         return 1 if self.pingpong else self.consumers // self.split_steps
 
@@ -60,12 +60,12 @@ class Tiling:
     @property
     def split_bytes(self) -> int:
         """The room in the stages that adding up the parts takes."""
-        return -(-4 * self.sharers // self.split_k) * self.splits * self.part_bytes if self.splits > 1 else 0
+        return -(-4 * self.tile_consumers // self.split_k) * self.splits * self.part_bytes if self.splits > 1 else 0
 
     @property
     def strips(self) -> int:
         """Strips of 64 of wgmma's rows that each of them holds."""
-        return max(1, (self.tile_n if self.swapped else self.tile_m) // 64 // self.sharers)
+        return max(1, (self.tile_n if self.swapped else self.tile_m) // 64 // self.tile_consumers)
 
     @property
     def accumulators(self) -> int:
@@ -95,8 +95,8 @@ class Tiling:
         return 0
 
     @property
-    def slabs(self) -> int:
-        return SLABS_PER_WARP
+    def buffers(self) -> int:
+        return BUFFERS_PER_WARP
 
     @property
     def squares(self) -> int:
@@ -104,7 +104,9 @@ class Tiling:
 
     @property
     def staging_bytes(self) -> int:
-        return 4 * self.consumers * (self.squares * SQUARE_BYTES if self.swapped else self.slabs * SLAB_BYTES)
+        return (
+            4 * self.consumers * (self.squares * SQUARE_BYTES if self.swapped else self.buffers * EPILOGUE_BUFFER_BYTES)
+        )
 
     @property
     def stages(self) -> int:
@@ -119,7 +121,7 @@ class Tiling:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Variant(Tiling):
+class GemmTraits(Tiling):
     """What all parts of a kernel are compiled for."""
 
     a_dtype: str

@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Table(Traced):
+class GroupTable(Traced):
     """It has an entry for each run, and one more for the end of the last."""
 
     address: Int64
@@ -56,7 +56,7 @@ def _capped_prefix_sum(value: Uint32, cap: Uint32) -> Uint32:
 
 
 @cute.jit
-def tabulate(table: Table, height: Uint32, rows: Uint32, size_of: Callable[[Uint32, Uint32], Uint32]) -> None:
+def tabulate(table: GroupTable, height: Uint32, rows: Uint32, size_of: Callable[[Uint32, Uint32], Uint32]) -> None:
     """One warp runs this, for tiles of one height. Each set has `rows` rows, where its groups are cut off.
 
     `size_of(set, run)` is asked about all but a set's last run, and a run's size is under 2**31.

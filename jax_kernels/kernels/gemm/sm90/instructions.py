@@ -16,10 +16,10 @@ def barrier_init(barrier: Uint32, arrivals: int) -> None:
     ptx.asm(f"mbarrier.init.shared.b64 [$0], {arrivals};", [], barrier)
 
 
-def barrier_wait(barrier: Uint32, parity: Uint32) -> None:
+def barrier_wait(barrier: Uint32, phase: Uint32) -> None:
     """Returns once the phase of this parity is over. A new barrier counts as having finished phase 1."""
     attempt = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
-    ptx.asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier, parity)
+    ptx.asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier, phase)
 
 
 def barrier_arrive(barrier: Uint32, when: Boolean | None = None) -> None:

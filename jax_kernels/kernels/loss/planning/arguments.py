@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_kernels.kernels.gemm.planning.arguments import Product
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.runtime.launch import Slot
 
 # The shift of a token that has no mass. It is finite, so that subtracting it from -inf gives no NaN.
@@ -12,8 +12,8 @@ LOWEST = -1e38
 HEADROOM = {"float16": 14, "bfloat16": 48}
 
 
-class Masses(NamedTuple):
-    product: Product  # Its result is the masses. Where they are not stored, only its sizes count.
+class ExpLogitsArguments(NamedTuple):
+    product: GemmArguments  # Its result is the masses. Where they are not stored, only its sizes count.
     n: Slot  # the rows of the table
     soft_cap: Slot
     # The rest are addresses of [batch, m]. All hold float32 but the labels.
@@ -25,7 +25,7 @@ class Masses(NamedTuple):
     pairs: Slot  # scratch with a shift and a total for each tile, [batch, m, tiles, 2]
 
 
-class LabelRows(NamedTuple):
+class LabelRowsArguments(NamedTuple):
     sums: Slot  # the address of float32 [..., width], whose rows are counted across all leading axes
     x: Slot  # that of [tokens, width]
     factors: Slot  # that of float32 [tokens]

@@ -19,7 +19,7 @@ from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.heuristic import Config
-from jax_kernels.kernels.loss.planning.arguments import LabelRows, Masses
+from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments, LabelRowsArguments
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
@@ -29,7 +29,7 @@ NARROWEST_TILE = 64
 # In multiples of a plain store's time. They decide between ping-pong and the widest tile, which wins where d is large.
 _EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.0, 1.5, 3.5
 # The table is read once for each band of tokens, so a band is twice as high if its x is no larger than this.
-_BAND_BYTES = 32 << 20
+_RASTER_GROUP_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +64,12 @@ def _problem(call: Call) -> Problem:
 def _default(call: Call, target: Target) -> Config:
     problem = _problem(call)
     config = heuristic.default(problem, target)
-    band_bytes = config.band * config.cluster_m * config.tile_m * problem.k * problem.item
-    return dataclasses.replace(config, band=2 * config.band) if 2 * band_bytes <= _BAND_BYTES else config
+    group_bytes = config.raster_group * config.cluster_m * config.tile_m * problem.k * problem.item
+    return (
+        dataclasses.replace(config, raster_group=2 * config.raster_group)
+        if 2 * group_bytes <= _RASTER_GROUP_BYTES
+        else config
+    )
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
@@ -78,11 +82,11 @@ def _scratch(call: Call, config: Config) -> list[Array]:
     return [Array((batch, m, -(-n // config.tile_n), 2), "float32")]
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Masses:
+def _arguments(call: Call, config: Config, target: Target) -> ExpLogitsArguments:
     first, options = len(call.inputs), call.options
     n, masses = Size.of(1, 1 + options.transpose_table), first + 3 if options.stores else None
     out = Matrix(Pointer(masses), Size.of(0, 0), Size.of(0, 1), Size.of(masses, 2) if masses else n)
-    return Masses(
+    return ExpLogitsArguments(
         product=dense_gemm.arguments(_logits(call), config, target)._replace(out=out),
         n=n,
         soft_cap=options.soft_cap,
@@ -99,7 +103,7 @@ def _labels(shape: tuple[int, ...], n: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, n, shape, np.int32)
 
 
-MASSES = Tunable(
+EXP_LOGITS = Tunable(
     name="loss_masses",
     entry="jax_kernels.kernels.loss.entries:Logits",
     results=_results,
@@ -115,7 +119,7 @@ MASSES = Tunable(
 
 ACCUMULATING = Tunable(
     name="gemm_accumulating",
-    entry="jax_kernels.kernels.loss.entries:Accumulating",
+    entry="jax_kernels.kernels.loss.entries:AccumulatingGemm",
     results=dense_gemm.results,
     default=lambda call, target: heuristic.default(dense_gemm.problem(call), target),
     candidates=lambda call, target: heuristic.candidates(dense_gemm.problem(call), target.sms),
@@ -138,7 +142,7 @@ LABEL_ROWS = Tunable(
     default=lambda call, target: Fixed(),
     candidates=lambda call, target: [Fixed()],
     static=lambda call, config: {"dtype": call.inputs[1].dtype},
-    arguments=lambda call, config, target: LabelRows(
+    arguments=lambda call, config, target: LabelRowsArguments(
         Pointer(5),
         Pointer(1),
         Pointer(2, align=4),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_kernels.kernels.gemm.planning.arguments import Product
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.runtime.launch import Slot
 
 # The table of runs (gemm/schedulers/groups.py) is made for each of these heights of a cluster's tile.
@@ -13,7 +13,7 @@ BLOCKS_PER_WARP = 8
 SUMMED_COLUMNS = 64
 
 
-class Routing(NamedTuple):
+class RouteArguments(NamedTuple):
     experts: Slot  # the address of each entry's expert
     count: Slot  # of the entries
     groups: Slot  # how many experts there are
@@ -24,10 +24,10 @@ class Routing(NamedTuple):
     counts: Slot  # the address of scratch for each block's count of each expert
 
 
-class Grouped(NamedTuple):
+class ExpertGemmArguments(NamedTuple):
     """Any of the products. Addresses that it has no use for are null."""
 
-    product: Product
+    product: GemmArguments
     tables: Slot
     groups: Slot
     entries: Slot
@@ -43,7 +43,7 @@ class Grouped(NamedTuple):
     sums: Slot
 
 
-class Combining(NamedTuple):
+class CombineArguments(NamedTuple):
     terms: Slot  # the address of [rows, width]
     rows: Slot
     weights: Slot  # or null

@@ -20,7 +20,7 @@ from jax_kernels.kernels.gemm.planning import heuristic, ragged_heuristic
 from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
 from jax_kernels.kernels.moe.planning import routing
-from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, SUMMED_COLUMNS, Grouped
+from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, SUMMED_COLUMNS, ExpertGemmArguments
 from jax_kernels.runtime.backend import Extent
 from jax_kernels.runtime.launch import Pointer, Scalar, Slot
 from jax_kernels.runtime.target import Target
@@ -128,18 +128,18 @@ def _product(
         return ragged_heuristic.best(both, among, target)
 
     def candidates(call: Call, target: Target) -> Iterator[Config]:
-        return heuristic.with_bands(spreads(call).even, tilings(call, target))
+        return heuristic.with_raster_groups(spreads(call).even, tilings(call, target))
 
     def all_static(call: Call, config: Config) -> dict[str, Scalar]:
         own = {f"gathers_{name}": call.options.gathered == name for name in "ab"}
         shared = {"ragged": "k" if _is_outer(call) else "rows", "activation": call.options.activation}
         return {**dense_gemm.variant(_dense(call), config), **own, **shared, **static(call)}
 
-    def arguments(call: Call, config: Config, target: Target) -> Grouped:
+    def arguments(call: Call, config: Config, target: Target) -> ExpertGemmArguments:
         buffers = {name: i for i, name in enumerate((*call.options.inputs, *results(call)))}
-        pointers: dict[str, Slot] = {name: Pointer(buffers.get(name)) for name in Grouped._fields}
+        pointers: dict[str, Slot] = {name: Pointer(buffers.get(name)) for name in ExpertGemmArguments._fields}
         product = dense_gemm.arguments(_dense(call), config, target, out=buffers["out"])
-        return Grouped(**pointers)._replace(product=product, groups=_groups(call), each=call.options.each)
+        return ExpertGemmArguments(**pointers)._replace(product=product, groups=_groups(call), each=call.options.each)
 
     return Tunable(
         name=f"moe_{entry.lower()}",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as gemm
-from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, Combining, Routing
+from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, CombineArguments, RouteArguments
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Tensor
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
@@ -73,8 +73,8 @@ def _route_static(call: Call, config: Fixed) -> dict[str, Scalar]:
     return {**sizes, "warps": _warps(call), "orders": call.options.orders and is_few}
 
 
-def _route_arguments(call: Call, config: Fixed, target: Target) -> Routing:
-    return Routing(Pointer(0, align=4), Size(0), call.options.groups, *map(Pointer, range(1, 6)))
+def _route_arguments(call: Call, config: Fixed, target: Target) -> RouteArguments:
+    return RouteArguments(Pointer(0, align=4), Size(0), call.options.groups, *map(Pointer, range(1, 6)))
 
 
 def _route_examples(call: Call) -> dict[int, np.ndarray]:
@@ -106,9 +106,9 @@ def _combine_static(call: Call, config: Fixed) -> dict[str, Scalar]:
     }
 
 
-def _combine_arguments(call: Call, config: Fixed, target: Target) -> Combining:
+def _combine_arguments(call: Call, config: Fixed, target: Target) -> CombineArguments:
     weights, out = Pointer(2 if len(call.inputs) > 2 else None, align=1), Pointer(len(call.inputs))
-    return Combining(Pointer(0), Pointer(1), weights, out, Size.of(1, 0), Size.of(1, 1), Size.of(0, 2))
+    return CombineArguments(Pointer(0), Pointer(1), weights, out, Size.of(1, 0), Size.of(1, 1), Size.of(0, 2))
 
 
 def _combine_examples(call: Call) -> dict[int, np.ndarray]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_kernels.kernels.gemm.planning.arguments import RaggedProduct
+from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
 from jax_kernels.runtime.launch import Slot
 
 
@@ -17,8 +17,8 @@ class Blocks(NamedTuple):
     block_k: Slot
 
 
-class QuantizedProduct(NamedTuple):
-    ragged: RaggedProduct  # In a dense product, all but its `product` is null. After a routing, `sizes` is.
+class QuantizedGemmArguments(NamedTuple):
+    ragged: RaggedGemmArguments  # In a dense product, all but its `product` is null. After a routing, `sizes` is.
     a: Blocks
     b: Blocks
     up: Blocks

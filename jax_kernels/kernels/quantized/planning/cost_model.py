@@ -7,7 +7,7 @@ import statistics
 
 from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import resident, slowest
 from jax_kernels.kernels.gemm.planning.tiling import Tiling
-from jax_kernels.kernels.quantized.planning.traits import TILE_K, Quantizing
+from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 from jax_kernels.runtime.target import Target
 
 
@@ -19,7 +19,7 @@ def _tiles_of_group(mean: int, height: int) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    variant: Quantizing  # but for its tiling
+    variant: QuantizedTraits  # but for its tiling
     batch: int
     m: int
     n: int
@@ -29,7 +29,7 @@ class Problem:
     is_aligned: bool  # whether the result's rows are
 
     @functools.lru_cache(maxsize=16384)  # noqa: B019  (Both are small values.)
-    def tiled(self, c: Tiling) -> Quantizing:
+    def tiled(self, c: Tiling) -> QuantizedTraits:
         return dataclasses.replace(self.variant, **{x.name: getattr(c, x.name) for x in dataclasses.fields(Tiling)})
 
     def tiles(self, c: Tiling) -> float:
@@ -66,37 +66,37 @@ class Costs:
 COSTS = Costs()
 
 
-def _step(p: Problem, v: Quantizing, blocks: int, busy: float, costs: Costs) -> float:
+def _step(p: Problem, traits: QuantizedTraits, blocks: int, busy: float, costs: Costs) -> float:
     """For each of `blocks` on an SM to take a step. `busy` is the share of the SMs that are at work."""
-    tokens = 2 * v.accumulators / 100
-    multiply = costs.multiply * tokens / (1 if v.widens else 2)
-    if v.widens:
-        other = {"int4": costs.int4, "float4_e2m1fn": costs.fp4}.get(v.b_dtype, costs.bytes)
-        other += costs.scale * tokens * v.groups * v.promotes
+    tokens = 2 * traits.accumulators / 100
+    multiply = costs.multiply * tokens / (1 if traits.widens else 2)
+    if traits.widens:
+        other = {"int4": costs.int4, "float4_e2m1fn": costs.fp4}.get(traits.b_dtype, costs.bytes)
+        other += costs.scale * tokens * traits.groups * traits.promotes
     else:
-        other = (costs.by_token if v.swapped or v.b_span == 1 else costs.scale) * tokens
-    alone = costs.wait * v.groups + v.strips * (other + costs.exposed * multiply)
-    kilobytes = blocks * (v.stage_bytes - v.a_bytes * (1 - min(1, p.m / v.tile_m))) / 1024
-    strips = blocks * v.sharers * v.strips
+        other = (costs.by_token if traits.swapped or traits.b_span == 1 else costs.scale) * tokens
+    alone = costs.wait * traits.groups + traits.strips * (other + costs.exposed * multiply)
+    kilobytes = blocks * (traits.stage_bytes - traits.a_bytes * (1 - min(1, p.m / traits.tile_m))) / 1024
+    strips = blocks * traits.tile_consumers * traits.strips
     times = (
         strips * (multiply + costs.shared_pipes * other),
         strips * other,
         costs.fill * kilobytes,
         costs.l2_read * busy * kilobytes,
     )
-    return slowest(alone / v.split_steps, *times)
+    return slowest(alone / traits.split_steps, *times)
 
 
 def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) -> float:
-    v, blocks = p.tiled(c), p.tiles(c) * c.split_k
+    traits, blocks = p.tiled(c), p.tiles(c) * c.split_k
     turns = math.ceil(blocks / (resident(c, target.sms) * c.cluster))
     together = min(turns, c.blocks)
-    tile = math.ceil(p.k / TILE_K / c.split_k) * _step(p, v, together, min(1, blocks / target.sms), costs)
-    area = c.strips * c.sharers * 2 * c.accumulators / 100
+    tile = math.ceil(p.k / TILE_K / c.split_k) * _step(p, traits, together, min(1, blocks / target.sms), costs)
+    area = c.strips * c.tile_consumers * 2 * c.accumulators / 100
     tile += costs.epilogue * area + (costs.split_start + costs.split_sum * area) * (c.split_k > 1)
     tile += costs.tile_start + costs.steps_sum * (c.split_steps > 1)
     tile *= 1 + costs.crowding * (c.blocks > 1 and c.cluster > 1)
-    memory = p.batch * p.k * (p.n * (1 + v.gated) * v.b_row_bytes / TILE_K + 2 * p.m) / target.rates.bytes
+    memory = p.batch * p.k * (p.n * (1 + traits.gated) * traits.b_row_bytes / TILE_K + 2 * p.m) / target.rates.bytes
     waves = blocks / (target.sms * together)
     memory *= 1 + costs.uneven * (1 - waves / math.ceil(waves))
     return costs.launch + slowest(turns / together * tile, memory)

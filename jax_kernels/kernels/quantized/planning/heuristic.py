@@ -44,14 +44,14 @@ def _swapped(p: Problem) -> Iterator[Config]:
 
 
 def _fits(p: Problem, c: Config) -> bool:
-    v = p.tiled(c)
-    if not v.fits_registers or v.stages < 3 * c.split_steps or (v.gated and not c.can_gate):
+    traits = p.tiled(c)
+    if not traits.fits_registers or traits.stages < 3 * c.split_steps or (traits.gated and not c.can_gate):
         return False
     if p.groups and (c.cluster * c.split_steps > 1 or (p.is_routed and c.tile_m not in HEIGHTS)):
         return False
-    if c.splits > 1 and (v.split_bytes > v.stages * v.stage_bytes or p.k < 2 * TILE_K * c.splits):
+    if c.splits > 1 and (traits.split_bytes > traits.stages * traits.stage_bytes or p.k < 2 * TILE_K * c.splits):
         return False
-    return c.swapped if v.widens else c.split_steps == 1 and (c.swapped or p.is_aligned)
+    return c.swapped if traits.widens else c.split_steps == 1 and (c.swapped or p.is_aligned)
 
 
 def _is_of_use(p: Problem, c: Config, sms: int) -> bool:

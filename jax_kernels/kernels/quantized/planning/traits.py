@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_kernels.kernels.gemm.planning.tiling import HELPERS, ROW_BYTES, SLABS_PER_WARP, Variant
+from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, HELPER_THREADS, ROW_BYTES, GemmTraits
 from jax_kernels.runtime import dtypes
 
 TILE_K = 128
@@ -15,7 +15,7 @@ _ALTERNATING_FROM = 96
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Quantizing(Variant):
+class QuantizedTraits(GemmTraits):
     """`b_dtype` is that of the values, and may have 4 bits. The dtype of e8m0 scales is uint8."""
 
     out_dtype: str
@@ -98,14 +98,14 @@ class Quantizing(Variant):
 
         def held(run: int) -> int:
             pieces = [self.a_entries, *[self.b_entries // (1 + self.gated)] * (1 + self.gated)]
-            return sum(-(-count * run // HELPERS) for count in pieces) * self.b_entry_bytes // 4
+            return sum(-(-count * run // HELPER_THREADS) for count in pieces) * self.b_entry_bytes // 4
 
         return next((run for run in (32, 16, 8) if held(run) <= _HELD), 4)
 
     @property
-    def slabs(self) -> int:
+    def buffers(self) -> int:
         """With a second one, the largest tiles and their tables would have only three stages."""
-        return 1 if self.tile_m + self.tile_n >= 384 else SLABS_PER_WARP
+        return 1 if self.tile_m + self.tile_n >= 384 else BUFFERS_PER_WARP
 
     @property
     def chunk(self) -> int:
@@ -122,7 +122,7 @@ class Quantizing(Variant):
     @property
     def alternates(self) -> bool:
         """Whether two consumers take strict turns."""
-        return self.consumers == self.sharers == 2 and bool(self.group) and self.tile_m >= _ALTERNATING_FROM
+        return self.consumers == self.tile_consumers == 2 and bool(self.group) and self.tile_m >= _ALTERNATING_FROM
 
     def _has_room(self, per_strip: int, others: int = 0) -> bool:
         return self.strips * per_strip + others <= _REGISTERS[self.consumers, self.blocks]

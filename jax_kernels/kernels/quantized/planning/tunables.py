@@ -14,13 +14,13 @@ import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as gemm
 from jax_kernels.kernels.gemm.planning import ragged as ragged_gemm
-from jax_kernels.kernels.gemm.planning.arguments import RaggedProduct
+from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
 from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.quantized.planning import heuristic
-from jax_kernels.kernels.quantized.planning.arguments import Blocks, QuantizedProduct
+from jax_kernels.kernels.quantized.planning.arguments import Blocks, QuantizedGemmArguments
 from jax_kernels.kernels.quantized.planning.cost_model import Problem
-from jax_kernels.kernels.quantized.planning.traits import TILE_K, Quantizing
+from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -93,13 +93,13 @@ def _refusal(call: Call, target: Target) -> str | None:
     return reason or gemm.refusal(Call((a, Array(b.shape, a.dtype)), options), target)
 
 
-def _variant(call: Call) -> Quantizing:
+def _variant(call: Call) -> QuantizedTraits:
     """All but its tiling."""
     named, options, (out,) = _named(call), call.options, _results(call)
     kinds = {name: x.dtype for name, x in named.items()}
     rows = options.b_block[0] or _WHOLE
     is_spanned = rows % 64 == 0 and not (options.is_halved and out.shape[2] % 64)
-    return Quantizing(
+    return QuantizedTraits(
         0,
         0,
         a_dtype=call.inputs[0].dtype,
@@ -137,7 +137,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     }
 
 
-def _arguments(call: Call, config: Config, target: Target) -> QuantizedProduct:
+def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArguments:
     options, out = call.options, len(call.inputs)
     buffers = {name: i for i, name in enumerate(_named(call))}
 
@@ -149,7 +149,7 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedProduct:
         )
 
     product, sizes = gemm.arguments(call, config, target), buffers.get("sizes")
-    ragged = RaggedProduct(
+    ragged = RaggedGemmArguments(
         product._replace(up=Pointer(1)) if options.is_halved else product,
         sizes=Pointer(sizes, align=4),
         starts=Pointer(buffers.get("start"), align=4),
@@ -158,7 +158,7 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedProduct:
         table=Pointer(buffers.get("tables") if sizes is None else out + 1),
     )
     up, start = ("b", Size.of(out, 2)) if options.is_halved else ("up", 0)
-    return QuantizedProduct(
+    return QuantizedGemmArguments(
         ragged, blocks("a", options.a_block), blocks("b", options.b_block), blocks(up, options.b_block), start
     )
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_kernels.kernels.gemm.planning.arguments import Matrix, Product
+from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix
 from jax_kernels.kernels.top_k.planning.arguments import Selection
 from jax_kernels.runtime.launch import Slot
 
@@ -21,8 +21,8 @@ class BiasTable(NamedTuple):
     rows: Slot  # the address of each query's row in it, or null if equal runs of queries take its rows in order
 
 
-class Summarizing(NamedTuple):
-    product: Product  # Its result holds the maxima.
+class SummariesArguments(NamedTuple):
+    product: GemmArguments  # Its result holds the maxima.
     bias: BiasTable
     runners_up: Slot  # the address of a table of the same shape as the maxima, or null
     norms: Slot  # the address of the rows' squared norms, [norms_batch, n], or null
@@ -39,8 +39,8 @@ class Lists(NamedTuple):
     tiles: Slot
 
 
-class Rescoring(NamedTuple):
-    product: Product  # Each query is a batch of one row.
+class RescoreArguments(NamedTuple):
+    product: GemmArguments  # Each query is a batch of one row.
     bias: BiasTable
     chosen: Slot  # the address of the chunks' numbers, [queries, k]
     k: Slot
@@ -52,7 +52,7 @@ class Rescoring(NamedTuple):
     runners_up: Slot  # the address of [queries, chunks]
 
 
-class Finishing(NamedTuple):
+class FinalistsArguments(NamedTuple):
     selection: Selection  # Its `x` is the scores, and its `n` the number of rows in the database.
     maxima: Slot  # These three are the addresses of [queries, k].
     chosen: Slot
@@ -62,7 +62,7 @@ class Finishing(NamedTuple):
     shared_bytes: Slot
 
 
-class Scoring(NamedTuple):
+class ScoreArguments(NamedTuple):
     """What it takes to score a row exactly, and to bound its score from the first pass (exact.py)."""
 
     queries: Matrix
@@ -95,8 +95,8 @@ class Winners(NamedTuple):
     index_bytes: Slot
 
 
-class Verifying(NamedTuple):
-    scoring: Scoring
+class VerifyArguments(NamedTuple):
+    scoring: ScoreArguments
     summaries: Summaries
     winners: Winners
     # The rest are null or zero where k is 1 and a few lanes serve a query.

@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 
 from jax_kernels.kernels.gemm.planning.dense import known
-from jax_kernels.kernels.search.planning.arguments import Finishing
+from jax_kernels.kernels.search.planning.arguments import FinalistsArguments
 from jax_kernels.kernels.top_k.planning import heuristic, order, shared_memory
 from jax_kernels.kernels.top_k.planning.arguments import Order, Selection
 from jax_kernels.runtime.launch import Pointer, Size
@@ -43,7 +43,7 @@ def _default(call: Call, target: Target) -> Config:
     return Config(heuristic.power_of_two(max(useful, problem.k / 4, 64)))
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Finishing:
+def _arguments(call: Call, config: Config, target: Target) -> FinalistsArguments:
     problem, count = _problem(call, target), len(call.inputs)
     selection = Selection(
         x=Pointer(0),
@@ -61,7 +61,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Finishing:
         follows=1,
         leads=0,
     )
-    return Finishing(
+    return FinalistsArguments(
         selection=selection,
         maxima=Pointer(1, align=4),
         chosen=Pointer(2, align=4),

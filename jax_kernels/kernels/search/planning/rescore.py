@@ -14,7 +14,7 @@ import numpy as np
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
-from jax_kernels.kernels.search.planning.arguments import Lists, Rescoring
+from jax_kernels.kernels.search.planning.arguments import Lists, RescoreArguments
 from jax_kernels.runtime.launch import Pointer, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -73,7 +73,7 @@ def _default(call: Call, target: Target) -> Config:
     return Config(8, width, 1, max_stages=16 if width < 32 else 8)
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Rescoring:
+def _arguments(call: Call, config: Config, target: Target) -> RescoreArguments:
     chosen, out, has_runners_up = _chosen(call), len(call.inputs), call.options.runners_up
     shared_bytes = config.shared_bytes - config.staging_bytes * _shares(config)
     resident = target.sms * min(_MAX_RESIDENT, target.shared_bytes // shared_bytes)
@@ -81,7 +81,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Rescoring:
     def optional(buffer: int) -> Pointer:
         return Pointer(buffer if has_runners_up else None, align=4)
 
-    return Rescoring(
+    return RescoreArguments(
         product=dense_gemm.arguments(summaries_tunable.product(call), config, target, out=out)._replace(
             resident=resident
         ),

@@ -19,7 +19,7 @@ from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
 from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.gemm.planning.tiling import MAX_STAGES, ROW_BYTES
-from jax_kernels.kernels.search.planning.arguments import BiasTable, Summarizing
+from jax_kernels.kernels.search.planning.arguments import BiasTable, SummariesArguments
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -127,7 +127,11 @@ def _steps(p: Problem) -> int:
 def _keeping_queries(p: Problem, config: Config) -> Config | None:
     """The same tiling with a ring of whole tiles, whose stages can then keep their queries."""
     stages = config.stages // _steps(p) * _steps(p)
-    return dataclasses.replace(config, max_stages=stages, band=8, keeps_a=True) if stages >= 4 and p.m > 64 else None
+    return (
+        dataclasses.replace(config, max_stages=stages, raster_group=8, keeps_a=True)
+        if stages >= 4 and p.m > 64
+        else None
+    )
 
 
 def _tilings(call: Call, target: Target) -> list[Config]:
@@ -140,7 +144,7 @@ def _tilings(call: Call, target: Target) -> list[Config]:
 
 
 def _candidates(call: Call, target: Target) -> Iterator[Config]:
-    yield from heuristic.with_bands(p := problem(call), tilings := _tilings(call, target))
+    yield from heuristic.with_raster_groups(p := problem(call), tilings := _tilings(call, target))
     yield from dict.fromkeys(filter(None, (_keeping_queries(p, c) for c in tilings if not _is_narrow(call))))
 
 
@@ -152,9 +156,9 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
     if has_table and options.chunk == 8 and config.pingpong and (config.strips > 1 or _steps(p) >= _LONG_LOOP):
         return False  # Two strips would spill, and one loads too much of the database for each of its products.
     if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
-        return config.sharers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
+        return config.tile_consumers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
     share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1
-    return config.sharers == 2 or share < _MEASURING_SHARE or _steps(p) < _LONG_MEASURING
+    return config.tile_consumers == 2 or share < _MEASURING_SHARE or _steps(p) < _LONG_MEASURING
 
 
 @functools.lru_cache(maxsize=4096)
@@ -167,14 +171,14 @@ def _default(call: Call, target: Target) -> Config:
     return (_keeping_queries(p, config) if is_long and config.pingpong and not is_measured else None) or config
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Summarizing:
+def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments:
     options, count = call.options, len(call.inputs)
     given = dense_gemm.arguments(product(call), config, target, out=count)
     if config.keeps_a:  # A cluster stays on its rows of tiles if the height of a band divides the number of clusters.
         heights = range(1, min(grid(problem(call), config)[0], given.resident) + 1)
-        band = max(height for height in heights if given.resident % height <= _IDLE_SHARE * given.resident)
-        given = given._replace(band=band, resident=given.resident // band * band)
-    return Summarizing(
+        raster_group = max(height for height in heights if given.resident % height <= _IDLE_SHARE * given.resident)
+        given = given._replace(raster_group=raster_group, resident=given.resident // raster_group * raster_group)
+    return SummariesArguments(
         product=given,
         bias=bias_table(options.inputs),
         runners_up=Pointer(count + 1 if options.runners_up else None),

@@ -14,7 +14,13 @@ from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
 from jax_kernels.kernels.search.planning import verify_memory
-from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, Scoring, Summaries, Verifying, Winners
+from jax_kernels.kernels.search.planning.arguments import (
+    LANES_PER_ROW,
+    ScoreArguments,
+    Summaries,
+    VerifyArguments,
+    Winners,
+)
 from jax_kernels.kernels.search.planning.summaries import pointer
 from jax_kernels.kernels.top_k.planning.heuristic import power_of_two
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
@@ -72,7 +78,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     return {"metric": call.options.metric, "bias_dtype": bias_dtype, "threads": config.threads} | dtypes
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Verifying:
+def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
     options, names, types, out = call.options, call.options.inputs, _types(call), len(call.inputs)
 
     def matrix(name: str) -> Matrix:
@@ -83,7 +89,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Verifying:
 
     queries, database = types["queries"], types["database"]
     error, rounding = error_bounds(queries.dtype, database.dtype, database.shape[2], options.has_norms)
-    scoring = Scoring(
+    scoring = ScoreArguments(
         queries=matrix("queries"),
         database=matrix("database"),
         scales=pointer(names, "scales", 4),
@@ -96,7 +102,7 @@ def _arguments(call: Call, config: Config, target: Target) -> Verifying:
     )
     scores, indices, scored = (Pointer(out + i, align=4) for i in range(3))
     limit = options.k + max(options.k, 64)
-    return Verifying(
+    return VerifyArguments(
         scoring=scoring,
         summaries=Summaries(matrix("maxima"), pointer(names, "runners_up"), pointer(names, "longest"), options.chunk),
         winners=Winners(scores, indices, scored, options.k, np.dtype(options.index_dtype).itemsize),

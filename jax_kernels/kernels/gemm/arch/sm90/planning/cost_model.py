@@ -85,7 +85,7 @@ def _step(p: Problem, c: Tiling, busy: float, costs: Costs) -> float:
     rows, down = min(p.m, c.tile_m), grid(p, c)[0]
     height = max(c.tile_m, costs.narrowest + c.tile_m / 2) if c.swapped else max(64, c.tile_m)
     multiply = costs.multiply * height * c.tile_n / 32768
-    multiply *= costs.lone_fp8 if p.item == 1 and c.sharers == 1 else 1
+    multiply *= costs.lone_fp8 if p.item == 1 and c.tile_consumers == 1 else 1
     paired = _PAIRED * (0 if down == 1 or c.cluster > 1 else 1 if down % 2 == 0 or down > 8 else 0.5)
     from_l2 = (rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n) * costs.split_l2 ** (c.split_k > 1)
     return slowest(

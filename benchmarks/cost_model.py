@@ -30,7 +30,7 @@ from jax_kernels.kernels.gemm.arch.sm90.planning import cost_model
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import ragged as ragged_gemm
 from jax_kernels.kernels.gemm.planning import ragged_heuristic
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.quantized.planning import cost_model as quantized_model
 from jax_kernels.kernels.quantized.planning import heuristic as quantized_heuristic
 from jax_kernels.kernels.quantized.planning import tunables as quantized_plan
@@ -170,16 +170,16 @@ def _time(choices: Sequence[Choice]) -> list[float]:
 
 
 def measure() -> None:
-    rows, fields = [], [*(field.name for field in dataclasses.fields(Config)), "microseconds"]
+    rows, fields = [], [field.name for field in dataclasses.fields(Config) if not field.kw_only]
     for group, workload in _workloads():
         choices = _worth_timing(workload)
         times = [
-            [*map(int, dataclasses.astuple(c.config)), round(t, 2)]
+            [*(int(getattr(c.config, name)) for name in fields), round(t, 2)]
             for c, t in zip(choices, _time(choices), strict=True)
         ]
         row = {"group": group, "op": workload.op, "settings": workload.settings, "times": times}
         rows.append(json.dumps(row, separators=(",", ":")))
-    head = json.dumps({"format": FORMAT, "device": scope.local_gpu().device_kind, "columns": fields})
+    head = json.dumps({"format": FORMAT, "device": scope.local_gpu().device_kind, "columns": [*fields, "microseconds"]})
     TIMINGS.write_text(f'{head[:-1]}, "rows": [\n' + ",\n".join(rows) + "\n]}\n")
 
 

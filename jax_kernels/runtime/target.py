@@ -7,22 +7,11 @@ import re
 from typing import NamedTuple
 
 from jax_kernels.runtime import driver
-from jax_kernels.runtime.cards import SHARED_BYTES
+from jax_kernels.runtime.architectures import ARCHITECTURES, Arch
 
 MACHINES = ("x86_64", "aarch64")
 THIS_MACHINE = platform.machine()
 
-# With the SM count of a common card, for when only the architecture is named.
-_ARCHITECTURES = {
-    "sm_80": 108,
-    "sm_86": 84,
-    "sm_89": 142,
-    "sm_90a": 132,
-    "sm_100a": 148,
-    "sm_103a": 152,
-    "sm_120a": 188,
-    "sm_121a": 48,
-}
 # Tuning results are stored under these names. Any other card goes by all the words of its driver's name for it.
 _MODELS = {
     "a100": "sm_80",
@@ -35,7 +24,6 @@ _MODELS = {
 # These come with a Grace CPU, so their hosts are aarch64.
 _SUPERCHIPS = {"gh200": "sm_90a", "gb200": "sm_100a", "gb300": "sm_103a"}
 _NAMED = _MODELS | _SUPERCHIPS
-ARCHITECTURES = tuple(_ARCHITECTURES)
 
 
 class Rates(NamedTuple):
@@ -56,10 +44,11 @@ class Target:
 
     Attributes:
       name: the model.
-      arch: its architecture, or None if we have no kernels for it.
+      arch: the architecture that kernels are compiled for, or None if we have no kernels for it.
       sms: its number of streaming multiprocessors.
       machine: the host's instruction set, which the launch code in an object file is compiled for.
       driver_refusal: why the host's driver cannot run kernels, if it cannot.
+      planned_for: the architecture that kernels are planned and written for, if that is not `arch`.
     """
 
     name: str
@@ -67,19 +56,25 @@ class Target:
     sms: int = 0
     machine: str = THIS_MACHINE
     driver_refusal: str | None = None
+    planned_for: Arch | None = None
+
+    @property
+    def features(self) -> Arch | None:
+        """What a plan may assume of the GPU. It is None for a card that has no kernels."""
+        return self.planned_for or ARCHITECTURES.get(self.arch or "")
 
     @property
     def has_clusters(self) -> bool:
-        return self.arch in ("sm_90a", "sm_100a", "sm_103a")
+        return bool(self.features and self.features.has_clusters)
 
     @property
     def has_fast_float64(self) -> bool:
-        return self.arch in ("sm_80", "sm_90a", "sm_100a")
+        return bool(self.features and self.features.has_fast_float64)
 
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block may have."""
-        return SHARED_BYTES[self.arch] if self.arch else 0
+        return self.features.shared_bytes if self.features else 0
 
     @property
     def rates(self) -> Rates:
@@ -92,12 +87,12 @@ class Target:
 
     @property
     def _unusual_sms(self) -> str:
-        return f"-{self.sms}sm" if self.arch and self.sms != _ARCHITECTURES[self.arch] else ""
+        return f"-{self.sms}sm" if self.arch and self.sms != ARCHITECTURES[self.arch].usual_sms else ""
 
     @property
     def card(self) -> str:
         """What tuning results are stored under. It tells an H100 PCIe or a MIG slice from the SXM card."""
-        return self.name + self._unusual_sms * (self.name in _NAMED or self.name in _ARCHITECTURES)
+        return self.name + self._unusual_sms * (self.name in _NAMED or self.name in ARCHITECTURES)
 
     def is_card(self, stored: str) -> bool:
         """Whether a tuning result's GPU is this one. A result may hold the name that the card's driver gives it."""
@@ -106,7 +101,7 @@ class Target:
     @property
     def spelling(self) -> str:
         """A name for which `parse_target` gives this target's plans, kernels and tuning results, on any host."""
-        is_known = self.name in _NAMED or self.name in _ARCHITECTURES or not self.arch
+        is_known = self.name in _NAMED or self.name in ARCHITECTURES or not self.arch
         name = self.name if is_known else f"{self.name}-{self.arch}"
         usual = "aarch64" if name in _SUPERCHIPS else "x86_64"
         return name + self._unusual_sms + f"-{self.machine}" * (not usual == self.machine == THIS_MACHINE)
@@ -119,7 +114,7 @@ class Target:
 
 
 def _known_architecture(name: str) -> str | None:
-    return next((arch for arch in _ARCHITECTURES if name in (arch, arch.removesuffix("a"))), None)
+    return next((arch for arch in ARCHITECTURES if name in (arch, arch.removesuffix("a"))), None)
 
 
 def _model_name(driver_name: str) -> str:
@@ -140,11 +135,13 @@ def parse_target(name: str, argument: str = "target") -> Target:
         model, word, sms, machine = parts.groups()
         machine = machine or ("aarch64" if word in _SUPERCHIPS else THIS_MACHINE)
         if arch := _NAMED.get(word) or _known_architecture(word):
-            return Target(model or (word if word in _NAMED else arch), arch, int(sms or _ARCHITECTURES[arch]), machine)
+            return Target(
+                model or (word if word in _NAMED else arch), arch, int(sms or ARCHITECTURES[arch].usual_sms), machine
+            )
         if re.fullmatch(r"sm_\d+[af]?", word):
             return Target(word, None)
     raise ValueError(
-        f"{argument} must be one of {', '.join([*_NAMED, *_ARCHITECTURES])}, which a number of SMs and a machine "
+        f"{argument} must be one of {', '.join([*_NAMED, *ARCHITECTURES])}, which a number of SMs and a machine "
         f"type may follow (h100-114sm, sm_90a-aarch64), got {name!r}"
     )
 

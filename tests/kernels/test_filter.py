@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.search.planning import verify as verify_tunables
 from jax_kernels.kernels.search.planning.summaries import SUMMARIES, Options
 from tests.support import data, direct, double, oracle

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.planning.dense import GEMM, Options
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from tests.support import data, direct, oracle
 
 CONFIGS = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.planning.dense import Options as ProductOptions
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING, EXP_LOGITS, LABEL_ROWS, Options
 from jax_kernels.runtime.tunable import call_of
 from tests.kernels.test_gemm import CONFIGS, operands

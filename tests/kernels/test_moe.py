@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe import plan
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS

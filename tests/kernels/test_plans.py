@@ -20,9 +20,10 @@ from jax_kernels.kernels.quantized.planning import tunables as quantized
 from jax_kernels.kernels.sampling.planning import tunables as sampling
 from jax_kernels.kernels.top_k.planning import heuristic
 from jax_kernels.kernels.top_k.planning import tunables as top_k
+from jax_kernels.runtime.architectures import ARCHITECTURES
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.launch import Pointer, Size, unflatten
-from jax_kernels.runtime.target import ARCHITECTURES, parse_target
+from jax_kernels.runtime.target import parse_target
 from jax_kernels.runtime.tunable import Array, Call
 from tests.kernels.test_gemm import CONFIGS
 from tests.support import scale

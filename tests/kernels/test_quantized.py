@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED, Options
 from tests.support import data, direct, oracle
 from tests.support.quantized import FORMATS, FP4, FP8, Parts, activations, parts

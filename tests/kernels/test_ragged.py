@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.gemm.planning.ragged import RAGGED, Options
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from tests.support import data, direct, oracle
 
 M = 700

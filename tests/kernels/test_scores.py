@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.search.planning import finalists as finalists_tunable
 from jax_kernels.kernels.search.planning.rescore import RESCORE
 from jax_kernels.kernels.search.planning.summaries import SUMMARIES, Options

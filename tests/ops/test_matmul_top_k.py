@@ -10,7 +10,7 @@ import pytest
 import jax_kernels as jk
 from jax_kernels.jax import tune
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.search import plan as search_plan
 from jax_kernels.kernels.search.planning import methods
 from jax_kernels.operations import search as searches

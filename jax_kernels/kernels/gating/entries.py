@@ -10,10 +10,10 @@ from jax_kernels.kernels.gating.epilogues import StoreGateGradients, StoreWithPr
 from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm
-from jax_kernels.kernels.gemm.loops import plain
-from jax_kernels.kernels.gemm.operands.chained import Chained
+from jax_kernels.kernels.gemm.loops.promoting import loop_for_result
 from jax_kernels.kernels.gemm.parts import Parts
-from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, DisjointTiles, ceil_div
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, DisjointTiles
+from jax_kernels.kernels.ptx import ceil_div
 
 
 class GatedForward(Gemm):
@@ -57,12 +57,12 @@ class Sum(Gemm):
 
     def _launch(self, stream: Any, given: GemmSumArguments) -> None:
         first = given.product
-        second = first._replace(a=first.a._replace(address=given.second_a), b=first.b._replace(address=given.second_b))
         scheduler = DenseTiles.of(self, first, self.width)
         depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
-        a, b = (Chained.of(*pair, depth) for pair in zip(self.loaders(first), self.loaders(second), strict=True))
-        loop = plain.accurate_for(self, self.out_dtype)
-        parts = Parts(dataclasses.replace(scheduler, k=2 * depth), a, b, loop, self.store(first))
+        a, b = self.operands(first)
+        loaders = driver.loaders(self, a.continued_in(given.second_a, depth), b.continued_in(given.second_b, depth))
+        loop = loop_for_result(self, self.out_dtype)
+        parts = Parts(dataclasses.replace(scheduler, k=2 * depth), *loaders, loop, self.store(first))
         driver.launch("gemm_sum", stream, first.resident, parts)
 
     @cute.jit

@@ -14,6 +14,7 @@ from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
 from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, EPILOGUE_BUFFER_BYTES
+from jax_kernels.kernels.gemm.swizzle import swizzled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,7 @@ class StoreGateGradients(Epilogue):
     ) -> list[_Run]:
         """Stages a strip's 64 columns from `first` on, and starts to load their pre-activations."""
         ptx.sync_warp()
-        output.stage_columns(buffer, words, first)
+        output.stage_columns(self.traits, buffer, words, first)
         ptx.sync_warp()
         line, column, runs = ptx.lane() // 8, tile.column + ptx.lane() % 8 * 8, []
         corner = ((Int64(tile.batch) * Int64(self.m) + Int64(row + line)) * Int64(self.n) + Int64(column)) * 2
@@ -84,9 +85,7 @@ class StoreGateGradients(Epilogue):
             exists = (row + line + (64 * strip + below) < tile.row_end) & (column + first < self.n)
             offset = corner + Int64(self.n) * (2 * (64 * strip + below))
             loaded = [ptx.load_vector("global.cs", x + offset + 2 * first, when=exists) for x in (self.gate, self.up)]
-            runs.append(
-                _Run(output.swizzled(buffer, line + below, ptx.lane() % 8 * 16), offset + 2 * first, exists, *loaded)
-            )
+            runs.append(_Run(swizzled(buffer, line + below, ptx.lane() % 8 * 16), offset + 2 * first, exists, *loaded))
         return runs
 
     def _store(self, run: _Run) -> None:
@@ -97,10 +96,10 @@ class StoreGateGradients(Epilogue):
             of_gate.append(times_slope)
             of_up.append(g * value)
         for array, values in ((self.gate_gradient, of_gate), (self.up_gradient, of_up)):
-            ptx.store_vector("global.cs", array + run.offset, output.packed(self.dtype, values), when=run.exists)
+            ptx.store_vector("global.cs", array + run.offset, ptx.packed(self.dtype, values), when=run.exists)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> None:
-        rounded = [output.packed(self.dtype, strip) for strip in accumulators]
+        rounded = [ptx.packed(self.dtype, strip) for strip in accumulators]
         waiting: list[_Run] = []
         for number, (strip, first) in enumerate(
             itertools.product(range(self.traits.strips), range(0, self.traits.tile_n, 64))

@@ -11,9 +11,8 @@ from jax_kernels.kernels.gemm import driver, slices
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
 from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput, StoreTransposed
-from jax_kernels.kernels.gemm.loops import plain
-from jax_kernels.kernels.gemm.operands.tiles import Tiles
-from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.loops.promoting import loop_for_result
+from jax_kernels.kernels.gemm.operands import Operand
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix, RaggedGemmArguments, SlicedGemmArguments
@@ -39,12 +38,12 @@ class Gemm(GemmTraits):
         """How many columns of the result a tile gives."""
         return self.tile_n // (1 + self.gated)
 
-    def loaders(self, product: GemmArguments) -> tuple[Tiles, Tiles]:
+    def operands(self, product: GemmArguments) -> tuple[Operand, Operand]:
         weights = [product.b, product.b._replace(address=product.up)] if self.gated else [product.b]
-        return Tiles.of_a(self, product.a), Tiles.of_b(self, weights, self.width)
+        return Operand.a(self, product.a), Operand.b(self, *weights)
 
     def output(self, matrix: Matrix) -> Output:
-        return Output.of(self, matrix, self.out_dtype, self.width, self.aligned_out, ends_inside=self.ragged == "rows")
+        return Output.of(self, matrix, self.out_dtype, self.width, is_aligned=self.aligned_out)
 
     def elementwise(self, product: GemmArguments) -> Elementwise:
         return (Gated if self.gated else GroupBias if self.ragged else Elementwise)(
@@ -71,8 +70,8 @@ class Gemm(GemmTraits):
         return FastDivisionTiles.like(DenseTiles.of(self, product, self.width))
 
     def parts(self, product: GemmArguments, epilogue: Epilogue, *, peels: bool = False) -> Parts:
-        loop = plain.accurate_for(self, self.out_dtype, peels=peels)
-        return Parts(self.dense(product), *self.loaders(product), loop, epilogue)
+        loop = loop_for_result(self, self.out_dtype, peels=peels)
+        return Parts(self.dense(product), *driver.loaders(self, *self.operands(product)), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -132,15 +131,11 @@ class Ragged(GemmTraits):
     def _launch(self, stream: Any, given: RaggedGemmArguments) -> None:
         product, width, by_rows = given.product, self.tile_n, self.ragged == "rows"
         table = GroupTableKernel(self.tile_m * self.cluster_m).launch(stream, given)
-        scheduler, loader = (RaggedRowTiles, Tiles) if by_rows else (RaggedKTiles, Windows)
-        output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True, ends_inside=by_rows)
-        parts = Parts(
-            scheduler=scheduler.of(self, product, width, table),
-            a=loader.of_a(self, product.a),
-            b=loader.of_b(self, [product.b], width),
-            main_loop=plain.accurate_for(self, self.out_dtype, peels=True),
-            epilogue=store_for(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output),
-        )
+        scheduler = (RaggedRowTiles if by_rows else RaggedKTiles).of(self, product, width, table)
+        output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True)
+        a, b = driver.loaders(self, Operand.a(self, product.a), Operand.b(self, product.b))
+        epilogue = store_for(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output)
+        parts = Parts(scheduler, a, b, loop_for_result(self, self.out_dtype, peels=True), epilogue)
         driver.launch("gemm_ragged", stream, product.resident, parts)
 
     @cute.jit

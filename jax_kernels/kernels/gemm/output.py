@@ -1,7 +1,7 @@
-"""Writes a warp's results from registers to global memory, through its own slabs of 16 rows x 128 bytes.
+"""Writes a warp's results from registers to global memory, through its own epilogue buffers of 16 rows x 128 bytes.
 
-Warps never wait for each other here. Where the result's rows are 16-byte aligned, TMA empties a slab. Elsewhere the
-warp does it, and shifts each row so that its stores are aligned all the same.
+Warps never wait for each other here. Where the result's rows are 16-byte aligned, the architecture's bulk store empties
+a buffer. Elsewhere the warp stores vectors, and shifts each row so that those are aligned all the same.
 """
 
 import dataclasses
@@ -13,8 +13,8 @@ import cutlass
 from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import pipeline
-from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
+from jax_kernels.kernels.gemm import arch, pipeline
+from jax_kernels.kernels.gemm.hardware import Descriptor
 from jax_kernels.kernels.gemm.parts import Part, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import (
@@ -24,9 +24,9 @@ from jax_kernels.kernels.gemm.planning.tiling import (
     ROW_BYTES,
     GemmTraits,
 )
-from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.gemm.swizzle import swizzled
 
-# From a strip and a group of 8 columns, this thread's four results there.
+# From a strip and a group of 8 columns, it gives this thread's four results there.
 Values = Callable[[int, int], list[Float32]]
 
 
@@ -36,116 +36,95 @@ class Output(Part):
 
     dtype: str
     width: int  # how many of its columns a tile gives
-    ends_inside: bool  # whether a tile's rows may end before the one matrix does, where TMA would not stop
-    tensor_map: tensor_maps.TensorMap | None  # On the device, this is its address.
+    ends_inside: bool  # whether a tile's rows may end before the matrix does, where a bulk store would not stop
+    descriptor: Descriptor | None  # for bulk stores, if its rows are aligned; on the device, that one's address
     address: Int64
     m: Uint32
     n: Uint32
-    adds: bool = False  # whether TMA adds to what is there
+    adds: bool = False  # whether results are added to what is there
 
     @classmethod
     def of(
-        cls, traits: GemmTraits, out: Matrix, dtype: str, width: int, is_aligned: bool, ends_inside: bool = False
+        cls, traits: GemmTraits, out: Matrix, dtype: str, width: int, *, is_aligned: bool, adds: bool = False
     ) -> Self:
-        tensor_map = tensor_maps.describe(out, dtype, 16) if is_aligned else None
-        return cls(traits, dtype, width, ends_inside, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns))
-
-    @classmethod
-    def adding_to(cls, traits: GemmTraits, out: Matrix, width: int) -> Self:
-        """For float32 in aligned rows."""
-        tensor_map = tensor_maps.describe(out, "float32", 16, adds=True)
-        return cls(
-            traits, "float32", width, False, tensor_map, out.address, Uint32(out.rows), Uint32(out.columns), True
-        )
+        """Only float32 results in aligned rows can be added."""
+        descriptor = arch.hardware(traits).stores.describe(out, dtype, adds=adds) if is_aligned else None
+        sizes = Uint32(out.rows), Uint32(out.columns)
+        return cls(traits, dtype, width, traits.ragged == "rows", descriptor, out.address, *sizes, adds)
 
     def on_device(self) -> Self:
-        return dataclasses.replace(self, tensor_map=self.tensor_map and self.tensor_map.address())
+        return dataclasses.replace(self, descriptor=self.descriptor and self.descriptor.address())
 
-    def buffers(self) -> list[tuple[int, int]]:
-        """The strip and the first column of each."""
-        return list(
-            itertools.product(range(self.traits.strips), range(0, self.width, ROW_BYTES // ITEM_BYTES[self.dtype]))
-        )
+    @property
+    def _buffer_columns(self) -> int:
+        return ROW_BYTES // ITEM_BYTES[self.dtype]
 
-    def _fill(self, buffer: Uint32, values: Values, strip: int, first: int) -> None:
-        for pair in range(ROW_BYTES // ITEM_BYTES[self.dtype] // 16):
-            _stage(self.dtype, buffer, pair, [x for i in (0, 1) for x in values(strip, first // 8 + 2 * pair + i)])
+    def sections(self) -> list[tuple[int, int]]:
+        """The strip and the first column of each buffer's worth of a tile."""
+        return list(itertools.product(range(self.traits.strips), range(0, self.width, self._buffer_columns)))
+
+    def _stage(self, buffer: Uint32, values: Values, strip: int, first: int) -> None:
+        lane = ptx.lane()
+        for square in range(self._buffer_columns // 16):
+            results = [x for i in (0, 1) for x in values(strip, first // 8 + 2 * square + i)]
+            if self.dtype != "float32":
+                arch.hardware(self.traits).stores.stage(buffer, 32 * square, ptx.packed(self.dtype, results))
+                continue
+            for i in range(4):
+                address = swizzled(buffer, lane // 4 + 8 * (i % 2), 64 * square + 32 * (i // 2) + 8 * (lane % 4))
+                ptx.store_vector("shared", address, results[2 * i : 2 * i + 2])
 
     def write(self, tile: Tile, row: Uint32, values: Values, earlier: int = 0) -> None:
-        """`row` is the warp's first. It has just written `earlier` results like this one for the same tile."""
-        columns, has_map = ROW_BYTES // ITEM_BYTES[self.dtype], self.tensor_map is not None
-        buffers, places = warp_buffers(self.traits), self.buffers()
-        for sent, (strip, first) in enumerate(places, earlier * len(places)):
-            buffer = buffers + (sent if has_map else first // columns) % self.traits.buffers * EPILOGUE_BUFFER_BYTES
-            if has_map and (sent == 0 or sent >= self.traits.buffers):
+        """Writes a warp's rows, from `row` on. It has just written `earlier` results like this one for the tile."""
+        traits, sections, is_bulk = self.traits, self.sections(), self.descriptor is not None
+        buffers = warp_buffers(traits)
+        for sent, (strip, first) in enumerate(sections, earlier * len(sections)):
+            turn = sent if is_bulk else first // self._buffer_columns
+            buffer = buffers + turn % traits.buffers * EPILOGUE_BUFFER_BYTES
+            if is_bulk and (sent == 0 or sent >= traits.buffers):
                 # The last tile's stores have had a whole main loop to finish in.
-                instructions.wait_for_stores(self.traits.buffers - 1 if sent else 0)
-            self._fill(buffer, values, strip, first)
+                wait_for_buffers(traits, traits.buffers - 1 if sent else 0)
+            self._stage(buffer, values, strip, first)
             _send(self, buffers, buffer, tile, row + 64 * strip, first)
 
-    def write_buffer(self, tile: Tile, row: Uint32, number: int, words: list[list[Uint32]]) -> None:
-        """Writes one of `slabs` by itself, from each strip's packed words. The result has a tensor map."""
-        (strip, first), buffer = (
-            self.buffers()[number],
-            warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES,
-        )
-        instructions.wait_for_stores(BUFFERS_PER_WARP - 1 if number else 0)
-        stage_columns(buffer, words[strip], first)
+    def write_section(self, tile: Tile, row: Uint32, number: int, words: list[list[Uint32]]) -> None:
+        """Writes one of `sections` by itself, from each strip's packed words. The result's rows must be aligned."""
+        strip, first = self.sections()[number]
+        buffer = warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES
+        wait_for_buffers(self.traits, BUFFERS_PER_WARP - 1 if number else 0)
+        stage_columns(self.traits, buffer, words[strip], first)
         _send(self, warp_buffers(self.traits), buffer, tile, row + 64 * strip, first)
 
 
+def warp_buffers(traits: GemmTraits) -> Uint32:
+    """The address of this warp's first epilogue buffer."""
+    return pipeline.epilogue_memory(traits) + pipeline.consumer_warp() * (traits.buffers * EPILOGUE_BUFFER_BYTES)
+
+
+def wait_for_buffers(traits: GemmTraits, pending: int) -> None:
+    """Waits until all but the last `pending` buffers that this warp has sent may be written again."""
+    arch.hardware(traits).stores.wait(pending)
+
+
+def stage_columns(traits: GemmTraits, buffer: Uint32, words: list[Uint32], first: int) -> None:
+    """Fills a buffer with the 64 columns from `first` on of a strip of packed 16-bit results."""
+    for square in range(4):
+        start = first // 4 + 4 * square
+        arch.hardware(traits).stores.stage(buffer, 32 * square, words[start : start + 4])
+
+
 def vector_rows(row: Uint32) -> list[Uint32]:
-    """Where a warp moves a slab in vectors of 16 bytes, eight lanes share a row. These are this lane's four rows."""
+    """This lane's four rows from `row` on, where a warp moves a buffer in 16-byte vectors and 8 lanes share a row."""
     return [row + ptx.lane() // 8 + below for below in range(0, 16, 4)]
 
 
-def warp_buffers(traits: GemmTraits) -> Uint32:
-    return pipeline.staging(traits) + pipeline.consumer_warp() * (traits.buffers * EPILOGUE_BUFFER_BYTES)
-
-
-def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
-    """Rounds values to 16 bits, two to a word."""
-    convert = f"cvt.rn.{instructions.PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    return [ptx.compute(convert, Uint32, *values[i : i + 2]) for i in range(0, len(values), 2)]
-
-
-def swizzled(buffer: Uint32, row: Uint32 | int, offset: Uint32) -> Uint32:
-    return buffer + row * ROW_BYTES + (offset ^ ((row & 7) << 4))
-
-
-def swizzled_half(tile: Uint32, row: Uint32, offset: Uint32) -> Uint32:
-    """The same in rows of 64 bytes."""
-    return tile + row * (ROW_BYTES // 2) + (offset ^ ((row & 6) << 3))
-
-
-def _stage(dtype: str, buffer: Uint32, pair: int, values: list[Float32]) -> None:
-    """Writes the `pair`-th 16 columns of a slab."""
-    lane = ptx.lane()
-    if dtype == "float32":
-        for i in range(4):
-            address = swizzled(buffer, lane // 4 + 8 * (i % 2), 64 * pair + 32 * (i // 2) + 8 * (lane % 4))
-            ptx.store_vector("shared", address, values[2 * i : 2 * i + 2])
-        return
-    _stage_packed(buffer, pair, packed(dtype, values))
-
-
-def _stage_packed(buffer: Uint32, pair: int, words: list[Uint32]) -> None:
-    address = swizzled(buffer, ptx.lane() % 16, 32 * pair + 16 * (ptx.lane() // 16))
-    ptx.asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};", [], address, *words)
-
-
-def stage_columns(buffer: Uint32, words: list[Uint32], first: int) -> None:
-    """Fills a slab with 64 columns of a packed strip."""
-    for pair in range(4):
-        _stage_packed(buffer, pair, words[first // 4 + 4 * pair :][:4])
-
-
 def _staged(buffers: Uint32, row: Uint32, offset: Uint32) -> Uint32:
-    """Where the byte at `offset` in a row of the tile is, while its slab is one of the last two."""
+    """The address of the byte at `offset` in a row of the tile, while its buffer is one of the last two."""
     return swizzled(buffers + offset // ROW_BYTES % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES, row, offset % ROW_BYTES)
 
 
 def _unaligned_vector(buffers: Uint32, row: Uint32, offset: Uint32, item: int) -> list[Uint32]:
+    """Reads the 16 bytes that start at any entry of a staged row."""
     words = [w for i in (0, 16) for w in ptx.load_vector("shared", _staged(buffers, row, (offset & -16) + i))]
     for distance in (2, 1):
         far = (offset & (4 * distance)) != 0
@@ -162,9 +141,9 @@ def _copy_element(buffers: Uint32, row: Uint32, address: Int64, offset: Uint32, 
 
 @cute.jit
 def _copy_lines(out: Output, buffers: Uint32, tile: Tile, first_row: Uint32, staged: int) -> None:
-    """Writes the 128-byte line of each row that slab number `staged` of the strip completes.
+    """Writes the 128-byte line of each row that buffer number `staged` of the strip completes.
 
-    Lines are aligned in global memory, so one straddles two slabs. Eight lanes write it, 16 bytes each;
+    Lines are aligned in global memory, so one straddles two buffers. Eight lanes write it, 16 bytes each;
     they also write the tile's first and last 8 elements singly, which covers any partial vector.
     """
     batch, column, item = tile.batch, tile.column, ITEM_BYTES[out.dtype]
@@ -177,7 +156,7 @@ def _copy_lines(out: Output, buffers: Uint32, tile: Tile, first_row: Uint32, sta
         exists = first_row + row < tile.row_end
         element = (Int64(batch) * Int64(out.m) + Int64(first_row + row)) * Int64(out.n) + Int64(column)
         address = out.address + element * item
-        for line in range_constexpr(1 + is_last):
+        for line in range_constexpr(2 if is_last else 1):
             offset = (start + line * ROW_BYTES) + member * 16 - Uint32(address) % ROW_BYTES
             whole = exists & (offset < width) & (offset + 16 <= width)
             words = _unaligned_vector(buffers, row, offset, item)
@@ -191,29 +170,32 @@ def _copy_lines(out: Output, buffers: Uint32, tile: Tile, first_row: Uint32, sta
 
 
 def copy_vectors(out: Output, buffer: Uint32, tile: Tile, row: Uint32, first: int, destinations: list[Uint32]) -> None:
-    """Writes each of a slab's `vector_rows` to a row of the one matrix, whose rows must be aligned."""
+    """Writes each of a buffer's `vector_rows` to a given row of an unbatched result, whose rows must be aligned."""
     item = ITEM_BYTES[out.dtype]
     column = tile.column + first + ptx.lane() % 8 * (16 // item)
     ptx.sync_warp()
-    vectors = [
-        ptx.load_vector("shared", swizzled(buffer, line, ptx.lane() % 8 * 16)) for line in vector_rows(Uint32(0))
-    ]
-    for own, destination, words in zip(vector_rows(row), destinations, vectors, strict=True):
+    lines = vector_rows(Uint32(0))
+    vectors = [ptx.load_vector("shared", swizzled(buffer, line, ptx.lane() % 8 * 16)) for line in lines]
+    for source, destination, words in zip(vector_rows(row), destinations, vectors, strict=True):
         address = out.address + (Int64(destination) * Int64(out.n) + Int64(column)) * item
-        ptx.store_vector("global", address, words, when=(own < tile.row_end) & (column < out.n))
+        ptx.store_vector("global", address, words, when=(source < tile.row_end) & (column < out.n))
+
+
+def _send_in_bulk(out: Output, buffer: Uint32, tile: Tile, row: Uint32, first: int) -> None:
+    coordinates = [tile.batch, row, tile.column + first]
+    arch.hardware(out.traits).stores.send(buffer, out.descriptor, coordinates, adds=out.adds)
 
 
 @cute.jit
 def _send(out: Output, buffers: Uint32, buffer: Uint32, tile: Tile, row: Uint32, first: int) -> None:
-    """Empties the slab whose columns begin at `first` in the tile."""
-    staged = first * ITEM_BYTES[out.dtype] // ROW_BYTES
-    if const_expr(out.tensor_map is None):
-        _copy_lines(out, buffers, tile, row, staged)
+    """Empties the buffer whose columns begin at `first` in the tile."""
+    if const_expr(out.descriptor is None):
+        _copy_lines(out, buffers, tile, row, first * ITEM_BYTES[out.dtype] // ROW_BYTES)
     elif const_expr(not out.ends_inside):
-        instructions.store_box(buffer, out.tensor_map, [tile.batch, row, tile.column + first], out.adds)
+        _send_in_bulk(out, buffer, tile, row, first)
     else:
         if row + 16 <= tile.row_end:
-            instructions.store_box(buffer, out.tensor_map, [tile.batch, row, tile.column + first])
+            _send_in_bulk(out, buffer, tile, row, first)
         else:
             copy_vectors(out, buffer, tile, row, first, vector_rows(row))
-            instructions.count_store()
+            arch.hardware(out.traits).stores.skip()

@@ -8,22 +8,22 @@ others run before the kernel has waited for the one that it follows (overlap.py)
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from cutlass import Float32, Uint32
-from cutlass.base_dsl.utils.mlir_value_tree import extract_mlir_values, new_from_mlir_values
 
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
+from jax_kernels.kernels.traced import Traced
 
-# A thread's accumulators: a list for each strip of 64 rows. In each strip, a thread holds two of its warp's 16 rows:
-# row `lane // 4`, and the one 8 below it. Entries 4j and 4j + 1 are columns 8j + 2 * (lane % 4) and the next in the
-# first row, and entries 4j + 2 and 4j + 3 are the same columns in the second. In a swapped tiling, these rows
-# are the result's columns, and these columns its rows.
+# A thread's accumulators: a list for each strip of 64 rows. A warp owns 16 rows of each strip, and all of the tile's
+# columns. A thread holds two of those rows: row `lane // 4`, and the one 8 below it. Entries 4j and 4j + 1 are columns
+# 8j + 2 * (lane % 4) and the next in the first row, and entries 4j + 2 and 4j + 3 are the same columns in the second.
+# In a swapped tiling, these rows are the result's columns, and these columns its rows.
 Accumulators = list[list[Float32]]
 
 
 class Tile(NamedTuple):
-    """What one block computes at a time."""
+    """The part of the result that one block computes at a time, and the range of K that it sums over."""
 
     batch: Uint32  # of the result
     a_batch: Uint32
@@ -37,28 +37,18 @@ class Tile(NamedTuple):
 
 
 class PipelineState(NamedTuple):
-    """A place in the ring of stages. The parity flips on each lap."""
+    """A position in the ring of stages. The phase flips each time that the position wraps round."""
 
     stage: Uint32
     phase: Uint32
 
 
 class LoopResult(NamedTuple):
+    """What a main loop gives for one tile."""
+
     accumulators: Accumulators
-    state: PipelineState
+    state: PipelineState  # after the tile's last stage
     observed: list[Any]  # whatever else the main loop gathered from the stages
-
-
-@dataclasses.dataclass(frozen=True)
-class Traced:
-    """A dataclass that the DSL can pass to a kernel and carry through a loop."""
-
-    def __extract_mlir_values__(self) -> list[Any]:
-        return extract_mlir_values(list(vars(self).values()))
-
-    def __new_from_mlir_values__(self, values: list[Any]) -> Self:
-        fields = new_from_mlir_values(list(vars(self).values()), values)
-        return type(self)(**dict(zip(vars(self), fields, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,85 +62,105 @@ class Part(Traced):
 class Scheduler(Part):
     """Numbers the tiles. Of c clusters, cluster i takes the tiles i, i + c, i + 2c and so on."""
 
+    # Whether a tile takes so long to find that only the producer does, and passes it to the consumers with its stages.
+    announces_tiles: ClassVar[bool] = False
+
     def clusters(self, resident: Uint32) -> Uint32:
-        """On the host: how many clusters to launch, if `resident` fit on the GPU at once."""
+        """On the host: gives how many clusters to launch, if `resident` fit on the GPU at once."""
         raise NotImplementedError
 
     def count(self) -> Uint32:
+        """Gives the number of tiles for all clusters together."""
         raise NotImplementedError
 
     def tile(self, number: Uint32) -> Tile:
-        """This block's part of one of its cluster's tiles."""
+        """Gives this block's part of one of its cluster's tiles."""
         raise NotImplementedError
 
 
 class Loader(Part):
-    """Fills one operand's share of each stage. One thread calls it, or for a gathered one a whole warpgroup."""
+    """Fills one operand's tile in each stage. An architecture makes one from an `Operand` (operands.py)."""
 
-    def size(self) -> Uint32 | int:
-        """The bytes that arrive in a stage."""
-        raise NotImplementedError
+    # Whether all threads of the producer call it, and each arrives at the stage's barrier. Otherwise one thread does.
+    is_cooperative: ClassVar[bool] = False
 
-    def locate(self, tile: Tile) -> list[Any]:
-        """Whatever `load` needs for a tile's first step."""
+    def first_history(self) -> list[Uint32]:
+        """Gives the values that this loader carries from tile to tile, as they are before the first."""
+        return []
+
+    def locate(self, tile: Tile, history: list[Uint32]) -> list[Any]:
+        """Gives the values that `load` needs for a tile's first step."""
         raise NotImplementedError
 
     def advance(self, tile: Tile, located: list[Any], k: Uint32) -> list[Any]:
-        """The same for the step that begins at `k`. It is asked a step early, which hides any load's latency."""
+        """Gives those values for the step that begins at `k`. It is called a step early, to hide any load's latency."""
         return located
 
-    def load(self, tile: Tile, located: list[Any], k: Uint32, to: Uint32, barrier: Uint32) -> None:
-        """Starts to copy the step that begins at `k` to shared memory. The barrier counts its bytes as they arrive."""
+    def counted_bytes(self, located: list[Any]) -> Uint32 | int:
+        """Gives how many bytes of a step the stage's `full` barrier must wait for."""
         raise NotImplementedError
+
+    def load(self, tile: Tile, located: list[Any], k: Uint32, stage: Uint32) -> None:
+        """Starts to copy the step that begins at `k` into a stage."""
+        raise NotImplementedError
+
+    def next_history(self, tile: Tile, located: list[Any]) -> list[Uint32]:
+        """Gives the values to carry on, after a tile's last step."""
+        return []
+
+    def finish(self) -> None:
+        """Waits for any copies that must end before the thread does."""
 
 
 class Helper(Part):
-    """Adds to each stage what TMA cannot bring. The producer's last three warps call it."""
+    """Adds to each stage what no loader can copy as it is. The producer's last three warps call it."""
 
     def supply(self, tile: Tile, state: PipelineState) -> PipelineState:
-        """Each thread arrives at the `full` barrier of each of the tile's stages."""
+        """Fills in a tile's stages. Each thread must arrive at the `full` barrier of each."""
         raise NotImplementedError
 
 
 class MainLoop(Part):
     def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
-        """One warpgroup's accumulators for a tile, from the next stages, each of which it releases."""
+        """Sums one warpgroup's accumulators for a tile from the next stages, and releases each of those."""
         raise NotImplementedError
 
 
 class Epilogue(Part):
-    """In its methods, `row` is the first of the calling warp's rows."""
+    """Turns a tile's accumulators into results. In its methods, `row` is the first row that the calling warp owns."""
 
     def prefetch(self, tile: Tile, row: Uint32) -> Any:
         """Starts the epilogue's own loads ahead of the main loop, which hides their latency."""
         raise NotImplementedError
 
     def prepare(self, tile: Tile, prefetched: Any, observed: list[Any], done: Uint32) -> Any:
-        """What `finish` gets as `prefetched`. `done` counts this warpgroup's earlier tiles.
+        """Gives what `finish` gets as `prefetched`. `done` counts this warpgroup's earlier tiles.
 
         All warps that share the tile call it, even those that have no rows to finish, so it may use a barrier.
         """
         return prefetched
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> None:
+        """Writes the results of the calling warp's rows."""
         raise NotImplementedError
 
 
 class DeferredEpilogue(Epilogue):
     """Finishes a tile in pieces, which are spread over the next tile's steps, while the tensor cores are at work.
 
-    All blocks end their tiles at about the same time, so this also spreads their traffic out. It holds the rounded
-    results in registers beside the next accumulators, in a list of fixed length.
+    All blocks end their tiles at about the same time, so this also spreads their traffic out. It needs a scheduler that
+    announces its tiles.
     """
 
     def pieces(self) -> int:
         raise NotImplementedError
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> list[Any]:
+        """Gives the values that stay in registers beside the next accumulators, in a list of fixed length."""
         raise NotImplementedError
 
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
-        """It gives what the later pieces need."""
+        """Finishes one piece of the held tile, and gives the values that the later pieces need."""
         raise NotImplementedError
 
 

@@ -1,21 +1,38 @@
-"""The ring of stages in shared memory. Each stage holds one step along K of both operands' tiles.
+"""The ring of stages in shared memory, and which thread does what. A stage holds one step along K of both tiles.
 
-A stage has two barriers. The consumers wait on `full`, which completes when all of the stage's bytes have arrived.
+A stage has two mbarriers. The consumers wait on `full`, which completes when all of the stage's bytes have arrived.
 The producer waits on `empty`, which completes when every warp that reads the stage, in every block that shares its
-tiles, has released it. After the stages come the warps' slabs for results (output.py), then the barriers, then a
-place for each stage in which the producer may announce the tile that begins there, and last any tables of the stages.
+tiles, has released it. After the stages come the warps' epilogue buffers (output.py), then the barriers, then a place
+for each stage in which the producer may announce the tile that begins there, and last any tables of the stages.
 """
+
+from typing import NamedTuple
 
 from cutlass import Boolean, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm import arch, named_barriers
 from jax_kernels.kernels.gemm.parts import PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.tiling import BARRIER_BYTES, HELPER_THREADS, MAX_STAGES, GemmTraits
-from jax_kernels.kernels.gemm.schedulers.dense import place
-from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.ptx import sm80
 
-# The first of the named barriers for each use. A search and a split have 1 and 2.
-TURN_BARRIERS, _CONSUMER_BARRIERS = 3, 5
+
+class ClusterPosition(NamedTuple):
+    """A block's coordinates in its cluster."""
+
+    m: Uint32
+    n: Uint32
+    split: Uint32
+
+
+def cluster_position(traits: GemmTraits) -> ClusterPosition:
+    rank, m, n = ptx.block() % traits.cluster, traits.cluster_m, traits.cluster_n
+    return ClusterPosition(rank % m, rank // m % n, rank // (m * n))
+
+
+def elect(traits: GemmTraits) -> Boolean:
+    """Gives true in one lane of the warp, which is always the same lane."""
+    return arch.hardware(traits).sync.elect()
 
 
 def consumer_warp() -> Uint32:
@@ -24,36 +41,36 @@ def consumer_warp() -> Uint32:
 
 
 def helper_thread() -> Uint32:
+    """This thread's number among those of the helper, which follow the producer's first warp."""
     return ptx.thread() - 32
 
 
-def strip(traits: GemmTraits, consumer: Uint32, own: int) -> Uint32:
-    """Which of the tile's strips a consumer's own is. Swapped ones are dealt in turn, so each has its gate and up."""
-    return (
-        consumer % traits.tile_consumers + own * traits.tile_consumers
-        if traits.swapped
-        else consumer % traits.tile_consumers * traits.strips + own
-    )
+def strip_in_tile(traits: GemmTraits, consumer: Uint32, index: int) -> Uint32:
+    """Which strip of the tile is a consumer's `index`-th. Swapped ones are dealt in turn, so each has gate and up."""
+    position = consumer % traits.tile_consumers
+    return position + index * traits.tile_consumers if traits.swapped else position * traits.strips + index
 
 
-def first_row(traits: GemmTraits, own: int) -> Uint32:
-    """Among wgmma's rows in the tile, the first of this warp's 16 in one of its strips."""
-    return strip(traits, consumer_warp() // 4, own) * 64 + consumer_warp() % 4 * 16
+def first_row(traits: GemmTraits, index: int) -> Uint32:
+    """The first of this warp's 16 rows in its `index`-th strip, among the rows of the tile's accumulators."""
+    return strip_in_tile(traits, consumer_warp() // 4, index) * 64 + consumer_warp() % 4 * 16
 
 
-def own_rows(traits: GemmTraits, own: int) -> list[Uint32]:
-    """This thread's two of those."""
+def thread_rows(traits: GemmTraits, index: int) -> list[Uint32]:
+    """This thread's two rows in its `index`-th strip, among the rows of the tile's accumulators."""
     quad = ptx.lane() // 4
-    return [first_row(traits, own) + (2 * quad + half if traits.interleaves else quad + 8 * half) for half in (0, 1)]
+    return [first_row(traits, index) + (2 * quad + half if traits.interleaves else quad + 8 * half) for half in (0, 1)]
 
 
-def following(traits: GemmTraits, state: PipelineState, steps: int = 1) -> PipelineState:
+def advance(traits: GemmTraits, state: PipelineState, steps: int = 1) -> PipelineState:
+    """The state `steps` stages further on. The number of stages must be a multiple of `steps`."""
     wraps = state.stage >= traits.stages - steps
     first = state.stage % steps if steps > 1 else 0
     return PipelineState(ptx.select(wraps, first, state.stage + steps), state.phase ^ Uint32(wraps))
 
 
 def skip(traits: GemmTraits, state: PipelineState, steps: Uint32) -> PipelineState:
+    """The state any number of stages further on."""
     stage = state.stage + steps
     return PipelineState(stage % traits.stages, state.phase ^ (stage // traits.stages & 1))
 
@@ -66,54 +83,90 @@ def b_tile(traits: GemmTraits, stage: Uint32) -> Uint32:
     return a_tile(traits, stage) + traits.a_bytes
 
 
-def staging(traits: GemmTraits) -> Uint32:
+def tile_of(traits: GemmTraits, role: str, stage: Uint32) -> Uint32:
+    return a_tile(traits, stage) if role == "a" else b_tile(traits, stage)
+
+
+def epilogue_memory(traits: GemmTraits) -> Uint32:
+    """The address of the shared memory that belongs to the epilogue."""
     return a_tile(traits, Uint32(traits.stages))
 
 
 def _barrier(traits: GemmTraits, number: Uint32) -> Uint32:
-    return staging(traits) + traits.staging_bytes + number * 8
+    return epilogue_memory(traits) + traits.epilogue_bytes + number * 8
 
 
 def full(traits: GemmTraits, stage: Uint32) -> Uint32:
     return _barrier(traits, stage)
 
 
-def empty(traits: GemmTraits, stage: Uint32) -> Uint32:
+def _empty(traits: GemmTraits, stage: Uint32) -> Uint32:
     return _barrier(traits, stage + MAX_STAGES)
 
 
-def turn(traits: GemmTraits, consumer: Uint32) -> Uint32:
-    """In ping-pong, the barrier on which a consumer waits for the tensor cores."""
+def _turn(traits: GemmTraits, consumer: Uint32) -> Uint32:
     return _barrier(traits, consumer + 2 * MAX_STAGES)
 
 
-def arrived(traits: GemmTraits, number: Uint32) -> Uint32:
-    """A barrier that counts other bytes than the tiles': those for a helper, or those of a split's parts."""
+def bytes_arrived(traits: GemmTraits, number: Uint32) -> Uint32:
+    """An mbarrier that counts other bytes than the tiles': a stage's for the helper, or a warp's partial sums."""
     return _barrier(traits, number + 2 * MAX_STAGES + 2)
 
 
 def table(traits: GemmTraits, stage: Uint32) -> Uint32:
-    return staging(traits) + traits.staging_bytes + BARRIER_BYTES + stage * traits.table_bytes
+    """The address of the table that a helper fills for a stage."""
+    return epilogue_memory(traits) + traits.epilogue_bytes + BARRIER_BYTES + stage * traits.table_bytes
+
+
+def wait(traits: GemmTraits, barrier: Uint32, phase: Uint32) -> None:
+    arch.hardware(traits).sync.wait(barrier, phase)
+
+
+def wait_until_full(traits: GemmTraits, state: PipelineState) -> None:
+    wait(traits, full(traits, state.stage), state.phase)
+
+
+def wait_until_empty(traits: GemmTraits, state: PipelineState) -> None:
+    wait(traits, _empty(traits, state.stage), state.phase)
+
+
+def expect_bytes(traits: GemmTraits, stage: Uint32, size: Uint32 | int) -> None:
+    """The producer's first thread arrives at a stage's `full` barrier, which must also wait for `size` bytes."""
+    arch.hardware(traits).sync.expect_bytes(full(traits, stage), size)
+
+
+def arrive_at_full(traits: GemmTraits, stage: Uint32) -> None:
+    """Each thread of a helper calls this once it has written its share of a stage."""
+    sm80.mbarrier_arrive(full(traits, stage))
+
+
+def wait_for_turn(traits: GemmTraits, consumer: Uint32, done: Uint32) -> None:
+    """In ping-pong, a consumer that has `done` earlier tiles waits until the other has passed it the tensor cores."""
+    wait(traits, _turn(traits, consumer), (done ^ consumer ^ 1) & 1)
+
+
+def pass_turn(traits: GemmTraits, consumer: Uint32, when: Boolean) -> None:
+    sm80.mbarrier_arrive(_turn(traits, consumer ^ 1), when & (ptx.lane() == 0))
 
 
 def _announcement(traits: GemmTraits, stage: Uint32) -> Uint32:
-    return staging(traits) + traits.staging_bytes + BARRIER_BYTES - 32 * (stage + 1)
+    return epilogue_memory(traits) + traits.epilogue_bytes + BARRIER_BYTES - 32 * (stage + 1)
 
 
 def announce(traits: GemmTraits, stage: Uint32, tile: Tile) -> None:
-    """The thread that writes it must arrive at the stage's `full` barrier next. A ragged product has only one `a`."""
+    """Writes the tile that begins in a stage, whose `a_batch` must be 0. The thread must arrive at `full` next."""
     words = [tile.batch, *tile[2:]]
-    for half in (0, 1):
-        ptx.store_vector("shared", _announcement(traits, stage) + 16 * half, words[4 * half :][:4])
+    ptx.store_vector("shared", _announcement(traits, stage), words[:4])
+    ptx.store_vector("shared", _announcement(traits, stage) + 16, words[4:])
 
 
 def announced(traits: GemmTraits, state: PipelineState) -> Tile:
-    """One lane releases the stage for its warp, so every read must come before that.
+    """Waits for a stage, and reads the tile that begins in it.
 
-    A warp barrier is enough, but racecheck does not see it, so that lane reads for all. The kernels that gather
-    rows of `a` have no registers to spare for that.
+    One lane releases the stage for its warp, so every read must come before that. A warp barrier is enough, but
+    racecheck does not see it, so that lane reads for all. Kernels that gather rows of `a` lack the registers for that.
     """
-    instructions.barrier_wait(full(traits, state.stage), state.phase)
+    wait_until_full(traits, state)
     reader, address = ptx.block() % (traits.cluster_m * traits.cluster_n), _announcement(traits, state.stage)
     all_read = traits.gathers_a and traits.ragged == "rows"
     reads = None if all_read else ptx.lane() == reader
@@ -131,51 +184,54 @@ def _releases(traits: GemmTraits) -> int:
 
 
 @cute.jit
-def initialize(traits: GemmTraits) -> None:
-    """One thread of each of a few warps does it: the instruction takes one address for a whole warp."""
+def initialize(traits: GemmTraits, cooperative_loaders: int) -> None:
+    """Sets up all mbarriers. One thread in each of a few warps does it, since a warp initialises one at a time."""
+    fillers = 1 + 128 * cooperative_loaders + HELPER_THREADS * traits.has_helper
     if ptx.warp() == 0:
-        if instructions.elect():
+        if elect(traits):
             for stage in range_constexpr(traits.stages):
-                instructions.barrier_init(
-                    full(traits, Uint32(stage)), 1 + 128 * traits.gathers + HELPER_THREADS * traits.has_helper
-                )
+                sm80.mbarrier_init(full(traits, Uint32(stage)), fillers)
     if ptx.warp() == 1:
-        if instructions.elect():
+        if elect(traits):
             for stage in range_constexpr(traits.stages):
-                instructions.barrier_init(empty(traits, Uint32(stage)), 4 * traits.tile_consumers * _releases(traits))
-            for consumer in range_constexpr(2 * traits.pingpong):
-                instructions.barrier_init(turn(traits, Uint32(consumer)), 4)
+                sm80.mbarrier_init(_empty(traits, Uint32(stage)), 4 * traits.tile_consumers * _releases(traits))
+            for consumer in range_constexpr(2 if traits.pingpong else 0):
+                sm80.mbarrier_init(_turn(traits, Uint32(consumer)), 4)
     if const_expr(traits.has_helper or traits.split_k > 1):
         if ptx.warp() == 2:
-            if instructions.elect():
+            if elect(traits):
                 for number in range_constexpr(4 * traits.tile_consumers if traits.split_k > 1 else traits.stages):
-                    instructions.barrier_init(arrived(traits, Uint32(number)), 1)
-    ptx.asm("fence.mbarrier_init.release.cluster;", [])
+                    sm80.mbarrier_init(bytes_arrived(traits, Uint32(number)), 1)
+    arch.hardware(traits).sync.fence_barrier_init()
     if const_expr(traits.cluster_m * traits.cluster_n > 1):
-        ptx.cluster_arrive("relaxed")
-        ptx.cluster_wait()
+        arch.hardware(traits).sync.sync_cluster()
     ptx.sync_block()
 
 
 def sync_consumer() -> None:
-    ptx.asm("bar.sync $0, 128;", [], _CONSUMER_BARRIERS + consumer_warp() // 4)
+    """Waits for the four warps of this consumer."""
+    ptx.asm("bar.sync $0, 128;", [], named_barriers.CONSUMER + consumer_warp() // 4)
+
+
+def _release_in_peers(traits: GemmTraits, stage: Uint32, when: Boolean) -> None:
+    """Lane i releases a stage in the i-th of the blocks that share tiles with this one."""
+    peers = traits.cluster_m * traits.cluster_n
+    rank = cluster_position(traits).split * peers + ptx.lane() % peers
+    arch.hardware(traits).sync.arrive_in(_empty(traits, stage), rank, when & (ptx.lane() < peers))
 
 
 def release_after_loads(traits: GemmTraits, stage: Uint32) -> None:
     """Releases a stage that lanes have read for themselves: each lane in its own block, and one in each other block."""
-    peers, lane = traits.cluster_m * traits.cluster_n, ptx.lane()
-    instructions.barrier_arrive(empty(traits, stage))
+    peers = traits.cluster_m * traits.cluster_n
+    sm80.mbarrier_arrive(_empty(traits, stage))
     if peers > 1:
         ptx.sync_warp()
-        rank = place(traits).split * peers + lane % peers
-        instructions.barrier_arrive_in(empty(traits, stage), rank, (lane < peers) & (lane != ptx.block() % peers))
+        _release_in_peers(traits, stage, ptx.lane() != ptx.block() % peers)
 
 
 def release(traits: GemmTraits, stage: Uint32, when: Boolean) -> None:
     """Each warp tells every block that copies into this one that it is done with a stage."""
-    peers = traits.cluster_m * traits.cluster_n
-    if peers == 1:
-        instructions.barrier_arrive(empty(traits, stage), when & (ptx.lane() == 0))
+    if traits.cluster_m * traits.cluster_n == 1:
+        sm80.mbarrier_arrive(_empty(traits, stage), when & (ptx.lane() == 0))
     else:
-        rank = place(traits).split * peers + ptx.lane() % peers
-        instructions.barrier_arrive_in(empty(traits, stage), rank, when & (ptx.lane() < peers))
+        _release_in_peers(traits, stage, when)

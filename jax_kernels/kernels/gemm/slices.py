@@ -14,7 +14,7 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Vector
 from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput
 from jax_kernels.kernels.gemm.planning.arguments import SlicedGemmArguments
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
+from jax_kernels.kernels.ptx import ceil_div
 
 _WARPS, _LOADS = 8, 9
 

@@ -48,7 +48,11 @@ class AccumulatingGemm(Gemm):
     """TMA adds each entry of the product to the result once, so the sums are the same on every run."""
 
     def _launch(self, stream: Any, product: GemmArguments) -> None:
-        store = Store(self, self.elementwise(product), Output.adding_to(self, product.out, self.width))
+        store = Store(
+            self,
+            self.elementwise(product),
+            Output.of(self, product.out, "float32", self.width, is_aligned=True, adds=True),
+        )
         parts = self.parts(product, store)._replace(scheduler=DisjointTiles.of(self, product, self.width))
         driver.launch("gemm_accumulating", stream, product.resident, parts)
 

@@ -23,8 +23,8 @@ from cutlass import Boolean, Float32, Int64, Uint32, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.loss.planning.arguments import HEADROOM, LOWEST
+from jax_kernels.kernels.ptx import ceil_div
 
 _LOG2_E = math.log2(math.e)
 _NO_LABEL = 2**32 - 1

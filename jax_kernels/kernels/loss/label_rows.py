@@ -11,8 +11,8 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.loss.planning.arguments import LabelRowsArguments
+from jax_kernels.kernels.ptx import ceil_div
 
 _WARPS, _COLUMNS = 4, 256
 _AT_ONCE = 8  # tokens whose loads are in flight together

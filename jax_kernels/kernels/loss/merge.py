@@ -11,9 +11,8 @@ from typing import Any
 from cutlass import Float32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
+from jax_kernels.kernels.ptx import ceil_div
 
 _WARPS, _LOADS = 4, 8
 _COLUMNS = 256  # that a warp reads with one load
@@ -59,7 +58,7 @@ class MergeKernel:
                 runs.append((own, address, changes, ptx.load_vector("global", address, when=changes)))
             for own, address, changes, words in runs:
                 scaled = [x * own for x in ptx.unpacked(dtype, words)]
-                ptx.store_vector("global", address, output.packed(dtype, scaled), when=changes)
+                ptx.store_vector("global", address, ptx.packed(dtype, scaled), when=changes)
 
     @cute.kernel
     def merge(self, job: ExpLogitsArguments) -> None:

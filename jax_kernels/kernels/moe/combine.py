@@ -10,10 +10,9 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output
 from jax_kernels.kernels.gemm.epilogues.elementwise import Vector
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.moe.planning.arguments import CombineArguments
+from jax_kernels.kernels.ptx import ceil_div
 
 _WARPS, _COLUMNS = 4, 256
 
@@ -45,7 +44,7 @@ class Combine:
     def _store(self, job: CombineArguments, token: Uint32, column: Uint32, sums: list[Float32]) -> None:
         place = Int64(token) * job.width + Int64(column)
         if self.out_dtype != "float32":
-            ptx.store_vector("global", job.out + place * 2, output.packed(self.out_dtype, sums))
+            ptx.store_vector("global", job.out + place * 2, ptx.packed(self.out_dtype, sums))
             return
         for half in (0, 1):
             ptx.store_vector("global", job.out + place * 4 + 16 * half, sums[4 * half :][:4])

@@ -13,20 +13,15 @@ from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
 from jax_kernels.kernels.gemm.epilogues.store import DeferredStore
 from jax_kernels.kernels.gemm.loops.plain import PlainLoop
-from jax_kernels.kernels.gemm.operands.chained import Chained
-from jax_kernels.kernels.gemm.operands.gathered import GatheredDepth, GatheredRows
-from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
-from jax_kernels.kernels.gemm.operands.windows import Windows
+from jax_kernels.kernels.gemm.operands import GateAndUp, Operand
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
-from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTiles
 from jax_kernels.kernels.moe.epilogues import StoreAndSave, StoreGradients
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, ExpertGemmArguments
+from jax_kernels.kernels.ptx import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +54,16 @@ class _Product(GemmTraits):
             self.tile_m * self.cluster_m if self.ragged == "rows" else HEIGHTS[0], given.tables, given.groups
         )
 
-    def gathered(self, kind: type[GatheredRows | GatheredDepth], given: ExpertGemmArguments, tokens: Matrix) -> Loader:
-        return kind(self, tokens.address, Uint32(tokens.columns * 2), given.entries, Divisor.of(Uint32(given.each)))
-
     def output(self, given: ExpertGemmArguments, width: int) -> Output:
-        return Output.of(self, given.product.out, self.a_dtype, width, True, ends_inside=self.ragged == "rows")
+        return Output.of(self, given.product.out, self.a_dtype, width, is_aligned=True)
+
+    def loaders(self, given: ExpertGemmArguments, a: Operand, b: Operand) -> tuple[Loader, Loader]:
+        """An operand that has a row for each token is gathered through the sorted entries."""
+        if self.gathers_a:
+            a = a.gathered(given.entries, Uint32(given.each))
+        if self.gathers_b:
+            b = b.gathered(given.entries, Uint32(given.each))
+        return driver.loaders(self, a, b)
 
     def parts(self, given: ExpertGemmArguments) -> Parts:
         raise NotImplementedError
@@ -83,14 +83,12 @@ class Up(_Product):
         product, width, is_pair = given.product, self.tile_n // 2, given.second_b != 0
         up = product.b._replace(address=ptx.select(is_pair, given.second_b, product.b.address))
         store = DeferredStore(self, Gated(self, width, activation=self.activation), self.output(given, width))
-        saved = [dataclasses.replace(store.output, tensor_map=None, address=x) for x in (given.gate, given.up)]
-        return Parts(
-            scheduler=RaggedRowTiles.of(self, product, width, self.table(given)),
-            a=self.gathered(GatheredRows, given, product.a),
-            b=Halves.of_b(self, [product.b, up], width, ptx.select(is_pair, 0, Uint32(product.out.columns))),
-            main_loop=PlainLoop(self, peels=True),
-            epilogue=StoreAndSave(self, given.entries, store, saved) if self.saves else store,
-        )
+        saved = [dataclasses.replace(store.output, descriptor=None, address=x) for x in (given.gate, given.up)]
+        scheduler = RaggedRowTiles.of(self, product, width, self.table(given))
+        halves = GateAndUp(ptx.select(is_pair, 0, Uint32(product.out.columns)))
+        a, b = self.loaders(given, Operand.a(self, product.a), Operand.b(self, product.b, up).starting_at(halves))
+        epilogue = StoreAndSave(self, given.entries, store, saved) if self.saves else store
+        return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,14 +98,13 @@ class Down(_Product):
     def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width = given.product, self.tile_n
         scheduler = RaggedRowTiles.of(self, product, width, self.table(given))
-        a, b = Tiles.of_a(self, product.a), Tiles.of_b(self, [product.b], width)
+        a, b = Operand.a(self, product.a), Operand.b(self, product.b)
         if self.is_sum:
             depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
-            a = Chained.of(a, Tiles.of_a(self, product.a._replace(address=given.second_a)), depth)
-            b = Chained.of(b, Tiles.of_b(self, [product.b._replace(address=given.second_b)], width), depth)
+            a, b = a.continued_in(given.second_a, depth), b.continued_in(given.second_b, depth)
             scheduler = dataclasses.replace(scheduler, k=2 * depth)
         store = DeferredStore(self, Elementwise(self, width), self.output(given, width))
-        return Parts(scheduler, a, b, PlainLoop(self, peels=True), store)
+        return Parts(scheduler, *self.loaders(given, a, b), PlainLoop(self, peels=True), store)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -129,18 +126,14 @@ class Gates(_Product):
             sums=given.sums,
         )
         scheduler = RaggedRowTiles.of(self, product, width, self.table(given))
-        a, b = self.gathered(GatheredRows, given, product.a), Tiles.of_b(self, [product.b], width)
+        a, b = self.loaders(given, Operand.a(self, product.a), Operand.b(self, product.b))
         return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
 
 
 class Matrices(_Product):
     def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width = given.product, self.tile_n
-        gathered = self.gathered(GatheredDepth, given, product.a if self.gathers_a else product.b)
-        return Parts(
-            scheduler=_BusiestFirst.of(self, product, width, self.table(given), given.order),
-            a=gathered if self.gathers_a else Windows.of_a(self, product.a),
-            b=gathered if self.gathers_b else Windows.of_b(self, [product.b], width),
-            main_loop=PlainLoop(self, peels=True),
-            epilogue=DeferredStore(self, Elementwise(self, width), self.output(given, width)),
-        )
+        scheduler = _BusiestFirst.of(self, product, width, self.table(given), given.order)
+        a, b = self.loaders(given, Operand.a(self, product.a), Operand.b(self, product.b))
+        store = DeferredStore(self, Elementwise(self, width), self.output(given, width))
+        return Parts(scheduler, a, b, PlainLoop(self, peels=True), store)

@@ -16,9 +16,9 @@ from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Tile
 from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, EPILOGUE_BUFFER_BYTES
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.gemm.swizzle import swizzled
 from jax_kernels.kernels.moe.planning.arguments import SUMMED_COLUMNS
+from jax_kernels.kernels.ptx import ceil_div, sm80
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +46,14 @@ class StoreAndSave(_ByEntry):
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Uint32) -> list[Any]:
         self.store.finish(tile, row, accumulators, Terms([], [], []))
-        return [tile, row, prefetched, output.packed(self.traits.a_dtype, accumulators[0])]
+        return [tile, row, prefetched, ptx.packed(self.traits.a_dtype, accumulators[0])]
 
     def _save(self, number: int, held: list[Any]) -> None:
         tile, row, entry, words = held
         buffer = output.warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES
         half, first = divmod(64 * number, self.traits.tile_n // 2)
-        instructions.wait_for_stores(0)
-        output.stage_columns(buffer, words, 64 * number)
+        output.wait_for_buffers(self.traits, 0)
+        output.stage_columns(self.traits, buffer, words, 64 * number)
         entries = [ptx.shuffle_from(entry, own) for own in output.vector_rows(Uint32(0))]
         output.copy_vectors(self.saved[half], buffer, tile, row, first, entries)
 
@@ -108,13 +108,13 @@ class StoreGradients(_ByEntry):
 
     def _stage(self, words: list[Uint32], first: int) -> None:
         ptx.sync_warp()
-        output.stage_columns(output.warp_buffers(self.traits), words, first)
+        output.stage_columns(self.traits, output.warp_buffers(self.traits), words, first)
         ptx.sync_warp()
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Uint32) -> list[Any]:
         (weight,), words = (
             self.weights.fetch(Uint32(0), [prefetched]),
-            output.packed(self.traits.a_dtype, accumulators[0]),
+            ptx.packed(self.traits.a_dtype, accumulators[0]),
         )
         self._stage(words, 0)
         return list(_Held(row, tile.row_end, tile.column, prefetched, weight, words[16:]))
@@ -135,15 +135,15 @@ class StoreGradients(_ByEntry):
         run = self._run(held, number)
         offset = (Int64(run.entry) * Int64(self.n) + Int64(run.column)) * 2
         for to, array in zip(self._fetched(number), self.pre_activations, strict=True):
-            instructions.copy_vector(to, array + offset, Uint32(16), run.exists)
-        instructions.count_copies()
+            sm80.cp_async(to, array + offset, Uint32(16), run.exists)
+        sm80.cp_async_commit()
 
     def _store(self, held: _Held, number: Uint32) -> None:
         run, dtype, dot, results = self._run(held, number), self.traits.a_dtype, Float32(0), []
         weight = self.weights.to_float(ptx.shuffle_from(held.weight, run.line))
-        instructions.wait_for_copies(1)
+        sm80.cp_async_wait(1)
         places = (
-            output.swizzled(output.warp_buffers(self.traits), run.line, ptx.lane() % 8 * 16),
+            swizzled(output.warp_buffers(self.traits), run.line, ptx.lane() % 8 * 16),
             *self._fetched(number),
         )
         for g, gate, up in zip(*(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in places), strict=True):
@@ -153,7 +153,7 @@ class StoreGradients(_ByEntry):
         arrays = *((address, self.pitch) for address in self.gradients), (self.weighted, self.n)
         for (address, pitch), values in zip(arrays, zip(*results, strict=True), strict=True):
             address += (Int64(held.row + run.line) * Int64(pitch) + Int64(run.column)) * 2
-            ptx.store_vector("global.cs", address, output.packed(dtype, list(values)), when=run.exists)
+            ptx.store_vector("global.cs", address, ptx.packed(dtype, list(values)), when=run.exists)
         dot = ptx.select(run.exists, dot, 0.0)
         for distance in (1, 2, 4):
             dot += ptx.shuffle_xor(dot, distance)

@@ -14,8 +14,8 @@ from cutlass import Boolean, Int64, Uint32, Uint64, const_expr, cute, range_cons
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.schedulers import groups
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
 from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, RouteArguments
+from jax_kernels.kernels.ptx import ceil_div
 
 # A warp loads this many times 32 entries before it uses any. A block with no more than that needs no other to help.
 _AT_ONCE = 4

@@ -11,10 +11,9 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import pipeline
-from jax_kernels.kernels.gemm.loops.plain import cleared, start_stage
+from jax_kernels.kernels.gemm import arch, pipeline
+from jax_kernels.kernels.gemm.loops import plain
 from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, PipelineState, Tile
-from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.quantized import scales
 from jax_kernels.kernels.quantized.planning.traits import QuantizedTraits
 
@@ -23,7 +22,7 @@ def _by_row(traits: QuantizedTraits, stage: Uint32, strip: int) -> list[Float32]
     """The scales of this thread's two rows of wgmma's, if there are any."""
     if traits.swapped:
         return scales.of_weights(traits, stage, 0, strip) if traits.b_entries else []
-    rows = pipeline.own_rows(traits, strip) if traits.a_entries else []
+    rows = pipeline.thread_rows(traits, strip) if traits.a_entries else []
     return [ptx.load("shared", pipeline.table(traits, stage) + 4 * row, Float32) for row in rows]
 
 
@@ -50,15 +49,15 @@ def _factors(traits: QuantizedTraits, stage: Uint32, strip: int) -> list[list[Fl
 
 def _step(traits: QuantizedTraits, held: Accumulators, stage: Uint32, consumer: Uint32) -> Accumulators:
     """`held` is the total and then the second set. Were that made anew, ptxas would keep registers for each one."""
-    *total, part = held
+    (*total, part), mma = held, arch.hardware(traits).mma
     for i, own in enumerate(total):
         factors = _factors(traits, stage, i)
-        (part,) = start_stage(traits, [part], stage, [pipeline.strip(traits, consumer, i)], Boolean(False))
-        instructions.wgmma_wait(0)
+        (part,) = mma.start_stage(traits, [part], stage, [pipeline.strip_in_tile(traits, consumer, i)], Boolean(False))
+        mma.wait(0)
         if i == traits.strips - 1:
             pipeline.release_after_loads(traits, stage)
-        part = instructions.settle(part)
-        total[i] = instructions.settle(list(map(scales.plus_term, own, part, factors)))
+        part = ptx.opaque(part)
+        total[i] = ptx.opaque(list(map(scales.plus_term, own, part, factors)))
     return [*total, part]
 
 
@@ -68,8 +67,8 @@ class BlockScaledLoop(MainLoop):
 
     @cute.jit
     def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
-        held = [*cleared(self.traits, True), [Float32(0)] * self.traits.accumulators]
+        held = [*plain.zeros(self.traits), [Float32(0)] * self.traits.accumulators]
         for _ in cutlass.range(Int32(tile.steps), unroll=1):
-            instructions.barrier_wait(pipeline.full(self.traits, state.stage), state.phase)
-            held, state = _step(self.traits, held, state.stage, consumer), pipeline.following(self.traits, state)
+            pipeline.wait_until_full(self.traits, state)
+            held, state = _step(self.traits, held, state.stage, consumer), pipeline.advance(self.traits, state)
         return LoopResult(held[:-1], state, [])

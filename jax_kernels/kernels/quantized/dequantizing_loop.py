@@ -15,41 +15,39 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output, pipeline
-from jax_kernels.kernels.gemm.loops.plain import cleared
+from jax_kernels.kernels.gemm import arch, named_barriers, pipeline
+from jax_kernels.kernels.gemm.loops import plain
 from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
-from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.gemm.swizzle import swizzled, swizzled_64
+from jax_kernels.kernels.ptx import ceil_div, sm80
 from jax_kernels.kernels.quantized import scales, widening
-from jax_kernels.kernels.quantized.operands import strip_of
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 
 # For each strip, a chunk's words in the order that wgmma takes them: for every 8 along K, a pair of each of two rows.
 Fragments = list[list[Uint32]]
 
 
-def _matrices(address: Uint32, count: int, how: str = "") -> list[Uint32]:
-    text = f"ldmatrix.sync.aligned.m8n8.x{count}{how}.shared.b16 {ptx.registers(0, count)}, [${count}];"
-    return ptx.asm(text, [Uint32] * count, address)
+def _strip_address(traits: QuantizedTraits, stage: Uint32, index: int) -> Uint32:
+    """The address of the weights for this consumer's `index`-th strip."""
+    strip = pipeline.strip_in_tile(traits, pipeline.consumer_warp() // 4, index)
+    return pipeline.b_tile(traits, stage) + strip * (64 * traits.b_row_bytes)
 
 
 def _pairs(traits: QuantizedTraits, strip: Uint32, first: int) -> list[Uint32]:
     """A chunk of this warp's rows, which begins `first` entries into the stage. They still have their excess."""
     lane, warp, kinds = ptx.lane(), pipeline.consumer_warp() % 4, (traits.b_dtype, traits.a_dtype)
     if traits.b_row_bytes < ROW_BYTES:
-        words = _matrices(
-            output.swizzled_half(strip, warp * 16 + lane % 16, first // 2 + lane // 16 * 16), traits.chunk // 16
+        words = sm80.ldmatrix(
+            swizzled_64(strip, warp * 16 + lane % 16, first // 2 + lane // 16 * 16), traits.chunk // 16
         )
         upper, lower = ([x for word in words[half::2] for x in widening.from_nibbles(word, *kinds)] for half in (0, 1))
         return [x for both in zip(upper, lower, strict=True) for x in both]
     if not traits.b_k_major:
-        starts = (output.swizzled_half(strip + 64 * k, lane, warp * 16) for k in range(first, first + traits.chunk, 32))
-        words = [x for start in starts for x in _matrices(start, 4, ".trans")]
+        starts = (swizzled_64(strip + 64 * k, lane, warp * 16) for k in range(first, first + traits.chunk, 32))
+        words = [x for start in starts for x in sm80.ldmatrix(start, 4, transposed=True)]
         return [widening.from_bytes(word, *kinds, places) for word in words for places in ((0, 2), (1, 3))]
-    rows = [
-        output.swizzled(strip, warp * 16 + lane // 4, k + lane % 4 * 2) for k in range(first, first + traits.chunk, 16)
-    ]
+    rows = [swizzled(strip, warp * 16 + lane // 4, k + lane % 4 * 2) for k in range(first, first + traits.chunk, 16)]
     places = [row + k + half * 8 * ROW_BYTES for row in rows for k in (0, 8) for half in (0, 1)]
     return [widening.from_bytes(word, *kinds) for word in [ptx.load("shared", place, bits=16) for place in places]]
 
@@ -57,7 +55,7 @@ def _pairs(traits: QuantizedTraits, strip: Uint32, first: int) -> list[Uint32]:
 def _widened(traits: QuantizedTraits, stage: Uint32, first: int) -> Fragments:
     found = []
     for strip in range(traits.strips):
-        pairs = _pairs(traits, strip_of(traits, stage, strip), first)
+        pairs = _pairs(traits, _strip_address(traits, stage, strip), first)
         if traits.zero_points_dtype:
             zero_points = scales.of_weights(traits, stage, first * traits.groups // TILE_K, strip, word=1)
             for selector in (0x1010, 0x3232):
@@ -65,24 +63,8 @@ def _widened(traits: QuantizedTraits, stage: Uint32, first: int) -> Fragments:
                 pairs = [widening.minus(traits.a_dtype, x, terms[i % 2]) for i, x in enumerate(pairs)]
         else:
             pairs = [widening.without_excess(x, traits.b_dtype, traits.a_dtype) for x in pairs]
-        found.append(instructions.settle(pairs))
+        found.append(ptx.opaque(pairs))
     return found
-
-
-def _start_chunk(
-    traits: QuantizedTraits, held: Accumulators, ready: Fragments, stage: Uint32, first: int, add: bool
-) -> Accumulators:
-    instructions.wgmma_fence()
-    for i, k in enumerate(range(first, first + traits.chunk, 16)):
-        b = instructions.descriptor(
-            pipeline.a_tile(traits, stage) + k // 64 * traits.tile_m * ROW_BYTES, True, k % 64 // 16
-        )
-        pairs = zip(held, ready, strict=True)
-        held = [
-            instructions.wgmma_from_registers(own, a[4 * i :][:4], b, add or i > 0, traits.a_dtype) for own, a in pairs
-        ]
-    instructions.wgmma_commit()
-    return held
 
 
 def _scales(traits: QuantizedTraits, stage: Uint32, group: int, is_wanted: bool) -> list[list[Float32]]:
@@ -91,12 +73,12 @@ def _scales(traits: QuantizedTraits, stage: Uint32, group: int, is_wanted: bool)
 
 def _await_turn(traits: QuantizedTraits, consumer: Uint32) -> None:
     if traits.alternates:
-        ptx.asm("bar.sync $0, 256;", [], pipeline.TURN_BARRIERS + consumer)
+        ptx.asm("bar.sync $0, 256;", [], named_barriers.MAIN_LOOP_TURN + consumer)
 
 
 def _pass_turn(traits: QuantizedTraits, consumer: Uint32, when: Boolean | None = None) -> None:
     if traits.alternates:
-        ptx.guarded("bar.arrive $0, 256;", when, pipeline.TURN_BARRIERS + (consumer ^ 1))
+        ptx.guarded("bar.arrive $0, 256;", when, named_barriers.MAIN_LOOP_TURN + (consumer ^ 1))
 
 
 class _Held(NamedTuple):
@@ -109,30 +91,33 @@ def _step(traits: QuantizedTraits, start: _Held, state: PipelineState, has_more:
     """A tile's last step has no stage to look ahead to, and widens a chunk of its own again."""
     (total, _, ready), stage, size = start, state.stage, TILE_K // traits.groups
     held, consumer = start.group or total, pipeline.consumer_warp() // 4
+    mma = arch.hardware(traits).mma
     coming = PipelineState(
         *(
             ptx.select(has_more, *both)
-            for both in zip(pipeline.following(traits, state, traits.split_steps), state, strict=True)
+            for both in zip(pipeline.advance(traits, state, traits.split_steps), state, strict=True)
         )
     )
     for first in range(0, TILE_K, traits.chunk):
         end = first + traits.chunk
         if first % size == 0:
             _await_turn(traits, consumer)
-        held = _start_chunk(traits, held, ready, stage, first, add=not traits.promotes or first % size > 0)
+        held = mma.start_from_registers(
+            traits, held, ready, stage, first, accumulate=not traits.promotes or first % size > 0
+        )
         if end % size == 0:
             _pass_turn(traits, consumer, (has_more | (consumer == 0)) if end == TILE_K else None)
         factors = _scales(traits, stage, first // size, bool(traits.group) and end % size == 0)
         if first % size:
-            instructions.wgmma_wait(1)
+            mma.wait(1)
         if end == TILE_K:
-            instructions.barrier_wait(pipeline.full(traits, coming.stage), coming.phase)
+            pipeline.wait_until_full(traits, coming)
         ready = _widened(traits, coming.stage if end == TILE_K else stage, end % TILE_K)
         if end % size == 0:
             if traits.groups == 1:  # This passes at once. Without a branch here, ptxas would wait before it widens.
-                instructions.barrier_wait(pipeline.full(traits, stage), state.phase)
-            instructions.wgmma_wait(0)
-            held = [instructions.settle(strip) for strip in held]
+                pipeline.wait_until_full(traits, state)
+            mma.wait(0)
+            held = [ptx.opaque(strip) for strip in held]
             total = _with_terms(total, held, factors) if traits.promotes else held
     pipeline.release_after_loads(traits, stage)
     return _Held(total, held if traits.promotes else [], ready)
@@ -161,14 +146,14 @@ class DequantizingLoop(MainLoop):
             state = pipeline.skip(traits, state, consumer // traits.tile_consumers)
             steps = ceil_div(steps - consumer // traits.tile_consumers, traits.split_steps)
         _pass_turn(traits, consumer, consumer == 1)
-        instructions.barrier_wait(pipeline.full(traits, state.stage), state.phase)
+        pipeline.wait_until_full(traits, state)
         constant = _scales(traits, state.stage, 0, traits.has_helper and not traits.group)
         held = _Held(
-            cleared(traits, True),
-            cleared(traits, True)[: traits.strips * traits.promotes],
+            plain.zeros(traits),
+            plain.zeros(traits)[: traits.strips * traits.promotes],
             _widened(traits, state.stage, 0),
         )
         for step in cutlass.range(Int32(steps), unroll=1):
             held = _step(traits, held, state, Uint32(step) + 1 < steps)
-            state = pipeline.following(traits, state, traits.split_steps)
+            state = pipeline.advance(traits, state, traits.split_steps)
         return LoopResult(_scaled(held.total, constant), state, [])

@@ -1,7 +1,8 @@
 """What the compiler builds: the dense or ragged GEMM, with a main loop that scales and a helper that fetches scales.
 
-Beside 16-bit activations, the weights are widened in registers (main_loop.py). Where both operands are fp8, wgmma
-reads them as they are, and each step's sums are scaled (waves.py). Neither writes a wide copy of a weight.
+Beside 16-bit activations, the weights are widened in registers (dequantizing_loop.py). Where both operands are fp8, the
+tensor cores read them as they are, and each step's sums are scaled (block_scaled_loop.py). Neither writes a wide copy
+of a weight.
 """
 
 import dataclasses
@@ -12,13 +13,12 @@ from cutlass import Uint32, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm, GroupTableKernel
-from jax_kernels.kernels.gemm.operands.tiles import Halves, Tiles
+from jax_kernels.kernels.gemm.operands import GateAndUp
 from jax_kernels.kernels.gemm.parts import Parts, Scheduler
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRowTiles
 from jax_kernels.kernels.moe.entries import table_for
 from jax_kernels.kernels.quantized.block_scaled_loop import BlockScaledLoop
 from jax_kernels.kernels.quantized.dequantizing_loop import DequantizingLoop
-from jax_kernels.kernels.quantized.operands import Activations, Weights
 from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
 from jax_kernels.kernels.quantized.planning.traits import QuantizedTraits
 from jax_kernels.kernels.quantized.scales import ScaleLoader, Source
@@ -40,14 +40,16 @@ class Quantized(QuantizedTraits, Gemm):
 
     def _launch(self, stream: Any, given: QuantizedGemmArguments) -> None:
         product = given.ragged.product
-        matrices = [product.b, product.b._replace(address=product.up)][: 1 + self.gated]
+        a, b = self.operands(product)
         sources = [Source.of(given.a, None)] if self.a_scales_dtype else []
         if self.b_scales_dtype:
-            sources += [Source.of(given.b, 0), Source.of(given.up, 1, given.up_start)][: len(matrices)]
+            sources += [Source.of(given.b, 0), Source.of(given.up, 1, given.up_start)][: len(b.matrices)]
+        scheduler = self._scheduler(stream, given)
+        a_loader, b_loader = driver.loaders(self, a, b.starting_at(GateAndUp(Uint32(given.up_start))))
         parts = Parts(
-            scheduler=self._scheduler(stream, given),
-            a=(Activations if self.widens else Tiles).of_a(self, product.a),
-            b=(Weights if self.widens else Halves).of_b(self, matrices, self.width, Uint32(given.up_start)),
+            scheduler=scheduler,
+            a=a_loader,
+            b=b_loader,
             main_loop=(DequantizingLoop if self.widens else BlockScaledLoop)(self),
             epilogue=self.epilogue(product),
             helper=ScaleLoader(self, sources) if sources else None,

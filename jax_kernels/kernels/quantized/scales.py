@@ -14,14 +14,14 @@ from typing import NamedTuple, Self
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output, pipeline
-from jax_kernels.kernels.gemm.parts import Helper, PipelineState, Tile, Traced
+from jax_kernels.kernels.divisor import Divisor
+from jax_kernels.kernels.gemm import pipeline
+from jax_kernels.kernels.gemm.parts import Helper, PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.tiling import HELPER_THREADS
-from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-from jax_kernels.kernels.gemm.sm90 import instructions
 from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.quantized.planning.arguments import Blocks
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
+from jax_kernels.kernels.traced import Traced
 from jax_kernels.runtime import dtypes
 
 
@@ -36,7 +36,7 @@ def b_address(traits: QuantizedTraits, stage: Uint32, group: int, column: Uint32
 
 def of_weights(traits: QuantizedTraits, stage: Uint32, group: int, strip: int, word: int = 0) -> list[Uint32]:
     """The scales of this thread's two rows in a swapped strip or, as word 1, their zero points."""
-    rows = pipeline.own_rows(traits, strip)[: 1 if traits.b_span > 1 else 2]
+    rows = pipeline.thread_rows(traits, strip)[: 1 if traits.b_span > 1 else 2]
     found = [
         ptx.load("shared", b_address(traits, stage, group, row) + 4 * word, Uint32 if word else Float32) for row in rows
     ]
@@ -56,8 +56,8 @@ def _zero_point(traits: QuantizedTraits, bits: Uint32) -> Uint32:
         value = Float32(Int32(bits << 24) >> 24 if dtype == "int8" else Int32(bits))
     else:
         value = ptx.widened(dtype, [bits])[0]
-    first = ptx.unpacked(traits.a_dtype, output.packed(traits.a_dtype, [value + excess] * 2))[0]
-    return output.packed(traits.a_dtype, [first, value - (first - excess)])[0]
+    first = ptx.unpacked(traits.a_dtype, ptx.packed(traits.a_dtype, [value + excess] * 2))[0]
+    return ptx.packed(traits.a_dtype, [first, value - (first - excess)])[0]
 
 
 class _Entry(NamedTuple):
@@ -148,10 +148,10 @@ class ScaleLoader(Helper):
     def _write(self, entries: list[_Entry], state: PipelineState, step: Uint32) -> None:
         traits = self.traits
         is_due = pipeline.helper_thread() % traits.run // traits.groups == step % (traits.run // traits.groups)
-        instructions.barrier_wait(pipeline.empty(traits, state.stage), state.phase ^ 1)
+        pipeline.wait_until_empty(traits, state._replace(phase=state.phase ^ 1))
         for offset, exists, words in entries:
             ptx.store_vector("shared", pipeline.table(traits, state.stage) + offset, words, when=exists & is_due)
-        instructions.barrier_arrive(pipeline.full(traits, state.stage))
+        pipeline.arrive_at_full(traits, state.stage)
 
     @cute.jit
     def supply(self, tile: Tile, state: PipelineState) -> PipelineState:
@@ -163,7 +163,7 @@ class ScaleLoader(Helper):
                 fetched = self._fetch(tile, end)
             while step < ptx.smaller(end, tile.steps):
                 self._write(entries, state, step)
-                state = pipeline.following(self.traits, state)
+                state = pipeline.advance(self.traits, state)
                 step += 1
             if const_expr(not self.traits.widens):
                 fetched = self._fetch(tile, end)

@@ -7,8 +7,6 @@ import numpy as np
 from cutlass import Float32, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output
-from jax_kernels.kernels.gemm.sm90.instructions import PTX_TYPES
 
 # The power of two from which a type's last bit counts ones.
 _UNIT = {"bfloat16": 128, "float16": 1024}
@@ -28,7 +26,7 @@ def constant(dtype: str, value: float) -> Uint32:
 
 
 def minus(dtype: str, a: Uint32, b: Uint32) -> Uint32:
-    return ptx.compute(f"sub.rn.{PTX_TYPES[dtype]}x2 $0, $1, $2;", Uint32, a, b)
+    return ptx.compute(f"sub.rn.{ptx.TYPES[dtype]}x2 $0, $1, $2;", Uint32, a, b)
 
 
 def permuted(word: Uint32, selector: int) -> Uint32:
@@ -53,7 +51,7 @@ def _e2m1(word: Uint32, nibble: int, wide: str) -> Uint32:
     factor, carry = ((1 << shift) + (1 << 12), 0) if wide == "bfloat16" else (1 << shift, 0x8000 - (8 << shift))
     operands = word & _twice(0xF << 4 * nibble), Uint32(factor >> 4 * nibble), _twice(carry)
     tiny = ptx.compute("mad.lo.u32 $0, $1, $2, $3;", Uint32, *operands) & _twice(0x8000 | 7 << shift)
-    return ptx.compute(f"mul.rn.{PTX_TYPES[wide]}x2 $0, $1, $2;", Uint32, tiny, constant(wide, 2.0**largest))
+    return ptx.compute(f"mul.rn.{ptx.TYPES[wide]}x2 $0, $1, $2;", Uint32, tiny, constant(wide, 2.0**largest))
 
 
 def from_nibbles(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
@@ -65,7 +63,7 @@ def from_nibbles(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
 def _halves(word: Uint32, narrow: str, places: tuple[int, int]) -> Uint32:
     """Two fp8 as float16."""
     pair = word if places in ((0, 1), (2, 3)) else permuted(word, places[0] | places[1] << 4)
-    convert = f"cvt.rn.f16x2.{PTX_TYPES[narrow]}x2 $0, {'h' if places == (2, 3) else 'l'};"
+    convert = f"cvt.rn.f16x2.{ptx.TYPES[narrow]}x2 $0, {'h' if places == (2, 3) else 'l'};"
     return ptx.compute("{ .reg .b16 l, h; mov.b32 {l, h}, $1; " + convert + " }", Uint32, pair)
 
 
@@ -73,7 +71,7 @@ def from_bytes(word: Uint32, narrow: str, wide: str, places: tuple[int, int] = (
     """From two of a word's bytes. The way through float16 keeps fp8's NaN, which moving its bits would not."""
     if narrow != "int8":
         halves = _halves(word, narrow, places)
-        return halves if wide == "float16" else output.packed(wide, ptx.unpacked("float16", [halves]))[0]
+        return halves if wide == "float16" else ptx.packed(wide, ptx.unpacked("float16", [halves]))[0]
     spread, unit = permuted(word, places[0] | places[1] << 8), _bits(wide, _UNIT[wide])
     if wide == "float16":
         return _masked_and_flipped(spread, 0xFF, unit | 0x80)

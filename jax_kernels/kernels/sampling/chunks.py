@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.ptx import sm90
 from jax_kernels.kernels.sampling import logits
 from jax_kernels.kernels.sampling.planning.shared_memory import GROUP
 from jax_kernels.kernels.top_k import sources
@@ -60,15 +61,15 @@ def _publish(array: Uint32, first: Uint32, value: Uint32 | Float32, cluster: int
     if cluster == 1:
         ptx.store("shared", address, value, when=block == 0)
     else:
-        ptx.store("shared::cluster", ptx.in_block(address, block % cluster), value, when=block < cluster)
+        ptx.store("shared::cluster", sm90.in_block(address, block % cluster), value, when=block < cluster)
 
 
 def _sync(cluster: int, order: str = "release") -> None:
     if cluster == 1:
         ptx.sync_block()
     else:
-        ptx.cluster_arrive(order)
-        ptx.cluster_wait()
+        sm90.cluster_arrive(order)
+        sm90.cluster_wait()
 
 
 def _first_chunk(cluster: int) -> Uint32:

@@ -7,10 +7,10 @@ from typing import Self
 from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Traced
+from jax_kernels.kernels.divisor import Divisor
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
-from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
 from jax_kernels.kernels.search.planning.arguments import BiasTable
+from jax_kernels.kernels.traced import Traced
 
 # A warp's load takes 32 bytes from each of 8 rows, and its next loads take what follows them.
 _SPACE = "global.nc.L2::128B"

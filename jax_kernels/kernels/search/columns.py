@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output, pipeline
+from jax_kernels.kernels.divisor import Divisor
+from jax_kernels.kernels.gemm import named_barriers, pipeline
 from jax_kernels.kernels.gemm.loops.plain import Observer, PlainLoop
 from jax_kernels.kernels.gemm.parts import Accumulators, Part, Tile
 from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits
-from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
+from jax_kernels.kernels.gemm.swizzle import swizzled
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.bias import Bias, is_filtered
 
@@ -126,7 +127,7 @@ class Columns(Part):
     def fill_table(self, tile: Tile, prefetched: list[list[Any]], observed: list[Any], done: Uint32) -> Table:
         traits, (biases, norms, scales), owned = self.traits, prefetched, _own(self.traits)
         group, has_filtered = pipeline.consumer_warp() // (4 * traits.tile_consumers), Boolean(False)
-        table = pipeline.staging(traits) + (2 * group + done % 2) * (_PARTS * traits.tile_n * 4)
+        table = pipeline.epilogue_memory(traits) + (2 * group + done % 2) * (_PARTS * traits.tile_n * 4)
         for i, own in enumerate(owned):
             term = self.bias.value(biases[i]) if self.bias else Float32(0)
             entries = {_TERMS: ptx.select(tile.column + own < self.n, term, -math.inf)}
@@ -139,7 +140,7 @@ class Columns(Part):
             for part, entry in entries.items():
                 place = part * traits.tile_n + (own if part == _SQUARES else by_lane)
                 ptx.store("shared", table + place * 4, entry, when=own < traits.tile_n)
-        has_filtered = ptx.sync_some_any(1 + group, 128 * traits.tile_consumers, has_filtered)
+        has_filtered = ptx.sync_some_any(named_barriers.EPILOGUE + group, 128 * traits.tile_consumers, has_filtered)
         if self.metric:
             _when(self.reports(tile), functools.partial(self._report, tile, table))
         return Table(table, has_filtered)
@@ -177,7 +178,7 @@ def _when(condition: Boolean, action: Any) -> None:
 def _with_row(traits: GemmTraits, stage: Uint32, row: Uint32, square: Float32, set_bits: Uint32) -> list[Any]:
     """Adds a row's squares in one stage, and its bits. The swizzle spreads a warp's rows over all banks."""
     for offset in range(0, ROW_BYTES, 16):
-        words = ptx.load_vector("shared", output.swizzled(pipeline.b_tile(traits, stage), row, Uint32(offset)))
+        words = ptx.load_vector("shared", swizzled(pipeline.b_tile(traits, stage), row, Uint32(offset)))
         for x in ptx.widened(traits.b_dtype, words):
             square = ptx.fma(x, x, square)
         set_bits |= functools.reduce(Uint32.__or__, words) & (0x7FFFFFFF if traits.b_dtype == "float32" else 0x7FFF7FFF)

@@ -9,16 +9,17 @@ from typing import Any
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.divisor import Divisor
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.loops.plain import PlainLoop
-from jax_kernels.kernels.gemm.operands.gathered import GatheredRows
-from jax_kernels.kernels.gemm.operands.tiles import Tiles
-from jax_kernels.kernels.gemm.parts import Parts
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, GemmTraits
-from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles, ceil_div
-from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
+from jax_kernels.kernels.gemm.operands import Operand
+from jax_kernels.kernels.gemm.parts import Epilogue, Parts, Scheduler
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles
+from jax_kernels.kernels.ptx import ceil_div
 from jax_kernels.kernels.search import columns, narrow, rescore, sharing
 from jax_kernels.kernels.search.bias import Bias
+from jax_kernels.kernels.search.kept_queries import KeptQueries
 from jax_kernels.kernels.search.planning.arguments import RescoreArguments, SummariesArguments
 from jax_kernels.kernels.search.summaries import WriteSummaries
 
@@ -30,9 +31,9 @@ class _Pass(GemmTraits):
     bias_dtype: str | None
 
     @property
-    def staging_bytes(self) -> int:
+    def epilogue_bytes(self) -> int:
         """Results go straight to global memory. A tile under 64 rows needs the room all the same: wgmma reads 64."""
-        return 0 if self.tile_m >= 64 else super().staging_bytes
+        return 0 if self.tile_m >= 64 else super().epilogue_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,13 +45,14 @@ class Summaries(_Pass):
     columns_only: bool
     narrow_dtype: str | None = None  # of a database of 8 bits, which is widened to `b_dtype`
     has_scales: bool = False
+    keeps_a: bool = False  # whether stages keep their queries from tile to tile (kept_queries.py)
 
     @property
     def has_helper(self) -> bool:
         return self.narrow_dtype is not None
 
     @property
-    def loads_tiles(self) -> bool:
+    def threads_read_tiles(self) -> bool:
         return self.metric is not None and not self.has_norms
 
     @property
@@ -62,8 +64,8 @@ class Summaries(_Pass):
         return bool(self.metric or (self.bias_dtype and not self.per_query))
 
     @property
-    def staging_bytes(self) -> int:
-        return max(super().staging_bytes, columns.table_bytes(self) * self._has_table)
+    def epilogue_bytes(self) -> int:
+        return max(super().epilogue_bytes, columns.table_bytes(self) * self._has_table)
 
     def _launch(self, stream: Any, given: SummariesArguments) -> None:
         product, width, out = given.product, self.tile_n, given.product.out
@@ -94,12 +96,17 @@ class Summaries(_Pass):
             **sizes,
         )
         main_loop = PlainLoop(self, peels=True)
-        if self.loads_tiles:
+        if self.threads_read_tiles:
             main_loop = columns.RowNormLoop(self, peels=True, columns=table)
+        scheduler = FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width))
+        database = Operand.b(self, product.b)
+        if self.narrow_dtype:
+            database = dataclasses.replace(database, dtype=self.narrow_dtype, goes_to_helper=True)
+        a, b = driver.loaders(self, Operand.a(self, product.a), database)
         parts = Parts(
-            scheduler=FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width)),
-            a=Tiles.of_a(self, product.a),
-            b=(narrow.NarrowRows if self.narrow_dtype else Tiles).of_b(self, [product.b], width),
+            scheduler=scheduler,
+            a=KeptQueries(self, a) if self.keeps_a else a,
+            b=b,
             main_loop=main_loop,
             epilogue=epilogue,
             helper=narrow.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
@@ -117,25 +124,22 @@ class Rescore(_Pass):
         chosen = rescore.Chosen(self.chunk, given.chosen, Uint32(out.batch), Uint32(given.k))
         tables = rescore.RunnersUp(given.maxima, given.columns, given.runners_up, Uint32(given.chunks))
         bias, d = Bias.of(given.bias, self.bias_dtype, out.batch), Uint32(product.a.columns)
+        queries, database = Operand.a(self, product.a), Operand.b(self, product.b)
+        scheduler: Scheduler
+        epilogue: Epilogue
         if self.gathers_a:
-            each = Divisor.of(chosen.k)
+            queries = queries.gathered(given.lists.pairs, chosen.k)
             sharing.PairSortKernels(self.tile_m, self.runners_up).launch(stream, given.lists, chosen, tables)
-            parts = Parts(
-                scheduler=sharing.SharedChunks(self, given.lists, d),
-                a=GatheredRows(self, product.a.address, d * ITEM_BYTES[self.a_dtype], given.lists.pairs, each),
-                b=Tiles.of_b(self, [product.b], width),
-                main_loop=PlainLoop(self),
-                epilogue=sharing.WritePairs(self, out.address, given.lists.pairs, chosen.k, bias),
-            )
+            scheduler = sharing.SharedChunks(self, given.lists, d)
+            epilogue = sharing.WritePairs(self, out.address, given.lists.pairs, chosen.k, bias)
         else:
-            kind, others = (rescore.ListedChunks, [tables]) if self.runners_up else (rescore.EveryChunk, [])
-            parts = Parts(
-                scheduler=kind.of(self, product, width, chosen, *others),
-                a=Tiles.of_a(self, product.a),
-                b=rescore.GatheredChunks.of_b(self, [product.b], self.chunk, chosen),
-                main_loop=PlainLoop(self),
-                epilogue=rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias),
-            )
+            database = dataclasses.replace(database, piece_extent=self.chunk, origins=rescore.ChosenChunks(chosen))
+            if self.runners_up:
+                scheduler = rescore.ListedChunks.of(self, product, width, chosen, tables)
+            else:
+                scheduler = rescore.EveryChunk.of(self, product, width, chosen)
+            epilogue = rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias)
+        parts = Parts(scheduler, *driver.loaders(self, queries, database), PlainLoop(self), epilogue)
         driver.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)
 
     @cute.jit

@@ -47,12 +47,12 @@ from typing import Any, NamedTuple, Self
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Traced
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
 from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.search.bias import Bias, is_filtered
 from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, ScoreArguments, Summaries, Winners
 from jax_kernels.kernels.top_k.rows import store_index
+from jax_kernels.kernels.traced import Traced
 from jax_kernels.runtime.dtypes import bits
 
 # The other metric, "product", is matmul_top_k's, in which NaN and filtered rows rank as any others do.

@@ -1,7 +1,8 @@
 """Brings a database of 8-bit numbers into the first pass.
 
-TMA loads each step's bytes to the end of its stage. A helper widens them, exactly, into the tile that wgmma reads, so
-the rest of the pass is that of a 16-bit database. The rows' scales are applied to the products (columns.py).
+A loader copies each step's bytes to the end of its stage. A helper widens them, exactly, into the tile that the tensor
+cores read, so the rest of the pass is that of a 16-bit database. The rows' scales are applied to the products
+(columns.py).
 """
 
 import dataclasses
@@ -9,34 +10,15 @@ import dataclasses
 from cutlass import Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output, pipeline
-from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
-from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
+from jax_kernels.kernels.gemm import arch, pipeline
 from jax_kernels.kernels.gemm.parts import Helper, PipelineState, Tile
-from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import HELPER_THREADS, ROW_BYTES, GemmTraits
-from jax_kernels.kernels.gemm.sm90 import instructions
+from jax_kernels.kernels.gemm.planning.tiling import HELPER_THREADS, ROW_BYTES
+from jax_kernels.kernels.gemm.swizzle import swizzled, swizzled_64
 from jax_kernels.kernels.quantized import widening
 
 NARROW_ROW_BYTES = ROW_BYTES // 2
 # The vectors that a thread loads before it widens any.
 _LOADS = 3
-
-
-class NarrowRows(Tiles):
-    @staticmethod
-    def describe(traits: GemmTraits, matrix: Matrix, dtype: str, box_rows: int) -> tensor_maps.TensorMap:
-        return tensor_maps.describe(matrix, "uint8", box_rows, row_bytes=NARROW_ROW_BYTES)
-
-    def size(self) -> int:
-        """The bytes are counted by the helper's barrier."""
-        return 0
-
-    def load(self, tile: Tile, located: list[Piece], k: Uint32, to: Uint32, barrier: Uint32) -> None:
-        traits = self.traits
-        arrived = barrier + (pipeline.arrived(traits, Uint32(0)) - pipeline.full(traits, Uint32(0)))
-        instructions.barrier_expect(arrived, Uint32(traits.tile_n * NARROW_ROW_BYTES))
-        super().load(tile, located, k, to + traits.tile_n * ROW_BYTES, arrived)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +29,9 @@ class Widener(Helper):
         """Four threads share a row."""
         traits, wide = self.traits, pipeline.b_tile(self.traits, stage)
         row, offset = pipeline.helper_thread() // 4, pipeline.helper_thread() % 4 * 16
-        source = output.swizzled_half(wide + traits.tile_n * ROW_BYTES, row, offset)
+        source = swizzled_64(wide + traits.tile_n * ROW_BYTES, row, offset)
         places, belows = (
-            [output.swizzled(wide, row, 2 * offset + i) for i in (0, 16)],
+            [swizzled(wide, row, 2 * offset + i) for i in (0, 16)],
             range(0, traits.tile_n, HELPER_THREADS // 4),
         )
         for first in range(0, len(belows), _LOADS):
@@ -67,10 +49,10 @@ class Widener(Helper):
     def supply(self, tile: Tile, state: PipelineState) -> PipelineState:
         step = Uint32(0)
         while step < tile.steps:
-            instructions.barrier_wait(pipeline.arrived(self.traits, state.stage), state.phase)
+            pipeline.wait(self.traits, pipeline.bytes_arrived(self.traits, state.stage), state.phase)
             self._widen(state.stage)
-            instructions.fence_async_proxy()
-            instructions.barrier_arrive(pipeline.full(self.traits, state.stage))
-            state = pipeline.following(self.traits, state)
+            arch.hardware(self.traits).sync.fence_shared()
+            pipeline.arrive_at_full(self.traits, state.stage)
+            state = pipeline.advance(self.traits, state)
             step += 1
         return state

@@ -14,11 +14,13 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import pipeline
-from jax_kernels.kernels.gemm.operands.tiles import Piece, Tiles
-from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
-from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, ceil_div
+from jax_kernels.kernels.gemm.operands import Origins
+from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles
+from jax_kernels.kernels.ptx import ceil_div
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.planning.arguments import MAX_CHUNK
+from jax_kernels.kernels.traced import Traced
 
 # The most tiles for one block. Their list and its length lie where other products stage their results.
 _CAPACITY = 2048
@@ -87,7 +89,7 @@ class ListedChunks(EveryChunk):
     @cute.jit
     def on_device(self) -> Self:
         """Lists this block's tiles to rescore."""
-        listed, k = pipeline.staging(self.traits), self.chosen.k
+        listed, k = pipeline.epilogue_memory(self.traits), self.chosen.k
         ptx.store("shared", listed, Uint32(0), when=ptx.thread() == 0)
         ptx.sync_block()
         number = ptx.block() + ptx.thread() * ptx.blocks()
@@ -100,19 +102,20 @@ class ListedChunks(EveryChunk):
 
     def count(self) -> Uint32:
         """The kernel steps through the numbers by the number of blocks, so this gives it as many as are listed."""
-        return ptx.load("shared", pipeline.staging(self.traits)) * ptx.blocks()
+        return ptx.load("shared", pipeline.epilogue_memory(self.traits)) * ptx.blocks()
 
     def tile(self, number: Uint32) -> Tile:
-        return super().tile(ptx.load("shared", pipeline.staging(self.traits) + 4 + number // ptx.blocks() * 4))
+        return super().tile(ptx.load("shared", pipeline.epilogue_memory(self.traits) + 4 + number // ptx.blocks() * 4))
 
 
 @dataclasses.dataclass(frozen=True)
-class GatheredChunks(Tiles):
+class ChosenChunks(Origins):
+    """Each piece of a tile of the database is one of the query's chosen chunks."""
+
     chosen: Chosen
 
-    def locate(self, tile: Tile) -> list[Piece]:
-        firsts = range(0, self.traits.tile_n, self.chosen.chunk)
-        return [Piece(self.maps[0], self.chosen.row_of(tile, tile.column + first)) for first in firsts]
+    def starts(self, tile: Tile, corner: Uint32, pieces: int) -> list[Uint32]:
+        return [self.chosen.row_of(tile, corner + piece * self.chosen.chunk) for piece in range(pieces)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from cutlass import Boolean, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import overlap, ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Scheduler, Tile
-from jax_kernels.kernels.gemm.schedulers.dense import ceil_div
+from jax_kernels.kernels.ptx import ceil_div
 from jax_kernels.kernels.search import rescore
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.planning.arguments import Lists

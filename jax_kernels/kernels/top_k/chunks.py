@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint32, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels.ptx import sm90
 from jax_kernels.kernels.top_k import maxima, ranks, rows, sources, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
 from jax_kernels.kernels.top_k.planning.arguments import ChunkedSelection, Order, Selection
@@ -71,12 +72,12 @@ class Chunks:
             maxima.write_maxima(row, shift, ptx.warp(), warps, address, "shared", bits, self.loads)
             ptx.sync_block()
             return
-        ptx.cluster_arrive("relaxed")  # The first block must have started before another writes to it.
-        ptx.cluster_wait()
-        warp, first = ptx.block() % self.cluster * warps + ptx.warp(), ptx.in_block(address, 0)
+        sm90.cluster_arrive("relaxed")  # The first block must have started before another writes to it.
+        sm90.cluster_wait()
+        warp, first = ptx.block() % self.cluster * warps + ptx.warp(), sm90.in_block(address, 0)
         maxima.write_maxima(row, shift, warp, warps * self.cluster, first, "shared::cluster", bits, self.loads)
-        ptx.cluster_arrive()
-        ptx.cluster_wait()
+        sm90.cluster_arrive()
+        sm90.cluster_wait()
 
     @cute.jit
     def _select(self, job: Selection, sizes: Sizes, number: Uint32, levels: list[Any], table: sources.Table) -> None:

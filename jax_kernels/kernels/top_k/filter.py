@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
 from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels.ptx import sm90
 from jax_kernels.kernels.top_k import ranks, rows, sources, survivors, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
 from jax_kernels.kernels.top_k.planning.arguments import FilteredSelection, Selection
@@ -160,21 +161,21 @@ class Filter:
         address, member = self._list(), ptx.block() % self.cluster
         header = ptx.shared_base() + shared_memory.COUNTERS
         ptx.store_vector("shared", header, [*own, Uint32(0)], when=ptx.thread() == 0)
-        ptx.cluster_arrive()
-        ptx.cluster_wait()
+        sm90.cluster_arrive()
+        sm90.cluster_wait()
         count, low_key, high_key, _ = ptx.load_vector(
-            "shared::cluster", ptx.in_block(header, ptx.lane() % self.cluster)
+            "shared::cluster", sm90.in_block(header, ptx.lane() % self.cluster)
         )
         before = ptx.warp_reduce("add", ptx.select(ptx.lane() < member, count, 0))
         total = ptx.warp_reduce("add", ptx.select(ptx.lane() < self.cluster, count, 0))
-        joined = ptx.in_block(address, 0) + before * 8
+        joined = sm90.in_block(address, 0) + before * 8
         position = ptx.thread()
         while position < ptx.select((member > 0) & (total <= capacity), own.count, 0):
             ptx.store("shared::cluster", joined + position * 8, ptx.load("shared", address + position * 8, Uint64))
             position += self.threads
         whole = _Read(total, ptx.warp_reduce("min", low_key), ptx.warp_reduce("max", high_key))
-        ptx.cluster_arrive()
-        ptx.cluster_wait()
+        sm90.cluster_arrive()
+        sm90.cluster_wait()
         return whole
 
     @cute.kernel

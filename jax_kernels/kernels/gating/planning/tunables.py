@@ -9,10 +9,10 @@ import dataclasses
 from collections.abc import Callable
 
 from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
-from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.problem import Problem
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Tunable
@@ -37,7 +37,11 @@ def _sum_refusal(call: Call, target: Target) -> str | None:
 
 
 def _with_cost(extra: float) -> Callable[[Call], Problem]:
-    return lambda call: dataclasses.replace(p := dense_gemm.problem(call), epilogue=p.epilogue + extra)
+    def problem(call: Call) -> Problem:
+        plain = dense_gemm.problem(call)
+        return plain.with_needs(cost=plain.epilogue.cost + extra)
+
+    return problem
 
 
 def _sum_problem(call: Call) -> Problem:
@@ -50,7 +54,7 @@ def _variant(name: str, entry: str, results: int, problem: Callable[[Call], Prob
         entry=f"jax_kernels.kernels.gating.entries:{entry}",
         results=lambda call: dense_gemm.results(call) * results,
         default=lambda call, target: heuristic.default(problem(call), target),
-        candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
+        candidates=lambda call, target: heuristic.candidates(problem(call), target),
         static=dense_gemm.GEMM.static,
         arguments=dense_gemm.arguments,
         refusal=_refusal,

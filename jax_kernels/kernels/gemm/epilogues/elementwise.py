@@ -10,9 +10,10 @@ from cutlass import Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.epilogues.activations import activate
-from jax_kernels.kernels.gemm.parts import Part, Tile, Traced
+from jax_kernels.kernels.gemm.parts import Part, Tile
 from jax_kernels.kernels.gemm.planning import arguments
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
+from jax_kernels.kernels.traced import Traced
 
 
 @dataclasses.dataclass(frozen=True)

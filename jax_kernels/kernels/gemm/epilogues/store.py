@@ -6,8 +6,9 @@ from typing import Any, Self
 from cutlass import Uint32, cute, range_constexpr
 
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
-from jax_kernels.kernels.gemm.output import Output, packed
+from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Epilogue, Tile
+from jax_kernels.kernels.ptx import packed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class DeferredStore(Store, DeferredEpilogue):
     """The same for results of 16 bits in aligned rows. A piece is one slab."""
 
     def pieces(self) -> int:
-        return len(self.output.buffers())
+        return len(self.output.sections())
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> list[Any]:
         terms, groups = self.elementwise.of_tile(tile, prefetched), range(self.output.width // 8)
@@ -45,9 +46,9 @@ class DeferredStore(Store, DeferredEpilogue):
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
         tile, row, words = held
-        for buffer in range_constexpr(self.pieces()):
-            if number == buffer:
-                self.output.write_buffer(tile, row, buffer, words)
+        for section in range_constexpr(self.pieces()):
+            if number == section:
+                self.output.write_section(tile, row, section, words)
         return held
 
 

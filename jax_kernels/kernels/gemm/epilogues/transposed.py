@@ -11,11 +11,13 @@ from typing import Self
 from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm import output, pipeline
+from jax_kernels.kernels.gemm import arch, pipeline
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms, Vector
-from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile, Traced
+from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES, SQUARE_BYTES
+from jax_kernels.kernels.gemm.swizzle import swizzled
+from jax_kernels.kernels.traced import Traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class DirectOutput(Traced):
         return place + Int64(self.n) * (rows * ITEM_BYTES[self.dtype])
 
     def write(self, place: Int64, value: Float32, when: Boolean) -> None:
-        word = value if self.dtype == "float32" else output.packed(self.dtype, [value, value])[0]
+        word = value if self.dtype == "float32" else ptx.packed(self.dtype, [value, value])[0]
         ptx.store("global", place, word, bits=8 * ITEM_BYTES[self.dtype], when=when)
 
 
@@ -60,7 +62,9 @@ class StoreTransposed(Epilogue):
 
         each = self.elementwise
         rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.traits.tile_m, 64) for i in (0, 1)]
-        columns = [tile.column + own for strip in range(self._strips) for own in pipeline.own_rows(self.traits, strip)]
+        columns = [
+            tile.column + own for strip in range(self._strips) for own in pipeline.thread_rows(self.traits, strip)
+        ]
         return Terms(fetch(each.a_scale, rows), fetch(each.b_scale, columns), fetch(each.bias, columns))
 
     def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
@@ -71,7 +75,7 @@ class StoreTransposed(Epilogue):
     def _write_singly(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
         row, columns = (
             tile.row + 2 * (ptx.lane() % 4),
-            [tile.column + own for own in pipeline.own_rows(self.traits, strip)],
+            [tile.column + own for own in pipeline.thread_rows(self.traits, strip)],
         )
         places = [self.out.place(tile.batch, row, column) for column in columns]
         for group in range(self.traits.tile_m // 8):
@@ -82,24 +86,22 @@ class StoreTransposed(Epilogue):
 
     def _write_squares(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
         traits, lane, warp, last = self.traits, ptx.lane(), pipeline.consumer_warp() % 4, self.traits.tile_m // 8 - 1
-        buffer = pipeline.staging(traits) + pipeline.consumer_warp() // 4 * (4 * traits.squares * SQUARE_BYTES)
-        to = output.swizzled(buffer, lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16)
+        buffer = pipeline.epilogue_memory(traits) + pipeline.consumer_warp() // 4 * (4 * traits.squares * SQUARE_BYTES)
+        stores = arch.hardware(traits).stores
+        to = stores.transposed_address(buffer, warp * 32)
         # Where K is split, a strip's warps finish in different blocks.
         is_shared = traits.split_k == 1
         line, offset = (4 * warp + lane // 8, lane % 8 * 16) if is_shared else (lane // 2, warp * 32 + lane % 2 * 16)
-        sync, source = pipeline.sync_consumer if is_shared else ptx.sync_warp, output.swizzled(buffer, line, offset)
+        sync, source = pipeline.sync_consumer if is_shared else ptx.sync_warp, swizzled(buffer, line, offset)
         row, column = tile.row + line, tile.column + pipeline.first_row(traits, strip) - 16 * warp + offset // 2
         place, end = self.out.place(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + traits.tile_m)
         for first in range(0, traits.tile_m, 16 * traits.squares):
             belows = range(first, min(first + 16 * traits.squares, traits.tile_m), 16)
             groups = [min(below // 8 + i, last) for below in belows for i in (0, 1)]
-            words = output.packed(
-                self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)]
-            )
+            words = ptx.packed(self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)])
             sync()
             for i in range(len(belows)):
-                text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {ptx.registers(1, 4)};"
-                ptx.asm(text, [], to + i * 16 * ROW_BYTES, *words[4 * i :][:4])
+                stores.stage_transposed(to + i * 16 * ROW_BYTES, words[4 * i : 4 * i + 4])
             sync()
             vectors = [ptx.load_vector("shared", source + i * 16 * ROW_BYTES) for i in range(len(belows))]
             for below, vector in zip(belows, vectors, strict=True):

@@ -6,11 +6,11 @@ matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or 
 
 import dataclasses
 
-from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem, fill
+from jax_kernels.kernels.gemm import arch
 from jax_kernels.kernels.gemm.planning import heuristic
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix, SlicedGemmArguments, Vector
-from jax_kernels.kernels.gemm.planning.heuristic import Config
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Tiling
+from jax_kernels.kernels.gemm.planning.problem import EpilogueNeeds, Problem
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Config, Tiling
 from jax_kernels.runtime.backend import Extent
 from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
 from jax_kernels.runtime.target import Target
@@ -24,9 +24,6 @@ UNKNOWN_SIZE = 1024
 # As multiples of the time that a plain epilogue takes.
 _EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
 _UNALIGNED_COST = 1.0
-# From the sweep on an H100. With fewer rows, a shorter K or fewer products than these, our lower fixed costs
-# win, or a tile is fitted to M. Beyond them, cuBLAS wins unless the fastest kinds of tile fill this share of the waves.
-_FITTED_ROWS, _DEEP, _LONG, _GOOD_FILL = 2048, 2048, 4e9, 0.96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,20 +53,17 @@ def has_aligned_rows(x: Array) -> bool:
 def problem(call: Call) -> Problem:
     a, options, (out,) = call.inputs[0], call.options, results(call)
     batch, m, n, k = map(known, (*out.shape, a.shape[2 - options.transpose_a]))
-    epilogue = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not has_aligned_rows(out))
+    cost = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not has_aligned_rows(out))
     sizes = ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype]
-    return Problem(batch, m, n, k, *sizes, not options.transpose_a, "up" in options.extras, epilogue)
-
-
-def needs_hopper(target: Target) -> str | None:
-    is_hopper = target.arch == "sm_90a"
-    return None if is_hopper else f"the GEMM kernel is for Hopper (sm_90a), and {target.name} is {target.arch}"
+    return Problem(
+        batch, m, n, k, *sizes, not options.transpose_a, EpilogueNeeds(cost, is_gated="up" in options.extras)
+    )
 
 
 def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | None:
     (a, b, *_), out = call.inputs, call.options.out_dtype
     dtypes = ("bfloat16", "float16", "float32")[: 2 + takes_tf32]
-    if reason := needs_hopper(target):
+    if reason := arch.refusal(target):
         return reason
     if not (a.dtype == b.dtype in dtypes or (a.dtype in FP8 and b.dtype in FP8)):
         return f"no kernel multiplies {a.dtype} by {b.dtype}; there are kernels for bfloat16, float16 and fp8"
@@ -83,18 +77,16 @@ def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | No
 
 
 def _slower(call: Call, target: Target) -> str | None:
-    """cuBLAS has more shapes of tile, and so wastes less where ours fit badly. It cannot fuse as we do."""
-    p, options = own_problem(call), call.options
-    is_plain = not options.extras and not options.activation and p.item == 2 and has_aligned_rows(results(call)[0])
-    if not is_plain or p.m <= _FITTED_ROWS or p.k < _DEEP or p.batch * p.m * p.n * p.k < _LONG:
-        return None
-    config = heuristic.default(p, target)
-    if fill(p, config, target.sms) < _GOOD_FILL or config.consumers == 3:
-        return "our tiles fit this plain product badly, and XLA's product is faster"
+    """cuBLAS is a rival only for plain 16-bit products, since it cannot fuse as we do."""
+    product, options = own_problem(call), call.options
+    is_plain = not (options.extras or options.activation) and product.item_bytes == 2
+    if is_plain and has_aligned_rows(results(call)[0]):
+        if arch.rival_is_faster(product, heuristic.default(product, target), target):
+            return "our tiles fit this plain product badly, and XLA's product is faster"
     return None
 
 
-def variant(call: Call, config: Config) -> dict[str, Scalar]:
+def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
     """The static arguments that every kind of product has."""
     return {
         **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
@@ -108,7 +100,7 @@ def variant(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return variant(call, config) | {
+    return traits_of(call, config) | {
         "out_dtype": call.options.out_dtype,
         "aligned_out": has_aligned_rows(results(call)[0]),
         "gated": "up" in call.options.extras,
@@ -155,7 +147,7 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
 
 def own_problem(call: Call) -> Problem:
     """The tiling for unknown sizes is neither fitted to M nor sliced. An export's tilings for few rows may be both."""
-    return dataclasses.replace(problem(call), is_plain=None not in results(call)[0].shape)
+    return problem(call).with_needs(is_elementwise=None not in results(call)[0].shape)
 
 
 def _own_arguments(call: Call, config: Config, target: Target) -> GemmArguments | SlicedGemmArguments:
@@ -173,7 +165,7 @@ GEMM = Tunable(
     entry="jax_kernels.kernels.gemm.entries:gemm",
     results=results,
     default=lambda call, target: heuristic.default(own_problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(own_problem(call), target.sms),
+    candidates=lambda call, target: heuristic.candidates(own_problem(call), target),
     static=_static,
     arguments=_own_arguments,
     scratch=_scratch,

@@ -16,10 +16,9 @@ import numpy as np
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic, ragged_heuristic
 from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
-from jax_kernels.kernels.gemm.planning.heuristic import Config
 from jax_kernels.kernels.gemm.planning.preparation import Layout, Steps, row_unit
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Config
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -89,7 +88,7 @@ def spreads(call: Call) -> Spreads:
 
 
 def _tilings(call: Call, target: Target) -> tuple[Config, ...]:
-    return ragged_heuristic.tilings(spreads(call), target.sms)
+    return ragged_heuristic.tilings(spreads(call), target)
 
 
 def _extras(call: Call) -> dict[str, int]:
@@ -100,7 +99,7 @@ def _extras(call: Call) -> dict[str, int]:
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     own = {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
     bias = {"bias_dtype": call.inputs[-1].dtype} if "bias" in _extras(call) else {}
-    return dense_gemm.variant(_dense(call), config) | own | bias
+    return dense_gemm.traits_of(_dense(call), config) | own | bias
 
 
 def _arguments(call: Call, config: Config, target: Target) -> RaggedGemmArguments:

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem, microseconds
-from jax_kernels.kernels.gemm.planning import heuristic
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm import arch
+from jax_kernels.kernels.gemm.planning.problem import Problem
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.runtime.target import Target
 
 # Routing is usually balanced, so being a tenth slower then is as bad as being half as slow again on hot groups.
@@ -36,8 +36,8 @@ def spreads(dense: Problem, ragged: str, rows: int, groups: int, fewest: int) ->
 
 
 @functools.lru_cache(maxsize=4096)
-def tilings(both: Spreads, sms: int) -> tuple[Config, ...]:
-    return tuple(dict.fromkeys(config for p in both for config in heuristic.tilings(p, sms)))
+def tilings(both: Spreads, target: Target) -> tuple[Config, ...]:
+    return tuple(dict.fromkeys(config for p in both for config in arch.tilings(p, target)))
 
 
 def least_loss(even: Mapping[Config, float], hot: Mapping[Config, float]) -> Config:
@@ -50,6 +50,6 @@ def least_loss(even: Mapping[Config, float], hot: Mapping[Config, float]) -> Con
 def best(both: Spreads, among: tuple[Config, ...], target: Target) -> Config:
     """Clusters gain nothing, and pad each group more."""
     among = tuple(config for config in among if config.cluster == 1)
-    found = least_loss(*({config: microseconds(p, config, target) for config in among} for p in both))
+    found = least_loss(*({config: arch.cost(p, config, target) for config in among} for p in both))
     is_tall = both.even.ragged == "rows" and both.even.m > found.raster_group * found.tile_m
     return dataclasses.replace(found, raster_group=16) if is_tall and both.even.k <= _TALL_GROUPS_UP_TO else found

@@ -1,88 +1,125 @@
-"""The shape of a GEMM kernel on Hopper, and the shared memory that follows from it."""
+"""The shape of a GEMM kernel, and the shared memory and registers that follow from it."""
 
 import dataclasses
+from typing import NamedTuple
 
-from jax_kernels.runtime.cards import SHARED_BYTES
+from jax_kernels.runtime.architectures import ARCHITECTURES, HOPPER, Arch
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 # Tiles in shared memory are rows of 128 bytes, the widest swizzle. So a step along K is 128 bytes too.
 ROW_BYTES = 128
-# A warp stores 16 rows of the result at a time, and fills one such slab while the other is on its way.
+# One step of 64 rows of `a` or 64 columns of `b` takes this much of a tile, whichever axis is contiguous.
+STRIP_BYTES = 64 * ROW_BYTES
+# A warp stores 16 rows of the result at a time, and fills one such buffer while the other is on its way.
 EPILOGUE_BUFFER_BYTES, BUFFERS_PER_WARP = 16 * ROW_BYTES, 2
 BARRIER_BYTES = 1024
-# Deeper than this hides no more latency, and only lengthens the start.
+# A ring that is deeper than this hides no more latency, and only lengthens the start.
 MAX_STAGES = 16
 # The accumulators that a thread can hold beside everything else, by the number of consumers.
 _MAX_ACCUMULATORS = {1: 192, 2: 192, 3: 96}
-# The driver keeps this much of an SM's shared memory for each block.
+# The CUDA driver keeps this much of an SM's shared memory for each block.
 _RESERVED_BYTES = 1024
 # A warp that holds its results transposed turns 16 rows x 16 columns around at a time, and up to four such squares.
 SQUARE_BYTES, SQUARES_PER_WARP = 512, 4
-# The producer's threads beside those of its first warp.
+# M is not cut into swapped tiles that are lower than this, unless there are only two.
+LOWEST_SWAPPED_TILE = 48
+# A helper has the threads of the producer's last three warps.
 HELPER_THREADS = 96
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    tile_m: int  # below 64, only that many rows of `a` are loaded, and the rest of the product is ignored
-    tile_n: int  # columns of the accumulator: a gated product has half as many results
-    consumers: int = 2  # warpgroups that multiply
-    pingpong: bool = False  # whether they take turns on whole tiles, or share each tile's rows
-    cluster_m: int = 1  # blocks that share a tile of `b`
-    cluster_n: int = 1  # blocks that share a tile of `a`
-    split_k: int = 1  # blocks that share a tile of the result
-    max_stages: int = MAX_STAGES  # Streaming weights with too much in flight makes the blocks drift apart.
-    # Whether wgmma computes the transpose. Its strips of 64 are then columns, and tile_m is any multiple of 8.
+    """How a product is divided among blocks and warpgroups.
+
+    Attributes:
+      tile_m: the rows of a tile. Below 64, only that many rows of `a` are loaded, and the other products are ignored.
+      tile_n: the columns of a tile's accumulators. A gated product has half as many results.
+      consumers: the number of warpgroups that multiply.
+      pingpong: whether the consumers take turns on whole tiles, or share each tile's rows.
+      cluster_m: the number of blocks that share a tile of `b`.
+      cluster_n: the number of blocks that share a tile of `a`.
+      split_k: the number of blocks that share a tile of the result.
+      max_stages: the most stages in the ring. Streaming weights with too much in flight makes the blocks drift apart.
+      swapped: whether the transpose is computed. The strips of 64 are then columns, and tile_m is any multiple of 8.
+      blocks: the number of blocks on each SM.
+      split_steps: the number of consumers that share the same strips, and take the tile's steps in turn.
+      slices: the number of slices of K, which a second kernel adds up.
+      arch: the name of the architecture whose instructions and shared memory the kernel is written for.
+    """
+
+    tile_m: int
+    tile_n: int
+    consumers: int = 2
+    pingpong: bool = False
+    cluster_m: int = 1
+    cluster_n: int = 1
+    split_k: int = 1
+    max_stages: int = MAX_STAGES
     swapped: bool = False
-    blocks: int = 1  # on each SM
-    split_steps: int = 1  # consumers that share the same strips, and take the tile's steps in turn
-    slices: int = 1  # of K, which a second kernel adds up
+    blocks: int = 1
+    split_steps: int = 1
+    slices: int = 1
+    arch: str = dataclasses.field(default=HOPPER.name, kw_only=True, repr=False)
+
+    @property
+    def features(self) -> Arch:
+        return ARCHITECTURES[self.arch]
 
     @property
     def cluster(self) -> int:
+        """The number of blocks in a cluster."""
         return self.cluster_m * self.cluster_n * self.split_k
 
     @property
     def tile_consumers(self) -> int:
-        """Warpgroups that share one tile's strips."""
+        """The number of consumers among which one tile's strips are divided."""
         return 1 if self.pingpong else self.consumers // self.split_steps
 
     @property
     def splits(self) -> int:
-        """Of K, whose sums are added up in shared memory."""
+        """The number of parts of K whose sums are added up in shared memory."""
         return self.split_k * self.split_steps
 
     @property
-    def part_bytes(self) -> int:
-        """Of one warp's accumulators."""
+    def warp_accumulator_bytes(self) -> int:
         return self.strips * self.accumulators * 128
 
     @property
     def split_bytes(self) -> int:
-        """The room in the stages that adding up the parts takes."""
-        return -(-4 * self.tile_consumers // self.split_k) * self.splits * self.part_bytes if self.splits > 1 else 0
+        """The room in the stages that adding up the parts of K takes."""
+        finishing_warps = -(-4 * self.tile_consumers // self.split_k)
+        return finishing_warps * self.splits * self.warp_accumulator_bytes if self.splits > 1 else 0
 
     @property
     def strips(self) -> int:
-        """Strips of 64 of wgmma's rows that each of them holds."""
+        """The number of strips of 64 rows of accumulators that one consumer holds."""
         return max(1, (self.tile_n if self.swapped else self.tile_m) // 64 // self.tile_consumers)
 
     @property
     def accumulators(self) -> int:
-        """That a thread holds for each strip."""
+        """The accumulator registers of one thread, for one strip of 64 rows."""
         return (self.tile_m if self.swapped else self.tile_n) // 2
 
     @property
     def can_gate(self) -> bool:
         """Whether each thread can hold the gate's accumulators and up's for the same results."""
-        return not (self.strips % 2 if self.swapped else self.tile_n % 128)
+        return self.strips % 2 == 0 if self.swapped else self.tile_n % 128 == 0
 
-    def holds(self, sets: int) -> bool:
+    def has_registers_for(self, sets: int) -> bool:
         """Whether a thread has registers for this many sets of accumulators."""
         return sets * self.strips * self.accumulators <= _MAX_ACCUMULATORS[self.consumers]
 
+    def extent(self, role: str) -> int:
+        """A tile's number of rows of "a", or of columns of "b"."""
+        return self.tile_m if role == "a" else self.tile_n
+
+    def blocks_sharing(self, role: str) -> int:
+        """The number of blocks in a cluster that need the same tile of "a", or of "b"."""
+        return self.cluster_n if role == "a" else self.cluster_m
+
     @property
     def a_bytes(self) -> int:
+        """The size of a stage's tile of `a`."""
         return self.tile_m * ROW_BYTES
 
     @property
@@ -91,59 +128,80 @@ class Tiling:
 
     @property
     def table_bytes(self) -> int:
-        """That each stage has beside its tiles."""
+        """The size of the table that a helper fills for each stage."""
         return 0
 
     @property
     def buffers(self) -> int:
+        """The number of epilogue buffers that a warp has."""
         return BUFFERS_PER_WARP
 
     @property
     def squares(self) -> int:
+        """In a swapped tiling, the number of squares of 16 x 16 results that a warp transposes at a time."""
         return min(SQUARES_PER_WARP, -(-self.tile_m // 16))
 
     @property
-    def staging_bytes(self) -> int:
-        return (
-            4 * self.consumers * (self.squares * SQUARE_BYTES if self.swapped else self.buffers * EPILOGUE_BUFFER_BYTES)
-        )
+    def epilogue_bytes(self) -> int:
+        """The shared memory that belongs to the epilogue."""
+        per_warp = self.squares * SQUARE_BYTES if self.swapped else self.buffers * EPILOGUE_BUFFER_BYTES
+        return 4 * self.consumers * per_warp
 
     @property
     def stages(self) -> int:
-        room = (SHARED_BYTES["sm_90a"] + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
-        most = (room - BARRIER_BYTES - self.staging_bytes) // (self.stage_bytes + self.table_bytes)
+        room = (self.features.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
+        most = (room - BARRIER_BYTES - self.epilogue_bytes) // (self.stage_bytes + self.table_bytes)
         stages = min(most, max(self.max_stages, -(-self.split_bytes // self.stage_bytes)))
-        return stages - stages % self.split_steps  # A consumer must see every lap of a stage that it waits for.
+        return stages - stages % self.split_steps  # A consumer must see every phase of a stage that it waits for.
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + self.table_bytes) + self.staging_bytes + BARRIER_BYTES
+        return self.stages * (self.stage_bytes + self.table_bytes) + self.epilogue_bytes + BARRIER_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Tiling):
+    """What the tuner may choose for a GEMM kernel. Tuning results hold these fields by name."""
+
+    raster_group: int = 8  # how many rows of clusters are numbered before the next column (schedulers/dense.py)
+    keeps_a: bool = False  # in a search, whether stages keep their queries from tile to tile (search/kept_queries.py)
+
+
+class RegisterBudget(NamedTuple):
+    """The registers of one thread, where the producer gives the consumers all that it does not need."""
+
+    producer: int
+    consumer: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GemmTraits(Tiling):
-    """What all parts of a kernel are compiled for."""
+    """What all parts of a kernel are compiled for.
+
+    Attributes:
+      a_k_major: whether K is the contiguous axis of `a`. `b_k_major` says so of `b`.
+      gathers_a: whether `a` has a row map, for which the producer needs more registers. `gathers_b` says so of `b`.
+      ragged: "rows" or "k", the dimension that groups divide, in sizes that only the device knows; or None.
+    """
 
     a_dtype: str
     b_dtype: str
-    a_k_major: bool  # whether K is the contiguous axis
+    a_k_major: bool
     b_k_major: bool
-    gathers_a: bool = False  # whether the producer's whole warpgroup copies the rows of `a`, in place of TMA
+    gathers_a: bool = False
     gathers_b: bool = False
-    keeps_a: bool = False  # whether a stage that holds the right part of `a` from its last lap is spared the load
-    ragged: str | None = None  # "rows" or "k": the dimension that groups divide, in sizes that only the device knows
+    ragged: str | None = None
 
-    @property
-    def gathers(self) -> bool:
-        return self.gathers_a or self.gathers_b
+    def is_k_major(self, role: str) -> bool:
+        return self.a_k_major if role == "a" else self.b_k_major
 
     @property
     def has_helper(self) -> bool:
         return False
 
     @property
-    def loads_tiles(self) -> bool:
-        """Whether the consumers' threads load from the tiles that TMA brought, as well as wgmma."""
+    def threads_read_tiles(self) -> bool:
+        """Whether the consumers' threads load from the stages' tiles, beside the tensor cores."""
         return False
 
     @property
@@ -152,12 +210,14 @@ class GemmTraits(Tiling):
         return False
 
     @property
-    def registers(self) -> tuple[int, ...]:
-        """Of a producer's thread and a consumer's, where the producer gives up all that it does not need."""
+    def register_budget(self) -> RegisterBudget | None:
+        """It is None where every thread keeps the registers that it starts with."""
         if self.consumers not in (2, 3) or self.blocks > 1:
-            return ()
-        is_busy = self.gathers or self.ragged or self.has_helper or self.splits > 1
-        return (32, 160) if self.consumers == 3 else (40, 232) if is_busy else (24, 240)
+            return None
+        if self.consumers == 3:
+            return RegisterBudget(32, 160)
+        is_busy = self.gathers_a or self.gathers_b or self.ragged or self.has_helper or self.splits > 1
+        return RegisterBudget(40, 232) if is_busy else RegisterBudget(24, 240)
 
     @property
     def interleaves(self) -> bool:
@@ -166,4 +226,5 @@ class GemmTraits(Tiling):
 
     @property
     def tile_k(self) -> int:
+        """The number of entries along K in one step."""
         return ROW_BYTES // ITEM_BYTES[self.a_dtype]

@@ -12,36 +12,17 @@ Here a tile is what a whole cluster computes. Each block takes the part of it th
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from cutlass import Uint32
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.divisor import Divisor
+from jax_kernels.kernels.gemm import pipeline
 from jax_kernels.kernels.gemm.parts import Scheduler, Tile
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
-from jax_kernels.kernels.gemm.schedulers.divisor import Divisor
-
-
-class Place(NamedTuple):
-    """A block's coordinates in its cluster."""
-
-    m: Uint32
-    n: Uint32
-    split: Uint32
-
-
-def place(traits: GemmTraits) -> Place:
-    rank = ptx.block() % traits.cluster
-    return Place(
-        rank % traits.cluster_m,
-        rank // traits.cluster_m % traits.cluster_n,
-        rank // (traits.cluster_m * traits.cluster_n),
-    )
-
-
-def ceil_div(a: Uint32, b: int) -> Uint32:
-    return (a + (b - 1)) // b
+from jax_kernels.kernels.ptx import ceil_div
 
 
 def tiles_down(traits: GemmTraits, rows: Uint32) -> Uint32:
@@ -93,7 +74,7 @@ class DenseTiles(Scheduler):
         return self._own_part(top + number % height, number // height)
 
     def _own_part(self, row: Uint32, column: Uint32) -> tuple[Uint32, Uint32]:
-        traits, here = self.traits, place(self.traits)
+        traits, here = self.traits, pipeline.cluster_position(self.traits)
         return (row * traits.cluster_m + here.m) * traits.tile_m, (column * traits.cluster_n + here.n) * self.width
 
     def _find(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
@@ -106,7 +87,7 @@ class DenseTiles(Scheduler):
         # TMA fills rows past the edge several times more slowly than it loads real ones. So the last tile is moved
         # up until it fits, and writes some rows a second time, with the same bits.
         row = ptx.smaller(row, ptx.larger(self.m, Uint32(traits.tile_m)) - traits.tile_m)
-        steps, split = ceil_div(self.k, traits.tile_k), place(traits).split
+        steps, split = ceil_div(self.k, traits.tile_k), pipeline.cluster_position(traits).split
         first, last = steps * split // traits.split_k, steps * (split + 1) // traits.split_k
         a_batch, b_batch = (ptx.smaller(batch, count - 1) for count in (self.a_batch, self.b_batch))
         return Tile(batch, a_batch, b_batch, row, self.m, column, first * traits.tile_k, self.k, last - first)

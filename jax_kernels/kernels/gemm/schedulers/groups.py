@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Traced
+from jax_kernels.kernels.traced import Traced
 
 
 class Run(NamedTuple):

@@ -4,18 +4,21 @@ Every tile has a step. One that is to give zeros has a step that lies outside bo
 """
 
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 from cutlass import Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.parts import Tile
-from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, ceil_div
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles
 from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
+from jax_kernels.kernels.ptx import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
 class _Ragged(DenseTiles):
+    announces_tiles: ClassVar[bool] = True
+
     table: GroupTable
 
     def on_device(self) -> Self:

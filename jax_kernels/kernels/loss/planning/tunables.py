@@ -14,11 +14,11 @@ import math
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.problem import Problem
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments, LabelRowsArguments
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
@@ -58,13 +58,13 @@ def _results(call: Call) -> list[Array]:
 def _problem(call: Call) -> Problem:
     """As in a search, one block sums all of K, and the chunks of a row that it sums up are its tiles."""
     cost = _EXPONENTIALS_COST + _STORE_COST * call.options.stores + _TANH_COST * call.options.is_capped
-    return dataclasses.replace(dense_gemm.problem(_logits(call)), epilogue=cost, chunk=NARROWEST_TILE)
+    return dense_gemm.problem(_logits(call)).with_needs(cost=cost, reduced_columns=NARROWEST_TILE)
 
 
 def _default(call: Call, target: Target) -> Config:
     problem = _problem(call)
     config = heuristic.default(problem, target)
-    group_bytes = config.raster_group * config.cluster_m * config.tile_m * problem.k * problem.item
+    group_bytes = config.raster_group * config.cluster_m * config.tile_m * problem.k * problem.item_bytes
     return (
         dataclasses.replace(config, raster_group=2 * config.raster_group)
         if 2 * group_bytes <= _RASTER_GROUP_BYTES
@@ -108,7 +108,7 @@ EXP_LOGITS = Tunable(
     entry="jax_kernels.kernels.loss.entries:Logits",
     results=_results,
     default=_default,
-    candidates=lambda call, target: heuristic.candidates(_problem(call), target.sms),
+    candidates=lambda call, target: heuristic.candidates(_problem(call), target),
     static=_static,
     arguments=_arguments,
     scratch=_scratch,
@@ -122,7 +122,7 @@ ACCUMULATING = Tunable(
     entry="jax_kernels.kernels.loss.entries:AccumulatingGemm",
     results=dense_gemm.results,
     default=lambda call, target: heuristic.default(dense_gemm.problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(dense_gemm.problem(call), target.sms),
+    candidates=lambda call, target: heuristic.candidates(dense_gemm.problem(call), target),
     static=dense_gemm.GEMM.static,
     arguments=dense_gemm.arguments,
     refusal=dense_gemm.refusal,

@@ -17,8 +17,9 @@ import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic, ragged_heuristic
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.problem import EpilogueNeeds
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, SUMMED_COLUMNS, ExpertGemmArguments
 from jax_kernels.runtime.backend import Extent
@@ -27,7 +28,7 @@ from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # Most of an epilogue runs during the next tile's steps, so it costs this share of a plain store.
-_LATE_EPILOGUE = 0.5
+_DEFERRED_EPILOGUE_COST = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +98,10 @@ def _examples(call: Call) -> dict[int, np.ndarray]:
     return {i: getattr(maps, name) for i, name in enumerate(call.options.inputs) if name in maps._fields}
 
 
-def _serves(call: Call, c: Config) -> bool:
-    """Only TMA can multicast, and a thread that gathers holds the address of every 16th row."""
-    gathered = call.options.gathered
-    if c.consumers > 2 or {None: 1, "a": c.cluster_n, "b": c.cluster_m}[gathered] > 1:
-        return False
-    return _is_outer(call) or (c.tile_m * c.cluster_m in HEIGHTS and c.tile_m <= 128)
+def _needs(call: Call, *, is_gated: bool) -> EpilogueNeeds:
+    """Where groups divide the rows, the epilogues hold one strip, and the routing has tables for only some heights."""
+    needs = EpilogueNeeds(_DEFERRED_EPILOGUE_COST, is_gated, max_consumers=2)
+    return needs if _is_outer(call) else dataclasses.replace(needs, max_strips=1, cluster_heights=HEIGHTS)
 
 
 def _product(
@@ -113,12 +112,13 @@ def _product(
     def spreads(call: Call) -> Spreads:
         dense, options = dense_gemm.problem(_dense(call)), call.options
         sizes = {"n": results(call)["out"].shape[2], "k": dense.k * (1 + ("second_a" in options.inputs))}
-        dense = dataclasses.replace(dense, gated=entry == "Up", epilogue=_LATE_EPILOGUE, **sizes)
+        needs = _needs(call, is_gated=entry == "Up")
+        dense = dataclasses.replace(dense, epilogue=needs, gathered=options.gathered, **sizes)
         kind = "k" if _is_outer(call) else "rows"
         return ragged_heuristic.spreads(dense, kind, dense_gemm.known(_entries(call)), _groups(call), options.each)
 
     def tilings(call: Call, target: Target) -> tuple[Config, ...]:
-        return tuple(c for c in ragged_heuristic.tilings(spreads(call), target.sms) if _serves(call, c))
+        return ragged_heuristic.tilings(spreads(call), target)
 
     def default(call: Call, target: Target) -> Config:
         """The cost model leaves out the gathers, which the largest tile hides best."""
@@ -133,7 +133,7 @@ def _product(
     def all_static(call: Call, config: Config) -> dict[str, Scalar]:
         own = {f"gathers_{name}": call.options.gathered == name for name in "ab"}
         shared = {"ragged": "k" if _is_outer(call) else "rows", "activation": call.options.activation}
-        return {**dense_gemm.variant(_dense(call), config), **own, **shared, **static(call)}
+        return {**dense_gemm.traits_of(_dense(call), config), **own, **shared, **static(call)}
 
     def arguments(call: Call, config: Config, target: Target) -> ExpertGemmArguments:
         buffers = {name: i for i, name in enumerate((*call.options.inputs, *results(call)))}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.planning import dense as gemm
+from jax_kernels.kernels.gemm import arch
 from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, CombineArguments, RouteArguments
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.backend import Tensor
@@ -90,7 +90,7 @@ ROUTE = Tunable(
     static=_route_static,
     arguments=_route_arguments,
     scratch=lambda call, config: [Array((BLOCKS_PER_WARP * _warps(call), call.options.groups), "int32")],
-    refusal=lambda call, target: gemm.needs_hopper(target),  # The products that follow it do.
+    refusal=lambda call, target: arch.refusal(target),  # The products that follow it do.
     examples=_route_examples,
     exact=True,
 )

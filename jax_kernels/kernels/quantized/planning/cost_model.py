@@ -5,7 +5,8 @@ import functools
 import math
 import statistics
 
-from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import resident, slowest
+from jax_kernels.kernels.gemm import arch
+from jax_kernels.kernels.gemm.planning.problem import soft_maximum
 from jax_kernels.kernels.gemm.planning.tiling import Tiling
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 from jax_kernels.runtime.target import Target
@@ -84,12 +85,12 @@ def _step(p: Problem, traits: QuantizedTraits, blocks: int, busy: float, costs: 
         costs.fill * kilobytes,
         costs.l2_read * busy * kilobytes,
     )
-    return slowest(alone / traits.split_steps, *times)
+    return soft_maximum(alone / traits.split_steps, *times)
 
 
 def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) -> float:
     traits, blocks = p.tiled(c), p.tiles(c) * c.split_k
-    turns = math.ceil(blocks / (resident(c, target.sms) * c.cluster))
+    turns = math.ceil(blocks / (arch.resident_clusters(c, target) * c.cluster))
     together = min(turns, c.blocks)
     tile = math.ceil(p.k / TILE_K / c.split_k) * _step(p, traits, together, min(1, blocks / target.sms), costs)
     area = c.strips * c.tile_consumers * 2 * c.accumulators / 100
@@ -99,4 +100,4 @@ def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) ->
     memory = p.batch * p.k * (p.n * (1 + traits.gated) * traits.b_row_bytes / TILE_K + 2 * p.m) / target.rates.bytes
     waves = blocks / (target.sms * together)
     memory *= 1 + costs.uneven * (1 - waves / math.ceil(waves))
-    return costs.launch + slowest(turns / together * tile, memory)
+    return costs.launch + soft_maximum(turns / together * tile, memory)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jax_kernels.kernels.gemm.planning import ragged_heuristic
-from jax_kernels.kernels.gemm.planning.heuristic import LOWEST_SHARE, Config
+from jax_kernels.kernels.gemm.planning.tiling import LOWEST_SWAPPED_TILE, Config
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS
 from jax_kernels.kernels.quantized.planning.cost_model import Problem, microseconds
 from jax_kernels.kernels.quantized.planning.traits import TILE_K
@@ -30,7 +30,9 @@ def _heights(p: Problem) -> list[int]:
     """For each number of rows of tiles, the lowest. Groups may have any size."""
     if p.groups:
         return [height for height in _HEIGHTS if height in (HEIGHTS if p.is_routed else (8, *HEIGHTS))]
-    lowest = {math.ceil(p.m / height): height for height in reversed(_HEIGHTS) if height >= min(p.m / 2, LOWEST_SHARE)}
+    lowest = {
+        math.ceil(p.m / height): height for height in reversed(_HEIGHTS) if height >= min(p.m / 2, LOWEST_SWAPPED_TILE)
+    }
     return sorted(lowest.values())
 
 

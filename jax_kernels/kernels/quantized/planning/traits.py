@@ -2,7 +2,13 @@
 
 import dataclasses
 
-from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, HELPER_THREADS, ROW_BYTES, GemmTraits
+from jax_kernels.kernels.gemm.planning.tiling import (
+    BUFFERS_PER_WARP,
+    HELPER_THREADS,
+    ROW_BYTES,
+    GemmTraits,
+    RegisterBudget,
+)
 from jax_kernels.runtime import dtypes
 
 TILE_K = 128
@@ -41,7 +47,7 @@ class QuantizedTraits(GemmTraits):
         return bool(self.a_scales_dtype or self.b_scales_dtype)
 
     @property
-    def loads_tiles(self) -> bool:
+    def threads_read_tiles(self) -> bool:
         return self.widens
 
     @property
@@ -49,10 +55,10 @@ class QuantizedTraits(GemmTraits):
         return True
 
     @property
-    def registers(self) -> tuple[int, ...]:
-        if not (super().registers and self.has_helper):
-            return super().registers
-        return (72, 216) if self.tile_m <= 32 else (56, 224)
+    def register_budget(self) -> RegisterBudget | None:
+        if not (super().register_budget and self.has_helper):
+            return super().register_budget
+        return RegisterBudget(72, 216) if self.tile_m <= 32 else RegisterBudget(56, 224)
 
     @property
     def interleaves(self) -> bool:

@@ -12,10 +12,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jax_kernels.kernels.gemm import arch
 from jax_kernels.kernels.gemm.planning import dense as gemm
 from jax_kernels.kernels.gemm.planning import ragged as ragged_gemm
 from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.quantized.planning import heuristic
 from jax_kernels.kernels.quantized.planning.arguments import Blocks, QuantizedGemmArguments
@@ -87,7 +88,7 @@ def format_refusal(a_dtype: str, b_dtype: str, groups: Iterable[int], has_zero_p
 def _refusal(call: Call, target: Target) -> str | None:
     (a, b, *_), options = call.inputs, call.options
     groups, has_zero_points = [_group(call, name) for name in "ab"], "b_zero_points" in options.extras
-    reason = gemm.needs_hopper(target) or format_refusal(a.dtype, options.b_dtype, groups, has_zero_points)
+    reason = arch.refusal(target) or format_refusal(a.dtype, options.b_dtype, groups, has_zero_points)
     if not reason and a.dtype in gemm.FP8 and not options.transpose_b:
         return "beside fp8 activations, the kernels take weights whose last axis is k"
     return reason or gemm.refusal(Call((a, Array(b.shape, a.dtype)), options), target)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
-from jax_kernels.kernels.gemm.planning.heuristic import Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
 from jax_kernels.kernels.search.planning.arguments import Lists, RescoreArguments
 from jax_kernels.runtime.launch import Pointer, Size
@@ -75,7 +75,7 @@ def _default(call: Call, target: Target) -> Config:
 
 def _arguments(call: Call, config: Config, target: Target) -> RescoreArguments:
     chosen, out, has_runners_up = _chosen(call), len(call.inputs), call.options.runners_up
-    shared_bytes = config.shared_bytes - config.staging_bytes * _shares(config)
+    shared_bytes = config.shared_bytes - config.epilogue_bytes * _shares(config)
     resident = target.sms * min(_MAX_RESIDENT, target.shared_bytes // shared_bytes)
 
     def optional(buffer: int) -> Pointer:
@@ -111,7 +111,7 @@ RESCORE = Tunable(
     results=_results,
     default=_default,
     candidates=_candidates,
-    static=lambda call, config: summaries_tunable.variant(call, config) | {"gathers_a": _shares(config)},
+    static=lambda call, config: summaries_tunable.traits_of(call, config) | {"gathers_a": _shares(config)},
     arguments=_arguments,
     scratch=_scratch,
     examples=_examples,

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.arch.sm90.planning.cost_model import Problem, grid, microseconds
+from jax_kernels.kernels.gemm import arch
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
-from jax_kernels.kernels.gemm.planning.heuristic import Config
-from jax_kernels.kernels.gemm.planning.tiling import MAX_STAGES, ROW_BYTES
+from jax_kernels.kernels.gemm.planning.problem import Problem
+from jax_kernels.kernels.gemm.planning.tiling import MAX_STAGES, ROW_BYTES, Config
 from jax_kernels.kernels.search.planning.arguments import BiasTable, SummariesArguments
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
@@ -91,11 +91,11 @@ def examples(call: Call) -> dict[int, np.ndarray]:
     return {i: np.full(x.shape, x.dtype != "int32", x.dtype) for i, x in fixed}
 
 
-def variant(call: Call, config: Config) -> dict[str, Scalar]:
+def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
     """The static arguments that both passes have."""
     options, bias_dtype = call.options, call.inputs[2].dtype if call.options.has_bias else None
     own = {"chunk": options.chunk, "runners_up": options.runners_up, "bias_dtype": bias_dtype}
-    return dense_gemm.variant(product(call), config) | own
+    return dense_gemm.traits_of(product(call), config) | own
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
@@ -103,7 +103,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     even_rows = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
     if _is_narrow(call):
         named |= {"narrow_dtype": call.inputs[1].dtype, "has_scales": call.options.has_scales}
-    return variant(call, config) | named | {"even_rows": even_rows, "keeps_a": config.keeps_a}
+    return traits_of(call, config) | named | {"even_rows": even_rows, "keeps_a": config.keeps_a}
 
 
 def _results(call: Call) -> list[Array]:
@@ -115,13 +115,13 @@ def _results(call: Call) -> list[Array]:
 
 def problem(call: Call) -> Problem:
     options = call.options
-    epilogue = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
+    cost = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
     plain = dense_gemm.problem(product(call))
-    return dataclasses.replace(plain, epilogue=epilogue, chunk=options.chunk, prefetches_tile=options.per_query)
+    return plain.with_needs(cost=cost, reduced_columns=options.chunk, prefetches_tile=options.per_query)
 
 
 def _steps(p: Problem) -> int:
-    return math.ceil(p.k * p.item / ROW_BYTES)
+    return math.ceil(p.k * p.item_bytes / ROW_BYTES)
 
 
 def _keeping_queries(p: Problem, config: Config) -> Config | None:
@@ -136,7 +136,7 @@ def _keeping_queries(p: Problem, config: Config) -> Config | None:
 
 def _tilings(call: Call, target: Target) -> list[Config]:
     """The helper that widens a database needs registers, a deep ring, and a wide tile that no other block shares."""
-    found = list(heuristic.tilings(problem(call), target.sms))
+    found = list(arch.tilings(problem(call), target))
     if not _is_narrow(call):
         return found
     has_registers = (c for c in found if c.consumers < 3 and (c.strips == 1 or call.options.chunk > 8))
@@ -165,9 +165,9 @@ def _suits(options: Options, p: Problem, config: Config) -> bool:
 def _default(call: Call, target: Target) -> Config:
     p, options = problem(call), call.options
     tilings = _tilings(call, target)
-    config = min([c for c in tilings if _suits(options, p, c)] or tilings, key=lambda c: microseconds(p, c, target))
+    config = min([c for c in tilings if _suits(options, p, c)] or tilings, key=lambda c: arch.cost(p, c, target))
     is_measured = options.metric and not options.has_norms  # Then loads are not what a tile waits for.
-    is_long = p.batch * math.prod(grid(p, config)) * config.cluster >= _KEEPING_FROM * target.sms
+    is_long = p.batch * math.prod(p.grid(config)) * config.cluster >= _KEEPING_FROM * target.sms
     return (_keeping_queries(p, config) if is_long and config.pingpong and not is_measured else None) or config
 
 
@@ -175,7 +175,7 @@ def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments
     options, count = call.options, len(call.inputs)
     given = dense_gemm.arguments(product(call), config, target, out=count)
     if config.keeps_a:  # A cluster stays on its rows of tiles if the height of a band divides the number of clusters.
-        heights = range(1, min(grid(problem(call), config)[0], given.resident) + 1)
+        heights = range(1, min(problem(call).grid(config)[0], given.resident) + 1)
         raster_group = max(height for height in heights if given.resident % height <= _IDLE_SHARE * given.resident)
         given = given._replace(raster_group=raster_group, resident=given.resident // raster_group * raster_group)
     return SummariesArguments(

@@ -10,9 +10,9 @@ from cutlass._mlir.dialects import cuda
 from cutlass.experimental.cuda import tensor_map
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.parts import Traced
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES
+from jax_kernels.kernels.traced import Traced
 from jax_kernels.runtime import dtypes
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from jax_kernels.kernels.gemm.planning.problem import Problem, soft_maximum
 from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, Tiling
 from jax_kernels.runtime.target import Target
 
@@ -10,23 +11,9 @@ from jax_kernels.runtime.target import Target
 _GROUP = 16
 # Neighbouring SMs that ask for the same tile of b at once are served by one read, which saves this share of it.
 _PAIRED = 0.65
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    batch: int  # this and m are only hints
-    m: int
-    n: int
-    k: int
-    item: int  # bytes of an operand's element
-    out_item: int
-    a_k_major: bool
-    gated: bool
-    epilogue: float  # its cost, as a multiple of a plain store's
-    ragged: str | None = None  # Then the batch is the groups, and m or k their mean size.
-    chunk: int = 0  # of a search
-    prefetches_tile: bool = False  # whether the epilogue holds a register for each accumulator during the main loop
-    is_plain: bool = False  # whether it has the usual epilogue, and so may be swapped or sliced
+# From the sweep on an H100. With fewer rows, a shorter K or fewer products than these, our lower fixed costs
+# win, or a tile is fitted to M. Beyond them, cuBLAS wins unless the fastest kinds of tile fill this share of the waves.
+_FITTED_ROWS, _DEEP, _LONG, _GOOD_FILL = 2048, 2048, 4e9, 0.96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,72 +52,99 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def grid(p: Problem, c: Tiling) -> tuple[int, int]:
-    """Clusters down and across one matrix."""
-    return _ceil_div(p.m, c.tile_m * c.cluster_m), _ceil_div(p.n * (1 + p.gated), c.tile_n * c.cluster_n)
-
-
-def slowest(*times: float) -> float:
-    """A soft maximum: limits that are close hold each other up."""
-    return float(sum(time**6 for time in times) ** (1 / 6))
-
-
-def resident(c: Tiling, sms: int) -> int:
+def resident_clusters(tiling: Tiling, sms: int) -> int:
     """How many clusters run at once, with one block on each SM."""
-    return max(1, sms // c.cluster if c.cluster <= 2 else (sms // _GROUP - 1) * (_GROUP // c.cluster))
+    return max(1, sms // tiling.cluster if tiling.cluster <= 2 else (sms // _GROUP - 1) * (_GROUP // tiling.cluster))
 
 
-def _step(p: Problem, c: Tiling, busy: float, costs: Costs) -> float:
+def _step(problem: Problem, tiling: Tiling, busy: float, costs: Costs) -> float:
     """`busy` is the share of the SMs that are at work."""
-    rows, down = min(p.m, c.tile_m), grid(p, c)[0]
-    height = max(c.tile_m, costs.narrowest + c.tile_m / 2) if c.swapped else max(64, c.tile_m)
-    multiply = costs.multiply * height * c.tile_n / 32768
-    multiply *= costs.lone_fp8 if p.item == 1 and c.tile_consumers == 1 else 1
-    paired = _PAIRED * (0 if down == 1 or c.cluster > 1 else 1 if down % 2 == 0 or down > 8 else 0.5)
-    from_l2 = (rows / c.cluster_n + c.tile_n / c.cluster_m - paired * c.tile_n) * costs.split_l2 ** (c.split_k > 1)
-    return slowest(
+    rows, down = min(problem.m, tiling.tile_m), problem.grid(tiling)[0]
+    height = max(tiling.tile_m, costs.narrowest + tiling.tile_m / 2) if tiling.swapped else max(64, tiling.tile_m)
+    multiply = costs.multiply * height * tiling.tile_n / 32768
+    multiply *= costs.lone_fp8 if problem.item_bytes == 1 and tiling.tile_consumers == 1 else 1
+    paired = _PAIRED * (0 if down == 1 or tiling.cluster > 1 else 1 if down % 2 == 0 or down > 8 else 0.5)
+    from_l2 = (
+        rows / tiling.cluster_n + tiling.tile_n / tiling.cluster_m - paired * tiling.tile_n
+    ) * costs.split_l2 ** (tiling.split_k > 1)
+    return soft_maximum(
         multiply,
-        costs.shared_fill * (rows + c.tile_n) / 384,
-        costs.latency / c.stages,
+        costs.shared_fill * (rows + tiling.tile_n) / 384,
+        costs.latency / tiling.stages,
         costs.least_step,
         costs.l2_read * busy * from_l2 / 384,
     )
 
 
-def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) -> float:
-    (down, across), sms = grid(p, c), target.sms
+def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs = COSTS) -> float:
+    (down, across), sms = problem.grid(tiling), target.sms
     # Groups vary in size, so on average half of each one's last tile is empty.
-    tiles = p.batch * across * (max(1, p.m / c.tile_m / c.cluster_m + 0.5) if p.ragged == "rows" else down) * c.slices
-    slots = resident(c, sms)
-    waves, blocks = math.ceil(tiles / slots), min(tiles, slots) * c.cluster
-    steps, rows = _ceil_div(p.k * p.item, ROW_BYTES * c.split_k * c.slices), min(p.m, c.tile_m)
-    area = rows * c.tile_n / 32768
-    work = area * p.epilogue * p.out_item / 2 / (1 + p.gated)
-    main, epilogue = steps * _step(p, c, blocks / sms, costs), costs.epilogue * work
-    busy = waves * max(main, (main + epilogue) / 2) if c.pingpong else waves * main + (waves - 1) * epilogue
-    columns = p.n * (1 + p.gated)
-    # TMA is slow past an edge. In one wave all blocks wait for those tiles, which a ragged product moves left.
-    outside = 0 if p.ragged else -columns % c.tile_n // 64
-    busy += steps * costs.edge * outside * max(1 / waves, waves / across)
-    memory = p.batch * ((p.m + columns) * p.k * p.item + p.m * p.n * p.out_item * (not p.chunk)) / target.rates.bytes
-    memory *= 1 + costs.idle * (1 - tiles * c.cluster / waves / sms)
-    memory *= 1 + costs.shared_stream * (down > 1)
-    memory += costs.drift * blocks * c.stages * c.tile_n * ROW_BYTES / 1e6 / down
-    fixed = costs.launch + costs.last_epilogue * work + costs.cluster_start * (c.cluster_m * c.cluster_n > 1)
-    fixed += (
-        costs.first_load * (rows + c.tile_n) / 384 + costs.consumer_start * c.consumers + costs.slices * (c.slices > 1)
+    tiles = (
+        problem.batch
+        * across
+        * (max(1, problem.m / tiling.tile_m / tiling.cluster_m + 0.5) if problem.ragged == "rows" else down)
+        * tiling.slices
     )
-    fixed += costs.split_start + costs.split_sum * area if c.split_k > 1 else 0
+    slots = resident_clusters(tiling, sms)
+    waves, blocks = math.ceil(tiles / slots), min(tiles, slots) * tiling.cluster
+    steps, rows = (
+        _ceil_div(problem.k * problem.item_bytes, ROW_BYTES * tiling.split_k * tiling.slices),
+        min(problem.m, tiling.tile_m),
+    )
+    area = rows * tiling.tile_n / 32768
+    work = area * problem.epilogue.cost * problem.out_item_bytes / 2 / (2 if problem.epilogue.is_gated else 1)
+    main, epilogue = steps * _step(problem, tiling, blocks / sms, costs), costs.epilogue * work
+    busy = waves * max(main, (main + epilogue) / 2) if tiling.pingpong else waves * main + (waves - 1) * epilogue
+    columns = problem.columns
+    # TMA is slow past an edge. In one wave all blocks wait for those tiles, which a ragged product moves left.
+    outside = 0 if problem.ragged else -columns % tiling.tile_n // 64
+    busy += steps * costs.edge * outside * max(1 / waves, waves / across)
+    memory = (
+        problem.batch
+        * (
+            (problem.m + columns) * problem.k * problem.item_bytes
+            + problem.m * problem.n * problem.out_item_bytes * (not problem.epilogue.reduced_columns)
+        )
+        / target.rates.bytes
+    )
+    memory *= 1 + costs.idle * (1 - tiles * tiling.cluster / waves / sms)
+    memory *= 1 + costs.shared_stream * (down > 1)
+    memory += costs.drift * blocks * tiling.stages * tiling.tile_n * ROW_BYTES / 1e6 / down
+    fixed = costs.launch + costs.last_epilogue * work + costs.cluster_start * (tiling.cluster_m * tiling.cluster_n > 1)
+    fixed += (
+        costs.first_load * (rows + tiling.tile_n) / 384
+        + costs.consumer_start * tiling.consumers
+        + costs.slices * (tiling.slices > 1)
+    )
+    fixed += costs.split_start + costs.split_sum * area if tiling.split_k > 1 else 0
     # A last wave that is partly empty has less to read, but takes as long to multiply.
     full = (waves - 1) * slots / tiles
-    streamed = slowest(busy * (waves - 1) / waves, memory * full) + slowest(busy / waves, memory * (1 - full))
+    streamed = soft_maximum(busy * (waves - 1) / waves, memory * full) + soft_maximum(busy / waves, memory * (1 - full))
     # wgmma rereads b for each strip, so a second strip draws power as more rows from L2 would.
-    drawn = rows / c.cluster_n + c.tile_n / c.cluster_m + (c.strips - 1) * c.tile_n / 8 * (not c.pingpong)
-    return fixed + streamed + costs.power * tiles * c.cluster * steps * drawn / 384 / sms * min(1, busy / 100)
+    drawn = (
+        rows / tiling.cluster_n
+        + tiling.tile_n / tiling.cluster_m
+        + (tiling.strips - 1) * tiling.tile_n / 8 * (not tiling.pingpong)
+    )
+    return fixed + streamed + costs.power * tiles * tiling.cluster * steps * drawn / 384 / sms * min(1, busy / 100)
 
 
-def fill(p: Problem, c: Tiling, sms: int) -> float:
+def _fill(problem: Problem, tiling: Tiling, sms: int) -> float:
     """The share of all waves' tiles that holds results."""
-    down, across = grid(p, c)
-    waves = _ceil_div(p.batch * down * across * c.slices, sms // c.cluster)
-    return p.batch * p.m * p.n * c.split_k * c.slices / (waves * sms * c.tile_m * c.tile_n)
+    down, across = problem.grid(tiling)
+    waves = _ceil_div(problem.batch * down * across * tiling.slices, sms // tiling.cluster)
+    return (
+        problem.batch
+        * problem.m
+        * problem.n
+        * tiling.split_k
+        * tiling.slices
+        / (waves * sms * tiling.tile_m * tiling.tile_n)
+    )
+
+
+def rival_is_faster(problem: Problem, tiling: Tiling, sms: int) -> bool:
+    """cuBLAS has more shapes of tile, and so wastes less where ours fit badly."""
+    if problem.m <= _FITTED_ROWS or problem.k < _DEEP or problem.batch * problem.m * problem.n * problem.k < _LONG:
+        return False
+    return _fill(problem, tiling, sms) < _GOOD_FILL or tiling.consumers == 3

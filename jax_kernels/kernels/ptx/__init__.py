@@ -1,4 +1,7 @@
-"""Single instructions that all kernel families use. Shared addresses are Uint32, global ones Int64."""
+"""Single instructions. Shared addresses are Uint32, and global ones Int64.
+
+This file has those that are not particular to an architecture. sm80.py and sm90.py have those that each one brought.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +15,8 @@ from jax_kernels.runtime.launch import Named, unflatten
 
 _REGISTERS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Uint64: "l", Float32: "f", Float64: "d"}
 _ALL_LANES = "0xffffffff"
+# PTX's name for each dtype that the tensor cores multiply.
+TYPES = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def asm(text: str, results: list[Any], *operands: Any, pure: bool = False, tied: int = 0) -> list[Any]:
@@ -34,6 +39,11 @@ def asm(text: str, results: list[Any], *operands: Any, pure: bool = False, tied:
 
 def compute(text: str, result: Any, *operands: Any) -> Any:
     return asm(text, [result], *operands, pure=True)[0]
+
+
+def opaque(values: list[Any]) -> list[Any]:
+    """Gives the same values, which the compiler can neither use before this point nor compute after it."""
+    return asm("", [x.dtype for x in values], *values, tied=len(values))
 
 
 def registers(first: int, count: int) -> str:
@@ -92,6 +102,10 @@ def smaller(a: Any, b: Any) -> Any:
     return select(a < b, a, b)
 
 
+def ceil_div(a: Uint32, b: int) -> Uint32:
+    return (a + (b - 1)) // b
+
+
 def float_maximum(a: Float32, b: Float32) -> Float32:
     """It passes over NaN, and takes +0 before -0."""
     return compute("max.f32 $0, $1, $2;", Float32, a, b)
@@ -103,6 +117,12 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 def reinterpreted(value: Any, kind: Any) -> Any:
     return compute(f"mov.b{kind.width} $0, $1;", kind, value)
+
+
+def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
+    """Rounds values to bfloat16 or float16, two to a word."""
+    convert = f"cvt.rn.{TYPES[dtype]}x2.f32 $0, $2, $1;"
+    return [compute(convert, Uint32, *values[i : i + 2]) for i in range(0, len(values), 2)]
 
 
 def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
@@ -196,19 +216,6 @@ def sync_block_any(condition: Boolean) -> Boolean:
 def sync_some_any(barrier: Uint32, threads: int, condition: Boolean) -> Boolean:
     """The same for `threads` threads in whole warps, at one of the barriers from 1 to 15."""
     return asm(f"bar.red.or.pred $0, $1, {threads}, $2;", [Boolean], barrier, condition)[0]
-
-
-def cluster_arrive(order: str = "release") -> None:
-    asm(f"barrier.cluster.arrive.{order};", [])
-
-
-def cluster_wait() -> None:
-    asm("barrier.cluster.wait;", [])
-
-
-def in_block(address: Uint32, rank: Any) -> Uint32:
-    """The same shared address in another block of the cluster."""
-    return compute("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, rank)
 
 
 def load(

@@ -5,7 +5,7 @@ from typing import Self
 
 from cutlass import Uint32, Uint64
 
-from jax_kernels.kernels.gemm.parts import Traced
+from jax_kernels.kernels.traced import Traced
 
 
 @dataclasses.dataclass(frozen=True)

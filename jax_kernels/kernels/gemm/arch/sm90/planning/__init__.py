@@ -1,0 +1,1 @@
+"""Hopper's tilings and their costs. No file here imports the compiler."""

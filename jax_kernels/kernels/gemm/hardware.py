@@ -1,0 +1,113 @@
+"""What the GEMM's driver, main loops and epilogues need of an architecture. `arch.hardware` gives one's own."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from cutlass import Boolean, Float32, Int64, Uint32
+
+from jax_kernels.kernels.gemm.operands import Operand
+from jax_kernels.kernels.gemm.parts import Accumulators, Loader
+from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
+
+
+class Mma(Protocol):
+    """The tensor cores. A warpgroup calls each function together, and the products may finish after it returns."""
+
+    def start_stage(
+        self, traits: GemmTraits, accumulators: Accumulators, stage: Uint32, strips: list[Uint32], accumulate: Boolean
+    ) -> Accumulators:
+        """Starts to multiply a stage's two tiles for some strips. Without `accumulate`, the old sums are dropped."""
+
+    def start_from_registers(
+        self,
+        traits: GemmTraits,
+        accumulators: Accumulators,
+        fragments: list[list[Uint32]],
+        stage: Uint32,
+        first_k: int,
+        accumulate: bool,
+    ) -> Accumulators:
+        """Starts to multiply each strip's fragments by a stage's tile of `a`, from `first_k` on, in a swapped tiling.
+
+        For every 8 entries along K, a thread's fragments have a pair of 16-bit numbers from each of its two rows.
+        """
+
+    def wait(self, pending: int) -> None:
+        """Waits for all but the last `pending` products. Read their accumulators through `ptx.opaque`."""
+
+    def uninitialized(self, count: int) -> list[Float32]:
+        """Registers for the accumulators of a product that does not accumulate."""
+
+
+class Descriptor(Protocol):
+    """A result, as an architecture's bulk stores need it described."""
+
+    def address(self) -> Int64:
+        """In the kernel: the form in which `Stores.send` takes it."""
+
+
+class Stores(Protocol):
+    """The way from accumulators through a warp's epilogue buffer to global memory. A warp calls each together."""
+
+    def stage(self, buffer: Uint32, offset: int, words: list[Uint32]) -> None:
+        """Writes 16 x 16 packed 16-bit results to a buffer, at an offset in bytes within its rows."""
+
+    def transposed_address(self, buffer: Uint32, offset: Uint32) -> Uint32:
+        """Gives this lane's address for `stage_transposed`, at an offset in bytes within a buffer's first 16 rows."""
+
+    def stage_transposed(self, address: Uint32, words: list[Uint32]) -> None:
+        """Writes the transpose of 16 x 16 packed 16-bit results. The address may have moved on by 16 rows at a time."""
+
+    def describe(self, matrix: Matrix, dtype: str, *, adds: bool) -> Descriptor:
+        """On the host: prepares bulk stores to a result whose rows are aligned to 16 bytes."""
+
+    def send(self, buffer: Uint32, descriptor: Int64, coordinates: list[Uint32], *, adds: bool) -> None:
+        """Starts a bulk store of a buffer to a batch, a row and a column. Whatever lies past an edge is dropped."""
+
+    def skip(self) -> None:
+        """Counts a buffer that the warp has stored by other means as one of its bulk stores."""
+
+    def wait(self, pending: int) -> None:
+        """Waits until all but the warp's last `pending` bulk stores have read their buffers."""
+
+
+class Synchronization(Protocol):
+    """How a kernel's warps wait for each other. Only a tiling with clusters needs the last four."""
+
+    def elect(self) -> Boolean:
+        """Gives true in one lane of the warp, which is always the same lane."""
+
+    def set_registers(self, count: int, *, grows: bool) -> None:
+        """Changes the number of registers in each thread of a warpgroup."""
+
+    def fence_barrier_init(self) -> None:
+        """Makes the mbarriers that this thread has initialised visible to the copies and to other blocks."""
+
+    def fence_shared(self) -> None:
+        """Orders the earlier loads and stores in shared memory before later copies and products."""
+
+    def wait(self, barrier: Uint32, phase: Uint32) -> None:
+        """Waits until an mbarrier's phase with this parity is over. A new barrier has finished phase 1."""
+
+    def expect_bytes(self, barrier: Uint32, size: Uint32 | int) -> None:
+        """Arrives at an mbarrier, and makes its phase wait for `size` more bytes."""
+
+    def sync_cluster(self) -> None:
+        """Waits for every thread of the cluster. It orders no memory."""
+
+    def arrive_in(self, barrier: Uint32, rank: Uint32, when: Boolean) -> None:
+        """Arrives at the mbarrier that has this address in another block of the cluster."""
+
+    def in_block(self, address: Uint32, rank: Uint32) -> Uint32:
+        """Maps an address in this block's shared memory to the same place in another block of the cluster."""
+
+    def send_vector(self, to: Uint32, words: list[Float32], barrier: Uint32, when: Boolean) -> None:
+        """Stores 16 bytes at an address that `in_block` gave, where an mbarrier counts them."""
+
+
+class Hardware(NamedTuple):
+    mma: Mma
+    stores: Stores
+    sync: Synchronization
+    loader: Callable[[GemmTraits, Operand], Loader]  # On the host, it gives the part that copies an operand.

@@ -1,0 +1,1 @@
+"""Main loops, which sum a tile's stages into accumulators."""

@@ -1,0 +1,47 @@
+"""The main loop that moves the tensor cores' sums into a second set of accumulators every few stages.
+
+The tensor cores truncate as they add, and keep only some 14 bits for fp8. Float32 additions round to nearest.
+"""
+
+import dataclasses
+
+from cutlass import Uint32, cute
+
+from jax_kernels.kernels import ptx
+from jax_kernels.kernels.gemm.loops import plain
+from jax_kernels.kernels.gemm.loops.plain import PlainLoop
+from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, PipelineState, Tile
+from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, GemmTraits
+
+
+def _added(total: Accumulators, part: Accumulators) -> Accumulators:
+    return [[a + b for a, b in zip(old, new, strict=True)] for old, new in zip(total, part, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class PromotingLoop(MainLoop):
+    interval: int  # how many stages the tensor cores sum at a time
+
+    @cute.jit
+    def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
+        total, steps = plain.zeros(self.traits), tile.steps
+        while steps > 0:
+            length = ptx.smaller(steps, Uint32(self.interval))
+            start = LoopResult(plain.uninitialized(self.traits), state, [])
+            part = plain.sum_stages(self.traits, start, length, consumer, length == steps)
+            total, state = _added(total, part.accumulators), part.state
+            steps -= length
+        return LoopResult(total, state, [])
+
+
+def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels: bool = False) -> MainLoop:
+    """Picks the fastest main loop whose error does not show in a result of this type.
+
+    With 16-bit operands the error shows only in a float32 result, which is promoted if there are registers for it.
+    """
+    is_wide = out_dtype == "float32"
+    if ITEM_BYTES[traits.a_dtype] == 1:
+        return PromotingLoop(traits, 1 if is_wide else 4)
+    if is_wide and traits.has_registers_for(2):
+        return PromotingLoop(traits, 4)
+    return PlainLoop(traits, from_zeros=traits.split_k > 1, peels=peels and traits.split_k == 1)

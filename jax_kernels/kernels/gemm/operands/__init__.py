@@ -1,1 +1,0 @@
-"""Loaders, which copy tiles of an operand into shared memory."""

@@ -1,0 +1,82 @@
+"""A product as the heuristics see it: its sizes, and what its epilogue needs of a tiling."""
+
+import dataclasses
+from collections.abc import Collection
+
+from jax_kernels.kernels.gemm.planning.tiling import Tiling
+
+
+@dataclasses.dataclass(frozen=True)
+class EpilogueNeeds:
+    """What an epilogue asks of a tiling, on any architecture.
+
+    Attributes:
+      cost: its time, as a multiple of a plain store's.
+      is_gated: whether a thread must hold the gate's accumulators and up's for the same results.
+      reduced_columns: if it reduces runs of this many columns and stores no tile, their number; otherwise 0. Its
+        tiles then hold whole runs, and K is never split, so that every tiling sums in the same order.
+      prefetches_tile: whether it holds a register for each accumulator during the main loop.
+      is_elementwise: whether it is the usual epilogue, which can also follow a swapped or a sliced product.
+      max_consumers: the most consumers that leave each enough registers for it.
+      max_strips: the most strips of accumulators that it can take from one consumer.
+      cluster_heights: the numbers of rows that a cluster's tile may have, or nothing if any will do.
+    """
+
+    cost: float = 1.0
+    is_gated: bool = False
+    reduced_columns: int = 0
+    prefetches_tile: bool = False
+    is_elementwise: bool = False
+    max_consumers: int = 4
+    max_strips: int = 4
+    cluster_heights: Collection[int] = ()
+
+    def allow(self, tiling: Tiling) -> bool:
+        if tiling.consumers > self.max_consumers or tiling.strips > self.max_strips:
+            return False
+        if self.cluster_heights and tiling.tile_m * tiling.cluster_m not in self.cluster_heights:
+            return False
+        if self.is_gated and not tiling.can_gate:
+            return False
+        if self.reduced_columns and (tiling.split_k > 1 or tiling.tile_n % self.reduced_columns):
+            return False
+        return self.is_elementwise or not (tiling.swapped or tiling.slices > 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The batch and m only guide the choice of a tiling, which is right for any.
+
+    Attributes:
+      item_bytes: the size of an operand's entry. `out_item_bytes` is that of the result's.
+      ragged: "rows" or "k" if groups divide that dimension. The batch is then the groups, and m or k their mean size.
+      gathered: "a" or "b" if that operand has a row map.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    item_bytes: int
+    out_item_bytes: int
+    a_k_major: bool
+    epilogue: EpilogueNeeds
+    ragged: str | None = None
+    gathered: str | None = None
+
+    @property
+    def columns(self) -> int:
+        """The number of columns of accumulators, which in a gated product is twice that of results."""
+        return 2 * self.n if self.epilogue.is_gated else self.n
+
+    def with_needs(self, **changes: object) -> "Problem":
+        return dataclasses.replace(self, epilogue=dataclasses.replace(self.epilogue, **changes))  # type: ignore[arg-type]
+
+    def grid(self, tiling: Tiling) -> tuple[int, int]:
+        """The numbers of clusters down and across one matrix."""
+        return -(-self.m // (tiling.tile_m * tiling.cluster_m)), -(-self.columns // (tiling.tile_n * tiling.cluster_n))
+
+
+def soft_maximum(*times: float) -> float:
+    """Combines the times that several resources need for the same work. Those that are close hold each other up."""
+    return float(sum(time**6 for time in times) ** (1 / 6))

@@ -1,1 +1,0 @@
-"""What is particular to Hopper: TMA, wgmma, the pipeline between them, and the kernel that drives it."""

@@ -1,0 +1,47 @@
+"""What each GPU architecture offers a kernel. Kernels import this file, so an edit here changes their cache keys."""
+
+import dataclasses
+from typing import Literal
+
+_KB = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Arch:
+    """The features that kernels are planned and written for.
+
+    Attributes:
+      name: the compiler's name for the architecture.
+      shared_bytes: the most shared memory that one block may have.
+      usual_sms: the number of SMs in a common card, for a target that names only the architecture.
+      mma: the instruction with which our kernels multiply on its tensor cores.
+      copies: the instruction with which they copy tiles to shared memory.
+      has_clusters: whether they may group thread blocks in clusters.
+      has_fp8: whether its tensor cores multiply fp8.
+      has_fast_float64: whether float64 arithmetic runs at about half the rate of float32.
+    """
+
+    name: str
+    shared_bytes: int
+    usual_sms: int
+    mma: Literal["wgmma", "mma.sync"] = "mma.sync"
+    copies: Literal["tma", "cp.async"] = "cp.async"
+    has_clusters: bool = False
+    has_fp8: bool = True
+    has_fast_float64: bool = False
+
+
+HOPPER = Arch("sm_90a", 227 * _KB, 132, mma="wgmma", copies="tma", has_clusters=True, has_fast_float64=True)
+ARCHITECTURES = {
+    arch.name: arch
+    for arch in (
+        Arch("sm_80", 163 * _KB, 108, has_fp8=False, has_fast_float64=True),
+        Arch("sm_86", 99 * _KB, 84, has_fp8=False),
+        Arch("sm_89", 99 * _KB, 142),
+        HOPPER,
+        Arch("sm_100a", 227 * _KB, 148, has_clusters=True, has_fast_float64=True),
+        Arch("sm_103a", 227 * _KB, 152, has_clusters=True),
+        Arch("sm_120a", 99 * _KB, 188),
+        Arch("sm_121a", 99 * _KB, 48),
+    )
+}

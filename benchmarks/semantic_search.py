@@ -24,7 +24,7 @@ from common import inputs_from, microseconds, pack_texts, precompiled_instead, u
 import jax_kernels as jk
 from jax_kernels.jax import custom_call, scope
 from jax_kernels.jax.backend import ArraySteps
-from jax_kernels.kernels.search import plan
+from jax_kernels.operations.search import pipeline
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.tunable import Array, Tunable, call_of
 
@@ -86,8 +86,10 @@ def rows_scored(queries: Any, database: Any, filters: dict[str, Any], *, k: int,
     """For each query, the rows that were scored again in float32. The kernels count them, and knn drops the count."""
     operands = {"queries": queries, "database": database}
     operands |= {"bias": filters["mask"][None]} if "mask" in filters else filters
-    search = plan.search_for({key: Array(x.shape, x.dtype.name) for key, x in operands.items()}, (), k, metric, "int32")
-    assert isinstance(search, plan.Search)
+    search = pipeline.search_for(
+        {key: Array(x.shape, x.dtype.name) for key, x in operands.items()}, (), k, metric, "int32"
+    )
+    assert isinstance(search, pipeline.Search)
     return search.run(_Launching(), operands)[2]
 
 

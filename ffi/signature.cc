@@ -67,6 +67,15 @@ bool Signer::Describe(nb::handle argument, Signed& call) const {
     int overflow = 0;
     Append(signature, 'i', PyLong_AsLongLongAndOverflow(argument.ptr(), &overflow));
     return !overflow;
+  } else if (PyFloat_CheckExact(argument.ptr())) {
+    Append(signature, 'f', PyFloat_AsDouble(argument.ptr()));
+  } else if (nb::isinstance<nb::tuple>(argument)) {
+    const size_t buffers = addresses.size();
+    Append(signature, 'u', type.ptr(), nb::len(argument));
+    for (nb::handle item : nb::borrow<nb::tuple>(argument)) {
+      if (!Describe(item, call)) return false;
+    }
+    return addresses.size() == buffers;  // A replay finds its buffers only among the arguments themselves.
   } else {
     Py_ssize_t size = 0;
     const char* text = PyUnicode_CheckExact(argument.ptr()) ? PyUnicode_AsUTF8AndSize(argument.ptr(), &size) : nullptr;

@@ -18,7 +18,7 @@ class Signer {
          std::vector<nanobind::object> numbers, nanobind::object is_lazy);
 
   // The signature, the tensors' addresses with the numbers' bits among them, and whether any tensor requires a
-  // gradient. None if an argument has no description.
+  // gradient. None if an argument has no description. Integers, floats, strings and tuples of those have one.
   nanobind::object Sign(const nanobind::tuple& arguments) const;
 
  private:

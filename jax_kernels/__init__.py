@@ -4,6 +4,7 @@ from jax_kernels.jax import checkpoint_policies
 from jax_kernels.jax.accelerate import accelerate
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
 from jax_kernels.jax.dot_general import dot_general, einsum
+from jax_kernels.jax.explain import explain, precompile
 from jax_kernels.jax.knn import knn
 from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy
 from jax_kernels.jax.matmul import gated_matmul, matmul
@@ -13,7 +14,6 @@ from jax_kernels.jax.quantized import Quantized, quantize
 from jax_kernels.jax.ragged_dot import ragged_dot
 from jax_kernels.jax.sample import sample
 from jax_kernels.jax.scope import target
-from jax_kernels.jax.survey import explain, precompile
 from jax_kernels.jax.top_k import top_k
 from jax_kernels.jax.tune import autotune
 from jax_kernels.runtime.buffers import probe

@@ -30,7 +30,7 @@ __all__ = [
 
 
 def _demand(tunable: Tunable[Any], call: Call, target: Target) -> Choice:
-    choice = choose(tunable, call, target, "cute")
+    choice = choose(tunable, call, target)
     if isinstance(choice, str):
         raise refused(tunable.name, choice)
     return choice

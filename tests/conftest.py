@@ -11,7 +11,7 @@ import hypothesis
 import jax
 import pytest
 
-from jax_kernels.jax import scope, survey
+from jax_kernels.jax import explain, scope
 from jax_kernels.runtime.compile import pool, toolchain
 from jax_kernels.runtime.target import Target, parse_target
 from tests.support import double as the_double
@@ -55,7 +55,9 @@ class Backend:
     def needs(self, fn, *args):
         """Declares a program, for a test that the double cannot run. Call `or_skip` after the last."""
         if self.target == the_double.TARGET:
-            the_double.specs.update(choice.launch.spec for choice in survey.survey(fn, args, self.target).choices())
+            the_double.specs.update(
+                choice.launch.spec for choice in explain.list_decisions(fn, args, self.target).choices()
+            )
         return self
 
     def or_skip(self):

@@ -14,7 +14,8 @@ import jax_kernels as jk
 from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.jax import binding
 from jax_kernels.operations import OPERATIONS
-from jax_kernels.operations.operation import Operation
+from jax_kernels.operations.core.operation import Operation
+from jax_kernels.operations.core.rules import Rules, merge_by_sum
 from tests.support import data
 
 
@@ -27,7 +28,14 @@ class Options(NamedTuple):
     power: int
 
 
-def backward(xp, operands, options, pullback):
+def jvp(xp, operands, options, tangents):
+    (x, weights), power = operands, options.power
+    slopes = weights * power * x ** (power - 1), x**power
+    terms = [slope * tangent for slope, tangent in zip(slopes, tangents, strict=True) if tangent is not None]
+    return xp.call(MOMENT, operands, options), [sum(terms).sum(-1)]
+
+
+def vjp(xp, operands, options, pullback):
     (x, weights), g, power = operands, pullback.cotangents[0][..., None], options.power
     return {"x": g * weights * power * x ** (power - 1), "weights": g * x**power}
 
@@ -39,19 +47,16 @@ MOMENT = Operation(
     check=lambda xp, operands, power: Options(power),
     axes="x: n, weights: n -> ",
     dtypes=lambda operands, options: ["float32"],
-    plan=lambda types, options, devices: "it has no kernel",
     split="... n",
-    merge=lambda xp, shard, part, options: [shard.sum(xp.call(MOMENT, part, options)[0], "n")],
-    backward=backward,
-    saves=Operands._fields,
 )
+RULES = [Rules(operation=MOMENT, merge=merge_by_sum(MOMENT), jvp=jvp, vjp=vjp, saves=Operands._fields)]
 
 
 def plain(xp, operands, options):
     return [(operands.x**options.power * operands.weights).sum(-1)]
 
 
-binding.bind(MOMENT, plain)
+binding.bind(RULES, plain)
 X, WEIGHTS = data.normal((4, 16)), data.normal((16,))
 assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
@@ -92,13 +97,13 @@ def test_export_and_explain():
 
 def test_autograd_and_compile_in_torch():
     torch = pytest.importorskip("torch")
-    from jax_kernels.torch import binding, shortcut
+    from jax_kernels.torch import binding, replay
 
-    binding.Binding(MOMENT, "(Tensor x, Tensor weights, int power, str? implementation) -> Tensor", plain)
+    binding.bind(RULES, plain)
     body = binding.public(MOMENT)
 
     def function(x, weights):
-        return shortcut.call(body, x, weights, 3, None)
+        return replay.call(body, x, weights, 3, None)
 
     for call in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
         inputs = [torch.tensor(x, requires_grad=True) for x in (X, WEIGHTS)]

@@ -24,7 +24,7 @@ from jax_kernels.bench.record import Record, Row
 from jax_kernels.bench.table import PEERS
 from jax_kernels.bench.workload import Workload
 from jax_kernels.jax import scope
-from jax_kernels.jax.survey import survey
+from jax_kernels.jax.explain import list_decisions
 from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.choice import Choice
@@ -60,7 +60,7 @@ def explain(workload: Workload, target: Target | None, implementation: str | Non
     inputs = case.inputs()
     if (size := sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs))) > MAX_INPUT_BYTES:
         raise ValueError(f"the inputs of {workload.shape} take {size / 1e12:,.1f} TB, and the limit for a row is 1 TB")
-    return survey(_ours(case, implementation), inputs, target)
+    return list_decisions(_ours(case, implementation), inputs, target)
 
 
 def choices(workloads: Sequence[Workload], target: Target, implementation: str | None = None) -> list[Choice]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax_kernels.bench.case import DISTRIBUTIONS, Case
 from jax_kernels.bench.cases import BENCHMARKS, quantized
 from jax_kernels.bench.saved import SUFFIXES, load_array
-from jax_kernels.operations import checks
+from jax_kernels.operations.core import checks
 
 SUITE = Path(__file__).with_name("suite.toml")
 MAX_SIZE = 2**31 - 1  # The kernels count rows and columns in 32 bits.
@@ -141,20 +141,10 @@ def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Wor
     return dataclasses.replace(workload, name=str(name or workload.sizes))
 
 
-def read_text(path: Path) -> str:
-    """As editors and shells save it: UTF-8 or UTF-16, with a byte-order mark or not, and any line ends."""
-    content = path.read_bytes()
-    try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: not UTF-8 or UTF-16 text ({error.reason} at byte {error.start})") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def load_suite(path: Path = SUITE) -> list[Workload]:
-    text, workloads, place = read_text(path), [], ""
+    workloads, place = [], ""
     try:
-        for table, rows in tomllib.loads(text).items():
+        for table, rows in tomllib.loads(path.read_text("utf-8-sig")).items():
             place = ""
             op = parse_op(table)
             for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):

@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax._src import config
-from jax._src.core import extend_axis_env_nd
 from jax.extend import core, linear_util
 
-from jax_kernels.jax import flax_interop, scope
+from jax_kernels.jax import flax_interop, private, scope
 from jax_kernels.jax.replacements import Origins, Replacement, replacement
 
 Arguments = ParamSpec("Arguments")
@@ -112,7 +110,7 @@ def _inside(equation: core.JaxprEqn) -> Iterator[None]:
     if equation.primitive.name != "shard_map":
         yield
         return
-    with extend_axis_env_nd(given["mesh"].shape.items()), config._check_vma(given["check_vma"]):
+    with private.inside_shard_map(given["mesh"].shape.items(), given["check_vma"]):
         yield
 
 
@@ -136,12 +134,9 @@ def _edited_hi_primitive(primitive: Any) -> Any:
 
 def _with_edited_programs(equation: core.JaxprEqn) -> core.JaxprEqn:
     if equation.primitive.name == "call_hi_primitive":
-        edited = _edited_hi_primitive(equation.params["_prim"])
-        return (
-            equation
-            if edited is equation.params["_prim"]
-            else equation.replace(params=equation.params | {"_prim": edited})
-        )
+        name, called = private.hi_primitive(equation)
+        edited = _edited_hi_primitive(called)
+        return equation if edited is called else equation.replace(params=equation.params | {name: edited})
     if equation.primitive.name not in _CALLS:
         return equation
     with _inside(equation):

@@ -20,8 +20,8 @@ from jax.core import ShapedArray
 from jax.extend import core
 
 from jax_kernels.jax import programs
-from jax_kernels.runtime.backend import Extent, Shape, is_one
 from jax_kernels.runtime.launch import MAX_ALIGNMENT
+from jax_kernels.runtime.shapes import Extent, Shape, is_one
 
 
 class _Slice(NamedTuple):

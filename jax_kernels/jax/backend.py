@@ -1,4 +1,4 @@
-"""The array steps that definitions ask for (runtime/backend.py), in JAX."""
+"""The array steps that definitions ask for (operations/core/backend.py), in JAX."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_kernels.jax import rows
-from jax_kernels.runtime.backend import Backend, Extent, Shape
+from jax_kernels.operations.core.backend import Backend, Conventions
+from jax_kernels.runtime.shapes import Extent, Shape
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
@@ -36,7 +37,15 @@ def _slice_tangent(sizes: Shape, primals: Any, dots: Any) -> tuple[jax.Array, ja
 class ArraySteps(Backend):
     """Each subclass adds one of `call` and `launch`."""
 
-    like_torch = False
+    conventions = Conventions(
+        index_dtype="int32",
+        nan_order="by sign",
+        axis_keyword="axis",
+        selects_in_scalars=False,
+        selects_in_fp8=True,
+        has_symbolic_ints=False,
+        fuses_steps=True,
+    )
     is_symbolic: Any = staticmethod(jax.export.is_symbolic_dim)
     smaller: Any = staticmethod(jax.core.min_dim)
     holds: Any = staticmethod(bool)

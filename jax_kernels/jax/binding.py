@@ -1,31 +1,35 @@
-"""Makes any definition a JAX primitive, with its rules for vmap, derivatives and meshes."""
+"""Makes any operation a JAX primitive, with its rules for vmap, derivatives and meshes."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_kernels.jax import lowering, meshes
+from jax_kernels.jax import lowering, meshes, private
 from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.jax.custom_call import like
-from jax_kernels.operations import rows
-from jax_kernels.operations.operation import Operands, Operation, Options, Pullback, Results, Source, present
-from jax_kernels.operations.quantized import Stored
-from jax_kernels.operations.variants import VARIANTS, lost_gradient
+from jax_kernels.operations.core import rows
+from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, present
+from jax_kernels.operations.core.rules import Producer, Pullback, Rules
+from jax_kernels.operations.quantized.array import QuantizedLeaves
+from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
 
-_primitives: dict[Operation, Any] = {}
-operations: dict[Any, Operation] = {}
+Plain = Callable[[lowering.LoweringBackend, Operands, Options], Results]
+
+_primitives: dict[Operation, Primitive] = {}
+operations: dict[Primitive, Operation] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Tracing(ArraySteps):
+class TracingBackend(ArraySteps):
     """The backend while a program is traced."""
 
     scope: scopes.Scope
@@ -34,97 +38,89 @@ class Tracing(ArraySteps):
         operands = operation.aligned(self, jax.tree.map(meshes.without_reductions, operands), options)
         named = present(operands)
         if meshes.explicit_mesh(list(named.values())):
-            return meshes.on_shards(self, operation, operands, options)
-        bind = functools.partial(_primitives[operation].bind, names=tuple(named), options=options, scope=self.scope)
-        has_jvp = operation.tangent or operation.unfused
-        function = bind if has_jvp else _with_backward(self, operation, tuple(named), options, bind)
-        return function(*meshes.vary_alike(list(named.values())))
+            return meshes.on_shards(self, lowering.bound_rules[operation], operands, options)
+        arrays = meshes.vary_alike(list(named.values()))
+        return _primitives[operation].bind(*arrays, names=tuple(named), options=options, scope=self.scope)
 
 
-def _with_backward(
-    xp: Tracing, operation: Operation, names: Sequence[str], options: Options, bind: Callable[..., Results]
-) -> Callable[..., Results]:
-    """Reverse mode for an operation that has no tangent. XLA drops the residuals and gradients that go unused."""
-
-    def forward(*arrays: jax.Array) -> tuple[Results, Any]:
-        results = bind(*arrays)
-        return results, (operation.operands(**dict(zip(names, arrays, strict=True))), results)
-
-    def backward(saved: Any, cotangents: Results) -> tuple[jax.Array | None, ...]:
-        wanted = [name for name, x in present(saved[0]).items() if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return tuple(map(operation.gradients(xp, saved[0], options, Pullback(wanted, cotangents, saved[1])).get, names))
-
-    function = jax.custom_vjp(lambda *arrays: bind(*arrays))
-    function.defvjp(forward, backward)
-    return function
-
-
-def operands_of(operation: Operation, names: Sequence[str], values: Sequence[object]) -> Operands:
+def operands_of(operation: Operation, names: Names, values: Sequence[object]) -> Operands:
+    """The named tuple of operands, from the values of those that are present."""
     return operation.operands(**dict.fromkeys(operation.operands._fields) | dict(zip(names, values, strict=True)))
 
 
-def _source(x: jax.Array, scope: scopes.Scope) -> Source | None:
-    """JAX has no interface for the equation behind a tracer. Only speed depends on it."""
-    equation: Any = getattr(x, "parent", None)
-    if not hasattr(equation, "in_tracers") or not (operation := operations.get(equation.primitive)):
+def _producer(x: jax.Array, scope: scopes.Scope) -> Producer | None:
+    """The call that gave a tracer, if it is one of ours and was made in the same scope."""
+    if not (equation := private.equation_behind(x)):
         return None
-    operands = operands_of(operation, equation.params["names"], equation.in_tracers)
-    return Source(operation, operands, equation.params["options"]) if equation.params["scope"] == scope else None
+    primitive, values, parameters = equation
+    if not (operation := operations.get(primitive)) or parameters["scope"] != scope:
+        return None
+    return Producer(operation, operands_of(operation, parameters["names"], values), parameters["options"])
 
 
-def _jvp_of_unfused(
-    xp: Tracing, operation: Operation, operands: Operands, options: Options, dots: Operands
+def _results_and_tangents(
+    xp: TracingBackend, rules: Rules, operands: Operands, options: Options, tangents: Operands
 ) -> tuple[Results, Results]:
-    def unfused(moving: dict[str, jax.Array]) -> Results:
-        if not operation.unfused:
-            raise TypeError(f"{operation.name} has no forward-mode derivative")
-        return list(operation.unfused(xp, operands._replace(**moving), options))
+    """A tangent that is None stands for zeros. A composite operation without a rule is differentiated in its parts."""
+    operation, given = rules.operation, present(tangents)
+    if not given or not jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
+        return xp.call(operation, operands, options), [None] * len(operation.results)
+    if rules.jvp:
+        return rules.jvp(xp, operands, options, tangents)
+    if not rules.is_composite:
+        raise TypeError(f"{operation.name} has no derivative")
 
-    return jax.jvp(unfused, ({name: getattr(operands, name) for name in present(dots)},), (present(dots),))
+    def plain(varying: dict[str, jax.Array]) -> Results:
+        return list(rules.run_plain(xp, operands._replace(**varying), options))
+
+    return jax.jvp(plain, ({name: getattr(operands, name) for name in given},), (given,))
 
 
-def bind(operation: Operation, plain: lowering.Plain | None = None) -> None:
+def _define(rules: Rules) -> None:
     """Registers the primitive. Its operands are those of the operation that are present, which `names` lists."""
+    operation = rules.operation
     named = functools.partial(operands_of, operation)
 
-    def abstract(*avals: Any, names: Sequence[str], options: Options, scope: scopes.Scope) -> list[Any]:
-        return [like(avals[0], x.shape, x.dtype) for x in operation.results(named(names, avals), options)]
+    def abstract(*avals: Any, names: Names, options: Options, scope: scopes.Scope) -> list[Any]:
+        return [like(avals[0], x.shape, x.dtype) for x in operation.result_types(named(names, avals), options)]
 
-    def serve(site: lowering.Site, *arrays: jax.Array, names: Sequence[str], options: Options) -> Results:
-        return site.serve(operation, named(names, arrays), options)
+    def serve(xp: lowering.LoweringBackend, arrays: Sequence[jax.Array], *, names: Names, options: Options) -> Results:
+        return xp.serve(operation, named(names, arrays), options)
 
-    def jvp(primals: Any, tangents: Any, *, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
-        xp, operands = Tracing(scope), named(names, primals)
-        dots = named(names, [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in tangents])
-        if not present(dots) or not jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
-            results = xp.call(operation, operands, options)
-            moved: Results = [None] * len(results)
-        elif operation.tangent:
-            results, moved = operation.tangent(xp, operands, options, dots)
-        else:
-            results, moved = _jvp_of_unfused(xp, operation, operands, options, dots)
+    def jvp(primals: Any, tangents: Any, *, names: Names, options: Options, scope: scopes.Scope) -> Any:
+        given = named(names, [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in tangents])
+        results, found = _results_and_tangents(TracingBackend(scope), rules, named(names, primals), options, given)
         zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
-        return results, [zero if dot is None else dot for dot, zero in zip(moved, zeros, strict=True)]
+        return results, [zero if tangent is None else tangent for tangent, zero in zip(found, zeros, strict=True)]
 
-    def transpose(cotangents: Any, *arrays: Any, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
+    def transpose(cotangents: Any, *arrays: Any, names: Names, options: Options, scope: scopes.Scope) -> Any:
         if all(isinstance(x, ad.Zero) for x in cotangents):
             return [None] * len(arrays)
-        wanted = [name for name, x in zip(names, arrays, strict=True) if ad.is_undefined_primal(x)]
+        wanted = tuple(name for name, x in zip(names, arrays, strict=True) if ad.is_undefined_primal(x))
         operands = named(names, [x.aval if ad.is_undefined_primal(x) else x for x in arrays])
-        pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), (), _source(cotangents[0], scope))
-        return list(map(operation.gradients(Tracing(scope), operands, options, pullback).get, names))
+        pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), (), _producer(cotangents[0], scope))
+        return list(map(rules.gradients(TracingBackend(scope), operands, options, pullback).get, names))
 
-    def batch(arrays: Any, axes: Any, *, names: Sequence[str], options: Options, scope: scopes.Scope) -> Any:
+    def batch(arrays: Any, axes: Any, *, names: Names, options: Options, scope: scopes.Scope) -> Any:
         mapped = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
-        results = Tracing(scope).call(operation, named(names, mapped), options)
+        results = TracingBackend(scope).call(operation, named(names, mapped), options)
         return results, [0] * len(results)
 
-    if plain:
-        lowering.plain_versions[operation] = plain
     primitive = _primitives[operation] = lowering.define(operation.name, abstract, serve)
-    operations[primitive] = operation
+    operations[primitive], lowering.bound_rules[operation] = operation, rules
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
     batching.primitive_batchers[primitive] = batch
+
+
+def bind(all_rules: Iterable[Rules], plain: Plain | None = None) -> None:
+    """Registers an operation, with the parts of its derivative and its quantised variant.
+
+    Args:
+      all_rules: the `RULES` of its folder.
+      plain: its plain version in JAX, unless it has one that both front ends share.
+    """
+    for rules in all_rules:
+        _define(rules.with_plain(plain))
 
 
 def as_array(value: Any, name: str, *, saturates: bool = False) -> jax.Array:
@@ -159,31 +155,33 @@ def _raise_lost_gradient(name: str, primals: object, tangents: object) -> tuple[
 
 def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
     """A public function's arguments as operands and options. Where any is Quantized, they are the variant's."""
-    if (variant := VARIANTS.get(operation.name)) and any(isinstance(x, Stored) for x in arrays):
+    if (variant := QUANTIZED_OPERATIONS.get(operation.name)) and any(isinstance(x, QuantizedLeaves) for x in arrays):
         variant.check_given(arrays)
-        if variant.takes_quantized_activations and isinstance(arrays[0], Stored):
+        if variant.takes_quantized_activations and isinstance(arrays[0], QuantizedLeaves):
             _refuse_gradient(variant.arguments[0], arrays[0].leaves)
-        leaves, formats = variant.flattened([lax.stop_gradient(x) if isinstance(x, Stored) else x for x in arrays])
+        leaves, formats = variant.flattened(
+            [lax.stop_gradient(x) if isinstance(x, QuantizedLeaves) else x for x in arrays]
+        )
         return checked(variant, leaves, formats, *keywords)
     fields = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
     given = operation.given(arrays).items()
     saturating = (*operation.counts, *operation.indices)
     named = {fields[name]: as_array(x, name, saturates=fields[name] in saturating) for name, x in given}
     operands = operation.operands(**named)
-    return operands, operation.check(Tracing(scopes.current(None)), operands, *keywords)
+    return operands, operation.check(TracingBackend(scopes.current(None)), operands, *keywords)
 
 
 def _run(operation: Operation, operands: Operands, options: Options, scope: scopes.Scope) -> tuple[jax.Array, ...]:
-    return tuple(operation.arrange(Tracing(scope), operation, operands, options))
+    return tuple(operation.arrange(TracingBackend(scope), operation, operands, options))
 
 
-# It is inlined while it is traced, so that `_source` can see through it. Before jax 0.11, True meant that.
+# It is inlined while it is traced, so that `_producer` can see through it. Before jax 0.11, True meant that.
 _run_jitted = jax.jit(_run, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
 def run(operation: Operation, operands: Operands, options: Options, implementation: str | None) -> Any:
     """The result, or a tuple if there are several."""
-    operation = operation if isinstance(operands, operation.operands) else VARIANTS[operation.name]
+    operation = operation if isinstance(operands, operation.operands) else QUANTIZED_OPERATIONS[operation.name]
     arrays = list(present(operands).values())
     # In jax 0.12 a derivative keeps the bounds of even that jit, so a traced call takes it only on a mesh.
     has_mesh = not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
@@ -192,6 +190,4 @@ def run(operation: Operation, operands: Operands, options: Options, implementati
     return results if len(results) > 1 else results[0]
 
 
-# Several operations call these two, which have no public function.
-bind(rows.TAKE_ROWS)
-bind(rows.SUM_ROWS)
+bind(rows.RULES)  # Several operations call these, which have no public function.

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from jax_kernels.jax import binding
-from jax_kernels.operations.contraction import DOT_GENERAL, batch_of
-from jax_kernels.runtime.backend import is_one
+from jax_kernels.operations.dot_general.definition import DOT_GENERAL, batch_of
+from jax_kernels.runtime.shapes import is_one
 
 __all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable"]  # noqa: F822  (`__getattr__` gives them.)
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jax_kernels.jax import binding, custom_call, lowering, meshes, scope
-from jax_kernels.operations.operation import Plan, Results
-from jax_kernels.runtime.backend import is_empty
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.tunable import Tunable, call_of
 
 
@@ -15,11 +15,13 @@ def _abstract(*inputs: Any, tunable: Tunable[Any], options: Any, scope: scope.Sc
     return [custom_call.like(inputs[0], x.shape, x.dtype) for x in tunable.results(call_of(inputs, options))]
 
 
-def _serve(site: lowering.Site, *inputs: jax.Array, tunable: Tunable[Any], options: Any) -> Results:
-    call = call_of(inputs, options)
-    plan, results = Plan(tunable, call, lambda xp, arrays: xp.launch(tunable, arrays, options)), tunable.results(call)
-    found = None if all(is_empty(x.shape) for x in results) else site.attempt(tunable.name, lambda: plan, inputs)
-    return found or [jax.numpy.zeros(x.shape, x.dtype) for x in results]  # They are empty, or a survey noted an error.
+def _serve(
+    xp: lowering.LoweringBackend, inputs: Sequence[jax.Array], *, tunable: Tunable[Any], options: Any
+) -> Results:
+    results = tunable.results(call_of(inputs, options))
+    if all(is_empty(x.shape) for x in results):
+        return [xp.zeros(x.shape, x.dtype) for x in results]
+    return xp.serve_kernel(tunable, inputs, options)
 
 
 _custom_p = lowering.define("custom", _abstract, _serve)

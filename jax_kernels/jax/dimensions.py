@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jax_kernels.operations import checks
+from jax_kernels.operations.core import checks
 
 MAX_CASES = 1 << 16
 

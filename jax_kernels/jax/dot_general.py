@@ -12,10 +12,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.matmul import check_reduction_order, with_precision
-from jax_kernels.operations.contraction import DOT_GENERAL, Operands, Options, batch_of, spelled_out
-from jax_kernels.operations.operation import Results
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.dot_general import RULES
+from jax_kernels.operations.dot_general.definition import DOT_GENERAL, Operands, Options, batch_of, spelled_out
 from jax_kernels.runtime.choice import check_implementation
 
 
@@ -92,15 +93,15 @@ def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None
     return jnp.einsum(subscripts, *operands, **keywords, _dot_general=_product(implementation))
 
 
-def _plain(site: Site, x: Operands, options: Options) -> Results:
+def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
     shapes, own = spelled_out(x, options)
     lhs, rhs = x.lhs.reshape(shapes[0]), x.rhs.reshape(shapes[1])
     shared = [name for name in own.lhs if name in own.rhs]
     groups = [name for name in shared if name not in own.out], batch_of(own)
-    numbers: Any = [[tuple(map(names.index, group)) for names in own.names[:2]] for group in groups]
+    numbers: Any = [[tuple(map(names.index, group)) for names in own.ids[:2]] for group in groups]
     out = lax.dot_general(lhs, rhs, numbers, options.precision, options.out_dtype)
     names = [*groups[1], *(name for name in (*own.lhs, *own.rhs) if name not in shared)]
-    return [out.transpose(list(map(names.index, own.out))).reshape(DOT_GENERAL.results(x, options)[0].shape)]
+    return [out.transpose(list(map(names.index, own.out))).reshape(DOT_GENERAL.result_types(x, options)[0].shape)]
 
 
-binding.bind(DOT_GENERAL, _plain)
+binding.bind(RULES, _plain)

@@ -8,12 +8,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.matmul_top_k import product
 from jax_kernels.jax.quantized import Quantized
-from jax_kernels.operations.knn import KNN, Operands, Options, plain
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_KNN
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.search import KNN_RULES, plain
+from jax_kernels.operations.search.definition import KNN, KnnOperands, KnnOptions
 
 
 class Neighbours(NamedTuple):
@@ -65,9 +65,8 @@ def _distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.square(queries[..., :, None, :] - rows[..., None, :, :]).sum(-1)
 
 
-def _plain(site: Site, x: Operands, options: Options) -> Results:
-    return plain(site, x, options, functools.partial(product, site, lax.Precision.HIGHEST), _distances)
+def _plain(xp: LoweringBackend, x: KnnOperands, options: KnnOptions) -> Results:
+    return plain.knn(xp, x, options, functools.partial(product, xp, lax.Precision.HIGHEST), _distances)
 
 
-binding.bind(KNN, _plain)
-binding.bind(QUANTIZED_KNN, QUANTIZED_KNN.lifted(_plain))
+binding.bind(KNN_RULES, _plain)

@@ -6,9 +6,8 @@ from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
-from jax_kernels.operations.linear_cross_entropy import LOSS
-from jax_kernels.operations.loss_tokens import GRADIENTS, TANGENT, TERMS, plain
-from jax_kernels.operations.loss_total import SAVING, TOTAL
+from jax_kernels.operations.loss import RULES
+from jax_kernels.operations.loss.definition import LOSS
 
 
 def linear_cross_entropy(
@@ -56,6 +55,4 @@ def linear_cross_entropy(
     return binding.run(LOSS, operands, with_precision(operands, options, precision), implementation)
 
 
-binding.bind(TERMS, plain)
-for _fusion in (TOTAL, SAVING, TANGENT, GRADIENTS):
-    binding.bind(_fusion)
+binding.bind(RULES)

@@ -10,13 +10,14 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.quantized import Quantized
-from jax_kernels.operations import gating
-from jax_kernels.operations.gated_matmul import GATED_MATMUL
-from jax_kernels.operations.matmul import MATMUL, Operands, Options, accumulator, finish, weights
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_GATED_MATMUL, QUANTIZED_MATMUL, plain_matmul
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.gated_matmul import RULES as GATED_RULES
+from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
+from jax_kernels.operations.matmul import RULES
+from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
+from jax_kernels.operations.matmul.plain import accumulator_dtype, epilogue
 from jax_kernels.runtime import dtypes
 
 
@@ -135,28 +136,24 @@ def with_precision(operands: Any, options: Any, precision: Any) -> Any:
     return options._replace(precision=precision or jax.default_matmul_precision.value or lax.Precision.DEFAULT)
 
 
-def bare_product(site: Site, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
-    dtype = jax.dtypes.canonicalize_dtype(accumulator(Operands(a, b), options)).name
+def bare_product(xp: LoweringBackend, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
+    dtype = jax.dtypes.canonicalize_dtype(accumulator_dtype(Operands(a, b), options)).name
     common, precision = dtypes.common(*(names := (a.dtype.name, b.dtype.name))), options.precision
     # XLA lacks some products of narrow operands into wide sums on the CPU, and on a GPU most of those of integers.
     if not dtypes.is_inexact(common) and (common, dtype) != ("int8", "int32"):
-        a, b, precision = site.cast(a, dtype), site.cast(b, dtype), lax.Precision.HIGHEST
-    elif "cpu" in site.platforms:
-        a, b = site.cast(a, dtype), site.cast(b, dtype)
+        a, b, precision = xp.cast(a, dtype), xp.cast(b, dtype), lax.Precision.HIGHEST
+    elif "cpu" in xp.platforms:
+        a, b = xp.cast(a, dtype), xp.cast(b, dtype)
     elif not all(map(dtypes.is_fp8, names)):
-        a, b = site.cast(a, common), site.cast(b, common)
+        a, b = xp.cast(a, common), xp.cast(b, common)
     batch = "..." + string.ascii_uppercase[: options.summed]
     subscripts = f"{batch}{'km' if options.transpose_a else 'mk'},{batch}{'nk' if options.transpose_b else 'kn'}->...mn"
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
 
-def _plain(site: Site, x: Operands, options: Options) -> Results:
-    return [finish(site, [bare_product(site, x.a, w, options) for w in weights(x)], x, options)]
+def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
+    return [epilogue(xp, [bare_product(xp, x.a, w, options) for w in weights(x)], x, options)]
 
 
-binding.bind(MATMUL, _plain)
-binding.bind(GATED_MATMUL, _plain)
-for _variant in (QUANTIZED_MATMUL, QUANTIZED_GATED_MATMUL):
-    binding.bind(_variant, _variant.lifted(plain_matmul))
-for _fusion in (gating.SAVING, gating.TANGENT, gating.GATE_GRADIENTS, gating.SUM):
-    binding.bind(_fusion)
+binding.bind(RULES, _plain)
+binding.bind(GATED_RULES, _plain)

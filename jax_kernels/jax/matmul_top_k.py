@@ -8,14 +8,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.matmul import bare_product, with_precision
 from jax_kernels.jax.quantized import Quantized
-from jax_kernels.operations import matmul
-from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K, QUANTIZED_SEARCH_DERIVATIVES
-from jax_kernels.operations.search_derivatives import GRADIENTS, TANGENT
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.matmul import definition as matmul
+from jax_kernels.operations.search import MATMUL_TOP_K_RULES, plain
+from jax_kernels.operations.search.definition import MATMUL_TOP_K, MatmulTopKOperands, MatmulTopKOptions
 
 
 def matmul_top_k(
@@ -50,15 +49,12 @@ def matmul_top_k(
     return binding.run(MATMUL_TOP_K, operands, options, implementation)
 
 
-def product(site: Site, precision: Any, queries: jax.Array, rows: jax.Array) -> jax.Array:
-    return bare_product(site, queries, rows, matmul.Options("float32", transpose_b=True, precision=precision))
+def product(xp: LoweringBackend, precision: Any, queries: jax.Array, rows: jax.Array) -> jax.Array:
+    return bare_product(xp, queries, rows, matmul.Options("float32", transpose_b=True, precision=precision))
 
 
-def _plain(site: Site, x: Operands, options: Options) -> Results:
-    return plain(site, x, options, functools.partial(product, site, options.precision))
+def _plain(xp: LoweringBackend, x: MatmulTopKOperands, options: MatmulTopKOptions) -> Results:
+    return plain.matmul_top_k(xp, x, options, functools.partial(product, xp, options.precision))
 
 
-binding.bind(MATMUL_TOP_K, _plain)
-binding.bind(QUANTIZED_MATMUL_TOP_K, QUANTIZED_MATMUL_TOP_K.lifted(_plain))
-for _derivative in (TANGENT, GRADIENTS, *QUANTIZED_SEARCH_DERIVATIVES):
-    binding.bind(_derivative)
+binding.bind(MATMUL_TOP_K_RULES, _plain)

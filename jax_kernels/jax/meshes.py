@@ -10,8 +10,10 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_kernels.operations.operation import Operands, Operation, Options, Results, present
-from jax_kernels.runtime.backend import Backend, is_empty
+from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
+from jax_kernels.operations.core.rules import Rules
+from jax_kernels.runtime.shapes import is_empty
 
 Split = tuple[str, ...]  # the mesh axes that one axis of an array is split over
 
@@ -115,13 +117,13 @@ def specs(
     return inputs, [spec(labels, [axes.sizes[label] for label in labels]) for labels in axes.results]
 
 
-def on_shards(xp: Backend, operation: Operation, operands: Operands, options: Options) -> Results:
+def on_shards(xp: Backend, rules: Rules, operands: Operands, options: Options) -> Results:
     """Runs the operation on each device's part of operands that are on an explicit mesh."""
-    named = present(operands)
+    operation, named = rules.operation, present(operands)
     mesh, given = explicit_mesh(list(named.values())), {name: _splits_of(x) for name, x in named.items()}
     splits = choose_splits(operation, operands, options, given, mesh)
     inputs, outputs = specs(operation, operands, options, splits)
-    local: Callable[[Operands], Results] = functools.partial(operation.on_part, xp, Shard(splits), options=options)
+    local: Callable[[Operands], Results] = functools.partial(rules.on_part, xp, Shard(splits), options=options)
     with jax.sharding.use_abstract_mesh(mesh):
         placed = jax.tree.map(lambda x, wanted: jax.reshard(x, NamedSharding(mesh, wanted)), operands, inputs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.

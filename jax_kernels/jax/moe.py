@@ -9,9 +9,8 @@ from jax.typing import ArrayLike
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
 from jax_kernels.jax.quantized import Quantized
-from jax_kernels.operations.moe import MOE, gate_and_up, plain
-from jax_kernels.operations.moe_derivatives import GRADIENTS, SAVING, TANGENT
-from jax_kernels.operations.quantized_products import QUANTIZED_MOE, QUANTIZED_MOE_DERIVATIVES
+from jax_kernels.operations.moe import RULES
+from jax_kernels.operations.moe.definition import MOE, gate_and_up
 
 
 def moe(
@@ -57,6 +56,4 @@ def moe(
     return binding.run(MOE, operands, with_precision(operands, options, precision), implementation)
 
 
-binding.bind(MOE, plain)
-for _fusion in (SAVING, TANGENT, GRADIENTS, QUANTIZED_MOE, *QUANTIZED_MOE_DERIVATIVES):
-    binding.bind(_fusion)
+binding.bind(RULES)

@@ -19,18 +19,14 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
-from jax._src import config, sharding_impls
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
-from jaxlib.xla_client import HloSharding, OpSharding
 
-from jax_kernels.jax import meshes
+from jax_kernels.jax import meshes, private
 from jax_kernels.jax.custom_call import like
 from jax_kernels.jax.meshes import Split
-from jax_kernels.operations.operation import Operands, Operation, Options, Results, present
-from jax_kernels.runtime.backend import Shard
+from jax_kernels.operations.core.backend import Shard
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.runtime.cache import kernel_cache, key
 from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.tuning import results as tuning_results
@@ -77,7 +73,7 @@ def _factorings(size: int) -> Iterator[tuple[int, ...]]:
 
 def _tiles(x: jax.ShapeDtypeStruct, devices: int) -> Sequence[np.ndarray]:
     """For each axis of an array, the tile that each device has."""
-    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
+    sharding = private.hlo_sharding(x)
     if sharding.is_replicated() or not sharding.is_tiled():
         return [np.zeros(devices, int)] * x.ndim
     places = np.argsort(sharding.tile_assignment_devices())
@@ -110,8 +106,12 @@ class _Grid(NamedTuple):
         used = [self.axes.index(axis) for split in splits for axis in split]
         counts = [math.prod(self.mesh.shape[axis] for axis in split) for split in splits]
         tiling = np.moveaxis(self.numbers, used, range(len(used))).reshape(*counts, -1)
-        tiled = HloSharding.subgroup_with_device_ordering(np.ascontiguousarray(tiling), [OpSharding.Type.REPLICATED])
-        return sharding_impls.GSPMDSharding(devices, tiled if used else HloSharding.replicate())
+        xla = private.partitioner()
+        if not used:
+            return xla.GSPMDSharding(devices, xla.HloSharding.replicate())
+        last_axis = [xla.OpSharding.Type.REPLICATED]
+        tiled = xla.HloSharding.subgroup_with_device_ordering(np.ascontiguousarray(tiling), last_axis)
+        return xla.GSPMDSharding(devices, tiled)
 
 
 def _grids(mesh: Mesh, rulers: Sequence[jax.ShapeDtypeStruct]) -> Iterator[_Grid]:
@@ -139,21 +139,21 @@ def _rulers(mesh: Mesh) -> list[jax.Array]:
     ]
 
 
-def _rule(operation: Operation, operands: Operands, options: Options, rulers: int) -> SdyShardingRule:
+def _rule(operation: Operation, operands: Operands, options: Options, rulers: int) -> object:
     """XLA may pass a sharding on between the axes that have one label, if that may be split."""
     axes, shared = operation.labels(operands, options), operation.split_labels(operands, options)
-    others = (f"own{number}" for number in itertools.count())
+    others, xla = (f"own{number}" for number in itertools.count()), private.partitioner()
 
-    def mapping(labels: Sequence[str], shape: Sequence[int]) -> ArrayMapping:
+    def mapping(labels: Sequence[str], shape: Sequence[int]) -> object:
         own = zip(labels, shape, strict=True)
-        return ArrayMapping(
+        return xla.ArrayMapping(
             *(f"shared{shared.index(i)}" if i in shared and size == axes.sizes[i] else next(others) for i, size in own)
         )
 
     inputs = [mapping(axes.operands[name], x.shape) for name, x in present(operands).items()]
-    results = zip(axes.results, operation.results(operands, options), strict=True)
-    inputs += [ArrayMapping(next(others)) for _ in range(rulers)]
-    return SdyShardingRule(tuple(inputs), tuple(mapping(labels, x.shape) for labels, x in results))
+    results = zip(axes.results, operation.result_types(operands, options), strict=True)
+    inputs += [xla.ArrayMapping(next(others)) for _ in range(rulers)]
+    return xla.SdyShardingRule(tuple(inputs), tuple(mapping(labels, x.shape) for labels, x in results))
 
 
 def _without_explicit_axes(on_part: Callable[[Shard, Operands], Results], shard: Shard, part: Operands) -> Results:
@@ -180,7 +180,7 @@ def call(
     about: object,
 ) -> Results:
     """The results of `on_part` on each device. `about` is all else that decides what it does."""
-    types, rulers = operation.results(operands, options), _rulers(mesh)
+    types, rulers, xla = operation.result_types(operands, options), _rulers(mesh), private.partitioner()
 
     def partition(_: object, inputs: tuple[Operands, Sequence[Any]], results: Sequence[Any]) -> tuple[Any, ...]:
         whole, count = inputs[0], math.prod(mesh.free.values())
@@ -201,12 +201,12 @@ def call(
         of_inputs = of_operands, [ruler.sharding for ruler in inputs[1]]
 
         def local(part: Operands, _: object) -> Results:
-            with config._check_vma(False):  # It is still set where a shard_map runs eagerly.
+            with xla.check_vma(False):  # It is still set where a shard_map runs eagerly.
                 return _without_explicit_axes(on_part, meshes.Shard(splits), part)
 
         return grid.mesh, local, of_results, of_inputs
 
-    function = custom_partitioning(lambda operands, _: _whole_p.bind(operands[0], results=tuple(types)))
+    function = xla.custom_partitioning(lambda operands, _: _whole_p.bind(operands[0], results=tuple(types)))
     rule = _rule(operation, operands, options, len(rulers))
 
     def infer(mesh: object, inputs: tuple[Operands, Sequence[Any]], _: object) -> Any:
@@ -214,5 +214,5 @@ def call(
         return partition(mesh, inputs, ())[2]
 
     function.def_partition(partition, infer, decode_shardings=False, sharding_rule=rule)
-    with set_xla_metadata(jax_kernels=_stamp(about)):
+    with xla.set_xla_metadata(jax_kernels=_stamp(about)):
         return list(function(operands, rulers))

@@ -1,6 +1,5 @@
 """Views of a whole program, which JAX shows a lowering rule only one call at a time."""
 
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,17 +21,6 @@ def equations(program: core.Jaxpr) -> Iterator[core.JaxprEqn]:
                 yield from within(inner)
 
     return within(program)
-
-
-def being_lowered() -> core.Jaxpr | None:
-    """The program that this thread is lowering, or None if it cannot be found. Only speed depends on it.
-
-    JAX has no interface for this, so the program is taken from its caller's frame.
-    """
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "lower_jaxpr_to_module" and (program := frame.f_locals.get("jaxpr")):
-            return getattr(program, "jaxpr", program)
-    return None
 
 
 def mark(number: int) -> None:

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding, flax_interop
 from jax_kernels.jax.backend import ArraySteps
-from jax_kernels.operations import quantized
-from jax_kernels.operations.quantized import LEAVES, Block, Format, Stored
+from jax_kernels.operations.quantized import array as quantized
+from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedLeaves
 
 _STEPS = ArraySteps()
 
@@ -41,7 +41,7 @@ def _static_data(format_: Format) -> _StaticData:
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class Quantized(Stored):
+class Quantized(QuantizedLeaves):
     """Stands for a real array [..., n, k] that equals `(values - zero_points) * scales`, with a scale for each block.
 
     `jk.quantize` and `from_parts` make one. It stands as a weight in `matmul`, `gated_matmul`, `ragged_dot` and `moe`,

@@ -15,23 +15,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
+from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.matmul import bare_product, check_reduction_order, result_dtype, with_precision
 from jax_kernels.jax.quantized import Quantized
-from jax_kernels.operations import matmul
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_RAGGED_DOT, plain_ragged
-from jax_kernels.operations.ragged_dot import (
-    RAGGED_DOT,
-    Operands,
-    Options,
-    flat_edges,
-    flat_rows,
-    is_outer,
-    regrouped,
-    shares_matrices,
-)
-from jax_kernels.runtime.backend import Extent, is_empty, is_one
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.matmul import definition as matmul
+from jax_kernels.operations.ragged_dot import RULES
+from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
+from jax_kernels.operations.ragged_dot.plain import flat_edges, flat_rows, regrouped, shares_matrices
+from jax_kernels.runtime.shapes import Extent, is_empty, is_one
 
 # A tile is as high as the mean group, so at most half of the work is padding. Higher than this gains no speed.
 _HIGHEST_TILE = 512
@@ -96,7 +88,7 @@ class _Tiles(NamedTuple):
     is_first: jax.Array  # of its group
 
 
-def _tiles(site: Site, edges: jax.Array, rows: Extent) -> _Tiles:
+def _tiles(xp: LoweringBackend, edges: jax.Array, rows: Extent) -> _Tiles:
     """`edges` is [members, groups + 1], among all the members' rows."""
     starts, sizes = edges[:, :-1].reshape(-1), jnp.diff(edges).reshape(-1)
     groups = sizes.size
@@ -107,9 +99,9 @@ def _tiles(site: Site, edges: jax.Array, rows: Extent) -> _Tiles:
     else:
         height, count = _SYMBOLIC_TILE, rows // _SYMBOLIC_TILE + groups
     each = -(-sizes // height)
-    group = site.count_up_to(each.cumsum()[:-1], site.arange(count))
-    number = site.arange(count) - (each.cumsum() - each)[group]
-    offsets = number[:, None] * height + site.arange(height)[None]
+    group = xp.count_up_to(each.cumsum()[:-1], xp.arange(count))
+    number = xp.arange(count) - (each.cumsum() - each)[group]
+    offsets = number[:, None] * height + xp.arange(height)[None]
     return _Tiles(group, jnp.where(offsets < sizes[group, None], starts[group, None] + offsets, rows), number == 0)
 
 
@@ -117,12 +109,14 @@ def _gathered(x: jax.Array, rows: jax.Array) -> jax.Array:
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
-def _by_matrices(site: Site, x: Operands, tiles: _Tiles, matrix: jax.Array, options: matmul.Options) -> jax.Array:
+def _by_matrices(
+    xp: LoweringBackend, x: Operands, tiles: _Tiles, matrix: jax.Array, options: matmul.Options
+) -> jax.Array:
     """Tile i takes matrix `matrix[i]`, and the bias of its group."""
     lhs, rhs = x[:2]
 
     def multiply(some: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        sums = bare_product(site, _gathered(lhs, some[0]), rhs[some[1]], options)
+        sums = bare_product(xp, _gathered(lhs, some[0]), rhs[some[1]], options)
         return (sums if x.bias is None else sums + x.bias[some[2]][:, None].astype(sums.dtype)).astype(
             options.out_dtype
         )
@@ -135,20 +129,20 @@ def _by_matrices(site: Site, x: Operands, tiles: _Tiles, matrix: jax.Array, opti
     else:
         steps = (count + at_once - 1) // at_once
         at_once = -(-count // steps) if isinstance(count, int) else at_once
-        turns = jnp.minimum(site.arange(steps * at_once), count - 1).reshape(steps, at_once)
+        turns = jnp.minimum(xp.arange(steps * at_once), count - 1).reshape(steps, at_once)
         products = lax.map(multiply, (tiles.rows[turns], matrix[turns], tiles.group[turns]))
     products = lax.collapse(products, 0, products.ndim - 1)
     nowhere = jnp.full_like(tiles.group, products.shape[0], shape=(rows,))
-    return _gathered(products, nowhere.at[tiles.rows.reshape(-1)].set(site.arange(count * height), mode="drop"))
+    return _gathered(products, nowhere.at[tiles.rows.reshape(-1)].set(xp.arange(count * height), mode="drop"))
 
 
 def _outer(
-    site: Site, lhs: jax.Array, rhs: jax.Array, tiles: _Tiles, groups: Extent, options: matmul.Options
+    xp: LoweringBackend, lhs: jax.Array, rhs: jax.Array, tiles: _Tiles, groups: Extent, options: matmul.Options
 ) -> jax.Array:
     """A group's tiles are added up one after another, so the sum is the same on every run."""
 
     def product(rows: jax.Array) -> jax.Array:
-        return bare_product(site, _gathered(lhs, rows), _gathered(rhs, rows), options)
+        return bare_product(xp, _gathered(lhs, rows), _gathered(rhs, rows), options)
 
     def add(state: tuple[jax.Array, jax.Array], tile: _Tiles) -> tuple[tuple[jax.Array, jax.Array], None]:
         total = jnp.where(tile.is_first, 0, state[1]) + product(tile.rows)
@@ -158,29 +152,28 @@ def _outer(
     return lax.scan(add, (jnp.zeros_like(total, options.out_dtype, (groups, *total.shape)), total), tiles)[0][0]
 
 
-def _plain(site: Site, x: Operands, options: Options) -> Results:
-    (out,), rank = RAGGED_DOT.results(x, options), x.sizes.ndim - 1
+def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
+    (out,), rank = RAGGED_DOT.result_types(x, options), x.sizes.ndim - 1
     if is_empty(x.sizes.shape, x.lhs.shape[:-1]) or (is_empty(x.lhs.shape) and x.bias is None):
         return [jnp.zeros(out.shape, out.dtype)]
     batch, dtype = out.shape[:rank], jax.dtypes.canonicalize_dtype(out.dtype).name
-    lhs = flat_rows(site, x.lhs, batch)
+    lhs = flat_rows(xp, x.lhs, batch)
     if shares_matrices(x, batch) and (x.bias is None or all(map(is_one, x.bias.shape[:rank]))):
-        (order, sizes), bias = regrouped(site, x, batch), None if x.bias is None else x.bias[(0,) * rank]
-        (flat,) = _plain(site, Operands(lhs[order], x.rhs[(0,) * rank], sizes, None, bias), options)
+        (order, sizes), bias = regrouped(xp, x, batch), None if x.bias is None else x.bias[(0,) * rank]
+        (flat,) = _plain(xp, Operands(lhs[order], x.rhs[(0,) * rank], sizes, None, bias), options)
         return [flat[jnp.argsort(order)].reshape(out.shape)]
     tiles, own = (
-        _tiles(site, flat_edges(site, x, batch), lhs.shape[0]),
+        _tiles(xp, flat_edges(xp, x, batch), lhs.shape[0]),
         matmul.Options(dtype, precision=options.precision),
     )
     if is_outer(x):
-        rhs, groups = flat_rows(site, x.rhs.mT if options.transpose_rhs else x.rhs, batch), math.prod(out.shape[:-2])
-        return [_outer(site, lhs, rhs, tiles, groups, own._replace(transpose_a=True)).reshape(out.shape)]
-    bias = None if x.bias is None else flat_rows(site, x.bias, batch)
+        rhs, groups = flat_rows(xp, x.rhs.mT if options.transpose_rhs else x.rhs, batch), math.prod(out.shape[:-2])
+        return [_outer(xp, lhs, rhs, tiles, groups, own._replace(transpose_a=True)).reshape(out.shape)]
+    bias = None if x.bias is None else flat_rows(xp, x.bias, batch)
     flat = Operands(lhs, x.rhs.reshape(math.prod(x.rhs.shape[:-2]), *x.rhs.shape[-2:]), None, None, bias)
-    numbers = site.arange(flat.rhs.shape[0]).reshape(x.rhs.shape[:-2])
+    numbers = xp.arange(flat.rhs.shape[0]).reshape(x.rhs.shape[:-2])
     matrix = jnp.broadcast_to(numbers, (*batch, numbers.shape[-1])).reshape(-1)[tiles.group]
-    return [_by_matrices(site, flat, tiles, matrix, own._replace(transpose_b=options.transpose_rhs)).reshape(out.shape)]
+    return [_by_matrices(xp, flat, tiles, matrix, own._replace(transpose_b=options.transpose_rhs)).reshape(out.shape)]
 
 
-binding.bind(RAGGED_DOT, _plain)
-binding.bind(QUANTIZED_RAGGED_DOT, QUANTIZED_RAGGED_DOT.lifted(plain_ragged))
+binding.bind(RULES, _plain)

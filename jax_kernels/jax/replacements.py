@@ -13,9 +13,10 @@ from jax.extend.core import JaxprEqn, Var
 from jax_kernels.jax import binding
 from jax_kernels.jax.matmul import with_precision
 from jax_kernels.jax.top_k import top_k
-from jax_kernels.operations import matmul_top_k, ragged_dot, search
-from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K
-from jax_kernels.operations.ragged_dot import RAGGED_DOT
+from jax_kernels.operations.ragged_dot import definition as ragged_dot
+from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT
+from jax_kernels.operations.search.definition import MATMUL_TOP_K, MatmulTopKOperands, MatmulTopKOptions
+from jax_kernels.operations.search.pipeline import MAX_K
 
 _SEARCHED = ("float32", "bfloat16", "float16")
 # To transpose a database of up to this many bytes takes about as long as a launch.
@@ -54,9 +55,7 @@ def _search(product: JaxprEqn, k: Any, origins: Origins) -> Replacement | None:
     free = [_others(x.ndim, *own) for x, *own in zip(types, contracted, batch, strict=True)]
     q, d = (0, 1) if free[1] else (1, 0)
     is_served = all(x.dtype.name in _SEARCHED for x in (*types, _type(product.outvars[0])))
-    if not (
-        is_served and len(free[d]) == len(contracted[d]) == 1 and isinstance(k, int) and 0 < k <= search.kernels.MAX_K
-    ):
+    if not (is_served and len(free[d]) == len(contracted[d]) == 1 and isinstance(k, int) and 0 < k <= MAX_K):
         return None
     stored = list(range(types[d].ndim))
     if transpose := origins.maker(product.invars[d], "transpose"):  # XLA cancels it against ours.
@@ -69,8 +68,8 @@ def _search(product: JaxprEqn, k: Any, origins: Origins) -> Replacement | None:
     def function(*pair: jax.Array) -> Sequence[jax.Array]:
         queries, database = (pair[i].transpose(*batch[i], *free[i], *contracted[i]) for i in (q, d))
         database = jnp.expand_dims(database, tuple(range(len(batch[d]), queries.ndim - 2)))
-        x = matmul_top_k.Operands(queries if free[q] else queries[..., None, :], database)
-        options = with_precision(x, matmul_top_k.Options(k), jax.lax.Precision.HIGHEST)
+        x = MatmulTopKOperands(queries if free[q] else queries[..., None, :], database)
+        options = with_precision(x, MatmulTopKOptions(k, "int32"), jax.lax.Precision.HIGHEST)
         return [each if free[q] else each.squeeze(-2) for each in binding.run(MATMUL_TOP_K, x, options, None)]
 
     return Replacement(function, product.invars, [product])

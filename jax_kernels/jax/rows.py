@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_kernels.runtime.backend import Extent
+from jax_kernels.runtime.shapes import Extent
 
 Run = tuple[jax.Array, jax.Array]  # sorted positions, and for each the sum of the terms so far that have that position
 

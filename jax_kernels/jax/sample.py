@@ -10,9 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, check_shape, ranked, shared_shape
+from jax_kernels.jax.lowering import LoweringBackend
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.sample import RULES
+from jax_kernels.operations.sample.definition import SAMPLE, Operands, Options, check_number, check_shape, shared_shape
+from jax_kernels.operations.sample.plain import ranked
 
 _THREEFRY = "threefry2x32"
 # Up to this many, the rows' numbers are a constant of the program, which saves the kernel that would count them.
@@ -98,8 +100,8 @@ def _seeds(key: ArrayLike) -> jax.Array:
     return words if words.shape[-1] == 2 else _hashed(words)
 
 
-def _plain(site: Site, x: Operands, options: Options) -> Results:
-    row, n = ranked(site, x), x.logits.shape[-1]
+def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
+    row, n = ranked(xp, x), x.logits.shape[-1]
     masses, is_kept = jnp.exp(row.scaled), row.is_candidate
     if x.top_p is not None:
         top_p, own = x.top_p.astype(jnp.float32)[..., None], jnp.where(is_kept, masses, 0)
@@ -116,10 +118,10 @@ def _plain(site: Site, x: Operands, options: Options) -> Results:
 
     offsets = jnp.zeros(x.seeds.shape[:-1], jnp.int32) if x.offsets is None else x.offsets
     # Noise goes by token, so that a row draws the same whether or not it was sorted.
-    perturbed = row.scaled + site.take(noise(x.seeds, offsets), row.tokens, -1)
+    perturbed = row.scaled + xp.take(noise(x.seeds, offsets), row.tokens, -1)
     place = jnp.where(is_kept, perturbed, -jnp.inf).argmax(-1, keepdims=True)
-    tokens, scaled = (site.take(each, place, -1)[..., 0] for each in (row.tokens, row.scaled))
-    return tokens, jnp.where(row.is_hopeless, -jnp.inf, scaled - jnp.log(masses.sum(-1)))
+    tokens, scaled = (xp.take(each, place, -1)[..., 0] for each in (row.tokens, row.scaled))
+    return tokens, jnp.where(row.has_no_token, -jnp.inf, scaled - jnp.log(masses.sum(-1)))
 
 
-binding.bind(SAMPLE, _plain)
+binding.bind(RULES, _plain)

@@ -38,7 +38,7 @@ def ranges(general: Choice, inputs: Sequence[Any]) -> list[Range]:
     """The row counts that are better served than by the choice for unknown sizes, in ascending order."""
     found: list[Range] = []
     for most in reversed(general.tunable.row_counts if _symbols(inputs[0]) else ()):
-        own = choose(general.tunable, _with_rows(general.call, inputs, most), general.target, "cute")
+        own = choose(general.tunable, _with_rows(general.call, inputs, most), general.target)
         if isinstance(own, Choice) and own.config != (found[0].choice if found else general).config:
             found.insert(0, Range(most, dataclasses.replace(own, call=general.call)))
     return found

@@ -12,10 +12,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
-from jax_kernels.jax.lowering import Site
-from jax_kernels.operations import checks
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
+from jax_kernels.jax.lowering import LoweringBackend
+from jax_kernels.operations.core import checks
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.top_k import RULES
+from jax_kernels.operations.top_k.definition import TOP_K, Operands, Options, within
 from jax_kernels.runtime.dtypes import last_value
 
 
@@ -101,21 +102,21 @@ def _top_key(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
     return best[..., None], index[..., None]
 
 
-def _plain(site: Site, operands: Operands, options: Options) -> Results:
+def _plain(xp: LoweringBackend, operands: Operands, options: Options) -> Results:
     (x, lengths), k, largest = operands, options.k, options.largest
     keys = _to_keys(x) if largest else ~_to_keys(x)
     if lengths is not None:
         # Entries past the length come later than any real one, so they lose ties too.
-        keys = jnp.where(within(site, lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
-    poses = site.platforms == ("cpu",) and keys.dtype.itemsize <= 4
+        keys = jnp.where(within(xp, lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
+    poses = xp.platforms == ("cpu",) and keys.dtype.itemsize <= 4
     select: Any = _top_key if k == 1 else _top_keys_on_cpu if poses else lax.top_k
     keys, indices = select(keys, k)
     keys = keys if largest else ~keys
     if lengths is not None:
-        filled = within(site, lengths, k)
+        filled = within(xp, lengths, k)
         keys = jnp.where(filled, keys, _to_keys(jnp.asarray(np.array(last_value(x.dtype.name, largest), x.dtype))))
         indices = jnp.where(filled, indices, np.int32(options.fill_index))
     return _from_keys(keys, x.dtype), indices
 
 
-binding.bind(TOP_K, _plain)
+binding.bind(RULES, _plain)

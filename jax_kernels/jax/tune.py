@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_kernels import timing
 from jax_kernels.jax import custom_call, scope
-from jax_kernels.jax.survey import survey
+from jax_kernels.jax.explain import list_decisions
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.decisions import Contest, Decision
 from jax_kernels.runtime.errors import KernelError
@@ -102,5 +102,5 @@ def autotune(
       budget: seconds for each call, after which no further candidate is compiled.
     """
     check_settings(search, budget)
-    explained = survey(fn, args, tuning_target(), kwargs)
+    explained = list_decisions(fn, args, tuning_target(), kwargs)
     return tune_choices(explained.choices(passed_over=True), search, budget, explained)

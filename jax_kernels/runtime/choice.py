@@ -1,4 +1,4 @@
-"""Whether a kernel serves a call, and in which configuration. Both front ends ask here."""
+"""Whether one kernel can serve a call, and in which configuration."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -29,6 +29,11 @@ class Choice:
     def kernel(self) -> Wanted:
         return self.launch.spec, self.target
 
+    def expected_to_lose(self) -> str | None:
+        """Says why the framework's own version is known to be faster, unless it is not or tuning found otherwise."""
+        reason = self.tunable.slower(self.call, self.target)
+        return None if reason and tuning_results.overrules(self.tunable, self.call, self.target) else reason
+
     def with_rivals(self, candidates: bool) -> list["Choice"]:
         """This choice, the default (for a host that lacks the tuning result), and perhaps every candidate."""
         configs = [self.config, self.tunable.default(self.call, self.target)]
@@ -41,13 +46,10 @@ def check_implementation(implementation: object) -> None:
         raise ValueError(f"implementation must be None, 'cute' or 'xla', got {implementation!r}")
 
 
-def choose(tunable: Tunable[Any], call: Call, target: Target, implementation: str | None) -> Choice | str:
-    """The kernel to launch, or the reason for not launching one. `implementation` is None or "cute"."""
+def choose(tunable: Tunable[Any], call: Call, target: Target) -> Choice | str:
+    """Gives the kernel in its tuned or default configuration, or the reason why it cannot serve the call."""
     if reason := tunable.why_not(call, target):
         return reason
-    if not implementation and (reason := tunable.slower(call, target)):
-        if not tuning_results.overrules(tunable, call, target):
-            return reason
     if config := tuning_results.tuned(tunable, call, target):
         return Choice(tunable, call, target, config, is_tuned=True)
     return Choice(tunable, call, target, tunable.default(call, target))

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from jax_kernels.runtime.backend import Tensor
+from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.tunable import dtype_name
 
 _USUAL_BITS = {"float32": 32, "bfloat16": 16, "float16": 16}  # Parsing a name shows in torch's host time.

@@ -1,6 +1,7 @@
 """The kernels on torch tensors, and zero-copy hand-offs between torch and JAX."""
 
 from jax_kernels.bridge import to_jax, to_torch
+from jax_kernels.torch.explain import explain, precompile
 from jax_kernels.torch.knn import knn
 from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy
 from jax_kernels.torch.matmul import gated_matmul, linear, matmul
@@ -9,7 +10,6 @@ from jax_kernels.torch.moe import moe
 from jax_kernels.torch.quantized import Quantized, quantize
 from jax_kernels.torch.ragged_dot import ragged_dot
 from jax_kernels.torch.sample import sample
-from jax_kernels.torch.survey import explain, precompile
 from jax_kernels.torch.top_k import TopK, top_k
 from jax_kernels.torch.tune import autotune
 from jax_kernels.wrapping import wrap

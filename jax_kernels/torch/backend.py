@@ -1,4 +1,4 @@
-"""The array steps that definitions ask for (runtime/backend.py), in torch."""
+"""The array steps that definitions ask for (operations/core/backend.py), in torch."""
 
 import dataclasses
 import functools
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn import functional
 
+from jax_kernels.operations.core.backend import Backend, Conventions
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Shape, is_empty, is_one
+from jax_kernels.runtime.shapes import Shape, is_empty, is_one
+from jax_kernels.runtime.tunable import Tunable
 from jax_kernels.torch import launcher, private
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -36,11 +38,18 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclasses.dataclass
-class ArraySteps:
+class ArraySteps(Backend):
     device: torch.device
 
-    like_torch: ClassVar[bool] = True
-    launch: ClassVar[Any] = staticmethod(launcher.run)
+    conventions: ClassVar[Conventions] = Conventions(
+        index_dtype="int64",
+        nan_order="largest",
+        axis_keyword="dim",
+        selects_in_scalars=True,
+        selects_in_fp8=False,
+        has_symbolic_ints=True,
+        fuses_steps=False,
+    )
     smaller: ClassVar[Any] = staticmethod(min)
     broadcast: ClassVar[Any] = staticmethod(torch.broadcast_to)
     concatenate: ClassVar[Any] = staticmethod(torch.cat)
@@ -49,6 +58,9 @@ class ArraySteps:
     log: ClassVar[Any] = staticmethod(torch.log)
     tanh: ClassVar[Any] = staticmethod(torch.tanh)
     softplus: ClassVar[Any] = staticmethod(functional.softplus)
+
+    def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Sequence[Tensor]:
+        return launcher.run(tunable, inputs, options)
 
     def holds(self, condition: Any) -> bool:
         return bool(guard_or_true(condition))

@@ -23,7 +23,7 @@ def _custom(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
 @_custom.register_fake
 def _(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     tunable, options = _kernels[name]
-    if launcher.survey():
+    if launcher.dry_run():
         return launcher.run(tunable, inputs, options)
     return [
         inputs[0].new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call_of(inputs, options))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jax_kernels.operations.knn import KNN, Operands, Options, plain
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_KNN
-from jax_kernels.torch import binding, quantized, shortcut
-from jax_kernels.torch.custom_op import Torch
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.search import KNN_RULES, plain
+from jax_kernels.operations.search.definition import KNN, KnnOperands, KnnOptions
+from jax_kernels.torch import binding, quantized, replay
+from jax_kernels.torch.custom_op import TorchBackend
 from jax_kernels.torch.matmul_top_k import product
 from jax_kernels.torch.quantized import Quantized
 
@@ -55,7 +55,7 @@ def knn(
     """
     if isinstance(database, Quantized):
         return _quantized_knn(queries, database, mask, exclude, norms, k, metric, implementation)
-    return shortcut.call(_knn, queries, database, mask, exclude, norms, k, metric, implementation)
+    return replay.call(_knn, queries, database, mask, exclude, norms, k, metric, implementation)
 
 
 def _distances(queries: Tensor, rows: Tensor) -> Tensor:
@@ -63,16 +63,10 @@ def _distances(queries: Tensor, rows: Tensor) -> Tensor:
     return torch.cdist(queries.double(), rows.double(), compute_mode="donot_use_mm_for_euclid_dist").square_()
 
 
-def _plain(xp: Torch, x: Operands, options: Options) -> Results:
-    return plain(xp, x, options, functools.partial(product, xp), _distances, depth=2)
+def _plain(xp: TorchBackend, x: KnnOperands, options: KnnOptions) -> Results:
+    return plain.knn(xp, x, options, functools.partial(product, xp), _distances, depth=2)
 
 
-_SCHEMA = (
-    "(Tensor queries, Tensor database, Tensor? mask, Tensor? exclude, Tensor? norms, SymInt k, str metric, "
-    "str? implementation) -> (Tensor, Tensor)"
-)
-binding.Binding(KNN, _SCHEMA, _plain)
+binding.bind(KNN_RULES, _plain)
 _knn = binding.public(KNN, pack=Neighbours)
-
-quantized.bind(QUANTIZED_KNN, "SymInt k, str metric", "(Tensor, Tensor)", _plain)
-_quantized_knn = quantized.public(QUANTIZED_KNN, pack=Neighbours)
+_quantized_knn = quantized.public(KNN, pack=Neighbours)

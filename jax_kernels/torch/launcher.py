@@ -10,10 +10,10 @@ import torch
 from torch.autograd import forward_ad
 
 from jax_kernels.runtime import loader
-from jax_kernels.runtime.backend import is_empty
 from jax_kernels.runtime.choice import Choice, choose, refused
 from jax_kernels.runtime.decisions import Decision, listed
 from jax_kernels.runtime.launch import Pointer, Value
+from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.target import Target, device_target
 from jax_kernels.runtime.tunable import Call, Tunable, call_of
 from jax_kernels.runtime.tuning import results as tuning_results
@@ -50,7 +50,7 @@ class Bound:
         return outputs[: self.results]
 
 
-class Survey(NamedTuple):
+class DryRun(NamedTuple):
     """How the calls of a function would be served on a target. While one is made, no kernel is compiled or loaded."""
 
     target: Target | str  # or why there is none
@@ -59,7 +59,7 @@ class Survey(NamedTuple):
 
     def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor]) -> None:
         """A plan's first launch has been listed already, as its operation's."""
-        outcome = choice_for(tunable, call, self.target, "cute")
+        outcome = choice_for(tunable, call, self.target)
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
             self.decisions.append(Decision(tunable.name, listed(call.inputs), outcome, isinstance(outcome, str)))
         if isinstance(outcome, Choice):
@@ -72,14 +72,14 @@ class Recording(NamedTuple):
 
     device: torch.device
     launches: list[tuple[Bound, Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # each with its inputs and outputs
-    survey: Survey | None = None
+    dry_run: DryRun | None = None
 
 
 recording: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
 
 
-def survey() -> Survey | None:
-    return noted.survey if (noted := recording.get()) else None
+def dry_run() -> DryRun | None:
+    return noted.dry_run if (noted := recording.get()) else None
 
 
 def device_of(x: torch.Tensor) -> torch.device:
@@ -114,8 +114,8 @@ def remembered(planner: Planner) -> Planner:
     return cached  # type: ignore[return-value]
 
 
-def choice_for(tunable: Tunable[Any], call: Call, target: Target | str, implementation: str | None) -> Choice | str:
-    return target if isinstance(target, str) else choose(tunable, call, target, implementation)
+def choice_for(tunable: Tunable[Any], call: Call, target: Target | str) -> Choice | str:
+    return target if isinstance(target, str) else choose(tunable, call, target)
 
 
 def _is_empty(tunable: Tunable[Any], call: Call) -> bool:
@@ -127,7 +127,7 @@ def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | No
     """None for a call whose results are all empty."""
     if _is_empty(tunable, call):
         return None
-    if isinstance(choice := choice_for(tunable, call, target_of(device), "cute"), str):
+    if isinstance(choice := choice_for(tunable, call, target_of(device)), str):
         raise refused(tunable.name, choice)
     return bound_to(choice, device)
 
@@ -155,9 +155,9 @@ def bound_to(choice: Choice, device: torch.device) -> Bound:
 def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
     """Launches a kernel on these very tensors, or raises with the reason why it cannot."""
     call, device = call_of(inputs, options), device_of(inputs[0])
-    if (surveyed := survey()) and not _is_empty(tunable, call):
-        surveyed.launch(tunable, call, inputs)
-    if surveyed or not (bound := _bind(tunable, call, device)):
+    if (explaining := dry_run()) and not _is_empty(tunable, call):
+        explaining.launch(tunable, call, inputs)
+    if explaining or not (bound := _bind(tunable, call, device)):
         return [inputs[0].new_zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call)]
     if not (noted := recording.get()):
         return bound(*inputs)

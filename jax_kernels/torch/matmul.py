@@ -6,16 +6,18 @@ import math
 import torch
 from torch import Tensor
 
-from jax_kernels.operations import gating
-from jax_kernels.operations.gated_matmul import GATED_MATMUL
-from jax_kernels.operations.matmul import MATMUL, Operands, Options, finish, folded, weights
-from jax_kernels.operations.operation import Results, total
-from jax_kernels.operations.quantized_products import QUANTIZED_GATED_MATMUL, QUANTIZED_MATMUL, plain_matmul
+from jax_kernels.operations.core.arrays import total
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.gated_matmul import RULES as GATED_RULES
+from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
+from jax_kernels.operations.matmul import RULES
+from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
+from jax_kernels.operations.matmul.plain import epilogue, folded
 from jax_kernels.runtime import dtypes
-from jax_kernels.torch import binding, quantized, shortcut, spreading
-from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.torch import binding, quantized, replay
+from jax_kernels.torch.custom_op import TorchBackend
 from jax_kernels.torch.quantized import Quantized
-from jax_kernels.torch.shortcut import Float, by_value
+from jax_kernels.torch.replay import Float, by_value
 
 # float64 adds up this many products of 16-bit integers exactly.
 _EXACT_DEPTH = 1 << 20
@@ -62,7 +64,7 @@ def matmul(
     keywords = transpose_a, transpose_b, activation, None if out_dtype is None else named(out_dtype)
     if like is not a or isinstance(b, Quantized):
         return _quantized_matmul(a, b, None, a_scale, b_scale, bias, *keywords, implementation)
-    return shortcut.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
+    return replay.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
 
 
 def linear(
@@ -123,7 +125,7 @@ def gated_matmul(
     """
     if isinstance(w_gate, Quantized) or isinstance(w_up, Quantized):
         return _quantized_gated_matmul(x, w_gate, w_up, activation, transpose_w, implementation)
-    return shortcut.call(_gated_matmul, x, w_gate, w_up, activation, transpose_w, implementation)
+    return replay.call(_gated_matmul, x, w_gate, w_up, activation, transpose_w, implementation)
 
 
 def named(out_dtype: object) -> str:
@@ -147,7 +149,7 @@ def _integer_product(a: Tensor, b: Tensor, bits: int) -> Tensor:
     return total((left @ right).long() << 16 * (i + j) for (i, left), (j, right) in pairs if 16 * (i + j) < bits)
 
 
-def bare_product(xp: Torch, a: Tensor, b: Tensor, out_dtype: str) -> Tensor:
+def bare_product(xp: TorchBackend, a: Tensor, b: Tensor, out_dtype: str) -> Tensor:
     common, wide = dtypes.common(dtypes.of(a), dtypes.of(b)), dtypes.accumulator(dtypes.of(a), dtypes.of(b), out_dtype)
     b = b.reshape(b.shape[-2:]) if math.prod(b.shape[:-2]) == 1 else b
     if not dtypes.is_inexact(wide):
@@ -158,46 +160,17 @@ def bare_product(xp: Torch, a: Tensor, b: Tensor, out_dtype: str) -> Tensor:
     return xp.cast(a, wide) @ xp.cast(b, wide)
 
 
-def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
+    x = folded(xp, x, options)
     dtype, is_bare = options.out_dtype, not options.activation and all(each is None for each in x[2:])
     if is_bare and dtypes.of(x.a) == dtypes.of(x.b) == dtype and dtypes.is_inexact(dtype) and not dtypes.is_fp8(dtype):
         return [x.a @ (x.b.reshape(x.b.shape[-2:]) if math.prod(x.b.shape[:-2]) == 1 else x.b)]
-    return [finish(xp, [bare_product(xp, x.a, w, dtype) for w in weights(x)], x, options)]
+    return [epilogue(xp, [bare_product(xp, x.a, w, dtype) for w in weights(x)], x, options)]
 
 
-def _folded(xp: Torch, x: Operands, options: Options) -> Operands:
-    """Of the axes that become K, DTensor lets only the first be sharded."""
-    if not options.summed:
-        return x
-    inner, rank = range(x.a.ndim - 1 - options.summed, x.a.ndim - 2), x.a.ndim
-    a = spreading.whole_along(x.a, [*inner, rank - 1 - options.transpose_a])
-    return folded(xp, Operands(a, spreading.whole_along(x.b, [*inner, rank - 2 + options.transpose_b])), options)
-
-
-def _gated(xp: Torch, x: Operands, options: Options) -> Results:
-    return xp.call(gating.SAVING if binding.is_trained(x) else MATMUL, x, options)[:1]
-
-
-_SCHEMA = (
-    "(Tensor a, Tensor b, Tensor? up, Tensor? a_scale, Tensor? b_scale, Tensor? bias, str? activation, "
-    "ScalarType out_dtype, str? implementation) -> Tensor"
-)
-binding.Binding(MATMUL, _SCHEMA, _plain, prepare=_folded)
-binding.Binding(
-    gating.SAVING,
-    "(Tensor a, Tensor b, Tensor up, str? activation, ScalarType out_dtype, str? implementation) "
-    "-> (Tensor, Tensor, Tensor)",
-)
-binding.Binding(
-    gating.SUM,
-    "(Tensor a, Tensor b, Tensor second_a, Tensor second_b, ScalarType out_dtype, str? implementation) -> Tensor",
-)
-calls[GATED_MATMUL.name] = _gated
+binding.bind(RULES, _plain)
+binding.bind(GATED_RULES, _plain)
 _matmul = binding.public(MATMUL, autocast=("a", "b"))
 _gated_matmul = binding.public(GATED_MATMUL, autocast=("a", "b", "up"))
-
-_OPTIONS = "ScalarType out_dtype, bool transpose_a, bool transpose_b, str? activation, int summed"
-quantized.bind(QUANTIZED_MATMUL, _OPTIONS, plain=plain_matmul)
-calls[QUANTIZED_GATED_MATMUL.name] = calls[QUANTIZED_MATMUL.name]
-_quantized_matmul = quantized.public(QUANTIZED_MATMUL, autocast=("a",))
-_quantized_gated_matmul = quantized.public(QUANTIZED_GATED_MATMUL, autocast=("a",))
+_quantized_matmul = quantized.public(MATMUL, autocast=("a",))
+_quantized_gated_matmul = quantized.public(GATED_MATMUL, autocast=("a",))

@@ -5,12 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K, Operands, Options, plain
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.quantized_products import QUANTIZED_MATMUL_TOP_K, QUANTIZED_SEARCH_DERIVATIVES
-from jax_kernels.operations.search_derivatives import GRADIENTS, TANGENT
-from jax_kernels.torch import binding, quantized, shortcut
-from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.search import MATMUL_TOP_K_RULES, plain
+from jax_kernels.operations.search.definition import MATMUL_TOP_K, MatmulTopKOperands, MatmulTopKOptions
+from jax_kernels.torch import binding, quantized, replay
+from jax_kernels.torch.custom_op import TorchBackend
 from jax_kernels.torch.matmul import bare_product
 from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.top_k import TopK
@@ -42,26 +41,20 @@ def matmul_top_k(
     """
     if isinstance(database, Quantized):
         return _quantized_matmul_top_k(queries, database, bias, k, implementation)
-    return shortcut.call(_matmul_top_k, queries, database, bias, k, implementation)
+    return replay.call(_matmul_top_k, queries, database, bias, k, implementation)
 
 
-def product(xp: Torch, queries: Tensor, rows: Tensor) -> Tensor:
+def product(xp: TorchBackend, queries: Tensor, rows: Tensor) -> Tensor:
     """TF32 changes which neighbours are found. Its switch is the process's, so where it is on, float64 serves."""
     settings = torch.backends.cuda.matmul if xp.device.type == "cuda" else torch.backends.mkldnn.matmul
     is_rounded = settings.fp32_precision not in ("ieee", "none") and max(queries.itemsize, rows.itemsize) > 2
     return bare_product(xp, queries, rows.mT, "float64" if is_rounded else "float32")
 
 
-def _plain(xp: Torch, x: Operands, options: Options) -> Results:
-    return plain(xp, x, options, functools.partial(product, xp))
+def _plain(xp: TorchBackend, x: MatmulTopKOperands, options: MatmulTopKOptions) -> Results:
+    return plain.matmul_top_k(xp, x, options, functools.partial(product, xp))
 
 
-_SCHEMA = "(Tensor queries, Tensor database, Tensor? bias, SymInt k, str? implementation) -> (Tensor, Tensor)"
-binding.Binding(MATMUL_TOP_K, _SCHEMA, _plain)
+binding.bind(MATMUL_TOP_K_RULES, _plain)
 _matmul_top_k = binding.public(MATMUL_TOP_K, autocast=("queries", "database"), pack=TopK)
-
-quantized.bind(QUANTIZED_MATMUL_TOP_K, "SymInt k", "(Tensor, Tensor)", _plain)
-_quantized_matmul_top_k = quantized.public(QUANTIZED_MATMUL_TOP_K, autocast=("queries",), pack=TopK)
-
-# These have no kernels, so they need not be ops.
-calls.update({each.name: each.unfused for each in (TANGENT, GRADIENTS, *QUANTIZED_SEARCH_DERIVATIVES) if each.unfused})
+_quantized_matmul_top_k = quantized.public(MATMUL_TOP_K, autocast=("queries",), pack=TopK)

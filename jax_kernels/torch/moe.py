@@ -1,17 +1,12 @@
 """moe on torch tensors."""
 
-import functools
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from jax_kernels.operations.moe import MOE, Layer, gate_and_up, plain
-from jax_kernels.operations.moe_derivatives import GRADIENTS, SAVING, TANGENT
-from jax_kernels.operations.moe_layout import Options
-from jax_kernels.operations.operation import Operation, Results
-from jax_kernels.operations.quantized_products import QUANTIZED_MOE, QUANTIZED_MOE_DERIVATIVES
-from jax_kernels.torch import binding, quantized, shortcut
-from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.operations.moe import RULES
+from jax_kernels.operations.moe.definition import MOE, gate_and_up
+from jax_kernels.torch import binding, quantized, replay
 from jax_kernels.torch.quantized import Quantized
 
 
@@ -54,30 +49,9 @@ def moe(
     gate, up = gate_and_up(w_in)
     if isinstance(gate, Quantized) or isinstance(up, Quantized) or isinstance(w_out, Quantized):
         return _quantized_moe(x, gate, w_out, experts, weights, up, activation, transpose_w, implementation)
-    return shortcut.call(_moe, x, gate, w_out, experts, weights, up, activation, transpose_w, implementation)
+    return replay.call(_moe, x, gate, w_out, experts, weights, up, activation, transpose_w, implementation)
 
 
-def _saving_if_trained(saving: Operation, forward: binding.Binding, xp: Torch, x: Layer, options: Options) -> Results:
-    return xp.call(saving, x, options)[:1] if binding.is_trained(x) else forward.call(xp, x, options)
-
-
-_LAYER = "Tensor x, Tensor w_in, Tensor w_out, Tensor experts, Tensor weights, Tensor? up"
-_OPTIONS = "str? activation, ScalarType out_dtype, str? implementation"
-_PULLED = "Tensor gate_value, Tensor up_value, Tensor cotangent, Tensor? of_gate, Tensor? of_up"
-_ASKED = "str wanted, int summed, bool flips_in, bool flips_out"
-_forward = binding.Binding(MOE, f"({_LAYER}, {_OPTIONS}) -> Tensor", plain)
-binding.Binding(SAVING, f"({_LAYER}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
-binding.Binding(GRADIENTS, f"({_LAYER}, {_PULLED}, {_ASKED}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-assert TANGENT.unfused
-calls.update({MOE.name: functools.partial(_saving_if_trained, SAVING, _forward), TANGENT.name: TANGENT.unfused})
+binding.bind(RULES)
 _moe = binding.public(MOE, autocast=("x", "w_in", "w_out", "up"))
-
-_FORM = "ScalarType out_dtype, str? activation, bool transpose_in, bool transpose_out"
-_QUANTIZED_SAVING, _QUANTIZED_TANGENT, _QUANTIZED_GRADIENTS = QUANTIZED_MOE_DERIVATIVES
-_quantized_forward = quantized.bind(QUANTIZED_MOE, _FORM)
-quantized.bind(_QUANTIZED_SAVING, _FORM, "(Tensor, Tensor, Tensor)")
-quantized.bind(_QUANTIZED_GRADIENTS, f"{_FORM}, {_ASKED}", "(Tensor, Tensor, Tensor, Tensor, Tensor)")
-assert _QUANTIZED_TANGENT.unfused
-calls[_QUANTIZED_TANGENT.name] = _QUANTIZED_TANGENT.unfused
-calls[QUANTIZED_MOE.name] = functools.partial(_saving_if_trained, _QUANTIZED_SAVING, _quantized_forward)
-_quantized_moe = quantized.public(QUANTIZED_MOE, autocast=("x", "w_in", "w_out", "up"))
+_quantized_moe = quantized.public(MOE, autocast=("x", "w_in", "w_out", "up"))

@@ -6,11 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from jax_kernels.operations import quantized
-from jax_kernels.operations.quantized import LEAVES, Block, Format, QuantizedBase, Stored
-from jax_kernels.operations.variants import Variant, lost_gradient
-from jax_kernels.torch import binding, launcher, private, shortcut
-from jax_kernels.torch.custom_op import Step, Torch
+from jax_kernels.operations.core.operation import Operation
+from jax_kernels.operations.quantized import array as quantized
+from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedBase, QuantizedLeaves
+from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
+from jax_kernels.torch import binding, launcher, private, replay
+from jax_kernels.torch.custom_op import TorchBackend
 
 # A state_dict holds the format as one int64, whose decimal digits are these fields, from the highest down.
 _FIELD_DIGITS = {"version": 1, "dtype": 2, "padding": 2, "block rows": 7, "block length": 7}
@@ -86,7 +87,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
         launcher.check_tensors({"values": values, "scales": scales, **zeros})
         parts = [None if x is None else x.detach() for x in (values, scales, zero_points)]
         format_ = quantized.format_of(dtype, block, takes_unsigned=True)
-        return _made(quantized.from_parts(Torch(values.device, None), parts, format_), [values, scales])
+        return _made(quantized.from_parts(TorchBackend(values.device, None), parts, format_), [values, scales])
 
     @classmethod
     def from_leaves(
@@ -123,12 +124,12 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The values, the scales, and the zero points or None, in the form that `from_parts` takes."""
-        return quantized.parts(Torch(self.device, None), self)
+        return quantized.parts(TorchBackend(self.device, None), self)
 
     def dequantize(self) -> Tensor:
         """The tensor that it stands for, in float32."""
         quantized.check_fit(self, "this Quantized")
-        return quantized.dequantize(Torch(self.device, None), self)
+        return quantized.dequantize(TorchBackend(self.device, None), self)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, dtype={self.format.dtype}, block={self.block}"
@@ -181,7 +182,7 @@ def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
     return is_recorded or launcher.has_tangents(tensors)
 
 
-def _made(x: Stored, sources: Sequence[Tensor] = ()) -> Quantized:
+def _made(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
     found = Quantized(*x.mapped(Tensor.contiguous).leaves, x.format)
     found._hides_gradient = _is_differentiated(sources)
     return found
@@ -206,22 +207,15 @@ def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -
     [8.0, -0.5]
     """
     launcher.check_tensors({"x": x})
-    return _made(quantized.quantize(Torch(x.device, None), x.detach(), quantized.format_of(dtype, block)), [x])
-
-
-def bind(variant: Variant, options: str, results: str = "Tensor", plain: Step | None = None) -> binding.Binding:
-    """Registers the op. `options` is its schema's part for the operation's own."""
-    kind = variant.operands
-    tensors = ", ".join(f"Tensor{'?' * (name in kind._field_defaults)} {name}" for name in kind._fields)
-    schema = f"({tensors}, {options}, str formats, str? implementation) -> {results}"
-    return binding.Binding(variant, schema, plain and variant.lifted(plain))
+    return _made(quantized.quantize(TorchBackend(x.device, None), x.detach(), quantized.format_of(dtype, block)), [x])
 
 
 def public(
-    variant: Variant, autocast: Collection[str] = (), pack: Callable[..., Any] = lambda x: x
+    operation: Operation, autocast: Collection[str] = (), pack: Callable[..., Any] = lambda x: x
 ) -> Callable[..., Any]:
-    """A function of the arguments that the operation's own body takes, of which some are Quantized."""
-    body, count = binding.public(variant, autocast, pack), len(variant.base.arguments or variant.base.operands._fields)
+    """Gives a public function's body, as `binding.public` does, for calls in which some arrays are Quantized."""
+    variant, count = QUANTIZED_OPERATIONS[operation.name], len(operation.arguments or operation.operands._fields)
+    body = binding.public(variant, autocast, pack)
 
     def call(*arguments: Any) -> Any:
         first = arguments[0]
@@ -230,7 +224,7 @@ def public(
         arrays = [_frozen(x) if isinstance(x, Quantized) else x for x in arguments[:count]]
         variant.check_given(arrays)
         leaves, formats = variant.flattened(arrays)
-        return shortcut.call(body, *leaves, formats, *arguments[count:])
+        return replay.call(body, *leaves, formats, *arguments[count:])
 
     return call
 
@@ -239,10 +233,10 @@ def _would_lose_gradient(x: Quantized) -> bool:
     return (x._hides_gradient and private.may_differentiate()) or _is_differentiated(x.leaves)
 
 
-def _frozen(x: Quantized) -> Stored:
+def _frozen(x: Quantized) -> QuantizedLeaves:
     """The leaves, which are read from the module once, without any gradient."""
     buffers = x._buffers
-    return Stored(
+    return QuantizedLeaves(
         _detached(buffers["values"]), _detached(buffers["scales"]), _detached(buffers["zero_points"]), x.format
     )
 

@@ -1,21 +1,20 @@
 """ragged_dot on torch tensors, and its plain version."""
 
 import contextlib
-import dataclasses
 import itertools
 
 import torch
 from torch import Tensor
 
-from jax_kernels.operations import checks
-from jax_kernels.operations.operation import Results, present
-from jax_kernels.operations.quantized_products import QUANTIZED_RAGGED_DOT, plain_ragged
-from jax_kernels.operations.ragged_dot import RAGGED_DOT, Operands, Options, is_outer
-from jax_kernels.torch import binding, launcher, quantized, shortcut, spreading
-from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.operations.core import checks
+from jax_kernels.operations.core.operation import Results, present
+from jax_kernels.operations.ragged_dot import RULES
+from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
+from jax_kernels.torch import binding, dtensor, launcher, quantized, replay
+from jax_kernels.torch.custom_op import TorchBackend
 from jax_kernels.torch.matmul import bare_product, named
 from jax_kernels.torch.quantized import Quantized
-from jax_kernels.torch.shortcut import Count, by_value
+from jax_kernels.torch.replay import Count, by_value
 
 
 def ragged_dot(
@@ -61,10 +60,10 @@ def ragged_dot(
     like = lhs.values if isinstance(lhs, Quantized) else lhs
     sizes, start = group_sizes if offsets is None else _sizes(like, offsets), by_value(Count, group_offset, like)
     dtype = None if out_dtype is None else named(out_dtype)
-    with contextlib.nullcontext() if start is None else spreading.plain_tensors_allowed(like):
+    with contextlib.nullcontext() if start is None else dtensor.plain_tensors_allowed(like):
         if like is not lhs or isinstance(rhs, Quantized):
             return _quantized_ragged_dot(lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
-        return shortcut.call(_ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
+        return replay.call(_ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
 
 
 def _sizes(lhs: Tensor, offsets: Tensor) -> Tensor:
@@ -75,11 +74,11 @@ def _sizes(lhs: Tensor, offsets: Tensor) -> Tensor:
     return offsets.diff(prepend=offsets.new_zeros(1))
 
 
-def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
     """It reads the sizes on the host, so it cannot be captured."""
     if x.lhs.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"no kernel serves this ragged_dot of {x.lhs.dtype}, and without one it cannot be captured")
-    (result,), rank = RAGGED_DOT.results(x, options), x.sizes.ndim - 1
+    (result,), rank = RAGGED_DOT.result_types(x, options), x.sizes.ndim - 1
     out, batch = xp.zeros(result.shape, result.dtype), result.shape[:rank]
     for member in () if out.is_meta else itertools.product(*map(range, batch)):
         own = Operands(**{name: each.expand((*batch, *each.shape[rank:]))[member] for name, each in present(x).items()})
@@ -93,17 +92,6 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
     return [out]
 
 
-def _by_its_operands(xp: Torch, x: Operands, options: Options) -> Results:
-    return (_basic if x.start is None and x.bias is None else _extended).call(xp, x, options)
-
-
-# The first op's schema is released, and has no place for the other operands.
-_SCHEMA = "(Tensor lhs, Tensor rhs, Tensor sizes, {}ScalarType out_dtype, str? implementation) -> Tensor"
-_EXTENDED = dataclasses.replace(RAGGED_DOT, name="ragged_dot_extended", saves=(*RAGGED_DOT.saves, "start"))
-_basic = binding.Binding(RAGGED_DOT, _SCHEMA.format(""), _plain)
-_extended = binding.Binding(_EXTENDED, _SCHEMA.format("Tensor? start, Tensor? bias, "), _plain)
-calls[RAGGED_DOT.name] = _by_its_operands
+binding.bind(RULES, _plain)
 _ragged_dot = binding.public(RAGGED_DOT, autocast=("lhs", "rhs"))
-
-quantized.bind(QUANTIZED_RAGGED_DOT, "ScalarType out_dtype, bool transpose_rhs", plain=plain_ragged)
-_quantized_ragged_dot = quantized.public(QUANTIZED_RAGGED_DOT, autocast=("lhs",))
+_quantized_ragged_dot = quantized.public(RAGGED_DOT, autocast=("lhs",))

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jax_kernels.operations import checks
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.sample import SAMPLE, Operands, Options, check_number, check_shape, ranked, shared_shape
-from jax_kernels.torch import binding, launcher, shortcut, spreading
-from jax_kernels.torch.custom_op import Torch
+from jax_kernels.operations.core import checks
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.sample import RULES
+from jax_kernels.operations.sample.definition import SAMPLE, Operands, Options, check_number, check_shape, shared_shape
+from jax_kernels.operations.sample.plain import ranked
+from jax_kernels.torch import binding, dtensor, launcher, replay
+from jax_kernels.torch.custom_op import TorchBackend
 
 # SplitMix64, from Steele, Lea and Flood, "Fast splittable pseudorandom number generators" (2014), as signed numbers.
 _STEP, _MULTIPLIERS = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -67,24 +69,24 @@ def sample(
     if seeds is not None and generator is not None:
         raise ValueError("give seeds or a generator, not both")
     parameters = (
-        _parameter(shortcut.Float, temperature, "temperature", logits),
-        _parameter(shortcut.Count, top_k, "top_k", logits),
-        _parameter(shortcut.Float, top_p, "top_p", logits),
-        _parameter(shortcut.Float, min_p, "min_p", logits),
-        _parameter(shortcut.Count, offsets, "offsets", logits),
+        _parameter(replay.Float, temperature, "temperature", logits),
+        _parameter(replay.Count, top_k, "top_k", logits),
+        _parameter(replay.Float, top_p, "top_p", logits),
+        _parameter(replay.Float, min_p, "min_p", logits),
+        _parameter(replay.Count, offsets, "offsets", logits),
     )
-    with spreading.plain_tensors_allowed(logits):
-        return shortcut.call(_sample, logits, _seeds(logits, generator, seeds), *parameters, implementation)
+    with dtensor.plain_tensors_allowed(logits):
+        return replay.call(_sample, logits, _seeds(logits, generator, seeds), *parameters, implementation)
 
 
-def _parameter(kind: type[shortcut.Float | shortcut.Count], value: Any, name: str, logits: Tensor) -> Any:
+def _parameter(kind: type[replay.Float | replay.Count], value: Any, name: str, logits: Tensor) -> Any:
     if value is None or isinstance(value, Tensor):
         return value
     check_number(value, name)
     value = value.item() if isinstance(value, np.generic) else value
     if name == "offsets" and isinstance(value, int) and not 0 <= value < 2**31:  # A count would be clamped.
         return _as_int64(value, logits)
-    return shortcut.by_value(kind, value, logits)
+    return replay.by_value(kind, value, logits)
 
 
 def _as_int64(number: int, logits: Tensor) -> Tensor:
@@ -117,7 +119,7 @@ def _mixed(x: Tensor) -> Tensor:
     return x ^ _shifted(x, 31)
 
 
-def _plain(xp: Torch, x: Operands, options: Options) -> Results:
+def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
     """Masses are summed as integers, so the order of summing does not matter, and no token of mass zero is drawn."""
     row, unit = ranked(xp, x), 2.0 ** (62 - x.logits.shape[-1].bit_length())
     masses = (row.scaled.exp() * unit).round().long()
@@ -134,12 +136,8 @@ def _plain(xp: Torch, x: Operands, options: Options) -> Results:
     fraction = _shifted(_mixed(_mixed(x.seeds + _STEP) + offsets), 11).double() * 2**-53
     tokens = (through <= (fraction * total).long().minimum(total - 1)).sum(-1)
     scaled = torch.where(row.tokens == tokens[..., None], row.scaled, 0).sum(-1)
-    return tokens, torch.where(row.is_hopeless, -math.inf, scaled - (masses.sum(-1).float() / unit).log())
+    return tokens, torch.where(row.has_no_token, -math.inf, scaled - (masses.sum(-1).float() / unit).log())
 
 
-_SCHEMA = (
-    "(Tensor logits, Tensor seeds, Tensor temperature, Tensor? top_k, Tensor? top_p, Tensor? min_p, Tensor? offsets, "
-    "str? implementation) -> (Tensor, Tensor)"
-)
-binding.Binding(SAMPLE, _SCHEMA, _plain)
+binding.bind(RULES, _plain)
 _sample = binding.public(SAMPLE, pack=Sample)

@@ -1,17 +1,17 @@
 """top_k on torch tensors, and its plain version."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from jax_kernels.operations.operation import Results
-from jax_kernels.operations.top_k import TOP_K, Operands, Options, within
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.top_k import RULES
+from jax_kernels.operations.top_k.definition import TOP_K, Operands, Options, within
 from jax_kernels.runtime import dtypes
-from jax_kernels.torch import binding, shortcut
-from jax_kernels.torch.custom_op import Torch, calls
+from jax_kernels.torch import binding, replay
+from jax_kernels.torch.custom_op import TorchBackend
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Below this, taking the maxima of chunks costs more than it saves.
@@ -56,8 +56,8 @@ def top_k(
     >>> jkt.top_k(torch.tensor([3.0, 7.0, 7.0, 1.0]), 2)
     TopK(values=tensor([7., 7.]), indices=tensor([1, 2]))
     """
-    lengths = shortcut.by_value(shortcut.Count, lengths, x)
-    return shortcut.call(_top_k, x, lengths, k, dim, largest, sorted, fill_index, implementation)
+    lengths = replay.by_value(replay.Count, lengths, x)
+    return replay.call(_top_k, x, lengths, k, dim, largest, sorted, fill_index, implementation)
 
 
 def _order_keys(x: Tensor) -> Tensor:
@@ -91,13 +91,13 @@ def _best(keys: Tensor, k: int) -> Tensor:
     return places.gather(-1, _ranked(keys.gather(-1, places), k))
 
 
-def _plain(xp: Torch, operands: Operands, options: Options) -> Results:
+def _plain(xp: TorchBackend, operands: Operands, options: Options) -> Results:
     (x, lengths), k, largest = operands, options.k, options.largest
     keys = _order_keys(x) if largest else ~_order_keys(x)
     if lengths is not None:
         keys = torch.where(within(xp, lengths, x.shape[-1]), keys, torch.iinfo(keys.dtype).min)
     indices = _best(keys, k)
-    bits = x.view(_INTEGERS[x.itemsize]).gather(-1, indices)
+    bits = xp.take(x.view(_INTEGERS[x.itemsize]), indices, -1)
     if lengths is not None:
         filled = within(xp, lengths, k)
         last = torch.full((), dtypes.last_value(dtypes.of(x), largest), dtype=x.dtype, device=x.device).view(bits.dtype)
@@ -105,15 +105,5 @@ def _plain(xp: Torch, operands: Operands, options: Options) -> Results:
     return bits.view(x.dtype), indices
 
 
-def _by_its_order(xp: Torch, operands: Operands, options: Options) -> Results:
-    return (_sorted if options.sorted else _any_order).call(xp, operands, options)
-
-
-# The first op's schema is released, and has no place for `sorted`.
-_SCHEMA = (
-    "(Tensor x, SymInt k, bool largest, Tensor? lengths, SymInt fill_index, {}str? implementation) -> (Tensor, Tensor)"
-)
-_sorted = binding.Binding(TOP_K, _SCHEMA.format(""), _plain)
-_any_order = binding.Binding(dataclasses.replace(TOP_K, name="top_k_extended"), _SCHEMA.format("bool sorted, "), _plain)
-calls[TOP_K.name] = _by_its_order
+binding.bind(RULES, _plain)
 _top_k = binding.public(TOP_K, pack=lambda values, indices: TopK(values.contiguous(), indices.contiguous()))

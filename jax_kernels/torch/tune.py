@@ -16,7 +16,8 @@ from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.tunable import Array
 from jax_kernels.runtime.tuning import tuner
 from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, Tuning
-from jax_kernels.torch import launcher, survey
+from jax_kernels.torch import launcher
+from jax_kernels.torch.explain import list_decisions, local_target
 
 
 def _random(array: Array, generator: torch.Generator) -> Tensor:
@@ -95,7 +96,7 @@ def autotune(
       budget: seconds for each call, after which no further candidate is compiled.
     """
     tuner.check_settings(search, budget)
-    if isinstance(target := survey.local_target(), str):
+    if isinstance(target := local_target(), str):
         raise KernelError("tuning times kernels on an NVIDIA GPU, and torch finds none")
     bench = functools.partial(DeviceBench, torch.device("cuda", torch.cuda.current_device()))
-    return tuner.tune_calls(survey.survey(fn, args, kwargs, target).choices(), bench, search, budget, {})
+    return tuner.tune_calls(list_decisions(fn, args, kwargs, target).choices(), bench, search, budget, {})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_kernels.kernels.gating.planning.tunables import GATE_GRADIENTS, SAVING, SUM
+from jax_kernels.kernels.gating.planning.tunables import GATE_BACKWARD, GATED_FORWARD, SUM
 from jax_kernels.kernels.gemm.planning.dense import GEMM, Options
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, oracle
@@ -16,7 +16,9 @@ def test_saving(gpu, name):
     for m, n, k in SHAPES:
         (a, b), up = operands(m, n, k, batches=(2, 1)), data.normal((1, k, n), "bfloat16", seed=2)
         wanted = oracle.matmul(a, b, up=up, activation="silu"), oracle.matmul(a, b), oracle.matmul(a, up)
-        for pair in zip(direct.launch(gpu.target, SAVING, CONFIGS[name], [a, b, up], options), wanted, strict=True):
+        for pair in zip(
+            direct.launch(gpu.target, GATED_FORWARD, CONFIGS[name], [a, b, up], options), wanted, strict=True
+        ):
             oracle.assert_rounded_once(*pair, 1e-5)
 
 
@@ -28,7 +30,7 @@ def check_gate_gradients(gpu, name, m, n, k, dtype="bfloat16", activation="silu"
     pair[0] /= 64
     (g,) = direct.launch(gpu.target, GEMM, CONFIGS[name], pair, Options(dtype, transpose_b=True))
     options = Options(dtype, transpose_b=True, activation=activation)
-    got = direct.launch(gpu.target, GATE_GRADIENTS, CONFIGS[name], [*pair, gate, up], options)
+    got = direct.launch(gpu.target, GATE_BACKWARD, CONFIGS[name], [*pair, gate, up], options)
     for both in zip(got, oracle.gate_gradients(g, gate, up, activation), strict=True):
         oracle.assert_rounded_once(*both)
 

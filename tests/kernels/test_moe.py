@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.moe import plan
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS
+from jax_kernels.operations.moe import launches
 from jax_kernels.runtime.tunable import call_of
 from tests.support import direct, layers
 
@@ -69,11 +69,14 @@ def test_the_layer_and_its_gradients(gpu, name, is_pair):
     w_out, w_in, *up = (
         np.ascontiguousarray(w.mT if flips else w) for w in (given.w_out, *np.split(given.w_in, 1 + is_pair, 2))
     )
-    layer, form = plan.Layer(given.x, w_in, w_out, given.experts, given.weights, *up), plan.Form("silu", flips, flips)
+    layer, form = (
+        launches.Layer(given.x, w_in, w_out, given.experts, given.weights, *up),
+        launches.Form("silu", flips, flips),
+    )
     xp, g = Configured(gpu.target, CONFIGS[name]), layers.cotangent(given)
-    out, *saved = plan.forward(xp, layer, form, "bfloat16", saves=True)
-    found = plan.backward(xp, layer, form, g, saved, layer._fields, (flips, flips))
+    out, *saved = launches.forward(xp, layer, form, "bfloat16", saves=True)
+    found = launches.backward(xp, layer, form, g, saved, layer._fields, (flips, flips))
     of_in, of_out, *of_up = (found[key].mT if flips else found[key] for key in ("w_in", "w_out", "up") if key in found)
     got = out, found["x"], found["weights"], np.concatenate([of_in, *of_up], 2), of_out
     layers.assert_near(got, layers.exact(given, g), "bfloat16")
-    np.testing.assert_array_equal(plan.forward(xp, layer, form, "bfloat16", saves=False)[0], out)
+    np.testing.assert_array_equal(launches.forward(xp, layer, form, "bfloat16", saves=False)[0], out)

@@ -13,13 +13,20 @@ from hypothesis import strategies as st
 import jax_kernels as jk
 from jax_kernels.bench import run
 from jax_kernels.bench.workload import load_suite, make_workload
-from jax_kernels.jax.survey import survey
+from jax_kernels.jax.explain import list_decisions
 from jax_kernels.kernels.gating.planning import tunables as gating
 from jax_kernels.kernels.gemm.planning import dense as gemm
 from jax_kernels.kernels.quantized.planning import tunables as quantized
 from jax_kernels.kernels.sampling.planning import tunables as sampling
 from jax_kernels.kernels.top_k.planning import heuristic
 from jax_kernels.kernels.top_k.planning import tunables as top_k
+from jax_kernels.kernels.top_k.planning.arguments import (
+    BucketedSelection,
+    ChunkedSelection,
+    FilteredSelection,
+    SampledSelection,
+    Selection,
+)
 from jax_kernels.runtime.architectures import ARCHITECTURES
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.launch import Pointer, Size, unflatten
@@ -44,7 +51,7 @@ def sizes(most):
     sizes(2**31 - 1),
     sizes(4096),
     st.sampled_from(["float32", "bfloat16"]),
-    st.sampled_from(ARCHITECTURES),
+    st.sampled_from(list(ARCHITECTURES)),
 )
 def test_top_k_plans_fit(rows, n, k, dtype, arch):
     target, call = parse_target(arch), Call((Array((rows, max(n, k)), dtype),), top_k.Options(k))
@@ -101,16 +108,22 @@ def test_quantized_plans_fit(m, n, k, format_, groups, gated, is_fp8):
 
 def selection_choices(shape, dtype, k, target, **options):
     select = functools.partial(jk.top_k, k=k, implementation="cute", **options)
-    return survey(select, [jax.ShapeDtypeStruct(shape, dtype)], target).choices()
+    return list_decisions(select, [jax.ShapeDtypeStruct(shape, dtype)], target).choices()
 
 
 @settings(max_examples=150)
-@given(sizes(10**4), sizes(2**31 - 1), sizes(2**31 - 1), st.booleans(), st.sampled_from(ARCHITECTURES))
+@given(sizes(10**4), sizes(2**31 - 1), sizes(2**31 - 1), st.booleans(), st.sampled_from(list(ARCHITECTURES)))
 def test_any_k_fits_any_card(rows, n, k, is_sorted, arch):
     for choice in selection_choices((rows, max(n, k)), "float32", k, parse_target(arch), sorted=is_sorted):
         arguments = choice.tunable.arguments(choice.call, choice.config, choice.target)
-        assert getattr(arguments, "shared_bytes", 0) <= choice.target.shared_bytes
-        assert getattr(arguments, "capacity", math.inf) >= choice.call.options.k + 8
+        if isinstance(arguments, ChunkedSelection | FilteredSelection):
+            assert arguments.shared_bytes <= choice.target.shared_bytes
+            assert arguments.capacity >= choice.call.options.k + 8
+        elif isinstance(arguments, BucketedSelection):
+            assert arguments.shared_bytes <= choice.target.shared_bytes
+            assert arguments.buckets.count * arguments.buckets.capacity >= choice.call.options.k
+        else:  # These have neither lists nor dynamic shared memory.
+            assert isinstance(arguments, Selection | SampledSelection)
         assert choice.config in choice.tunable.candidates(choice.call, choice.target)
 
 
@@ -155,11 +168,13 @@ def test_each_kind_of_gemm_compiles_with_a_whole_epilogue(compiler, name, tmp_pa
     assert stack_bytes(Choice(gemm.GEMM, call, H100, CONFIGS[name]), tmp_path) <= 64
 
 
-@pytest.mark.parametrize("name", ["SAVING", "GATE_GRADIENTS", "SUM"])
+@pytest.mark.parametrize("name", ["GATED_FORWARD", "GATE_BACKWARD", "SUM"])
 def test_a_gated_layers_kernels_do_not_spill(compiler, name, tmp_path):
     x, w, hidden = (Array((1, *shape), "bfloat16") for shape in [(8192, 4096), (14336, 4096), (8192, 14336)])
-    inputs = {"SAVING": (x, w, w), "GATE_GRADIENTS": (x, w, hidden, hidden), "SUM": (x, w, x, w)}[name]
-    options = gemm.Options("bfloat16", False, True, None if name == "SUM" else "silu", ("up",) * (name == "SAVING"))
+    inputs = {"GATED_FORWARD": (x, w, w), "GATE_BACKWARD": (x, w, hidden, hidden), "SUM": (x, w, x, w)}[name]
+    options = gemm.Options(
+        "bfloat16", False, True, None if name == "SUM" else "silu", ("up",) * (name == "GATED_FORWARD")
+    )
     tunable, call = getattr(gating, name), Call(inputs, options)
     assert stack_bytes(Choice(tunable, call, H100, tunable.default(call, H100)), tmp_path) == 0
 

@@ -119,7 +119,7 @@ def test_layers_of_flax_nnx(double, make, shape):
 def test_dense_of_flax_linen(double):
     x, layers = (
         data.normal((2, 5, 32)),
-        [linen.DenseTiles(24, dtype="bfloat16", dot_general=f) for f in (jk.dot_general, None)],
+        [linen.Dense(24, dtype="bfloat16", dot_general=f) for f in (jk.dot_general, None)],
     )
     parameters = layers[1].init(jax.random.key(0), x)
     assert_same(*(layer.apply(parameters, x) for layer in layers))

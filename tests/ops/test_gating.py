@@ -33,7 +33,7 @@ def kernels(function, *arrays):
 
 
 def products(function, *arrays):
-    return sum(1 if name in ("gemm", "gemm_gate_gradients") else 2 for name in kernels(function, *arrays))
+    return sum(1 if name in ("gemm", "gemm_gate_backward") else 2 for name in kernels(function, *arrays))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def in_a_scan(x, *weights):
 
 @pytest.mark.parametrize("function", [layer, jax.jit(layer), in_a_scan], ids=["inline", "jit", "scan"])
 def test_a_step_is_nine_products_with_nothing_between_them(function):
-    wanted = ["gemm"] * 4 + ["gemm_gate_gradients", "gemm_gated_saving", "gemm_sum"]
+    wanted = ["gemm"] * 4 + ["gemm_gate_backward", "gemm_gated_forward", "gemm_sum"]
     assert kernels(jax.grad(loss(function), EVERY_INPUT), *inputs((2, 128))) == wanted
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
-from jax_kernels.operations import loss_launches, loss_plain
+from jax_kernels.operations.loss import launches as loss_launches
+from jax_kernels.operations.loss import plain as loss_plain
 from tests.support import data, losses, oracle
 from tests.support import double as the_double
 from tests.support.losses import head
@@ -172,7 +173,7 @@ def test_in_blocks(backend, monkeypatch, reduction, transposed):
 def test_the_number_of_products(double, reduction, wanted, products):
     loss = on(double, reduction=reduction)
     jax.block_until_ready(jax.jit(jax.value_and_grad(lambda *given: loss(*given).sum(), wanted))(*head()))
-    assert sum(name in ("loss_masses", "gemm") for name, *_ in the_double.launches) == products
+    assert sum(name in ("loss_exp_logits", "gemm") for name, *_ in the_double.launches) == products
 
 
 @both_ways

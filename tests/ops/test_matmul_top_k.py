@@ -11,9 +11,9 @@ import jax_kernels as jk
 from jax_kernels.jax import tune
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.search import plan as search_plan
 from jax_kernels.kernels.search.planning import methods
-from jax_kernels.operations import search as searches
+from jax_kernels.operations.search import blocks as searches
+from jax_kernels.operations.search import pipeline as search_plan
 from tests.support import data, direct, oracle
 from tests.support import double as the_double
 
@@ -73,7 +73,7 @@ def test_a_bias_for_each_query(backend, m, n, d, k, dtype, bias_dtype):
 @pytest.mark.parametrize(("n", "room"), [(3001, 1 << 20), (3001, 20_000), (20, 1 << 20)])
 def test_a_bias_that_broadcasts_over_the_queries(backend, monkeypatch, shape, n, room):
     monkeypatch.setattr(search_plan, "BLOCK_BYTES", room)
-    monkeypatch.setattr(searches, "_BLOCK_ELEMENTS", room // 8)
+    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", room // 8)
     jax.clear_caches()
     check(backend.implementation, integers((3, 2, 5, 16)), integers((n, 16)), 5, integers((*shape, n), "float32"))
     jax.clear_caches()
@@ -184,7 +184,7 @@ def test_the_tuners_own_inputs_give_one_result_in_every_configuration(backend, d
 
 def test_in_blocks(backend, monkeypatch):
     monkeypatch.setattr(search_plan, "BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(searches, "_BLOCK_ELEMENTS", 20_000)
+    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", 20_000)
     check(backend.implementation, integers((2, 23, 16)), integers((3001, 16)), 5)
     check(None, integers((23, 16), "float32"), integers((3001, 16), "float32"), 1500)
 

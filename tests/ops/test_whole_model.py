@@ -24,7 +24,7 @@ from tests.support.operations import assert_same
     ("way", "kernels"),
     [
         ("accelerated", {"top_k", "gemm_ragged", "gemm_summaries"}),
-        ("written", {"top_k", "moe_route", "loss_masses", "sample"}),
+        ("written", {"top_k", "moe_route", "loss_exp_logits", "sample"}),
     ],
 )
 def test_it_trains_and_generates_as_the_plain_model_does(double, monkeypatch, way, kernels, is_sharded):

@@ -5,7 +5,8 @@ import functools
 
 import numpy as np
 
-from jax_kernels.kernels.search import plan
+from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.operations.search import pipeline
 from jax_kernels.runtime import loader
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.tunable import Array, call_of
@@ -67,7 +68,7 @@ class NumPy:
     """Enough of a backend for a plan that needs no copies and no blocks."""
 
     broadcast, dense = staticmethod(np.broadcast_to), staticmethod(np.ascontiguousarray)
-    where = staticmethod(np.where)
+    where, conventions = staticmethod(np.where), ArraySteps.conventions
 
     def __init__(self, target, offset=0):
         self.target, self.offset = target, offset
@@ -82,4 +83,4 @@ class NumPy:
 def search(target, k, metric, **operands):
     """All results of a search's kernels."""
     types = {name: Array(x.shape, x.dtype.name) for name, x in operands.items()}
-    return plan.search_for(types, (), k, metric, "int32").run(NumPy(target), operands)
+    return pipeline.search_for(types, (), k, metric, "int32").run(NumPy(target), operands)

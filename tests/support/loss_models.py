@@ -10,7 +10,7 @@ from tests.support.models import matrix, product_of, view
 
 
 @np.errstate(invalid="ignore")
-def loss_masses(static, slots):
+def loss_exp_logits(static, slots):
     job = unflatten(ExpLogitsArguments, slots)
     logits, slopes, dtype = product_of(static, job.product), 1, static["a_dtype"]
     shape, cap = logits.shape[:2], np.array(job.soft_cap).astype(np.uint32).view(np.float32)
@@ -46,4 +46,4 @@ def loss_label_rows(static, slots):
     np.add.at(view(job.sums, (rows[-1] + 1, job.width), np.float32), rows[rows >= 0], factors[tokens] * x[tokens])
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (loss_masses, gemm_accumulating, loss_label_rows)}
+KERNELS = {kernel.__name__: kernel for kernel in (loss_exp_logits, gemm_accumulating, loss_label_rows)}

@@ -95,7 +95,7 @@ def gemm(static, slots):
     _store(static, product, product.out.address, product_of(static, product, static["activation"]))
 
 
-def gemm_gated_saving(static, slots):
+def gemm_gated_forward(static, slots):
     product, gate, up = unflatten(GatedForwardArguments, slots)
     gemm(static, slots)
     for address, weights in ((gate, product.b.address), (up, product.up)):
@@ -104,7 +104,7 @@ def gemm_gated_saving(static, slots):
         )
 
 
-def gemm_gate_gradients(static, slots):
+def gemm_gate_backward(static, slots):
     product, *saved, up_gradient = unflatten(GateBackwardArguments, slots)
     gate, up = (matrix(product.out._replace(address=address), static["out_dtype"]) for address in saved)
     found = oracle.gate_gradients(product_of(static, product).astype(gate.dtype), gate, up, static["activation"])
@@ -145,5 +145,5 @@ def scale(static, slots):
     return {"faults": 700, "mumbles": 12345}.get(static["mood"])
 
 
-KERNELS = {x.__name__: x for x in (top_k, gemm, gemm_gated_saving, gemm_gate_gradients, gemm_sum, gemm_ragged, scale)}
+KERNELS = {x.__name__: x for x in (top_k, gemm, gemm_gated_forward, gemm_gate_backward, gemm_sum, gemm_ragged, scale)}
 KERNELS |= {"top_k_sample": top_k_sample, "top_k_buckets": top_k, "sample": sample}

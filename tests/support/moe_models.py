@@ -26,7 +26,7 @@ def moe_route(static, slots):
 
 def moe_combine(static, slots):
     job = unflatten(CombineArguments, slots)
-    rows = view(job.rows, (job.tokens, job.each), np.int32)
+    rows = view(job.rows, (job.tokens, job.experts_per_token), np.int32)
     terms = oracle.wide(view(job.terms, (rows.size, job.width), static["dtype"])[rows])
     weights = oracle.wide(view(job.weights, (*rows.shape, 1), static["weights_dtype"])) if job.weights else 1
     out = view(job.out, (job.tokens, job.width), static["out_dtype"])
@@ -46,7 +46,7 @@ class _Call:
     def rows(self, name, rows, address=None):
         given = getattr(self.product, name)
         whole = matrix(given._replace(address=address or given.address), self.dtype)[0]
-        return whole[self.entries[rows] // self.given.each if self.static[f"gathers_{name}"] else rows]
+        return whole[self.entries[rows] // self.given.experts_per_token if self.static[f"gathers_{name}"] else rows]
 
     def times(self, group, rows, a=None, b=None):
         weights = matrix(self.product.b._replace(address=b or self.product.b.address), self.dtype)[group]
@@ -58,13 +58,13 @@ class _Call:
 
 def moe_up(static, slots):
     call = _Call(static, slots)
-    for address in (call.given.gate, call.given.up) * static["saves"]:
+    for address in (call.given.gate, call.given.up) * static["saves_pre_activations"]:
         call.like_out(address)[:] = np.nan  # They are undefined for an entry whose expert does not exist.
     for group, rows in call.groups:
         first, second = call.times(group, rows), call.given.second_b
         gate, up = (first, call.times(group, rows, b=second)) if second else np.split(first, 2, 1)
         call.out[0, rows] = oracle.ACTIVATIONS[static["activation"]](gate) * up
-        for address, value in ((call.given.gate, gate), (call.given.up, up)) * static["saves"]:
+        for address, value in ((call.given.gate, gate), (call.given.up, up)) * static["saves_pre_activations"]:
             call.like_out(address)[call.entries[rows]] = value
 
 
@@ -75,7 +75,7 @@ def moe_down(static, slots):
         call.out[0, rows] = call.times(group, rows) + second
 
 
-def moe_gates(static, slots):
+def moe_gate_backward(static, slots):
     call = _Call(static, slots)
     given, (_, count, n) = call.given, call.out.shape
     sums = view(given.sums, (count, -(-n // SUMMED_COLUMNS)), np.float32)
@@ -94,7 +94,7 @@ def moe_gates(static, slots):
         gradients[0][rows], gradients[1][rows] = oracle.gate_gradients(g * weights, gate, up, static["activation"])
 
 
-def moe_matrices(static, slots):
+def moe_weight_gradient(static, slots):
     call = _Call(static, slots)
     for group, rows in call.groups:
         call.out[group] = oracle.matmul(call.rows("a", rows).T, call.rows("b", rows))
@@ -102,5 +102,5 @@ def moe_matrices(static, slots):
 
 KERNELS = {
     x.__name__: np.errstate(all="ignore")(x)
-    for x in (moe_route, moe_combine, moe_up, moe_down, moe_gates, moe_matrices)
+    for x in (moe_route, moe_combine, moe_up, moe_down, moe_gate_backward, moe_weight_gradient)
 }

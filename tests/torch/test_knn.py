@@ -5,15 +5,14 @@ import pytest
 import torch
 
 import jax_kernels.torch as jkt
-from jax_kernels.operations import search as searches
-from jax_kernels.operations.matmul_top_k import MATMUL_TOP_K
+from jax_kernels.operations.search import blocks as searches
 from tests.support import data, oracle
 from tests.torch.tensors import array, tensor
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
 def test_filters_in_blocks_and_replayed(place, monkeypatch, metric):
-    monkeypatch.setattr(searches, "_BLOCK_ELEMENTS", 200_000)
+    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", 200_000)
     queries, database = data.normal((70, 24), seed=1), data.normal((9001, 24))
     database[::7, 3] = np.nan
     _, best = oracle.nearest(oracle.search_scores(queries, database, metric), 4)
@@ -48,6 +47,5 @@ def test_a_bias_for_each_query_and_its_gradient(place):
 def test_a_large_expanded_bias_is_not_copied():
     queries, database = torch.empty(4096, 8, device="meta"), torch.empty(1 << 20, 8, device="meta")
     bias = torch.empty(1 << 20, device="meta").expand(4096, -1)
-    types = searches.present(MATMUL_TOP_K.operands(queries, database, bias))
-    types = {name: searches.Type(tuple(x.shape), "float32", x.is_contiguous()) for name, x in types.items()}
-    assert "the bias is too large to copy" in searches.plan(types, MATMUL_TOP_K.options(10), None)
+    refusal = jkt.explain(jkt.matmul_top_k, queries, database, 10, bias=bias, target="h100")[0]
+    assert "the bias is too large to copy" in refusal.outcome

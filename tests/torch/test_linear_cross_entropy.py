@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional
 
 import jax_kernels.torch as jkt
-from jax_kernels.operations import loss_launches, loss_plain
+from jax_kernels.operations.loss import launches as loss_launches
+from jax_kernels.operations.loss import plain as loss_plain
 from tests.support import double as the_double
 from tests.support import losses, oracle
 from tests.support.losses import head
@@ -83,7 +84,7 @@ def test_only_the_gradients_that_are_required_are_computed(place, frozen, produc
     for got, exact in zip(with_gradients(on(place), inputs), np.delete(range(4), [i + 1 for i in frozen]), strict=True):
         assert oracle.error(got, wanted[exact]) < 4e-3
     if the_double.launches:
-        assert sum(name in ("loss_masses", "gemm") for name, *_ in the_double.launches) == products
+        assert sum(name in ("loss_exp_logits", "gemm") for name, *_ in the_double.launches) == products
 
 
 def test_a_second_backward_pass_and_second_derivatives(place):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jax_kernels.torch as jkt
 from jax_kernels.authoring import run_tunable
-from jax_kernels.kernels.search import plan as search_plan
+from jax_kernels.operations.search import pipeline as search_plan
 from tests.support import data, oracle, scale
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss
@@ -178,8 +178,8 @@ def test_a_large_view_of_a_database_is_never_copied_whole(place, monkeypatch):
     op, call, (queries, database, bias) = prepared(place, "matmul_top_k")
     view = database.mT.contiguous().mT
     assert_same(arrays(call(queries, view, bias, implementation=None)), op.plain(*op.make()))
-    with pytest.raises(ValueError, match="too large to copy, and is not contiguous"):
-        call(queries, view, bias, implementation="cute")
+    refusal = jkt.explain(call, queries, view, bias, implementation="cute", target="h100")[0]
+    assert refusal.is_error and "too large to copy, and is not contiguous" in refusal.outcome
 
 
 def test_autocast(place):

@@ -12,7 +12,8 @@ import jax_kernels.torch as jkt
 from jax_kernels.authoring import Array, Pointer, Size, run_tunable
 from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.tuning import results as tuning_results
-from jax_kernels.torch import survey, tune
+from jax_kernels.torch import tune
+from jax_kernels.torch.explain import list_decisions
 from tests.support import data, scale
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS
@@ -56,10 +57,10 @@ def trained(name, dtype=None):
 @every_operation
 @pytest.mark.parametrize("dtype", [None, torch.float32, torch.float64])
 @pytest.mark.filterwarnings("ignore::jax_kernels.FallbackWarning")
-def test_a_survey_finds_the_kernels_that_a_training_step_launches(on_double, name, dtype):
+def test_explain_finds_the_kernels_that_a_training_step_launches(on_double, name, dtype):
     step, inputs = trained(name, dtype)
     the_double.specs.clear()
-    found = survey.survey(step, inputs, {}, the_double.TARGET)
+    found = list_decisions(step, inputs, {}, the_double.TARGET)
     assert found
     assert not the_double.specs
     assert all(x.grad is None for x in inputs)
@@ -99,7 +100,7 @@ def test_precompile_for_a_range_of_sizes(compiler, cache_dir):
 
 @pytest.mark.parametrize("name", ["top_k with lengths", "fused matmul", "moe", "linear_cross_entropy"])
 def test_the_tuners_inputs_suit_every_kernel(on_double, name):
-    for choice in survey.survey(*trained(name), {}, the_double.TARGET).choices():
+    for choice in list_decisions(*trained(name), {}, the_double.TARGET).choices():
         bench = tune.DeviceBench(torch.device("cpu"), choice)
         assert [(tuple(x.shape), str(x.dtype)[6:]) for x in bench.inputs] == [
             (x.shape, x.dtype) for x in choice.call.inputs

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_kernels.bench.case import Benchmark, Case, Key, Row, with_unstable
 from jax_kernels.bench.cases import searches
-from jax_kernels.operations.knn import METRICS
+from jax_kernels.operations.search.definition import METRICS
 
 
 def _squares(x: Any) -> Any:

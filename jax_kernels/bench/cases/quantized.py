@@ -11,8 +11,8 @@ from jax import lax
 
 import jax_kernels
 from jax_kernels.bench.case import Case, Key, Row, random_key
-from jax_kernels.operations import quantized
 from jax_kernels.operations.quantized import Format
+from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.runtime import dtypes
 
 _KINDS = (*quantized.LARGEST, "mxfp4")

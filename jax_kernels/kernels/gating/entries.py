@@ -21,7 +21,7 @@ class GatedForward(Gemm):
         product, store = given.product, self.store(given.product)
         others = [self.output(product.out._replace(address=address)) for address in (given.gate, given.up)]
         epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *others])
-        driver.launch("gemm_gated_saving", stream, product.resident, self.parts(product, epilogue))
+        driver.launch("gemm_gated_forward", stream, product.resident, self.parts(product, epilogue))
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -45,7 +45,7 @@ class GateBackward(Gemm):
         parts = self.parts(product, epilogue, peels=True)._replace(
             scheduler=DisjointTiles.of(self, product, self.width)
         )
-        driver.launch("gemm_gate_gradients", stream, product.resident, parts)
+        driver.launch("gemm_gate_backward", stream, product.resident, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

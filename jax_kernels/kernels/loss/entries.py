@@ -36,7 +36,7 @@ class Logits(Gemm):
             soft_cap=given.soft_cap if self.is_capped else None,
             output=self.output(product.out) if self.stores else None,
         )
-        driver.launch("loss_masses", stream, product.resident, self.parts(product, epilogue, peels=True))
+        driver.launch("loss_exp_logits", stream, product.resident, self.parts(product, epilogue, peels=True))
         MergeKernel(self.tile_n, self.out_dtype if self.stores else None).launch(stream, given)
 
     @cute.jit

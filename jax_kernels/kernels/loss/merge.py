@@ -82,6 +82,6 @@ class MergeKernel:
             _write(job, token, shift, total)
 
     def launch(self, stream: Any, job: ExpLogitsArguments) -> None:
-        ptx.name_kernel(self.merge, "loss_masses_merge")
+        ptx.name_kernel(self.merge, "loss_exp_logits_merge")
         blocks = ceil_div(Uint32(job.product.out.batch * job.product.out.rows), _WARPS)
         self.merge(job).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)

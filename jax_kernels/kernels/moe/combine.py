@@ -54,8 +54,8 @@ class Combine:
         number, across = ptx.block() * _WARPS + ptx.warp(), ceil_div(Uint32(job.width), _COLUMNS)
         token, column = number // across, number % across * _COLUMNS + ptx.lane() * 8
         if (token < Uint32(job.tokens)) & (column < Uint32(job.width)):
-            first, sums = token * Uint32(job.each), [Float32(0)] * 8
-            end = first + Uint32(job.each)
+            first, sums = token * Uint32(job.experts_per_token), [Float32(0)] * 8
+            end = first + Uint32(job.experts_per_token)
             while first < end:
                 sums = self._added(job, sums, first, end, column)
                 first += self.at_once

@@ -4,7 +4,7 @@ Rows past the last expert's are neither read nor written, so entries whose exper
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 from cutlass import Int64, Uint32, cute
 
@@ -47,6 +47,7 @@ def table_for(height: int, tables: Int64, groups: Int64) -> GroupTable:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Product(GemmTraits):
+    name: ClassVar[str]  # the kernel's, in profiles
     activation: str | None
 
     def table(self, given: ExpertGemmArguments) -> GroupTable:
@@ -60,9 +61,9 @@ class _Product(GemmTraits):
     def loaders(self, given: ExpertGemmArguments, a: Operand, b: Operand) -> tuple[Loader, Loader]:
         """An operand that has a row for each token is gathered through the sorted entries."""
         if self.gathers_a:
-            a = a.gathered(given.entries, Uint32(given.each))
+            a = a.gathered(given.entries, Uint32(given.experts_per_token))
         if self.gathers_b:
-            b = b.gathered(given.entries, Uint32(given.each))
+            b = b.gathered(given.entries, Uint32(given.experts_per_token))
         return driver.loaders(self, a, b)
 
     def parts(self, given: ExpertGemmArguments) -> Parts:
@@ -71,13 +72,13 @@ class _Product(GemmTraits):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         given = ptx.named(ExpertGemmArguments, arguments)
-        name = f"moe_{type(self).__name__.lower()}"
-        driver.launch(name, stream, given.product.resident, self.parts(given))
+        driver.launch(self.name, stream, given.product.resident, self.parts(given))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Up(_Product):
-    saves: bool
+    name = "moe_up"
+    saves_pre_activations: bool
 
     def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width, is_pair = given.product, self.tile_n // 2, given.second_b != 0
@@ -87,12 +88,13 @@ class Up(_Product):
         scheduler = RaggedRowTiles.of(self, product, width, self.table(given))
         halves = GateAndUp(ptx.select(is_pair, 0, Uint32(product.out.columns)))
         a, b = self.loaders(given, Operand.a(self, product.a), Operand.b(self, product.b, up).starting_at(halves))
-        epilogue = StoreAndSave(self, given.entries, store, saved) if self.saves else store
+        epilogue = StoreAndSave(self, given.entries, store, saved) if self.saves_pre_activations else store
         return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Down(_Product):
+    name = "moe_down"
     is_sum: bool  # of two products
 
     def parts(self, given: ExpertGemmArguments) -> Parts:
@@ -108,7 +110,8 @@ class Down(_Product):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gates(_Product):
+class GateBackward(_Product):
+    name = "moe_gate_backward"
     weights_dtype: str
 
     def parts(self, given: ExpertGemmArguments) -> Parts:
@@ -130,7 +133,9 @@ class Gates(_Product):
         return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
 
 
-class Matrices(_Product):
+class WeightGradient(_Product):
+    name = "moe_weight_gradient"
+
     def parts(self, given: ExpertGemmArguments) -> Parts:
         product, width = given.product, self.tile_n
         scheduler = _BusiestFirst.of(self, product, width, self.table(given), given.order)

@@ -37,7 +37,7 @@ class Route:
     bits: int  # of an expert's number
     capacity: int  # the most experts
     warps: int
-    orders: bool  # whether the experts are ranked by their sizes, or listed as they come
+    ranks_experts: bool  # whether the experts are ranked by their sizes, or listed as they come
 
     def _counter(self, owner: Uint32 | int, expert: Uint32) -> Uint32:
         return ptx.shared_base() + (expert + owner * self.capacity) * 4
@@ -157,7 +157,7 @@ class Route:
 
     @cute.jit
     def _order(self, job: RouteArguments) -> None:
-        if const_expr(self.orders):
+        if const_expr(self.ranks_experts):
             expert = ptx.block() * self.warps + ptx.warp()
             while expert < job.groups:
                 ptx.store("global", _word(job.order, self._rank(expert, job.groups)), expert, when=ptx.lane() == 0)

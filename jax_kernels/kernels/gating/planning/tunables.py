@@ -1,7 +1,7 @@
 """The declarations of three variants of the GEMM, which take its options and, first, its inputs a and b.
 
-SAVING is the gated product. It also gives the two pre-activations, `gate = a @ b` and `up`.
-GATE_GRADIENTS then takes those two. `a @ b` is the gradient of `activation(gate) * up`, and it gives theirs.
+GATED_FORWARD is the gated product. It also gives the two pre-activations, `gate = a @ b` and `up`.
+GATE_BACKWARD then takes those two. `a @ b` is the gradient of `activation(gate) * up`, and it gives theirs.
 SUM takes another a and b of the same types, and gives the sum of both products.
 """
 
@@ -61,12 +61,12 @@ def _variant(name: str, entry: str, results: int, problem: Callable[[Call], Prob
     )
 
 
-SAVING = dataclasses.replace(
-    _variant("gemm_gated_saving", "GatedForward", 3, _with_cost(_SAVING_COST)),
+GATED_FORWARD = dataclasses.replace(
+    _variant("gemm_gated_forward", "GatedForward", 3, _with_cost(_SAVING_COST)),
     arguments=lambda *given: GatedForwardArguments(dense_gemm.arguments(*given), gate=Pointer(4), up=Pointer(5)),
 )
-GATE_GRADIENTS = dataclasses.replace(
-    _variant("gemm_gate_gradients", "GateBackward", 2, _with_cost(_GRADIENTS_COST)),
+GATE_BACKWARD = dataclasses.replace(
+    _variant("gemm_gate_backward", "GateBackward", 2, _with_cost(_GRADIENTS_COST)),
     arguments=lambda *given: GateBackwardArguments(
         dense_gemm.arguments(*given), gate=Pointer(2), up=Pointer(3), up_gradient=Pointer(5)
     ),

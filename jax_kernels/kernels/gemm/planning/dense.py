@@ -11,8 +11,8 @@ from jax_kernels.kernels.gemm.planning import heuristic
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix, SlicedGemmArguments, Vector
 from jax_kernels.kernels.gemm.planning.problem import EpilogueNeeds, Problem
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Config, Tiling
-from jax_kernels.runtime.backend import Extent
 from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
+from jax_kernels.runtime.shapes import Extent
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 

@@ -7,18 +7,14 @@ rhs may also have `sets * groups` matrices. Both k and n are multiples of 8. The
 """
 
 import dataclasses
-import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic, ragged_heuristic
 from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
-from jax_kernels.kernels.gemm.planning.preparation import Layout, Steps, row_unit
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
-from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, Config
+from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -32,37 +28,6 @@ class Options:
     ragged: str = "rows"
     transpose_rhs: bool = False
     extras: tuple[str, ...] = ()
-
-
-def _padding(size: Any, dtype: str = "") -> int:
-    return -size % max(ALIGNMENT, row_unit(dtype)) if isinstance(size, int) else 0
-
-
-def lay_out(operands: Sequence[Array], result: tuple[Any, ...], options: Options) -> Layout:
-    """For operands with batch axes, whose members become sets, and with any k and n. The result is left padded."""
-    (lhs, rhs, sizes, *others), is_outer = operands, options.ragged == "k"
-    named, extras = dict(zip(options.extras, others, strict=True)), []
-    batch, (m, k), n, groups = result[: len(sizes.shape) - 1], lhs.shape[-2:], result[-1], sizes.shape[-1]
-    sets, swap = math.prod(batch), is_outer and options.transpose_rhs
-    pad_k, pad_n = _padding(k, lhs.dtype), _padding(n)
-    k, n = k + pad_k, n + pad_n
-    if "start" in named:
-        extras.append(Steps("int32", False, 0, batch, (sets,)))
-    if is_outer:
-        right = Steps(rhs.dtype, swap, pad_n, (*batch, m, n), (1, sets * m, n))
-    else:
-        bias = named.get("bias")
-        is_shared = math.prod(rhs.shape[:-3]) == 1 and (not bias or math.prod(bias.shape[:-2]) == 1)
-        own = rhs.shape[:-3] if is_shared else batch
-        if bias:
-            dtype = bias.dtype if ITEM_BYTES.get(bias.dtype, 0) > 1 else "float32"
-            extras.append(Steps(dtype, False, 0, (*own, groups, result[-1]), (math.prod(own) * groups, result[-1])))
-        pads = _padding(rhs.shape[-2]), _padding(rhs.shape[-1], rhs.dtype)
-        tail = rhs.shape[-2] + pads[0], rhs.shape[-1] + pads[1]
-        right = Steps(rhs.dtype, False, pads[1], (*own, groups, *tail), (math.prod(own) * groups, *tail), pads[0])
-    left = Steps(lhs.dtype, False, pad_k, (*batch, m, k), (1, sets * m, k))
-    steps = left, right, Steps("int32", False, 0, (*batch, groups), (sets, groups)), *extras
-    return Layout(steps, dataclasses.replace(options, transpose_rhs=options.transpose_rhs and not swap), result)
 
 
 def _dense(call: Call) -> Call:

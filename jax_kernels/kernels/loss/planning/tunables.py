@@ -104,7 +104,7 @@ def _labels(shape: tuple[int, ...], n: int) -> np.ndarray:
 
 
 EXP_LOGITS = Tunable(
-    name="loss_masses",
+    name="loss_exp_logits",
     entry="jax_kernels.kernels.loss.entries:Logits",
     results=_results,
     default=_default,

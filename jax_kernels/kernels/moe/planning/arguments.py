@@ -31,7 +31,7 @@ class ExpertGemmArguments(NamedTuple):
     tables: Slot
     groups: Slot
     entries: Slot
-    each: Slot  # k
+    experts_per_token: Slot
     order: Slot
     second_a: Slot
     second_b: Slot
@@ -49,5 +49,5 @@ class CombineArguments(NamedTuple):
     weights: Slot  # or null
     out: Slot
     tokens: Slot
-    each: Slot
+    experts_per_token: Slot
     width: Slot

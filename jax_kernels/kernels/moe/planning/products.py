@@ -5,9 +5,10 @@
 UP gathers `a`. `b` is the gate's matrices and then up's, which may be `second_b` instead. It gives the gated
 activation, [1, entries, n], and if it saves them, the gate and up as [entries, n] in the order of the entries.
 DOWN gives `a @ b`, plus `second_a @ second_b` if there are those.
-GATES gathers `a`, the layer's cotangent. From the second matrices, the pre-activations and the weights, it gives the
-weighted activation, the sums that make the weights' gradients, and the pre-activations' gradients in one array or two.
-MATRICES gives each expert's `a.T @ b`, where both are [1, rows, any] and one is gathered.
+GATE_BACKWARD gathers `a`, the layer's cotangent. From the second matrices, the pre-activations and the weights, it
+gives the weighted activation, the sums that make the weights' gradients, and the pre-activations' gradients in one
+array or two.
+WEIGHT_GRADIENT gives each expert's `a.T @ b`, where both are [1, rows, any] and one is gathered.
 """
 
 import dataclasses
@@ -22,8 +23,8 @@ from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, SUMMED_COLUMNS, ExpertGemmArguments
-from jax_kernels.runtime.backend import Extent
 from jax_kernels.runtime.launch import Pointer, Scalar, Slot
+from jax_kernels.runtime.shapes import Extent
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
@@ -34,12 +35,12 @@ _DEFERRED_EPILOGUE_COST = 0.5
 @dataclasses.dataclass(frozen=True)
 class Options:
     inputs: tuple[str, ...]
-    each: int  # k
+    experts_per_token: int
     gathered: str | None = None  # "a" or "b"
     transpose_b: bool = False
     activation: str | None = None
     is_pair: bool = False  # whether the gate and up have an array each
-    saves: bool = False
+    saves_pre_activations: bool = False
 
 
 def _named(call: Call) -> dict[str, Array]:
@@ -76,20 +77,22 @@ def _rows_of(call: Call, width: int) -> Array:
 
 def _up_results(call: Call) -> dict[str, Array]:
     out = _rows_of(call, _columns(call) // (1 if call.options.is_pair else 2))
-    return {"out": out} | dict.fromkeys(("gate", "up") * call.options.saves, Array(out.shape[1:], out.dtype))
+    return {"out": out} | dict.fromkeys(
+        ("gate", "up") * call.options.saves_pre_activations, Array(out.shape[1:], out.dtype)
+    )
 
 
 def _down_results(call: Call) -> dict[str, Array]:
     return {"out": _rows_of(call, _columns(call))}
 
 
-def _gates_results(call: Call) -> dict[str, Array]:
+def _gate_backward_results(call: Call) -> dict[str, Array]:
     n, names = _columns(call), ("gate_gradient", "up_gradient")[: 1 + call.options.is_pair]
     sums = Array((_entries(call), -(-n // SUMMED_COLUMNS)), "float32")
     return {"out": _rows_of(call, n), "sums": sums} | dict.fromkeys(names, _rows_of(call, 2 * n // len(names)))
 
 
-def _matrices_results(call: Call) -> dict[str, Array]:
+def _weight_gradient_results(call: Call) -> dict[str, Array]:
     return {"out": Array((_groups(call), call.inputs[0].shape[2], _columns(call)), call.inputs[0].dtype)}
 
 
@@ -105,6 +108,7 @@ def _needs(call: Call, *, is_gated: bool) -> EpilogueNeeds:
 
 
 def _product(
+    name: str,
     entry: str,
     results: Callable[[Call], dict[str, Array]],
     static: Callable[[Call], dict[str, Scalar]] = lambda call: {},
@@ -115,7 +119,9 @@ def _product(
         needs = _needs(call, is_gated=entry == "Up")
         dense = dataclasses.replace(dense, epilogue=needs, gathered=options.gathered, **sizes)
         kind = "k" if _is_outer(call) else "rows"
-        return ragged_heuristic.spreads(dense, kind, dense_gemm.known(_entries(call)), _groups(call), options.each)
+        return ragged_heuristic.spreads(
+            dense, kind, dense_gemm.known(_entries(call)), _groups(call), options.experts_per_token
+        )
 
     def tilings(call: Call, target: Target) -> tuple[Config, ...]:
         return ragged_heuristic.tilings(spreads(call), target)
@@ -139,10 +145,12 @@ def _product(
         buffers = {name: i for i, name in enumerate((*call.options.inputs, *results(call)))}
         pointers: dict[str, Slot] = {name: Pointer(buffers.get(name)) for name in ExpertGemmArguments._fields}
         product = dense_gemm.arguments(_dense(call), config, target, out=buffers["out"])
-        return ExpertGemmArguments(**pointers)._replace(product=product, groups=_groups(call), each=call.options.each)
+        return ExpertGemmArguments(**pointers)._replace(
+            product=product, groups=_groups(call), experts_per_token=call.options.experts_per_token
+        )
 
     return Tunable(
-        name=f"moe_{entry.lower()}",
+        name=name,
         entry=f"jax_kernels.kernels.moe.entries:{entry}",
         results=lambda call: list(results(call).values()),
         default=default,
@@ -154,7 +162,12 @@ def _product(
     )
 
 
-UP = _product("Up", _up_results, lambda call: {"saves": call.options.saves})
-DOWN = _product("Down", _down_results, lambda call: {"is_sum": "second_a" in call.options.inputs})
-GATES = _product("Gates", _gates_results, lambda call: {"weights_dtype": _named(call)["weights"].dtype})
-MATRICES = _product("Matrices", _matrices_results)
+UP = _product("moe_up", "Up", _up_results, lambda call: {"saves_pre_activations": call.options.saves_pre_activations})
+DOWN = _product("moe_down", "Down", _down_results, lambda call: {"is_sum": "second_a" in call.options.inputs})
+GATE_BACKWARD = _product(
+    "moe_gate_backward",
+    "GateBackward",
+    _gate_backward_results,
+    lambda call: {"weights_dtype": _named(call)["weights"].dtype},
+)
+WEIGHT_GRADIENT = _product("moe_weight_gradient", "WeightGradient", _weight_gradient_results)

@@ -12,8 +12,8 @@ import numpy as np
 from jax_kernels.kernels.gemm import arch
 from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, CombineArguments, RouteArguments
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.backend import Tensor
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
@@ -36,7 +36,7 @@ class Maps(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class RouteOptions:
     groups: int
-    orders: bool = False
+    ranks_experts: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _route_results(call: Call) -> list[Array]:
 def _route_static(call: Call, config: Fixed) -> dict[str, Scalar]:
     is_few = call.options.groups <= _FEW_EXPERTS
     sizes = {"bits": dtypes.bits(call.inputs[0].dtype), "capacity": _FEW_EXPERTS if is_few else MAX_EXPERTS}
-    return {**sizes, "warps": _warps(call), "orders": call.options.orders and is_few}
+    return {**sizes, "warps": _warps(call), "ranks_experts": call.options.ranks_experts and is_few}
 
 
 def _route_arguments(call: Call, config: Fixed, target: Target) -> RouteArguments:

@@ -54,7 +54,7 @@ def _arguments(call: Call, config: Config, target: Target) -> FinalistsArguments
         n=call.options.n,
         limit=call.options.n,
         k=problem.k,
-        order=Order(*order.order_constants("float32", True, False)),
+        order=Order(*order.order_constants("float32", True, "by sign")),
         fill_bits=0,
         fill_index=0,
         index_bytes=np.dtype(call.options.index_dtype).itemsize,

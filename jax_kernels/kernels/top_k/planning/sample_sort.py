@@ -1,21 +1,17 @@
-"""The declarations of the sample sort (buckets.py), and the steps that a selection takes with them.
+"""The declarations of the sample sort (buckets.py).
 
 ROW_SAMPLES takes x and perhaps lengths. BUCKETS takes those, and then the keys and positions of the sample's best.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
 
 from jax_kernels.kernels.top_k.planning import heuristic, order, shared_memory
 from jax_kernels.kernels.top_k.planning import tunables as top_k_tunables
 from jax_kernels.kernels.top_k.planning.arguments import BucketedSelection, Buckets, SampledSelection
-from jax_kernels.kernels.top_k.planning.tunables import TOP_K, Options
-from jax_kernels.runtime.backend import Backend, Tensor
 from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target
-from jax_kernels.runtime.tunable import Array, Call, Tunable, call_of
+from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # A bucket's size has the spread of a sum of 32 exponentials. It passes this many stretches once in 20 million times.
 _CAPACITY_IN_STRETCHES = 72
@@ -45,7 +41,7 @@ def _bucket_count(call: Call) -> int:
     return min(wanted, _sample_size(call) // shared_memory.SAMPLES_PER_BUCKET + 1)
 
 
-def _selected(call: Call) -> int:
+def selected_samples(call: Call) -> int:
     return min(_bucket_count(call) * shared_memory.SAMPLES_PER_BUCKET, _sample_size(call))
 
 
@@ -91,7 +87,7 @@ def _arguments(call: Call, config: Config, target: Target) -> BucketedSelection:
         trees=Pointer(inputs + 2, align=1),
         counters=Pointer(inputs + 3, align=1),
         ranks=Pointer(inputs + 4, align=1),
-        selected=_selected(call),
+        selected=selected_samples(call),
         stride=_STRIDE,
         count=_bucket_count(call),
         levels=_levels(call),
@@ -125,13 +121,8 @@ BUCKETS = Tunable(
 )
 
 
-def sample_sort(xp: Backend, inputs: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
-    (sample,) = xp.launch(ROW_SAMPLES, inputs, options)
-    best = select(xp, [sample], Options(_selected(call_of(inputs, options)), follows=True, leads=True))
-    return xp.launch(BUCKETS, [*inputs, *best], options)
-
-
-def _serves(call: Call) -> bool:
+def serves(call: Call) -> bool:
+    """Whether a selection is for the sample sort, and not for one of the other kernels."""
     (*rows, n), k = call.inputs[0].shape, call.options.k
     if not isinstance(n, int):
         return False
@@ -140,12 +131,3 @@ def _serves(call: Call) -> bool:
     is_few = all(isinstance(size, int) for size in rows) and math.prod(rows) * _K_PER_ROW <= k
     is_sparse = k >= heuristic.FILTER_FEW_ROWS_FROM_K and n > heuristic.FILTER_MOST_N_PER_K * k
     return bool(is_sparse or (is_few and n >= _LONG_ROW and k >= _LARGE_K))
-
-
-def first_kernel(call: Call) -> Tunable[Any]:
-    return ROW_SAMPLES if _serves(call) else TOP_K
-
-
-def select(xp: Backend, inputs: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
-    """Any selection, from x and perhaps lengths."""
-    return sample_sort(xp, inputs, options) if _serves(call_of(inputs, options)) else xp.launch(TOP_K, inputs, options)

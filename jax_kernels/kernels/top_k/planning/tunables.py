@@ -30,13 +30,14 @@ class Options:
     k: Any  # an int, or a symbolic size
     largest: bool = True
     fill_index: int = -1
-    like_torch: bool = False  # int64 indices, and NaN of either sign above +inf
+    index_dtype: str = "int32"
+    nan_order: order.NanOrder = "by sign"
     sorted: bool = True
     follows: bool = False  # whether it comes after another kernel of the same operation
     leads: bool = False  # whether another comes after it
 
 
-UNTIMED = ("largest", "fill_index", "like_torch", "follows", "leads")
+UNTIMED = ("largest", "fill_index", "index_dtype", "nan_order", "follows", "leads")
 
 
 def row_count(x: Array) -> int:
@@ -67,7 +68,8 @@ def shape_refusal(x: Array, last_axis: str) -> str | None:
 
 def _slower(call: Call, target: Target) -> str | None:
     problem = _problem(call, target)
-    if problem.k > 1 or call.options.like_torch or heuristic.default(problem, target).method == "lanes":
+    has_xlas_order = call.options.nan_order == "by sign"
+    if problem.k > 1 or not has_xlas_order or heuristic.default(problem, target).method == "lanes":
         return None
     is_small = problem.n <= _ONE_REDUCTION_N and problem.rows * problem.n <= _ONE_REDUCTION_ELEMENTS
     return "the best entry of a few short rows is one reduction, which XLA starts faster" if is_small else None
@@ -76,7 +78,7 @@ def _slower(call: Call, target: Target) -> str | None:
 def results(call: Call) -> tuple[Array, Array]:
     x = call.inputs[0]
     shape = (*x.shape[:-1], call.options.k)
-    return Array(shape, x.dtype), Array(shape, "int64" if call.options.like_torch else "int32")
+    return Array(shape, x.dtype), Array(shape, call.options.index_dtype)
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
@@ -108,10 +110,10 @@ def selection(call: Call, has_lengths: bool) -> Selection:
         n=n,
         limit=Value(1, default=n) if has_lengths else n,
         k=options.k,
-        order=Order(*order.order_constants(dtype, options.largest, options.like_torch)),
+        order=Order(*order.order_constants(dtype, options.largest, options.nan_order)),
         fill_bits=order.fill_bits(dtype, options.largest),
         fill_index=options.fill_index,
-        index_bytes=8 if options.like_torch else 4,
+        index_bytes=np.dtype(options.index_dtype).itemsize,
         follows=int(options.follows),
         leads=int(options.leads),
     )

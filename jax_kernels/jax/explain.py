@@ -1,0 +1,110 @@
+"""What a function's calls would run: jk.explain and jk.precompile."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_kernels.jax import dimensions, programs, scope
+from jax_kernels.runtime.compile.pool import Compiled
+from jax_kernels.runtime.decisions import Decision, Explanation
+from jax_kernels.runtime.progress import track
+from jax_kernels.runtime.target import Target, parse_target
+
+
+def _is_array(leaf: object) -> bool:
+    """A NumPy scalar is a number, such as k, though it has a shape."""
+    return hasattr(leaf, "shape") and not isinstance(leaf, type | np.generic)
+
+
+def _lacks_devices(x: object) -> bool:
+    return isinstance(getattr(getattr(x, "sharding", None), "mesh", None), jax.sharding.AbstractMesh)
+
+
+def list_decisions(
+    fn: Callable[..., Any], args: Iterable[Any], target: Target | None, kwargs: Mapping[str, Any] | None = None
+) -> Explanation:
+    """Lowers `fn` without compiling any kernel. Arguments that are not arrays are passed as they are."""
+    leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+
+    def call(traced: dict[int, Any]) -> list[jax.Array]:
+        positional, named = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        results = fn(*positional, **named)
+        # An argument that was updated in place, as a Flax NNX model is, is a result too. Without it, JAX would
+        # drop the calls that compute the update.
+        given = set(map(id, traced.values()))
+        updated = [x for x in jax.tree.leaves((positional, named)) if id(x) not in given]
+        return [x for x in jax.tree.leaves((results, updated)) if isinstance(x, jax.Array)]
+
+    recorder = scope.Recorder()
+    with scope.targeting(target), scope.recording(recorder), jax.disable_jit(False):
+        platforms = ("cuda",) if scope.current(None).target else None
+        module = jax.jit(call).trace(arrays).lower(lowering_platforms=platforms).compiler_ir()
+        decisions, compiling = [recorder[number] for number in programs.marks(module)], scope.Recorder()
+        compiling.parts = {}
+        if not any(each.awaits for each in decisions) or any(map(_lacks_devices, arrays.values())):
+            return Explanation(decisions)
+        with scope.recording(compiling):
+            jax.jit(call).lower(arrays).compile()
+    found = (itertools.chain(*compiling.parts.get(each.awaits, ())) if each.awaits else [each] for each in decisions)
+    return Explanation(itertools.chain(*found))
+
+
+def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
+    """For each call in `fn(*args, **kwargs)`, its kernel, or why XLA serves it. Nothing is run.
+
+    A line also gives the call's results, and the operands that are transposed or copied. A call in the body of a
+    loop is listed once. Under automatic sharding XLA compiles the program, and a line shows one device's part.
+
+    Args:
+      args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.
+      target: a GPU to lower for. By default, the current target, or else this host.
+
+    >>> print(jk.explain(jk.top_k, jnp.zeros((2, 64), jnp.int8), k=5, target="h100"))  # doctest: +ELLIPSIS
+    top_k(int8[2,64]) -> XLA: no kernel selects among int8; ... gives int8[2,5], int32[2,5]
+    """
+    return list_decisions(fn, args, None if target is None else parse_target(target), kwargs)
+
+
+def _takes(fn: Callable[..., Any], name: str) -> bool:
+    return any(x.name == name or x.kind == x.VAR_KEYWORD for x in inspect.signature(fn).parameters.values())
+
+
+def precompile(
+    fn: Callable[..., Any],
+    *args: Any,
+    target: str | None = "h100",
+    candidates: bool = False,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    **kwargs: Any,
+) -> Compiled:
+    """Fills the cache with the kernels that `fn(*args, **kwargs)` needs. It needs no GPU.
+
+    It raises `KernelError` unless all of them are in the cache at the end.
+
+    Args:
+      args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.
+      target: the GPU to compile for, as `jk.target` names it. None means the current target, or else this host's GPU.
+      candidates: also compile all that `jk.autotune` may try.
+      sizes: for each symbolic dimension of the arguments (`jax.export.symbolic_shape`), the sizes that it will have.
+        `fn` is traced for each combination. Without any symbolic dimension, a `fn` that takes `sizes` is given it.
+
+    >>> x = jax.ShapeDtypeStruct((64, 50257), jnp.float32)
+    >>> jk.precompile(lambda x: jk.top_k(x, 50), x, target="h100").failed
+    {}
+    """
+    names = dimensions.names_in((args, kwargs))
+    if sizes is not None and not names:
+        if isinstance(sizes, Mapping) and not _takes(fn, "sizes"):
+            raise ValueError("sizes is for symbolic dimensions, and no argument has one; see jax.export.symbolic_shape")
+        kwargs, sizes = kwargs | {"sizes": sizes}, None
+    cases = [{}] if sizes is None else dimensions.combinations(sizes, names)
+    decisions: dict[Decision, None] = {}
+    for case in track(cases, len(cases), "tracing"):
+        positional, named = dimensions.substituted((args, kwargs), case) if case else (args, kwargs)
+        decisions |= dict.fromkeys(explain(fn, *positional, target=target, **named))
+    return Explanation(decisions).compiled(candidates)

@@ -1,0 +1,139 @@
+"""What an operation's definition and rules may ask of a front end.
+
+Besides these steps, they may use what JAX arrays and torch tensors share: operators, slicing, `shape`, `mT`, `reshape`,
+`squeeze`, `sum`, `cumsum` and `clip`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from jax_kernels.kernels.top_k.planning.order import NanOrder
+from jax_kernels.runtime.shapes import Extent, Shape, Tensor
+from jax_kernels.runtime.tunable import Tunable
+
+
+class Conventions(NamedTuple):
+    """The habits in which the two frameworks differ.
+
+    Attributes:
+      index_dtype: the type of the indices that an operation gives.
+      nan_order: where a selection ranks NaN.
+      axis_keyword: what the keyword that names an axis is called.
+      selects_in_scalars: whether a scalar counts as a row of one entry.
+      selects_in_fp8: whether `top_k` takes floats of 8 bits.
+      has_symbolic_ints: whether a Python integer, such as a search's k, may become symbolic while it is traced.
+      fuses_steps: whether elementwise steps are fused, so that widening their operands costs no memory.
+    """
+
+    index_dtype: str
+    nan_order: NanOrder
+    axis_keyword: str
+    selects_in_scalars: bool
+    selects_in_fp8: bool
+    has_symbolic_ints: bool
+    fuses_steps: bool
+
+
+class Backend(Protocol):
+    conventions: ClassVar[Conventions]
+
+    def call(self, operation: Any, operands: Any, options: Any) -> Sequence[Tensor]:
+        """An operation's results, which can be differentiated."""
+        raise TypeError("a plan launches kernels, and may call no operation")
+
+    def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Sequence[Tensor]:
+        """A kernel's results."""
+        raise TypeError("only a plan may launch a kernel")
+
+    def holds(self, condition: Any) -> bool:
+        """Whether a condition on sizes holds. One that depends on the data is taken to; see `Operation.recheck`."""
+
+    def is_symbolic(self, value: object) -> bool: ...
+    def smaller(self, a: Extent, b: Extent) -> Extent: ...
+    def cast(self, x: Tensor, dtype: str) -> Tensor: ...
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor: ...
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor: ...
+    def moveaxis(self, x: Tensor, source: Sequence[int], destination: Sequence[int]) -> Tensor: ...
+    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor: ...
+    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor: ...
+    def zeros(self, shape: Shape, dtype: str) -> Tensor: ...
+    def arange(self, size: Extent) -> Tensor: ...
+    def activate(self, name: str | None, x: Tensor) -> Tensor: ...
+    def exp(self, x: Tensor) -> Tensor: ...
+    def log(self, x: Tensor) -> Tensor: ...
+    def tanh(self, x: Tensor) -> Tensor: ...
+    def softplus(self, x: Tensor) -> Tensor: ...
+
+    def times(self, x: Tensor, factor: Tensor, dtype: str) -> Tensor:
+        """The product, rounded to a dtype with no wider array in between."""
+
+    def vjp(self, function: Callable[[Any], Sequence[Tensor]], x: Any, cotangents: Sequence[Tensor]) -> Any:
+        """The gradients of a function of a dictionary of arrays. A cotangent that is None stands for zeros."""
+        raise TypeError("JAX differentiates a fusion by its tangent")
+
+    def argsort(self, x: Tensor) -> Tensor:
+        """Of a vector. It is stable."""
+
+    def count_up_to(self, ascending: Tensor, limits: Tensor) -> Tensor:
+        """For each limit, how many entries of a sorted vector are no greater."""
+
+    def largest(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """The maximum along axes, which stay with size 1."""
+
+    def magnitude(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """The power of two at or below the largest finite |x| along axes, which stay with size 1; or 1 for zeros."""
+
+    def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
+        """`factor` times an activation's derivative at `x`."""
+
+    def counts(self, x: Tensor) -> Tensor:
+        """Integers as int32, clamped where they would wrap."""
+
+    def dense(self, x: Tensor) -> Tensor:
+        """The same values, where a kernel can read them in place."""
+
+    def stored(self, x: Tensor) -> Tensor:
+        """The same values, computed once and as they are laid out, and not again within each step that uses them."""
+
+    def is_transposed(self, x: Tensor) -> bool:
+        """Whether it is a view that swaps the last two axes. Its gradient is best made as such a view too."""
+
+    def pad(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        """Appends zeros along the last two axes."""
+
+    def take(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
+        """As NumPy's `take_along_axis`. The positions are in bounds."""
+
+    def scatter(self, terms: Tensor, positions: Tensor, axis: int, size: Extent) -> Tensor:
+        """The transpose of `take`: it adds the terms into zeros that have `size` entries along the axis.
+
+        Terms that share a position are added in any order, so use it only where that cannot change their sum.
+        """
+
+    def add_rows(self, terms: Tensor, positions: Tensor, n: Extent) -> Tensor:
+        """Adds terms [..., m, d] into zeros [..., n, d], at positions [..., m], in the same order on every run."""
+
+    def block(self, x: Tensor, start: Tensor, size: Extent, axis: int) -> Tensor:
+        """`size` entries along an axis. A block that would pass the end is moved back to fit."""
+
+    def window(self, x: Tensor, blocks: Mapping[int, tuple[Tensor, Extent]]) -> Tensor:
+        """The same along several axes at once, each with its start and its size. Nothing larger is copied."""
+
+    def with_block(self, x: Tensor, block: Tensor, start: Tensor, axis: int) -> Tensor:
+        """`x` with such a block replaced. It may be overwritten."""
+
+    def loop(self, first: int, stop: Extent, step: Callable[[Tensor, Any], Any], state: Any) -> Any:
+        """As `lax.fori_loop`."""
+
+
+class Shard(Protocol):
+    """One device's part of a call on a mesh. A label is one of the operation's axes."""
+
+    def count(self, label: str) -> int:
+        """Over how many devices the axis is split."""
+
+    def index(self, label: str) -> Tensor: ...
+    def sum(self, x: Tensor, *labels: str) -> Tensor: ...
+
+    def gather(self, x: Tensor, label: str) -> Tensor:
+        """All those devices' arrays, joined along the last axis."""

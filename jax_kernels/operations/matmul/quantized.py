@@ -1,0 +1,64 @@
+"""matmul where an operand is a Quantized. Its functions take views (quantized/operation.py)."""
+
+from collections.abc import Mapping
+
+from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
+from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.operation import Results, present
+from jax_kernels.operations.core.rules import (
+    Plan,
+)
+from jax_kernels.operations.matmul import launches
+from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
+from jax_kernels.operations.matmul.plain import accumulator_dtype, epilogue
+from jax_kernels.operations.quantized import array, products
+from jax_kernels.operations.quantized.operation import QuantizedView
+from jax_kernels.runtime.shapes import Tensor, is_one
+
+OPERANDS = ("a", "b", "up")  # those that may be quantised
+
+
+def check(flag: str, x: Operands, options: Options, names: Mapping[str, str]) -> None:
+    """`flag` is the public function's keyword that transposes the weights."""
+    products.check_alike(x.b, x.up, names["b"], names["up"])
+    products.check_weights(x, names, flag, options.transpose_b)
+    if isinstance(x.a, QuantizedView) and options.transpose_a:
+        raise ValueError("a Quantized a has k as its last axis, so it cannot have transpose_a=True")
+
+
+def _as_vector(xp: Backend, x: Tensor, vector: Tensor, is_b: bool) -> tuple[Tensor, Tensor]:
+    """8-bit values with a scale for each row are a plain array and a vector, which matmul takes as they are."""
+    if not isinstance(x, QuantizedView) or not x.is_scaled_by_rows:
+        return x, vector
+    scales = array.wide_scales(xp, (x if is_one(x.scales.shape[-2]) else array.by_rows(xp, x)).scales)
+    scales = scales.mT if is_b else scales
+    return x.values, scales if vector is None else scales * xp.cast(vector, "float32")
+
+
+def simplify(xp: Backend, x: Operands) -> Operands:
+    (a, a_scale), (b, b_scale) = _as_vector(xp, x.a, x.a_scale, False), _as_vector(xp, x.b, x.b_scale, True)
+    return products.with_rows_apart(xp, x._replace(a=a, a_scale=a_scale, b=b, b_scale=b_scale))
+
+
+def _contracts_last_axes(x: Operands, options: Options) -> bool:
+    """Whether K is the last axis of every quantised operand, as it is in all but a gradient's product."""
+    if isinstance(x.a, QuantizedView) and options.transpose_a:
+        return False
+    return (options.transpose_b or not isinstance(x.b, QuantizedView)) and not options.summed
+
+
+def plan(x: Operands, options: Options, devices: int) -> Plan | str:
+    if not _contracts_last_axes(x, options):
+        return products.plan_dequantized(launches.plan, x, options, devices)
+    views = present(x)
+    values = {name: products.values_type(each) for name, each in views.items()}
+    prepared = products.with_scales(launches.prepare(values, options, products.kernel_formats(x.a, x.b)), views)
+    return prepared.plan(QUANTIZED, products.leaves(views), lambda xp, x: products.leaves(present(x)).values())
+
+
+def plain(xp: Backend, x: Operands, options: Options) -> Results:
+    dtype = products.dequantized_dtype(x, options, is_gradient=not _contracts_last_axes(x, options))
+    is_bare = len(present(x)) == 2 and not options.activation
+    bare = options if is_bare else options._replace(out_dtype=accumulator_dtype(x, options), activation=None)
+    sums = [products.call_dequantized(xp, MATMUL, Operands(x.a, w), bare, dtype) for w in weights(x)]
+    return [epilogue(xp, sums, x, options)]

@@ -1,0 +1,77 @@
+"""How a call of moe, or of an operation of its derivative, becomes one flat layer.
+
+All leading axes of the tokens become one. Where the matrices vary along batch axes, each member of the batch gets
+experts of its own, so that a batch is still one layer. A flat layer has x [tokens, d], experts and weights [tokens, k],
+matrices with one leading axis, and pre-activations [tokens * k, n].
+"""
+
+import math
+from typing import NamedTuple
+
+from jax_kernels.operations.core.arrays import (
+    varying_rank,
+)
+from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.derivatives import primal_name
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, Step, present
+from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, PRE_ACTIVATIONS
+from jax_kernels.runtime.shapes import Extent, Tensor, is_empty, is_one
+
+
+def matrices(x: Operands) -> dict[str, Tensor]:
+    """The matrices among the operands, with their tangents."""
+    return {name: each for name, each in present(x).items() if primal_name(name) in MATRICES}
+
+
+def halves(x: Tensor, transposed: bool = False) -> tuple[Tensor, Tensor]:
+    """Splits the gate's columns from up's."""
+    if transposed:
+        return x[..., : x.shape[-2] // 2, :], x[..., x.shape[-2] // 2 :, :]
+    return x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+
+
+class Flattening(NamedTuple):
+    tokens: tuple[Extent, ...]  # their shape
+    members: tuple[Extent, ...]  # the batch axes along which there are other experts, and then ones
+
+    @classmethod
+    def of(cls, operation: Operation, x: Operands, options: Options) -> "Flattening":
+        """Each member of a VJP's batch gets its own gradients of the matrices, and so needs experts of its own."""
+        axes = operation.labels(x, options)
+        tokens, rank = tuple(axes.sizes[label] for label in axes.operands["x"][:-1]), len(axes.batch)
+        wants_matrices = operation is DERIVATIVE.vjp and any(name in MATRICES for name in options.wanted)
+        kept = rank if wants_matrices else varying_rank(matrices(x).values(), rank)
+        return cls(tokens, (*tokens[:kept], *[1] * (rank - kept)))
+
+    def _flat_array(self, xp: Backend, name: str, x: Tensor) -> Tensor:
+        is_matrix = primal_name(name) in MATRICES
+        leading = self.members if is_matrix else self.tokens
+        rest = tuple(x.shape[len(leading) :])
+        whole = x if tuple(x.shape) == (*leading, *rest) else xp.broadcast(x, (*leading, *rest))
+        if is_matrix or name.startswith(PRE_ACTIVATIONS):
+            return whole.reshape(math.prod(leading) * rest[0], *rest[1:])
+        return whole.reshape(math.prod(leading), *rest)
+
+    def apply(self, xp: Backend, x: Operands) -> Operands:
+        if not all(map(is_one, self.members)):
+            count, ones = x.w_out.shape[-3], [1] * (len(self.tokens) + 1 - len(self.members))
+            first = xp.arange(math.prod(self.members)).reshape(*self.members, *ones) * count
+            x = x._replace(experts=xp.where((x.experts >= 0) & (x.experts < count), x.experts + first, -1))
+        return x._replace(**{name: self._flat_array(xp, name, each) for name, each in present(x).items()})
+
+
+def on_flat_layer(operation: Operation, compute: Step) -> Step:
+    """Computes an operation by a function of flat operands, which gives None for any result that is empty."""
+
+    def step(xp: Backend, x: Operands, options: Options) -> Results:
+        types = operation.result_types(x, options)
+        if is_empty(*(each.shape for each in present(x).values())):
+            found: Results = [None] * len(types)
+        else:
+            found = compute(xp, Flattening.of(operation, x, options).apply(xp, x), options)
+        return [
+            xp.zeros(like.shape, like.dtype) if out is None else xp.cast(out, like.dtype).reshape(like.shape)
+            for out, like in zip(found, types, strict=True)
+        ]
+
+    return step

@@ -1,0 +1,48 @@
+"""moe and its backward pass on a device's part of the operands."""
+
+from jax_kernels.operations.core.arrays import (
+    insert_batch_axes,
+)
+from jax_kernels.operations.core.backend import Backend, Shard
+from jax_kernels.operations.core.operation import (
+    Operands,
+    Operation,
+    Options,
+    Results,
+)
+from jax_kernels.operations.core.rules import (
+    sum_over_devices,
+)
+from jax_kernels.operations.moe import flat
+from jax_kernels.operations.moe.definition import DERIVATIVE, FORWARD
+from jax_kernels.runtime import dtypes
+
+
+def _with_local_experts(shard: Shard, part: Operands) -> Operands:
+    """Numbers the experts from this device's first. Those of other devices then do not exist."""
+    if shard.count("e") == 1:
+        return part
+    return part._replace(experts=part.experts - shard.index("e") * part.w_out.shape[-3])
+
+
+def merge_forward(operation: Operation, xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
+    """A device that has some of the experts, or some of their width, gives its share of each token's sum."""
+    if shard.count("e") * shard.count("n") == 1:
+        return xp.call(operation, part, options)
+    part, wide = _with_local_experts(shard, part), dtypes.common(options.out_dtype, "float32")
+    share, *residuals = xp.call(operation, part, options._replace(out_dtype=wide))
+    is_local = ((part.experts >= 0) & (part.experts < part.w_out.shape[-3]))[..., None]
+    shares = [share, *(xp.where(is_local, x, 0) for x in residuals)]
+    out, *residuals = sum_over_devices(operation, shard, part, options, shares)
+    return [xp.cast(out, options.out_dtype), *residuals]
+
+
+def merge_backward(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
+    """With the experts split, a device computes its own pre-activations again. XLA then drops their sum in FORWARD."""
+    if shard.count("e") > 1:
+        part, rank = _with_local_experts(shard, part), len(part.w_out.shape) - 3
+        matrices = {name: insert_batch_axes(w, rank, rank + options.summed) for name, w in flat.matrices(part).items()}
+        layer = DERIVATIVE.primal_operands(part)._replace(**matrices)
+        _, gate, up = xp.call(FORWARD, layer, DERIVATIVE.primal_options(options))
+        part = part._replace(gate_value=gate, up_value=up)
+    return sum_over_devices(DERIVATIVE.vjp, shard, part, options, xp.call(DERIVATIVE.vjp, part, options))

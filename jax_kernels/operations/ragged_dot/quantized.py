@@ -1,0 +1,42 @@
+"""ragged_dot where an operand is a Quantized. Its functions take views (quantized/operation.py)."""
+
+from collections.abc import Mapping
+
+from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
+from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.operation import Results, present
+from jax_kernels.operations.core.rules import (
+    Plan,
+)
+from jax_kernels.operations.quantized import products
+from jax_kernels.operations.quantized.operation import QuantizedView
+from jax_kernels.operations.ragged_dot import launches
+from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
+from jax_kernels.runtime.shapes import Tensor
+
+
+def check(x: Operands, options: Options, names: Mapping[str, str]) -> None:
+    products.check_weights(x, names, "transpose_rhs", options.transpose_rhs)
+
+
+def _by_kernel_names(x: Operands) -> dict[str, Tensor]:
+    return {{"lhs": "a", "rhs": "b"}.get(name, name): each for name, each in present(x).items()}
+
+
+def plan(x: Operands, options: Options, devices: int) -> Plan | str:
+    if is_outer(x) or (isinstance(x.rhs, QuantizedView) and not options.transpose_rhs):
+        return products.plan_dequantized(launches.plan, x, options, devices)
+    (out,), views = RAGGED_DOT.result_types(x, options), _by_kernel_names(x)
+    values = x._replace(lhs=products.values_type(x.lhs), rhs=products.values_type(x.rhs))
+    prepared = launches.prepare(values, options, out, products.kernel_formats(x.lhs, x.rhs))
+    return products.with_scales(prepared, views).plan(
+        QUANTIZED,
+        products.leaves(views),
+        arrays=lambda xp, x: products.leaves(_by_kernel_names(x)).values(),
+        unpadded=lambda padded: padded[..., : out.shape[-1]],
+    )
+
+
+def plain(xp: Backend, x: Operands, options: Options) -> Results:
+    dtype = products.dequantized_dtype(x, options, is_gradient=not options.transpose_rhs)
+    return [products.call_dequantized(xp, RAGGED_DOT, x, options, dtype)]

@@ -1,0 +1,122 @@
+"""The plain versions of the two searches, which are also their specification. Each front end brings its own product."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jax_kernels.kernels.gemm.planning.dense import known
+from jax_kernels.operations.core.arrays import (
+    total,
+    widened,
+)
+from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.operation import Results
+from jax_kernels.operations.search.blocks import search_in_blocks
+from jax_kernels.operations.search.definition import (
+    KNN,
+    MATMUL_TOP_K,
+    KnnOperands,
+    KnnOptions,
+    MatmulTopKOperands,
+    MatmulTopKOptions,
+)
+from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.shapes import Tensor
+
+# From queries [..., m, d] and rows [..., n, d], it gives a number for each pair.
+Pairwise = Callable[[Tensor, Tensor], Tensor]
+
+# While rows are ranked, -inf marks those that may not be returned, and this stands in for a score of -inf.
+_LOWEST = float(np.finfo(np.float32).min)
+_DIGIT_BITS = 24  # of an integer that float32 holds exactly
+_PLACES = (2 * _DIGIT_BITS, _DIGIT_BITS, 0)
+
+
+def matmul_top_k(xp: Backend, x: MatmulTopKOperands, options: MatmulTopKOptions, product: Pairwise) -> Results:
+    def scores(part: MatmulTopKOperands, start: Tensor) -> Tensor:
+        found = xp.cast(product(part.queries, part.database), "float32")
+        if part.bias is None:
+            return found
+        bias = xp.cast(part.bias, "float32")
+        return xp.where(bias == -math.inf, bias, found + bias)
+
+    return search_in_blocks(xp, MATMUL_TOP_K, x, options, scores)
+
+
+def normalized(xp: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives vectors over their norms, and the norms' inverses. Both are zero for a zero vector. No square overflows."""
+    factor = xp.magnitude(x, [-1])
+    square = ((x / factor) ** 2).sum(-1)[..., None]
+    inverse = xp.where(square > 0, xp.where(square > 0, square, 1) ** -0.5, 0)
+    return x / factor * inverse, inverse / factor
+
+
+def ranking_keys(xp: Backend, scores: Tensor, is_allowed: Tensor, metric: str) -> Tensor:
+    """Gives numbers whose top k are the best scores that are allowed, with -inf for all others."""
+    scores = xp.where(scores == 0, 0, -scores if metric == "l2" else scores)
+    return xp.where(is_allowed & (scores == scores), scores.clip(_LOWEST), -math.inf)
+
+
+def _neighbours(xp: Backend, options: KnnOptions, best: Results) -> Results:
+    """Makes knn's results from the top of `ranking_keys`, which may be shorter than they are."""
+    keys, indices = best
+    if (lacking := options.k - keys.shape[-1]) != 0:
+        keys = xp.concatenate([keys, xp.zeros((*keys.shape[:-1], lacking), "float32") - math.inf], -1)
+        indices = xp.concatenate([indices, xp.zeros((*indices.shape[:-1], lacking), dtypes.of(indices))], -1)
+    scores = xp.where(keys <= _LOWEST, -math.inf, keys)
+    return [abs(scores) if options.metric == "l2" else scores, xp.where(keys == -math.inf, -1, indices)]
+
+
+def _is_wide_integer(x: Tensor) -> bool:
+    return dtypes.is_integer(dtypes.of(x)) and dtypes.bits(dtypes.of(x)) > _DIGIT_BITS
+
+
+def _digits(xp: Backend, x: Tensor) -> dict[int, Tensor]:
+    """Gives floats that add up to x exactly, by the place of their lowest bit. A float counts as one highest digit."""
+    if not _is_wide_integer(x):
+        return {_PLACES[0]: widened(xp, x)}
+    bits = dtypes.bits(dtypes.of(x))
+    signed = xp.bitcast(x, f"int{bits}")
+    magnitude, sign = (signed, 1) if dtypes.of(x).startswith("u") else (abs(signed), xp.where(signed < 0, -1, 1))
+    masks = {place: 2 ** min(_DIGIT_BITS, bits - place) - 1 for place in _PLACES if place < bits}
+    return {place: xp.cast(sign * (magnitude >> place & mask), "float32") * 2.0**place for place, mask in masks.items()}
+
+
+def _integer_distances(xp: Backend, queries: Tensor, rows: Tensor) -> Tensor:
+    """float32 would round wide integers, and make near ones equal. So they are subtracted a digit at a time.
+
+    The highest digits go first, so that what cancels does so exactly.
+    """
+    left, right = _digits(xp, queries[..., :, None, :]), _digits(xp, rows[..., None, :, :])
+    return (total(left.get(place, 0) - right.get(place, 0) for place in _PLACES) ** 2).sum(-1)
+
+
+def knn(
+    xp: Backend, x: KnnOperands, options: KnnOptions, product: Pairwise, distances: Pairwise, depth: int = 1
+) -> Results:
+    """`distances` gives squared distances, and holds `depth` entries for each one while it does."""
+    has_wide_integers = _is_wide_integer(x.queries) or _is_wide_integer(x.database)
+    if has_wide_integers:  # torch stores each digit's differences.
+        depth = 4 * max(1, known(x.queries.shape[-1]))
+
+    def scores(part: KnnOperands, start: Tensor) -> Tensor:
+        pair, size = (widened(xp, each) for each in part[:2]), part.database.shape[-2]
+        if options.metric == "cosine":
+            found = product(*(normalized(xp, each)[0] for each in pair)).clip(-1, 1)
+        elif options.metric == "dot":
+            found = product(*part[:2])
+        else:
+            found = _integer_distances(xp, *part[:2]) if has_wide_integers else distances(*pair)
+        is_allowed = True if part.mask is None else part.mask
+        if part.exclude is not None:
+            places = part.exclude.clip(-1) - start
+            hits = xp.cast((places >= 0) & (places < size), "float32")
+            is_allowed = is_allowed & (xp.scatter(hits, xp.cast(places.clip(0, size - 1), "int64"), -1, size) == 0)
+        return ranking_keys(xp, xp.cast(found, "float32"), is_allowed, options.metric)
+
+    finish = functools.partial(_neighbours, xp, options)
+    if x.database.shape[-2] == 0:
+        return finish([xp.zeros((*each.shape[:-1], 0), each.dtype) for each in KNN.result_types(x, options)])
+    return search_in_blocks(xp, KNN, x, options, scores, depth if options.metric == "l2" else 1, finish)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_kernels.bench.cases import BENCHMARKS
-from jax_kernels.bench.workload import Workload, read_text
+from jax_kernels.bench.workload import Workload
 
 FORMAT = 1
 # Two runs on one model of card differ by up to about this much.
@@ -73,9 +73,8 @@ def _row(fields: dict[str, Any]) -> Row:
 
 
 def load_record(path: Path) -> Record:
-    text = read_text(path)
     try:
-        fields = json.loads(text)
+        fields = json.loads(path.read_bytes())
         version = fields.pop("format")
         if version == FORMAT:
             return Record(**fields | {"rows": tuple(map(_row, fields["rows"]))})

@@ -1,7 +1,6 @@
 """jax-kernels cache."""
 
 import datetime
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,14 +8,13 @@ import typer
 from jax_kernels.cli.output import Json, print_json, print_table
 from jax_kernels.runtime.cache import store
 from jax_kernels.runtime.cache.folder import configured_folder
-from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.errors import KernelError
 
 _ACTIONS = ("list", "verify", "prune", "clear")
 _UNREAD = {"arch": "", "machine": "", "compiler": "", "kernel": ""}
 
 
-def _describe(file: store.Stored) -> dict[str, Any]:
+def _describe(file: store.CacheFile) -> dict[str, Any]:
     used = datetime.datetime.fromtimestamp(file.used).isoformat(" ", "minutes")
     row = {"key": file.path.stem[:12], "bytes": file.size, "used": used}
     try:
@@ -25,13 +23,6 @@ def _describe(file: store.Stored) -> dict[str, Any]:
         return row | _UNREAD | {"fault": str(error)}
     built = {"arch": entry.arch, "machine": entry.machine, "compiler": entry.compiler}
     return row | built | {"kernel": str(entry.spec), "fault": ""}
-
-
-def _damaged_record(root: Path) -> list[dict[str, Any]]:
-    if not (root / toolchain.RECORD).exists() or toolchain.read_record(root):
-        return []
-    fault = "it is not a record of a compiler; `precompile` writes it again, and `cache prune` removes it"
-    return [{"key": toolchain.RECORD, "bytes": 0, "used": "", **_UNREAD, "fault": fault}]
 
 
 def cache(
@@ -57,20 +48,18 @@ def cache(
         raise ValueError("the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
     if denied := store.denial(root):
         raise KernelError(denied)
-    files, record = store.stored(root), _damaged_record(root)
+    files = store.stored(root)
     rows = [_describe(file) for file in files]
     if action == "prune":
         limit = store.max_bytes() if max_bytes is None else store.parse_size(max_bytes, "--max-bytes")
         for file, row in zip(files, rows, strict=True):
             if row["fault"]:
                 store.remove(file.path)
-        if record:
-            store.remove(root / toolchain.RECORD)
         store.prune(root, limit)
     elif action == "clear":
         store.clear(root)
     left = store.stored(root)
-    faulty = [row for row in rows if row["fault"]] + record
+    faulty = [row for row in rows if row["fault"]]
     shown = {"list": rows, "verify": faulty}.get(action, [])
     size, removed = sum(file.size for file in left), max(0, len(rows) - len(left))
     if as_json:

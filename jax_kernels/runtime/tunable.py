@@ -70,7 +70,7 @@ def _fault(argument: Argument, buffers: Sequence[Array]) -> str | None:
 by_id: weakref.WeakValueDictionary[int, "Tunable[Any]"] = weakref.WeakValueDictionary()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Tunable(Generic[Config]):
     """A kernel family. A configuration is a frozen dataclass of plain values; every function is pure.
 
@@ -111,8 +111,8 @@ class Tunable(Generic[Config]):
     examples: Callable[[Call], Mapping[int, Any]] = lambda call: {}
     exact: bool = False
     overwrites: tuple[int, ...] = ()
-    row_counts: tuple[int, ...] = ()
     updates: int | None = None
+    row_counts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier():

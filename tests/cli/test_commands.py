@@ -132,11 +132,17 @@ def test_compare(quick, command, tmp_path):
         assert command("bench", *SMALL, "--compare", tmp_path / "old.json")[0] == status
 
 
-@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_suites_as_people_save_them(tmp_path, encoding, ending):
     (tmp_path / "suite.toml").write_text(SUITE, encoding, newline=ending)
     shapes = [workload.shape for workload in load_suite(tmp_path / "suite.toml")]
     assert shapes == ["rows=4 n=64 k=1 bfloat16", "m=2 n=8 k=8 bfloat16"]
+
+
+def test_a_suite_in_another_encoding_is_refused_by_name(tmp_path):
+    (tmp_path / "suite.toml").write_text(SUITE, "utf-16")
+    with pytest.raises(ValueError, match=r"suite\.toml.*utf-8"):
+        load_suite(tmp_path / "suite.toml")
 
 
 def test_names_stay_text(quick, command, tmp_path):
@@ -182,7 +188,7 @@ def test_precompile_for_a_range_of_batch_sizes(compiler, command):
     shape = "matmul --n 256 --k 256 --target h100".split()
     assert command("precompile", *shape, "--batch-sizes", "1..3, 9-10,24")[0] == 0
     assert all("0 compiled" in command("precompile", *shape, "--m", m)[1] for m in (2, 10, 24))
-    for wrong, words in (("8..1", "must be sizes from 1 up"), ("a", "got 'a'"), ("1..99999999999", "at most 65,536")):
+    for wrong, words in (("8..1", "must be sizes from 1 up"), ("a", "got 'a'"), ("1..999999999", "at most 65,536")):
         status, _, err = command("precompile", *shape, "--batch-sizes", wrong)
         assert (status != 0, words in " ".join(err.split())) == (True, True)
 
@@ -266,15 +272,6 @@ def test_precompile_fails_if_it_stores_nothing(compiler, command, cache_dir, mon
     NO_ROOM[cause](monkeypatch, cache_dir)
     status, out, err = command("precompile", *SMALL, "--target", "h100")
     assert (status, "0 compiled, 0 already cached, 1 failed" in out, cause in err) == (1, True, True)
-
-
-def test_a_damaged_record_is_reported_and_repaired(compiler, command, cache_dir):
-    command("precompile", *SMALL, "--target", "h100")
-    (cache_dir / "compiler.json").write_text("")
-    status, out, _ = command("cache", "verify")
-    assert (status, "compiler.json" in out) == (1, True)
-    assert "1 already cached" in command("precompile", *SMALL, "--target", "h100")[1]
-    assert command("cache", "verify")[0] == 0
 
 
 def test_doctor_reports_an_old_driver_and_a_wrong_setting(command, monkeypatch):

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import errno
-import json
 import os
 import shutil
 import signal
@@ -17,7 +16,6 @@ import pytest
 import jax_kernels as jk
 from jax_kernels.runtime.cache import folder, kernel_cache, key, store
 from jax_kernels.runtime.cache.entry import Entry
-from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.target import parse_target
 from tests.support import processes
 from tests.support.scale import H100, spec
@@ -255,4 +253,3 @@ def test_format_1_still_opens():
     stored = Path(__file__).parents[1] / "stored"
     entry = Entry.from_bytes((stored / "entry-1.kernel").read_bytes())
     assert (entry.spec, entry.arch, entry.compiler, entry.code) == (spec(), "sm_90a", "4.9.0", b"object\ncode")
-    assert toolchain.read_record(stored) == json.loads((stored / "compiler.json").read_text())

@@ -1,7 +1,6 @@
 """A cache that is filled on one host, or by one user, and serves another."""
 
 import dataclasses
-import json
 import os
 import shutil
 import subprocess
@@ -15,7 +14,6 @@ import pytest
 import jax_kernels as jk
 from jax_kernels.runtime import driver
 from jax_kernels.runtime.cache import kernel_cache, key, store
-from jax_kernels.runtime.cache.entry import Entry
 from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.compile.pool import compile_many
 from jax_kernels.runtime.target import MACHINES, parse_target
@@ -57,11 +55,6 @@ def test_the_compilers_variables_change_nothing_and_are_left_alone(tmp_path):
     assert out.splitlines()[-1] == f"{kernel_cache.get(spec(), H100).digest} True"
 
 
-def test_an_entry_with_the_tvm_abi_is_not_whole():
-    with pytest.raises(ValueError, match="CUTE_DSL_ENABLE_TVM_FFI"):
-        Entry.from_bytes(Entry("", spec(), "sm_90a", "4.9.0", b"\0__tvm_ffi_entry\0").to_bytes())
-
-
 def test_the_compilers_builds_have_their_own_keys_and_runtimes(tmp_path, monkeypatch):
     for build in ("cu12", "cu13"):
         (tmp_path / "nvidia_cutlass_dsl" / build / "lib").mkdir(parents=True)
@@ -78,26 +71,19 @@ def test_the_compilers_builds_have_their_own_keys_and_runtimes(tmp_path, monkeyp
     assert len(keys) == 2
 
 
-RECORDS = {
-    "empty": "",
-    "another compiler": json.dumps({"format": 1, "version": "4.9.7", "runtime_libraries": ["other"]}),
-    "null": json.dumps({"format": 1, "version": "4.9.0", "runtime_libraries": None}),
-}
-
-
-@pytest.mark.parametrize("record", RECORDS)
-def test_a_wrong_record_hides_no_kernel(cache_dir, monkeypatch, record):
+def test_a_host_without_the_compiler_finds_a_kernel_beside_those_of_other_compilers(cache_dir, monkeypatch):
     entry = kernel_cache.get(spec(), H100)
+    for number in range(8):
+        store.write(cache_dir, dataclasses.replace(entry, key=f"{number:064x}", compiler=f"4.{number}.0"))
     kernel_cache._memory.clear()
-    (cache_dir / "compiler.json").write_text(RECORDS[record])
     monkeypatch.setattr(toolchain, "installed_compiler", lambda: None)
     assert kernel_cache.get(spec(), H100) == entry
 
 
 def test_advice_on_a_miss_names_a_target_that_exists(monkeypatch):
     monkeypatch.setattr(toolchain, "installed_compiler", lambda: None)
-    with pytest.raises(jk.KernelError, match="precompile --target sm_90a-aarch64`"):
-        kernel_cache.get(spec(), dataclasses.replace(H100, name="NVIDIA GH200 480GB", machine="aarch64"))
+    with pytest.raises(jk.KernelError, match="precompile --target h800-sm_90a-aarch64`"):
+        kernel_cache.get(spec(), dataclasses.replace(H100, name="h800", machine="aarch64"))
 
 
 def test_evicting_what_the_same_run_stored_is_a_failure(monkeypatch):

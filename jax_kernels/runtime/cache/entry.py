@@ -53,10 +53,7 @@ class Entry:
             raise ValueError("its checksum is wrong")
         line, _, code = body.partition(b"\n")
         header = json.loads(line)
-        if b"\0__tvm_ffi_entry\0" in code:
-            raise ValueError("it was compiled with CUTE_DSL_ENABLE_TVM_FFI set, and cannot be loaded")
-        spec = Spec.from_json(header["spec"])
-        return cls(header["key"], spec, header["arch"], header["compiler"], code, header.get("runtime", ""))
+        return cls(**header | {"spec": Spec.from_json(header["spec"]), "code": code})
 
 
 def compiler_of(file: BinaryIO) -> str:

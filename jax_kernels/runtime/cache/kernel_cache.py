@@ -25,9 +25,7 @@ def compilers(root: Path | None) -> Iterator[str]:
     if installed := toolchain.installed_compiler():
         yield str(installed)
     elif root:
-        if recorded := toolchain.recorded_compiler(root):
-            yield recorded
-        yield from (compiler for compiler in store.compilers(root) if compiler != recorded)
+        yield from store.compilers(root)
 
 
 def runtime_mismatch(entry: Entry) -> str | None:
@@ -89,16 +87,10 @@ def _build(spec: Spec, target: Target, root: Path | None, timeout: float) -> Ent
     return Entry(key, spec, target.arch, str(compiler), code, runtime)
 
 
-def _record(root: Path) -> None:
-    if compiler := toolchain.installed_compiler():
-        toolchain.write_record(root, compiler)
-
-
 def _write(root: Path, entry: Entry) -> str | None:
     """Stores an entry, or returns why it could not."""
     try:
         store.write(root, entry)
-        _record(root)
     except OSError as error:
         return folder.trouble(root, "write to", error)
     return None
@@ -136,13 +128,12 @@ def put_back(spec: Spec, target: Target) -> None:
 
 
 def prepare() -> None:
-    """Readies the cache for `keep`, and repairs its record. Raises KernelError if there is no cache."""
+    """Readies the cache for `keep`. Raises KernelError if there is no cache."""
     if not (root := cache_folder()):
         raise KernelError(f"there is no cache to fill: {folder.why_unused()}")
     store.max_bytes()
     with contextlib.suppress(OSError):  # A read-only cache that already has every kernel is no failure.
         store.share(root)
-        _record(root)
 
 
 def keep(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> None:

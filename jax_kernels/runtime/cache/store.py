@@ -22,7 +22,7 @@ _LOCK_NAME = re.compile(r"[0-9a-f]{3}\.lock")
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class CacheFile:
     path: Path
     size: int
     used: float
@@ -96,16 +96,16 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _scan(folder: Path, pattern: re.Pattern[str]) -> list[Stored]:
+def _scan(folder: Path, pattern: re.Pattern[str]) -> list[CacheFile]:
     found = []
     for name in filter(pattern.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
         with contextlib.suppress(FileNotFoundError):  # another process got there first
             status = (folder / name).lstat()
-            found.append(Stored(folder / name, status.st_size, status.st_mtime))
+            found.append(CacheFile(folder / name, status.st_size, status.st_mtime))
     return found
 
 
-def stored(root: Path) -> list[Stored]:
+def stored(root: Path) -> list[CacheFile]:
     """Every entry's file, the most recently used first."""
     return sorted(_scan(root / "kernels", _ENTRY_NAME), key=lambda file: -file.used)
 
@@ -132,12 +132,12 @@ def denial(root: Path) -> str | None:
     return None
 
 
-def _partial_files(root: Path) -> list[Stored]:
+def _partial_files(root: Path) -> list[CacheFile]:
     """The files that are being written, or whose writers were killed."""
     return [file for folder in (root, root / "kernels", root / "tuning") for file in _scan(folder, _PARTIAL_NAME)]
 
 
-def prune(root: Path, limit: int) -> list[Stored]:
+def prune(root: Path, limit: int) -> list[CacheFile]:
     """Removes the least recently used entries until the rest fit in `limit` bytes, and returns them."""
     for partial in _partial_files(root):
         if partial.used < time.time() - _ABANDONED_SECONDS:
@@ -151,7 +151,7 @@ def prune(root: Path, limit: int) -> list[Stored]:
     return removed
 
 
-def clear(root: Path) -> list[Stored]:
+def clear(root: Path) -> list[CacheFile]:
     """Removes every entry, and returns them. Tuning results stay."""
     for file in (*_scan(root / "locks", _LOCK_NAME), *_partial_files(root)):
         remove(file.path)

@@ -5,16 +5,11 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
-import json
 import os
 from pathlib import Path
-from typing import Any
 
 from jax_kernels.runtime import driver
-from jax_kernels.runtime.cache.folder import publish
 
-RECORD_FORMAT = 1
-RECORD = "compiler.json"
 # A library's size and both its ends tell one build from another; hashing all 40 MB would slow every start.
 _SAMPLE_BYTES = 1 << 16
 
@@ -61,29 +56,3 @@ def fingerprint(library: Path) -> str:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _SAMPLE_BYTES))
         return f"{size}-{hashlib.sha256(head + file.read()).hexdigest()}"
-
-
-def read_record(root: Path) -> dict[str, Any] | None:
-    """Which compiler last filled this cache, or None if the record is missing or damaged.
-
-    It is only a hint, which spares a host without the compiler from reading the entries' own headers.
-    """
-    try:
-        record = json.loads((root / RECORD).read_bytes())
-        has_types = isinstance(record["version"], str) and isinstance(record["runtime_libraries"], list)
-        return record if record["format"] == RECORD_FORMAT and record["version"] and has_types else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def recorded_compiler(root: Path) -> str | None:
-    """The record's compiler, as entries name it."""
-    record = read_record(root)
-    return None if record is None else record["version"] + (f"+{record['build']}" if "build" in record else "")
-
-
-def write_record(root: Path, compiler: Compiler) -> None:
-    record = {"format": RECORD_FORMAT, "version": compiler.version, "build": compiler.build}
-    record["runtime_libraries"] = [fingerprint(compiler.library)]
-    if record != read_record(root):
-        publish(root, RECORD, json.dumps(record, indent=1).encode())

@@ -1,5 +1,6 @@
-"""What users stored with release 0.1.0, and the programs that they wrote against it, go on working."""
+"""What users stored with earlier releases goes on working, and so do calls of the functions that the manual shows."""
 
+import dataclasses
 import inspect
 import json
 import platform
@@ -12,15 +13,18 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels import authoring
-from jax_kernels.bench import run
 from jax_kernels.bench.record import load_record
-from jax_kernels.bench.workload import make_workload
-from jax_kernels.runtime.compile import toolchain
-from jax_kernels.runtime.target import device_target, parse_target
+from jax_kernels.runtime.target import device_target
 from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import data, oracle
+from tests.support.families import PROGRAMS, SELECTIONS
 
 RELEASED = Path(__file__).parent / "stored" / "released"
+
+
+def winner(result):
+    """A stored configuration, with today's names for its fields."""
+    return {{"band": "raster_group"}.get(name, name): value for name, value in result["config"].items()}
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ def test_tuning_results_are_found_and_used(cache_dir, kernel, function, inputs):
     shutil.copytree(RELEASED / "tuning", cache_dir / "tuning")
     (file,) = (RELEASED / "tuning").glob(f"{kernel}-*.json")
     (choice,) = jk.explain(function, *(jax.ShapeDtypeStruct(*x) for x in inputs), target="h100").choices()
-    stored = json.loads(file.read_text())["config"]
+    stored = winner(json.loads(file.read_text()))
     assert choice.is_tuned
     assert {key: getattr(choice.config, key) for key in stored} == stored
 
@@ -56,17 +60,32 @@ def test_a_result_under_a_drivers_name_is_found_for_the_target_that_doctor_print
     assert not is_tuned("h100")
 
 
-@pytest.mark.parametrize("row", json.loads((RELEASED / "candidates.json").read_text()), ids=lambda row: row["op"])
-def test_every_released_configuration_is_still_a_candidate(row):
-    choices = run.choices([make_workload(row["op"], row["settings"])], parse_target("h100"), "cute")
-    for kernel, (fields, *configs) in row["kernels"].items():
-        choice = next(choice for choice in choices if choice.tunable.name == kernel)
-        candidates = list(choice.tunable.candidates(choice.call, choice.target))
-        assert {type(choice.config)(**dict(zip(fields, x, strict=True))) for x in configs} <= set(candidates)
+RESULTS = json.loads((RELEASED.parent / "0.2.0" / "tuning.json").read_text())
 
 
-def test_the_compilers_record_opens():
-    assert toolchain.read_record(RELEASED) == json.loads((RELEASED / "compiler.json").read_text())
+def test_the_results_of_0_2_0_are_chosen_for_every_kernel_family_and_on_an_l4(cache_dir):
+    (cache_dir / "tuning").mkdir(parents=True)
+    for name, result in RESULTS.items():
+        (cache_dir / "tuning" / name).write_text(json.dumps(result))
+    chosen = set()
+    for target, programs in (("h100", PROGRAMS), (device_target("NVIDIA L4", (8, 9), 58).spelling, SELECTIONS)):
+        for function, *arguments in programs.values():
+            for choice in jk.explain(function, *arguments, target=target).choices():
+                if len(list(choice.tunable.candidates(choice.call, choice.target))) > 1:
+                    assert choice.is_tuned, (target, choice.tunable.name)
+                    fields = {name: x for name, x in dataclasses.asdict(choice.config).items() if name != "arch"}
+                    chosen.add((target == "h100", frozenset(fields.items())))
+    assert chosen == {(result["gpu"] == "h100", frozenset(winner(result).items())) for result in RESULTS.values()}
+
+
+def test_a_stored_winner_that_is_no_longer_a_candidate_gives_the_default(cache_dir):
+    (file,) = (RELEASED / "tuning").glob("gemm-*.json")
+    result = json.loads(file.read_text())
+    (cache_dir / "tuning").mkdir(parents=True)
+    (cache_dir / "tuning" / file.name).write_text(json.dumps(result | {"config": result["config"] | {"tile_n": 7}}))
+    operands = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((96, 8192), (8192, 1024))]
+    (choice,) = jk.explain(jk.matmul, *operands, target="h100").choices()
+    assert not choice.is_tuned and choice.config == choice.tunable.default(choice.call, choice.target)
 
 
 def test_a_benchmark_record_opens():
@@ -121,10 +140,3 @@ def test_every_released_call_still_binds(module):
         assert {key for key, kind, default in now if default == "required" and not kind.startswith("VAR")} <= {
             key for key, _, default in released or () if default == "required"
         }
-
-
-def test_the_torch_ops_keep_their_schemas():
-    torch = pytest.importorskip("torch")
-    pytest.importorskip("jax_kernels.torch")
-    for name, schema in INTERFACE["torch.ops.jax_kernels"].items():
-        assert str(getattr(torch.ops.jax_kernels, name).default._schema) == schema

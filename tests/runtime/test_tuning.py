@@ -113,8 +113,8 @@ def test_a_winner_that_is_no_longer_valid_is_ignored(cache_dir):
     assert tuning_results.tuned(declare(candidates=[Config(64)]), CALL, H100) == Config(64)
     assert tuning_results.tuned(declare(), CALL, H100) is None
     (file,) = (cache_dir / "tuning").iterdir()
-    file.write_text(json.dumps({"format": 2}))
-    with pytest.warns(jk.CacheWarning, match="format 2"):
+    file.write_text(json.dumps({"format": 3}))
+    with pytest.warns(jk.CacheWarning, match="format 3"):
         assert tuning_results.tuned(declare(candidates=[Config(64)]), CALL, H100) is None
 
 

@@ -4,7 +4,8 @@ Each result is one JSON file in the cache's `tuning` folder, published by rename
 lose nothing, with or without locks, and copying the files to another host merges the results.
 
 A file's name is a digest of what the result is about. Options and configurations may gain fields that have defaults:
-a result that was stored before a field existed holds for the calls that leave it at its default.
+a result that was stored before a field existed holds for the calls that leave it at its default. Renaming a field
+or a kernel takes a new format (migration.py).
 """
 
 import contextlib
@@ -20,8 +21,7 @@ from typing import Any
 from jax_kernels.runtime.cache.folder import cache_folder, publish, trouble, warn_once
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Config, Tunable
-
-FORMAT = 1
+from jax_kernels.runtime.tuning.migration import FORMAT, upgraded
 
 # Front ends add to these a function that drops the plans they remember.
 on_change: list[Callable[[], None]] = []
@@ -51,9 +51,7 @@ def _name(about: dict[str, Any]) -> str:
 
 def read_file(path: Path) -> dict[str, Any] | None:
     try:
-        result = json.loads(path.read_bytes())
-        if result["format"] != FORMAT:
-            raise ValueError(f"it has format {result['format']}, and this release reads format {FORMAT}")
+        result = upgraded(json.loads(path.read_bytes()))
         return {"overrules": False, **result, "config": result["config"], "timings": dict(result.get("timings", {}))}
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -76,13 +74,14 @@ def _stands_for(stored: Any, value: Any, fields: Mapping[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _subjects(folder: Path, kernel: str, modified: int) -> dict[str, list[tuple[str, Any, Path]]]:
-    """A kernel's files with their GPUs and options, by their inputs. They are read again when the folder changes."""
-    found: dict[str, list[tuple[str, Any, Path]]] = {}
-    for path in sorted(folder.glob(f"{kernel}-*.json")):
+def _index(folder: Path, modified: int) -> dict[tuple[str, str], list[tuple[str, Any, Path]]]:
+    """Lists the files with their GPUs and options, by their kernels and inputs. `modified` is the folder's time."""
+    found: dict[tuple[str, str], list[tuple[str, Any, Path]]] = {}
+    for path in sorted(folder.glob("*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            result = json.loads(path.read_bytes())
-            found.setdefault(json.dumps(result["inputs"]), []).append((str(result["gpu"]), result["options"], path))
+            result = upgraded(json.loads(path.read_bytes()))
+            key = result["kernel"], json.dumps(result["inputs"])
+            found.setdefault(key, []).append((str(result["gpu"]), result["options"], path))
     return found
 
 
@@ -96,8 +95,8 @@ def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | 
     if (result := _unstored.get(_name(about))) or not root or (result := read_file(root / "tuning" / _name(about))):
         return result
     with contextlib.suppress(OSError):
-        subjects = _subjects(root / "tuning", tunable.name, (root / "tuning").stat().st_mtime_ns)
-        for gpu, options, path in subjects.get(json.dumps(about["inputs"]), ()):
+        index = _index(root / "tuning", (root / "tuning").stat().st_mtime_ns)
+        for gpu, options, path in index.get((tunable.name, json.dumps(about["inputs"])), ()):
             if target.is_card(gpu) and _stands_for(options, call.options, about["options"]):
                 return read_file(path)
     return None

@@ -1,11 +1,12 @@
-"""Programmatic dependent launch, by which a kernel's blocks start while the kernel before it is still running.
+"""Programmatic dependent launch (PDL), by which a kernel's blocks start while the previous kernel is still running.
 
-Only a kernel that follows another of the same operation is launched so, and only in top_k and the searches, where it
-saves 0.5 to 1.5 us. Ragged products, layers of experts and the search for one neighbour take up to 7% longer with it.
-Cards before Hopper launch as usual.
+A kernel is launched with PDL only if it `follows`, which means that the previous kernel belongs to the same operation.
+Only top_k and the searches do that, where it saves 0.5 to 1.5 us. Ragged products, mixture-of-experts layers and the
+search for one neighbour take up to 7% longer with it. GPUs before Hopper launch without it.
 
-A kernel lets the next one start early only if it `leads`, which means that the next is one of ours. XLA launches its
-own kernels so too, and they read with `ld.global.nc`, which the compiler may move above their wait.
+A kernel lets the next one start early only if it `leads`, which means that the next is also one of this library's. XLA
+launches its own kernels with PDL too, and they read with `ld.global.nc`, which the compiler may move above their
+`griddepcontrol.wait`. If they started early, they could read results that are not yet written.
 """
 
 from typing import Any
@@ -16,12 +17,15 @@ from jax_kernels.kernels import ptx
 
 
 def allowed(follows: Any = True) -> Int32:
-    """On the host: a launch's `use_pdl`."""
+    """Gives a launch's `use_pdl`, on the host: the value of `follows`, or 0 before Hopper."""
     return Int32(follows if ptx.is_hopper_or_later() else 0)
 
 
 def follow(*, leads: bool | Boolean) -> None:
-    """Waits until the earlier kernels have ended. No global access may come before it."""
+    """Waits until the earlier kernels have ended, and then, if `leads` is true, lets the next kernel start early.
+
+    No access to global memory may come before this call.
+    """
     if ptx.is_hopper_or_later():
         ptx.asm("griddepcontrol.wait;", [])
         if leads is not False:

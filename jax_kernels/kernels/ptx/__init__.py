@@ -1,6 +1,9 @@
-"""Single instructions. Shared addresses are Uint32, and global ones Int64.
+"""Wrappers for single PTX instructions. Addresses in shared memory are Uint32, and those in global memory are Int64.
 
-This file has those that are not particular to an architecture. sm80.py and sm90.py have those that each one brought.
+This file has the instructions that all supported architectures share. sm80.py and sm90.py have those that Ampere and
+Hopper introduced. A parameter `when` is the instruction's predicate, and `space` is its state space with any
+qualifiers, such as "shared" or "global.nc". A word is 32 bits. All 32 lanes must execute a shuffle, a vote or a warp
+reduction together.
 """
 
 from collections.abc import Sequence
@@ -13,19 +16,24 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 from jax_kernels.runtime.launch import Named, unflatten
 
-_REGISTERS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Uint64: "l", Float32: "f", Float64: "d"}
+_REGISTER_CONSTRAINTS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Uint64: "l", Float32: "f", Float64: "d"}
 _ALL_LANES = "0xffffffff"
 # PTX's name for each dtype that the tensor cores multiply.
 TYPES = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def asm(text: str, results: list[Any], *operands: Any, pure: bool = False, tied: int = 0) -> list[Any]:
-    """Inline PTX. Results are numbered from $0, then operands; the first `tied` operands preset the results."""
+    """Emits inline PTX, and gives its results, whose types are listed in `results`.
+
+    In `text`, the results are numbered from $0, and the operands after them. The first `tied` operands are the initial
+    values of the first results, and share their registers. `pure` declares that the code has no side effects and does
+    not access memory, so that the compiler may move or remove it.
+    """
     values = [Uint32(operand) if isinstance(operand, int) else operand for operand in operands]
-    constraints = [f"={_REGISTERS[kind]}" for kind in results]
-    constraints += [str(i) if i < tied else _REGISTERS[value.dtype] for i, value in enumerate(values)]
-    types = [kind.mlir_type for kind in results]
-    packed = llvm.inline_asm(
+    constraints = [f"={_REGISTER_CONSTRAINTS[value_type]}" for value_type in results]
+    constraints += [str(i) if i < tied else _REGISTER_CONSTRAINTS[value.dtype] for i, value in enumerate(values)]
+    types = [value_type.mlir_type for value_type in results]
+    returned = llvm.inline_asm(
         llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
         [value.ir_value() for value in values],
         text,
@@ -33,11 +41,14 @@ def asm(text: str, results: list[Any], *operands: Any, pure: bool = False, tied:
         has_side_effects=not pure,
     )
     if len(results) > 1:
-        return [kind(llvm.extractvalue(kind.mlir_type, packed, [i])) for i, kind in enumerate(results)]
-    return [kind(packed) for kind in results]
+        return [
+            value_type(llvm.extractvalue(value_type.mlir_type, returned, [i])) for i, value_type in enumerate(results)
+        ]
+    return [value_type(returned) for value_type in results]
 
 
 def compute(text: str, result: Any, *operands: Any) -> Any:
+    """Emits pure inline PTX that has one result, $0, of the type `result`."""
     return asm(text, [result], *operands, pure=True)[0]
 
 
@@ -47,11 +58,12 @@ def opaque(values: list[Any]) -> list[Any]:
 
 
 def registers(first: int, count: int) -> str:
+    """Formats a vector operand for `asm`: `registers(2, 3)` is "{$2, $3, $4}"."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
 def is_hopper_or_later() -> bool:
-    """Of the architecture that is being compiled for."""
+    """Says whether the architecture that is being compiled for is Hopper or a later one."""
     return bool(CuTeDSL._get_dsl().get_arch_enum().major >= 9)
 
 
@@ -60,9 +72,9 @@ def name_kernel(kernel: Any, name: str) -> None:
     kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
 
 
-def named(kind: type[Named], arguments: Sequence[Any]) -> Named:
-    """On the host: a launch's arguments as the named tuple that its plan filled in, with pointers as addresses."""
-    return unflatten(kind, [Int64(x.toint()) if hasattr(x, "toint") else x for x in arguments])
+def named(tuple_type: type[Named], arguments: Sequence[Any]) -> Named:
+    """Packs a launch's flat arguments, on the host, into the named tuple that declares them. Pointers become Int64."""
+    return unflatten(tuple_type, [Int64(x.toint()) if hasattr(x, "toint") else x for x in arguments])
 
 
 def thread() -> Uint32:
@@ -74,6 +86,7 @@ def lane() -> Uint32:
 
 
 def warp() -> Uint32:
+    """This warp's index in the block, as a value that the compiler knows to be uniform across the warp."""
     return Uint32(cute.arch.make_warp_uniform(Int32(thread() >> 5)))
 
 
@@ -82,16 +95,19 @@ def block() -> Uint32:
 
 
 def blocks() -> Uint32:
+    """The number of blocks in the grid."""
     return Uint32(cute.arch.grid_dim()[0])
 
 
 def shared_base() -> Uint32:
+    """The address of the block's dynamic shared memory, which is aligned to 1024 bytes."""
     return Uint32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
 
 
-def select(condition: Boolean, yes: Any, no: Any) -> Any:
-    kind = no.dtype if isinstance(yes, int | float) else yes.dtype
-    return kind(cutlass.select_(condition, kind(yes), kind(no)))
+def select(condition: Boolean, if_true: Any, if_false: Any) -> Any:
+    """Chooses one of two values without a branch. One of them may be a Python number, and takes the other's type."""
+    value_type = if_false.dtype if isinstance(if_true, int | float) else if_true.dtype
+    return value_type(cutlass.select_(condition, value_type(if_true), value_type(if_false)))
 
 
 def larger(a: Any, b: Any) -> Any:
@@ -107,7 +123,7 @@ def ceil_div(a: Uint32, b: int) -> Uint32:
 
 
 def float_maximum(a: Float32, b: Float32) -> Float32:
-    """It passes over NaN, and takes +0 before -0."""
+    """Gives the larger of two floats. A NaN loses to any number, and +0 counts as larger than -0."""
     return compute("max.f32 $0, $1, $2;", Float32, a, b)
 
 
@@ -115,8 +131,9 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return compute(f"fma.rn.f{a.dtype.width} $0, $1, $2, $3;", a.dtype, a, b, c)
 
 
-def reinterpreted(value: Any, kind: Any) -> Any:
-    return compute(f"mov.b{kind.width} $0, $1;", kind, value)
+def reinterpreted(value: Any, value_type: Any) -> Any:
+    """Bitcasts a value to another type of the same width."""
+    return compute(f"mov.b{value_type.width} $0, $1;", value_type, value)
 
 
 def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
@@ -126,7 +143,7 @@ def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
 
 
 def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
-    """The two bfloat16 or float16 of each word."""
+    """Converts the two bfloat16 or float16 values of each word to float32, with the low half first."""
     if dtype == "bfloat16":
         return [reinterpreted(x, Float32) for word in words for x in (word << 16, word >> 16 << 16)]
     convert = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
@@ -134,12 +151,12 @@ def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
 
 
 def widened(dtype: str, words: list[Uint32]) -> list[Float32]:
-    """The numbers in words of float32, bfloat16 or float16."""
+    """Converts words that hold float32, bfloat16 or float16 values to a list of float32."""
     return [reinterpreted(word, Float32) for word in words] if dtype == "float32" else unpacked(dtype, words)
 
 
 def key_of(x: Float32) -> Uint32:
-    """It is larger the better x ranks in `top_k`."""
+    """Maps a float to an unsigned integer with the same order, in which a NaN lies beyond the infinity of its sign."""
     bits = reinterpreted(x, Int32)
     return Uint32(bits) ^ (Uint32(bits >> 31) | Uint32(1 << 31))
 
@@ -149,6 +166,7 @@ def exp2(x: Float32) -> Float32:
 
 
 def bit_length(value: Uint32 | Uint64) -> Uint32:
+    """The position of the highest set bit plus one, or 0 for zero, as with Python's `int.bit_length`."""
     return value.dtype.width - compute(f"clz.b{value.dtype.width} $0, $1;", Uint32, value)
 
 
@@ -163,17 +181,17 @@ def shuffle_xor(value: Any, mask: int) -> Any:
     return _shuffle("bfly", 31, value, mask)
 
 
-def shuffle_from(value: Any, source: Any) -> Any:
-    return _shuffle("idx", 31, value, source)
+def shuffle_from(value: Any, source_lane: Any) -> Any:
+    return _shuffle("idx", 31, value, source_lane)
 
 
 def warp_reduce(operation: str, value: Uint32) -> Uint32:
-    """`operation` is "add", "min" or "max"."""
+    """Reduces a value across the warp, and gives the result to every lane. `operation` is "add", "min" or "max"."""
     return asm(f"redux.sync.{operation}.u32 $0, $1, {_ALL_LANES};", [Uint32], value)[0]
 
 
 def warp_prefix_sum(value: Uint32) -> Uint32:
-    """The sum over this lane and those before it."""
+    """Gives the inclusive prefix sum across the warp: the sum over this lane and those before it."""
     for distance in (1, 2, 4, 8, 16):
         step = f"shfl.sync.up.b32 t|p, $0, {distance}, 0, {_ALL_LANES}; @p add.u32 $0, $0, t;"
         (value,) = asm("{ .reg .pred p; .reg .b32 t; " + step + " }", [Uint32], value, tied=1)
@@ -189,11 +207,12 @@ def ballot(condition: Boolean) -> Uint32:
 
 
 def lanes_with(value: Uint32) -> Uint32:
-    """A mask of the lanes that have the same value."""
+    """Gives a bit mask of the lanes whose `value` equals this lane's."""
     return asm(f"match.any.sync.b32 $0, $1, {_ALL_LANES};", [Uint32], value)[0]
 
 
 def earlier_lanes() -> Uint32:
+    """Gives a bit mask of the lanes before this one."""
     return (Uint32(1) << lane()) - 1
 
 
@@ -210,36 +229,53 @@ def sync_block() -> None:
 
 
 def sync_block_any(condition: Boolean) -> Boolean:
+    """Synchronises the block, and says whether `condition` is true in any of its threads."""
     return asm("bar.red.or.pred $0, 0, $1;", [Boolean], condition)[0]
 
 
 def sync_some_any(barrier: Uint32, threads: int, condition: Boolean) -> Boolean:
-    """The same for `threads` threads in whole warps, at one of the barriers from 1 to 15."""
+    """Synchronises `threads` threads, in whole warps, and says whether `condition` is true in any of them.
+
+    `barrier` is the number of a named barrier, from 1 to 15.
+    """
     return asm(f"bar.red.or.pred $0, $1, {threads}, $2;", [Boolean], barrier, condition)[0]
 
 
 def load(
-    space: str, address: Any, kind: Any = Uint32, *, bits: int = 0, when: Boolean | None = None, otherwise: Any = 0
+    space: str,
+    address: Any,
+    value_type: Any = Uint32,
+    *,
+    bits: int = 0,
+    when: Boolean | None = None,
+    otherwise: Any = 0,
 ) -> Any:
-    """A load, zero-extended from `bits` if that is given. It gives `otherwise` where `when` is false."""
-    opcode = f"ld.{space}.{f'u{bits}' if bits else f'b{kind.width}'}"
+    """Loads one value, zero-extended from `bits` bits if that is given. Gives `otherwise` if `when` is false."""
+    opcode = f"ld.{space}.{f'u{bits}' if bits else f'b{value_type.width}'}"
     if when is None:
-        return asm(f"{opcode} $0, [$1];", [kind], address)[0]
-    return asm(f"@$3 {opcode} $0, [$2];", [kind], kind(otherwise), address, when, tied=1)[0]
+        return asm(f"{opcode} $0, [$1];", [value_type], address)[0]
+    return asm(f"@$3 {opcode} $0, [$2];", [value_type], value_type(otherwise), address, when, tied=1)[0]
 
 
 def load_vector(
-    space: str, address: Any, kind: Any = Uint32, *, words: int = 4, when: Boolean | None = None
+    space: str, address: Any, value_type: Any = Uint32, *, words: int = 4, when: Boolean | None = None
 ) -> list[Any]:
-    """It gives zeros where `when` is false."""
-    opcode, kinds = f"ld.{space}.v{words}.b32 {registers(0, words)}", [kind] * words
+    """Loads `words` consecutive words with one instruction. Gives zeros if `when` is false."""
+    opcode, result_types = f"ld.{space}.v{words}.b32 {registers(0, words)}", [value_type] * words
     if when is None:
-        return asm(f"{opcode}, [${words}];", kinds, address)
-    return asm(f"@${2 * words + 1} {opcode}, [${2 * words}];", kinds, *[kind(0)] * words, address, when, tied=words)
+        return asm(f"{opcode}, [${words}];", result_types, address)
+    return asm(
+        f"@${2 * words + 1} {opcode}, [${2 * words}];",
+        result_types,
+        *[value_type(0)] * words,
+        address,
+        when,
+        tied=words,
+    )
 
 
 def guarded(text: str, when: Boolean | None, *operands: Any) -> None:
-    """An instruction with no result, skipped where `when` is false."""
+    """Emits an instruction that has no result, predicated on `when` unless that is None."""
     if when is None:
         asm(text, [], *operands)
     else:
@@ -247,6 +283,7 @@ def guarded(text: str, when: Boolean | None, *operands: Any) -> None:
 
 
 def store(space: str, address: Any, value: Any, *, bits: int = 0, when: Boolean | None = None) -> None:
+    """Stores one value, or only its low `bits` bits if that is given."""
     guarded(f"st.{space}.b{bits or value.dtype.width} [$0], $1;", when, address, value)
 
 
@@ -258,9 +295,11 @@ def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | 
 
 
 def fetch_add(address: Uint32 | Int64, amount: Any, when: Boolean) -> Uint32:
+    """Adds atomically to a word of global or shared memory. Gives its old value, or 0 if `when` is false."""
     space = "global" if address.dtype is Int64 else "shared"
     return asm(f"@$4 atom.{space}.add.u32 $0, [$2], $3;", [Uint32], Uint32(0), address, amount, when, tied=1)[0]
 
 
 def increment(address: Uint32, when: Boolean) -> None:
+    """Adds 1 atomically to a word of shared memory."""
     guarded("red.shared.add.u32 [$0], 1;", when, address)

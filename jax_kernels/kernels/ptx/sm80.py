@@ -13,9 +13,9 @@ def mbarrier_arrive(barrier: Uint32, when: Boolean | None = None) -> None:
     ptx.guarded("mbarrier.arrive.shared.b64 _, [$0];", when, barrier)
 
 
-def cp_async(to: Uint32, source: Int64, size: Uint32, when: Boolean) -> None:
+def cp_async(destination: Uint32, source: Int64, size: Uint32, when: Boolean) -> None:
     """Starts to copy 16 bytes to shared memory. The bytes past the first `size` become zeros, and are not read."""
-    ptx.guarded("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, to, source, size)
+    ptx.guarded("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, destination, source, size)
 
 
 def cp_async_arrive(barrier: Uint32) -> None:
@@ -29,7 +29,7 @@ def cp_async_commit() -> None:
 
 
 def cp_async_wait(pending: int | None = None) -> None:
-    """Waits for all of this thread's copies but those in its last `pending` groups."""
+    """Waits for all of this thread's copies except those in its last `pending` groups, or for all if that is None."""
     ptx.asm("cp.async.wait_all;" if pending is None else f"cp.async.wait_group {pending};", [])
 
 

@@ -22,7 +22,7 @@ def cluster_wait() -> None:
 
 
 def in_block(address: Uint32, rank: Uint32 | int) -> Uint32:
-    """Maps an address in this block's shared memory to the same place in another block of the cluster."""
+    """Maps an address in this block's shared memory to the same place in the cluster's block that has this rank."""
     return ptx.compute("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, rank)
 
 
@@ -42,7 +42,7 @@ def mbarrier_wait(barrier: Uint32, phase: Uint32) -> None:
 
 
 def mbarrier_arrive_in(barrier: Uint32, rank: Uint32, when: Boolean) -> None:
-    """Arrives at the mbarrier that has this address in another block of the cluster."""
+    """Arrives at the mbarrier that has this address in the cluster's block of this rank."""
     ptx.guarded("mbarrier.arrive.shared::cluster.b64 _, [$0];", when, in_block(barrier, rank))
 
 
@@ -51,28 +51,31 @@ def mbarrier_expect(barrier: Uint32, size: Uint32 | int) -> None:
     ptx.asm("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", [], barrier, size)
 
 
-def store_async(to: Uint32, words: list[Float32], barrier: Uint32, when: Boolean) -> None:
-    """Stores 16 bytes in any block of the cluster, where an mbarrier counts them."""
+def store_async(destination: Uint32, words: list[Float32], barrier: Uint32, when: Boolean) -> None:
+    """Stores 16 bytes in the shared memory of any block of the cluster, and counts them at an mbarrier there."""
     store = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-    ptx.guarded(f"{store} [$0], {ptx.registers(2, 4)}, [$1];", when, to, barrier, *words)
+    ptx.guarded(f"{store} [$0], {ptx.registers(2, 4)}, [$1];", when, destination, barrier, *words)
 
 
-def tma_load(to: Uint32, tensor_map: Int64, coordinates: list[Uint32], barrier: Uint32, blocks: Uint32 | None) -> None:
-    """Starts to load the box at a batch, a row and a column. `blocks` is a multicast mask, or None for this block.
+def tma_load(
+    destination: Uint32, tensor_map: Int64, coordinates: list[Uint32], barrier: Uint32, multicast_mask: Uint32 | None
+) -> None:
+    """Starts a TMA load of the box whose `coordinates` are a batch, a row and a column.
 
-    It gives no L2 eviction hint: with any hint, even the default one, tiles that SMs share load up to 40% slower.
+    `multicast_mask` has a bit for each block of the cluster that receives the box, or is None for this block alone. The
+    load has no L2 eviction hint: with any hint, even the default one, tiles that SMs share load up to 40% slower.
     """
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[$0], [$1, {$4, $3, $2}], [$5]"
-    if blocks is None:
-        ptx.asm(f"{copy} {operands};", [], to, tensor_map, *coordinates, barrier)
+    if multicast_mask is None:
+        ptx.asm(f"{copy} {operands};", [], destination, tensor_map, *coordinates, barrier)
     else:
         text = f"{{ .reg .b16 m; cvt.u16.u32 m, $6; {copy}.multicast::cluster {operands}, m; }}"
-        ptx.asm(text, [], to, tensor_map, *coordinates, barrier, blocks)
+        ptx.asm(text, [], destination, tensor_map, *coordinates, barrier, multicast_mask)
 
 
 def tma_store(source: Uint32, tensor_map: Int64, coordinates: list[Uint32], when: Boolean, *, adds: bool) -> None:
-    """Starts to store a box from shared memory, or to add it to what is in global memory."""
+    """Starts a TMA store of a box from shared memory. With `adds`, the box is added to what is in global memory."""
     box = "async.bulk.tensor.3d.global.shared::cta"
     copy = f"cp.reduce.{box}.add" if adds else f"cp.{box}"
     ptx.guarded(copy + ".bulk_group [$0, {$3, $2, $1}], [$4];", when, tensor_map, *coordinates, source)
@@ -102,7 +105,10 @@ def wgmma(
     operand_dtypes: Sequence[str],
     k_major: Sequence[bool],
 ) -> list[Float32]:
-    """Starts one wgmma of 64 rows on two descriptors. The accumulators must not be read before `wgmma_wait`."""
+    """Starts one wgmma of 64 rows, whose operands `a` and `b` are descriptors of matrices in shared memory.
+
+    The accumulators must not be read before `wgmma_wait`.
+    """
     count, bits = len(accumulators), dtypes.bits(operand_dtypes[0])
     types = ".".join(ptx.TYPES[dtype] for dtype in operand_dtypes)
     transposes = "".join(f", {int(not major)}" for major in k_major) if bits == 16 else ""
@@ -114,13 +120,14 @@ def wgmma(
 def wgmma_from_registers(
     accumulators: list[Float32], a: list[Uint32], b: Uint64, accumulate: bool, dtype: str
 ) -> list[Float32]:
-    """Starts one wgmma of 16-bit operands, of which `a` is in registers.
+    """Starts one wgmma of 16-bit operands, of which `a` is in registers and `b` is a descriptor.
 
-    Its four words are two rows in turn, at K = 2 * (lane % 4) and then 8 further.
+    Each of the four words of `a` holds two neighbours along K. The first two words are from the thread's two rows at K
+    = 2 * (lane % 4), and the last two are from the same rows 8 further along K.
     """
-    count, kind = len(accumulators), ptx.TYPES[dtype]
+    count, ptx_type = len(accumulators), ptx.TYPES[dtype]
     operands = f"{ptx.registers(0, count)}, {ptx.registers(2 * count, 4)}, ${2 * count + 4}, ${2 * count + 5}, 1, 1, 0"
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {operands};"
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{ptx_type}.{ptx_type} {operands};"
     return ptx.asm(text, [Float32] * count, *accumulators, *a, b, Boolean(accumulate), tied=count)
 
 

@@ -1,7 +1,9 @@
-"""The passes over a row, which keep a table with each chunk's largest logit and the sum of its masses.
+"""The passes over a row, which keep a table with each chunk's largest logit and the sum of its exponentials.
 
-An entry's mass is `exp((logit - top) / temperature)`. In the table, `top` is the chunk's own largest logit, so one read
-gives both numbers. One warp sums a chunk, in a fixed order, and writes to the table of every block in the cluster.
+An entry's exponential is `exp((logit - max_logit) / temperature)`, its probability before normalisation. In the table,
+`max_logit` is the chunk's own largest logit, so one read gives both numbers, as in an online softmax. A warp takes a
+group of four consecutive chunks at a time. It sums each in a fixed order, and writes to the table of every block in the
+cluster.
 """
 
 import functools
@@ -12,27 +14,32 @@ from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute, r
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.ptx import sm90
 from jax_kernels.kernels.sampling import logits
-from jax_kernels.kernels.sampling.planning.shared_memory import GROUP
+from jax_kernels.kernels.sampling.planning.shared_memory import CHUNKS_PER_GROUP
 from jax_kernels.kernels.top_k import sources
 
-LOWEST = -3.4028234663852886e38  # It stands in for a top of -inf, which would make the masses NaN.
+# The lowest finite float32. It stands in for a largest logit of -inf, which would make the exponentials NaN.
+LOWEST_FINITE = -3.4028234663852886e38
 
 
-class Table(NamedTuple):
-    """`count` keys in shared memory, and then as many sums."""
+class ChunkTable(NamedTuple):
+    """A table in shared memory: the key of each chunk's largest logit, and then each chunk's sum of exponentials."""
 
-    keys: Uint32
-    count: Uint32
+    keys: Uint32  # the address of the keys
+    count: Uint32  # the number of chunks
     shift: Uint32  # A chunk is 2**shift vectors.
 
     @property
     def sums(self) -> Uint32:
+        """The address of the float32 sums."""
         return self.keys + self.count * 4
 
 
-def mass(logit: Float32, top: Float32, slope: Float32) -> Float32:
-    """`slope` is log2(e) over the temperature. The difference comes first, so that large logits lose nothing."""
-    return ptx.exp2((logit - top) * slope)
+def exp_logit(logit: Float32, max_logit: Float32, log2_scale: Float32) -> Float32:
+    """Gives `exp((logit - max_logit) / temperature)`, where `log2_scale` is log2(e) / temperature.
+
+    The subtraction comes before the scaling, so that large logits lose no precision.
+    """
+    return ptx.exp2((logit - max_logit) * log2_scale)
 
 
 def _pairwise_sum(terms: list[Float32]) -> Float32:
@@ -40,15 +47,20 @@ def _pairwise_sum(terms: list[Float32]) -> Float32:
     return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:]) if half else terms[0]
 
 
-def _own(values: list[Uint32]) -> Uint32:
-    """Lane i takes that of chunk i % 4."""
+def _select_for_lane(values: list[Uint32]) -> Uint32:
+    """Of one value for each chunk of a group, gives lane i the value of chunk i % 4."""
     return functools.reduce(
-        lambda own, i: ptx.select(ptx.lane() % GROUP == i, values[i], own), range(1, GROUP), values[0]
+        lambda selected, i: ptx.select(ptx.lane() % CHUNKS_PER_GROUP == i, values[i], selected),
+        range(1, CHUNKS_PER_GROUP),
+        values[0],
     )
 
 
 def _warp_sums(sums: list[Float32]) -> Float32:
-    """Lane i gets the total of chunk i % 4. In the first two steps, each lane hands half of its sums over."""
+    """Sums each of a group's four chunks across the warp, and gives lane i the total of chunk i % 4.
+
+    In each of the first two steps, a lane hands half of its sums to another lane, and keeps the other half.
+    """
     for bit in (1, 2):
         is_odd = (ptx.lane() & bit) != 0
         pairs = zip(sums[::2], sums[1::2], strict=True)
@@ -56,8 +68,9 @@ def _warp_sums(sums: list[Float32]) -> Float32:
     return functools.reduce(lambda total, bit: total + ptx.shuffle_xor(total, bit), (4, 8, 16), sums[0])
 
 
-def _publish(array: Uint32, first: Uint32, value: Uint32 | Float32, cluster: int) -> None:
-    address, block = array + (first + ptx.lane() % GROUP) * 4, ptx.lane() // GROUP
+def _store_in_all_blocks(array: Uint32, first_chunk: Uint32, value: Uint32 | Float32, cluster: int) -> None:
+    """Stores a group's values in an array of every block's table. Lane i stores that of chunk i % 4 in block i // 4."""
+    address, block = array + (first_chunk + ptx.lane() % CHUNKS_PER_GROUP) * 4, ptx.lane() // CHUNKS_PER_GROUP
     if cluster == 1:
         ptx.store("shared", address, value, when=block == 0)
     else:
@@ -73,99 +86,126 @@ def _sync(cluster: int, order: str = "release") -> None:
 
 
 def _first_chunk(cluster: int) -> Uint32:
-    return (ptx.warp() * cluster + ptx.block() % cluster) * GROUP
+    """The first chunk of this warp's first group. The groups are dealt in turn to all the warps of the cluster."""
+    return (ptx.warp() * cluster + ptx.block() % cluster) * CHUNKS_PER_GROUP
 
 
-def _vectors(table: Table, first: Uint32, step: Uint32) -> list[Uint32]:
-    return [((first + i) << table.shift) + step + ptx.lane() for i in range(GROUP)]
+def _group_vectors(table: ChunkTable, first_chunk: Uint32, offset: Uint32) -> list[Uint32]:
+    """This lane's vector in each chunk of a group, when the warp reads from `offset` vectors into the chunks."""
+    return [((first_chunk + i) << table.shift) + offset + ptx.lane() for i in range(CHUNKS_PER_GROUP)]
 
 
-def _joined(values: list[Float32], key: Uint32, total: Float32, slope: Float32) -> tuple[Uint32, Float32]:
-    """A chunk's largest key so far, and this lane's sum of masses against that, with one more vector."""
+def _accumulate(values: list[Float32], key: Uint32, total: Float32, log2_scale: Float32) -> tuple[Uint32, Float32]:
+    """Adds one vector to a chunk's online softmax, and gives the new `key` and `total`.
+
+    `key` is that of the chunk's largest logit so far, and `total` is this lane's sum of exponentials relative to that
+    logit.
+    """
     new_key = ptx.larger(key, ptx.warp_reduce("max", ptx.key_of(functools.reduce(ptx.float_maximum, values))))
-    top = ptx.float_maximum(logits.value_of(new_key), Float32(LOWEST))
-    added = _pairwise_sum([mass(x, top, slope) for x in values])
-    return new_key, ptx.fma(total, mass(logits.value_of(key), top, slope), added)
+    max_logit = ptx.float_maximum(logits.value_of(new_key), Float32(LOWEST_FINITE))
+    added = _pairwise_sum([exp_logit(x, max_logit, log2_scale) for x in values])
+    return new_key, ptx.fma(total, exp_logit(logits.value_of(key), max_logit, log2_scale), added)
 
 
-def _prefetch(row: logits.Row, table: Table, first: Uint32, when: Boolean) -> None:
-    """Asks L2 for the first vectors of a group, a line of 128 bytes for each of 16 lanes."""
-    vector = ((first + ptx.lane() // 4) << table.shift) + ptx.lane() % 4 * 8
-    is_wanted = when & (ptx.lane() < 4 * GROUP) & (vector < row.items)
+def _prefetch(row: logits.Row, table: ChunkTable, first_chunk: Uint32, when: Boolean) -> None:
+    """Prefetches the first 32 vectors of each chunk of a group into L2. Each of 16 lanes asks for 128 bytes."""
+    vector = ((first_chunk + ptx.lane() // 4) << table.shift) + ptx.lane() % 4 * 8
+    is_wanted = when & (ptx.lane() < 4 * CHUNKS_PER_GROUP) & (vector < row.items)
     ptx.guarded("prefetch.global.L2 [$0];", is_wanted, row.address + Int64(vector) * 16)
 
 
 @cute.jit
-def fill(row: logits.Row, table: Table, slope: Float32, threads: int, cluster: int) -> None:
-    first, stride = _first_chunk(cluster), threads // 32 * cluster * GROUP
+def fill_table(row: logits.Row, table: ChunkTable, log2_scale: Float32, threads: int, cluster: int) -> None:
+    """Reads the whole row, and writes each chunk's key and sum to the table of every block in the cluster."""
+    first_chunk, stride = _first_chunk(cluster), threads // 32 * cluster * CHUNKS_PER_GROUP
     if const_expr(cluster > 1):
-        _prefetch(row, table, first, first < table.count)
+        _prefetch(row, table, first_chunk, first_chunk < table.count)
         _sync(cluster, "relaxed")  # A block must have started before another writes to it.
-    while first < table.count:
-        keys, sums = [ptx.key_of(Float32(float("-inf"))) for _ in range(GROUP)], [Float32(0) for _ in range(GROUP)]
-        step = Uint32(0)
-        while step >> table.shift == 0:
-            loaded = logits.load(row, _vectors(table, first, step))
-            joined = [_joined(logits.widened(row, loaded[i]), keys[i], sums[i], slope) for i in range(GROUP)]
-            keys, sums = [each[0] for each in joined], [each[1] for each in joined]
-            step += 32
-        _publish(table.keys, first, _own(keys), cluster)
-        _publish(table.sums, first, _warp_sums(sums), cluster)
-        first += stride
+    while first_chunk < table.count:
+        keys, sums = (
+            [ptx.key_of(Float32(float("-inf"))) for _ in range(CHUNKS_PER_GROUP)],
+            [Float32(0) for _ in range(CHUNKS_PER_GROUP)],
+        )
+        offset = Uint32(0)
+        while offset >> table.shift == 0:
+            loaded = logits.load(row, _group_vectors(table, first_chunk, offset))
+            updated = [
+                _accumulate(logits.widened(row, loaded[i]), keys[i], sums[i], log2_scale)
+                for i in range(CHUNKS_PER_GROUP)
+            ]
+            keys, sums = [pair[0] for pair in updated], [pair[1] for pair in updated]
+            offset += 32
+        _store_in_all_blocks(table.keys, first_chunk, _select_for_lane(keys), cluster)
+        _store_in_all_blocks(table.sums, first_chunk, _warp_sums(sums), cluster)
+        first_chunk += stride
     _sync(cluster)
 
 
-def _sum_where(values: list[Float32], flags: list[Boolean], top_key: Uint32, slope: Float32) -> Float32:
-    top = ptx.float_maximum(logits.value_of(top_key), Float32(LOWEST))
-    return _pairwise_sum([ptx.select(flag, mass(x, top, slope), 0.0) for x, flag in zip(values, flags, strict=True)])
+def _sum_where(values: list[Float32], flags: list[Boolean], max_key: Uint32, log2_scale: Float32) -> Float32:
+    """Sums the exponentials of the flagged logits, relative to the logit whose key is `max_key`."""
+    max_logit = ptx.float_maximum(logits.value_of(max_key), Float32(LOWEST_FINITE))
+    return _pairwise_sum(
+        [ptx.select(flag, exp_logit(x, max_logit, log2_scale), 0.0) for x, flag in zip(values, flags, strict=True)]
+    )
 
 
-def _by_ranks(values: list[Float32], first: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:
-    """Which of a vector's entries are above a key, or have that key and come no later than the index."""
-    return [ptx.key_of(x) >= key + Uint32(first + i > index) for i, x in enumerate(values)]
+def _reach_by_rank(values: list[Float32], first_index: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:
+    """Says which of a vector's logits have a key above `key`, or have that key and an index no later than `index`."""
+    return [ptx.key_of(x) >= key + Uint32(first_index + i > index) for i, x in enumerate(values)]
 
 
-def _by_values(values: list[Float32], first: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:
-    """The same with one comparison each, if the index is not in the vector and the key is not that of a zero."""
-    least = ptx.float_maximum(logits.value_of(key + Uint32(first > index)), Float32(LOWEST))
-    return [x >= least for x in values]
+def _reach_by_value(values: list[Float32], first_index: Uint32, key: Uint32, index: Uint32) -> list[Boolean]:
+    """Says which of a vector's logits reach the rank of `key` and `index`, with one float comparison for each.
+
+    It is valid only if `index` is not in the vector, and `key` is not that of a zero, since -0 and +0 compare as equal.
+    """
+    min_logit = ptx.float_maximum(logits.value_of(key + Uint32(first_index > index)), Float32(LOWEST_FINITE))
+    return [x >= min_logit for x in values]
 
 
 @cute.jit
-def _sums_from(
-    row: logits.Row, vectors: list[Uint32], keys: list[Uint32], low: Uint64, slope: Float32
+def _restricted_sums(
+    row: logits.Row, vectors: list[Uint32], keys: list[Uint32], low: Uint64, log2_scale: Float32
 ) -> list[Float32]:
-    """For each vector, the masses of its ranks from `low` up, against its chunk's key."""
-    ranking, loaded, size = sources.ranking_for(row.length), logits.load(row, vectors), row.per_vector
+    """For each vector, sums the exponentials of the entries whose rank reaches `low`, relative to its chunk's key."""
+    ranking, loaded, size = sources.ranking_for(row.length), logits.load(row, vectors), row.elements_per_vector
     key, index, sums = ranking.key_of(low), ranking.index_of(low), []
-    for i in range_constexpr(GROUP):
-        values, first, total = logits.widened(row, loaded[i]), vectors[i] * size, Float32(0)
-        if (index - first < size) | (logits.value_of(key) == 0):
-            total = _sum_where(values, _by_ranks(values, first, key, index), keys[i], slope)
+    for i in range_constexpr(CHUNKS_PER_GROUP):
+        values, first_index, total = logits.widened(row, loaded[i]), vectors[i] * size, Float32(0)
+        if (index - first_index < size) | (logits.value_of(key) == 0):
+            total = _sum_where(values, _reach_by_rank(values, first_index, key, index), keys[i], log2_scale)
         else:
-            total = _sum_where(values, _by_values(values, first, key, index), keys[i], slope)
+            total = _sum_where(values, _reach_by_value(values, first_index, key, index), keys[i], log2_scale)
         sums.append(total)
     return sums
 
 
 @cute.jit
-def narrow(row: logits.Row, table: Table, low: Uint64, slope: Float32, threads: int, cluster: int) -> None:
-    """Makes the sums count only the ranks from `low` up. It reads only the groups that have such a rank."""
-    first, stride = _first_chunk(cluster), threads // 32 * cluster * GROUP
+def restrict_sums(
+    row: logits.Row, table: ChunkTable, low: Uint64, log2_scale: Float32, threads: int, cluster: int
+) -> None:
+    """Recomputes the table's sums over only the entries whose rank reaches `low`.
+
+    It rereads only the groups whose largest key reaches the key of `low`.
+    """
+    first_chunk, stride = _first_chunk(cluster), threads // 32 * cluster * CHUNKS_PER_GROUP
     low_key = sources.ranking_for(row.length).key_of(low)
-    while first < table.count:
-        highest = functools.reduce(ptx.larger, ptx.load_vector("shared", table.keys + first * 4))
-        _prefetch(row, table, first, highest >= low_key)
-        first += stride
+    while first_chunk < table.count:
+        highest = functools.reduce(ptx.larger, ptx.load_vector("shared", table.keys + first_chunk * 4))
+        _prefetch(row, table, first_chunk, highest >= low_key)
+        first_chunk += stride
     _sync(cluster)
-    first = _first_chunk(cluster)
-    while first < table.count:
-        keys, sums = ptx.load_vector("shared", table.keys + first * 4), [Float32(0) for _ in range(GROUP)]
-        step = ptx.select(functools.reduce(ptx.larger, keys) >= low_key, 0, Uint32(1) << table.shift)
-        while step >> table.shift == 0:
-            added = _sums_from(row, _vectors(table, first, step), keys, low, slope)
-            sums = [sums[i] + added[i] for i in range(GROUP)]
-            step += 32
-        _publish(table.sums, first, _warp_sums(sums), cluster)
-        first += stride
+    first_chunk = _first_chunk(cluster)
+    while first_chunk < table.count:
+        keys, sums = (
+            ptx.load_vector("shared", table.keys + first_chunk * 4),
+            [Float32(0) for _ in range(CHUNKS_PER_GROUP)],
+        )
+        offset = ptx.select(functools.reduce(ptx.larger, keys) >= low_key, 0, Uint32(1) << table.shift)
+        while offset >> table.shift == 0:
+            added = _restricted_sums(row, _group_vectors(table, first_chunk, offset), keys, low, log2_scale)
+            sums = [sums[i] + added[i] for i in range(CHUNKS_PER_GROUP)]
+            offset += 32
+        _store_in_all_blocks(table.sums, first_chunk, _warp_sums(sums), cluster)
+        first_chunk += stride
     _sync(cluster)

@@ -1,4 +1,4 @@
-"""A row of logits as vectors of float32, in which NaN and all that lies past the row is -inf.
+"""Reads a row of logits in 16-byte vectors, as float32. NaN, and all that lies past the row's end, is read as -inf.
 
 Vectors are counted from the row's start, wherever that is in memory. So a lane meets the same entries, and adds them in
 the same order, whatever the row's place in the batch is. A row that is not aligned is read entry by entry.
@@ -21,65 +21,68 @@ def bits_of(dtype: str) -> int:
 
 
 def value_of(key: Uint32) -> Float32:
-    """The inverse of `ptx.key_of`."""
+    """Converts a key back to the float that `ptx.key_of` made it from."""
     return ptx.reinterpreted(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
 
 
 class Row(NamedTuple):
-    """It is also a source for `sources.walk`."""
+    """A row of logits in global memory. It is also a source for `walk` in top_k/sources.py."""
 
     address: Int64
     length: Uint32
     dtype: str
 
     @property
-    def per_vector(self) -> int:
-        return rows.per_vector(bits_of(self.dtype))
+    def elements_per_vector(self) -> int:
+        return rows.elements_per_vector(bits_of(self.dtype))
 
     @property
     def items(self) -> Uint32:
-        return (self.length + (self.per_vector - 1)) // self.per_vector
+        """The number of vectors in the row."""
+        return (self.length + (self.elements_per_vector - 1)) // self.elements_per_vector
 
     def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
-        return list(zip(load(self, items), [item * self.per_vector for item in items], strict=True))
+        return list(zip(load(self, items), [item * self.elements_per_vector for item in items], strict=True))
 
     def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
         return list(map(ptx.key_of, widened(self, words)))
 
 
 def widened(row: Row, words: list[Uint32]) -> list[Float32]:
+    """Converts loaded words to float32 logits, with -inf in place of NaN."""
     return [ptx.float_maximum(x, Float32(float("-inf"))) for x in ptx.widened(row.dtype, words)]
 
 
-def _entries(row: Row, first: Uint32, count: int) -> list[Uint32]:
-    bits, lowest = bits_of(row.dtype), _MINUS_INFINITY[row.dtype]
+def _load_entries(row: Row, first: Uint32, count: int) -> list[Uint32]:
+    """Loads the bits of `count` consecutive entries, one at a time. An entry past the row's end gives those of -inf."""
+    bits, minus_infinity = bits_of(row.dtype), _MINUS_INFINITY[row.dtype]
     address = row.address + Int64(first) * (bits // 8)
     return [
-        ptx.load("global.nc", address + i * bits // 8, bits=bits, when=first + i < row.length, otherwise=lowest)
+        ptx.load("global.nc", address + i * bits // 8, bits=bits, when=first + i < row.length, otherwise=minus_infinity)
         for i in range(count)
     ]
 
 
-def entry(row: Row, index: Uint32) -> Float32:
-    return widened(row, _entries(row, index, 1))[0]
+def load_entry(row: Row, index: Uint32) -> Float32:
+    return widened(row, _load_entries(row, index, 1))[0]
 
 
 def _load_by_entries(row: Row, vector: Uint32) -> list[Uint32]:
-    entries = _entries(row, vector * row.per_vector, row.per_vector)
-    return entries if row.per_vector == 4 else [entries[i] | (entries[i + 1] << 16) for i in range(0, 8, 2)]
+    entries = _load_entries(row, vector * row.elements_per_vector, row.elements_per_vector)
+    return entries if row.elements_per_vector == 4 else [entries[i] | (entries[i + 1] << 16) for i in range(0, 8, 2)]
 
 
 @cute.jit
 def _load(address: Int64, length: Uint32, vectors: list[Uint32], dtype: str) -> list[list[Uint32]]:
-    loaded, size = [[Uint32(0)] * 4 for _ in vectors], rows.per_vector(bits_of(dtype))
-    is_cut = functools.reduce(Boolean.__or__, [(vector + 1) * size > length for vector in vectors])
-    if ((Uint32(address) & 15) == 0) & ~is_cut:
-        loaded = [ptx.load_vector(rows.STREAM, address + Int64(vector) * 16) for vector in vectors]
+    loaded, size = [[Uint32(0)] * 4 for _ in vectors], rows.elements_per_vector(bits_of(dtype))
+    passes_end = functools.reduce(Boolean.__or__, [(vector + 1) * size > length for vector in vectors])
+    if ((Uint32(address) & 15) == 0) & ~passes_end:
+        loaded = [ptx.load_vector(rows.STREAMING_GLOBAL, address + Int64(vector) * 16) for vector in vectors]
     else:
         loaded = [_load_by_entries(Row(address, length, dtype), vector) for vector in vectors]
     return loaded
 
 
 def load(row: Row, vectors: list[Uint32]) -> list[list[Uint32]]:
-    """The words of each vector. All loads are in flight together."""
+    """Loads the four words of each of these vectors, with all loads in flight together."""
     return _load(row.address, row.length, vectors, row.dtype)

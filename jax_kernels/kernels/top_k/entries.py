@@ -1,13 +1,15 @@
-"""What the compiler builds for a top-k spec."""
+"""The entry point of the top-k kernels, which gives the compiler the kernel class for a configuration's method."""
 
 from typing import Any
 
-from jax_kernels.kernels.top_k.chunks import Chunks
-from jax_kernels.kernels.top_k.filter import Filter
-from jax_kernels.kernels.top_k.lanes import Lanes
+from jax_kernels.kernels.top_k.chunks import ChunksTopK
+from jax_kernels.kernels.top_k.filter import FilterTopK
+from jax_kernels.kernels.top_k.lanes import LanesTopK
 
 
-def top_k(method: str, **static: Any) -> Lanes | Filter | Chunks:
+def top_k(method: str, **static: Any) -> LanesTopK | FilterTopK | ChunksTopK:
     if method == "filter":
-        return Filter(**static)
-    return Lanes(**static) if method == "lanes" else Chunks(method=method, **static)
+        return FilterTopK(**static)
+    if method == "lanes":
+        return LanesTopK(**static)
+    return ChunksTopK(method=method, **static)

@@ -1,4 +1,4 @@
-"""The pass that reads a whole row: the largest key of each chunk of 2**shift vectors."""
+"""The pass that reads a whole row, and finds the largest key of each chunk. A chunk is 2**shift consecutive vectors."""
 
 import functools
 from typing import Any
@@ -10,36 +10,39 @@ from jax_kernels.kernels.top_k import rows
 from jax_kernels.kernels.top_k.planning.arguments import Order
 
 
-def chunk_shift(row: rows.Row, most: Uint32) -> Uint32:
-    """The smallest shift that cuts the row into at most `most` chunks, a power of two."""
-    needed, allowed = ptx.bit_length(ptx.larger(row.vectors, Uint32(1)) - 1), ptx.bit_length(most - 1)
-    return ptx.larger(needed, allowed) - allowed
+def chunk_shift(row: rows.Row, max_chunks: Uint32) -> Uint32:
+    """The smallest shift that cuts the row into at most `max_chunks` chunks. `max_chunks` must be a power of two."""
+    vector_bits, chunk_bits = ptx.bit_length(ptx.larger(row.vectors, Uint32(1)) - 1), ptx.bit_length(max_chunks - 1)
+    return ptx.larger(vector_bits, chunk_bits) - chunk_bits
 
 
 def chunk_count(row: rows.Row, shift: Uint32) -> Uint32:
     return (row.vectors + (Uint32(1) << shift) - 1) >> shift
 
 
-def _largest(words: list[Uint32], order: Order, bits: int) -> Uint32:
+def _largest_key(words: list[Uint32], order: Order, bits: int) -> Uint32:
     return functools.reduce(ptx.larger, rows.top_aligned_keys(words, order, bits)) >> (32 - bits)
 
 
 @cute.jit
 def _vector_maxima(row: rows.Row, start: Uint32, vectors: list[Uint32], bits: int) -> list[Uint32]:
-    """`vectors` are this lane's, 32 apart, of a warp's stretch that begins at `start`."""
+    """Gives the largest key of each of this lane's vectors, or 0 for one past the row.
+
+    The vectors lie 32 apart, among the `32 * len(vectors)` that the warp reads from `start` on.
+    """
     count = len(vectors)
     best = [Uint32(0) for _ in range(count)]
-    if rows.is_whole(row, start, bits) & rows.is_whole(row, start + (32 * count - 1), bits):
+    if rows.is_inside_row(row, start, bits) & rows.is_inside_row(row, start + (32 * count - 1), bits):
         address = row.base + Int64(vectors[0]) * 16
-        loaded = [ptx.load_vector(rows.STREAM, address + 512 * i) for i in range(count)]
-        best = [_largest(words, row.order, bits) for words in loaded]
+        loaded = [ptx.load_vector(rows.STREAMING_GLOBAL, address + 512 * i) for i in range(count)]
+        best = [_largest_key(words, row.order, bits) for words in loaded]
     else:
         loaded = rows.load_vectors(row, vectors, bits)
-        best = [ptx.select(vectors[i] < row.vectors, _largest(loaded[i], row.order, bits), 0) for i in range(count)]
+        best = [ptx.select(vectors[i] < row.vectors, _largest_key(loaded[i], row.order, bits), 0) for i in range(count)]
     return best
 
 
-def _put(space: str, address: Any, chunk: Uint32, key: Uint32, when: Any) -> None:
+def _store_maximum(space: str, address: Any, chunk: Uint32, key: Uint32, when: Any) -> None:
     ptx.store(space, address + address.dtype(chunk) * 4, key, when=when)
 
 
@@ -47,12 +50,15 @@ def _put(space: str, address: Any, chunk: Uint32, key: Uint32, when: Any) -> Non
 def write_maxima(
     row: rows.Row, shift: Uint32, warp: Uint32, warps: Any, address: Any, space: str, bits: int, loads: int
 ) -> None:
-    """Writes the maxima to `address`. `warps` warps share the row, each with `loads` vectors a lane in flight."""
+    """Writes each chunk's largest key to an array at `address`, in the state space `space`.
+
+    The row is shared among `warps` warps, of which this is number `warp`. Each lane has `loads` vectors in flight.
+    """
     lane = ptx.lane()
-    chunk = Uint32(1) << shift
-    span = ptx.larger(chunk, Uint32(32 * loads))  # What a warp takes at a time: whole chunks, whole loads.
+    chunk_vectors = Uint32(1) << shift
+    span = ptx.larger(chunk_vectors, Uint32(32 * loads))  # A warp's span holds whole chunks and whole loads.
     start = warp * span
-    running = Uint32(0)
+    running_maximum = Uint32(0)
     while start < row.vectors:
         vectors = [start + 32 * i + lane for i in range(loads)]
         best = _vector_maxima(row, start, vectors, bits)
@@ -60,18 +66,20 @@ def write_maxima(
             for level in range_constexpr(4):
                 if shift > level:
                     best = [ptx.larger(key, ptx.shuffle_xor(key, 1 << level)) for key in best]
-            leads = (lane & (chunk - 1)) == 0
+            starts_chunk = (lane & (chunk_vectors - 1)) == 0
             first, stride = vectors[0] >> shift, Uint32(32) >> shift
             for i in range_constexpr(loads):
-                _put(space, address, first + i * stride, best[i], leads & (vectors[i] < row.vectors))
+                _store_maximum(space, address, first + i * stride, best[i], starts_chunk & (vectors[i] < row.vectors))
         else:
             for i in range_constexpr(loads):
-                running = ptx.larger(running, best[i])
+                running_maximum = ptx.larger(running_maximum, best[i])
                 end = start + 32 * (i + 1)
-                if ((end & (chunk - 1)) == 0) | (end >= row.vectors):
-                    top = ptx.warp_reduce("max", running)
-                    _put(space, address, vectors[i] >> shift, top, (lane == 0) & (vectors[i] < row.vectors))
-                    running = Uint32(0)
+                if ((end & (chunk_vectors - 1)) == 0) | (end >= row.vectors):
+                    chunk_maximum = ptx.warp_reduce("max", running_maximum)
+                    _store_maximum(
+                        space, address, vectors[i] >> shift, chunk_maximum, (lane == 0) & (vectors[i] < row.vectors)
+                    )
+                    running_maximum = Uint32(0)
         start += 32 * loads
         if (start & (span - 1)) == 0:
             start += (warps - 1) * span

@@ -1,7 +1,8 @@
 """Sorts a block's candidates, and writes the best k.
 
-A counting sort spreads them over bins, and each then finds its place by comparing itself with the few
-others in its bin. Where the data crowds one bin, a bitonic sort, whose cost is fixed, takes over.
+A counting sort spreads the candidates over bins. Each then finds its slot by comparing itself with the few others in
+its bin. If the data crowds too many into one bin, a bitonic sort, whose cost does not depend on the data, is used
+instead.
 """
 
 import functools
@@ -16,47 +17,57 @@ from jax_kernels.kernels.top_k import rows, sources, threshold
 from jax_kernels.kernels.top_k.planning.arguments import Selection
 from jax_kernels.kernels.top_k.planning.shared_memory import BINS_PER_THREAD
 
-# Up to here, comparing every pair takes less time than the barriers of a counting sort.
-_FEW = 64
-# A bin of this size costs about as many comparisons as a bitonic sort does.
-_CROWDED = 192
+# Up to this many candidates, comparing every pair takes less time than the barriers of a counting sort.
+_MAX_ALL_PAIRS = 64
+# Comparing all pairs in a bin of this size costs about as much as a bitonic sort of all the candidates.
+_MAX_BIN_SIZE = 192
 
-# It takes a rank and its slot, which may be past the last that is wanted.
-Put = Callable[[Uint64, Uint32], None]
+# A callback that stores a rank at its slot in the sorted order. It must ignore the slots from k on.
+WriteRank = Callable[[Uint64, Uint32], None]
 
 
 class Candidates(NamedTuple):
-    """`count` ranks in shared memory, between `low` and `high`, and room for as many again."""
+    """A list of `count` ranks in shared memory, all of which lie from `low` to `high`."""
 
     address: Uint32
-    spare: Uint32
+    spare: Uint32  # the address of a second list, at least as long, which the sort uses as scratch
     count: Uint32
     ranking: sources.Ranking
     low: Uint64
     high: Uint64
 
 
-class _Bins(NamedTuple):
-    """Ranks above `ties.high` go by `rest`, and the others by `ties`."""
+class _SortHistograms(NamedTuple):
+    """The bins of the counting sort. Ranks above `ties.high` are counted in `rest`, and all others in `ties`."""
 
-    rest: sources.Count
-    ties: sources.Count
+    rest: sources.Histogram
+    ties: sources.Histogram
 
 
-def _spread(found: Candidates, address: Uint32, threads: int) -> _Bins:
-    """Where the threshold fell among equal keys, those are likely most of the list, and get half of the bins."""
-    count = BINS_PER_THREAD * threads
-    key = found.ranking.key_of(found.low)
-    top = found.ranking.highest(key)
-    tied = (found.low != found.ranking.lowest(key)) & (top < found.high)
-    first = ptx.select(tied, Uint32(count // 2), 0)
-    ties = threshold.counter_for(
-        found.ranking, found.low, ptx.select(tied, top, found.high), address + first * 4, count - first
+def _sort_histograms(candidates: Candidates, address: Uint32, threads: int) -> _SortHistograms:
+    """Divides the counting sort's bins among the candidates' ranks.
+
+    If the threshold fell among equal keys, those are probably most of the list, and get half of the bins to themselves.
+    Otherwise `ties` covers all the ranks with all the bins.
+    """
+    bin_count = BINS_PER_THREAD * threads
+    low_key = candidates.ranking.key_of(candidates.low)
+    highest_tie = candidates.ranking.highest(low_key)
+    splits_ties = (candidates.low != candidates.ranking.lowest(low_key)) & (highest_tie < candidates.high)
+    first_tie_bin = ptx.select(splits_ties, Uint32(bin_count // 2), 0)
+    ties = threshold.histogram_for(
+        candidates.ranking,
+        candidates.low,
+        ptx.select(splits_ties, highest_tie, candidates.high),
+        address + first_tie_bin * 4,
+        bin_count - first_tie_bin,
     )
-    return _Bins(threshold.counter_for(found.ranking, top, found.high, address, Uint32(count // 2)), ties)
+    return _SortHistograms(
+        threshold.histogram_for(candidates.ranking, highest_tie, candidates.high, address, Uint32(bin_count // 2)), ties
+    )
 
 
-def _bin(bins: _Bins, rank: Uint64) -> Uint32:
+def _bin_address(bins: _SortHistograms, rank: Uint64) -> Uint32:
     return ptx.select(rank > bins.ties.high, bins.rest.bin_address(rank), bins.ties.bin_address(rank))
 
 
@@ -64,34 +75,44 @@ def _rank_at(address: Uint32, position: Uint32) -> Uint64:
     return ptx.load("shared", address + position * 8, Uint64)
 
 
-def write(job: Selection, row: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, *, bits: int) -> None:
-    rows.write_result(job, row, slot, ranking.key_of(rank), ranking.index_of(rank), bits, slot < job.k)
+def write(
+    selection: Selection, row_index: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, *, bits: int
+) -> None:
+    """Writes a rank's value and index to a slot of the results, unless the slot is past the first k."""
+    rows.write_result(
+        selection, row_index, slot, ranking.key_of(rank), ranking.index_of(rank), bits, slot < selection.k
+    )
 
 
 @cute.jit
 def place_among(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> Uint32:
+    """Gives a rank's sorted position: `begin` plus the number of larger ranks in the list from `begin` up to `end`."""
     place = begin
-    other = begin
-    while other < end:
-        pair = [ptx.load("shared", address + (other + i) * 8, Uint64, when=other + i < end) for i in range(4)]
-        place += sum([Uint32(rival > rank) for rival in pair], Uint32(0))
-        other += 4
+    position = begin
+    while position < end:
+        rivals = [ptx.load("shared", address + (position + i) * 8, Uint64, when=position + i < end) for i in range(4)]
+        place += sum([Uint32(rival > rank) for rival in rivals], Uint32(0))
+        position += 4
     return place
 
 
 @cute.jit
 def bitonic_sort(address: Uint32, count: Uint32, threads: int) -> None:
-    """Every exchange puts the larger first, so any count works: absent partners are the smallest."""
+    """Sorts a list of ranks in place, in descending order.
+
+    Every exchange puts the larger rank first, so `count` need not be a power of two: a missing partner acts as the
+    smallest.
+    """
     pairs = Uint32(1) << (ptx.bit_length(count - 1) - 1)
     run = Uint32(1)
     while run < count:
         gap = run
         while gap > 0:
-            flip = ptx.select(gap == run, 2 * gap - 1, gap)
+            partner_mask = ptx.select(gap == run, 2 * gap - 1, gap)
             pair = ptx.thread()
             while pair < pairs:
                 first = 2 * pair - (pair & (gap - 1))
-                second = first ^ flip
+                second = first ^ partner_mask
                 if second < count:
                     a, b = _rank_at(address, first), _rank_at(address, second)
                     ptx.store("shared", address + first * 8, b, when=b > a)
@@ -102,59 +123,82 @@ def bitonic_sort(address: Uint32, count: Uint32, threads: int) -> None:
         run <<= 1
 
 
-def _start_bins(space: threshold.Workspace, k: Uint32) -> Boolean:
-    """Turns the bins' counts into their starts, and says whether one that holds a winner is crowded."""
-    edges = threshold.bin_edges(space)
-    ptx.store_vector("shared", threshold.own_bins(space), edges[:-1])
-    crowded = Boolean(False)
+def _scan_bins(smem: threshold.Workspace, k: Uint32) -> Boolean:
+    """Replaces each bin's count with its start, and says whether a bin that holds a winner exceeds _MAX_BIN_SIZE."""
+    edges = threshold.bin_edges(smem)
+    ptx.store_vector("shared", threshold.thread_bins(smem), edges[:-1])
+    is_crowded = Boolean(False)
     for begin, end in itertools.pairwise(edges):
-        crowded |= (begin < k) & (end - begin > _CROWDED)
-    return ptx.sync_block_any(crowded)
+        is_crowded |= (begin < k) & (end - begin > _MAX_BIN_SIZE)
+    return ptx.sync_block_any(is_crowded)
 
 
 @cute.jit
-def _put_by_bins(found: Candidates, k: Uint32, put: Put, bins: _Bins, threads: int) -> None:
+def _write_by_bins(
+    candidates: Candidates, k: Uint32, write_rank: WriteRank, bins: _SortHistograms, threads: int
+) -> None:
+    """Groups the candidates by bin in the spare list, and then finds each one's slot within its bin."""
     position = ptx.thread()
-    while position < found.count:
-        moved = _rank_at(found.address, position)
-        ptx.store("shared", found.spare + ptx.fetch_add(_bin(bins, moved), 1, Boolean(True)) * 8, moved)
+    while position < candidates.count:
+        unsorted_rank = _rank_at(candidates.address, position)
+        ptx.store(
+            "shared",
+            candidates.spare + ptx.fetch_add(_bin_address(bins, unsorted_rank), 1, Boolean(True)) * 8,
+            unsorted_rank,
+        )
         position += threads
     ptx.sync_block()
-    # Each bin's word has now been counted up to its end, which is the next one's start.
+    # The atomics have advanced each bin's word from the bin's start to its end, which is the next bin's start.
     position = ptx.thread()
-    while position < found.count:
-        rank = _rank_at(found.spare, position)
-        word = _bin(bins, rank)
-        begin = ptx.load("shared", word - 4, when=word > bins.rest.bins)
+    while position < candidates.count:
+        rank = _rank_at(candidates.spare, position)
+        bin_address = _bin_address(bins, rank)
+        begin = ptx.load("shared", bin_address - 4, when=bin_address > bins.rest.bins)
         if begin < k:
-            put(rank, place_among(rank, found.spare, begin, ptx.load("shared", word)))
+            write_rank(rank, place_among(rank, candidates.spare, begin, ptx.load("shared", bin_address)))
         position += threads
 
 
 @cute.jit
-def sort(found: Candidates, k: Uint32, put: Put, space: threshold.Workspace, threads: int) -> None:
+def sort(candidates: Candidates, k: Uint32, write_rank: WriteRank, smem: threshold.Workspace, threads: int) -> None:
+    """Calls `write_rank` with each of the best k candidates and its slot, and perhaps with some of the others.
+
+    The workspace's bins must be zero.
+    """
     position = ptx.thread()
-    if found.count <= _FEW:
-        while position < found.count:
-            rank = _rank_at(found.address, position)
-            put(rank, place_among(rank, found.address, Uint32(0), found.count))
+    if candidates.count <= _MAX_ALL_PAIRS:
+        while position < candidates.count:
+            rank = _rank_at(candidates.address, position)
+            write_rank(rank, place_among(rank, candidates.address, Uint32(0), candidates.count))
             position += threads
     else:
-        bins = _spread(found, space.bins, threads)
-        while position < found.count:
-            ptx.increment(_bin(bins, _rank_at(found.address, position)), Boolean(True))
+        bins = _sort_histograms(candidates, smem.bins, threads)
+        while position < candidates.count:
+            ptx.increment(_bin_address(bins, _rank_at(candidates.address, position)), Boolean(True))
             position += threads
-        if _start_bins(space, k):
-            bitonic_sort(found.address, found.count, threads)
+        if _scan_bins(smem, k):
+            bitonic_sort(candidates.address, candidates.count, threads)
             position = ptx.thread()
-            while position < found.count:
-                put(_rank_at(found.address, position), position)
+            while position < candidates.count:
+                write_rank(_rank_at(candidates.address, position), position)
                 position += threads
         else:
-            _put_by_bins(found, k, put, bins, threads)
+            _write_by_bins(candidates, k, write_rank, bins, threads)
 
 
 def write_best(
-    job: Selection, row: Uint32, found: Candidates, space: threshold.Workspace, threads: int, bits: int
+    selection: Selection,
+    row_index: Uint32,
+    candidates: Candidates,
+    smem: threshold.Workspace,
+    threads: int,
+    bits: int,
 ) -> None:
-    sort(found, job.k, functools.partial(write, job, row, found.ranking, bits=bits), space, threads)
+    """Sorts the candidates, and writes the best k to a row of the results."""
+    sort(
+        candidates,
+        selection.k,
+        functools.partial(write, selection, row_index, candidates.ranking, bits=bits),
+        smem,
+        threads,
+    )

@@ -1,4 +1,4 @@
-"""The launch arguments of the sampler. Its plan fills them in, and the kernel reads them, by these names."""
+"""The launch arguments of the sampler. The planning code fills them in, and the kernel reads them, by name."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,18 @@ from jax_kernels.runtime.launch import Slot
 
 
 class Parameter(NamedTuple):
-    """A number for each row."""
+    """A sampling parameter, such as the temperature, which has a value for each row or one for all rows."""
 
     address: Slot
-    stride: Slot  # in bytes; it is 0 where all rows share one number
-    is_wide: Slot  # whether it has 64 bits, and not 32
-    value: Slot  # its bits, where the address is null
+    stride: Slot  # in bytes; it is 0 where all rows share one value
+    is_wide: Slot  # whether a value has 64 bits, rather than 32
+    value: Slot  # the bits of every row's value, where the address is null
 
 
 class Sampling(NamedTuple):
-    logits: Slot  # These three are addresses.
-    tokens: Slot
-    logprobs: Slot
+    logits: Slot  # the address of the input, [rows, n]
+    tokens: Slot  # the address of the sampled tokens, [rows]
+    logprobs: Slot  # the address of the tokens' float32 log-probabilities, [rows]
     rows: Slot
     n: Slot
     seeds: Parameter
@@ -26,8 +26,8 @@ class Sampling(NamedTuple):
     top_k: Parameter
     top_p: Parameter
     min_p: Parameter
-    token_bytes: Slot
-    shift: Slot  # These are the sizes of layout.py.
-    chunks: Slot
-    capacity: Slot
+    token_bytes: Slot  # 4 for int32 tokens, or 8 for int64
+    shift: Slot  # A chunk is 2**shift vectors of 16 bytes.
+    chunks: Slot  # the number of chunks in a row
+    capacity: Slot  # the most ranks that a list of candidates in shared memory holds
     shared_bytes: Slot

@@ -19,17 +19,19 @@ from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 DTYPES = ("float32", "bfloat16", "float16")
-_ONE = 0x3F800000  # as a float32
+_FLOAT32_ONE = 0x3F800000  # the bits of 1.0
 _THREADS, _CLUSTERS = (128, 256, 512, 1024), (1, 2, 4, 8)
-# By the size of a cluster. Past these, the clusters no longer all run at once.
-_MOST_ROWS_PER_SM = {2: 1, 4: 1 / 4, 8: 3 / 16}
-# What the tuner times.
-_TYPICAL = {"temperature": 1, "top_k": 50, "top_p": 0.9, "min_p": 0.05}
+# For each cluster size, the most rows for each SM with which all the clusters still run at once.
+_MAX_ROWS_PER_SM = {2: 1, 4: 1 / 4, 8: 3 / 16}
+# The parameters' values while the tuner times the kernel.
+_TYPICAL_VALUES = {"temperature": 1, "top_k": 50, "top_p": 0.9, "min_p": 0.05}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    parameters: tuple[str, ...]  # among offsets, temperature, top_k, top_p and min_p
+    parameters: tuple[
+        str, ...
+    ]  # the inputs after the seeds, in order: any of offsets, temperature, top_k, top_p, min_p
     token_dtype: str = "int32"
 
 
@@ -39,7 +41,7 @@ class Config:
     cluster: int = 1
 
 
-def _chunks(call: Call) -> int:
+def _chunk_count(call: Call) -> int:
     return shared_memory.chunk_count(call.inputs[0].shape[-1], order.BITS[call.inputs[0].dtype])
 
 
@@ -51,61 +53,77 @@ def _refusal(call: Call, target: Target) -> str | None:
 
 
 def _default(call: Call, target: Target) -> Config:
-    """Few rows are shared by clusters. For many, small blocks best overlap one row's draw with another's reading."""
-    rows, useful = row_count(call.inputs[0]), power_of_two(32 * _chunks(call) / shared_memory.GROUP)
-    threads = max(_THREADS[0], min(useful, 512 if rows <= 2 * target.sms else 256))
-    fitting = [
-        size for size, share in _MOST_ROWS_PER_SM.items() if size * threads <= useful and rows <= share * target.sms
+    """Gives each row a cluster if the rows are few, and a small block if they are many.
+
+    Small blocks best overlap one row's draw with the reading of another row.
+    """
+    rows, useful_threads = (
+        row_count(call.inputs[0]),
+        power_of_two(32 * _chunk_count(call) / shared_memory.CHUNKS_PER_GROUP),
+    )
+    threads = max(_THREADS[0], min(useful_threads, 512 if rows <= 2 * target.sms else 256))
+    fitting_clusters = [
+        size
+        for size, rows_per_sm in _MAX_ROWS_PER_SM.items()
+        if size * threads <= useful_threads and rows <= rows_per_sm * target.sms
     ]
-    return Config(threads, max(fitting, default=1) if target.has_clusters else 1)
+    return Config(threads, max(fitting_clusters, default=1) if target.has_clusters else 1)
 
 
 def _candidates(call: Call, target: Target) -> Iterator[Config]:
-    is_shared = target.has_clusters and row_count(call.inputs[0]) <= 16 * target.sms
-    return (Config(threads, size) for threads in _THREADS for size in _CLUSTERS[: None if is_shared else 1])
+    tries_clusters = target.has_clusters and row_count(call.inputs[0]) <= 16 * target.sms
+    clusters = _CLUSTERS if tries_clusters else (1,)
+    return (Config(threads, cluster) for threads in _THREADS for cluster in clusters)
 
 
-def _buffers(call: Call) -> dict[str, int]:
+def _parameter_buffers(call: Call) -> dict[str, int]:
+    """Maps the name of each parameter that the call passes to its position among the inputs."""
     return {name: buffer for buffer, name in enumerate(("seeds", *call.options.parameters), 1)}
 
 
 def _parameter(call: Call, name: str, default: int = 0) -> Parameter:
-    if not (buffer := _buffers(call).get(name)):
+    """Gives a parameter's launch arguments. If the call does not pass it, every row gets the bits `default`."""
+    if not (buffer := _parameter_buffers(call).get(name)):
         return Parameter(Pointer(None, align=1), stride=0, is_wide=0, value=default)
-    x, is_seeds = call.inputs[buffer], name == "seeds"
-    size = 8 if is_seeds else np.dtype(x.dtype).itemsize
-    is_shared = all(own == 1 for own in x.shape[: -1 if is_seeds else None])
-    return Parameter(Pointer(buffer, align=1), 0 if is_shared else size, int(size == 8), Value(buffer))
+    x = call.inputs[buffer]
+    if name == "seeds":  # The last axis holds the 8 bytes of one seed.
+        item_bytes, row_shape = 8, x.shape[:-1]
+    else:
+        item_bytes, row_shape = np.dtype(x.dtype).itemsize, x.shape
+    stride = 0 if all(size == 1 for size in row_shape) else item_bytes
+    return Parameter(Pointer(buffer, align=1), stride=stride, is_wide=int(item_bytes == 8), value=Value(buffer))
 
 
 def _arguments(call: Call, config: Config, target: Target) -> Sampling:
-    (*_, n), count = call.inputs[0].shape, len(call.inputs)
-    capacity = shared_memory.capacity(n, config.threads, _chunks(call), target.shared_bytes)
+    (*_, n), input_count = call.inputs[0].shape, len(call.inputs)
+    capacity = shared_memory.capacity(n, config.threads, _chunk_count(call), target.shared_bytes)
     return Sampling(
         logits=Pointer(0, align=1),
-        tokens=Pointer(count, align=1),
-        logprobs=Pointer(count + 1, align=1),
+        tokens=Pointer(input_count, align=1),
+        logprobs=Pointer(input_count + 1, align=1),
         rows=Size(0, 0, -1),
         n=n,
         seeds=_parameter(call, "seeds"),
         offsets=_parameter(call, "offsets"),
-        temperature=_parameter(call, "temperature", _ONE),
+        temperature=_parameter(call, "temperature", _FLOAT32_ONE),
         top_k=_parameter(call, "top_k"),
-        top_p=_parameter(call, "top_p", _ONE),
+        top_p=_parameter(call, "top_p", _FLOAT32_ONE),
         min_p=_parameter(call, "min_p"),
         token_bytes=np.dtype(call.options.token_dtype).itemsize,
         shift=shared_memory.chunk_shift(n, order.BITS[call.inputs[0].dtype]),
-        chunks=_chunks(call),
+        chunks=_chunk_count(call),
         capacity=capacity,
-        shared_bytes=shared_memory.shared_bytes(config.threads, _chunks(call), capacity),
+        shared_bytes=shared_memory.shared_bytes(config.threads, _chunk_count(call), capacity),
     )
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
-    types = {
-        buffer: (call.inputs[buffer], _TYPICAL[name]) for name, buffer in _buffers(call).items() if name in _TYPICAL
-    }
-    return {buffer: np.full(x.shape, value, x.dtype) for buffer, (x, value) in types.items()}
+    examples = {}
+    for name, buffer in _parameter_buffers(call).items():
+        if name in _TYPICAL_VALUES:
+            x = call.inputs[buffer]
+            examples[buffer] = np.full(x.shape, _TYPICAL_VALUES[name], x.dtype)
+    return examples
 
 
 SAMPLE = Tunable(

@@ -1,4 +1,4 @@
-"""The launch arguments of the top-k kernels. A plan fills them in, and the kernel reads them, by these names."""
+"""The launch arguments of the top-k kernels. The planning code fills them in, and the kernels read them, by name."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,10 @@ from jax_kernels.runtime.launch import Slot
 
 
 class Order(NamedTuple):
-    """key = (bits ^ (magnitude if the sign is set else 0)) * scale + offset, on top-aligned bits."""
+    """The constants that map an element's bits to its key, which order.py computes.
+
+    With the bits at the top of a 32-bit word, key = (bits ^ (magnitude if the sign is set else 0)) * scale + offset.
+    """
 
     magnitude: Slot
     scale: Slot
@@ -14,70 +17,74 @@ class Order(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """What every top-k kernel takes."""
+    """The arguments that every top-k kernel takes."""
 
-    x: Slot  # These four are addresses.
-    lengths: Slot  # It is null if every row has the length `limit`.
-    values: Slot
-    indices: Slot
+    x: Slot  # the address of the input, [rows, n]
+    lengths: Slot  # the address of the int32 row lengths, or null if every row has the length `limit`
+    values: Slot  # the address of the selected values, [rows, k]
+    indices: Slot  # the address of the selected indices, [rows, k]
     rows: Slot
     n: Slot
     k: Slot
     order: Order
-    fill_bits: Slot
-    fill_index: Slot
-    index_bytes: Slot
-    limit: Slot  # the most entries of a row that count
-    follows: Slot  # whether the kernel before it is of the same operation (overlap.py)
-    leads: Slot  # whether the kernel after it is
+    fill_bits: Slot  # the bits of the value that pads the result of a row shorter than k
+    fill_index: Slot  # the index that pads the result of a row shorter than k
+    index_bytes: Slot  # 4 for int32 indices, or 8 for int64
+    limit: Slot  # an upper limit on every row's length; later elements are ignored
+    follows: Slot  # whether the previous kernel belongs to the same operation (kernels/overlap.py)
+    leads: Slot  # whether the next kernel belongs to the same operation
 
 
 class ChunkedSelection(NamedTuple):
-    """What the kernels of chunks.py take."""
+    """The arguments of the kernels of chunks.py."""
 
     selection: Selection
-    scratch: Slot  # the address of each row's maxima, or null
-    stored: Slot  # the most maxima of a row in the first pass
-    table: Slot  # the most maxima in shared memory
-    capacity: Slot  # of a list
+    scratch: Slot  # the address of the chunk maxima in global memory, [rows, max_chunks], or null
+    max_chunks: Slot  # the most chunks that the first pass may cut a row into
+    table_capacity: Slot  # the most chunk maxima that shared memory holds
+    capacity: Slot  # the most ranks that a list in shared memory holds
     shared_bytes: Slot
-    most_parts: Slot  # Where an earlier kernel takes the maxima, these bound its blocks for each row, and in all.
-    most_blocks: Slot
+    max_blocks_per_row: Slot  # limits the grid of the separate kernel that writes the maxima, if there is one
+    max_blocks: Slot  # limits that grid over all rows, though each row gets at least one block
 
 
 class FilteredSelection(NamedTuple):
-    """What the kernel of filter.py takes."""
+    """The arguments of the kernel of filter.py."""
 
     selection: Selection
-    sample: Slot  # its elements
-    capacity: Slot  # of the list
+    sample_size: Slot  # in elements
+    capacity: Slot  # the most ranks that the list of survivors holds
     shared_bytes: Slot
-    prefetches: Slot
+    prefetches: Slot  # whether a block prefetches its next vectors into L2
 
 
 class SampledSelection(NamedTuple):
-    selection: Selection  # Its k is the length of a row's sample, which goes to its values.
-    stride: Slot  # the length of a stretch, a power of two
+    """The arguments of the kernel of buckets.py that draws a sample from each row."""
+
+    selection: Selection  # Its `k` is the size of a row's sample, and its `values` receives the sample's keys.
+    stride: Slot  # One element is drawn from each segment of this many elements, which is a power of two.
 
 
 class Buckets(NamedTuple):
-    keys: Slot  # These two are the addresses of the sample's best, which has `selected` for each row.
-    positions: Slot
-    trees: Slot  # These three are scratch.
-    counters: Slot
-    ranks: Slot
-    selected: Slot
-    stride: Slot
-    count: Slot  # of a row's buckets
-    levels: Slot  # of a tree
-    capacity: Slot  # of a bucket
+    """The buffers and sizes with which the sample sort partitions each row into buckets."""
+
+    sample_keys: Slot  # the address of each sample's best keys, [rows, selected_samples], best first
+    sample_positions: Slot  # the address of those keys' positions in the sample
+    trees: Slot  # the address of scratch for each row's search tree of splitters
+    counters: Slot  # the address of scratch for each bucket's count
+    ranks: Slot  # the address of scratch for each bucket's contents
+    selected_samples: Slot
+    stride: Slot  # the elements of a row for each element of its sample
+    count: Slot  # the number of buckets in a row
+    tree_levels: Slot
+    capacity: Slot  # the most ranks that a bucket holds
 
 
 class BucketedSelection(NamedTuple):
-    """What the sample sort of buckets.py takes."""
+    """The arguments of the sample sort of buckets.py."""
 
     selection: Selection
     buckets: Buckets
-    shared_bytes: Slot  # of a block that sorts
-    most_parts: Slot  # as in ChunkedSelection
-    most_blocks: Slot
+    shared_bytes: Slot  # the shared memory of a block that sorts a bucket
+    max_blocks_per_row: Slot  # limits the grid of the kernel that partitions the rows
+    max_blocks: Slot  # limits that grid over all rows, though each row gets at least one block

@@ -1,6 +1,7 @@
-"""The declarations of the sample sort (buckets.py).
+"""The declarations of the sample sort's kernels (top_k/buckets.py), and the rule for when it is used.
 
-ROW_SAMPLES takes x and perhaps lengths. BUCKETS takes those, and then the keys and positions of the sample's best.
+ROW_SAMPLES takes x and, optionally, lengths, and gives the keys of a sample of each row. BUCKETS takes the same inputs,
+followed by the values and indices that a smaller top-k has selected from that sample.
 """
 
 import dataclasses
@@ -13,22 +14,24 @@ from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
-# A bucket's size has the spread of a sum of 32 exponentials. It passes this many stretches once in 20 million times.
-_CAPACITY_IN_STRETCHES = 72
-# The sample's share of the winners passes its mean by this many standard deviations as rarely.
+# A bucket's size is distributed as a sum of 32 exponentials, each with a mean of one stride. It passes this many
+# strides once in 20 million times.
+_CAPACITY_IN_STRIDES = 72
+# The number of winners in the sample passes its mean by this many standard deviations, plus the margin, as rarely.
 _DEVIATIONS, _MARGIN = 5.5, 8
-# The length of a stretch. A longer one makes the sample cheaper, but its buckets would not fit every card.
+# The sample has one element from each segment of this many. A longer stride would make the sample cheaper, but its
+# buckets would not fit every GPU's shared memory.
 _STRIDE = 64
-_CAPACITY = _CAPACITY_IN_STRETCHES * _STRIDE
-_BLOCKS_PER_SM = 8  # that partition
-# One block sorts a row's winners in the other kernels. From this n and this k on, the sample sort is faster than that,
-# if there are at least so many winners for each row in the batch.
-_LONG_ROW, _LARGE_K, _K_PER_ROW = 1 << 19, 1000, 100
+_CAPACITY = _CAPACITY_IN_STRIDES * _STRIDE
+_PARTITION_BLOCKS_PER_SM = 8
+# The other top-k kernels sort all of a row's winners in one block. The sample sort is faster than that from this n and
+# this k on, provided that k is also at least _MIN_K_PER_ROW times the number of rows.
+_LONG_ROW, _LARGE_K, _MIN_K_PER_ROW = 1 << 19, 1000, 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    threads: int = 0  # of a block that sorts a bucket
+    threads: int = 0  # the size of a block that sorts a bucket; ROW_SAMPLES does not use it
 
 
 def _sample_size(call: Call) -> int:
@@ -36,12 +39,16 @@ def _sample_size(call: Call) -> int:
 
 
 def _bucket_count(call: Call) -> int:
-    expected = call.options.k / _STRIDE
-    wanted = math.ceil((expected + _DEVIATIONS * math.sqrt(expected) + _MARGIN) / shared_memory.SAMPLES_PER_BUCKET)
+    """The buckets of a row: enough to hold its k winners almost surely, or else to hold the whole row."""
+    expected_winners = call.options.k / _STRIDE
+    wanted = math.ceil(
+        (expected_winners + _DEVIATIONS * math.sqrt(expected_winners) + _MARGIN) / shared_memory.SAMPLES_PER_BUCKET
+    )
     return min(wanted, _sample_size(call) // shared_memory.SAMPLES_PER_BUCKET + 1)
 
 
 def selected_samples(call: Call) -> int:
+    """The k of the smaller top-k, which selects the sample's best elements so that splitters can be taken from them."""
     return min(_bucket_count(call) * shared_memory.SAMPLES_PER_BUCKET, _sample_size(call))
 
 
@@ -50,13 +57,13 @@ def _bits(call: Call) -> int:
 
 
 def _sample_arguments(call: Call, config: Config, target: Target) -> SampledSelection:
-    selection = top_k_tunables.selection(call, len(call.inputs) > 1)
+    selection = top_k_tunables.selection(call, has_lengths=len(call.inputs) > 1)
     return SampledSelection(selection._replace(indices=Pointer(None), k=_sample_size(call)), _STRIDE)
 
 
 ROW_SAMPLES = Tunable(
     name="top_k_sample",
-    entry="jax_kernels.kernels.top_k.buckets:Sample",
+    entry="jax_kernels.kernels.top_k.buckets:RowSampler",
     results=lambda call: [Array((*call.inputs[0].shape[:-1], _sample_size(call)), "uint32")],
     default=lambda call, target: Config(),
     candidates=lambda call, target: [Config()],
@@ -69,37 +76,38 @@ ROW_SAMPLES = Tunable(
 )
 
 
-def _levels(call: Call) -> int:
+def _tree_levels(call: Call) -> int:
     return _bucket_count(call).bit_length()
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:
-    rows, count = call.inputs[0].shape[:-1], _bucket_count(call)
-    shapes = (2 << _levels(call),), (count, shared_memory.COUNTER_BYTES // 4), (count, 2 * _CAPACITY)
+    """The types of `Buckets.trees`, `Buckets.counters` and `Buckets.ranks`. A rank takes two uint32."""
+    rows, bucket_count = call.inputs[0].shape[:-1], _bucket_count(call)
+    shapes = (2 << _tree_levels(call),), (bucket_count, shared_memory.COUNTER_BYTES // 4), (bucket_count, 2 * _CAPACITY)
     return [Array((*rows, *shape), "uint32") for shape in shapes]
 
 
 def _arguments(call: Call, config: Config, target: Target) -> BucketedSelection:
-    inputs = len(call.inputs)
+    input_count = len(call.inputs)
     buckets = Buckets(
-        keys=Pointer(inputs - 2, align=1),
-        positions=Pointer(inputs - 1, align=1),
-        trees=Pointer(inputs + 2, align=1),
-        counters=Pointer(inputs + 3, align=1),
-        ranks=Pointer(inputs + 4, align=1),
-        selected=selected_samples(call),
+        sample_keys=Pointer(input_count - 2, align=1),
+        sample_positions=Pointer(input_count - 1, align=1),
+        trees=Pointer(input_count + 2, align=1),
+        counters=Pointer(input_count + 3, align=1),
+        ranks=Pointer(input_count + 4, align=1),
+        selected_samples=selected_samples(call),
         stride=_STRIDE,
         count=_bucket_count(call),
-        levels=_levels(call),
+        tree_levels=_tree_levels(call),
         capacity=_CAPACITY,
     )
-    per_step = shared_memory.SPLIT_THREADS * shared_memory.QUEUE_LOADS * 128 // _bits(call)
+    elements_per_step = shared_memory.SCAN_THREADS * shared_memory.QUEUE_LOADS * 128 // _bits(call)
     return BucketedSelection(
-        selection=top_k_tunables.selection(call, inputs > 3),
+        selection=top_k_tunables.selection(call, has_lengths=input_count > 3),
         buckets=buckets,
         shared_bytes=shared_memory.shared_bytes(config.threads, _CAPACITY, 0),
-        most_parts=-(-call.inputs[0].shape[-1] // per_step),
-        most_blocks=_BLOCKS_PER_SM * target.sms,
+        max_blocks_per_row=-(-call.inputs[0].shape[-1] // elements_per_step),
+        max_blocks=_PARTITION_BLOCKS_PER_SM * target.sms,
     )
 
 
@@ -122,12 +130,12 @@ BUCKETS = Tunable(
 
 
 def serves(call: Call) -> bool:
-    """Whether a selection is for the sample sort, and not for one of the other kernels."""
+    """Says whether a top-k call should use the sample sort, rather than the kernels that tunables.py declares."""
     (*rows, n), k = call.inputs[0].shape, call.options.k
     if not isinstance(n, int):
         return False
     if k > heuristic.MAX_K and (call.options.sorted or k > heuristic.MAX_UNSORTED_K or n > _STRIDE * k):
         return True
-    is_few = all(isinstance(size, int) for size in rows) and math.prod(rows) * _K_PER_ROW <= k
-    is_sparse = k >= heuristic.FILTER_FEW_ROWS_FROM_K and n > heuristic.FILTER_MOST_N_PER_K * k
-    return bool(is_sparse or (is_few and n >= _LONG_ROW and k >= _LARGE_K))
+    has_few_rows = all(isinstance(size, int) for size in rows) and math.prod(rows) * _MIN_K_PER_ROW <= k
+    is_too_long_for_filter = k >= heuristic.FILTER_FEW_ROWS_FROM_K and n > heuristic.FILTER_MAX_N_PER_K * k
+    return bool(is_too_long_for_filter or (has_few_rows and n >= _LONG_ROW and k >= _LARGE_K))

@@ -1,7 +1,7 @@
-"""The top-k kernels' declaration.
+"""The declaration of the top-k kernels of lanes.py, chunks.py and filter.py.
 
-The inputs are x [..., n] and, optionally, int32 lengths [...]. Row counts only guide the choice: every
-configuration is right for any count. buckets_plan.py takes the calls whose k is too large for these kernels.
+The inputs are x [..., n] and, optionally, int32 lengths [...]. The number of rows only guides the choice of a
+configuration: each is correct for any number. sample_sort.py takes the calls whose k is too large for these kernels.
 """
 
 import dataclasses
@@ -17,11 +17,14 @@ from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
-# An export with a symbolic row count holds the kernels for these counts, and for this many beyond them.
+# An export with a symbolic row count holds a configuration for each of ROW_COUNTS. For larger counts it holds one more,
+# which is chosen as if the symbolic sizes multiplied to _MANY_ROWS.
 ROW_COUNTS, _MANY_ROWS = (2, 8, 32, 128, 1024), 8192
-# Enough blocks for those that write maxima to end evenly, and few enough for idle ones to cost little.
+# The kernel that writes chunk maxima to scratch gets enough blocks for the SMs to finish together, and few enough for
+# those without work to cost little.
 _SPLIT_BLOCKS_PER_SM = 64
-# Up to these, XLA finds a maximum in one kernel that ends before our block has passed its barriers.
+# Up to this row length and this total size, XLA finds a maximum with one reduction kernel, which ends before a block
+# of chunks.py has passed its barriers.
 _ONE_REDUCTION_N, _ONE_REDUCTION_ELEMENTS = 1 << 14, 1 << 20
 
 
@@ -33,15 +36,18 @@ class Options:
     index_dtype: str = "int32"
     nan_order: order.NanOrder = "by sign"
     sorted: bool = True
-    follows: bool = False  # whether it comes after another kernel of the same operation
-    leads: bool = False  # whether another comes after it
+    follows: bool = False  # whether the previous kernel belongs to the same operation (kernels/overlap.py)
+    leads: bool = False  # whether the next kernel belongs to the same operation
 
 
+# The options that have no bearing on speed, so that calls which differ in them share tuning results.
 UNTIMED = ("largest", "fill_index", "index_dtype", "nan_order", "follows", "leads")
 
 
 def row_count(x: Array) -> int:
-    return math.prod(size or 1 for size in x.shape[:-1]) * (_MANY_ROWS if None in x.shape[:-1] else 1)
+    """The number of rows to plan for. Symbolic leading sizes together count as _MANY_ROWS."""
+    known_rows = math.prod(size or 1 for size in x.shape[:-1])
+    return known_rows * _MANY_ROWS if None in x.shape[:-1] else known_rows
 
 
 def _problem(call: Call, target: Target) -> Problem:
@@ -57,10 +63,10 @@ def refusal(call: Call, target: Target) -> str | None:
     return shape_refusal(x, "the length of the selected axis")
 
 
-def shape_refusal(x: Array, last_axis: str) -> str | None:
-    """For any kernel that takes whole rows."""
+def shape_refusal(x: Array, last_axis_name: str) -> str | None:
+    """Says why a kernel that works on whole rows cannot take the shape of x, or gives None if it can."""
     if x.shape[-1] is None:
-        return f"{last_axis} is symbolic"
+        return f"{last_axis_name} is symbolic"
     if (rows := math.prod(size or 1 for size in x.shape[:-1])) >= 2**31:
         return f"the kernels take fewer than 2**31 rows, and there are {rows}"
     return None
@@ -68,8 +74,8 @@ def shape_refusal(x: Array, last_axis: str) -> str | None:
 
 def _slower(call: Call, target: Target) -> str | None:
     problem = _problem(call, target)
-    has_xlas_order = call.options.nan_order == "by sign"
-    if problem.k > 1 or not has_xlas_order or heuristic.default(problem, target).method == "lanes":
+    has_xla_nan_order = call.options.nan_order == "by sign"
+    if problem.k > 1 or not has_xla_nan_order or heuristic.default(problem, target).method == "lanes":
         return None
     is_small = problem.n <= _ONE_REDUCTION_N and problem.rows * problem.n <= _ONE_REDUCTION_ELEMENTS
     return "the best entry of a few short rows is one reduction, which XLA starts faster" if is_small else None
@@ -85,7 +91,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     common: dict[str, Scalar] = {"method": config.method, "bits": order.BITS[call.inputs[0].dtype]}
     if config.method == "lanes":
         return common | {
-            "width": heuristic.power_of_two(call.options.k),
+            "padded_k": heuristic.power_of_two(call.options.k),
             "lanes": config.threads,
             "float64": config.float64,
         }
@@ -95,17 +101,21 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:
-    return [Array((*call.inputs[0].shape[:-1], config.first_maxima), "uint32")] if config.has_scratch else []
+    return [Array((*call.inputs[0].shape[:-1], config.max_chunks), "uint32")] if config.has_scratch else []
 
 
 def selection(call: Call, has_lengths: bool) -> Selection:
-    """For a call whose first inputs are x and perhaps lengths, and whose first results are values and indices."""
-    (*_, n), dtype, options, count = call.inputs[0].shape, call.inputs[0].dtype, call.options, len(call.inputs)
+    """Gives the arguments that all top-k kernels share.
+
+    The call's first inputs must be x and, with `has_lengths`, the lengths. Its first results must be values and
+    indices.
+    """
+    (*_, n), dtype, options, input_count = call.inputs[0].shape, call.inputs[0].dtype, call.options, len(call.inputs)
     return Selection(
         x=Pointer(0, align=1),
         lengths=Pointer(1 if has_lengths else None, align=1),
-        values=Pointer(count, align=1),
-        indices=Pointer(count + 1, align=1),
+        values=Pointer(input_count, align=1),
+        indices=Pointer(input_count + 1, align=1),
         rows=Size(0, 0, -1),
         n=n,
         limit=Value(1, default=n) if has_lengths else n,
@@ -120,28 +130,29 @@ def selection(call: Call, has_lengths: bool) -> Selection:
 
 
 def _arguments(call: Call, config: Config, target: Target) -> Selection | FilteredSelection | ChunkedSelection:
-    problem, count = _problem(call, target), len(call.inputs)
-    job = selection(call, count > 1)
+    problem, input_count = _problem(call, target), len(call.inputs)
+    common = selection(call, has_lengths=input_count > 1)
     if config.method == "lanes":
-        return job
+        return common
     if config.method == "filter":
         capacity = heuristic.filter_capacity(problem, config)
         shared_bytes = heuristic.shared_bytes(problem, config)
-        return FilteredSelection(job, config.table, capacity, shared_bytes, int(config.prefetches))
-    span = max(32 * config.loads, heuristic.power_of_two(problem.vectors) // config.first_maxima)
+        return FilteredSelection(common, config.table, capacity, shared_bytes, int(config.prefetches))
+    vectors_per_warp = max(32 * config.loads, heuristic.power_of_two(problem.vectors) // config.max_chunks)
     return ChunkedSelection(
-        selection=job,
-        scratch=Pointer(count + 2 if config.has_scratch else None, align=1),
-        stored=config.first_maxima,
-        table=config.table,
+        selection=common,
+        scratch=Pointer(input_count + 2 if config.has_scratch else None, align=1),
+        max_chunks=config.max_chunks,
+        table_capacity=config.table,
         capacity=problem.capacity,
         shared_bytes=heuristic.shared_bytes(problem, config),
-        most_parts=-(-problem.vectors // (span * shared_memory.SPLIT_THREADS // 32)),
-        most_blocks=_SPLIT_BLOCKS_PER_SM * target.sms,
+        max_blocks_per_row=-(-problem.vectors // (vectors_per_warp * shared_memory.SCAN_THREADS // 32)),
+        max_blocks=_SPLIT_BLOCKS_PER_SM * target.sms,
     )
 
 
 def examples(call: Call) -> dict[int, np.ndarray]:
+    """Gives the tuner full-length rows to time, in place of random lengths."""
     x, *lengths = call.inputs
     return {1: np.full(x.shape[:-1], x.shape[-1], np.int32)} if lengths else {}
 

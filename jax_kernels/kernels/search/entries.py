@@ -1,6 +1,7 @@
-"""What the compiler builds for the two products of a search.
+"""The entry points that the compiler builds for a search's two GEMMs: the first pass, and the one that rescores.
 
-Both use the main loop that sums all of K in one chain, so they give a score the same bits whatever their tilings are.
+Both use the main loop in which the tensor cores sum all of K themselves, so they give a score the same bits whatever
+their tilings are.
 """
 
 import dataclasses
@@ -19,32 +20,39 @@ from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTi
 from jax_kernels.kernels.ptx import ceil_div
 from jax_kernels.kernels.search import columns, narrow, rescore, sharing
 from jax_kernels.kernels.search.bias import Bias
-from jax_kernels.kernels.search.kept_queries import KeptQueries
+from jax_kernels.kernels.search.kept_queries import KeptQueriesLoader
 from jax_kernels.kernels.search.planning.arguments import RescoreArguments, SummariesArguments
 from jax_kernels.kernels.search.summaries import WriteSummaries
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Pass(GemmTraits):
-    chunk: int  # rows of the database in a chunk
-    runners_up: bool  # whether the chunks' summaries have them
+class _SearchTraits(GemmTraits):
+    """The static arguments that both GEMMs have."""
+
+    chunk: int  # the number of database rows in a chunk
+    runners_up: bool  # whether each chunk's summary has its second largest score, beside its largest
     bias_dtype: str | None
 
     @property
     def epilogue_bytes(self) -> int:
-        """Results go straight to global memory. A tile under 64 rows needs the room all the same: wgmma reads 64."""
+        """Results go straight to global memory, so they need no epilogue buffers.
+
+        A tile of under 64 rows keeps that memory all the same, because wgmma reads 64 rows.
+        """
         return 0 if self.tile_m >= 64 else super().epilogue_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Summaries(_Pass):
+class Summaries(_SearchTraits):
+    """The first pass, which writes a summary of each chunk of scores (summaries.py)."""
+
     per_query: bool  # whether the bias differs among a tile's queries
-    even_rows: bool  # whether such a bias has an even length
-    metric: str | None
-    has_norms: bool
-    columns_only: bool
-    narrow_dtype: str | None = None  # of a database of 8 bits, which is widened to `b_dtype`
-    has_scales: bool = False
+    bias_length_is_even: bool  # whether a per-query bias has rows of even length, whose pairs take one load
+    metric: str | None  # one of exact.py's, or None if the pass's scores are final
+    has_norms: bool  # whether the rows' squared norms are an input
+    columns_only: bool  # whether the table of runners-up holds only the columns of the maxima
+    narrow_dtype: str | None = None  # the stored type of an 8-bit database, which is widened to `b_dtype`
+    has_scales: bool = False  # whether the rows of an 8-bit database have scales
     keeps_a: bool = False  # whether stages keep their queries from tile to tile (kept_queries.py)
 
     @property
@@ -57,47 +65,51 @@ class Summaries(_Pass):
 
     @property
     def stage_bytes(self) -> int:
-        return super().stage_bytes + self.tile_n * narrow.NARROW_ROW_BYTES * self.has_helper
+        if self.has_helper:
+            return super().stage_bytes + self.tile_n * narrow.NARROW_ROW_BYTES
+        return super().stage_bytes
 
     @property
-    def _has_table(self) -> bool:
+    def _has_column_table(self) -> bool:
         return bool(self.metric or (self.bias_dtype and not self.per_query))
 
     @property
     def epilogue_bytes(self) -> int:
-        return max(super().epilogue_bytes, columns.table_bytes(self) * self._has_table)
+        if self._has_column_table:
+            return max(super().epilogue_bytes, columns.table_bytes(self))
+        return super().epilogue_bytes
 
-    def _launch(self, stream: Any, given: SummariesArguments) -> None:
-        product, width, out = given.product, self.tile_n, given.product.out
+    def _launch(self, stream: Any, arguments: SummariesArguments) -> None:
+        product, width, out = arguments.product, self.tile_n, arguments.product.out
         scores = out._replace(columns=out.columns * self.chunk)
-        bias = Bias.of(given.bias, self.bias_dtype, out.batch * out.rows)
+        bias = Bias.of(arguments.bias, self.bias_dtype, out.batch * out.rows)
         sizes = {"queries": Uint32(out.rows), "chunks": Uint32(out.columns), "n": Uint32(product.b.rows)}
-        table = columns.Columns(
+        column_terms = columns.ColumnTerms(
             self,
             metric=self.metric,
             chunk=self.chunk,
             bias=None if self.per_query else bias,
-            norms=given.norms if self.has_norms else None,
-            norms_batch=Uint32(given.norms_batch),
-            scales=given.scales if self.has_scales else None,
-            longest=given.longest,
-            down=Divisor.of(ceil_div(Uint32(out.rows), self.tile_m)),
+            norms=arguments.norms if self.has_norms else None,
+            norms_batch=Uint32(arguments.norms_batch),
+            scales=arguments.scales if self.has_scales else None,
+            max_squares=arguments.longest,
+            tiles_down=Divisor.of(ceil_div(Uint32(out.rows), self.tile_m)),
             **sizes,
         )
         epilogue = WriteSummaries(
             self,
             chunk=self.chunk,
-            has_seconds=not self.columns_only,
+            has_runner_up_scores=not self.columns_only,
             maxima=out.address,
-            runners_up=given.runners_up if self.runners_up else None,
-            columns=table if self._has_table else None,
+            runners_up=arguments.runners_up if self.runners_up else None,
+            columns=column_terms if self._has_column_table else None,
             bias=bias if self.per_query else None,
-            has_even_rows=self.even_rows,
+            bias_length_is_even=self.bias_length_is_even,
             **sizes,
         )
         main_loop = PlainLoop(self, peels=True)
         if self.threads_read_tiles:
-            main_loop = columns.RowNormLoop(self, peels=True, columns=table)
+            main_loop = columns.RowNormLoop(self, peels=True, columns=column_terms)
         scheduler = FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width))
         database = Operand.b(self, product.b)
         if self.narrow_dtype:
@@ -105,7 +117,7 @@ class Summaries(_Pass):
         a, b = driver.loaders(self, Operand.a(self, product.a), database)
         parts = Parts(
             scheduler=scheduler,
-            a=KeptQueries(self, a) if self.keeps_a else a,
+            a=KeptQueriesLoader(self, a) if self.keeps_a else a,
             b=b,
             main_loop=main_loop,
             epilogue=epilogue,
@@ -118,26 +130,30 @@ class Summaries(_Pass):
         self._launch(stream, ptx.named(SummariesArguments, arguments))
 
 
-class Rescore(_Pass):
-    def _launch(self, stream: Any, given: RescoreArguments) -> None:
-        product, width, out = given.product, self.tile_n, given.product.out
-        chosen = rescore.Chosen(self.chunk, given.chosen, Uint32(out.batch), Uint32(given.k))
-        tables = rescore.RunnersUp(given.maxima, given.columns, given.runners_up, Uint32(given.chunks))
-        bias, d = Bias.of(given.bias, self.bias_dtype, out.batch), Uint32(product.a.columns)
+class Rescore(_SearchTraits):
+    """The second pass, which computes the scores in each query's k best chunks (rescore.py and sharing.py)."""
+
+    def _launch(self, stream: Any, arguments: RescoreArguments) -> None:
+        product, width, out = arguments.product, self.tile_n, arguments.product.out
+        chosen = rescore.ChosenChunks(self.chunk, arguments.chosen, Uint32(out.batch), Uint32(arguments.k))
+        tables = rescore.RunnerUpTables(
+            arguments.maxima, arguments.columns, arguments.runners_up, Uint32(arguments.chunks)
+        )
+        bias, d = Bias.of(arguments.bias, self.bias_dtype, out.batch), Uint32(product.a.columns)
         queries, database = Operand.a(self, product.a), Operand.b(self, product.b)
         scheduler: Scheduler
         epilogue: Epilogue
         if self.gathers_a:
-            queries = queries.gathered(given.lists.pairs, chosen.k)
-            sharing.PairSortKernels(self.tile_m, self.runners_up).launch(stream, given.lists, chosen, tables)
-            scheduler = sharing.SharedChunks(self, given.lists, d)
-            epilogue = sharing.WritePairs(self, out.address, given.lists.pairs, chosen.k, bias)
+            queries = queries.gathered(arguments.lists.pairs, chosen.k)
+            sharing.PairSortKernels(self.tile_m, self.runners_up).launch(stream, arguments.lists, chosen, tables)
+            scheduler = sharing.SharedChunkTiles(self, arguments.lists, d)
+            epilogue = sharing.WritePairScores(self, out.address, arguments.lists.pairs, chosen.k, bias)
         else:
-            database = dataclasses.replace(database, piece_extent=self.chunk, origins=rescore.ChosenChunks(chosen))
+            database = dataclasses.replace(database, piece_extent=self.chunk, origins=rescore.ChunkOrigins(chosen))
             if self.runners_up:
-                scheduler = rescore.ListedChunks.of(self, product, width, chosen, tables)
+                scheduler = rescore.ListedChunkTiles.of(self, product, width, chosen, tables)
             else:
-                scheduler = rescore.EveryChunk.of(self, product, width, chosen)
+                scheduler = rescore.AllChunkTiles.of(self, product, width, chosen)
             epilogue = rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias)
         parts = Parts(scheduler, *driver.loaders(self, queries, database), PlainLoop(self), epilogue)
         driver.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)

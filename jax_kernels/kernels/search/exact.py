@@ -50,18 +50,25 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
 from jax_kernels.kernels.quantized import widening
 from jax_kernels.kernels.search.bias import Bias, is_filtered
-from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, ScoreArguments, Summaries, Winners
+from jax_kernels.kernels.search.planning.arguments import (
+    LANES_PER_ROW,
+    MAX_CHUNK,
+    ScoreArguments,
+    SummaryTables,
+    Winners,
+)
 from jax_kernels.kernels.top_k.rows import store_index
 from jax_kernels.kernels.traced import Traced
 from jax_kernels.runtime.dtypes import bits
 
-# The other metric, "product", is matmul_top_k's, in which NaN and filtered rows rank as any others do.
+# The one other metric, "product", is matmul_top_k's. In it, rows that score NaN or are masked out may be returned.
 KNN_METRICS = ("l2", "cosine", "dot")
+# These are the limits on squared norms, and the margins added to them, that the proof above explains.
 LARGEST_SQUARE, _SMALLEST_SQUARE, _UNDERFLOW, _FLOAT16_SUBNORMAL = 2.0**120, 2.0**-70, 2.0**-100, 2.0**-28
 # Every row that may be returned reaches this rank. The others have a key of zero.
 LOWEST_RANK = 1 << 32
-# Vectors of a row that a lane has in flight.
-_LOADS = 4
+# A lane issues this many vector loads from a row before it uses any of them.
+_LOADS_IN_FLIGHT = 4
 
 
 def smallest_square(dtype: str) -> float:
@@ -82,41 +89,47 @@ def _root(x: Float32) -> Float32:
 
 
 def rank_of(key: Uint32, index: Uint32) -> Uint64:
+    """Packs a key and an index into a rank. Of two equal keys, the one with the lower index ranks higher."""
     return ptx.compute("mov.b64 $0, {$1, $2};", Uint64, ~index, key)
 
 
-def key_in(rank: Uint64) -> Uint32:
+def key_of_rank(rank: Uint64) -> Uint32:
     return Uint32(rank >> 32)
 
 
-def index_in(rank: Uint64) -> Uint32:
+def index_of_rank(rank: Uint64) -> Uint32:
     return ~Uint32(rank)
 
 
-def score_in(rank: Uint64) -> Float32:
-    return ptx.reinterpreted(key_in(rank) ^ (Uint32(Int32(~key_in(rank)) >> 31) | Uint32(1 << 31)), Float32)
+def score_of_rank(rank: Uint64) -> Float32:
+    return ptx.reinterpreted(key_of_rank(rank) ^ (Uint32(Int32(~key_of_rank(rank)) >> 31) | Uint32(1 << 31)), Float32)
 
 
-def runner_up_in(word: Uint32) -> Float32:
-    """The column took the runner-up's low bits, so they count as the highest that they could have been."""
+def runner_up_at_most(word: Uint32) -> Float32:
+    """The largest score that a chunk's runner-up can have had, given its packed word (summaries.py).
+
+    The column of the chunk's maximum has replaced the score's low bits, so those count as whatever is highest.
+    """
     return ptx.reinterpreted(ptx.select(Int32(word) < 0, word & ~Uint32(MAX_CHUNK - 1), word | MAX_CHUNK - 1), Float32)
 
 
-def across_row(combine: Any, value: Any) -> Any:
-    """Combines the values of the lanes that share a row, and gives all of them the result."""
+def reduce_lane_group(combine: Any, value: Any) -> Any:
+    """Reduces over a lane group, the `LANES_PER_ROW` lanes that score one row. Each of them gets the result."""
     for bit in range(LANES_PER_ROW.bit_length() - 1):
         value = combine(value, ptx.shuffle_xor(value, 1 << bit))
     return value
 
 
 class Query(NamedTuple):
-    number: Uint32
+    """What scoring needs to know of one query."""
+
+    number: Uint32  # its index among all queries of the batch
     address: Int64
-    database: Int64  # the address of the one that it searches
-    scales: Int64  # the address of that database's
-    bias: Int64  # the address of its row
-    square: Float64
-    norm: Float32  # at least its norm; zero only if it is zero, and infinite where it gives no bound
+    database: Int64  # the address of the database that it searches
+    scales: Int64  # the address of that database's scales
+    bias: Int64  # the address of its row of the bias
+    square: Float64  # its squared norm
+    norm: Float32  # an upper bound on its norm; zero only if the query is zero, and infinite where it gives no bound
 
 
 class _Row(NamedTuple):
@@ -126,72 +139,84 @@ class _Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer(Traced):
-    """Whole warps call its methods. Each group of `LANES_PER_ROW` lanes passes the same arguments."""
+    """Scores rows of the database exactly, and bounds their scores from the first pass's approximations.
+
+    Whole warps call its methods. Each lane group, of `LANES_PER_ROW` neighbouring lanes, passes the same arguments.
+    """
 
     metric: str
     query_dtype: str
     database_dtype: str
     queries: Int64
     database: Int64
-    scales: Int64  # or null
-    each: Uint32  # how many queries in a run search one database
-    n: Uint32
-    d: Uint32
+    scales: Int64  # the address of the scales of 8-bit rows, or null
+    queries_per_database: Uint32  # This many consecutive queries search each database of the batch.
+    n: Uint32  # the number of rows in a database
+    d: Uint32  # the width of a row
     bias: Bias | None
-    exclude: Int64
-    excluded: Uint32
-    exclude_bytes: Uint32
-    error: Float32
+    exclude: Int64  # the address of the indices of the rows that each query must not return
+    excluded: Uint32  # how many such indices each query has
+    exclude_bytes: Uint32  # the size of one such index
+    error: Float32  # The proof above defines this and `rounding`.
     rounding: Float32
 
     @classmethod
-    def of(cls, given: ScoreArguments, metric: str, dtypes: tuple[str, str], bias_dtype: str | None) -> Self:
-        count = given.queries.batch * given.queries.rows
+    def of(cls, arguments: ScoreArguments, metric: str, dtypes: tuple[str, str], bias_dtype: str | None) -> Self:
+        query_count = arguments.queries.batch * arguments.queries.rows
         return cls(
             metric,
             *dtypes,
-            queries=given.queries.address,
-            database=given.database.address,
-            scales=given.scales,
-            each=Uint32(count // given.database.batch),
-            n=Uint32(given.database.rows),
-            d=Uint32(given.database.columns),
-            bias=Bias.of(given.bias, bias_dtype, count),
-            exclude=given.exclude,
-            excluded=Uint32(given.excluded),
-            exclude_bytes=Uint32(given.exclude_bytes),
-            error=given.error,
-            rounding=given.rounding,
+            queries=arguments.queries.address,
+            database=arguments.database.address,
+            scales=arguments.scales,
+            queries_per_database=Uint32(query_count // arguments.database.batch),
+            n=Uint32(arguments.database.rows),
+            d=Uint32(arguments.database.columns),
+            bias=Bias.of(arguments.bias, bias_dtype, query_count),
+            exclude=arguments.exclude,
+            excluded=Uint32(arguments.excluded),
+            exclude_bytes=Uint32(arguments.exclude_bytes),
+            error=arguments.error,
+            rounding=arguments.rounding,
         )
 
     @property
-    def item(self) -> int:
+    def item_bytes(self) -> int:
+        """The size of an entry of the database."""
         return bits(self.database_dtype) // 8
 
     @property
-    def count(self) -> int:
-        """Of a row's entries in one load."""
-        return min(8, 16 // self.item)
+    def entries_per_load(self) -> int:
+        """How many entries of a row of the database a lane takes in one vector load."""
+        return min(8, 16 // self.item_bytes)
 
-    def _entries(self, space: str, dtype: str, row: Int64, first: Uint32, when: Boolean) -> list[list[Float32]]:
-        """`count` entries for each load. They are zeros past the end of the row."""
-        item, count = bits(dtype) // 8, self.count
-        start, found = row + Int64(first) * item, []
-        for offset in range(0, _LOADS * LANES_PER_ROW * count, LANES_PER_ROW * count):
+    def _load_entries(self, space: str, dtype: str, row: Int64, first: Uint32, when: Boolean) -> list[list[Float32]]:
+        """Loads this lane's vectors of a row, from entry `first` on, as float32. Entries past the row's end are 0."""
+        item_bytes, per_load = bits(dtype) // 8, self.entries_per_load
+        start, vectors = row + Int64(first) * item_bytes, []
+        for offset in range(0, _LOADS_IN_FLIGHT * LANES_PER_ROW * per_load, LANES_PER_ROW * per_load):
             is_inside = when & (first + offset < self.d)
-            load = functools.partial(ptx.load_vector, space, words=2 if item == 1 else 4, when=is_inside)
-            found.append([word for i in range(0, count * item, 16) for word in load(start + (offset * item + i))])
-        if item == 1:
-            return [[x for word in words for x in widening.floats_of(word, dtype)] for words in found]
-        return [ptx.widened(dtype, words) for words in found]
+            load = functools.partial(ptx.load_vector, space, words=2 if item_bytes == 1 else 4, when=is_inside)
+            vectors.append(
+                [word for i in range(0, per_load * item_bytes, 16) for word in load(start + (offset * item_bytes + i))]
+            )
+        if item_bytes == 1:
+            return [[x for word in words for x in widening.floats_of(word, dtype)] for words in vectors]
+        return [ptx.widened(dtype, words) for words in vectors]
 
-    def step(self, kind: str, query: Int64, row: _Row, first: Uint32, when: Boolean, sums: list[Any]) -> list[Any]:
-        """Adds this lane's next entries to its four sums. For cosines, the last two are of the row's squares."""
+    def accumulate(
+        self, kind: str, query: Int64, row: _Row, first: Uint32, when: Boolean, sums: list[Any]
+    ) -> list[Any]:
+        """Adds the terms of this lane's next entries to its four partial sums.
+
+        `kind` is a metric, or "norm" for the query's squared norm. For a cosine, the first two sums are of the products
+        and the last two are of the row's squares.
+        """
         space = "global.nc.L1::no_allocate"
-        rows = self._entries(space, self.database_dtype, row.address, first, when) if kind != "norm" else []
-        if self.item == 1:  # It is rounded as `dequantize` rounds it, so that a row finds itself at 0.
-            rows = [[ptx.compute("mul.rn.f32 $0, $1, $2;", Float32, x, row.scale) for x in each] for each in rows]
-        queries, sums = self._entries("global.nc", self.query_dtype, query, first, when), list(sums)
+        rows = self._load_entries(space, self.database_dtype, row.address, first, when) if kind != "norm" else []
+        if self.item_bytes == 1:  # Rounded as in `dequantize`, so that a row's distance from itself is 0.
+            rows = [[ptx.compute("mul.rn.f32 $0, $1, $2;", Float32, x, row.scale) for x in vector] for vector in rows]
+        queries, sums = self._load_entries("global.nc", self.query_dtype, query, first, when), list(sums)
         for vectors in zip(queries, rows or queries, strict=True):
             for i, (q, x) in enumerate(zip(*vectors, strict=True)):
                 if kind in ("norm", "cosine"):
@@ -202,128 +227,145 @@ class Scorer(Traced):
         return sums
 
     def query(self, number: Uint32) -> Query:
+        """Finds a query's addresses, and computes its norm."""
         address = self.queries + Int64(number) * Int64(self.d) * ITEM_BYTES[self.query_dtype]
-        first = Int64(number // self.each) * Int64(self.n)
-        offset, scales = first * Int64(self.d) * self.item, self.scales + first * 4
-        sums = _sums(self, "norm", Float64(0), address, _Row(address, Float32(1)), Boolean(True))
-        square = across_row(Float64.__add__, sums[0] + sums[1])
-        narrow = Float32(square)
-        least = smallest_square(self.query_dtype) if self.metric == "cosine" else 0.0
-        is_bounded = (narrow <= LARGEST_SQUARE) & (narrow >= least)
+        first_row = Int64(number // self.queries_per_database) * Int64(self.n)
+        offset, scales = first_row * Int64(self.d) * self.item_bytes, self.scales + first_row * 4
+        sums = _partial_sums(self, "norm", Float64(0), address, _Row(address, Float32(1)), Boolean(True))
+        square = reduce_lane_group(Float64.__add__, sums[0] + sums[1])
+        square_f32 = Float32(square)
+        min_square = smallest_square(self.query_dtype) if self.metric == "cosine" else 0.0
+        is_bounded = (square_f32 <= LARGEST_SQUARE) & (square_f32 >= min_square)
         margin = _FLOAT16_SUBNORMAL if self.query_dtype == "float16" else _UNDERFLOW
-        norm = ptx.select(square == 0.0, 0.0, ptx.select(is_bounded, _root(narrow + margin), math.inf))
-        bias = self.bias.row_of(number) if self.bias else Int64(0)
+        norm = ptx.select(square == 0.0, 0.0, ptx.select(is_bounded, _root(square_f32 + margin), math.inf))
+        bias = self.bias.row_address(number) if self.bias else Int64(0)
         return Query(number, address, self.database + offset, scales, bias, square, norm)
 
     def score(self, query: Query, row: Uint32, when: Boolean) -> Float32:
-        address = query.database + Int64(row) * Int64(self.d) * self.item
+        """The exact score of a row of the database, without the bias. The row is read only if `when` is true."""
+        address = query.database + Int64(row) * Int64(self.d) * self.item_bytes
         scale = Float32(1)
-        if self.item == 1:
+        if self.item_bytes == 1:
             scale = ptx.load(
                 "global.nc", query.scales + Int64(row) * 4, Float32, when=when & (self.scales != 0), otherwise=1
             )
         zero = Float64(0) if self.metric == "cosine" else Float32(0)
-        a, b, c, d = _sums(self, self.metric, zero, query.address, _Row(address, scale), when)
+        a, b, c, d = _partial_sums(self, self.metric, zero, query.address, _Row(address, scale), when)
         if self.metric != "cosine":
-            total = across_row(Float32.__add__, (a + b) + (c + d))
+            total = reduce_lane_group(Float32.__add__, (a + b) + (c + d))
             return 0.0 - total if self.metric == "l2" else total
-        product, squares = across_row(Float64.__add__, a + b), across_row(Float64.__add__, c + d) * query.square
+        product, squares = (
+            reduce_lane_group(Float64.__add__, a + b),
+            reduce_lane_group(Float64.__add__, c + d) * query.square,
+        )
         inverse = ptx.compute("rsqrt.approx.f64 $0, $1;", Float64, squares)
         return ptx.select(squares == 0.0, 0.0, Float32(product * inverse))
 
-    def rank(self, query: Query, row: Uint32, when: Boolean, low: Uint64) -> Uint64:
-        """A row's rank if it reaches `low` and may be returned, and otherwise zero."""
+    def rank(self, query: Query, row: Uint32, when: Boolean, threshold: Uint64) -> Uint64:
+        """Scores a row with its bias. Gives its rank if that reaches `threshold` and it may be returned, or else 0."""
         when &= row < self.n
-        fetched = self.bias.fetch(query.bias, row) if self.bias else None
+        bias_bits = self.bias.fetch(query.bias, row) if self.bias else None
         score = self.score(query, row, when)
         if self.bias:
-            score = self.bias.added(score, value := self.bias.value(fetched))
+            score = self.bias.add_to(score, value := self.bias.to_float(bias_bits))
             when &= ~is_filtered(value) | (self.metric not in KNN_METRICS)
         rank = rank_of(ptx.key_of(_without_negative_zero(score)), row)
-        when &= rank >= low
+        when &= rank >= threshold
         if self.metric in KNN_METRICS:
             when &= ~is_nan(score) & ~_is_excluded(self, query.number, row, when)
         return ptx.select(when, rank, 0)
 
-    def bound(self, query: Query, approximate: Float32, longest: Float32, low: Uint64) -> Uint32:
-        """A key that no row of a chunk passes if its approximate score is at most this, unless it is under `low`."""
-        norm = _root(longest + _UNDERFLOW)
-        if self.metric == "l2":
-            reach = (query.norm + _root(0.0 - score_in(low))) * (self.rounding + 1.001) + math.sqrt(_UNDERFLOW)
-            norm = ptx.select((reach < math.sqrt(LARGEST_SQUARE) / 2) & ~(norm <= reach), reach, norm)
+    def bound(self, query: Query, approximate: Float32, max_square: Float32, threshold: Uint64) -> Uint32:
+        """An upper bound on the exact keys of a chunk's rows whose approximate score is at most `approximate`.
+
+        `max_square` is the largest squared norm in the chunk. The bound need not cover rows that cannot reach
+        `threshold`.
+        """
+        norm = _root(max_square + _UNDERFLOW)
+        if self.metric == "l2":  # A row whose norm is above `max_norm` cannot reach the threshold.
+            max_norm = (query.norm + _root(0.0 - score_of_rank(threshold))) * (self.rounding + 1.001) + math.sqrt(
+                _UNDERFLOW
+            )
+            norm = ptx.select((max_norm < math.sqrt(LARGEST_SQUARE) / 2) & ~(norm <= max_norm), max_norm, norm)
         if self.database_dtype == "float16":
             norm = _root(norm * norm + Float32(self.d) * _FLOAT16_SUBNORMAL)
-        both, square = query.norm * norm, Float32(query.square)
+        norm_product, square = query.norm * norm, Float32(query.square)
         if self.metric == "l2":
-            least = square - 2.0 * (approximate + self.error * both) - self.rounding * (square + norm * norm)
-            most = ptx.select(least < 0.0, 0.0, 0.0 - least)
+            min_distance = (
+                square - 2.0 * (approximate + self.error * norm_product) - self.rounding * (square + norm * norm)
+            )
+            max_score = ptx.select(min_distance < 0.0, 0.0, 0.0 - min_distance)
         elif self.metric == "cosine":
-            most = ptx.select(query.norm == 0.0, 0.0, approximate * inverse_root(square) + self.error)
+            max_score = ptx.select(query.norm == 0.0, 0.0, approximate * inverse_root(square) + self.error)
         else:
-            size = ptx.compute("abs.f32 $0, $1;", Float32, approximate)
-            is_lost = (both < size * 2.0**-27) | (both == 0.0)
-            most = ptx.select(is_lost, approximate, approximate + (self.error * both + size * 2.0**-22))
-        key = ptx.key_of(_without_negative_zero(most))
+            magnitude = ptx.compute("abs.f32 $0, $1;", Float32, approximate)
+            is_rounded_away = (norm_product < magnitude * 2.0**-27) | (norm_product == 0.0)
+            max_score = ptx.select(
+                is_rounded_away, approximate, approximate + (self.error * norm_product + magnitude * 2.0**-22)
+            )
+        key = ptx.key_of(_without_negative_zero(max_score))
         if self.metric not in KNN_METRICS:
-            return ptx.select(both < math.inf, key, ~Uint32(0))
-        key = ptx.select(both < math.inf, ptx.select(is_filtered(approximate), 0, key), ~Uint32(0))
+            return ptx.select(norm_product < math.inf, key, ~Uint32(0))
+        key = ptx.select(norm_product < math.inf, ptx.select(is_filtered(approximate), 0, key), ~Uint32(0))
         return ptx.select(is_nan(square), 0, key)
 
 
 def _without_negative_zero(x: Float32) -> Float32:
-    """It also makes every NaN the positive one."""
+    """Turns -0 into +0, and every NaN into the positive one, so that equal scores have equal keys."""
     return ptx.compute("add.rn.f32 $0, $1, 0f00000000;", Float32, x)
 
 
-def _step(scorer: Scorer, *arguments: Any) -> list[Any]:
-    return scorer.step(*arguments)
+def _accumulate(scorer: Scorer, *arguments: Any) -> list[Any]:
+    """Hides a method call, which the compiler would take for a change to `scorer` if it stood in a loop."""
+    return scorer.accumulate(*arguments)
 
 
 @cute.jit
-def _sums(scorer: Scorer, kind: str, zero: Any, query: Int64, row: _Row, when: Boolean) -> list[Any]:
-    """The order of summing depends on the width alone."""
-    sums, count = [zero] * 4, scorer.count
+def _partial_sums(scorer: Scorer, kind: str, zero: Any, query: Int64, row: _Row, when: Boolean) -> list[Any]:
+    """This lane's four partial sums over a whole row. The order of summing depends on the width alone."""
+    sums, per_load = [zero] * 4, scorer.entries_per_load
     start, end = Uint32(0), ptx.select(ptx.warp_any(when), scorer.d, 0)
     while start < end:
-        sums = _step(scorer, kind, query, row, start + ptx.lane() % LANES_PER_ROW * count, when, sums)
-        start += _LOADS * LANES_PER_ROW * count
+        sums = _accumulate(scorer, kind, query, row, start + ptx.lane() % LANES_PER_ROW * per_load, when, sums)
+        start += _LOADS_IN_FLIGHT * LANES_PER_ROW * per_load
     return sums
 
 
 @cute.jit
 def _is_excluded(scorer: Scorer, query: Uint32, row: Uint32, when: Boolean) -> Boolean:
-    size = Int64(scorer.exclude_bytes)
-    first, is_found = scorer.exclude + Int64(query) * Int64(scorer.excluded) * size, Boolean(False)
+    """Whether a row is among a query's excluded indices. The lanes of a group share the search through them."""
+    index_bytes = Int64(scorer.exclude_bytes)
+    first, is_found = scorer.exclude + Int64(query) * Int64(scorer.excluded) * index_bytes, Boolean(False)
     entry, end = ptx.lane() % LANES_PER_ROW, ptx.select(when, scorer.excluded, 0)
     while entry < end:
-        address = first + Int64(entry) * size
-        high = ptx.load("global.nc", address + 4, when=size == 8)
-        is_found |= (ptx.load("global.nc", address) == row) & (high == 0)
+        address = first + Int64(entry) * index_bytes
+        high_word = ptx.load("global.nc", address + 4, when=index_bytes == 8)
+        is_found |= (ptx.load("global.nc", address) == row) & (high_word == 0)
         entry += LANES_PER_ROW
-    return own_lanes(is_found) != 0
+    return ballot_lane_group(is_found) != 0
 
 
-def own_lanes(condition: Boolean) -> Uint32:
-    """A bit for each of the lanes that share this one's row."""
+def ballot_lane_group(condition: Boolean) -> Uint32:
+    """A mask with a bit for each lane of this lane's group, which is set where the condition holds."""
     return ptx.ballot(condition) >> ptx.lane() // LANES_PER_ROW * LANES_PER_ROW & (1 << LANES_PER_ROW) - 1
 
 
-class Tables(NamedTuple):
-    """The addresses of one query's summaries."""
+class QuerySummaries(NamedTuple):
+    """The addresses of one query's results from the first pass. Each array has an entry for every chunk."""
 
     maxima: Int64
     runners_up: Int64
-    longest: Int64
+    max_squares: Int64  # the largest squared norm of the chunk's rows
 
 
-def tables_of(summaries: Summaries, query: Uint32) -> Tables:
+def summaries_of_query(summaries: SummaryTables, query: Uint32) -> QuerySummaries:
     maxima, row_bytes = summaries.maxima, summaries.maxima.columns * 4
     offset, batch = Int64(query) * row_bytes, Int64(query // Uint32(maxima.rows))
-    return Tables(maxima.address + offset, summaries.runners_up + offset, summaries.longest + batch * row_bytes)
+    return QuerySummaries(maxima.address + offset, summaries.runners_up + offset, summaries.longest + batch * row_bytes)
 
 
 def write_winner(winners: Winners, metric: str | None, place: Int64, rank: Uint64, when: Boolean) -> None:
-    """A rank of zero leaves the slot empty."""
-    score, index = ptx.select(rank == 0, -math.inf, score_in(rank)), index_in(rank)
+    """Stores a rank's score and index as entry `place` of the results. A rank of zero marks an empty slot."""
+    score, index = ptx.select(rank == 0, -math.inf, score_of_rank(rank)), index_of_rank(rank)
     ptx.store("global", winners.scores + place * 4, 0.0 - score if metric == "l2" else score, when=when)
     store_index(winners.indices + place * winners.index_bytes, index, winners.index_bytes == 8, when)

@@ -1,7 +1,7 @@
-"""A loader that leaves the queries where they are, while a block goes from one tile of the database to the next.
+"""A loader that does not reload the queries while a block goes from one tile of the database to the next.
 
-If the ring of stages is a whole number of tiles, then after one turn of the ring on the same queries, each stage
-already holds the part of them that it needs next.
+Suppose that the number of stages is a multiple of a tile's steps along K. Then, once the ring of stages has gone round
+on the same queries, each stage already holds the part of them that it needs next.
 """
 
 import dataclasses
@@ -20,12 +20,16 @@ def _load_unless_kept(loader: Loader, tile: Tile, located: list[Any], k: Uint32,
 
 
 def _load(loader: Loader, tile: Tile, located: list[Any], k: Uint32, stage: Uint32) -> None:
+    """Hides a method call, which the compiler would take for a change to `loader` if it stood in a branch."""
     loader.load(tile, located, k, stage)
 
 
 @dataclasses.dataclass(frozen=True)
-class KeptQueries(Loader):
-    """Its history is the last tile's row and batch, and how many steps in a row have been on those queries."""
+class KeptQueriesLoader(Loader):
+    """Wraps the loader of the queries, and skips the copies that would change nothing in their stage.
+
+    Its history is the last tile's row and batch, and how many consecutive steps have been on those queries.
+    """
 
     inner: Loader
 
@@ -38,9 +42,9 @@ class KeptQueries(Loader):
     def locate(self, tile: Tile, history: list[Uint32]) -> list[Any]:
         """Gives the number of steps that have been on this tile's queries, and then the inner loader's values."""
         row, batch, steps = history
-        is_in_step = Uint32(self.traits.stages) % ptx.larger(tile.steps, Uint32(1)) == 0
-        is_same = (tile.row == row) & (tile.a_batch == batch) & is_in_step
-        return [ptx.select(is_same, steps, 0), *self.inner.locate(tile, [])]
+        ring_holds_whole_tiles = Uint32(self.traits.stages) % ptx.larger(tile.steps, Uint32(1)) == 0
+        has_same_queries = (tile.row == row) & (tile.a_batch == batch) & ring_holds_whole_tiles
+        return [ptx.select(has_same_queries, steps, 0), *self.inner.locate(tile, [])]
 
     def counted_bytes(self, located: list[Any]) -> Uint32:
         return ptx.select(located[0] >= self.traits.stages, 0, Uint32(self.inner.counted_bytes(located[1:])))

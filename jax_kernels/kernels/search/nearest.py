@@ -1,8 +1,8 @@
-"""The last step of a search for one row, for many queries: eight lanes serve a query, with no shared memory.
+"""The last step of a search with k = 1 and many queries. Eight lanes serve a query, with no shared memory.
 
-They find the chunk with the largest maximum, whose summary names its best row. For a product of 16-bit operands that
-is the result. After a filtering pass they score that row exactly, and then every row whose bound (exact.py) beats the
-best score so far: a chunk's best row, or all its rows if the runner-up's bound does too.
+They find the chunk with the largest maximum, whose summary names its best row. For a product of 16-bit operands that is
+the result. After a filtering pass they score that row, the seed, exactly. Then they score every row whose bound
+(exact.py) beats the best score so far: a chunk's best row, or all its rows if the runner-up's bound does too.
 """
 
 import dataclasses
@@ -12,64 +12,87 @@ from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.search import exact
-from jax_kernels.kernels.search.exact import Query, Scorer, Tables, rank_of
+from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, rank_of
 from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, VerifyArguments
 from jax_kernels.kernels.search.planning.verify_memory import RESIDENT_THREADS
 
 
-class _Job(NamedTuple):
-    tables: Tables
-    chunk: Uint32
-    chunks: Uint32
+class _Chunks(NamedTuple):
+    """The chunks of the database, with their summaries for one query."""
+
+    tables: QuerySummaries
+    size: Uint32  # the number of database rows in a chunk
+    count: Uint32  # the number of chunks
 
 
-class _Best(NamedTuple):
+class _BestRow(NamedTuple):
+    """The best row so far."""
+
     rank: Uint64
-    scored: Uint32
+    scored: Uint32  # how many rows have been scored exactly
 
 
 @cute.jit
-def _best_by_summaries(job: _Job) -> Uint64:
-    """The rank of the largest maximum, with its row."""
-    best, first = Uint64(0), ptx.lane() % LANES_PER_ROW
-    while first < job.chunks:
-        maximum = ptx.load("global.nc", job.tables.maxima + Int64(first) * 4, Float32)
-        column = ptx.load("global.nc", job.tables.runners_up + Int64(first) * 4) % MAX_CHUNK
-        best = ptx.larger(best, rank_of(ptx.key_of(maximum), first * job.chunk + column))
-        first += LANES_PER_ROW
-    return exact.across_row(ptx.larger, best)
+def _best_by_summaries(chunks: _Chunks) -> Uint64:
+    """The rank of the row that scored highest in the first pass."""
+    best, number = Uint64(0), ptx.lane() % LANES_PER_ROW
+    while number < chunks.count:
+        maximum = ptx.load("global.nc", chunks.tables.maxima + Int64(number) * 4, Float32)
+        column = ptx.load("global.nc", chunks.tables.runners_up + Int64(number) * 4) % MAX_CHUNK
+        best = ptx.larger(best, rank_of(ptx.key_of(maximum), number * chunks.size + column))
+        number += LANES_PER_ROW
+    return exact.reduce_lane_group(ptx.larger, best)
 
 
-def _rows_to_score(scorer: Scorer, query: Query, job: _Job, number: Uint32, seed: Uint32, low: Uint64) -> list[Uint32]:
-    """The first of a chunk's rows that may reach `low`, and their end."""
-    exists, start = number < job.chunks, number * job.chunk
-    maximum, word, longest = (ptx.load("global.nc", x + Int64(number) * 4, Float32, when=exists) for x in job.tables)
+def _rows_to_score(
+    scorer: Scorer, query: Query, chunks: _Chunks, number: Uint32, seed: Uint32, threshold: Uint64
+) -> list[Uint32]:
+    """The start and the end of the range of rows in chunk `number` that must be scored exactly.
+
+    The range is the whole chunk if its runner-up may reach `threshold`. Otherwise it is the chunk's best row, if that
+    may reach it and is not the seed, or else it is empty.
+    """
+    exists, start = number < chunks.count, number * chunks.size
+    maximum, word, max_square = (
+        ptx.load("global.nc", x + Int64(number) * 4, Float32, when=exists) for x in chunks.tables
+    )
     word = ptx.reinterpreted(word, Uint32)
-    bounds = [scorer.bound(query, x, longest, low) for x in (maximum, exact.runner_up_in(word))]
-    best = start + word % MAX_CHUNK
-    is_wanted = exists & (rank_of(bounds[0], start) >= low)
-    is_whole = is_wanted & (rank_of(bounds[1], start) >= low)
-    end = ptx.select(is_whole, ptx.smaller(start + job.chunk, scorer.n), best + Uint32(is_wanted & (best != seed)))
-    return [ptx.select(is_whole, start, best), end]
+    bounds = [scorer.bound(query, x, max_square, threshold) for x in (maximum, exact.runner_up_at_most(word))]
+    best_row = start + word % MAX_CHUNK
+    best_may_win = exists & (rank_of(bounds[0], start) >= threshold)
+    runner_up_may_win = best_may_win & (rank_of(bounds[1], start) >= threshold)
+    end = ptx.select(
+        runner_up_may_win,
+        ptx.smaller(start + chunks.size, scorer.n),
+        best_row + Uint32(best_may_win & (best_row != seed)),
+    )
+    return [ptx.select(runner_up_may_win, start, best_row), end]
 
 
-def _with_row(scorer: Scorer, query: Query, best: _Best, row: Uint32, when: Boolean) -> _Best:
-    return _Best(ptx.larger(best.rank, scorer.rank(query, row, when, best.rank)), best.scored + Uint32(when))
+def _score_row(scorer: Scorer, query: Query, best: _BestRow, row: Uint32, when: Boolean) -> _BestRow:
+    """Scores a row exactly, and keeps it if it beats the best so far."""
+    return _BestRow(ptx.larger(best.rank, scorer.rank(query, row, when, best.rank)), best.scored + Uint32(when))
 
 
 @cute.jit
-def _verified(scorer: Scorer, query: Query, job: _Job, seed: Uint32) -> _Best:
-    best = _with_row(scorer, query, _Best(Uint64(exact.LOWEST_RANK), Uint32(0)), seed, Boolean(True))
-    own, first = ptx.lane() % LANES_PER_ROW, Uint32(0)
-    while first < job.chunks:
-        row, end = _rows_to_score(scorer, query, job, first + own, seed, best.rank)
+def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: Uint32) -> _BestRow:
+    """Finds the best row by exact scores, starting from the seed. The rank is zero if no row may be returned.
+
+    Each lane of a group examines one chunk. The whole group then scores the rows that its lanes ask for, one by one.
+    """
+    best = _score_row(scorer, query, _BestRow(Uint64(exact.LOWEST_RANK), Uint32(0)), seed, Boolean(True))
+    lane_in_group, first = ptx.lane() % LANES_PER_ROW, Uint32(0)
+    while first < chunks.count:
+        row, end = _rows_to_score(scorer, query, chunks, first + lane_in_group, seed, best.rank)
         while ptx.warp_any(row < end):
-            waiting = exact.own_lanes(row < end)
-            turn = ptx.bit_length(waiting) - 1
-            best = _with_row(scorer, query, best, ptx.shuffle_from(row, ptx.lane() - own + turn), waiting != 0)
-            row += Uint32(own == turn)
+            waiting_lanes = exact.ballot_lane_group(row < end)
+            served_lane = ptx.bit_length(waiting_lanes) - 1
+            best = _score_row(
+                scorer, query, best, ptx.shuffle_from(row, ptx.lane() - lane_in_group + served_lane), waiting_lanes != 0
+            )
+            row += Uint32(lane_in_group == served_lane)
         first += LANES_PER_ROW
-    return _Best(ptx.select(best.rank == exact.LOWEST_RANK, 0, best.rank), best.scored)
+    return _BestRow(ptx.select(best.rank == exact.LOWEST_RANK, 0, best.rank), best.scored)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,25 +104,27 @@ class Nearest:
     threads: int
 
     @cute.kernel
-    def select(self, scorer: Scorer, given: VerifyArguments, count: Uint32) -> None:
-        own = ptx.block() * (self.threads // LANES_PER_ROW) + ptx.thread() // LANES_PER_ROW
-        number, summaries = ptx.smaller(own, count - 1), given.summaries
-        job = _Job(exact.tables_of(summaries, number), Uint32(summaries.chunk), Uint32(summaries.maxima.columns))
-        best = _Best(_best_by_summaries(job), Uint32(0))
+    def select(self, scorer: Scorer, arguments: VerifyArguments, query_count: Uint32) -> None:
+        lane_group = ptx.block() * (self.threads // LANES_PER_ROW) + ptx.thread() // LANES_PER_ROW
+        number, summaries = ptx.smaller(lane_group, query_count - 1), arguments.summaries
+        chunks = _Chunks(
+            exact.summaries_of_query(summaries, number), Uint32(summaries.chunk), Uint32(summaries.maxima.columns)
+        )
+        best = _BestRow(_best_by_summaries(chunks), Uint32(0))
         if const_expr(self.metric is not None):
-            best = _verified(scorer, scorer.query(number), job, exact.index_in(best.rank))
-        writes = (own < count) & (ptx.lane() % LANES_PER_ROW == 0)
-        exact.write_winner(given.winners, self.metric, Int64(number), best.rank, writes)
-        ptx.store("global", given.winners.scored + Int64(number) * 4, best.scored, when=writes)
+            best = _best_by_exact_scores(scorer, scorer.query(number), chunks, exact.index_of_rank(best.rank))
+        writes = (lane_group < query_count) & (ptx.lane() % LANES_PER_ROW == 0)
+        exact.write_winner(arguments.winners, self.metric, Int64(number), best.rank, writes)
+        ptx.store("global", arguments.winners.scored + Int64(number) * 4, best.scored, when=writes)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        given, each = ptx.named(VerifyArguments, arguments), self.threads // LANES_PER_ROW
-        scorer = Scorer.of(given.scoring, self.metric or "", (self.query_dtype, self.database_dtype), self.bias_dtype)
-        count = Uint32(given.summaries.maxima.batch * given.summaries.maxima.rows)
+        named, queries_per_block = ptx.named(VerifyArguments, arguments), self.threads // LANES_PER_ROW
+        scorer = Scorer.of(named.scoring, self.metric or "", (self.query_dtype, self.database_dtype), self.bias_dtype)
+        query_count = Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows)
         ptx.name_kernel(self.select, f"search_nearest_{self.metric or 'summaries'}")
-        self.select(scorer, given, count).launch(
-            grid=((count + (each - 1)) // each, 1, 1),
+        self.select(scorer, named, query_count).launch(
+            grid=((query_count + (queries_per_block - 1)) // queries_per_block, 1, 1),
             block=(self.threads, 1, 1),
             min_blocks_per_mp=RESIDENT_THREADS // self.threads,
             preferred_smem_carveout=-1,

@@ -1,15 +1,16 @@
 """Exact search: each query's best k rows of a database, from summaries of chunks of the scores.
 
-One pass over the database keeps, for each query, only the largest score of each chunk of rows (summaries.py). Every
-winner lies in the k best chunks, the earlier first among equals. Those are scored again, by the same instructions
-in the same order and so to the same bits, and the winners selected among them (finalists.py). Where rows are
-wide, the pass also notes runners-up, and only chunks that may hold a second winner are scored again (rescore.py).
-No buffer can overflow.
+A chunk is a run of consecutive rows. One pass over the database keeps, for each query, only the largest score of each
+chunk (summaries.py). Every winner lies in the k best chunks, the earlier first among equals. Those are scored again, by
+the same instructions in the same order and so to the same bits, and the winners are selected among them (finalists.py).
+Where rows are wide, the pass also keeps each chunk's second largest score, its runner-up, and only chunks that may hold
+a second winner are scored again (rescore.py). No buffer can overflow.
 
-Where k is a large share of n, so that most chunks would be scored again, a block of scores is stored instead.
+Where k is a large share of n, so that most chunks would be scored again, all scores are stored instead, for a block of
+queries at a time.
 
 For float32 operands, for a database of 8 bits and for knn, that pass only filters, and the rows that survive it are
-scored exactly (exact.py).
+scored exactly (exact.py). The files named here are in kernels/search.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from jax_kernels.kernels.search.planning import summaries as summaries_tunable
 from jax_kernels.kernels.search.planning import verify as verify_tunables
 from jax_kernels.kernels.search.planning.methods import Ending, Method, Problem
 from jax_kernels.kernels.top_k.planning import heuristic as top_k_heuristic
-from jax_kernels.kernels.top_k.planning import tunables as top_k_plan
+from jax_kernels.kernels.top_k.planning import tunables as top_k_tunables
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.search import preparation
 from jax_kernels.operations.search.preparation import PreparedSearch
@@ -36,22 +37,24 @@ from jax_kernels.runtime.shapes import Extent, Tensor
 from jax_kernels.runtime.tunable import Array, Tunable
 
 MAX_K = 1024
-# What one block of queries may hold in summaries and candidates, or in stored scores.
-BLOCK_BYTES, _STORED_BYTES = 576 << 20, 256 << 20
-# With copies of the database and the bias this large, a search still takes under 1 GB.
+# One block of queries may take this much memory for its summaries and candidates, or for its stored scores.
+BLOCK_BYTES, _STORED_BLOCK_BYTES = 576 << 20, 256 << 20
+# Copies of the database and the bias may be this large together. A search then still takes under 1 GB.
 _COPY_BYTES = 256 << 20
-# Adding a bias to stored scores by array steps takes this many times their memory.
-_BIAS_STEPS = 4
-# From this share of n on, the survivors take longer to score one by one than all rows do in a float32 product.
-_DENSE_FROM = 1 / 32
+# Adding a bias to stored scores with the framework's array operations takes this many times the scores' memory.
+_UNFUSED_BIAS_MEMORY = 4
+# Where k is above this share of n, scoring the survivors one by one is slower than a float32 product of all rows.
+_MAX_SHARE_TO_FILTER = 1 / 32
 
-# XLA's product is no rival here, because it would need smaller blocks.
-_STORING = dataclasses.replace(dense_gemm.GEMM, slower=lambda call, target: None)
-_OUTRUN = dataclasses.replace(
+# The GEMM that stores all scores. XLA's product never counts as faster here, because it would need smaller blocks.
+_STORED_SCORES_GEMM = dataclasses.replace(dense_gemm.GEMM, slower=lambda call, target: None)
+# The first pass, for the calls in which the framework's own version is known to be faster.
+_SLOWER_SUMMARIES = dataclasses.replace(
     summaries_tunable.SUMMARIES,
     slower=lambda call, target: "k is so large a share of n that a float32 product is faster",
 )
-_BY_QUERY = ("queries", "bias_rows", "exclude")
+# These inputs have an entry or a row for each query, so they are cut into blocks with the queries.
+_PER_QUERY_INPUTS = ("queries", "bias_rows", "exclude")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,33 +64,40 @@ class Search:
     prepared: PreparedSearch
     problem: Problem
     method: Method
-    most: int | None  # queries of each member of the batch in a block, or None if they need no blocks
+    block_size: int | None  # how many queries of each member of the batch are searched at a time, or None for all
     index_dtype: str
 
     @property
     def fuses_bias(self) -> bool:
-        """Whether the first product adds the bias. The plain GEMM takes a row for each member of its batch."""
-        if "bias" not in (steps := self.prepared.steps) or self.method.ending is not Ending.STORED:
-            return "bias" in steps
+        """Whether the first GEMM adds the bias. The one that stores scores takes only one row per batch member."""
+        steps = self.prepared.steps
+        if "bias" not in steps:
+            return False
+        if self.method.ending is not Ending.STORED:
+            return True
         return not self.prepared.per_query and steps["bias"].shape[0] in (1, steps["queries"].shape[0])
 
     @property
     def _has_bias_rows(self) -> bool:
-        is_cut = self.prepared.per_query and self.most is not None
-        return "bias" in self.prepared.steps and (is_cut or not self.prepared.is_in_order or not self.fuses_bias)
+        """Whether an array must say which row of the bias each query takes."""
+        is_cut_into_blocks = self.prepared.per_query and self.block_size is not None
+        return "bias" in self.prepared.steps and (
+            is_cut_into_blocks or not self.prepared.bias_is_in_order or not self.fuses_bias
+        )
 
     @property
-    def tunable(self) -> Tunable[Any]:
-        """The first kernel."""
-        if self.problem.metric == "product" and self.problem.k > max(_DENSE_FROM * self.problem.n, 1):
-            return _OUTRUN
-        return _STORING if self.method.ending is Ending.STORED else summaries_tunable.SUMMARIES
+    def _first_kernel(self) -> Tunable[Any]:
+        if self.problem.metric == "product" and self.problem.k > max(_MAX_SHARE_TO_FILTER * self.problem.n, 1):
+            return _SLOWER_SUMMARIES
+        return _STORED_SCORES_GEMM if self.method.ending is Ending.STORED else summaries_tunable.SUMMARIES
 
     @property
     def _options(self) -> Any:
+        """The options of the first kernel, which the kernel that rescores also takes."""
         method, has_bias, metric = self.method, self.fuses_bias, self.problem.metric
         if method.ending is Ending.STORED:
-            return dense_gemm.Options("float32", transpose_b=True, extras=("bias",) * has_bias, bias_masks=has_bias)
+            extras = ("bias",) if has_bias else ()
+            return dense_gemm.Options("float32", transpose_b=True, extras=extras, bias_masks=has_bias)
         return summaries_tunable.Options(
             chunk=method.chunk,
             has_bias=has_bias,
@@ -101,98 +111,118 @@ class Search:
         )
 
     @property
-    def _inputs(self) -> list[str]:
-        """Of the first kernel."""
+    def _input_names(self) -> list[str]:
+        """The names of the first kernel's inputs, in order."""
         options = self._options
         return ["queries", "database", *options.extras] if self.method.ending is Ending.STORED else options.inputs
 
-    def _from_stored(self, xp: Backend, x: Mapping[str, Tensor], scores: Tensor) -> Sequence[Tensor]:
+    def _select_from_stored(self, xp: Backend, x: Mapping[str, Tensor], scores: Tensor) -> Sequence[Tensor]:
+        """Selects the winners among all scores, after adding any bias that the GEMM did not."""
         if "bias" in x and not self.fuses_bias:
             bias = xp.cast(x["bias"][x["bias_rows"]], "float32")
             scores = xp.where(bias == -math.inf, bias, scores + bias)
-        options = top_k_plan.Options(
+        options = top_k_tunables.Options(
             self.problem.k, index_dtype=self.index_dtype, nan_order=xp.conventions.nan_order, follows=True
         )
-        return xp.launch(top_k_plan.TOP_K, [scores], options)
+        return xp.launch(top_k_tunables.TOP_K, [scores], options)
 
-    def _rescored(self, xp: Backend, x: Mapping[str, Tensor], first: Sequence[Tensor]) -> Sequence[Tensor]:
-        (maxima, *runners_up), queries, k = (x.reshape(-1, x.shape[-1]) for x in first), x["queries"], self.problem.k
-        best, chosen = xp.launch(top_k_plan.TOP_K, [maxima], top_k_plan.Options(k, follows=True, leads=True))
-        tables = [chosen, best, *runners_up] if runners_up else [chosen]
-        inputs = [queries.reshape(-1, 1, queries.shape[-1]), *(x[name] for name in self._inputs[1:]), *tables]
+    def _rescore(self, xp: Backend, x: Mapping[str, Tensor], summaries: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Chooses each query's k best chunks, scores them again, and selects the winners among those scores."""
+        queries, k = x["queries"], self.problem.k
+        maxima, *runners_up = (table.reshape(-1, table.shape[-1]) for table in summaries)
+        best_maxima, chosen = xp.launch(
+            top_k_tunables.TOP_K, [maxima], top_k_tunables.Options(k, follows=True, leads=True)
+        )
+        tables = [chosen, best_maxima, *runners_up] if runners_up else [chosen]
+        inputs = [queries.reshape(-1, 1, queries.shape[-1]), *(x[name] for name in self._input_names[1:]), *tables]
         scores, *columns = xp.launch(rescore_tunable.RESCORE, inputs, self._options)
         options = finalists_tunable.Options(self.problem.n, self.index_dtype)
-        found = xp.launch(finalists_tunable.FINALISTS, [scores, best, chosen, *columns], options)
-        return [each.reshape(*queries.shape[:2], k) for each in found]
+        winners = xp.launch(finalists_tunable.FINALISTS, [scores, best_maxima, chosen, *columns], options)
+        return [result.reshape(*queries.shape[:2], k) for result in winners]
 
-    def _verified(self, xp: Backend, x: Mapping[str, Tensor], first: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _verify(self, xp: Backend, x: Mapping[str, Tensor], summaries: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Finds the winners with the kernel of verify.py or nearest.py, which score the surviving rows exactly."""
         p, tunable = self.problem, verify_tunables.NEAREST
-        named = {name: each for name, each in x.items() if name != "norms"}
-        named |= zip(("maxima", "runners_up", "longest"), first, strict=False)
+        inputs = {name: array for name, array in x.items() if name != "norms"}
+        inputs |= zip(("maxima", "runners_up", "longest"), summaries, strict=False)
         if self.method.ending is Ending.VERIFIED:
-            seeds = top_k_plan.Options(_seeds(self.prepared, p, self.method), follows=True, leads=True)
-            found = xp.launch(top_k_plan.TOP_K, [first[0].reshape(-1, first[0].shape[-1])], seeds)
-            named, tunable = named | dict(zip(("best", "chosen"), found, strict=True)), verify_tunables.VERIFY
+            tunable, maxima = verify_tunables.VERIFY, summaries[0]
+            seed_options = top_k_tunables.Options(_seed_count(self.prepared, p, self.method), follows=True, leads=True)
+            seeds = xp.launch(top_k_tunables.TOP_K, [maxima.reshape(-1, maxima.shape[-1])], seed_options)
+            inputs["best"], inputs["chosen"] = seeds
         options = verify_tunables.Options(
-            p.metric, self.method.chunk, p.k, self.index_dtype, tuple(named), "norms" in x
+            p.metric, self.method.chunk, p.k, self.index_dtype, tuple(inputs), has_norms="norms" in x
         )
-        return xp.launch(tunable, list(named.values()), options)
+        return xp.launch(tunable, list(inputs.values()), options)
 
     def _search_block(self, xp: Backend, x: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """Casts and pads one block of queries, and runs all of the search's kernels on it."""
         steps = self.prepared.steps["queries"]
         queries = xp.cast(x["queries"], steps.dtype)
         x = {**x, "queries": xp.dense(xp.pad(queries, 0, steps.pad) if steps.pad else queries)}
-        inputs = [xp.cast(x["queries"], self.prepared.product_dtype), *(x[name] for name in self._inputs[1:])]
-        first = xp.launch(self.tunable, inputs, self._options)
+        inputs = [xp.cast(x["queries"], self.prepared.product_dtype), *(x[name] for name in self._input_names[1:])]
+        first_results = xp.launch(self._first_kernel, inputs, self._options)
         if self.method.ending is Ending.STORED:
-            return self._from_stored(xp, x, first[0])
-        return (self._rescored if self.method.ending is Ending.RESCORED else self._verified)(xp, x, first)
+            return self._select_from_stored(xp, x, first_results[0])
+        if self.method.ending is Ending.RESCORED:
+            return self._rescore(xp, x, first_results)
+        return self._verify(xp, x, first_results)
 
     def _prepared_operands(self, xp: Backend, operands: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The queries are cast and padded later, a block at a time."""
-        leading, folded, x = self.prepared.leading, self.prepared.steps["queries"].shape[:2], {}
+        """Gives the operands as the kernels take them, but leaves casting and padding the queries to each block."""
+        leading_shape, folded_shape, x = self.prepared.leading_shape, self.prepared.steps["queries"].shape[:2], {}
         for name, steps in self.prepared.steps.items():
-            given, width = operands[name], operands[name].shape[-1]
-            if name in _BY_QUERY:
-                x[name] = xp.broadcast(given, (*leading, width)).reshape(*folded, width)
+            operand, width = operands[name], operands[name].shape[-1]
+            if name in _PER_QUERY_INPUTS:
+                x[name] = xp.broadcast(operand, (*leading_shape, width)).reshape(*folded_shape, width)
             else:
-                x[name] = xp.dense(steps.apply(xp, given))
+                x[name] = xp.dense(steps.apply(xp, operand))
         if self._has_bias_rows:
-            numbers = xp.arange(x["bias"].shape[0]).reshape(operands["bias"].shape[:-1])
-            x["bias_rows"] = xp.broadcast(numbers, leading).reshape(folded)
+            row_numbers = xp.arange(x["bias"].shape[0]).reshape(operands["bias"].shape[:-1])
+            x["bias_rows"] = xp.broadcast(row_numbers, leading_shape).reshape(folded_shape)
         return x
 
     def run(self, xp: Backend, operands: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        """The scores and the indices. A search that ends in verify_plan's kernels also gives their third result."""
+        """Gives the scores and the indices.
+
+        A search that ends in verify.py or nearest.py also gives the number of rows that each query scored exactly.
+        """
         x = self._prepared_operands(xp, operands)
         batch, m = x["queries"].shape[:2]
 
         def step(number: Tensor, results: Sequence[Tensor]) -> Sequence[Tensor]:
-            """The last block is moved back to fit, so that every block takes the same kernels."""
-            start, size = number * most, xp.smaller(m, most)
-            part = {name: xp.block(each, start, size, 1) if name in _BY_QUERY else each for name, each in x.items()}
-            return [xp.with_block(*pair, start, 1) for pair in zip(results, self._search_block(xp, part), strict=True)]
+            """Searches one block. The last is moved back to fit, so that every block takes the same kernels."""
+            start, size = number * block_size, xp.smaller(m, block_size)
+            block = {
+                name: xp.block(array, start, size, 1) if name in _PER_QUERY_INPUTS else array
+                for name, array in x.items()
+            }
+            return [xp.with_block(*pair, start, 1) for pair in zip(results, self._search_block(xp, block), strict=True)]
 
-        if most := self.most:
-            kinds = [(self.problem.k, "float32"), (self.problem.k, self.index_dtype), (1, "int32")]
-            count = 3 if self.method.ending in (Ending.VERIFIED, Ending.NEAREST) else 2
-            empty = [xp.zeros((batch, m, width), dtype) for width, dtype in kinds[:count]]
-            found = xp.loop(0, (m + most - 1) // most, step, empty)
+        if block_size := self.block_size:
+            result_types = [(self.problem.k, "float32"), (self.problem.k, self.index_dtype)]
+            if self.method.ending in (Ending.VERIFIED, Ending.NEAREST):
+                result_types.append((1, "int32"))
+            empty = [xp.zeros((batch, m, width), dtype) for width, dtype in result_types]
+            results = xp.loop(0, (m + block_size - 1) // block_size, step, empty)
         else:
-            found = self._search_block(xp, x)
-        return [each.reshape(*self.prepared.leading, each.shape[-1]) for each in found]
+            results = self._search_block(xp, x)
+        return [result.reshape(*self.prepared.leading_shape, result.shape[-1]) for result in results]
 
 
 def _bytes(x: Array) -> int:
-    return math.prod(map(dense_gemm.known, x.shape)) * _item(x.dtype)
+    return math.prod(map(dense_gemm.known, x.shape)) * _item_bytes(x.dtype)
 
 
-def _item(dtype: str) -> int:
+def _item_bytes(dtype: str) -> int:
     return ITEM_BYTES.get(dtype) or np.dtype(dtype).itemsize
 
 
-def _seeds(prepared: PreparedSearch, p: Problem, method: Method) -> int:
-    """So many chunks hold k rows that are not excluded. Fewer seeds would only cost time."""
+def _seed_count(prepared: PreparedSearch, p: Problem, method: Method) -> int:
+    """The number of chunks whose best rows verify.py scores first, to find its threshold.
+
+    It is enough for k of those rows not to be excluded, where there can be so many. Having fewer only costs time.
+    """
     excluded = prepared.steps["exclude"].shape[-1] if "exclude" in prepared.steps else 0
     return min(p.k + excluded, -(-p.n // max(method.chunk, 1)), top_k_heuristic.MAX_K)
 
@@ -200,15 +230,15 @@ def _seeds(prepared: PreparedSearch, p: Problem, method: Method) -> int:
 def _refusal(
     operands: Mapping[str, Array], prepared: PreparedSearch, strided: Collection[str], p: Problem
 ) -> str | None:
-    """Why the kernels do not serve a search, beside their own refusals."""
+    """Why the kernels do not serve a search, or None. Each kernel may still refuse for reasons of its own."""
     if p.k > MAX_K:
         return f"k = {p.k} is above {MAX_K}, the most that the search kernels serve"
     if not (
         prepared.is_narrow or all(ITEM_BYTES.get(prepared.steps[name].dtype, 0) > 1 for name in ("queries", "database"))
     ):
-        given = f"{operands['database'].dtype} with queries of {operands['queries'].dtype}"
+        dtypes = f"{operands['database'].dtype} with queries of {operands['queries'].dtype}"
         return (
-            f"no kernel searches {given}; there are kernels for float32, bfloat16 and float16, and rows of fp8 or int8"
+            f"no kernel searches {dtypes}; there are kernels for float32, bfloat16 and float16, and rows of fp8 or int8"
         )
     if p.metric and p.d > verify_tunables.MAX_WIDTH:
         return f"the error bound holds for rows of up to {verify_tunables.MAX_WIDTH} entries, and these have {p.d}"
@@ -221,24 +251,36 @@ def _refusal(
     return None
 
 
-def _most(m: Extent, room: int, held: int, copies: int, is_copied: bool) -> int | None:
-    """Equal blocks, in whole tiles where they are that large. Cutting a block out of the queries copies them."""
-    if isinstance(m, int) and m * (held + copies * is_copied) <= room:
+def _block_size(m: Extent, budget: int, result_bytes: int, copy_bytes: int, is_always_copied: bool) -> int | None:
+    """How many of m queries to search at a time within `budget` bytes: None if all fit, and 0 if not even one does.
+
+    The blocks are of equal size, and are whole tiles of 128 queries where they are that large.
+
+    Args:
+      result_bytes: the memory that the kernels' results take for one query.
+      copy_bytes: the memory that the copies of one query take. Cutting a block out of the queries copies them.
+      is_always_copied: whether the queries are copied even if they are not cut into blocks.
+    """
+    unblocked_bytes = result_bytes + copy_bytes if is_always_copied else result_bytes
+    if isinstance(m, int) and m * unblocked_bytes <= budget:
         return None
-    most = room // (held + copies)
-    unit = 128 if most >= 128 else 1
-    most = most // unit * unit
-    return unit * math.ceil(m / math.ceil(m / most) / unit) if most and isinstance(m, int) else most
+    max_size = budget // (result_bytes + copy_bytes)
+    unit = 128 if max_size >= 128 else 1
+    max_size = max_size // unit * unit
+    if max_size == 0 or not isinstance(m, int):
+        return max_size
+    blocks = math.ceil(m / max_size)
+    return unit * math.ceil(m / blocks / unit)
 
 
 def search_for(
     operands: Mapping[str, Array], strided: Collection[str], k: int, metric: str | None, index_dtype: str
 ) -> Search | str:
-    """The search, or the reason why the kernels do not serve it.
+    """Plans a search, or gives the reason why the kernels do not serve it.
 
     Args:
-      strided: the operands that are not contiguous and aligned.
-      metric: knn's, or None for matmul_top_k.
+      strided: the names of the operands that are not contiguous and aligned.
+      metric: knn's metric, or None for matmul_top_k.
     """
     sizes = [*operands["database"].shape, *(operands["exclude"].shape[-1:] if "exclude" in operands else ())]
     if not all(isinstance(size, int) for size in (*sizes, k)):
@@ -249,19 +291,32 @@ def search_for(
     if not isinstance(batch, int):
         return "the number of biases is symbolic"
     metric = metric or ("product" if queries.dtype == "float32" or prepared.is_narrow else None)
-    count = batch * dense_gemm.known(m)
-    problem = Problem(count, n, d, k, ITEM_BYTES.get(prepared.product_dtype, 0), metric)
+    query_count = batch * dense_gemm.known(m)
+    problem = Problem(query_count, n, d, k, ITEM_BYTES.get(prepared.product_dtype, 0), metric)
     if reason := _refusal(operands, prepared, strided, problem):
         return reason
     method = methods.method_for(problem)
     search = Search(prepared, problem, method, None, index_dtype)
-    room = BLOCK_BYTES
-    if method.ending is Ending.STORED:
-        room = _STORED_BYTES // (_BIAS_STEPS if "bias" in operands and not search.fuses_bias else 1)
-    # A block of queries may be cut out, cast, padded and rounded, and each of those makes a copy.
-    steps = bool(queries.changes(operands["queries"])) * 2 + (queries.dtype != prepared.product_dtype)
-    copies = sum(x.shape[-1] * _item(x.dtype) for name, x in prepared.steps.items() if name in _BY_QUERY) * (1 + steps)
-    held = method.held(problem, _seeds(prepared, problem, method))
-    if (most := _most(m, room // batch, held, copies, bool(steps) or "queries" in strided)) == 0:
+    if method.ending is not Ending.STORED:
+        budget = BLOCK_BYTES
+    elif "bias" in operands and not search.fuses_bias:
+        budget = _STORED_BLOCK_BYTES // _UNFUSED_BIAS_MEMORY
+    else:
+        budget = _STORED_BLOCK_BYTES
+    # Cutting out a block of queries makes one copy. Casting and padding it make up to two more, and rounding it one.
+    extra_copies = 2 if queries.changes(operands["queries"]) else 0
+    if queries.dtype != prepared.product_dtype:
+        extra_copies += 1
+    query_bytes = sum(
+        x.shape[-1] * _item_bytes(x.dtype) for name, x in prepared.steps.items() if name in _PER_QUERY_INPUTS
+    )
+    block_size = _block_size(
+        m,
+        budget=budget // batch,
+        result_bytes=method.bytes_per_query(problem, _seed_count(prepared, problem, method)),
+        copy_bytes=query_bytes * (1 + extra_copies),
+        is_always_copied=extra_copies > 0 or "queries" in strided,
+    )
+    if block_size == 0:
         return f"one query for each of {batch} databases or biases would need too much memory"
-    return dataclasses.replace(search, most=most)
+    return dataclasses.replace(search, block_size=block_size)

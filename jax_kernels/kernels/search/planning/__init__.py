@@ -1,1 +1,1 @@
-"""Declarations, launch arguments and heuristics. Unlike the files beside this folder, none imports the compiler."""
+"""The search kernels' declarations, launch arguments and heuristics. No module here imports the compiler."""

@@ -6,7 +6,8 @@ from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix
 from jax_kernels.kernels.top_k.planning.arguments import Selection
 from jax_kernels.runtime.launch import Slot
 
-# The most rows of the database in a chunk. It is a power of two, because a column is kept in the low bits of a word.
+# A chunk has at most this many database rows. It is a power of two, because a column within a chunk is packed into the
+# low bits of the runner-up's score (search/summaries.py).
 MAX_CHUNK = 128
 # This many neighbouring lanes score one row exactly.
 LANES_PER_ROW = 8
@@ -18,47 +19,53 @@ class BiasTable(NamedTuple):
     address: Slot
     count: Slot
     length: Slot
-    rows: Slot  # the address of each query's row in it, or null if equal runs of queries take its rows in order
+    rows: Slot  # the address of each query's row number, or null if equal runs of queries take the rows in order
 
 
 class SummariesArguments(NamedTuple):
+    """The arguments of the first pass."""
+
     product: GemmArguments  # Its result holds the maxima.
     bias: BiasTable
-    runners_up: Slot  # the address of a table of the same shape as the maxima, or null
+    runners_up: Slot  # the address of the result that has the packed runners-up, of the maxima's shape, or null
     norms: Slot  # the address of the rows' squared norms, [norms_batch, n], or null
     norms_batch: Slot
     scales: Slot  # the address of the scales of 8-bit rows, float32 [the database's batch, n], or null
     longest: Slot  # the address of the result that has the largest squared norm in each chunk, [batch, chunks], or null
 
 
-class Lists(NamedTuple):
-    """The addresses of the scratch with which queries share chunks (sharing.py), or nulls."""
+class PairLists(NamedTuple):
+    """The addresses of the scratch in which (query, chunk) pairs are sorted by chunk (search/sharing.py), or nulls."""
 
-    counters: Slot
-    pairs: Slot
-    tiles: Slot
+    counters: Slot  # the number of pairs, the number of tiles, and then a counter for each chunk
+    pairs: Slot  # the sorted pairs
+    tiles: Slot  # four int32 for each tile: its start and its end among the sorted pairs, its chunk, and padding
 
 
 class RescoreArguments(NamedTuple):
-    product: GemmArguments  # Each query is a batch of one row.
+    """The arguments of the second pass, which scores each query's k best chunks again."""
+
+    product: GemmArguments  # Each query is a member of the batch, with one row.
     bias: BiasTable
-    chosen: Slot  # the address of the chunks' numbers, [queries, k]
+    chosen: Slot  # the address of the best chunks' numbers, [queries, k]
     k: Slot
-    chunks: Slot
-    lists: Lists
+    chunks: Slot  # the number of chunks in the database
+    lists: PairLists
     # The rest are null without runners-up.
-    maxima: Slot  # the address of those chunks' maxima, [queries, k]
-    columns: Slot  # the address of the second result, [queries, k]
-    runners_up: Slot  # the address of [queries, chunks]
+    maxima: Slot  # the address of the best chunks' maxima, [queries, k]
+    columns: Slot  # the address of the result that has each maximum's column, or -1 for a rescored chunk, [queries, k]
+    runners_up: Slot  # the address of the first pass's packed runners-up, [queries, chunks]
 
 
 class FinalistsArguments(NamedTuple):
+    """The arguments of the kernel that selects the winners after the second pass."""
+
     selection: Selection  # Its `x` is the scores, and its `n` the number of rows in the database.
-    maxima: Slot  # These three are the addresses of [queries, k].
-    chosen: Slot
-    columns: Slot  # or null, if every chunk was rescored
-    shift: Slot  # A chunk has 2**shift vectors.
-    capacity: Slot
+    maxima: Slot  # the address of the best chunks' maxima, [queries, k]
+    chosen: Slot  # the address of those chunks' numbers, [queries, k]
+    columns: Slot  # the address of the second pass's `columns`, or null if every chunk was rescored
+    shift: Slot  # A chunk has 2**shift vectors of four scores.
+    capacity: Slot  # how many candidates fit in the list in shared memory
     shared_bytes: Slot
 
 
@@ -67,41 +74,43 @@ class ScoreArguments(NamedTuple):
 
     queries: Matrix
     database: Matrix
-    scales: Slot
+    scales: Slot  # the address of the scales of 8-bit rows, or null
     bias: BiasTable
-    exclude: Slot  # the address of [queries, excluded] indices
-    excluded: Slot
-    exclude_bytes: Slot  # of one of them
-    error: Slot
+    exclude: Slot  # the address of the indices of the rows that must not be returned, [queries, excluded]
+    excluded: Slot  # how many such indices each query has
+    exclude_bytes: Slot  # the size of one such index
+    error: Slot  # The proof in exact.py defines this and `rounding`.
     rounding: Slot
 
 
-class Summaries(NamedTuple):
+class SummaryTables(NamedTuple):
     """The results of the first pass."""
 
     maxima: Matrix
-    runners_up: Slot
-    longest: Slot
-    chunk: Slot  # its number of rows
+    runners_up: Slot  # the address of the packed runners-up, of the maxima's shape
+    longest: Slot  # the address of the largest squared norm in each chunk, [batch, chunks]
+    chunk: Slot  # the number of database rows in a chunk
 
 
 class Winners(NamedTuple):
-    """The addresses of the results."""
+    """Where a search's results go."""
 
-    scores: Slot  # [queries, k]
-    indices: Slot
-    scored: Slot  # for each query, how many rows were scored exactly
+    scores: Slot  # the address of float32 [queries, k]
+    indices: Slot  # the address of [queries, k] integers of `index_bytes` each
+    scored: Slot  # the address of an int32 for each query, which says how many rows were scored exactly
     k: Slot
     index_bytes: Slot
 
 
 class VerifyArguments(NamedTuple):
+    """The arguments of the kernels in search/verify.py and search/nearest.py."""
+
     scoring: ScoreArguments
-    summaries: Summaries
+    summaries: SummaryTables
     winners: Winners
-    # The rest are null or zero where k is 1 and a few lanes serve a query.
-    best: Slot  # the address of the largest maxima, [queries, seeds]
-    chosen: Slot  # the address of their chunks' numbers
-    seeds: Slot
-    limit: Slot  # A list of this many exact scores is cut back to its best k.
+    # The kernel in nearest.py does not read the rest.
+    seed_maxima: Slot  # the address of each query's largest maxima, [queries, seeds]
+    seed_chunks: Slot  # the address of the numbers of their chunks, [queries, seeds]
+    seeds: Slot  # how many chunks of each query have their best row scored first, to find a threshold
+    exact_list_limit: Slot  # Once the list of exact scores is longer than this, it is cut back to its best k.
     shared_bytes: Slot

@@ -1,7 +1,7 @@
-"""The declaration of a search's last step.
+"""The declaration of the kernel that selects a search's winners after rescoring (search/finalists.py).
 
-The inputs are scores [queries, 1, k * chunk], then the chunks' maxima, their numbers and, optionally, their
-columns, each [queries, k].
+Its inputs are the scores in each query's k best chunks, [queries, 1, k * chunk], and then those chunks' maxima, their
+numbers and, optionally, the columns of the maxima, each [queries, k].
 """
 
 import dataclasses
@@ -17,13 +17,14 @@ from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 _THREADS = (32, 64, 128, 256, 512, 1024)
-# A thread for each vector, but no more than this in a block, nor than keeps this many on an SM if all blocks are there.
-_MOST_THREADS, _RESIDENT_THREADS = 512, 480
+# By default a block has a thread for each vector of scores, but no more than the first of these. Where there are many
+# queries it has fewer, so that an SM would have the second number of threads if all blocks were resident at once.
+_MAX_DEFAULT_THREADS, _RESIDENT_THREADS = 512, 480
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    n: int  # rows in the database
+    n: int  # the number of rows in the database
     index_dtype: str
 
 
@@ -39,17 +40,17 @@ def _problem(call: Call, target: Target) -> heuristic.Problem:
 
 def _default(call: Call, target: Target) -> Config:
     problem = _problem(call, target)
-    useful = min(problem.vectors, _MOST_THREADS, _RESIDENT_THREADS * target.sms / problem.rows)
-    return Config(heuristic.power_of_two(max(useful, problem.k / 4, 64)))
+    useful_threads = min(problem.vectors, _MAX_DEFAULT_THREADS, _RESIDENT_THREADS * target.sms / problem.rows)
+    return Config(heuristic.power_of_two(max(useful_threads, problem.k / 4, 64)))
 
 
 def _arguments(call: Call, config: Config, target: Target) -> FinalistsArguments:
-    problem, count = _problem(call, target), len(call.inputs)
+    problem, input_count = _problem(call, target), len(call.inputs)
     selection = Selection(
         x=Pointer(0),
         lengths=Pointer(None),
-        values=Pointer(count, align=4),
-        indices=Pointer(count + 1, align=4),
+        values=Pointer(input_count, align=4),
+        indices=Pointer(input_count + 1, align=4),
         rows=Size.of(0, 0),
         n=call.options.n,
         limit=call.options.n,
@@ -65,7 +66,7 @@ def _arguments(call: Call, config: Config, target: Target) -> FinalistsArguments
         selection=selection,
         maxima=Pointer(1, align=4),
         chosen=Pointer(2, align=4),
-        columns=Pointer(3 if count > 3 else None, align=4),
+        columns=Pointer(3 if input_count > 3 else None, align=4),
         shift=(problem.vectors // problem.k).bit_length() - 1,
         capacity=problem.capacity,
         shared_bytes=shared_memory.shared_bytes(config.threads, problem.capacity, 0),
@@ -73,6 +74,7 @@ def _arguments(call: Call, config: Config, target: Target) -> FinalistsArguments
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
+    """Inputs for tuning, in which the maxima agree with the scores."""
     queries, k = call.inputs[1].shape
     scores = np.random.default_rng(0).standard_normal(call.inputs[0].shape, np.float32).reshape(queries, k, -1)
     maxima = np.sort(scores.max(-1))[:, ::-1]

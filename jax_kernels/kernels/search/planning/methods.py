@@ -1,30 +1,29 @@
-"""Which kernels serve a search, and how long its chunks are. Costs are bytes of memory traffic for one query."""
+"""Chooses which kernels serve a search, and the size of its chunks. Costs are bytes of memory traffic for one query."""
 
 import dataclasses
 import enum
-import itertools
 from typing import NamedTuple
 
 from jax_kernels.kernels.search.planning.summaries import chunk_count
 
-# From a swizzle's 8 rows to the narrowest of the wide tiles.
-_CHUNKS = (8, 16, 32, 64, 128)
-# Scores are stored only where k is at least this share of n.
-_STORED_FROM = 1 / 128
-# Of a query's k best chunks, this share is taken to need rescoring beyond chance, since like rows often lie together.
-_CLUSTERED = 0.05
-# For each score: multiplying a pair of elements, and finding runners-up in long chunks.
+# Chunk sizes range from the 8 rows of one swizzle pattern to the width of the narrowest of the wide tiles.
+_CHUNK_SIZES = (8, 16, 32, 64, 128)
+# All scores are stored only where k is at least this share of n.
+_MIN_SHARE_TO_STORE = 1 / 128
+# Of a query's k best chunks, this share is taken to need rescoring beyond chance, as similar rows often lie together.
+_CLUSTERED_SHARE = 0.05
+# The cost of multiplying one pair of 16-bit entries, and the cost for each score of finding runners-up in long chunks.
 _PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
-# The fastest tile is 192 rows wide. A chunk that does not divide it slows the product by this share.
-_UNEVEN_COST = 0.04
-# On normal data, about this many times k rows survive a filtering pass.
-_SURVIVORS = 1.25
-# Eight lanes for each query keep the GPU busy if there are this many queries for each chunk that they walk through.
-_NEAREST_FROM = 8
+# The fastest tile is 192 rows wide. A chunk size that does not divide 192 slows the product by this share.
+_UNEVEN_SLOWDOWN = 0.04
+# On normally distributed data, about this many times k rows survive a filtering pass.
+_SURVIVORS_PER_WINNER = 1.25
+# nearest.py gives each query eight lanes, which keep the GPU busy if there are this many queries for each chunk.
+_NEAREST_QUERIES_PER_CHUNK = 8
 
 
 class Ending(enum.Enum):
-    """What follows the first product."""
+    """The kernels that follow a search's first GEMM."""
 
     STORED = "top_k of all scores"
     RESCORED = "top_k of the maxima, a second product, and the finalists"
@@ -33,60 +32,79 @@ class Ending(enum.Enum):
 
 
 class Problem(NamedTuple):
+    """A search for the best k of n rows of width d. `queries` counts those of the whole batch."""
+
     queries: int
     n: int
     d: int
     k: int
-    item: int  # bytes of an entry of the database
-    metric: str | None  # if the first pass only filters
+    item_bytes: int  # the size of an entry of the database, as the tensor cores read it
+    metric: str | None  # one of exact.py's if the first pass only filters, and otherwise None
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
     ending: Ending
-    chunk: int = 0
-    runners_up: bool = True
+    chunk: int = 0  # the number of database rows in a chunk, or 0 if all scores are stored
+    runners_up: bool = True  # whether the first pass also writes each chunk's second largest score
 
-    def held(self, p: Problem, seeds: int) -> int:
-        """Bytes for each query."""
+    def bytes_per_query(self, p: Problem, seeds: int) -> int:
+        """The memory that one query takes in the kernels' intermediate and final results."""
         if self.ending is Ending.STORED:
             return 4 * p.n + 12 * p.k
-        later = p.k * (self.chunk + 6) if self.ending is Ending.RESCORED else 2 * seeds + 3 * p.k + 1
-        return 4 * (chunk_count(p.n, self.chunk) * (1 + self.runners_up) + later)
+        summary_words = chunk_count(p.n, self.chunk) * (2 if self.runners_up else 1)
+        later_words = p.k * (self.chunk + 6) if self.ending is Ending.RESCORED else 2 * seeds + 3 * p.k + 1
+        return 4 * (summary_words + later_words)
 
 
 def _runners_up_cost(p: Problem, chunk: int) -> float:
-    """The epilogue runs beside the next tile's main loop, and slows it a little even where it is the shorter."""
+    """The extra cost of finding runners-up in the first pass's epilogue.
+
+    The epilogue runs beside the next tile's main loop, and slows that a little even where it is the shorter of the two.
+    """
     epilogue = _RUNNER_UP_COST * (1 + 8 / chunk)
-    return p.n * max(epilogue - _PRODUCT_COST * p.d * p.item / 2, epilogue / 8)
+    return p.n * max(epilogue - _PRODUCT_COST * p.d * p.item_bytes / 2, epilogue / 8)
 
 
 def _rescored_cost(p: Problem, method: Method) -> float:
+    """The cost of a search that rescores. The maxima are written and read, and any runners-up are written."""
     chunk = method.chunk
-    summaries, each = 4 * p.n / chunk * (2 + method.runners_up), chunk * (2 * p.d + 8)
+    summaries_cost = 4 * p.n / chunk * (3 if method.runners_up else 2)
+    cost_per_chunk = chunk * (2 * p.d + 8)
     if not method.runners_up:
-        return summaries + p.k * each
-    return summaries + p.k * (_CLUSTERED + p.k * chunk / p.n / 2) * each + _runners_up_cost(p, chunk)
+        return summaries_cost + p.k * cost_per_chunk
+    rescored_chunks = p.k * (_CLUSTERED_SHARE + p.k * chunk / p.n / 2)
+    return summaries_cost + rescored_chunks * cost_per_chunk + _runners_up_cost(p, chunk)
 
 
 def _filtered_cost(p: Problem, chunk: int) -> float:
-    """Two tables are written, and the maxima are read twice. A chunk that has two survivors is scored whole."""
-    survivors = _SURVIVORS * p.k
-    wholes = (survivors - 1) / 2 * (_CLUSTERED + survivors * chunk / p.n)
-    uneven = _UNEVEN_COST * _PRODUCT_COST * p.n * p.d * p.item / 2 if 192 % chunk and p.queries > 128 else 0
-    return 16 * p.n / chunk + wholes * chunk * p.d * p.item + _runners_up_cost(p, chunk) + uneven
+    """The cost of a search whose first pass only filters.
+
+    The maxima and the runners-up are written, and the maxima are read twice. A chunk that has two survivors is scored
+    whole.
+    """
+    survivors = _SURVIVORS_PER_WINNER * p.k
+    whole_chunks = (survivors - 1) / 2 * (_CLUSTERED_SHARE + survivors * chunk / p.n)
+    uneven = 0.0
+    if 192 % chunk != 0 and p.queries > 128:
+        uneven = _UNEVEN_SLOWDOWN * _PRODUCT_COST * p.n * p.d * p.item_bytes / 2
+    return 16 * p.n / chunk + whole_chunks * chunk * p.d * p.item_bytes + _runners_up_cost(p, chunk) + uneven
 
 
 def method_for(p: Problem) -> Method:
-    """The way that costs a query least."""
-    chunks = [chunk for chunk in _CHUNKS if p.k * chunk <= p.n]
-    chunk = min(chunks, key=lambda chunk: _filtered_cost(p, chunk), default=8) if p.metric else max(chunks, default=8)
-    if p.k == 1 and p.queries >= _NEAREST_FROM * chunk_count(p.n, chunk):
+    """Gives the method that costs a query least."""
+    chunks = [chunk for chunk in _CHUNK_SIZES if p.k * chunk <= p.n]
+    if p.metric:
+        chunk = min(chunks, key=lambda chunk: _filtered_cost(p, chunk), default=8)
+    else:
+        chunk = max(chunks, default=8)
+    if p.k == 1 and p.queries >= _NEAREST_QUERIES_PER_CHUNK * chunk_count(p.n, chunk):
         return Method(Ending.NEAREST, chunk)
     if p.metric:
         return Method(Ending.VERIFIED, chunk)
-    ways = [Method(Ending.RESCORED, *way) for way in itertools.product(chunks, (False, True))]
-    costs = {way: _rescored_cost(p, way) for way in ways}
-    if p.k >= _STORED_FROM * p.n and all(cost > 8 * p.n for cost in costs.values()):  # They are written, and then read.
+    methods = [Method(Ending.RESCORED, size, runners_up) for size in chunks for runners_up in (False, True)]
+    costs = {method: _rescored_cost(p, method) for method in methods}
+    stored_cost = 8 * p.n  # All scores are written, and then read.
+    if p.k >= _MIN_SHARE_TO_STORE * p.n and all(cost > stored_cost for cost in costs.values()):
         return Method(Ending.STORED)
     return min(costs, key=costs.__getitem__)

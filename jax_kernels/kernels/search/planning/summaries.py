@@ -2,9 +2,9 @@
 
 It takes queries [batch, m, d] and a database [batch or 1, n, d], and then those of these that the options name: a bias
 [any, n], each query's row in it [batch, m], and the rows' scales or squared norms [batch or 1, n]. It gives the maxima
-of chunks of scores, [batch, m, chunks], and optionally their runners-up (summaries.py). A filtering pass, which is one
-that has a metric, also gives the largest squared norm in each chunk, [batch, chunks] (columns.py). Only such a pass
-takes a database of 8 bits.
+of chunks of scores, [batch, m, chunks], and optionally their runners-up (search/summaries.py). A filtering pass, which
+is one that has a metric, also gives the largest squared norm in each chunk, [batch, chunks] (search/columns.py). Only
+such a pass takes a database of 8 bits.
 """
 
 import dataclasses
@@ -24,33 +24,34 @@ from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
-# A row of maxima is padded to whole vectors.
-_PADDING = 4
-# The share of the SMs that may stay idle so that each of the others keeps its queries.
-_IDLE_SHARE = 0.035
-# From this many steps along K, and where at least this share of the tiles sum their rows' squares, both consumers
-# should share that work, which lies in the main loop.
-_LONG_MEASURING, _MEASURING_SHARE = 8, 1 / 4
-# From this many steps, the main loop counts for more than the epilogue does.
-_LONG_LOOP = 16
-# With fewer tiles than this for each SM, a stage would seldom meet the same queries twice.
-_KEEPING_FROM = 8
+# A row of maxima is padded to a multiple of this many chunks, which is whole 16-byte vectors.
+_CHUNKS_PER_VECTOR = 4
+# This share of the SMs may stay idle, so that each of the others keeps the same queries in its stages.
+_MAX_IDLE_SHARE = 0.035
+# Summing the rows' squared norms is work in the main loop. Two consumers should share it where a tile has at least this
+# many steps along K, and at least this share of the tiles do that work.
+_MIN_STEPS_TO_SHARE_NORMS, _MIN_NORM_TILE_SHARE = 8, 1 / 4
+# From this many steps along K, the main loop counts for more than the epilogue does.
+_LONG_LOOP_STEPS = 16
+# Stages keep their queries only with this many tiles for each SM. With fewer, they would seldom need the same again.
+_MIN_TILES_TO_KEEP_QUERIES = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    chunk: int
+    chunk: int  # the number of database rows in a chunk
     has_bias: bool
-    runners_up: bool
+    runners_up: bool  # whether to give each chunk's second largest score, packed with the column of its largest
     per_query: bool = False  # whether the bias may differ among the queries of one member of the batch
-    has_bias_rows: bool = False
-    has_norms: bool = False
-    metric: str | None = None  # one of exact.py's
-    columns_only: bool = False  # whether the runners-up are left out of their words, as one winner needs none
-    has_scales: bool = False
+    has_bias_rows: bool = False  # whether an input says which row of the bias each query takes
+    has_norms: bool = False  # whether the rows' squared norms are an input
+    metric: str | None = None  # one of exact.py's if the pass only filters, and None if its scores are final
+    columns_only: bool = False  # whether the packed words hold only the columns, which is enough where k is 1
+    has_scales: bool = False  # whether the scales of 8-bit rows are an input
 
     @property
     def inputs(self) -> list[str]:
+        """The names of the kernel's inputs, in order."""
         optional = {
             "bias": self.has_bias,
             "bias_rows": self.has_bias_rows,
@@ -60,22 +61,25 @@ class Options:
         return ["queries", "database", *(name for name, is_given in optional.items() if is_given)]
 
 
-def product(call: Call) -> Call:
-    """The same call as a plain product."""
+def as_gemm(call: Call) -> Call:
+    """The call of the plain GEMM that would give all the products. An 8-bit database has the queries' type in it."""
     queries, database = call.inputs[:2]
-    wide = Array(database.shape, queries.dtype) if _is_narrow(call) else database
-    return Call((queries, wide), dense_gemm.Options("float32", transpose_b=True))
+    widened = Array(database.shape, queries.dtype) if _is_narrow(call) else database
+    return Call((queries, widened), dense_gemm.Options("float32", transpose_b=True))
 
 
 def _is_narrow(call: Call) -> bool:
+    """Whether the database has 8-bit entries."""
     return call.inputs[1].dtype in dense_gemm.NARROW
 
 
 def chunk_count(n: int, chunk: int) -> int:
-    return -(-n // (chunk * _PADDING)) * _PADDING
+    """The number of chunks in a database of n rows, padded as a row of maxima is."""
+    return -(-n // (chunk * _CHUNKS_PER_VECTOR)) * _CHUNKS_PER_VECTOR
 
 
 def pointer(inputs: list[str] | tuple[str, ...], name: str, align: int = 16) -> Pointer:
+    """The address of the input with this name, or null if there is none."""
     return Pointer(inputs.index(name) if name in inputs else None, align=align)
 
 
@@ -85,107 +89,140 @@ def bias_table(inputs: list[str] | tuple[str, ...]) -> BiasTable:
 
 
 def examples(call: Call) -> dict[int, np.ndarray]:
-    """Random bits would do for neither a mask, nor a row's number, nor a norm."""
-    named = zip(call.options.inputs, enumerate(call.inputs), strict=False)
-    fixed = [(i, x) for name, (i, x) in named if name in ("bias_rows", "norms") or x.dtype == "bool"]
-    return {i: np.full(x.shape, x.dtype != "int32", x.dtype) for i, x in fixed}
+    """Values for the inputs that tuning must not fill at random: masks and norms are all 1, and row numbers all 0."""
+    values = {}
+    for i, (name, x) in enumerate(zip(call.options.inputs, call.inputs, strict=False)):
+        if name in ("bias_rows", "norms") or x.dtype == "bool":
+            values[i] = np.full(x.shape, 0 if x.dtype == "int32" else 1, x.dtype)
+    return values
 
 
 def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
-    """The static arguments that both passes have."""
+    """The static arguments that both of a search's GEMMs have."""
     options, bias_dtype = call.options, call.inputs[2].dtype if call.options.has_bias else None
-    own = {"chunk": options.chunk, "runners_up": options.runners_up, "bias_dtype": bias_dtype}
-    return dense_gemm.traits_of(product(call), config) | own
+    search_traits = {"chunk": options.chunk, "runners_up": options.runners_up, "bias_dtype": bias_dtype}
+    return dense_gemm.traits_of(as_gemm(call), config) | search_traits
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    named = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
-    even_rows = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
+    from_options = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
+    bias_length_is_even = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
     if _is_narrow(call):
-        named |= {"narrow_dtype": call.inputs[1].dtype, "has_scales": call.options.has_scales}
-    return traits_of(call, config) | named | {"even_rows": even_rows, "keeps_a": config.keeps_a}
+        from_options |= {"narrow_dtype": call.inputs[1].dtype, "has_scales": call.options.has_scales}
+    derived = {"bias_length_is_even": bias_length_is_even, "keeps_a": config.keeps_a}
+    return traits_of(call, config) | from_options | derived
 
 
 def _results(call: Call) -> list[Array]:
-    batch, m, n = dense_gemm.results(product(call))[0].shape
+    batch, m, n = dense_gemm.results(as_gemm(call))[0].shape
     chunks, options = chunk_count(n, call.options.chunk), call.options
-    tables = [Array((batch, m, chunks), "float32"), Array((batch, m, chunks), "int32")][: 1 + options.runners_up]
-    return [*tables, Array((batch, chunks), "float32")] if options.metric else tables
+    results = [Array((batch, m, chunks), "float32")]
+    if options.runners_up:
+        results.append(Array((batch, m, chunks), "int32"))
+    if options.metric:
+        results.append(Array((batch, chunks), "float32"))
+    return results
 
 
 def problem(call: Call) -> Problem:
+    """The pass as the GEMM's heuristics see it."""
     options = call.options
-    cost = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
-    plain = dense_gemm.problem(product(call))
-    return plain.with_needs(cost=cost, reduced_columns=options.chunk, prefetches_tile=options.per_query)
+    epilogue_cost = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
+    plain = dense_gemm.problem(as_gemm(call))
+    return plain.with_needs(cost=epilogue_cost, reduced_columns=options.chunk, prefetches_tile=options.per_query)
 
 
 def _steps(p: Problem) -> int:
+    """The number of steps along K in a tile."""
     return math.ceil(p.k * p.item_bytes / ROW_BYTES)
 
 
-def _keeping_queries(p: Problem, config: Config) -> Config | None:
-    """The same tiling with a ring of whole tiles, whose stages can then keep their queries."""
+def _with_kept_queries(p: Problem, config: Config) -> Config | None:
+    """A variant of a configuration whose stages keep their queries (search/kept_queries.py), or None if it has none.
+
+    Its number of stages is rounded down to a multiple of a tile's steps.
+    """
     stages = config.stages // _steps(p) * _steps(p)
-    return (
-        dataclasses.replace(config, max_stages=stages, raster_group=8, keeps_a=True)
-        if stages >= 4 and p.m > 64
-        else None
-    )
+    if stages < 4 or p.m <= 64:
+        return None
+    return dataclasses.replace(config, max_stages=stages, raster_group=8, keeps_a=True)
 
 
 def _tilings(call: Call, target: Target) -> list[Config]:
-    """The helper that widens a database needs registers, a deep ring, and a wide tile that no other block shares."""
-    found = list(arch.tilings(problem(call), target))
+    """The tilings that can serve a call.
+
+    The helper warps that widen an 8-bit database need registers, as many stages as fit, and a wide tile that no other
+    block shares.
+    """
+    tilings = list(arch.tilings(problem(call), target))
     if not _is_narrow(call):
-        return found
-    has_registers = (c for c in found if c.consumers < 3 and (c.strips == 1 or call.options.chunk > 8))
+        return tilings
+    has_registers = (c for c in tilings if c.consumers < 3 and (c.strips == 1 or call.options.chunk > 8))
     return [c for c in has_registers if c.max_stages == MAX_STAGES and c.cluster_m == 1 and c.tile_n > 64]
 
 
 def _candidates(call: Call, target: Target) -> Iterator[Config]:
-    yield from heuristic.with_raster_groups(p := problem(call), tilings := _tilings(call, target))
-    yield from dict.fromkeys(filter(None, (_keeping_queries(p, c) for c in tilings if not _is_narrow(call))))
+    p, tilings = problem(call), _tilings(call, target)
+    yield from heuristic.with_raster_groups(p, tilings)
+    if not _is_narrow(call):
+        variants = (_with_kept_queries(p, config) for config in tilings)
+        yield from dict.fromkeys(variant for variant in variants if variant)
 
 
-def _suits(options: Options, p: Problem, config: Config) -> bool:
-    """What the cost model does not know of these epilogues, as it was measured on an H100."""
-    has_table = options.metric or (options.has_bias and not options.per_query)
+def _may_be_default(options: Options, p: Problem, config: Config) -> bool:
+    """Whether a tiling may be the default. These rules were measured on an H100, and the cost model lacks them."""
+    has_column_table = options.metric or (options.has_bias and not options.per_query)
     if p.m <= 64:
         return True
-    if has_table and options.chunk == 8 and config.pingpong and (config.strips > 1 or _steps(p) >= _LONG_LOOP):
+    if (
+        has_column_table
+        and options.chunk == 8
+        and config.pingpong
+        and (config.strips > 1 or _steps(p) >= _LONG_LOOP_STEPS)
+    ):
         return False  # Two strips would spill, and one loads too much of the database for each of its products.
     if options.per_query:  # The two consumers' loads of a tile's biases must together keep the memory busy.
         return config.tile_consumers == 2 and config.tile_n <= 128 and (config.cluster == 1 or p.m > 256)
-    share = 0 if not options.metric or options.has_norms else 128 / p.m if options.metric == "product" else 1
-    return config.tile_consumers == 2 or share < _MEASURING_SHARE or _steps(p) < _LONG_MEASURING
+    # This is the share of the tiles that sum their rows' squared norms.
+    if not options.metric or options.has_norms:
+        norm_tile_share = 0.0
+    elif options.metric == "product":
+        norm_tile_share = 128 / p.m
+    else:
+        norm_tile_share = 1.0
+    return config.tile_consumers == 2 or norm_tile_share < _MIN_NORM_TILE_SHARE or _steps(p) < _MIN_STEPS_TO_SHARE_NORMS
 
 
 @functools.lru_cache(maxsize=4096)
 def _default(call: Call, target: Target) -> Config:
     p, options = problem(call), call.options
     tilings = _tilings(call, target)
-    config = min([c for c in tilings if _suits(options, p, c)] or tilings, key=lambda c: arch.cost(p, c, target))
-    is_measured = options.metric and not options.has_norms  # Then loads are not what a tile waits for.
-    is_long = p.batch * math.prod(p.grid(config)) * config.cluster >= _KEEPING_FROM * target.sms
-    return (_keeping_queries(p, config) if is_long and config.pingpong and not is_measured else None) or config
+    config = min(
+        [c for c in tilings if _may_be_default(options, p, c)] or tilings, key=lambda c: arch.cost(p, c, target)
+    )
+    sums_norms = options.metric and not options.has_norms  # Such a tile is not limited by its loads.
+    has_many_tiles = p.batch * math.prod(p.grid(config)) * config.cluster >= _MIN_TILES_TO_KEEP_QUERIES * target.sms
+    if has_many_tiles and config.pingpong and not sums_norms:
+        return _with_kept_queries(p, config) or config
+    return config
 
 
 def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments:
-    options, count = call.options, len(call.inputs)
-    given = dense_gemm.arguments(product(call), config, target, out=count)
-    if config.keeps_a:  # A cluster stays on its rows of tiles if the height of a band divides the number of clusters.
-        heights = range(1, min(problem(call).grid(config)[0], given.resident) + 1)
-        raster_group = max(height for height in heights if given.resident % height <= _IDLE_SHARE * given.resident)
-        given = given._replace(raster_group=raster_group, resident=given.resident // raster_group * raster_group)
+    options, input_count = call.options, len(call.inputs)
+    gemm = dense_gemm.arguments(as_gemm(call), config, target, out=input_count)
+    if config.keeps_a:
+        # A cluster stays on the same queries if the height of a raster group divides the number of clusters.
+        heights = range(1, min(problem(call).grid(config)[0], gemm.resident) + 1)
+        raster_group = max(height for height in heights if gemm.resident % height <= _MAX_IDLE_SHARE * gemm.resident)
+        gemm = gemm._replace(raster_group=raster_group, resident=gemm.resident // raster_group * raster_group)
     return SummariesArguments(
-        product=given,
+        product=gemm,
         bias=bias_table(options.inputs),
-        runners_up=Pointer(count + 1 if options.runners_up else None),
+        runners_up=Pointer(input_count + 1 if options.runners_up else None),
         norms=pointer(options.inputs, "norms", 4),
-        norms_batch=Size.of(count - 1, 0) if options.has_norms else 1,
+        norms_batch=Size.of(input_count - 1, 0) if options.has_norms else 1,
         scales=pointer(options.inputs, "scales", 4),
-        longest=Pointer(count + 2 if options.metric else None),
+        longest=Pointer(input_count + 2 if options.metric else None),
     )
 
 
@@ -197,7 +234,7 @@ SUMMARIES = Tunable(
     candidates=_candidates,
     static=_static,
     arguments=_arguments,
-    refusal=lambda call, target: dense_gemm.refusal(product(call), target, takes_tf32=call.options.metric is not None),
+    refusal=lambda call, target: dense_gemm.refusal(as_gemm(call), target, takes_tf32=call.options.metric is not None),
     examples=examples,
     exact=True,
 )

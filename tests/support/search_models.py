@@ -1,4 +1,4 @@
-"""What the search's kernels do with their launch arguments, in NumPy, on host memory."""
+"""NumPy models of the search kernels. Each takes its kernel's static and launch arguments, and works on host memory."""
 
 import numpy as np
 
@@ -14,21 +14,22 @@ from tests.support.models import matrix, view
 
 
 def _keys(scores):
+    """Integers that are ordered as the float32 scores are."""
     bits = scores.view(np.int32)
     return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
-def _bias(given, dtype, queries):
-    """A row for each query."""
+def _bias(table, dtype, queries):
+    """The bias as floats, with a row for each query, or None if there is no bias."""
     if not dtype:
         return None
-    rows = view(given.rows, (queries,), np.int32) if given.rows else np.arange(queries) // (queries // given.count)
-    bias = view(given.address, (given.count, given.length), dtype)[rows]
+    rows = view(table.rows, (queries,), np.int32) if table.rows else np.arange(queries) // (queries // table.count)
+    bias = view(table.address, (table.count, table.length), dtype)[rows]
     return np.where(bias, 0, -np.inf) if dtype == "bool" else oracle.wide(bias)
 
 
 def _scores(queries, database, metric, bias):
-    """[queries, n] in float32, with the best largest and with one NaN."""
+    """All scores, as float32 [queries, n]. The largest is the best, and every NaN is the GPU's positive one."""
     assert queries.ctypes.data % 16 == database.ctypes.data % 16 == database[0, 0].nbytes % 16 == 0
     with np.errstate(all="ignore"):
         scores = oracle.search_scores(queries.reshape(len(database), -1, queries.shape[2]), database, metric)
@@ -37,13 +38,13 @@ def _scores(queries, database, metric, bias):
     return np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores + np.float32(0))
 
 
-def _chunked_scores(static, given):
-    """[queries, chunks, chunk], with -inf past the database."""
+def _chunked_scores(static, arguments):
+    """The products with their bias, as [queries, chunks, chunk]. Columns past the database's end are -inf."""
     a, b = (
-        matrix(given.product.a, static["a_dtype"]),
-        matrix(given.product.b, static.get("narrow_dtype") or static["b_dtype"]),
+        matrix(arguments.product.a, static["a_dtype"]),
+        matrix(arguments.product.b, static.get("narrow_dtype") or static["b_dtype"]),
     )
-    bias = _bias(given.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
+    bias = _bias(arguments.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
     if bias is not None and not static.get("per_query", True):
         bias = np.repeat(bias[:: a.shape[1]], a.shape[1], 0)
     scores = _scores(a, b, "dot", bias)
@@ -52,46 +53,52 @@ def _chunked_scores(static, given):
 
 
 def gemm_summaries(static, slots):
-    """For a filtering pass these are only some scores, since the models that follow one do not rely on it."""
-    given = unflatten(SummariesArguments, slots)
-    scores = _chunked_scores(static, given)
+    """Summarises plain products whatever the metric, since the models that follow a filtering pass ignore them."""
+    arguments = unflatten(SummariesArguments, slots)
+    scores = _chunked_scores(static, arguments)
     order = np.argsort(~_keys(scores), kind="stable")
     ranked = np.take_along_axis(scores, order[..., :2], -1)
-    view(given.product.out.address, scores.shape[:2], np.float32)[:] = ranked[..., 0]
+    view(arguments.product.out.address, scores.shape[:2], np.float32)[:] = ranked[..., 0]
     if static["runners_up"]:
-        view(given.runners_up, scores.shape[:2], np.int32)[:] = ranked[..., 1].view(np.int32) & ~127 | order[..., 0]
+        view(arguments.runners_up, scores.shape[:2], np.int32)[:] = ranked[..., 1].view(np.int32) & ~127 | order[..., 0]
     if static["metric"]:
-        view(given.longest, (given.product.out.batch, scores.shape[1]), np.float32)[:] = np.inf
+        view(arguments.longest, (arguments.product.out.batch, scores.shape[1]), np.float32)[:] = np.inf
 
 
 def gemm_rescore(static, slots):
-    given = unflatten(RescoreArguments, slots)
-    scores = _chunked_scores(static, given)
-    assert given.chunks == scores.shape[1]
-    chosen = view(given.chosen, (len(scores), given.k), np.int32)
+    """Writes NaN for the chunks that the kernel would skip."""
+    arguments = unflatten(RescoreArguments, slots)
+    scores = _chunked_scores(static, arguments)
+    assert arguments.chunks == scores.shape[1]
+    chosen = view(arguments.chosen, (len(scores), arguments.k), np.int32)
     rescored = np.ones(chosen.shape, bool)
     if static["runners_up"]:
-        words = np.take_along_axis(view(given.runners_up, (len(scores), given.chunks), np.int32), chosen, 1)
-        rescored = _keys(words) | 127 >= _keys(view(given.maxima, chosen.shape, np.float32))[:, -1:]
-        view(given.columns, chosen.shape, np.int32)[:] = np.where(rescored, -1, words & 127)
+        words = np.take_along_axis(view(arguments.runners_up, (len(scores), arguments.chunks), np.int32), chosen, 1)
+        rescored = _keys(words) | 127 >= _keys(view(arguments.maxima, chosen.shape, np.float32))[:, -1:]
+        view(arguments.columns, chosen.shape, np.int32)[:] = np.where(rescored, -1, words & 127)
     scores = np.take_along_axis(scores, chosen[..., None], 1)
-    view(given.product.out.address, scores.shape, np.float32)[:] = np.where(rescored[..., None], scores, np.nan)
+    view(arguments.product.out.address, scores.shape, np.float32)[:] = np.where(rescored[..., None], scores, np.nan)
 
 
 def top_k_finalists(static, slots):
-    given = unflatten(FinalistsArguments, slots)
-    job, chunk = given.selection, 4 << given.shift
-    offsets, shape = np.arange(chunk), (job.rows, job.k, 1)
-    scores = view(job.x, (job.rows, job.k, chunk), np.float32)
-    places = view(given.chosen, shape, np.int32) * chunk + offsets
-    counts = places < job.n
-    if given.columns:
-        columns = view(given.columns, shape, np.int32)
-        scores = np.where(columns < 0, scores, view(given.maxima, shape, np.float32))
-        counts &= (columns < 0) | (columns == offsets)
-    order = np.lexsort([x.reshape(job.rows, -1) for x in (places, ~_keys(scores), ~counts)])[:, : job.k]
-    for address, dtype, found in ((job.values, np.float32, scores), (job.indices, f"int{8 * job.index_bytes}", places)):
-        view(address, shape[:2], dtype)[:] = np.take_along_axis(found.reshape(job.rows, -1), order, 1)
+    arguments = unflatten(FinalistsArguments, slots)
+    selection, chunk = arguments.selection, 4 << arguments.shift
+    offsets, shape = np.arange(chunk), (selection.rows, selection.k, 1)
+    scores = view(selection.x, (selection.rows, selection.k, chunk), np.float32)
+    database_rows = view(arguments.chosen, shape, np.int32) * chunk + offsets
+    is_candidate = database_rows < selection.n
+    if arguments.columns:
+        columns = view(arguments.columns, shape, np.int32)
+        scores = np.where(columns < 0, scores, view(arguments.maxima, shape, np.float32))
+        is_candidate &= (columns < 0) | (columns == offsets)
+    order = np.lexsort([x.reshape(selection.rows, -1) for x in (database_rows, ~_keys(scores), ~is_candidate)])[
+        :, : selection.k
+    ]
+    for address, dtype, values in (
+        (selection.values, np.float32, scores),
+        (selection.indices, f"int{8 * selection.index_bytes}", database_rows),
+    ):
+        view(address, shape[:2], dtype)[:] = np.take_along_axis(values.reshape(selection.rows, -1), order, 1)
 
 
 def _write_winners(winners, scores, indices, scored):
@@ -101,7 +108,7 @@ def _write_winners(winners, scores, indices, scored):
 
 
 def search_verify(static, slots):
-    """It scores every row."""
+    """Scores every row, where the kernel would rule most of them out."""
     (scoring, _, winners, *_), metric = unflatten(VerifyArguments, slots), static["metric"]
     queries, database = (
         matrix(scoring.queries, static["query_dtype"]),

@@ -1,4 +1,4 @@
-"""The loop of both searches' plain versions, which score one block of queries and of rows at a time."""
+"""The loop of the plain versions of both searches, which score a block of queries against a block of rows at a time."""
 
 import functools
 import math
@@ -18,28 +18,35 @@ from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.top_k.definition import select
 from jax_kernels.runtime.shapes import Extent, Tensor, is_one
 
-# It has the start and the size of a block along some labels.
+# Maps the labels of some axes to a block's start and size along each.
 Windows = Mapping[str, tuple[Tensor, Extent]]
 
-# No array in a block has more entries than this. Sorting scores takes several times their own size.
+# No array in a block has more entries than this. Sorting the scores takes several times their own memory.
 BLOCK_ELEMENTS = 1 << 24
 # With fewer rows than this in a block, merging the blocks' winners would be much of the work.
 FEWEST_ROWS = 1 << 13
 
 
-def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, depth: int) -> dict[str, Extent]:
-    """The size of a block along n, and along each axis of the queries. A score takes `depth` entries to compute."""
+def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, entries_per_score: int) -> dict[str, Extent]:
+    """The size of a block along n, and along each axis of the queries, by the axes' labels.
+
+    Computing one score takes `entries_per_score` entries of an intermediate array.
+    """
     labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(known(axes.sizes["d"]), 1)
-    queries, scores = math.prod(known(axes.sizes[label]) for label in labels), BLOCK_ELEMENTS // depth
-    rows = max(2 * k, min(max(scores // queries, FEWEST_ROWS), BLOCK_ELEMENTS // d), 1)
+    queries, max_scores = math.prod(known(axes.sizes[label]) for label in labels), BLOCK_ELEMENTS // entries_per_score
+    rows = max(2 * k, min(max(max_scores // queries, FEWEST_ROWS), BLOCK_ELEMENTS // d), 1)
     sizes = {"n": min(n, rows) if isinstance(n, int) else n}
-    room = min(scores // known(sizes["n"]), BLOCK_ELEMENTS // max(d, known(axes.sizes.get("e", 1))))
-    databases = BLOCK_ELEMENTS // (known(sizes["n"]) * d)
-    for label, of_database in zip(labels[::-1], (1, *database.shape[-3::-1]), strict=True):
-        most = max(1, room if is_one(of_database) else min(room, databases))
-        sizes[label] = xp.smaller(axes.sizes[label], most)
-        taken = sizes[label] if isinstance(sizes[label], int) else most
-        room, databases = room // taken, databases // (1 if is_one(of_database) else taken)
+    max_queries = min(max_scores // known(sizes["n"]), BLOCK_ELEMENTS // max(d, known(axes.sizes.get("e", 1))))
+    max_databases = BLOCK_ELEMENTS // (known(sizes["n"]) * d)
+    # The innermost axis is served first. It is m, along which all queries search the same database.
+    database_sizes = (*database.shape[:-2], 1)
+    for label, database_size in zip(reversed(labels), reversed(database_sizes), strict=True):
+        max_size = max(1, max_queries if is_one(database_size) else min(max_queries, max_databases))
+        sizes[label] = xp.smaller(axes.sizes[label], max_size)
+        size = sizes[label] if isinstance(sizes[label], int) else max_size
+        max_queries //= size
+        if not is_one(database_size):
+            max_databases //= size
     return sizes
 
 
@@ -49,52 +56,62 @@ def search_in_blocks(
     x: Operands,
     options: Options,
     scores: Callable[[Operands, Tensor], Tensor],
-    depth: int = 1,
+    entries_per_score: int = 1,
     finish: Callable[[Results], Results] = lambda best: best,
 ) -> Results:
-    """Gives the top k of `scores(part, start)`, for blocks of queries and of the rows from `start` on.
+    """Gives each query's top k scores and their indices, without holding all scores at once.
 
-    `finish` makes a block's results from its winners, of which there are n if k is more than that.
+    `scores(block, start)` gives the scores of a block of the operands, whose rows of the database begin at `start`.
+    Computing one score takes `entries_per_score` entries of an intermediate array. `finish` makes the results for a
+    block of queries from its winners, of which there are n if k is more than that.
     """
     axes = operation.labels(x, options)
     labels, n = axes.results[0][:-1], axes.sizes["n"]
     k = min(options.k, n) if isinstance(n, int) else options.k
-    sizes = _block_sizes(xp, axes, x.database, k, depth)
+    sizes = _block_sizes(xp, axes, x.database, k, entries_per_score)
 
-    def cut(name: str, array: Tensor, windows: Windows) -> Tensor:
-        numbered = enumerate(axes.operands[name])
-        blocks = {i: windows[label] for i, label in numbered if label in windows and not is_one(array.shape[i])}
+    def slice_operand(name: str, array: Tensor, windows: Windows) -> Tensor:
+        numbered_labels = enumerate(axes.operands[name])
+        blocks = {i: windows[label] for i, label in numbered_labels if label in windows and not is_one(array.shape[i])}
         return xp.window(array, blocks) if blocks or isinstance(array, QuantizedLeaves) else array
 
-    def with_rows(best: Results, windows: Windows, start: Tensor, size: Extent) -> Results:
+    def merge_rows(best: Results, windows: Windows, start: Tensor, size: Extent) -> Results:
+        """Scores `size` rows from `start` on, and merges their winners into `best`. It is empty for the first rows."""
         windows = {**windows, "n": (start, size)}
-        found = scores(x._replace(**{name: cut(name, each, windows) for name, each in present(x).items()}), start)
-        found = xp.broadcast(found, [*(sizes[label] for label in labels), size])
-        values, indices = select(xp, found, xp.smaller(k, size))
+        block = x._replace(**{name: slice_operand(name, array, windows) for name, array in present(x).items()})
+        block_scores = xp.broadcast(scores(block, start), [*(sizes[label] for label in labels), size])
+        values, indices = select(xp, block_scores, xp.smaller(k, size))
         if not best:
             return [values, indices]
-        values, places = select(xp, xp.concatenate([best[0], values], -1), k)
-        return [values, xp.take(xp.concatenate([best[1], indices + start], -1), places, -1)]
+        values, positions = select(xp, xp.concatenate([best[0], values], -1), k)
+        return [values, xp.take(xp.concatenate([best[1], indices + start], -1), positions, -1)]
 
-    def through_database(windows: Windows) -> Results:
-        best = with_rows([], windows, 0, size := sizes["n"])
+    def search_all_rows(windows: Windows) -> Results:
+        """Searches the whole database for one block of queries."""
+        size = sizes["n"]
+        best = merge_rows([], windows, 0, size)
         if size != n:
-            best = xp.loop(1, n // size, lambda number, best: with_rows(best, windows, number * size, size), best)
-        return finish(with_rows(best, windows, n - n % size, n % size) if size != n and n % size else best)
+            best = xp.loop(1, n // size, lambda number, best: merge_rows(best, windows, number * size, size), best)
+            if n % size:
+                best = merge_rows(best, windows, n - n % size, n % size)
+        return finish(best)
 
-    def along(label: str, inner: Callable[[Windows], Results], windows: Windows) -> Results:
+    def loop_along(label: str, inner: Callable[[Windows], Results], windows: Windows) -> Results:
+        """Calls `inner` on each block along one axis of the queries, and joins the results."""
         axis, size = labels.index(label), sizes[label]
 
         def step(number: Tensor, results: Results) -> Results:
-            found = inner({**windows, label: (number * size, size)})
-            return [xp.with_block(*pair, number * size, axis) for pair in zip(results, found, strict=True)]
+            block_results = inner({**windows, label: (number * size, size)})
+            return [xp.with_block(*pair, number * size, axis) for pair in zip(results, block_results, strict=True)]
 
-        shape = [*(sizes[outer] for outer in labels[:axis]), *(axes.sizes[each] for each in labels[axis:]), options.k]
+        shape = [*(sizes[outer] for outer in labels[:axis]), *(axes.sizes[whole] for whole in labels[axis:]), options.k]
         empty = [xp.zeros(shape, dtype) for dtype in operation.dtypes(x, options)]
         return xp.loop(0, (axes.sizes[label] + size - 1) // size, step, empty)
 
-    # A closure that called itself would keep the operands alive until Python next collects cycles.
-    whole: Callable[[Windows], Results] = through_database
+    # Each axis that has several blocks wraps one more loop around the search. A closure that called itself instead
+    # would keep the operands alive until Python next collects cycles.
+    search: Callable[[Windows], Results] = search_all_rows
     for label in reversed(labels):
-        whole = whole if sizes[label] == axes.sizes[label] else functools.partial(along, label, whole)
-    return whole({})
+        if sizes[label] != axes.sizes[label]:
+            search = functools.partial(loop_along, label, search)
+    return search({})

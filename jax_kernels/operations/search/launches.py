@@ -1,4 +1,4 @@
-"""The plans of the two searches, which put their operands to the kernels' pipeline (pipeline.py)."""
+"""The plans of matmul_top_k and knn, which pass their operands to the search kernels (pipeline.py)."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,10 +21,11 @@ from jax_kernels.operations.search import pipeline
 from jax_kernels.operations.search.definition import KnnOperands, KnnOptions, MatmulTopKOperands, MatmulTopKOptions
 
 
-def _plan(types: Mapping[str, Any], options: Options, metric: str | None, bias: str) -> Plan | str:
-    """`types` has the kernels' names for the operands, and `bias` is the operation's own name for that one.
+def _plan(types: Mapping[str, Any], options: Options, metric: str | None, bias_name: str) -> Plan | str:
+    """Plans either search, or says why no kernel serves it.
 
-    The kernels take a quantised database as its values and a scale for each row.
+    `types` has the operands under the kernels' names, and `bias_name` is what the operation calls the bias. The kernels
+    take a quantised database as its values and a scale for each row.
     """
     inputs, database = dict(types), types["database"]
     if isinstance(database, QuantizedLeaves):
@@ -32,14 +33,14 @@ def _plan(types: Mapping[str, Any], options: Options, metric: str | None, bias: 
             return "the kernels search a quantised database of int8 or fp8, with no zero points and one scale in a row"
         inputs["database"] = OperandType(database.shape, database.values.dtype, database.values.is_dense)
         inputs["scales"] = OperandType((*database.shape[:-1], 1), "float32")
-    if inputs["database"].dtype in NARROW:  # Its norms may be from before it was quantised.
+    if inputs["database"].dtype in NARROW:  # The caller's norms may be from before it was quantised.
         inputs.pop("norms", None)
-    strided = [name for name, each in inputs.items() if not each.is_dense]
+    strided = [name for name, operand in inputs.items() if not operand.is_dense]
     if isinstance(search := pipeline.search_for(inputs, strided, options.k, metric, options.index_dtype), str):
-        return search.replace("the bias", f"the {bias}")
+        return search.replace("the bias", f"the {bias_name}")
 
     def run(xp: Backend, x: Operands) -> Results:
-        arrays = {name: getattr(x, bias if name == "bias" else name) for name in types}
+        arrays = {name: getattr(x, bias_name if name == "bias" else name) for name in types}
         if isinstance(x.database, QuantizedLeaves):
             arrays |= {
                 "database": x.database.values,
@@ -55,7 +56,12 @@ def plan_matmul_top_k(types: MatmulTopKOperands, options: MatmulTopKOptions, dev
 
 
 def plan_knn(types: KnnOperands, options: KnnOptions, devices: int) -> Plan | str:
-    """The proof allows for no more than float32's rounding in the norms, and for cosines not even for underflow."""
+    """Plans knn. The kernels use the caller's norms only where the proof (kernels/search/exact.py) covers them.
+
+    It allows for no more than float32's rounding in the norms, and for cosines not even for underflow.
+    """
     takes_norms = types.norms and types.norms.dtype in ("float32", "float64") and options.metric != "cosine"
-    named = present(types if takes_norms else types._replace(norms=None))
-    return _plan({"bias" if name == "mask" else name: x for name, x in named.items()}, options, options.metric, "mask")
+    operands = present(types if takes_norms else types._replace(norms=None))
+    return _plan(
+        {"bias" if name == "mask" else name: x for name, x in operands.items()}, options, options.metric, "mask"
+    )

@@ -1,4 +1,4 @@
-"""The examples in the manual and in docstrings."""
+"""The manual's examples, links, paths and generated parts, and the examples in docstrings."""
 
 import doctest
 import importlib
@@ -14,13 +14,16 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.authoring import run_tunable
+from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.operations import OPERATIONS
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.target import parse_target
 from tests.support import data, direct, oracle, processes
 from tests.support import double as the_double
 
-PAGES = [processes.ROOT / "README.md", *sorted(processes.ROOT.glob("docs/*.md"))]
+PAGES = [processes.ROOT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/README.md")]
+PAGES += sorted(processes.ROOT.glob("docs/*.md"))
+on_every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(processes.ROOT)))
 
 
 def examples(page, folder):
@@ -34,7 +37,7 @@ def examples(page, folder):
     return "\n".join(anywhere), "\n".join(on_gpu)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@on_every_page
 def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir):
     program, on_gpu = examples(page, tmp_path)
     compile(on_gpu, page.name, "exec")
@@ -42,11 +45,30 @@ def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir):
         pytest.importorskip("torch")
     if program:
         processes.python(program, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="cpu")
+
+
+@on_every_page
+def test_links_lead_to_a_file_and_a_heading(page):
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / (link or page.name)
-        assert linked.exists()
+        assert linked.exists(), link
         titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@on_every_page
+def test_the_source_files_and_folders_that_a_page_names_exist(page):
+    """A page may leave out the start of a path."""
+    folders = [processes.ROOT / name for name in ("jax_kernels", "ffi", "tests", "benchmarks", "docs")]
+    paths = [path.as_posix() for folder in folders for path in (folder, *folder.rglob("*"))]
+    named = re.findall(r"[` ]([\w/]+(?:\.py|\.cc|/))`", page.read_text())
+    assert [name for name in named if not any(path.endswith("/" + name.rstrip("/")) for path in paths)] == []
+
+
+@pytest.fixture
+def publish(monkeypatch):
+    monkeypatch.syspath_prepend(processes.ROOT / "benchmarks")
+    return importlib.import_module("publish")
 
 
 @pytest.fixture
@@ -55,11 +77,24 @@ def reference(monkeypatch):
     return importlib.import_module("reference")
 
 
-def test_the_generated_pages_are_current(reference, monkeypatch):
-    monkeypatch.syspath_prepend(processes.ROOT / "benchmarks")
-    publish = importlib.import_module("publish")
+def test_the_generated_pages_are_current(reference, publish):
     assert reference.page() == reference.PAGE.read_text()
     assert all(publish.filled(page) == page.read_text() for page in publish.PAGES)
+
+
+def test_a_quantised_job_is_shown_beside_a_bfloat16_one_of_the_same_sizes(publish):
+    for job in (job for jobs in publish.SUMMARIES.values() for job in jobs if job.in_bfloat16):
+        ours, theirs = (publish.row_at(place).workload for place in (job.place, job.in_bfloat16))
+        assert (theirs.op, theirs["dtype"], theirs["weights"]) == (ours.op, "bfloat16", "")
+        assert all(ours[size] == theirs[size] for size in BENCHMARKS[ours.op].sizes)
+
+
+def test_the_manual_lists_every_row_on_which_a_peer_is_over_3_percent_faster(publish):
+    # The sweep of products forces the kernels, and the tuner's output is not a record.
+    names = {path.stem for path in publish.RESULTS.glob("*.json")} - {"matmul-sweep", "tuning"}
+    rows = [(name, row) for name in names for row in publish.record(name).rows]
+    behind = {(name, row.workload.name) for name, row in rows if row.speed_up and row.speed_up < 0.97}
+    assert behind <= {job.place for job in publish.SUMMARIES["behind"]}
 
 
 @pytest.mark.parametrize("front_end", ["jax_kernels", "jax_kernels.torch"])

@@ -1,1 +1,1 @@
-"""The JAX front end: one binding for every operation, and for each its signature and its plain version."""
+"""The JAX front end: the public function and the plain version of each operation, and their binding to primitives."""

@@ -29,17 +29,17 @@ class _Slice(NamedTuple):
 
     whole: ShapedArray
     shape: Shape
-    starts: Sequence[Extent] | None = None  # None if they are known only when the program runs
+    starts: Sequence[Extent] | None = None  # the start along each axis, or None if that is known only at run time
 
     def may_be_misaligned(self) -> bool:
         """Whether it is contiguous, and may start at an offset that is not a multiple of the alignment."""
-        cut = [axis for axis, size in enumerate(self.shape) if size != self.whole.shape[axis]]
-        if not cut or not all(map(is_one, self.shape[: cut[-1]])):
+        sliced_axes = [axis for axis, size in enumerate(self.shape) if size != self.whole.shape[axis]]
+        if not sliced_axes or not all(map(is_one, self.shape[: sliced_axes[-1]])):
             return False
-        strides = [math.prod(self.whole.shape[axis + 1 :]) * self.whole.dtype.itemsize for axis in cut]
+        strides = [math.prod(self.whole.shape[axis + 1 :]) * self.whole.dtype.itemsize for axis in sliced_axes]
         if self.starts is None:
             return any(stride % MAX_ALIGNMENT != 0 for stride in strides)
-        offset = sum(self.starts[axis] * stride for axis, stride in zip(cut, strides, strict=True))
+        offset = sum(self.starts[axis] * stride for axis, stride in zip(sliced_axes, strides, strict=True))
         return bool(offset % MAX_ALIGNMENT != 0)
 
 
@@ -51,12 +51,15 @@ def _scattered_shape(equation: core.JaxprEqn) -> Shape:
     """The shape of the window that a scatter updates at each of its indices."""
     numbers, (whole, _, updates) = equation.params["dimension_numbers"], _types(equation.invars)
     sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
-    single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
-    return [1 if axis in single else next(sizes) for axis in range(whole.ndim)]
+    unit_axes = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    return [1 if axis in unit_axes else next(sizes) for axis in range(whole.ndim)]
 
 
 def _slices(equation: core.JaxprEqn) -> Iterator[_Slice]:
-    """XLA turns a gather or a scatter of one window into a slice or an update, so those count too."""
+    """The slices that an equation reads or writes.
+
+    Gathers and scatters count too, because XLA turns those with a single window into a slice or an update of one.
+    """
     name, parameters = equation.primitive.name, equation.params
     operands, results = _types(equation.invars), _types(equation.outvars)
     if name == "slice":
@@ -76,18 +79,23 @@ def _slices(equation: core.JaxprEqn) -> Iterator[_Slice]:
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
-    """Says which arrays of a program need a barrier, by their numbers of elements."""
+    """Puts optimisation barriers on the arrays that may be misaligned slices, which it tells by their sizes.
 
-    largest_slice: float  # the size of the largest misaligned slice
-    exposed: frozenset[Extent] = frozenset()  # the sizes of an export's arguments and results, which callers may slice
+    Attributes:
+      largest_slice: the number of elements in the program's largest slice that may be misaligned.
+      boundary_sizes: the numbers of elements in an export's arguments and results, which its callers may slice.
+    """
+
+    largest_slice: float
+    boundary_sizes: frozenset[Extent] = frozenset()
 
     @classmethod
     def of(cls, program: core.Jaxpr | None, *, for_export: bool) -> Self:
-        """If the program is not known, every array needs one."""
+        """Makes the guard for a program. If the program is not known, every array gets a barrier."""
         if program is None:
             return cls(math.inf)
-        slices = (each for equation in programs.equations(program) for each in _slices(equation))
-        sizes = [math.prod(each.shape) for each in slices if each.may_be_misaligned()]
+        slices = (slice_ for equation in programs.equations(program) for slice_ in _slices(equation))
+        sizes = [math.prod(slice_.shape) for slice_ in slices if slice_.may_be_misaligned()]
         boundary = [x.aval for x in (*program.invars, *program.outvars)] if for_export else []
         return cls(
             max((size for size in sizes if isinstance(size, int)), default=0),
@@ -95,8 +103,11 @@ class Guard:
         )
 
     def _needs_barrier(self, size: Extent) -> bool:
-        return not isinstance(size, int) or size <= self.largest_slice or size in self.exposed
+        return not isinstance(size, int) or size <= self.largest_slice or size in self.boundary_sizes
 
     def __call__(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """Each array gets a barrier of its own, because the fusion can look through one around a tuple."""
+        """Gives the arrays, each behind a barrier if it needs one.
+
+        They do not share one barrier, because XLA's dynamic-slice fusion can look through a barrier around a tuple.
+        """
         return [lax.optimization_barrier(x) if self._needs_barrier(x.size) else x for x in arrays]

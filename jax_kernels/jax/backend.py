@@ -1,4 +1,4 @@
-"""The array steps that definitions ask for (operations/core/backend.py), in JAX."""
+"""The JAX implementation of `Backend` (operations/core/backend.py), the array functions that operations use."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,19 +23,23 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _slice_as_integers(x: jax.Array, starts: Sequence[jax.Array], sizes: Shape) -> jax.Array:
-    """It stays inside any loop. For a slice of a narrow type, the CPU would first widen all of x to float32."""
+    """`lax.dynamic_slice` for types of 8 or 16 bits, which it slices as unsigned integers.
+
+    XLA's CPU backend would otherwise widen all of x to float32 before slicing it. The barrier keeps the slice inside
+    any loop that surrounds it.
+    """
     x, starts = lax.optimization_barrier((x, starts))
     bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     return lax.bitcast_convert_type(lax.dynamic_slice(bits, starts, sizes), x.dtype)
 
 
 @_slice_as_integers.defjvp
-def _slice_tangent(sizes: Shape, primals: Any, dots: Any) -> tuple[jax.Array, jax.Array]:
-    return _slice_as_integers(*primals, sizes), lax.dynamic_slice(dots[0], primals[1], sizes)
+def _slice_tangent(sizes: Shape, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _slice_as_integers(*primals, sizes), lax.dynamic_slice(tangents[0], primals[1], sizes)
 
 
 class ArraySteps(Backend):
-    """Each subclass adds one of `call` and `launch`."""
+    """The array functions that all JAX backends share. A subclass adds either `call` or `launch`."""
 
     conventions = Conventions(
         index_dtype="int32",
@@ -94,8 +98,8 @@ class ArraySteps(Backend):
         return jax.jvp(ACTIVATIONS[name], (x.astype(dtype),), (factor.astype(dtype),))[1]
 
     def magnitude(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
-        sizes = jnp.abs(lax.stop_gradient(x))
-        peak = sizes.max(tuple(axes), keepdims=True, where=jnp.isfinite(sizes), initial=0)
+        magnitudes = jnp.abs(lax.stop_gradient(x))
+        peak = magnitudes.max(tuple(axes), keepdims=True, where=jnp.isfinite(magnitudes), initial=0)
         return jnp.where(peak > 0, jnp.ldexp(jnp.ones_like(peak), jnp.frexp(peak)[1] - 1), 1)
 
     def counts(self, x: jax.Array) -> jax.Array:
@@ -127,10 +131,15 @@ class ArraySteps(Backend):
         return (_slice_as_integers if is_narrow else lax.dynamic_slice)(x, starts, sizes)
 
     def loop(self, first: int, stop: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
-        """A scan has a reverse-mode derivative, but its length cannot be symbolic."""
+        """Loops with `lax.scan`, which has a reverse-mode derivative, or with `fori_loop` if the length is symbolic."""
         if self.is_symbolic(stop):
             return lax.fori_loop(jnp.int32(first), jnp.asarray(stop, jnp.int32), step, state)
         if first == stop:
             return state
-        start = jnp.int32(first), state
-        return lax.scan(lambda pair, _: ((pair[0] + 1, step(*pair)), None), start, length=stop - first)[0][1]
+
+        def body(carry: tuple[jax.Array, Any], _: None) -> tuple[tuple[jax.Array, Any], None]:
+            index, state = carry
+            return (index + 1, step(index, state)), None
+
+        (_, state), _ = lax.scan(body, (jnp.int32(first), state), length=stop - first)
+        return state

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching
 from jax_kernels.jax import lowering, meshes, private
 from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArraySteps
-from jax_kernels.jax.custom_call import like
+from jax_kernels.jax.custom_call import result_aval
 from jax_kernels.operations.core import rows
 from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import Producer, Pullback, Rules
@@ -30,7 +30,7 @@ operations: dict[Primitive, Operation] = {}
 
 @dataclasses.dataclass(frozen=True)
 class TracingBackend(ArraySteps):
-    """The backend while a program is traced."""
+    """The backend that is used while a program is traced. Its `call` binds the operation's primitive."""
 
     scope: scopes.Scope
 
@@ -44,12 +44,12 @@ class TracingBackend(ArraySteps):
 
 
 def operands_of(operation: Operation, names: Names, values: Sequence[object]) -> Operands:
-    """The named tuple of operands, from the values of those that are present."""
+    """Makes an operation's named tuple of operands from the names and values of those that are not None."""
     return operation.operands(**dict.fromkeys(operation.operands._fields) | dict(zip(names, values, strict=True)))
 
 
 def _producer(x: jax.Array, scope: scopes.Scope) -> Producer | None:
-    """The call that gave a tracer, if it is one of ours and was made in the same scope."""
+    """The call that produced a tracer, if it is of one of our operations and was made in the same scope."""
     if not (equation := private.equation_behind(x)):
         return None
     primitive, values, parameters = equation
@@ -61,9 +61,12 @@ def _producer(x: jax.Array, scope: scopes.Scope) -> Producer | None:
 def _results_and_tangents(
     xp: TracingBackend, rules: Rules, operands: Operands, options: Options, tangents: Operands
 ) -> tuple[Results, Results]:
-    """A tangent that is None stands for zeros. A composite operation without a rule is differentiated in its parts."""
-    operation, given = rules.operation, present(tangents)
-    if not given or not jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
+    """Computes an operation's results and their tangents, in which None stands for zeros.
+
+    A composite operation without a JVP rule is differentiated through its plain version.
+    """
+    operation, nonzero_tangents = rules.operation, present(tangents)
+    if not nonzero_tangents or not jnp.issubdtype(operation.dtypes(operands, options)[0], jnp.inexact):
         return xp.call(operation, operands, options), [None] * len(operation.results)
     if rules.jvp:
         return rules.jvp(xp, operands, options, tangents)
@@ -73,40 +76,45 @@ def _results_and_tangents(
     def plain(varying: dict[str, jax.Array]) -> Results:
         return list(rules.run_plain(xp, operands._replace(**varying), options))
 
-    return jax.jvp(plain, ({name: getattr(operands, name) for name in given},), (given,))
+    return jax.jvp(plain, ({name: getattr(operands, name) for name in nonzero_tangents},), (nonzero_tangents,))
 
 
 def _define(rules: Rules) -> None:
-    """Registers the primitive. Its operands are those of the operation that are present, which `names` lists."""
-    operation = rules.operation
-    named = functools.partial(operands_of, operation)
+    """Registers an operation's primitive, with its rules for lowering, JVP, transposition and vmap.
 
-    def abstract(*avals: Any, names: Names, options: Options, scope: scopes.Scope) -> list[Any]:
-        return [like(avals[0], x.shape, x.dtype) for x in operation.result_types(named(names, avals), options)]
+    The primitive takes only the operands that are not None, and its parameter `names` says which those are.
+    """
+    operation = rules.operation
+    as_operands = functools.partial(operands_of, operation)
+
+    def abstract_eval(*avals: Any, names: Names, options: Options, scope: scopes.Scope) -> list[Any]:
+        types = operation.result_types(as_operands(names, avals), options)
+        return [result_aval(avals[0], x.shape, x.dtype) for x in types]
 
     def serve(xp: lowering.LoweringBackend, arrays: Sequence[jax.Array], *, names: Names, options: Options) -> Results:
-        return xp.serve(operation, named(names, arrays), options)
+        return xp.serve(operation, as_operands(names, arrays), options)
 
     def jvp(primals: Any, tangents: Any, *, names: Names, options: Options, scope: scopes.Scope) -> Any:
-        given = named(names, [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in tangents])
-        results, found = _results_and_tangents(TracingBackend(scope), rules, named(names, primals), options, given)
+        nonzero = [None if isinstance(x, ad.Zero) or x.dtype == jax.dtypes.float0 else x for x in tangents]
+        xp, operands = TracingBackend(scope), as_operands(names, primals)
+        results, result_tangents = _results_and_tangents(xp, rules, operands, options, as_operands(names, nonzero))
         zeros = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results)
-        return results, [zero if tangent is None else tangent for tangent, zero in zip(found, zeros, strict=True)]
+        return results, [zero if x is None else x for x, zero in zip(result_tangents, zeros, strict=True)]
 
     def transpose(cotangents: Any, *arrays: Any, names: Names, options: Options, scope: scopes.Scope) -> Any:
         if all(isinstance(x, ad.Zero) for x in cotangents):
             return [None] * len(arrays)
         wanted = tuple(name for name, x in zip(names, arrays, strict=True) if ad.is_undefined_primal(x))
-        operands = named(names, [x.aval if ad.is_undefined_primal(x) else x for x in arrays])
+        operands = as_operands(names, [x.aval if ad.is_undefined_primal(x) else x for x in arrays])
         pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), (), _producer(cotangents[0], scope))
         return list(map(rules.gradients(TracingBackend(scope), operands, options, pullback).get, names))
 
     def batch(arrays: Any, axes: Any, *, names: Names, options: Options, scope: scopes.Scope) -> Any:
         mapped = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
-        results = TracingBackend(scope).call(operation, named(names, mapped), options)
+        results = TracingBackend(scope).call(operation, as_operands(names, mapped), options)
         return results, [0] * len(results)
 
-    primitive = _primitives[operation] = lowering.define(operation.name, abstract, serve)
+    primitive = _primitives[operation] = lowering.define(operation.name, abstract_eval, serve)
     operations[primitive], lowering.bound_rules[operation] = operation, rules
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
     batching.primitive_batchers[primitive] = batch
@@ -116,7 +124,7 @@ def bind(all_rules: Iterable[Rules], plain: Plain | None = None) -> None:
     """Registers an operation, with the parts of its derivative and its quantised variant.
 
     Args:
-      all_rules: the `RULES` of its folder.
+      all_rules: the `RULES` that the operation's package in jax_kernels/operations exports.
       plain: its plain version in JAX, unless it has one that both front ends share.
     """
     for rules in all_rules:
@@ -124,7 +132,11 @@ def bind(all_rules: Iterable[Rules], plain: Plain | None = None) -> None:
 
 
 def as_array(value: Any, name: str, *, saturates: bool = False) -> jax.Array:
-    """JAX would wrap the host's 64-bit integers as it narrows them. Those that do not fit saturate, or are refused."""
+    """Converts an argument to a JAX array.
+
+    JAX would wrap 64-bit integers from the host as it narrows them to 32 bits. Here, those that do not fit are clamped
+    if `saturates` is set, and are otherwise an error.
+    """
     if isinstance(value, jax.Array):
         return value
     if not isinstance(value, np.ndarray | np.generic | int | float | complex) and not hasattr(value, "__jax_array__"):
@@ -154,7 +166,10 @@ def _raise_lost_gradient(name: str, primals: object, tangents: object) -> tuple[
 
 
 def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
-    """A public function's arguments as operands and options. Where any is Quantized, they are the variant's."""
+    """Checks a public function's arguments, and gives them as the operation's operands and options.
+
+    If any array is a Quantized, it gives the operands and options of the operation's quantised variant.
+    """
     if (variant := QUANTIZED_OPERATIONS.get(operation.name)) and any(isinstance(x, QuantizedLeaves) for x in arrays):
         variant.check_given(arrays)
         if variant.takes_quantized_activations and isinstance(arrays[0], QuantizedLeaves):
@@ -163,10 +178,10 @@ def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -
             [lax.stop_gradient(x) if isinstance(x, QuantizedLeaves) else x for x in arrays]
         )
         return checked(variant, leaves, formats, *keywords)
-    fields = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
-    given = operation.given(arrays).items()
+    field_of = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
+    arguments = operation.given(arrays).items()
     saturating = (*operation.counts, *operation.indices)
-    named = {fields[name]: as_array(x, name, saturates=fields[name] in saturating) for name, x in given}
+    named = {field_of[name]: as_array(x, name, saturates=field_of[name] in saturating) for name, x in arguments}
     operands = operation.operands(**named)
     return operands, operation.check(TracingBackend(scopes.current(None)), operands, *keywords)
 
@@ -175,19 +190,20 @@ def _run(operation: Operation, operands: Operands, options: Options, scope: scop
     return tuple(operation.arrange(TracingBackend(scope), operation, operands, options))
 
 
-# It is inlined while it is traced, so that `_producer` can see through it. Before jax 0.11, True meant that.
+# This jit is inlined during tracing, so that `_producer` can see through it. Before jax 0.11, `inline=True` did that.
 _run_jitted = jax.jit(_run, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
 def run(operation: Operation, operands: Operands, options: Options, implementation: str | None) -> Any:
-    """The result, or a tuple if there are several."""
+    """Calls an operation on what `checked` gave. It returns the result, or a tuple if there are several."""
     operation = operation if isinstance(operands, operation.operands) else QUANTIZED_OPERATIONS[operation.name]
     arrays = list(present(operands).values())
-    # In jax 0.12 a derivative keeps the bounds of even that jit, so a traced call takes it only on a mesh.
+    # In jax 0.12 even an inlined jit stays a separate call in a derivative, which hides producers from `_producer`.
+    # So a call on tracers goes through the jit only if it is on a mesh.
     has_mesh = not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays) and not has_mesh
-    results = (_run if is_traced else _run_jitted)(operation, operands, options, scopes.current(implementation))
+    skips_jit = any(isinstance(x, jax.core.Tracer) for x in arrays) and not has_mesh
+    results = (_run if skips_jit else _run_jitted)(operation, operands, options, scopes.current(implementation))
     return results if len(results) > 1 else results[0]
 
 
-bind(rows.RULES)  # Several operations call these, which have no public function.
+bind(rows.RULES)  # `take_rows` and `sum_rows` have no public function, but several operations call them.

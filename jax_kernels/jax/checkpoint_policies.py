@@ -19,7 +19,7 @@ __all__ = ["dots_saveable", "dots_with_no_batch_dims_saveable"]  # noqa: F822  (
 
 
 def _has_batch(primitive: Any, avals: Any, parameters: dict[str, Any]) -> bool | None:
-    """For one of our products, whether its two factors both vary along some batch axis."""
+    """Whether both factors of a product vary along some batch axis, or None if the primitive is no product of ours."""
     if not (operation := binding.operations.get(primitive)):
         return None
     operands = binding.operands_of(operation, parameters["names"], avals)
@@ -44,7 +44,10 @@ def _dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **parameters:
 
 
 def __getattr__(name: str) -> Callable[..., bool]:
-    """Under jax_remat3, JAX never asks a policy about our operations, so a policy can refuse only when it is named."""
+    """Gives a policy by its name, or raises under jax_remat3.
+
+    With that flag JAX never asks a policy about our operations, so looking the policy up is the only chance to raise.
+    """
     if name not in __all__:
         raise AttributeError(f"jk.checkpoint_policies has no {name!r}; it has {' and '.join(__all__)}")
     if jax.config.values.get("jax_remat3"):

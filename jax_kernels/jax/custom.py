@@ -11,8 +11,8 @@ from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.tunable import Tunable, call_of
 
 
-def _abstract(*inputs: Any, tunable: Tunable[Any], options: Any, scope: scope.Scope) -> list[Any]:
-    return [custom_call.like(inputs[0], x.shape, x.dtype) for x in tunable.results(call_of(inputs, options))]
+def _abstract_eval(*inputs: Any, tunable: Tunable[Any], options: Any, scope: scope.Scope) -> list[Any]:
+    return [custom_call.result_aval(inputs[0], x.shape, x.dtype) for x in tunable.results(call_of(inputs, options))]
 
 
 def _serve(
@@ -24,10 +24,11 @@ def _serve(
     return xp.serve_kernel(tunable, inputs, options)
 
 
-_custom_p = lowering.define("custom", _abstract, _serve)
+_custom_p = lowering.define("custom", _abstract_eval, _serve)
 
 
 def run(tunable: Tunable[Any], inputs: Sequence[object], options: Any) -> list[jax.Array]:
+    """Calls a kernel on JAX arrays. It has no plain version, so lowering raises if the kernel cannot serve the call."""
     operands = [binding.as_array(x, f"input {i} of {tunable.name}") for i, x in enumerate(inputs)]
     if meshes.explicit_mesh(operands):
         raise ValueError(f"the inputs of {tunable.name} are on an explicit mesh; call it inside shard_map")

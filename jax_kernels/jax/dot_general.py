@@ -55,22 +55,29 @@ def dot_general(
     """
     check_reduction_order(reduction_order)
     x = Operands(binding.as_array(lhs, "lhs"), binding.as_array(rhs, "rhs"))
-    theirs = functools.partial(
+    lax_dot_general = functools.partial(
         lax.dot_general, dimension_numbers=dimension_numbers, preferred_element_type=preferred_element_type
     )
-    like = jax.eval_shape(theirs, *(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in x))
+    result_type = jax.eval_shape(
+        lax_dot_general, *(jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in x)
+    )
     contracted, batch = ([tuple(map(int, np.atleast_1d(axes))) for axes in pair] for pair in dimension_numbers)
-    shared = dict(zip((*contracted[1], *batch[1]), (*contracted[0], *batch[0]), strict=True))
-    left, right = tuple(range(x.lhs.ndim)), tuple(shared.get(axis, x.lhs.ndim + axis) for axis in range(x.rhs.ndim))
-    out = (*batch[0], *(name for name in (*left, *right) if name not in shared.values()))
-    options = Options(left, right, out, like.dtype.name, may_copy=implementation == "cute")
+    # Each axis gets a number, as in an einsum. A contracted or batch axis of rhs takes that of its partner in lhs.
+    lhs_axis_of = dict(zip((*contracted[1], *batch[1]), (*contracted[0], *batch[0]), strict=True))
+    lhs_ids = tuple(range(x.lhs.ndim))
+    rhs_ids = tuple(lhs_axis_of.get(axis, x.lhs.ndim + axis) for axis in range(x.rhs.ndim))
+    out_ids = (*batch[0], *(axis_id for axis_id in (*lhs_ids, *rhs_ids) if axis_id not in lhs_axis_of.values()))
+    options = Options(lhs_ids, rhs_ids, out_ids, result_type.dtype.name, may_copy=implementation == "cute")
     result = binding.run(DOT_GENERAL, x, with_precision(x, options, precision), implementation)
     return result if out_sharding is None else jax.reshard(result, out_sharding)
 
 
 @functools.cache
-def _product(implementation: str | None) -> Callable[..., jax.Array]:
-    """It is the same object each time, because it is part of the key of a jit inside `jnp.einsum`."""
+def _dot_general_with(implementation: str | None) -> Callable[..., jax.Array]:
+    """`dot_general` with its `implementation` bound.
+
+    It is cached because the function is part of the cache key of a jit inside `jnp.einsum`.
+    """
     return functools.partial(dot_general, implementation=implementation)
 
 
@@ -90,18 +97,21 @@ def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None
     (2, 5, 4, 16)
     """
     check_implementation(implementation)
-    return jnp.einsum(subscripts, *operands, **keywords, _dot_general=_product(implementation))
+    return jnp.einsum(subscripts, *operands, **keywords, _dot_general=_dot_general_with(implementation))
 
 
 def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
-    shapes, own = spelled_out(x, options)
+    shapes, ids = spelled_out(x, options)
     lhs, rhs = x.lhs.reshape(shapes[0]), x.rhs.reshape(shapes[1])
-    shared = [name for name in own.lhs if name in own.rhs]
-    groups = [name for name in shared if name not in own.out], batch_of(own)
-    numbers: Any = [[tuple(map(names.index, group)) for names in own.ids[:2]] for group in groups]
-    out = lax.dot_general(lhs, rhs, numbers, options.precision, options.out_dtype)
-    names = [*groups[1], *(name for name in (*own.lhs, *own.rhs) if name not in shared)]
-    return [out.transpose(list(map(names.index, own.out))).reshape(DOT_GENERAL.result_types(x, options)[0].shape)]
+    shared = [axis for axis in ids.lhs if axis in ids.rhs]
+    contracted, batch = [axis for axis in shared if axis not in ids.out], batch_of(ids)
+    dimension_numbers: Any = [
+        [tuple(map(ids.lhs.index, axes)), tuple(map(ids.rhs.index, axes))] for axes in (contracted, batch)
+    ]
+    product = lax.dot_general(lhs, rhs, dimension_numbers, options.precision, options.out_dtype)
+    product_ids = [*batch, *(axis for axis in (*ids.lhs, *ids.rhs) if axis not in shared)]
+    out = product.transpose(list(map(product_ids.index, ids.out)))
+    return [out.reshape(DOT_GENERAL.result_types(x, options)[0].shape)]
 
 
 binding.bind(RULES, _plain)

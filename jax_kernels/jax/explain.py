@@ -1,4 +1,4 @@
-"""What a function's calls would run: jk.explain and jk.precompile."""
+"""jk.explain and jk.precompile, which list and compile the kernels that a function would run."""
 
 import inspect
 import itertools
@@ -16,18 +16,22 @@ from jax_kernels.runtime.target import Target, parse_target
 
 
 def _is_array(leaf: object) -> bool:
-    """A NumPy scalar is a number, such as k, though it has a shape."""
+    """Whether an argument is to be traced. A NumPy scalar has a shape too, but counts as a static number such as k."""
     return hasattr(leaf, "shape") and not isinstance(leaf, type | np.generic)
 
 
-def _lacks_devices(x: object) -> bool:
+def _is_on_abstract_mesh(x: object) -> bool:
     return isinstance(getattr(getattr(x, "sharding", None), "mesh", None), jax.sharding.AbstractMesh)
 
 
 def list_decisions(
     fn: Callable[..., Any], args: Iterable[Any], target: Target | None, kwargs: Mapping[str, Any] | None = None
 ) -> Explanation:
-    """Lowers `fn` without compiling any kernel. Arguments that are not arrays are passed as they are."""
+    """Lists how each call in `fn` would be served, by lowering `fn` without compiling any kernel.
+
+    Arguments that are not arrays are passed as they are. A call under automatic sharding is decided only when XLA
+    partitions it, so a program that has one is compiled by XLA too, if its mesh has real devices.
+    """
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
@@ -36,22 +40,28 @@ def list_decisions(
         results = fn(*positional, **named)
         # An argument that was updated in place, as a Flax NNX model is, is a result too. Without it, JAX would
         # drop the calls that compute the update.
-        given = set(map(id, traced.values()))
-        updated = [x for x in jax.tree.leaves((positional, named)) if id(x) not in given]
+        input_ids = set(map(id, traced.values()))
+        updated = [x for x in jax.tree.leaves((positional, named)) if id(x) not in input_ids]
         return [x for x in jax.tree.leaves((results, updated)) if isinstance(x, jax.Array)]
 
     recorder = scope.Recorder()
     with scope.targeting(target), scope.recording(recorder), jax.disable_jit(False):
         platforms = ("cuda",) if scope.current(None).target else None
         module = jax.jit(call).trace(arrays).lower(lowering_platforms=platforms).compiler_ir()
-        decisions, compiling = [recorder[number] for number in programs.marks(module)], scope.Recorder()
-        compiling.parts = {}
-        if not any(each.awaits for each in decisions) or any(map(_lacks_devices, arrays.values())):
+        decisions = [recorder[number] for number in programs.markers(module)]
+        if not any(decision.awaits for decision in decisions) or any(map(_is_on_abstract_mesh, arrays.values())):
             return Explanation(decisions)
-        with scope.recording(compiling):
+        compile_recorder = scope.Recorder()
+        compile_recorder.per_device = {}
+        with scope.recording(compile_recorder):
             jax.jit(call).lower(arrays).compile()
-    found = (itertools.chain(*compiling.parts.get(each.awaits, ())) if each.awaits else [each] for each in decisions)
-    return Explanation(itertools.chain(*found))
+    resolved: list[Decision] = []
+    for decision in decisions:
+        if decision.awaits:
+            resolved.extend(itertools.chain(*compile_recorder.per_device.get(decision.awaits, ())))
+        else:
+            resolved.append(decision)
+    return Explanation(resolved)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
@@ -70,7 +80,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
     return list_decisions(fn, args, None if target is None else parse_target(target), kwargs)
 
 
-def _takes(fn: Callable[..., Any], name: str) -> bool:
+def _accepts_keyword(fn: Callable[..., Any], name: str) -> bool:
     return any(x.name == name or x.kind == x.VAR_KEYWORD for x in inspect.signature(fn).parameters.values())
 
 
@@ -97,14 +107,14 @@ def precompile(
     >>> jk.precompile(lambda x: jk.top_k(x, 50), x, target="h100").failed
     {}
     """
-    names = dimensions.names_in((args, kwargs))
+    names = dimensions.symbol_names((args, kwargs))
     if sizes is not None and not names:
-        if isinstance(sizes, Mapping) and not _takes(fn, "sizes"):
+        if isinstance(sizes, Mapping) and not _accepts_keyword(fn, "sizes"):
             raise ValueError("sizes is for symbolic dimensions, and no argument has one; see jax.export.symbolic_shape")
         kwargs, sizes = kwargs | {"sizes": sizes}, None
-    cases = [{}] if sizes is None else dimensions.combinations(sizes, names)
+    combinations = [{}] if sizes is None else dimensions.combinations(sizes, names)
     decisions: dict[Decision, None] = {}
-    for case in track(cases, len(cases), "tracing"):
-        positional, named = dimensions.substituted((args, kwargs), case) if case else (args, kwargs)
+    for combination in track(combinations, len(combinations), "tracing"):
+        positional, named = dimensions.with_sizes((args, kwargs), combination) if combination else (args, kwargs)
         decisions |= dict.fromkeys(explain(fn, *positional, target=target, **named))
     return Explanation(decisions).compiled(candidates)

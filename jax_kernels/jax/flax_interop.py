@@ -1,4 +1,4 @@
-"""What Flax needs of us. This module never imports Flax, which is optional and slow to import."""
+"""Support for Flax's NNX objects and serialization. It never imports Flax, which is optional and slow to import."""
 
 import importlib.abc
 import importlib.util
@@ -24,37 +24,40 @@ def call_in_transform(
     if not (nnx := sys.modules.get("flax.nnx")):
         return transform(lambda: fn(*args, **kwargs))
 
-    def is_object(x: object) -> bool:
+    def is_nnx_object(x: object) -> bool:
         return isinstance(x, nnx.Variable) or nnx.graph.is_graph_node(x)
 
-    def objects_in(tree: object) -> list[Any]:
-        return [x for x in jax.tree.leaves(tree, is_leaf=is_object) if is_object(x)]
+    def nnx_objects_in(tree: object) -> list[Any]:
+        return [x for x in jax.tree.leaves(tree, is_leaf=is_nnx_object) if is_nnx_object(x)]
 
-    def contents(x: object) -> tuple[Any, list[int], list[Any]]:
-        """The leaves are compared by identity, and are kept so that their ids stay their own."""
+    def snapshot(x: object) -> tuple[Any, list[int], list[Any]]:
+        """Gives an object's structure and its leaves' ids, to compare, and the leaves, so that no id is reused."""
         leaves, structure = jax.tree.flatten(nnx.split(x))
         return structure, list(map(id, leaves)), leaves
 
-    if not objects_in((fn, args, kwargs)):
+    if not nnx_objects_in((fn, args, kwargs)):
         return transform(lambda: fn(*args, **kwargs))
 
     def call() -> Any:
-        """An original that was only read is left alone, since it may belong to a trace further out."""
-        inner_fn, inner_args, inner_kwargs = inner = nnx.from_tree(given, ctxtag=tag, is_inner=True)
-        before = [(x, contents(x)) for x in objects_in(inner)]
+        """Calls `fn` on the copies, and returns those that it changed along with its result.
+
+        An original that was only read is left alone, since it may belong to an outer trace.
+        """
+        inner_fn, inner_args, inner_kwargs = inner = nnx.from_tree(outer_tree, ctxtag=tag, is_inner=True)
+        before = [(x, snapshot(x)) for x in nnx_objects_in(inner)]
         result = inner_fn(*inner_args, **inner_kwargs)
-        return nnx.to_tree(([x for x, old in before if contents(x)[:2] != old[:2]], result), ctxtag=tag)
+        return nnx.to_tree(([x for x, old in before if snapshot(x)[:2] != old[:2]], result), ctxtag=tag)
 
     with nnx.update_context(tag := object()):
-        given = nnx.to_tree((fn, args, kwargs), ctxtag=tag)
+        outer_tree = nnx.to_tree((fn, args, kwargs), ctxtag=tag)
         return nnx.from_tree(transform(call), ctxtag=tag, is_inner=False)[1]
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):
     """Calls a function with a module, as soon as someone has imported it."""
 
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self.name, self.then = name, then
+    def __init__(self, name: str, on_import: Callable[[ModuleType], None]) -> None:
+        self.name, self.on_import = name, on_import
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self.name:
@@ -65,7 +68,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                self.then(module)
+                self.on_import(module)
 
             loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_kernels.jax import binding
 from jax_kernels.jax.lowering import LoweringBackend
-from jax_kernels.jax.matmul_top_k import product
+from jax_kernels.jax.matmul_top_k import scores_product
 from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.search import KNN_RULES, plain
@@ -61,12 +61,12 @@ def knn(
     return Neighbours(*binding.run(KNN, operands, options, implementation))
 
 
-def _distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
+def _squared_distances(queries: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.square(queries[..., :, None, :] - rows[..., None, :, :]).sum(-1)
 
 
 def _plain(xp: LoweringBackend, x: KnnOperands, options: KnnOptions) -> Results:
-    return plain.knn(xp, x, options, functools.partial(product, xp, lax.Precision.HIGHEST), _distances)
+    return plain.knn(xp, x, options, functools.partial(scores_product, xp, lax.Precision.HIGHEST), _squared_distances)
 
 
 binding.bind(KNN_RULES, _plain)

@@ -1,4 +1,4 @@
-"""Lowers a primitive, which is when its call is given to kernels or to XLA."""
+"""Lowers our primitives. That is the point at which each call is given either to kernels or to XLA."""
 
 import dataclasses
 import functools
@@ -26,9 +26,11 @@ from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Tunable, call_of
 
-_UNDECIDED = "only XLA's compiler knows each device's part, and it needs a mesh of real devices, which may be CPUs"
+_UNDECIDED_REASON = (
+    "only XLA's compiler knows each device's part, and it needs a mesh of real devices, which may be CPUs"
+)
 
-bound_rules: dict[Operation, Rules] = {}
+bound_rules: dict[Operation, Rules] = {}  # the rules of each operation that `binding.bind` has registered
 
 
 def _types_of(operands: Operands) -> Operands:
@@ -36,6 +38,7 @@ def _types_of(operands: Operands) -> Operands:
 
 
 def _trace_without_mesh(function: Callable[[Operands], object], types: Operands) -> None:
+    """Traces a function for its side effects, on operands of these types and outside any mesh."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jax.eval_shape(function, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), types))
 
@@ -48,7 +51,7 @@ class _ListingBackend(ArraySteps):
 
     def launch(self, tunable: Tunable[Any], inputs: Sequence[jax.Array], options: Any) -> Results:
         call = call_of(inputs, options)
-        self.launches.append(KernelCall(tunable, custom_call.describe(call)))
+        self.launches.append(KernelCall(tunable, custom_call.without_symbolic_sizes(call)))
         return [self.zeros(x.shape, x.dtype) for x in tunable.results(call)]
 
 
@@ -60,13 +63,18 @@ def _list_launches(plan: Plan, types: Operands) -> list[KernelCall]:
 
 @dataclasses.dataclass(frozen=True)
 class LoweringBackend(ArraySteps):
-    """The backend at the place where a call is being lowered.
+    """The backend that is used while a call is lowered. It decides between kernels and the plain version.
 
     Attributes:
+      scope: the settings that the call was traced under.
+      is_cuda: whether this is the primitive's lowering for CUDA.
+      platforms: the platforms that the call is lowered for.
+      for_export: whether the program is lowered by `jax.export`.
       devices: the number of devices that XLA partitions the call over, in ways that cannot be seen from here.
-      mesh: those devices, if the call can be served on each of them.
-      operands: the types of the primitive's operands.
-      bind: makes the primitive's call again, from its operands and a `scope`. It is None within a plain version.
+      mesh: the mesh of those devices, if the call can be served on each of them.
+      operand_types: the types of the primitive's operands.
+      rebind: binds the primitive again, given its operands and a `scope`. It is None for a call that a plain version
+        makes.
       warned: the operations that have given a FallbackWarning in this program.
     """
 
@@ -76,11 +84,12 @@ class LoweringBackend(ArraySteps):
     for_export: bool
     devices: int
     mesh: partitioning.Mesh | None
-    operands: Sequence[jax.core.ShapedArray]
-    bind: Callable[..., Results] | None
+    operand_types: Sequence[jax.core.ShapedArray]
+    rebind: Callable[..., Results] | None
     warned: set[str]
 
     def target(self) -> Target | None:
+        """The GPU to choose kernels for: the one that the scope names, or else this host's, if it has one."""
         if not self.scope.target:
             return local_target()
         will_run_here = not self.for_export and self.scope.recorder is None
@@ -90,14 +99,14 @@ class LoweringBackend(ArraySteps):
         target: Target | str = f"the kernels run on NVIDIA GPUs, and this is lowered for {', '.join(self.platforms)}"
         if self.is_cuda and self.scope.implementation != "xla":
             target = self.target() or "there is no GPU here; name one with jk.target or JAX_KERNELS_TARGET"
-        # In a partly manual shard_map, XLA aborts on the steps around a launch that it splits by rows.
+        # In a partly manual shard_map, XLA aborts on the array operations around a launch that it splits by rows.
         may_split_rows = not (self.mesh and self.mesh.manual)
         return Conditions(target, self.scope.implementation, _list_launches, self.devices, may_split_rows)
 
-    def _record(self, recorder: Recorder, decision: Decision, first: Choice | None) -> None:
-        """Where XLA is expected to be faster than the kernel, the tuner is given the means to time both."""
-        if self.bind and first and first.tunable.slower(first.call, first.target):
-            decision = dataclasses.replace(decision, contest=Contest(first, self.operands, self.bind))
+    def _record(self, recorder: Recorder, decision: Decision, first_choice: Choice | None) -> None:
+        """Records a decision. Where XLA is expected to beat the kernel, it adds what the tuner needs to time both."""
+        if self.rebind and first_choice and first_choice.tunable.slower(first_choice.call, first_choice.target):
+            decision = dataclasses.replace(decision, contest=Contest(first_choice, self.operand_types, self.rebind))
         recorder.append(decision)
 
     def _launch(self, name: str, verdict: Verdict, operands: Operands) -> Results:
@@ -145,104 +154,128 @@ class LoweringBackend(ArraySteps):
         return [self.zeros(x.shape, x.dtype) for x in results]
 
     def _on_each_device(self, mesh: partitioning.Mesh, rules: Rules, operands: Operands, options: Options) -> Results:
-        """Leaves the decision until XLA compiles the program, since only then is each device's part known."""
+        """Serves a call on each device's part of the operands, under automatic sharding.
+
+        The decision is left until XLA compiles the program, since only then is each device's part known.
+        """
         operation, recorder, types = rules.operation, self.scope.recorder, listed(list(present(operands).values()))
-        call = f"{operation.name}({types}, {options})"
-        if recorder is not None and recorder.parts is None:
-            recorder.append(Decision(operation.name, types, _UNDECIDED, awaits=call))
+        call_text = f"{operation.name}({types}, {options})"
+        if recorder is not None and recorder.per_device is None:
+            recorder.append(Decision(operation.name, types, _UNDECIDED_REASON, awaits=call_text))
             return [self.zeros(x.shape, x.dtype) for x in operation.result_types(operands, options)]
         # `explain` compiles for this host, whichever GPU it is asked about.
         is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
-        local = dataclasses.replace(self, devices=1, mesh=None, is_cuda=is_cuda)
+        device_backend = dataclasses.replace(self, devices=1, mesh=None, is_cuda=is_cuda)
 
         def on_part(shard: Shard, part: Operands) -> Results:
-            scope = dataclasses.replace(self.scope, recorder=(decisions := Recorder()), target=local.target())
-            dry = functools.partial(rules.on_part, dataclasses.replace(local, scope=scope), shard, options=options)
-            results = jax.eval_shape(dry, part)
-            if recorder is not None and recorder.parts is not None:
-                recorder.parts.setdefault(call, {})[tuple(decisions)] = None
+            # A dry run finds the kernels that this part needs, so that they can be listed, or compiled in parallel.
+            scope = dataclasses.replace(self.scope, recorder=(decisions := Recorder()), target=device_backend.target())
+            dry_run = functools.partial(
+                rules.on_part, dataclasses.replace(device_backend, scope=scope), shard, options=options
+            )
+            results = jax.eval_shape(dry_run, part)
+            if recorder is not None and recorder.per_device is not None:
+                recorder.per_device.setdefault(call_text, {})[tuple(decisions)] = None
                 return [self.zeros(x.shape, x.dtype) for x in results]
-            pool.warm(each.kernel for each in Explanation(decisions).choices())
-            return rules.on_part(local, shard, part, options)
+            pool.warm(choice.kernel for choice in Explanation(decisions).choices())
+            return rules.on_part(device_backend, shard, part, options)
 
-        about = call, self.scope.implementation, self.is_cuda and self.target(), recorder is not None and uuid.uuid4()
-        return partitioning.call(mesh, operation, operands, options, on_part, about)
+        target = self.target() if self.is_cuda else False
+        # A recorded program must miss JAX's compilation cache, or XLA would never call `on_part`.
+        nonce = uuid.uuid4() if recorder is not None else False
+        cache_key = call_text, self.scope.implementation, target, nonce
+        return partitioning.call(mesh, operation, operands, options, on_part, cache_key)
 
     def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
-        inner = dataclasses.replace(self, bind=None)
+        inner = dataclasses.replace(self, rebind=None)
         return inner.serve(operation, operation.aligned(self, operands, options), options)
 
 
 @dataclasses.dataclass(frozen=True)
 class _LaunchingBackend(ArraySteps):
-    """The backend of a plan that has been accepted, so that each of its launches has a kernel."""
+    """The backend that runs a plan which has been accepted, so that each of its launches has a kernel.
+
+    Attributes:
+      outer: the backend of the call that the plan serves.
+      name: the name of that call's operation.
+      first_choice: the choice for the plan's first launch, which the call's own decision has recorded already.
+      splits_rows: whether XLA may partition each launch along all but its last axis.
+    """
 
     outer: LoweringBackend
     name: str
-    first: Choice
+    first_choice: Choice
     splits_rows: bool
 
     def launch(self, tunable: Tunable[Any], inputs: Sequence[jax.Array], options: Any) -> Results:
-        call, recorder = custom_call.describe(call_of(inputs, options)), self.outer.scope.recorder
-        choice = choose(tunable, call, self.first.target)
+        call, recorder = custom_call.without_symbolic_sizes(call_of(inputs, options)), self.outer.scope.recorder
+        choice = choose(tunable, call, self.first_choice.target)
         assert isinstance(choice, Choice), choice
-        few = symbolic.ranges(choice, inputs)
-        for each in (choice, *(each.choice for each in few)):
-            if recorder is None and not kernel_cache.is_ready(*each.kernel):
-                _compile_together(self.outer, each)
-            if recorder is not None and each != self.first:
-                recorder.append(Decision(self.name, listed(inputs), each))
+        row_ranges = symbolic.row_ranges(choice, inputs)
+        for needed in (choice, *(row_range.choice for row_range in row_ranges)):
+            if recorder is None and not kernel_cache.is_ready(*needed.kernel):
+                _compile_program_kernels(self.outer, needed)
+            if recorder is not None and needed != self.first_choice:
+                recorder.append(Decision(self.name, listed(inputs), needed))
         row_axes = inputs[0].ndim - 1 if self.splits_rows else 0
-        emit = functools.partial(custom_call.emit, inputs=inputs, row_axes=row_axes, dry=recorder is not None)
-        return symbolic.switch(emit, few, choice, inputs[0])
+        emit = functools.partial(custom_call.emit, inputs=inputs, row_axes=row_axes, is_dry_run=recorder is not None)
+        return symbolic.switch(emit, row_ranges, choice, inputs[0])
 
 
-def _automatic_devices(ctx: Any) -> int:
-    """An operand that reaches a lowering is whole along every explicit axis, so those do not count."""
+def _automatic_device_count(ctx: Any) -> int:
+    """The number of devices that XLA may partition a call over.
+
+    Manual axes do not count. Nor do explicit axes, because an operand that reaches a lowering is whole along them.
+    """
     context, meshes = ctx.module_context.axis_context, [aval.sharding.mesh for aval in ctx.avals_in]
     explicit = {axis: mesh.shape[axis] for mesh in meshes for axis in mesh.explicit_axes}
     if isinstance(context, mlir.SPMDAxisContext):
         known = {*context.manual_axes, *explicit}
         return math.prod(size for axis, size in context.mesh.shape.items() if axis not in known)
-    return int(getattr(context, "num_devices", 1)) // math.prod(explicit.values()) or 1
+    return max(1, int(getattr(context, "num_devices", 1)) // math.prod(explicit.values()))
 
 
 # Each primitive's lowering for CUDA. Tests register these for the CPU.
 cuda_lowerings: dict[Any, Callable[..., Any]] = {}
-_servers: dict[Any, Callable[..., Any]] = {}
+# The `serve` function that each primitive was defined with.
+_serve_functions: dict[Any, Callable[..., Any]] = {}
 
 
-def _compile_together(xp: LoweringBackend, choice: Choice) -> None:
-    """JAX lowers one call at a time. So at the first kernel that is missing, all that the program needs compile."""
+def _compile_program_kernels(xp: LoweringBackend, choice: Choice) -> None:
+    """Compiles the kernel of `choice`, and in parallel all other kernels that the program being lowered needs.
+
+    JAX lowers one call at a time, so they would otherwise compile one after another. Only a failure of the kernel of
+    `choice` is raised here.
+    """
     recorder, program = Recorder(), private.program_being_lowered()
     for equation in programs.equations(program) if program else ():
-        if serve := _servers.get(equation.primitive):
+        if serve := _serve_functions.get(equation.primitive):
             parameters = dict(equation.params)
             operands: list[Any] = [x.aval for x in equation.invars]
             scope = parameters.pop("scope")
             scope = dataclasses.replace(scope, recorder=recorder, target=dataclasses.replace(xp, scope=scope).target())
             mesh = operands[0].sharding.mesh
             devices = xp.devices if mesh.empty else math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-            other = dataclasses.replace(xp, scope=scope, devices=devices, operands=operands, mesh=None)
-            _trace_without_mesh(functools.partial(serve, other, **parameters), operands)
+            recording_backend = dataclasses.replace(xp, scope=scope, devices=devices, operand_types=operands, mesh=None)
+            _trace_without_mesh(functools.partial(serve, recording_backend, **parameters), operands)
     choices = [choice, *(decision.outcome for decision in recorder if isinstance(decision.outcome, Choice))]
-    if error := pool.warm(each.kernel for each in choices).get(choice.launch.spec):
+    if error := pool.warm(needed.kernel for needed in choices).get(choice.launch.spec):
         raise KernelError(error)
 
 
-def _guard(ctx: Any) -> alignment.Guard:
-    """The guard of the program that is being lowered, which is made once for all its calls."""
+def _alignment_guard(ctx: Any) -> alignment.Guard:
+    """The alignment guard of the program that is being lowered, which is made once for all its calls."""
     state, for_export = private.program_state(ctx), ctx.module_context.lowering_parameters.for_export
     if alignment.Guard not in state:
         state[alignment.Guard] = alignment.Guard.of(private.program_being_lowered(), for_export=for_export)
     return state[alignment.Guard]
 
 
-def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -> Any:
+def define(name: str, abstract_eval: Callable[..., Any], serve: Callable[..., Any]) -> Any:
     """Makes a primitive with a `scope` parameter. To lower it, `serve(xp, operands, **other_parameters)` is traced."""
     primitive = jax.extend.core.Primitive(f"jax_kernels_{name}")
     primitive.multiple_results = True
-    primitive.def_abstract_eval(abstract)
+    primitive.def_abstract_eval(abstract_eval)
 
     @functools.lru_cache(maxsize=1024)
     def jitted(**parameters: Any) -> Any:
@@ -256,19 +289,20 @@ def define(name: str, abstract: Callable[..., Any], serve: Callable[..., Any]) -
     def lower(is_cuda: bool, ctx: Any, *operands: Any, scope: Scope, **parameters: Any) -> Any:
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
         for_export = ctx.module_context.lowering_parameters.for_export
-        bind = functools.partial(primitive.bind, **parameters)
-        devices, warned = _automatic_devices(ctx), private.program_state(ctx).setdefault(LoweringBackend, set())
-        ctx, mesh = partitioning.prepared(ctx) if devices > 1 and not for_export else (ctx, None)
-        xp = LoweringBackend(scope, is_cuda, platforms, for_export, devices, mesh, ctx.avals_in, bind, warned)
-        first = len(scope.recorder or ())
-        guard = _guard(ctx) if is_cuda and scope.implementation != "xla" else list
+        rebind = functools.partial(primitive.bind, **parameters)
+        devices, warned = _automatic_device_count(ctx), private.program_state(ctx).setdefault(LoweringBackend, set())
+        ctx, mesh = partitioning.prepare_context(ctx) if devices > 1 and not for_export else (ctx, None)
+        xp = LoweringBackend(scope, is_cuda, platforms, for_export, devices, mesh, ctx.avals_in, rebind, warned)
+        recorded_before = len(scope.recorder or ())
+        # Where no kernel can serve, `list` passes the arrays on without barriers.
+        guard = _alignment_guard(ctx) if is_cuda and scope.implementation != "xla" else list
         lowered = mlir.lower_fun(lambda *arrays: guard(serve(xp, guard(arrays), **parameters)))(ctx, *operands)
-        if scope.recorder is not None and scope.recorder.parts is None:
-            for number in range(first, len(scope.recorder)):
-                programs.mark(number)
+        if scope.recorder is not None and scope.recorder.per_device is None:
+            for number in range(recorded_before, len(scope.recorder)):
+                programs.insert_marker(number)
         return lowered
 
-    _servers[primitive] = serve
+    _serve_functions[primitive] = serve
     cuda_lowerings[primitive] = functools.partial(lower, True)
     mlir.register_lowering(primitive, cuda_lowerings[primitive], platform="cuda")
     mlir.register_lowering(primitive, functools.partial(lower, False))

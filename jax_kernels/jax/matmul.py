@@ -97,10 +97,15 @@ def gated_matmul(
 
 
 def result_dtype(a: Any, b: Any, preferred: DTypeLike | None) -> str | None:
-    """None leaves it to the definition, which knows nothing of JAX's weak types."""
+    """The result's dtype if the caller or a weakly typed operand decides it.
+
+    Otherwise it gives None, which leaves the dtype to the operation's definition. That knows nothing of weak types.
+    """
     if preferred is None:
         is_weak = any(getattr(x, "weak_type", False) for x in (a, b)) and all(hasattr(x, "astype") for x in (a, b))
-        return jnp.result_type(a, b).name if is_weak and not any(dtypes.is_fp8(dtypes.of(x)) for x in (a, b)) else None
+        if is_weak and not any(dtypes.is_fp8(dtypes.of(x)) for x in (a, b)):
+            return jnp.result_type(a, b).name
+        return None
     try:
         if jnp.issubdtype(dtype := jax.dtypes.canonicalize_dtype(preferred), jnp.number):
             return str(dtype.name)
@@ -110,7 +115,7 @@ def result_dtype(a: Any, b: Any, preferred: DTypeLike | None) -> str | None:
 
 
 def check_reduction_order(order: object) -> None:
-    """From jax 0.12 on, lax's products take this argument, as a string or as an enum."""
+    """Checks the `reduction_order` that lax's products take from jax 0.12 on, as a string or as an enum."""
     if order is not None and getattr(order, "name", order) != "unordered":
         raise ValueError(
             f"reduction_order must be None or 'unordered', since the kernels choose their own, got {order!r}"
@@ -124,7 +129,10 @@ def _check_precision(precision: Any) -> None:
 
 
 def with_precision(operands: Any, options: Any, precision: Any) -> Any:
-    """It is settled now, because JAX's setting may be another by the time that the call is lowered."""
+    """Checks a precision, and gives the options with the precision that applies to these operands.
+
+    JAX's default is read now, during tracing, because it may have changed by the time that the call is lowered.
+    """
     precision = tuple(precision) if isinstance(precision, list) else precision
     try:
         if precision is not None:
@@ -137,14 +145,15 @@ def with_precision(operands: Any, options: Any, precision: Any) -> Any:
 
 
 def bare_product(xp: LoweringBackend, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
+    """`a @ b` in the accumulator's dtype, with no scales, bias or activation, and not yet rounded to the result's."""
     dtype = jax.dtypes.canonicalize_dtype(accumulator_dtype(Operands(a, b), options)).name
-    common, precision = dtypes.common(*(names := (a.dtype.name, b.dtype.name))), options.precision
+    common, precision = dtypes.common(*(operand_dtypes := (a.dtype.name, b.dtype.name))), options.precision
     # XLA lacks some products of narrow operands into wide sums on the CPU, and on a GPU most of those of integers.
     if not dtypes.is_inexact(common) and (common, dtype) != ("int8", "int32"):
         a, b, precision = xp.cast(a, dtype), xp.cast(b, dtype), lax.Precision.HIGHEST
     elif "cpu" in xp.platforms:
         a, b = xp.cast(a, dtype), xp.cast(b, dtype)
-    elif not all(map(dtypes.is_fp8, names)):
+    elif not all(map(dtypes.is_fp8, operand_dtypes)):
         a, b = xp.cast(a, common), xp.cast(b, common)
     batch = "..." + string.ascii_uppercase[: options.summed]
     subscripts = f"{batch}{'km' if options.transpose_a else 'mk'},{batch}{'nk' if options.transpose_b else 'kn'}->...mn"

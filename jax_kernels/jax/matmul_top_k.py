@@ -49,12 +49,13 @@ def matmul_top_k(
     return binding.run(MATMUL_TOP_K, operands, options, implementation)
 
 
-def product(xp: LoweringBackend, precision: Any, queries: jax.Array, rows: jax.Array) -> jax.Array:
+def scores_product(xp: LoweringBackend, precision: Any, queries: jax.Array, rows: jax.Array) -> jax.Array:
+    """`queries @ rows.mT`, summed in at least float32, for the plain versions of the searches."""
     return bare_product(xp, queries, rows, matmul.Options("float32", transpose_b=True, precision=precision))
 
 
 def _plain(xp: LoweringBackend, x: MatmulTopKOperands, options: MatmulTopKOptions) -> Results:
-    return plain.matmul_top_k(xp, x, options, functools.partial(product, xp, options.precision))
+    return plain.matmul_top_k(xp, x, options, functools.partial(scores_product, xp, options.precision))
 
 
 binding.bind(MATMUL_TOP_K_RULES, _plain)

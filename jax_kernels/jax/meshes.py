@@ -1,4 +1,4 @@
-"""Any operation on an explicit mesh, and inside `shard_map`."""
+"""Runs any operation on an explicit mesh, or inside `shard_map`."""
 
 import dataclasses
 import functools
@@ -18,8 +18,8 @@ from jax_kernels.runtime.shapes import is_empty
 Split = tuple[str, ...]  # the mesh axes that one axis of an array is split over
 
 
-def _summable(x: jax.Array) -> jax.Array:
-    """XLA's CPU backend aborts on a sum of bfloat16 over devices, unless all mesh axes are manual."""
+def _widened_for_psum(x: jax.Array) -> jax.Array:
+    """Widens bfloat16 to float32 on a CPU mesh that is not wholly manual, where XLA aborts on a psum of bfloat16."""
     mesh = jax.typeof(x).sharding.mesh
     is_cpu = mesh.abstract_device is not None and mesh.abstract_device.device_kind == "cpu"
     return x.astype("float32") if is_cpu and x.dtype == "bfloat16" and not mesh.are_all_axes_manual else x
@@ -27,6 +27,8 @@ def _summable(x: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+    """The JAX implementation of `Shard` (operations/core/backend.py), from the mesh axes that split each label."""
+
     splits: Mapping[str, Split]
 
     def count(self, label: str) -> int:
@@ -36,10 +38,12 @@ class Shard:
         return lax.axis_index(self.splits[label])
 
     def sum(self, x: jax.Array, *labels: str) -> jax.Array:
-        return lax.psum(_summable(x), tuple(axis for label in labels for axis in self.splits[label])).astype(x.dtype)
+        axes = tuple(axis for label in labels for axis in self.splits[label])
+        return lax.psum(_widened_for_psum(x), axes).astype(x.dtype)
 
     def gather(self, x: jax.Array, label: str) -> jax.Array:
-        kind = "invarying" if jax.typeof(x).manual_axis_type.varying else "varying"  # Only shard_map tracks that.
+        # Only shard_map tracks the axes that an array varies over, so only there can the result be marked invariant.
+        kind = "invarying" if jax.typeof(x).manual_axis_type.varying else "varying"
         return lax.all_gather(x, self.splits[label], axis=x.ndim - 1, tiled=True, to=kind)
 
 
@@ -52,7 +56,7 @@ def _splits_of(x: jax.Array) -> list[Split]:
 
 
 def without_reductions(x: jax.Array) -> jax.Array:
-    """An array whose type says that it is `reduced` or `unreduced` over some mesh axes, as an ordinary one."""
+    """Converts an array whose type is `reduced` or `unreduced` over some mesh axes to an ordinary one."""
     sharding, manual = jax.typeof(x).sharding, jax.typeof(x).manual_axis_type
     if sharding.spec.reduced or sharding.spec.unreduced:
         x = jax.reshard(x, sharding.update(spec=sharding.spec.update(reduced=frozenset(), unreduced=frozenset())))
@@ -68,46 +72,57 @@ def choose_splits(
     operation: Operation,
     operands: Operands,
     options: Options,
-    given: Mapping[str, Sequence[Split]],
+    operand_splits: Mapping[str, Sequence[Split]],
     mesh: Any,
-    first: Collection[str] = (),
+    preferred: Collection[str] = (),
 ) -> dict[str, Split]:
-    """Each label is split as the first operand splits it, unless an earlier label has one of those mesh axes.
+    """Chooses the mesh axes that each axis label is split over. A label that stays whole is left out.
 
-    `given` says how each axis of each operand is split now. The labels in `first` go before the results' other labels.
+    A label is split as in the first operand that splits it, unless an earlier label has taken one of those mesh axes,
+    or the label's size does not divide evenly.
+
+    Args:
+      operand_splits: how each axis of each operand is split now.
+      preferred: labels of the results that get their mesh axes before the results' other labels do.
     """
     axes, units = operation.labels(operands, options), operation.units(operands, options)
     shapes = [[axes.sizes[label] for label in labels] for labels in axes.results]
-    results = next((math.prod(shape) for shape in shapes if not is_empty(shape)), 0)
+    result_size = next((math.prod(shape) for shape in shapes if not is_empty(shape)), 0)
     splits: dict[str, Split] = {}
     order = operation.split_labels(operands, options)
     reduced = set(order).difference(*axes.results)
-    others = iter(sorted((label for label in order if label not in reduced), key=lambda label: label not in first))
-    for label in (label if label in reduced else next(others) for label in order):
-        held = [
-            (math.prod(x.shape), given[name][axis])
+    result_labels = iter(
+        sorted((label for label in order if label not in reduced), key=lambda label: label not in preferred)
+    )
+    # The reduced labels keep their places in the order, and the results' labels fill the other places.
+    for label in (label if label in reduced else next(result_labels) for label in order):
+        sizes_and_splits = [
+            (math.prod(x.shape), operand_splits[name][axis])
             for name, x in present(operands).items()
-            for axis, own in enumerate(axes.operands[name])
-            if own == label and x.shape[axis] != 1
+            for axis, axis_label in enumerate(axes.operands[name])
+            if axis_label == label and x.shape[axis] != 1
         ]
-        split = next((split for _, split in held if split), ())
+        split = next((split for _, split in sizes_and_splits if split), ())
         count = math.prod(mesh.shape[axis] for axis in split)
         if label in reduced:
-            # Where the operands disagree on a reduced axis, either those that are split travel, or the results do.
-            sizes = results, sum(size for size, own in held if own)
-            is_cheaper = not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] < sizes[1]
-            is_summed = count > 1 and results != 0 and (is_cheaper or all(own == split for _, own in held))
-            split = split if is_summed else ()
+            # A reduced axis can stay split only if the results are then merged across devices. Where the operands
+            # disagree on its split, that must move less data than gathering the operands that are split.
+            split_size = sum(size for size, operand_split in sizes_and_splits if operand_split)
+            is_symbolic = any(map(jax.export.is_symbolic_dim, (result_size, split_size)))
+            is_merge_cheaper = not is_symbolic and result_size < split_size
+            operands_agree = all(operand_split == split for _, operand_split in sizes_and_splits)
+            if not (count > 1 and result_size != 0 and (is_merge_cheaper or operands_agree)):
+                split = ()
         is_free = not any(set(split) & set(earlier) for earlier in splits.values())
         if split and is_free and axes.sizes[label] % (count * units.get(label, 1)) == 0:
             splits[label] = split
     return splits
 
 
-def specs(
+def partition_specs(
     operation: Operation, operands: Operands, options: Options, splits: Mapping[str, Split]
 ) -> tuple[Operands, list[PartitionSpec]]:
-    """Those of the operands and of the results."""
+    """The PartitionSpecs of the operands and of the results, given the mesh axes that split each label."""
     axes, named = operation.labels(operands, options), present(operands)
 
     def spec(labels: Sequence[str], shape: Sequence[Any]) -> PartitionSpec:
@@ -120,30 +135,30 @@ def specs(
 def on_shards(xp: Backend, rules: Rules, operands: Operands, options: Options) -> Results:
     """Runs the operation on each device's part of operands that are on an explicit mesh."""
     operation, named = rules.operation, present(operands)
-    mesh, given = explicit_mesh(list(named.values())), {name: _splits_of(x) for name, x in named.items()}
-    splits = choose_splits(operation, operands, options, given, mesh)
-    inputs, outputs = specs(operation, operands, options, splits)
-    local: Callable[[Operands], Results] = functools.partial(rules.on_part, xp, Shard(splits), options=options)
+    mesh, operand_splits = explicit_mesh(list(named.values())), {name: _splits_of(x) for name, x in named.items()}
+    splits = choose_splits(operation, operands, options, operand_splits, mesh)
+    in_specs, out_specs = partition_specs(operation, operands, options, splits)
+    on_device: Callable[[Operands], Results] = functools.partial(rules.on_part, xp, Shard(splits), options=options)
     with jax.sharding.use_abstract_mesh(mesh):
-        placed = jax.tree.map(lambda x, wanted: jax.reshard(x, NamedSharding(mesh, wanted)), operands, inputs)
+        placed = jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), operands, in_specs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.
-        if not (names := {name for split in splits.values() for name in split}):
-            return local(placed)
+        if not (used_axes := {name for split in splits.values() for name in split}):
+            return on_device(placed)
         if mesh.manual_axes:
             # JAX cannot lower a shard_map inside another if it saves more than its operands for the backward pass.
-            local = jax.checkpoint(local, prevent_cse=False)
-            # With no names it takes all the axes that are left. The XLA of jax 0.11 may abort if it takes only some.
-            names = names if mesh.auto_axes else set()
-        return jax.shard_map(local, in_specs=(inputs,), out_specs=outputs, axis_names=names)(placed)
+            on_device = jax.checkpoint(on_device, prevent_cse=False)
+            # Given no axes, shard_map takes all that are left. The XLA of jax 0.11 may abort if it takes only some.
+            used_axes = used_axes if mesh.auto_axes else set()
+        return jax.shard_map(on_device, in_specs=(in_specs,), out_specs=out_specs, axis_names=used_axes)(placed)
 
 
-def _varying(x: jax.Array, axes: Split) -> jax.Array:
-    """The transpose of this is a sum."""
-    return lax.pcast(_summable(x), axes, to="varying").astype(x.dtype)
+def _cast_to_varying(x: jax.Array, axes: Split) -> jax.Array:
+    """Marks an array as varying over some mesh axes. The cast's transpose is a psum, so it may need widening."""
+    return lax.pcast(_widened_for_psum(x), axes, to="varying").astype(x.dtype)
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Inside `shard_map`, makes each array vary over all the mesh axes that any does."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    missing = [tuple(sorted(frozenset().union(*varying) - own)) for own in varying]
-    return [_varying(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]
+    missing = [tuple(sorted(frozenset().union(*varying) - axes_of_one)) for axes_of_one in varying]
+    return [_cast_to_varying(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]

@@ -1,11 +1,12 @@
-"""Any operation in a program that XLA partitions automatically.
+"""Runs any operation in a program that XLA partitions automatically.
 
 XLA decides the shardings while it compiles, and then calls back through `custom_partitioning`. It gives each operand's
 sharding as a tiling over numbered devices. We express those on a mesh whose axes have prime sizes, since XLA may split
 an array over a part of a user's mesh axis. From there on, all is as on an explicit mesh (meshes.py).
 
-Inside a `shard_map` that is manual over only some axes, XLA numbers the devices of one group along the other axes, in
-an order of its own. Further operands, the rulers, tell us that order: each is sharded along one of those axes.
+Inside a `shard_map` that is manual over only some axes, XLA partitions over each group of devices that differ only
+along the other axes, and numbers a group's devices in an order of its own. To learn that order, the call gets a dummy
+operand for each of those other axes, which is sharded along it. These operands are called probes.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jax_kernels.jax import meshes, private
-from jax_kernels.jax.custom_call import like
+from jax_kernels.jax.custom_call import result_aval
 from jax_kernels.jax.meshes import Split
 from jax_kernels.operations.core.backend import Shard
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
@@ -31,29 +32,36 @@ from jax_kernels.runtime.cache import kernel_cache, key
 from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.tuning import results as tuning_results
 
-# It stands for the call before that is partitioned. JAX asks it only for its types, so it has no lowering.
-_whole_p = jax.extend.core.Primitive("jax_kernels_whole")
-_whole_p.multiple_results = True
-_whole_p.def_abstract_eval(lambda x, *, results: [like(x, out.shape, out.dtype) for out in results])
+# This primitive stands for a call that is not yet partitioned. JAX only evaluates it abstractly, so it has no lowering.
+_unpartitioned_p = jax.extend.core.Primitive("jax_kernels_whole")
+_unpartitioned_p.multiple_results = True
+_unpartitioned_p.def_abstract_eval(lambda x, *, results: [result_aval(x, out.shape, out.dtype) for out in results])
 
 
 class Mesh(NamedTuple):
-    """The devices of a program. Outside any `shard_map`, they count as one axis."""
+    """The devices of a program. Outside any `shard_map`, they count as one axis.
+
+    Attributes:
+      sizes: the size of each mesh axis, by its name.
+      manual: the axes over which an enclosing `shard_map` is manual.
+      devices: the list of devices that `custom_partitioning` needs.
+    """
 
     sizes: Mapping[str, int]
     manual: frozenset[str]
     devices: Sequence[Any]
 
     @property
-    def free(self) -> dict[str, int]:
+    def partitioned_axes(self) -> dict[str, int]:
+        """The size of each axis that XLA may partition over, by its name."""
         return {axis: size for axis, size in self.sizes.items() if axis not in self.manual and size > 1}
 
 
-def prepared(ctx: Any) -> tuple[Any, Mesh | None]:
-    """A lowering context in which `call` works, and its mesh. That is None in a shard_map that has no devices.
+def prepare_context(ctx: Any) -> tuple[Any, Mesh | None]:
+    """Gives a lowering context in which `call` works, and its mesh, which is None in a shard_map without devices.
 
     `custom_partitioning` needs a list of devices, but only its length matters. JAX gives the real list to primitives
-    that ask, and then refuses them any AbstractMesh, even in an export.
+    that ask, and then refuses them any AbstractMesh, even in an export. So one device is repeated in its place.
     """
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
@@ -65,47 +73,59 @@ def prepared(ctx: Any) -> tuple[Any, Mesh | None]:
     return ctx.replace(module_context=module), Mesh({"devices": len(devices)}, frozenset(), devices)
 
 
-def _factorings(size: int) -> Iterator[tuple[int, ...]]:
-    """Its prime factors, in every order."""
+def _prime_factorizations(size: int) -> Iterator[tuple[int, ...]]:
+    """Yields the prime factors of a size, in every distinct order."""
     primes = [p for p in range(2, size + 1) if size % p == 0 and all(p % q for q in range(2, math.isqrt(p) + 1))]
-    yield from ((p, *rest) for p in primes for rest in _factorings(size // p)) if primes else [()]
+    if not primes:
+        yield ()
+    for prime in primes:
+        for rest in _prime_factorizations(size // prime):
+            yield (prime, *rest)
 
 
-def _tiles(x: jax.ShapeDtypeStruct, devices: int) -> Sequence[np.ndarray]:
-    """For each axis of an array, the tile that each device has."""
+def _tile_indices(x: jax.ShapeDtypeStruct, device_count: int) -> Sequence[np.ndarray]:
+    """For each axis of an array, gives the index of the tile that each device holds along it."""
     sharding = private.hlo_sharding(x)
     if sharding.is_replicated() or not sharding.is_tiled():
-        return [np.zeros(devices, int)] * x.ndim
-    places = np.argsort(sharding.tile_assignment_devices())
-    return np.unravel_index(places, sharding.tile_assignment_dimensions())[: x.ndim]
+        return [np.zeros(device_count, int)] * x.ndim
+    positions = np.argsort(sharding.tile_assignment_devices())
+    return np.unravel_index(positions, sharding.tile_assignment_dimensions())[: x.ndim]
 
 
-class _Grid(NamedTuple):
-    """The devices of one group, on axes of prime sizes."""
+class _DeviceGrid(NamedTuple):
+    """The devices that XLA partitions over, arranged on mesh axes of prime sizes.
 
-    mesh: AbstractMesh  # It has the manual axes too.
+    Attributes:
+      mesh: a mesh with the grid's axes, and also the axes that are manual already or have size 1.
+      axes: the names of the grid's axes.
+      device_ids: XLA's number for the device at each position of the grid.
+    """
+
+    mesh: AbstractMesh
     axes: list[str]
-    numbers: np.ndarray
+    device_ids: np.ndarray
 
-    def _tile(self, split: Split) -> np.ndarray:
-        """The tile at each place, of an axis that is split over some of the grid's."""
-        places, tile = dict(zip(self.axes, np.indices(self.numbers.shape), strict=True)), np.zeros_like(self.numbers)
+    def _tile_indices_for(self, split: Split) -> np.ndarray:
+        """The index of the tile at each position of the grid, for an array axis that is split over these grid axes."""
+        coordinates = dict(zip(self.axes, np.indices(self.device_ids.shape), strict=True))
+        tile = np.zeros_like(self.device_ids)
         for axis in split:
-            tile = tile * self.mesh.shape[axis] + places[axis]
+            tile = tile * self.mesh.shape[axis] + coordinates[axis]
         return tile
 
     def split(self, tiles: np.ndarray) -> Split | None:
-        """The inverse, from each device's tile."""
-        own = tiles[self.numbers]
-        strides = {axis: own[tuple(int(axis == other) for other in self.axes)] for axis in self.axes}
+        """Finds the grid axes that an array axis is split over, from each device's tile index, or None if none fit."""
+        tiles_on_grid = tiles[self.device_ids]
+        strides = {axis: tiles_on_grid[tuple(int(axis == other) for other in self.axes)] for axis in self.axes}
         split = tuple(sorted(filter(strides.__getitem__, self.axes), key=strides.__getitem__, reverse=True))
-        return split if np.array_equal(own, self._tile(split)) else None
+        return split if np.array_equal(tiles_on_grid, self._tile_indices_for(split)) else None
 
     def sharding(self, spec: PartitionSpec, devices: Sequence[Any]) -> jax.sharding.Sharding:
+        """Converts a PartitionSpec over the grid's axes to a sharding over XLA's numbered devices."""
         splits = meshes.splits_in(spec)
         used = [self.axes.index(axis) for split in splits for axis in split]
         counts = [math.prod(self.mesh.shape[axis] for axis in split) for split in splits]
-        tiling = np.moveaxis(self.numbers, used, range(len(used))).reshape(*counts, -1)
+        tiling = np.moveaxis(self.device_ids, used, range(len(used))).reshape(*counts, -1)
         xla = private.partitioner()
         if not used:
             return xla.GSPMDSharding(devices, xla.HloSharding.replicate())
@@ -114,50 +134,60 @@ class _Grid(NamedTuple):
         return xla.GSPMDSharding(devices, tiled)
 
 
-def _grids(mesh: Mesh, rulers: Sequence[jax.ShapeDtypeStruct]) -> Iterator[_Grid]:
-    numbers = np.arange(count := math.prod(mesh.free.values()))
-    if rulers:
-        numbers = np.lexsort([_tiles(ruler, count)[0] for ruler in rulers][::-1])
-    for factors in itertools.product(*map(_factorings, mesh.free.values())):
-        parts = dict(zip(mesh.free, factors, strict=True))
+def _candidate_grids(mesh: Mesh, probes: Sequence[jax.ShapeDtypeStruct]) -> Iterator[_DeviceGrid]:
+    """Yields a grid for each way to factor the mesh's axes into primes. The probes give the order of the devices."""
+    device_ids = np.arange(count := math.prod(mesh.partitioned_axes.values()))
+    if probes:
+        # `lexsort` sorts by its last key first.
+        device_ids = np.lexsort([_tile_indices(probe, count)[0] for probe in probes][::-1])
+    for factors in itertools.product(*map(_prime_factorizations, mesh.partitioned_axes.values())):
+        factors_by_axis = dict(zip(mesh.partitioned_axes, factors, strict=True))
         sizes = {
-            f"{i}_{j}": p
+            f"{i}_{j}": size
             for i, axis in enumerate(mesh.sizes)
-            for j, p in enumerate(parts.get(axis, [mesh.sizes[axis]]))
+            for j, size in enumerate(factors_by_axis.get(axis, [mesh.sizes[axis]]))
         }
-        axes = [f"{i}_{j}" for i, axis in enumerate(mesh.sizes) for j in range(len(parts.get(axis, ())))]
-        whole = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Manual,) * len(sizes))
-        yield _Grid(whole, axes, numbers.reshape([sizes[axis] for axis in axes]))
+        axes = [f"{i}_{j}" for i, axis in enumerate(mesh.sizes) for j in range(len(factors_by_axis.get(axis, ())))]
+        prime_mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Manual,) * len(sizes))
+        yield _DeviceGrid(prime_mesh, axes, device_ids.reshape([sizes[axis] for axis in axes]))
 
 
-def _rulers(mesh: Mesh) -> list[jax.Array]:
+def _make_probes(mesh: Mesh) -> list[jax.Array]:
+    """Makes a vector that is sharded along each partitioned axis. Only a call inside a `shard_map` needs any."""
+    if not mesh.manual:
+        return []
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
     return [
         (jax.reshard if axis in explicit else jax.lax.with_sharding_constraint)(jnp.zeros(size), PartitionSpec(axis))
-        for axis, size in mesh.free.items()
-        if mesh.manual
+        for axis, size in mesh.partitioned_axes.items()
     ]
 
 
-def _rule(operation: Operation, operands: Operands, options: Options, rulers: int) -> object:
-    """XLA may pass a sharding on between the axes that have one label, if that may be split."""
-    axes, shared = operation.labels(operands, options), operation.split_labels(operands, options)
-    others, xla = (f"own{number}" for number in itertools.count()), private.partitioner()
+def _sharding_rule(operation: Operation, operands: Operands, options: Options, probe_count: int) -> object:
+    """Makes the Shardy rule, by which XLA propagates shardings between axes that share a label that may be split."""
+    axes, split_labels = operation.labels(operands, options), operation.split_labels(operands, options)
+    unshared_factors, xla = (f"own{number}" for number in itertools.count()), private.partitioner()
+
+    def factor(label: str, size: int) -> str:
+        if label in split_labels and size == axes.sizes[label]:
+            return f"shared{split_labels.index(label)}"
+        return next(unshared_factors)
 
     def mapping(labels: Sequence[str], shape: Sequence[int]) -> object:
-        own = zip(labels, shape, strict=True)
-        return xla.ArrayMapping(
-            *(f"shared{shared.index(i)}" if i in shared and size == axes.sizes[i] else next(others) for i, size in own)
-        )
+        return xla.ArrayMapping(*(factor(label, size) for label, size in zip(labels, shape, strict=True)))
 
     inputs = [mapping(axes.operands[name], x.shape) for name, x in present(operands).items()]
     results = zip(axes.results, operation.result_types(operands, options), strict=True)
-    inputs += [xla.ArrayMapping(next(others)) for _ in range(rulers)]
+    inputs += [xla.ArrayMapping(next(unshared_factors)) for _ in range(probe_count)]
     return xla.SdyShardingRule(tuple(inputs), tuple(mapping(labels, x.shape) for labels, x in results))
 
 
 def _without_explicit_axes(on_part: Callable[[Shard, Operands], Results], shard: Shard, part: Operands) -> Results:
-    """The caller's mesh is still set. With explicit axes, JAX would add constraints that XLA no longer removes."""
+    """Calls `on_part` with any explicit axes of the current mesh made automatic.
+
+    The caller's mesh is still set when XLA calls back. With explicit axes, JAX would add sharding constraints that XLA
+    no longer removes at that stage.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.explicit_axes:
         return list(on_part(shard, part))
@@ -165,9 +195,12 @@ def _without_explicit_axes(on_part: Callable[[Shard, Operands], Results], shard:
         return list(on_part(shard, jax.reshard(part, PartitionSpec())))
 
 
-def _stamp(about: object) -> str:
-    """The program holds no kernel yet, so this stands for them in the key of JAX's persistent cache."""
-    facts = about, key.package_digest(), list(kernel_cache.compilers(cache_folder())), tuning_results.digest()
+def _cache_fingerprint(cache_key: object) -> str:
+    """A digest of all that decides which kernels a call will get.
+
+    The lowered program holds no kernel yet, so the digest stands for them in the key of JAX's persistent cache.
+    """
+    facts = cache_key, key.package_digest(), list(kernel_cache.compilers(cache_folder())), tuning_results.digest()
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -177,42 +210,44 @@ def call(
     operands: Operands,
     options: Options,
     on_part: Callable[[Shard, Operands], Results],
-    about: object,
+    cache_key: object,
 ) -> Results:
-    """The results of `on_part` on each device. `about` is all else that decides what it does."""
-    types, rulers, xla = operation.result_types(operands, options), _rulers(mesh), private.partitioner()
+    """Gives the results of running `on_part` on each device's part of the operands.
+
+    Args:
+      cache_key: everything else that decides what `on_part` does. Its `repr` goes into JAX's compilation cache key.
+    """
+    types, probes, xla = operation.result_types(operands, options), _make_probes(mesh), private.partitioner()
 
     def partition(_: object, inputs: tuple[Operands, Sequence[Any]], results: Sequence[Any]) -> tuple[Any, ...]:
-        whole, count = inputs[0], math.prod(mesh.free.values())
-        tiles = {name: _tiles(x, count) for name, x in present(whole).items()}
-        every = list(itertools.chain(*tiles.values()))
-        grid = min(_grids(mesh, inputs[1]), key=lambda grid: list(map(grid.split, every)).count(None))
-        given = {name: [grid.split(each) or () for each in own] for name, own in tiles.items()}
+        (operand_types, probe_types), device_count = inputs, math.prod(mesh.partitioned_axes.values())
+        tiles = {name: _tile_indices(x, device_count) for name, x in present(operand_types).items()}
+        all_tiles = list(itertools.chain(*tiles.values()))
+        # The best grid can express the splits of the most axes. Any other axis counts as whole.
+        grid = min(_candidate_grids(mesh, probe_types), key=lambda grid: list(map(grid.split, all_tiles)).count(None))
+        operand_splits = {name: [grid.split(indices) or () for indices in by_axis] for name, by_axis in tiles.items()}
         # Where two labels want one mesh axis, XLA has chosen between them already for the result.
-        chosen = zip(
-            operation.labels(whole, options).results[0], _tiles(results[0], count) if results else (), strict=False
-        )
-        splits = meshes.choose_splits(
-            operation, whole, options, given, grid.mesh, [i for i, own in chosen if own.any()]
-        )
-        of_operands, of_results = jax.tree.map(
-            lambda spec: grid.sharding(spec, mesh.devices), meshes.specs(operation, whole, options, splits)
-        )
-        of_inputs = of_operands, [ruler.sharding for ruler in inputs[1]]
+        result_labels = operation.labels(operand_types, options).results[0]
+        result_tiles = _tile_indices(results[0], device_count) if results else ()
+        preferred = [label for label, indices in zip(result_labels, result_tiles, strict=False) if indices.any()]
+        splits = meshes.choose_splits(operation, operand_types, options, operand_splits, grid.mesh, preferred)
+        specs = meshes.partition_specs(operation, operand_types, options, splits)
+        operand_shardings, result_shardings = jax.tree.map(lambda spec: grid.sharding(spec, mesh.devices), specs)
+        input_shardings = operand_shardings, [probe.sharding for probe in probe_types]
 
-        def local(part: Operands, _: object) -> Results:
-            with xla.check_vma(False):  # It is still set where a shard_map runs eagerly.
+        def on_device(part: Operands, _: object) -> Results:
+            with xla.check_vma(False):  # The check is still on where a shard_map runs eagerly.
                 return _without_explicit_axes(on_part, meshes.Shard(splits), part)
 
-        return grid.mesh, local, of_results, of_inputs
+        return grid.mesh, on_device, result_shardings, input_shardings
 
-    function = xla.custom_partitioning(lambda operands, _: _whole_p.bind(operands[0], results=tuple(types)))
-    rule = _rule(operation, operands, options, len(rulers))
+    function = xla.custom_partitioning(lambda operands, _: _unpartitioned_p.bind(operands[0], results=tuple(types)))
+    rule = _sharding_rule(operation, operands, options, len(probes))
 
-    def infer(mesh: object, inputs: tuple[Operands, Sequence[Any]], _: object) -> Any:
-        """GSPMD asks this where Shardy reads the rule."""
+    def infer_result_shardings(mesh: object, inputs: tuple[Operands, Sequence[Any]], _: object) -> Any:
+        """Gives the results' shardings to GSPMD. Shardy reads the sharding rule instead."""
         return partition(mesh, inputs, ())[2]
 
-    function.def_partition(partition, infer, decode_shardings=False, sharding_rule=rule)
-    with xla.set_xla_metadata(jax_kernels=_stamp(about)):
-        return list(function(operands, rulers))
+    function.def_partition(partition, infer_result_shardings, decode_shardings=False, sharding_rule=rule)
+    with xla.set_xla_metadata(jax_kernels=_cache_fingerprint(cache_key)):
+        return list(function(operands, probes))

@@ -14,22 +14,22 @@ import jax
 from jax.extend import core
 
 
-def _lacking(name: str, feature: str) -> NotImplementedError:
+def _missing_name_error(name: str, feature: str) -> NotImplementedError:
     return NotImplementedError(
         f"{feature} needs {name}, which jax {jax.__version__} lacks. Upgrade jax-kernels, or use an earlier jax"
     )
 
 
 def _find(path: str, feature: str) -> Any:
-    """The path is a module's name, a colon, and a name within that module."""
+    """Looks up a path of the form `module:name`, or raises an error that names the feature which needs it."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise _lacking(path.replace(":", "."), feature) from error
+        raise _missing_name_error(path.replace(":", "."), feature) from error
 
 
 class Partitioner(NamedTuple):
-    """What it takes to serve a call on each device of a program that XLA partitions automatically."""
+    """The names that are needed to serve a call on each device of a program that XLA partitions automatically."""
 
     custom_partitioning: Callable[..., Any]
     SdyShardingRule: Callable[..., Any]
@@ -58,12 +58,12 @@ def partitioner() -> Partitioner:
 
 
 def hlo_sharding(x: jax.ShapeDtypeStruct) -> Any:
-    """An array's sharding as XLA holds it. `partitioner` has checked that JAX can tell."""
+    """An array's sharding as an HloSharding. `partitioner` has checked that the private method for it exists."""
     return x.sharding._to_xla_hlo_sharding(x.ndim)
 
 
 def inside_shard_map(axes: Iterable[tuple[str, int]], check_vma: bool) -> contextlib.AbstractContextManager[Any]:
-    """Sets what shard_map sets while it traces its function."""
+    """Enters the axis environment and the `check_vma` setting under which `shard_map` traces its function."""
     feature, stack = "jk.accelerate of a function that has a shard_map", contextlib.ExitStack()
     with_axes = _find("jax._src.core:extend_axis_env_nd", feature)
     with_checks = _find("jax._src.config:_check_vma", feature)
@@ -75,7 +75,9 @@ def inside_shard_map(axes: Iterable[tuple[str, int]], check_vma: bool) -> contex
 def hi_primitive(equation: core.JaxprEqn) -> tuple[str, Any]:
     """The name of the parameter in which a `call_hi_primitive` holds what it calls, and that object."""
     if "_prim" not in equation.params:
-        raise _lacking("the parameter _prim of call_hi_primitive", "jk.accelerate under jax_remat3 or jax_custom_vjp3")
+        raise _missing_name_error(
+            "the parameter _prim of call_hi_primitive", "jk.accelerate under jax_remat3 or jax_custom_vjp3"
+        )
     return "_prim", equation.params["_prim"]
 
 
@@ -94,5 +96,8 @@ def program_being_lowered() -> core.Jaxpr | None:
 
 
 def program_state(context: Any) -> dict[Any, Any]:
-    """From a lowering rule's context, a dictionary that all the program's calls share. Only speed depends on that."""
+    """From a lowering rule's context, gives a dictionary that all calls in the program share.
+
+    If JAX has no such dictionary, each call gets an empty one, which costs only speed.
+    """
     return getattr(context.module_context, "cached_primitive_lowerings", {})

@@ -15,11 +15,15 @@ from jax_kernels.jax.backend import ArraySteps
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedLeaves
 
-_STEPS = ArraySteps()
+_BACKEND = ArraySteps()
 
 
 class _StaticData(str):
-    """`Format.pytree_text`. An export may hold it without the reduced shape, and then takes an array with any."""
+    """The static part of a Quantized as a pytree, which is its `Format.pytree_text`.
+
+    An export may hold the text without the reduced shape after the semicolon. Such a text equals one with any reduced
+    shape, so that the export accepts all those arrays.
+    """
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, str):
@@ -35,7 +39,7 @@ class _StaticData(str):
 
 @functools.cache
 def _static_data(format_: Format) -> _StaticData:
-    """It is the same object each time, so that `jit` finds its program without calling `__eq__`."""
+    """Gives the same object for a format each time, so that `jit` finds its program without calling `__eq__`."""
     return _StaticData(format_.pytree_text)
 
 
@@ -76,7 +80,7 @@ class Quantized(QuantizedLeaves):
         """
         format_, zeros = quantized.format_of(dtype, block, takes_unsigned=True), zero_points
         parts = binding.as_array(values, "values"), binding.as_array(scales, "scales")
-        make = _packed_from_parts if format_.has_nibbles else _from_parts  # jit would copy 8-bit values.
+        make = _from_parts_jitted if format_.has_nibbles else _from_parts  # A jit would copy 8-bit values.
         return make((*parts, None if zeros is None else binding.as_array(zeros, "zero_points")), format_)
 
     @classmethod
@@ -100,7 +104,7 @@ class Quantized(QuantizedLeaves):
 
     def parts(self) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """The values, the scales, and the zero points or None, in the form that `from_parts` takes."""
-        return quantized.parts(_STEPS, self)
+        return quantized.parts(_BACKEND, self)
 
     def dequantize(self) -> jax.Array:
         """The array that it stands for, in float32."""
@@ -138,29 +142,33 @@ flax_interop.register_serialization(Quantized, _to_state_dict, _from_state_dict)
 
 
 def _from_parts(parts: tuple[jax.Array, jax.Array, jax.Array | None], format_: Format) -> Quantized:
-    return Quantized(**vars(quantized.from_parts(_STEPS, parts, format_)))
+    return Quantized(**vars(quantized.from_parts(_BACKEND, parts, format_)))
 
 
 @jax.custom_jvp
-def _marked(scales: jax.Array, x: jax.Array) -> jax.Array:
-    """The scales, with a tangent of zeros wherever x has a tangent. By it a product can tell that it would lose one."""
+def _with_tangent_marker(scales: jax.Array, x: jax.Array) -> jax.Array:
+    """Gives the scales, with a tangent of zeros whenever x has a tangent.
+
+    That tangent tells a later product that x is being differentiated, and so that a gradient would be lost.
+    """
     return scales
 
 
-@_marked.defjvp
+@_with_tangent_marker.defjvp
 def _zero_tangent(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # A sum of no entries is zero, but makes the tangent depend on that of x.
     empty_sum = tangents[1][..., None][..., :0].sum().astype(primals[0].dtype)
-    return _marked(*primals), jnp.zeros_like(primals[0]) + empty_sum
+    return _with_tangent_marker(*primals), jnp.zeros_like(primals[0]) + empty_sum
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _quantize(x: jax.Array, format_: Format) -> Quantized:
-    found = quantized.quantize(_STEPS, lax.stop_gradient(x), format_)
-    return Quantized(found.values, _marked(found.scales, x), None, found.format)
+    result = quantized.quantize(_BACKEND, lax.stop_gradient(x), format_)
+    return Quantized(result.values, _with_tangent_marker(result.scales, x), None, result.format)
 
 
-_packed_from_parts = jax.jit(_from_parts, static_argnums=1)
-_dequantize = jax.jit(functools.partial(quantized.dequantize, _STEPS))
+_from_parts_jitted = jax.jit(_from_parts, static_argnums=1)
+_dequantize = jax.jit(functools.partial(quantized.dequantize, _BACKEND))
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, *, block: Block = (1, None)) -> Quantized:

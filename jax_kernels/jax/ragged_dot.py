@@ -25,10 +25,11 @@ from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, O
 from jax_kernels.operations.ragged_dot.plain import flat_edges, flat_rows, regrouped, shares_matrices
 from jax_kernels.runtime.shapes import Extent, is_empty, is_one
 
-# A tile is as high as the mean group, so at most half of the work is padding. Higher than this gains no speed.
-_HIGHEST_TILE = 512
-_SYMBOLIC_TILE = 64
-# The entries of matrices and rows that are gathered at a time: enough to occupy a GPU.
+# A tile is as high as the mean group, so at most half of the work is padding. A higher one than this is no faster.
+_MAX_TILE_HEIGHT = 512
+# The height of a tile where the number of rows or of groups is symbolic.
+_SYMBOLIC_TILE_HEIGHT = 64
+# The number of entries, of matrices and of rows, that one step of the loop over tiles holds: enough to occupy a GPU.
 _GATHERED = 1 << 24
 
 
@@ -81,68 +82,84 @@ def ragged_dot(
 
 
 class _Tiles(NamedTuple):
-    """There are as many as any sizes could need. Those to spare come last, belong to the last group, and are empty."""
+    """The tiles of rows that the groups are cut into.
 
-    group: jax.Array  # counted through all members of the batch
-    rows: jax.Array  # [tiles, height], among the flat rows; one past the last where the tile has none
-    is_first: jax.Array  # of its group
+    There are as many as any group sizes could need. Spare tiles come last, belong to the last group, and are empty.
+
+    Attributes:
+      group: each tile's group, where the groups of all members of the batch are numbered in one sequence.
+      rows: [tiles, height] indices into the rows of the flattened batch. Padding has the index past the last row.
+      is_first: whether each tile is the first of its group.
+    """
+
+    group: jax.Array
+    rows: jax.Array
+    is_first: jax.Array
 
 
-def _tiles(xp: LoweringBackend, edges: jax.Array, rows: Extent) -> _Tiles:
-    """`edges` is [members, groups + 1], among all the members' rows."""
+def _make_tiles(xp: LoweringBackend, edges: jax.Array, rows: Extent) -> _Tiles:
+    """Cuts groups into tiles. `edges` is [batch members, groups + 1], and indexes the rows of the flattened batch."""
     starts, sizes = edges[:, :-1].reshape(-1), jnp.diff(edges).reshape(-1)
     groups = sizes.size
     if isinstance(rows, int) and isinstance(groups, int):
-        height = min(_HIGHEST_TILE, -(-rows // groups))
-        height += -height % 8 if height > 8 else 0
+        height = min(_MAX_TILE_HEIGHT, -(-rows // groups))
+        if height > 8:
+            height += -height % 8
         count = (rows + min(rows, groups) * (height - 1)) // height
     else:
-        height, count = _SYMBOLIC_TILE, rows // _SYMBOLIC_TILE + groups
-    each = -(-sizes // height)
-    group = xp.count_up_to(each.cumsum()[:-1], xp.arange(count))
-    number = xp.arange(count) - (each.cumsum() - each)[group]
-    offsets = number[:, None] * height + xp.arange(height)[None]
-    return _Tiles(group, jnp.where(offsets < sizes[group, None], starts[group, None] + offsets, rows), number == 0)
+        height, count = _SYMBOLIC_TILE_HEIGHT, rows // _SYMBOLIC_TILE_HEIGHT + groups
+    tiles_per_group = -(-sizes // height)
+    group = xp.count_up_to(tiles_per_group.cumsum()[:-1], xp.arange(count))
+    index_in_group = xp.arange(count) - (tiles_per_group.cumsum() - tiles_per_group)[group]
+    offsets = index_in_group[:, None] * height + xp.arange(height)[None]
+    tile_rows = jnp.where(offsets < sizes[group, None], starts[group, None] + offsets, rows)
+    return _Tiles(group, tile_rows, index_in_group == 0)
 
 
-def _gathered(x: jax.Array, rows: jax.Array) -> jax.Array:
+def _gather_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """Gathers rows of x, with zeros for an index that is out of bounds."""
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
-def _by_matrices(
+def _multiply_tiles(
     xp: LoweringBackend, x: Operands, tiles: _Tiles, matrix: jax.Array, options: matmul.Options
 ) -> jax.Array:
-    """Tile i takes matrix `matrix[i]`, and the bias of its group."""
+    """Multiplies the rows of tile i by `rhs[matrix[i]]`, adds its group's bias, and puts the rows back in order."""
     lhs, rhs = x[:2]
 
-    def multiply(some: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        sums = bare_product(xp, _gathered(lhs, some[0]), rhs[some[1]], options)
-        return (sums if x.bias is None else sums + x.bias[some[2]][:, None].astype(sums.dtype)).astype(
-            options.out_dtype
-        )
+    def multiply(some_tiles: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        tile_rows, tile_matrix, tile_group = some_tiles
+        sums = bare_product(xp, _gather_rows(lhs, tile_rows), rhs[tile_matrix], options)
+        if x.bias is not None:
+            sums = sums + x.bias[tile_group][:, None].astype(sums.dtype)
+        return sums.astype(options.out_dtype)
 
     (count, height), (k, n), rows = tiles.rows.shape, rhs.shape[1:], lhs.shape[0]
-    each = k * n + height * (k + n)
-    at_once = max(1, _GATHERED // each) if isinstance(each, int) else 1
-    if isinstance(count, int) and count <= at_once:
+    entries_per_tile = k * n + height * (k + n)
+    tiles_per_step = max(1, _GATHERED // entries_per_tile) if isinstance(entries_per_tile, int) else 1
+    if isinstance(count, int) and count <= tiles_per_step:
         products = multiply((tiles.rows, matrix, tiles.group))
     else:
-        steps = (count + at_once - 1) // at_once
-        at_once = -(-count // steps) if isinstance(count, int) else at_once
-        turns = jnp.minimum(xp.arange(steps * at_once), count - 1).reshape(steps, at_once)
-        products = lax.map(multiply, (tiles.rows[turns], matrix[turns], tiles.group[turns]))
+        steps = (count + tiles_per_step - 1) // tiles_per_step
+        tiles_per_step = -(-count // steps) if isinstance(count, int) else tiles_per_step
+        tile_indices = jnp.minimum(xp.arange(steps * tiles_per_step), count - 1).reshape(steps, tiles_per_step)
+        products = lax.map(multiply, (tiles.rows[tile_indices], matrix[tile_indices], tiles.group[tile_indices]))
     products = lax.collapse(products, 0, products.ndim - 1)
-    nowhere = jnp.full_like(tiles.group, products.shape[0], shape=(rows,))
-    return _gathered(products, nowhere.at[tiles.rows.reshape(-1)].set(xp.arange(count * height), mode="drop"))
+    # A row that is in no tile keeps an index that is out of bounds, and so becomes zero.
+    out_of_bounds = jnp.full_like(tiles.group, products.shape[0], shape=(rows,))
+    return _gather_rows(products, out_of_bounds.at[tiles.rows.reshape(-1)].set(xp.arange(count * height), mode="drop"))
 
 
-def _outer(
+def _sum_outer_products(
     xp: LoweringBackend, lhs: jax.Array, rhs: jax.Array, tiles: _Tiles, groups: Extent, options: matmul.Options
 ) -> jax.Array:
-    """A group's tiles are added up one after another, so the sum is the same on every run."""
+    """Gives `lhs[rows].T @ rhs[rows]` for the rows of each group.
+
+    A group's tiles are added up one after another, so the sum is the same on every run.
+    """
 
     def product(rows: jax.Array) -> jax.Array:
-        return bare_product(xp, _gathered(lhs, rows), _gathered(rhs, rows), options)
+        return bare_product(xp, _gather_rows(lhs, rows), _gather_rows(rhs, rows), options)
 
     def add(state: tuple[jax.Array, jax.Array], tile: _Tiles) -> tuple[tuple[jax.Array, jax.Array], None]:
         total = jnp.where(tile.is_first, 0, state[1]) + product(tile.rows)
@@ -153,27 +170,27 @@ def _outer(
 
 
 def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
-    (out,), rank = RAGGED_DOT.result_types(x, options), x.sizes.ndim - 1
+    (out,), batch_rank = RAGGED_DOT.result_types(x, options), x.sizes.ndim - 1
     if is_empty(x.sizes.shape, x.lhs.shape[:-1]) or (is_empty(x.lhs.shape) and x.bias is None):
         return [jnp.zeros(out.shape, out.dtype)]
-    batch, dtype = out.shape[:rank], jax.dtypes.canonicalize_dtype(out.dtype).name
+    batch, dtype = out.shape[:batch_rank], jax.dtypes.canonicalize_dtype(out.dtype).name
     lhs = flat_rows(xp, x.lhs, batch)
-    if shares_matrices(x, batch) and (x.bias is None or all(map(is_one, x.bias.shape[:rank]))):
-        (order, sizes), bias = regrouped(xp, x, batch), None if x.bias is None else x.bias[(0,) * rank]
-        (flat,) = _plain(xp, Operands(lhs[order], x.rhs[(0,) * rank], sizes, None, bias), options)
+    if shares_matrices(x, batch) and (x.bias is None or all(map(is_one, x.bias.shape[:batch_rank]))):
+        (order, sizes), bias = regrouped(xp, x, batch), None if x.bias is None else x.bias[(0,) * batch_rank]
+        (flat,) = _plain(xp, Operands(lhs[order], x.rhs[(0,) * batch_rank], sizes, None, bias), options)
         return [flat[jnp.argsort(order)].reshape(out.shape)]
-    tiles, own = (
-        _tiles(xp, flat_edges(xp, x, batch), lhs.shape[0]),
-        matmul.Options(dtype, precision=options.precision),
-    )
+    tiles = _make_tiles(xp, flat_edges(xp, x, batch), lhs.shape[0])
+    product_options = matmul.Options(dtype, precision=options.precision)
     if is_outer(x):
         rhs, groups = flat_rows(xp, x.rhs.mT if options.transpose_rhs else x.rhs, batch), math.prod(out.shape[:-2])
-        return [_outer(xp, lhs, rhs, tiles, groups, own._replace(transpose_a=True)).reshape(out.shape)]
+        sums = _sum_outer_products(xp, lhs, rhs, tiles, groups, product_options._replace(transpose_a=True))
+        return [sums.reshape(out.shape)]
     bias = None if x.bias is None else flat_rows(xp, x.bias, batch)
     flat = Operands(lhs, x.rhs.reshape(math.prod(x.rhs.shape[:-2]), *x.rhs.shape[-2:]), None, None, bias)
-    numbers = xp.arange(flat.rhs.shape[0]).reshape(x.rhs.shape[:-2])
-    matrix = jnp.broadcast_to(numbers, (*batch, numbers.shape[-1])).reshape(-1)[tiles.group]
-    return [_by_matrices(xp, flat, tiles, matrix, own._replace(transpose_b=options.transpose_rhs)).reshape(out.shape)]
+    matrix_indices = xp.arange(flat.rhs.shape[0]).reshape(x.rhs.shape[:-2])
+    matrix = jnp.broadcast_to(matrix_indices, (*batch, matrix_indices.shape[-1])).reshape(-1)[tiles.group]
+    products = _multiply_tiles(xp, flat, tiles, matrix, product_options._replace(transpose_b=options.transpose_rhs))
+    return [products.reshape(out.shape)]
 
 
 binding.bind(RULES, _plain)

@@ -18,118 +18,151 @@ from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT
 from jax_kernels.operations.search.definition import MATMUL_TOP_K, MatmulTopKOperands, MatmulTopKOptions
 from jax_kernels.operations.search.pipeline import MAX_K
 
-_SEARCHED = ("float32", "bfloat16", "float16")
+_SEARCH_DTYPES = ("float32", "bfloat16", "float16")
 # To transpose a database of up to this many bytes takes about as long as a launch.
-_CHEAP_COPY = 1 << 22
+_CHEAP_COPY_BYTES = 1 << 22
 
 
 class Replacement(NamedTuple):
-    function: Callable[..., Sequence[jax.Array]]  # It gives the equation's results, perhaps in other dtypes.
-    inputs: Sequence[Any]  # variables or literals
-    absorbed: Sequence[JaxprEqn] = ()  # earlier equations that nothing needs any more
+    """The call that stands in for an equation.
+
+    Attributes:
+      function: computes the equation's results from `inputs`, perhaps in other dtypes.
+      inputs: variables or literals of the jaxpr.
+      absorbed: the earlier equations whose work `function` includes, and which can therefore be dropped.
+    """
+
+    function: Callable[..., Sequence[jax.Array]]
+    inputs: Sequence[Any]
+    absorbed: Sequence[JaxprEqn] = ()
 
 
-class Origins(NamedTuple):
-    makers: Mapping[Var, JaxprEqn]
-    uses: Mapping[Var, int]
+class DataFlow(NamedTuple):
+    """For each variable of a jaxpr, the equation that produces it and the number of times that it is used."""
 
-    def maker(self, x: Any, name: str) -> JaxprEqn | None:
-        found = self.makers.get(x) if isinstance(x, Var) else None
-        return found if found and found.primitive.name == name else None
+    producers: Mapping[Var, JaxprEqn]
+    use_counts: Mapping[Var, int]
 
-    def for_one_use(self, x: Any, name: str) -> JaxprEqn | None:
-        return found if (found := self.maker(x, name)) and self.uses[x] == 1 else None
+    def producer(self, x: Any, name: str) -> JaxprEqn | None:
+        """The equation that produces `x`, if its primitive has this name."""
+        equation = self.producers.get(x) if isinstance(x, Var) else None
+        return equation if equation and equation.primitive.name == name else None
+
+    def single_use_producer(self, x: Any, name: str) -> JaxprEqn | None:
+        """The equation that produces `x`, if its primitive has this name and `x` is used only once."""
+        return equation if (equation := self.producer(x, name)) and self.use_counts[x] == 1 else None
 
 
-def _type(x: Any) -> ShapedArray:
+def _aval(x: Any) -> ShapedArray:
     return x.aval
 
 
-def _others(rank: int, *named: Sequence[int]) -> list[int]:
-    return [axis for axis in range(rank) if not any(axis in axes for axes in named)]
+def _remaining_axes(rank: int, *excluded: Sequence[int]) -> list[int]:
+    return [axis for axis in range(rank) if not any(axis in axes for axes in excluded)]
 
 
-def _search(product: JaxprEqn, k: Any, origins: Origins) -> Replacement | None:
-    """The database is the operand that has the product's last axis."""
-    (contracted, batch), types = product.params["dimension_numbers"], [_type(x) for x in product.invars]
-    free = [_others(x.ndim, *own) for x, *own in zip(types, contracted, batch, strict=True)]
-    q, d = (0, 1) if free[1] else (1, 0)
-    is_served = all(x.dtype.name in _SEARCHED for x in (*types, _type(product.outvars[0])))
-    if not (is_served and len(free[d]) == len(contracted[d]) == 1 and isinstance(k, int) and 0 < k <= MAX_K):
+def _replace_product_and_top_k(product: JaxprEqn, k: Any, data_flow: DataFlow) -> Replacement | None:
+    """Replaces a `dot_general` and the top-k over its last axis by `matmul_top_k`, or gives None if it cannot.
+
+    The database is the operand that supplies the product's last axis, and the other operand holds the queries. A
+    database that would have to be transposed must be small, or no larger than the product in float32.
+    """
+    (contracted, batch), types = product.params["dimension_numbers"], [_aval(x) for x in product.invars]
+    free = [_remaining_axes(x.ndim, *axes) for x, *axes in zip(types, contracted, batch, strict=True)]
+    query_side, database_side = (0, 1) if free[1] else (1, 0)
+    has_search_dtypes = all(x.dtype.name in _SEARCH_DTYPES for x in (*types, _aval(product.outvars[0])))
+    is_database_a_matrix = len(free[database_side]) == len(contracted[database_side]) == 1
+    if not (has_search_dtypes and is_database_a_matrix and isinstance(k, int) and 0 < k <= MAX_K):
         return None
-    stored = list(range(types[d].ndim))
-    if transpose := origins.maker(product.invars[d], "transpose"):  # XLA cancels it against ours.
-        stored = list(transpose.params["permutation"])
-    sizes = types[d].size * types[d].dtype.itemsize, _type(product.outvars[0]).size * 4
-    is_copied = stored[contracted[d][0]] != len(stored) - 1
-    if is_copied and not (all(isinstance(size, int) for size in sizes) and sizes[0] <= max(_CHEAP_COPY, sizes[1])):
+    stored_axes = list(range(types[database_side].ndim))
+    # Where the database is the result of a transpose, XLA merges that with the transpose in `function`.
+    if transpose := data_flow.producer(product.invars[database_side], "transpose"):
+        stored_axes = list(transpose.params["permutation"])
+    database_bytes = types[database_side].size * types[database_side].dtype.itemsize
+    product_bytes = _aval(product.outvars[0]).size * 4
+    is_copied = stored_axes[contracted[database_side][0]] != len(stored_axes) - 1
+    are_sizes_known = isinstance(database_bytes, int) and isinstance(product_bytes, int)
+    if is_copied and not (are_sizes_known and database_bytes <= max(_CHEAP_COPY_BYTES, product_bytes)):
         return None
 
-    def function(*pair: jax.Array) -> Sequence[jax.Array]:
-        queries, database = (pair[i].transpose(*batch[i], *free[i], *contracted[i]) for i in (q, d))
-        database = jnp.expand_dims(database, tuple(range(len(batch[d]), queries.ndim - 2)))
-        x = MatmulTopKOperands(queries if free[q] else queries[..., None, :], database)
+    def function(*operands: jax.Array) -> Sequence[jax.Array]:
+        queries, database = (
+            operands[i].transpose(*batch[i], *free[i], *contracted[i]) for i in (query_side, database_side)
+        )
+        database = jnp.expand_dims(database, tuple(range(len(batch[database_side]), queries.ndim - 2)))
+        x = MatmulTopKOperands(queries if free[query_side] else queries[..., None, :], database)
         options = with_precision(x, MatmulTopKOptions(k, "int32"), jax.lax.Precision.HIGHEST)
-        return [each if free[q] else each.squeeze(-2) for each in binding.run(MATMUL_TOP_K, x, options, None)]
+        results = binding.run(MATMUL_TOP_K, x, options, None)
+        return [result if free[query_side] else result.squeeze(-2) for result in results]
 
     return Replacement(function, product.invars, [product])
 
 
-def _smallest(x: jax.Array, k: int, axis: int) -> Sequence[jax.Array]:
-    """`lax.approx_min_k` ranks NaN last whatever its sign, where `top_k` would rank a negative one first."""
+def _smallest_k(x: jax.Array, k: int, axis: int) -> Sequence[jax.Array]:
+    """Selects the k smallest entries, and ranks NaN last whatever its sign, as `lax.approx_min_k` does.
+
+    `top_k` alone would rank a negative NaN first.
+    """
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return top_k(jnp.where(jnp.isnan(x), jnp.abs(x), x) if is_float else x, k, axis=axis, largest=False)
 
 
-def _selection(equation: JaxprEqn, origins: Origins, axis: int, largest: bool) -> Replacement | None:
+def _replace_top_k(equation: JaxprEqn, data_flow: DataFlow, axis: int, largest: bool) -> Replacement | None:
+    """Replaces a top-k by `matmul_top_k` if it is a product's only use, perhaps through casts, or else by `top_k`."""
     (x,), k = equation.invars, equation.params["k"]
     casts: list[JaxprEqn] = []
-    if jax.dtypes.itemsize_bits(_type(x).dtype) < 8:
+    if jax.dtypes.itemsize_bits(_aval(x).dtype) < 8:
         return None
-    while (cast := origins.for_one_use(x, "convert_element_type")) and _type(x).dtype.name in _SEARCHED:
+    while (cast := data_flow.single_use_producer(x, "convert_element_type")) and _aval(x).dtype.name in _SEARCH_DTYPES:
         (x,), casts = cast.invars, [*casts, cast]
-    product = origins.for_one_use(x, "dot_general") if largest and axis in (-1, _type(x).ndim - 1) else None
-    if product and (fused := _search(product, k, origins)):
+    product = data_flow.single_use_producer(x, "dot_general") if largest and axis in (-1, _aval(x).ndim - 1) else None
+    if product and (fused := _replace_product_and_top_k(product, k, data_flow)):
         return fused._replace(absorbed=[*fused.absorbed, *casts])
-    return Replacement(functools.partial(top_k if largest else _smallest, k=k, axis=axis), equation.invars)
+    return Replacement(functools.partial(top_k if largest else _smallest_k, k=k, axis=axis), equation.invars)
 
 
-def _ragged(equation: JaxprEqn) -> Replacement | None:
-    """Of lax's three kinds, we have that with ragged rows, and that which contracts one ragged axis."""
-    numbers, (left, right, _) = equation.params["ragged_dot_dimension_numbers"], (_type(x) for x in equation.invars)
+def _replace_ragged_dot(equation: JaxprEqn) -> Replacement | None:
+    """Replaces a `ragged_dot_general` whose ragged axis is the rows of lhs, or its only contracted axis.
+
+    It gives None for any other, such as one with a ragged batch axis, and for one with a `group_offset`.
+    """
+    numbers, (left, right, _) = equation.params["ragged_dot_dimension_numbers"], (_aval(x) for x in equation.invars)
     (contracted, batch), (ragged,) = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
-    m, group = _others(left.ndim, contracted[0], batch[0]), list(numbers.rhs_group_dimensions)
-    n, is_outer = _others(right.ndim, contracted[1], batch[1], group), list(contracted[0]) == [ragged]
-    if equation.params["group_offset"] is not None or not (is_outer or m[-1:] == [ragged]):
+    lhs_free, group = _remaining_axes(left.ndim, contracted[0], batch[0]), list(numbers.rhs_group_dimensions)
+    rhs_free, is_outer = _remaining_axes(right.ndim, contracted[1], batch[1], group), list(contracted[0]) == [ragged]
+    if equation.params["group_offset"] is not None or not (is_outer or lhs_free[-1:] == [ragged]):
         return None
-    out = _type(equation.outvars[0])
+    out = _aval(equation.outvars[0])
     # The axes of lhs before the ragged rows are a batch that shares the matrices.
-    leading, rows, columns = ([], contracted[0], m) if is_outer else (m[:-1], [ragged], contracted[0])
-    is_transposed = not is_outer and bool(n and contracted[1]) and max(n) < min(contracted[1])
+    leading, rows, columns = ([], contracted[0], lhs_free) if is_outer else (lhs_free[:-1], [ragged], contracted[0])
+    is_transposed = not is_outer and bool(rhs_free and contracted[1]) and max(rhs_free) < min(contracted[1])
 
-    def matrices(x: jax.Array, first: Sequence[int], *sides: Sequence[int]) -> jax.Array:
+    def as_matrices(x: jax.Array, batch_axes: Sequence[int], *sides: Sequence[int]) -> jax.Array:
+        """Moves `batch_axes` to the front, and flattens each of the two `sides`, a list of axes, into one axis."""
         sizes = [math.prod(x.shape[axis] for axis in side) for side in sides]
-        return x.transpose(*first, *sides[0], *sides[1]).reshape(*(x.shape[axis] for axis in first), *sizes)
+        return x.transpose(*batch_axes, *sides[0], *sides[1]).reshape(*(x.shape[axis] for axis in batch_axes), *sizes)
 
     def function(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> Sequence[jax.Array]:
-        lhs, rank = matrices(lhs, [*batch[0], *leading], rows, columns), len(batch[0])
-        rhs = matrices(rhs, [*batch[1], *group], *((n, contracted[1]) if is_transposed else (contracted[1], n)))
-        rhs, sizes = (
-            jnp.expand_dims(rhs, tuple(range(rank, lhs.ndim - 2))),
-            sizes[(None,) * (lhs.ndim - 1 - sizes.ndim)],
-        )
+        lhs, rank = as_matrices(lhs, [*batch[0], *leading], rows, columns), len(batch[0])
+        if is_transposed:
+            rhs = as_matrices(rhs, [*batch[1], *group], rhs_free, contracted[1])
+        else:
+            rhs = as_matrices(rhs, [*batch[1], *group], contracted[1], rhs_free)
+        rhs = jnp.expand_dims(rhs, tuple(range(rank, lhs.ndim - 2)))
+        sizes = sizes[(None,) * (lhs.ndim - 1 - sizes.ndim)]
         x = ragged_dot.Operands(lhs, rhs, sizes)
         options = with_precision(x, ragged_dot.Options(out.dtype.name, is_transposed), equation.params["precision"])
-        found = binding.run(RAGGED_DOT, x, options, None)
-        return [(jnp.moveaxis(found, rank, 0) if is_outer else found).reshape(out.shape)]
+        product = binding.run(RAGGED_DOT, x, options, None)
+        return [(jnp.moveaxis(product, rank, 0) if is_outer else product).reshape(out.shape)]
 
     return Replacement(function, equation.invars)
 
 
-def replacement(equation: JaxprEqn, origins: Origins) -> Replacement | None:
-    name, given = equation.primitive.name, equation.params
+def find_replacement(equation: JaxprEqn, data_flow: DataFlow) -> Replacement | None:
+    """The replacement for an equation, or None if the equation stays."""
+    name, parameters = equation.primitive.name, equation.params
     if name == "top_k":
-        return _selection(equation, origins, given["axis"], True)
-    if name == "approx_top_k" and given["aggregate_to_topk"]:
-        return _selection(equation, origins, given["reduction_dimension"], given["is_max_k"])
-    return _ragged(equation) if name == "ragged_dot_general" else None
+        return _replace_top_k(equation, data_flow, parameters["axis"], largest=True)
+    if name == "approx_top_k" and parameters["aggregate_to_topk"]:
+        return _replace_top_k(equation, data_flow, parameters["reduction_dimension"], parameters["is_max_k"])
+    return _replace_ragged_dot(equation) if name == "ragged_dot_general" else None

@@ -17,8 +17,8 @@ from jax_kernels.operations.sample.definition import SAMPLE, Operands, Options, 
 from jax_kernels.operations.sample.plain import ranked
 
 _THREEFRY = "threefry2x32"
-# Up to this many, the rows' numbers are a constant of the program, which saves the kernel that would count them.
-_CONSTANT_ROWS = 1 << 12
+# Up to this many rows, their indices are a constant of the program, which saves launching an iota kernel.
+_MAX_CONSTANT_ROWS = 1 << 12
 
 
 class Sample(NamedTuple):
@@ -82,31 +82,37 @@ def sample(
 
 def _row_numbers(shape: tuple[int, ...]) -> ArrayLike:
     rows = math.prod(shape)
-    return (np if isinstance(rows, int) and rows <= _CONSTANT_ROWS else jnp).arange(rows, dtype="int32").reshape(shape)
+    if isinstance(rows, int) and rows <= _MAX_CONSTANT_ROWS:
+        return np.arange(rows, dtype="int32").reshape(shape)
+    return jnp.arange(rows, dtype="int32").reshape(shape)
 
 
 @functools.partial(jnp.vectorize, signature="(w)->(2)")
-def _hashed(words: jax.Array) -> jax.Array:
+def _hash_to_two_words(words: jax.Array) -> jax.Array:
     return jax.random.key_data(functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_THREEFRY)))
 
 
 def _seeds(key: ArrayLike) -> jax.Array:
-    """Two words for each key. `random.bits` would not do for longer keys: under vmap, rbg reads only the first key."""
+    """Gives a seed of two uint32 words for each PRNG key.
+
+    Longer keys are hashed. `random.bits` would not do for them, because under vmap rbg reads only the first key.
+    """
     words = binding.as_array(key, "key")
     if jax.dtypes.issubdtype(words.dtype, jax.dtypes.prng_key):
         words = jax.random.key_data(words)
     elif words.dtype != jnp.uint32 or words.shape[-1:] not in ((2,), (4,)):
         raise TypeError(f"key must come from jax.random.key or PRNGKey, got {words.dtype} of shape {words.shape}")
-    return words if words.shape[-1] == 2 else _hashed(words)
+    return words if words.shape[-1] == 2 else _hash_to_two_words(words)
 
 
 def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
+    """Applies top_p and min_p to the tokens that top_k keeps, and draws by the Gumbel-max trick."""
     row, n = ranked(xp, x), x.logits.shape[-1]
-    masses, is_kept = jnp.exp(row.scaled), row.is_candidate
+    exp_logits, is_kept = jnp.exp(row.scaled), row.is_candidate
     if x.top_p is not None:
-        top_p, own = x.top_p.astype(jnp.float32)[..., None], jnp.where(is_kept, masses, 0)
-        through = own.cumsum(-1)
-        is_reached = jnp.roll(through, 1, -1) >= top_p * (1 - 2**-23) * through[..., -1:]
+        top_p, kept_exp_logits = x.top_p.astype(jnp.float32)[..., None], jnp.where(is_kept, exp_logits, 0)
+        cumulative = kept_exp_logits.cumsum(-1)
+        is_reached = jnp.roll(cumulative, 1, -1) >= top_p * (1 - 2**-23) * cumulative[..., -1:]
         is_kept &= ~(is_reached & (top_p < 1)).at[..., 0].set(False)
     if x.min_p is not None:
         is_kept &= ~(row.scaled < jnp.log(x.min_p.astype(jnp.float32).clip(max=1))[..., None])
@@ -117,11 +123,11 @@ def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
         return jax.random.gumbel(key, (n,), jnp.float32, mode="high")
 
     offsets = jnp.zeros(x.seeds.shape[:-1], jnp.int32) if x.offsets is None else x.offsets
-    # Noise goes by token, so that a row draws the same whether or not it was sorted.
+    # The noise is indexed by token, so that a row draws the same whether or not it was sorted.
     perturbed = row.scaled + xp.take(noise(x.seeds, offsets), row.tokens, -1)
-    place = jnp.where(is_kept, perturbed, -jnp.inf).argmax(-1, keepdims=True)
-    tokens, scaled = (xp.take(each, place, -1)[..., 0] for each in (row.tokens, row.scaled))
-    return tokens, jnp.where(row.has_no_token, -jnp.inf, scaled - jnp.log(masses.sum(-1)))
+    position = jnp.where(is_kept, perturbed, -jnp.inf).argmax(-1, keepdims=True)
+    tokens, scaled = (xp.take(values, position, -1)[..., 0] for values in (row.tokens, row.scaled))
+    return tokens, jnp.where(row.has_no_token, -jnp.inf, scaled - jnp.log(exp_logits.sum(-1)))
 
 
 binding.bind(RULES, _plain)

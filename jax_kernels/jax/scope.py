@@ -17,10 +17,12 @@ from jax_kernels.runtime.tuning import results as tuning_results
 
 
 class Recorder(list[Decision]):
-    """Collects decisions. While one is set, lowering compiles nothing and its output cannot run."""
+    """Collects decisions. While one is set, lowering compiles no kernel, and the lowered program cannot run."""
 
-    # Where it is set, the program is lowered to be compiled, and each call that XLA partitions then adds its decisions.
-    parts: dict[str, dict[tuple[Decision, ...], None]] | None = None
+    # This is None while a program is only lowered. It is a dictionary while the program is compiled too, and then each
+    # call that XLA partitions adds the decisions for a device's part. The keys are the calls' `Decision.awaits`, and
+    # the inner dictionaries serve as ordered sets.
+    per_device: dict[str, dict[tuple[Decision, ...], None]] | None = None
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -35,9 +37,18 @@ tuning_results.on_change.append(lambda: _generation.set_global(_generation.get_g
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
+    """The settings of one call, which its primitive holds as a parameter.
+
+    Attributes:
+      implementation: None, "cute" or "xla", as the caller gave it.
+      target: the GPU that `jk.target` or the environment names, if any.
+      generation: how often the tuning results have changed. A change makes jit trace and lower the call again.
+      recorder: collects the call's decisions, if they are being listed.
+    """
+
     implementation: str | None
     target: Target | None
-    generation: int  # of tuning results
+    generation: int
     recorder: Recorder | None = dataclasses.field(repr=False)
 
 
@@ -60,6 +71,7 @@ def target(name: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def targeting(chosen: Target | None) -> contextlib.AbstractContextManager[Any]:
+    """A context in which calls are traced for a target. None leaves the current target as it is."""
     return _target(chosen) if chosen else contextlib.nullcontext()
 
 

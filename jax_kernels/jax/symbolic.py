@@ -17,8 +17,10 @@ from jax_kernels.runtime.choice import Choice, choose
 from jax_kernels.runtime.tunable import Array, Call
 
 
-class Range(NamedTuple):
-    most: int  # rows
+class RowRange(NamedTuple):
+    """The choice for row counts up to `max_rows`, and above those of the range before."""
+
+    max_rows: int
     choice: Choice
 
 
@@ -27,29 +29,40 @@ def _symbols(x: Any) -> list[Any]:
 
 
 def _with_rows(call: Call, inputs: Sequence[Any], rows: int) -> Call:
-    """The first input's last symbol takes all the rows, wherever else it stands too."""
+    """The call with concrete sizes, in which the first input's last symbolic size is `rows` and its others are 1.
+
+    Those symbols have the same values in the other inputs. Any further symbol becomes None.
+    """
     symbols = _symbols(inputs[0])
     values = dict.fromkeys(symbols, 1) | {symbols[-1]: rows}
     shapes = [tuple(values.get(size) if size in _symbols(x) else size for size in x.shape) for x in inputs]
     return Call(tuple(Array(shape, x.dtype) for shape, x in zip(shapes, call.inputs, strict=True)), call.options)
 
 
-def ranges(general: Choice, inputs: Sequence[Any]) -> list[Range]:
-    """The row counts that are better served than by the choice for unknown sizes, in ascending order."""
-    found: list[Range] = []
-    for most in reversed(general.tunable.row_counts if _symbols(inputs[0]) else ()):
-        own = choose(general.tunable, _with_rows(general.call, inputs, most), general.target)
-        if isinstance(own, Choice) and own.config != (found[0].choice if found else general).config:
-            found.insert(0, Range(most, dataclasses.replace(own, call=general.call)))
-    return found
+def row_ranges(general_choice: Choice, inputs: Sequence[Any]) -> list[RowRange]:
+    """The ranges of row counts that get another configuration than `general_choice`, the choice for unknown sizes.
+
+    They are in ascending order, and there are none unless the first input has a symbolic size.
+    """
+    ranges: list[RowRange] = []
+    if not _symbols(inputs[0]):
+        return ranges
+    for max_rows in reversed(general_choice.tunable.row_counts):
+        choice = choose(
+            general_choice.tunable, _with_rows(general_choice.call, inputs, max_rows), general_choice.target
+        )
+        if isinstance(choice, Choice) and choice.config != (ranges[0].choice if ranges else general_choice).config:
+            ranges.insert(0, RowRange(max_rows, dataclasses.replace(choice, call=general_choice.call)))
+    return ranges
 
 
 def switch(
-    emit: Callable[[Choice], list[jax.Array]], few: Sequence[Range], general: Choice, first_input: Any
+    emit: Callable[[Choice], list[jax.Array]], ranges: Sequence[RowRange], general_choice: Choice, first_input: Any
 ) -> list[jax.Array]:
-    if not few:
-        return emit(general)
+    """Emits a conditional that launches the choice of the range that holds the row count, or else `general_choice`."""
+    if not ranges:
+        return emit(general_choice)
     rows = jnp.asarray(math.prod(_symbols(first_input)))
-    branch = sum((rows > each.most).astype(jnp.int32) for each in few)
-    choices = [*(each.choice for each in few), general]
+    branch = sum((rows > row_range.max_rows).astype(jnp.int32) for row_range in ranges)
+    choices = [*(row_range.choice for row_range in ranges), general_choice]
     return list(lax.switch(branch, [lambda choice=choice: emit(choice) for choice in choices]))

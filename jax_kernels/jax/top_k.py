@@ -62,36 +62,40 @@ def top_k(
     )
 
 
-def _in_order(bits: jax.Array, dtype: str) -> jax.Array:
-    """Turns a float's bits into a signed integer of the same rank, and back."""
-    least, most = map(bits.dtype.type, (np.iinfo(bits.dtype).min, np.iinfo(bits.dtype).max))
-    if dtype.endswith("fnu"):  # It has no sign.
-        return bits ^ least
+def _ordered_bits(bits: jax.Array, dtype: str) -> jax.Array:
+    """Maps a float's bits to a signed integer that sorts as the float does. The map is its own inverse."""
+    int_min, int_max = map(bits.dtype.type, (np.iinfo(bits.dtype).min, np.iinfo(bits.dtype).max))
+    if dtype.endswith("fnu"):  # Such a type has no sign bit.
+        return bits ^ int_min
     # In place of -0, the fnuz types have their NaN, which must stay the least.
-    return jnp.where(bits < 0, -bits | least if dtype.endswith("fnuz") else bits ^ most, bits)
+    return jnp.where(bits < 0, -bits | int_min if dtype.endswith("fnuz") else bits ^ int_max, bits)
 
 
 def _to_keys(x: jax.Array) -> jax.Array:
+    """Maps values to integers that sort in the same order."""
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return _in_order(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"), x.dtype.name)
+        return _ordered_bits(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"), x.dtype.name)
     return x.astype(jnp.int8) if x.dtype == jnp.bool_ else x
 
 
 def _from_keys(keys: jax.Array, dtype: Any) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.floating):
-        return lax.bitcast_convert_type(_in_order(keys, jnp.dtype(dtype).name), dtype)
+        return lax.bitcast_convert_type(_ordered_bits(keys, jnp.dtype(dtype).name), dtype)
     return keys.astype(dtype)
 
 
 def _top_keys_on_cpu(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
-    """The CPU selects among float32 exactly, and sorts whole rows of anything else. So keys pose as float32."""
-    bias = np.uint32(1 << 31) if keys.dtype == jnp.uint32 else keys.dtype.type(0)
-    best, indices = lax.top_k(_from_keys((keys ^ bias).astype(jnp.int32), jnp.float32), k)
-    return _to_keys(best).astype(keys.dtype) ^ bias, indices
+    """`lax.top_k` for integer keys of up to 32 bits, which it maps to float32 values in the same order.
+
+    XLA's CPU backend has an exact selection for float32, but sorts whole rows of any other type.
+    """
+    sign_flip = np.uint32(1 << 31) if keys.dtype == jnp.uint32 else keys.dtype.type(0)
+    best, indices = lax.top_k(_from_keys((keys ^ sign_flip).astype(jnp.int32), jnp.float32), k)
+    return _to_keys(best).astype(keys.dtype) ^ sign_flip, indices
 
 
-def _top_key(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
-    """For k = 1, one reduction, into which XLA fuses the work on the keys."""
+def _top_1(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k` for k = 1 as a single reduction, into which XLA fuses the computation of the keys."""
 
     def better(a: Any, b: Any) -> Any:
         wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
@@ -108,14 +112,18 @@ def _plain(xp: LoweringBackend, operands: Operands, options: Options) -> Results
     if lengths is not None:
         # Entries past the length come later than any real one, so they lose ties too.
         keys = jnp.where(within(xp, lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
-    poses = xp.platforms == ("cpu",) and keys.dtype.itemsize <= 4
-    select: Any = _top_key if k == 1 else _top_keys_on_cpu if poses else lax.top_k
-    keys, indices = select(keys, k)
+    if k == 1:
+        keys, indices = _top_1(keys, k)
+    elif xp.platforms == ("cpu",) and keys.dtype.itemsize <= 4:
+        keys, indices = _top_keys_on_cpu(keys, k)
+    else:
+        keys, indices = lax.top_k(keys, k)
     keys = keys if largest else ~keys
     if lengths is not None:
-        filled = within(xp, lengths, k)
-        keys = jnp.where(filled, keys, _to_keys(jnp.asarray(np.array(last_value(x.dtype.name, largest), x.dtype))))
-        indices = jnp.where(filled, indices, np.int32(options.fill_index))
+        is_within_length = within(xp, lengths, k)
+        fill_key = _to_keys(jnp.asarray(np.array(last_value(x.dtype.name, largest), x.dtype)))
+        keys = jnp.where(is_within_length, keys, fill_key)
+        indices = jnp.where(is_within_length, indices, np.int32(options.fill_index))
     return _from_keys(keys, x.dtype), indices
 
 

@@ -28,15 +28,15 @@ def _random(key: jax.Array, array: Array) -> jax.Array:
 
 
 @jax.jit
-def _is_close(got: jax.Array, wanted: jax.Array) -> jax.Array:
+def _is_close(got: jax.Array, expected: jax.Array) -> jax.Array:
     tolerance = tuner.tolerance(float(jnp.finfo(got.dtype).eps))
-    got, wanted = got.astype(jnp.float32), wanted.astype(jnp.float32)
-    typical = jnp.mean(jnp.where(jnp.isfinite(wanted), jnp.abs(wanted), 0))
-    return jnp.allclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
+    typical = jnp.mean(jnp.where(jnp.isfinite(expected), jnp.abs(expected), 0))
+    return jnp.allclose(got, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
 class DeviceBench:
-    """Runs a call's configurations on inputs of its own."""
+    """Checks and times a call's configurations on the GPU, on inputs that it generates."""
 
     def __init__(self, default: Choice) -> None:
         self.default = default
@@ -44,23 +44,28 @@ class DeviceBench:
 
     @functools.cached_property
     def copies(self) -> list[list[jax.Array]]:
+        """Enough copies of the inputs that a timed launch does not find its own in the L2 cache."""
         call = self.default.call
-        given = self.default.tunable.examples(call)
+        examples = self.default.tunable.examples(call)
         keys = jax.random.split(jax.random.key(0), len(call.inputs))
-        inputs = [jnp.asarray(given[i]) if i in given else _random(keys[i], x) for i, x in enumerate(call.inputs)]
+        inputs = [jnp.asarray(examples[i]) if i in examples else _random(keys[i], x) for i, x in enumerate(call.inputs)]
         return timing.spill_copies(inputs)
 
     @functools.cached_property
-    def wanted(self) -> list[jax.Array]:
+    def expected(self) -> list[jax.Array]:
+        """The results of the default configuration."""
         return self._program(self.default)(*self.copies[0])
 
     def _program(self, choice: Choice) -> Any:
         return self.programs.setdefault(choice, jax.jit(lambda *inputs: custom_call.emit(choice, inputs)))
 
     def agrees(self, choice: Choice) -> bool:
-        for got, wanted in zip(self._program(choice)(*self.copies[0]), self.wanted, strict=True):
-            is_rounded = not choice.tunable.exact and jnp.issubdtype(got.dtype, jnp.floating)
-            if not np.asarray(_is_close(got, wanted) if is_rounded else jnp.array_equal(got, wanted, equal_nan=True)):
+        for got, expected in zip(self._program(choice)(*self.copies[0]), self.expected, strict=True):
+            if not choice.tunable.exact and jnp.issubdtype(got.dtype, jnp.floating):
+                matches = _is_close(got, expected)
+            else:
+                matches = jnp.array_equal(got, expected, equal_nan=True)
+            if not np.asarray(matches):
                 return False
         return True
 
@@ -74,18 +79,24 @@ def tuning_target() -> Target:
     return target
 
 
-def _time_both(contest: Contest) -> list[list[float]]:
-    """Integer operands hold sizes, which are made as large as they can be."""
+def _time_kernel_and_xla(contest: Contest) -> list[list[float]]:
+    """Times a call with `implementation="cute"` and with "xla", on random inputs.
+
+    An int32 operand after the first holds sizes, which are made as large as they can be.
+    """
     inputs = [_random(jax.random.key(i), x) for i, x in enumerate(call_of(contest.operands, None).inputs)]
     inputs[1:] = [jnp.full_like(x, 2**31 - 1) if x.dtype == "int32" else x for x in inputs[1:]]
     copies = timing.spill_copies(inputs)
-    programs = [jax.jit(functools.partial(contest.bind, scope=scope.current(how))) for how in ("cute", "xla")]
+    programs = [
+        jax.jit(functools.partial(contest.bind, scope=scope.current(implementation)))
+        for implementation in ("cute", "xla")
+    ]
     return timing.device_rounds([timing.Contender(program, copies) for program in programs])
 
 
 def tune_choices(choices: Iterable[Choice], search: str, budget: float, decisions: Iterable[Decision] = ()) -> Tuning:
-    """Those of the decisions that XLA was expected to win are timed against it too."""
-    contests = {x.contest.choice: functools.partial(_time_both, x.contest) for x in decisions if x.contest}
+    """Tunes the call of each choice. Where `decisions` expected XLA to be faster, XLA is timed too."""
+    contests = {x.contest.choice: functools.partial(_time_kernel_and_xla, x.contest) for x in decisions if x.contest}
     return tuner.tune_calls(choices, DeviceBench, search, budget, contests)
 
 

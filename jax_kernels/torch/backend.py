@@ -1,4 +1,4 @@
-"""The array steps that definitions ask for (operations/core/backend.py), in torch."""
+"""The torch implementation of `Backend` (operations/core/backend.py), the array functions that operations use."""
 
 import dataclasses
 import functools
@@ -26,19 +26,21 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _along(shape: Shape, axis: int, size: int) -> list[int]:
+def _with_axis_size(shape: Shape, axis: int, size: int) -> list[int]:
     return [size if i == axis % len(shape) else other for i, other in enumerate(shape)]
 
 
-def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As int64, within a dtype's range and with zero for NaN, which is how XLA converts."""
+def _saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts floats to int64 as XLA converts to an integer dtype: clamped to its range, and with zero for NaN."""
     limits, x = torch.iinfo(dtype), x.double().nan_to_num(0)
-    most = min(limits.max, 2**63 - 1)
-    return torch.where(x >= most, most, x.clamp(min=limits.min).long())
+    upper = min(limits.max, 2**63 - 1)
+    return torch.where(x >= upper, upper, x.clamp(min=limits.min).long())
 
 
 @dataclasses.dataclass
 class ArraySteps(Backend):
+    """The array functions that all torch backends share. New tensors are made on `device`."""
+
     device: torch.device
 
     conventions: ClassVar[Conventions] = Conventions(
@@ -72,18 +74,20 @@ class ArraySteps(Backend):
         return torch.searchsorted(ascending, limits, right=True)
 
     def magnitude(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        sizes = x.detach().abs().nan_to_num(0, 0)
-        peak = (sizes.sum if is_empty(x.shape) else sizes.amax)(tuple(axes), keepdim=True)
+        magnitudes = x.detach().abs().nan_to_num(0, 0)
+        peak = (magnitudes.sum if is_empty(x.shape) else magnitudes.amax)(tuple(axes), keepdim=True)
         return torch.where(peak > 0, peak / (2 * peak.frexp().mantissa), 1)
 
     def is_symbolic(self, value: object) -> bool:
         return isinstance(value, torch.SymInt)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        if x.dtype == (wanted := getattr(torch, dtype)):
+        if x.dtype == (torch_dtype := getattr(torch, dtype)):
             return x
-        x = x.real if x.dtype.is_complex and not wanted.is_complex else x
-        return (_saturated(x, wanted) if x.is_floating_point() and dtypes.is_integer(dtype) else x).to(wanted)
+        x = x.real if x.dtype.is_complex and not torch_dtype.is_complex else x
+        if x.is_floating_point() and dtypes.is_integer(dtype):
+            x = _saturating_cast(x, torch_dtype)
+        return x.to(torch_dtype)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
@@ -109,13 +113,13 @@ class ArraySteps(Backend):
         return torch.mul(x, factor, out=torch.empty_like(x, dtype=getattr(torch, dtype)))
 
     def vjp(self, function: Callable[[Any], Sequence[Tensor]], x: Any, cotangents: Sequence[Tensor | None]) -> Any:
-        def used(x: Any) -> list[Tensor]:
+        def used_results(x: Any) -> list[Tensor]:
             return [result for result, g in zip(function(x), cotangents, strict=True) if g is not None]
 
-        return torch.func.vjp(used, x)[1]([g for g in cotangents if g is not None])[0]
+        return torch.func.vjp(used_results, x)[1]([g for g in cotangents if g is not None])[0]
 
     def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
-        if name == "silu" and not private.may_differentiate():  # This step has no derivative of its own.
+        if name == "silu" and not private.may_differentiate():  # `silu_backward` cannot itself be differentiated.
             return torch.ops.aten.silu_backward(factor, x)
         if name == "silu":
             sigmoid = torch.sigmoid(x)
@@ -142,29 +146,31 @@ class ArraySteps(Backend):
         return functional.pad(x, (0, columns, 0, rows))
 
     def take(self, x: Tensor, positions: Tensor, axis: int) -> Tensor:
-        dtype, is_recorded = dtypes.of(x), x.requires_grad and torch.is_grad_enabled()
-        if (dtypes.is_fp8(dtype) or dtype.startswith("uint")) and not is_recorded:  # torch gathers few of these.
+        dtype, needs_gradient = dtypes.of(x), x.requires_grad and torch.is_grad_enabled()
+        # `gather` supports few of the fp8 and unsigned dtypes, so they are gathered as signed integers.
+        if (dtypes.is_fp8(dtype) or dtype.startswith("uint")) and not needs_gradient:
             return self.bitcast(self.take(self.bitcast(x, f"int{8 * x.itemsize}"), positions, axis), dtype)
-        shape = torch.broadcast_shapes(_along(x.shape, axis, 1), positions.shape)
-        return x.expand(_along(shape, axis, x.shape[axis])).gather(axis, positions.expand(shape))
+        shape = torch.broadcast_shapes(_with_axis_size(x.shape, axis, 1), positions.shape)
+        return x.expand(_with_axis_size(shape, axis, x.shape[axis])).gather(axis, positions.expand(shape))
 
     def scatter(self, terms: Tensor, positions: Tensor, axis: int, size: int) -> Tensor:
         # torch.compile fails on a cotangent's size if the data decides it, so sizes come from the positions.
-        shape = [terms.shape[i] if is_one(own) else own for i, own in enumerate(positions.shape)]
-        return terms.new_zeros(_along(shape, axis, size)).scatter_add(axis, positions.expand(shape), terms)
+        shape = [terms.shape[i] if is_one(extent) else extent for i, extent in enumerate(positions.shape)]
+        return terms.new_zeros(_with_axis_size(shape, axis, size)).scatter_add(axis, positions.expand(shape), terms)
 
     def add_rows(self, terms: Tensor, positions: Tensor, n: int) -> Tensor:
-        """`index_put` sorts on a GPU and uses atomic additions on the CPU, and `index_add` does the opposite."""
+        """Adds terms into rows in the same order on every run, by a function that is deterministic on the device.
+
+        `index_put` sorts on a GPU and uses atomic additions on the CPU, and `index_add` does the opposite.
+        """
         *batch, _, d = terms.shape
-        firsts = torch.arange(math.prod(batch), device=positions.device).reshape(*batch, 1) * n
-        places, terms, zeros = (
-            (positions + firsts).flatten(),
-            terms.flatten(0, -2),
-            terms.new_zeros(firsts.numel() * n, d),
-        )
-        sums = (
-            zeros.index_put_((places,), terms, accumulate=True) if terms.is_cuda else zeros.index_add_(0, places, terms)
-        )
+        first_rows = torch.arange(math.prod(batch), device=positions.device).reshape(*batch, 1) * n
+        flat_positions, terms = (positions + first_rows).flatten(), terms.flatten(0, -2)
+        zeros = terms.new_zeros(first_rows.numel() * n, d)
+        if terms.is_cuda:
+            sums = zeros.index_put_((flat_positions,), terms, accumulate=True)
+        else:
+            sums = zeros.index_add_(0, flat_positions, terms)
         return sums.view(*batch, n, d)
 
     def block(self, x: Tensor, start: int, size: int, axis: int) -> Tensor:

@@ -17,10 +17,10 @@ from jax_kernels.operations.core.arrays import summed_to
 from jax_kernels.operations.core.operation import present
 from jax_kernels.operations.core.rules import Pullback
 from jax_kernels.torch import dtensor, launcher, private, replay
-from jax_kernels.torch.custom_op import CustomOp, packed, unpacked
+from jax_kernels.torch.custom_op import CustomOp, as_op_output, as_results
 
 _library = torch.library.Library("jax_kernels", "IMPL")
-# A meta tensor that torch.func has wrapped takes the last.
+# AutogradOther is the dispatch key of a meta tensor that torch.func has wrapped.
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta", "AutogradOther")
 
 
@@ -29,33 +29,41 @@ def _conjugate(x: Tensor | None) -> Tensor | None:
 
 
 class Derivatives:
+    """Registers an op's derivatives with torch's autograd."""
+
     def __init__(self, op: CustomOp) -> None:
         self.op, self.rules, self.parameters = op, op.rules, op.schema.parameters
         name = f"jax_kernels_{op.operation.name}"
-        # `recorded` computes the results, past the dispatcher. `_attached` is given them, in a last argument.
-        self.recorded: Any = _function(name, self._forward, self._backward)
-        self._attached = _function(name, self._attach, lambda ctx, *gradients: (*self._backward(ctx, *gradients), None))
+        # `autograd_function` computes the results itself, and bypasses the dispatcher. `_attaching_function` is given
+        # them in an extra last argument, and only attaches the backward pass to them.
+        self.autograd_function: Any = _autograd_function(name, self._forward, self._backward)
+        self._attaching_function = _autograd_function(
+            name, self._attach, lambda ctx, *gradients: (*self._backward(ctx, *gradients), None)
+        )
         op.definition.register_autograd(self._backward, setup_context=self._save)
         self._below_autograd = private.below_autograd
-        for key in _AUTOGRAD_KEYS if self._below_autograd else ():
-            _library.impl(op.operation.name, self._kernel, key)
+        if self._below_autograd:
+            for key in _AUTOGRAD_KEYS:
+                _library.impl(op.operation.name, self._autograd_kernel, key)
 
-    def _kernel(self, *arguments: Any) -> Any:
+    def _autograd_kernel(self, *arguments: Any) -> Any:
+        """The op's implementation for the autograd dispatch keys, which serves both forward and reverse mode."""
         rules, has_tangents = self.rules, launcher.has_tangents(arguments)
-        is_recorded = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
-        lacks_rule = not rules.jvp if has_tangents else is_recorded and not rules.vjp
+        needs_gradient = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+        lacks_rule = not rules.jvp if has_tangents else needs_gradient and not rules.vjp
         if lacks_rule and rules.is_composite:
             xp, operands, options = self.op.parse(arguments)
-            return packed(rules.run_plain(xp, rules.operation.aligned(xp, operands, options), options))
+            return as_op_output(rules.run_plain(xp, rules.operation.aligned(xp, operands, options), options))
         if has_tangents:
             return self._with_tangents(arguments)
         with self._below_autograd():
             output = self.op.operator(*arguments)
-        return (
-            private.apply_at_this_level(self._attached, *arguments, [output]) if is_recorded and rules.vjp else output
-        )
+        if needs_gradient and rules.vjp:
+            return private.apply_at_this_level(self._attaching_function, *arguments, [output])
+        return output
 
     def _with_tangents(self, arguments: Sequence[Any]) -> Any:
+        """Applies the JVP rule to dual tensors, and gives the results as dual tensors."""
         (xp, duals, options), operation = self.op.parse(arguments), self.op.operation
         if not self.rules.jvp:
             raise NotImplementedError(f"{operation.name} has no forward-mode derivative")
@@ -64,18 +72,18 @@ class Derivatives:
         tangents = {
             name: tangent.expand(getattr(x, name).shape) for name, (_, tangent) in pairs.items() if tangent is not None
         }
-        results, of_results = self.rules.jvp(xp, x, options, x._make(map(tangents.get, x._fields)))
-        return packed(
+        results, result_tangents = self.rules.jvp(xp, x, options, x._make(map(tangents.get, x._fields)))
+        return as_op_output(
             [
                 forward_ad.make_dual(out, tangent)
                 if tangent is not None and (out.is_floating_point() or out.is_complex())
                 else out
-                for out, tangent in zip(results, of_results, strict=True)
+                for out, tangent in zip(results, result_tangents, strict=True)
             ]
         )
 
     def _forward(self, ctx: Any, *arguments: Any) -> Any:
-        output = self.op.repeat(*arguments)
+        output = self.op.replay_or_compute(*arguments)
         self._save(ctx, arguments, output)
         return output
 
@@ -85,42 +93,48 @@ class Derivatives:
         return output
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        """Of the tensors that `backward` does not read, it keeps only the types."""
-        given = dict(zip((*self.parameters, *self.op.operation.results), (*inputs, *unpacked(output)), strict=True))
-        ctx.save_for_backward(*[given.pop(key) for key in self.rules.saves])
-        ctx.given = {key: (x.shape, x.dtype) if isinstance(x, Tensor) else x for key, x in given.items()}
+        """Saves the tensors that the VJP rule reads.
+
+        `ctx.unsaved` gets the shape and dtype of every other tensor, and the arguments that are not tensors.
+        """
+        values = dict(zip((*self.parameters, *self.op.operation.results), (*inputs, *as_results(output)), strict=True))
+        ctx.save_for_backward(*[values.pop(key) for key in self.rules.saves])
+        ctx.unsaved = {key: (x.shape, x.dtype) if isinstance(x, Tensor) else x for key, x in values.items()}
         ctx.set_materialize_grads(False)
 
     def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        parameters, like = self.parameters, next((x for x in cotangents if x is not None), None)
-        if like is None:
+        parameters, any_cotangent = self.parameters, next((x for x in cotangents if x is not None), None)
+        if any_cotangent is None:
             return (None,) * len(parameters)
-        given, needed = (
-            ctx.given | dict(zip(self.rules.saves, ctx.saved_tensors, strict=True)),
-            ctx.needs_input_grad,
-        )
-        for name in (name for name in parameters if type(given[name]) is tuple):  # A stand-in takes no memory.
-            given[name] = torch.empty((), dtype=given[name][1], device=like.device).expand(given[name][0])
-        wanted = tuple(itertools.compress(parameters, needed))
-        results = [given[name] if name in self.rules.saves else None for name in self.op.operation.results]
-        with contextlib.nullcontext() if type(like) is Tensor else dtensor.plain_tensors_allowed(like):
-            found = iter(replay.call(self._gradients, *map(given.get, parameters), *cotangents, *results, wanted))
-        return tuple(next(found) if is_needed else None for is_needed in needed[: len(parameters)])
+        values = ctx.unsaved | dict(zip(self.rules.saves, ctx.saved_tensors, strict=True))
+        needs_gradient = ctx.needs_input_grad
+        for name in parameters:
+            if type(values[name]) is tuple:  # A tensor that was not saved gets a placeholder of one expanded element.
+                shape, dtype = values[name]
+                values[name] = torch.empty((), dtype=dtype, device=any_cotangent.device).expand(shape)
+        wanted = tuple(itertools.compress(parameters, needs_gradient))
+        results = [values[name] if name in self.rules.saves else None for name in self.op.operation.results]
+        is_ordinary = type(any_cotangent) is Tensor
+        with contextlib.nullcontext() if is_ordinary else dtensor.plain_tensors_allowed(any_cotangent):
+            gradients = iter(replay.call(self._gradients, *map(values.get, parameters), *cotangents, *results, wanted))
+        return tuple(next(gradients) if is_needed else None for is_needed in needs_gradient[: len(parameters)])
 
     def _gradients(self, *arguments: Any) -> tuple[Tensor | None, ...]:
-        """From the op's arguments, the cotangents, the results and the wanted names, in a form that can be replayed.
+        """Computes the wanted gradients. Its arguments are flat, so that the call can be replayed.
 
-        For complex numbers, torch's gradients are the conjugates of those that a transpose takes and gives.
+        They are the op's arguments, then the cotangents, then the results, and last the names of the operands that need
+        a gradient. For complex numbers, torch's gradients are the conjugates of those that the VJP rule takes and
+        gives.
         """
         count = len(self.parameters)
         (xp, operands, options), outputs = self.op.parse(arguments[:count]), arguments[count:-1]
         cotangents, results = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
         pullback = Pullback(arguments[-1], list(map(_conjugate, cotangents)), results)
-        found = self.rules.gradients(xp, self.op.operation.aligned(xp, operands, options), options, pullback)
-        return tuple(_conjugate(summed_to(found[name], getattr(operands, name).shape)) for name in pullback.wanted)
+        gradients = self.rules.gradients(xp, self.op.operation.aligned(xp, operands, options), options, pullback)
+        return tuple(_conjugate(summed_to(gradients[name], getattr(operands, name).shape)) for name in pullback.wanted)
 
 
-def _function(name: str, forward: Any, backward: Any) -> type[torch.autograd.Function]:
+def _autograd_function(name: str, forward: Any, backward: Any) -> type[torch.autograd.Function]:
     return type(
         name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     )

@@ -1,4 +1,4 @@
-"""What a torch function's calls would run: jkt.explain and jkt.precompile."""
+"""jkt.explain and jkt.precompile, which list and compile the kernels that a torch function would run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from jax_kernels.runtime.target import Target, environment_target, parse_target
 from jax_kernels.torch import launcher
 
 
-def _on_meta(x: Tensor) -> Tensor:
+def _to_meta(x: Tensor) -> Tensor:
     """A meta tensor that is laid out as x is, and whose gradient never reaches x."""
     if (real := torch.func.debug_unwrap(x)) is x:
         extent = x.untyped_storage().nbytes() // x.itemsize
@@ -25,20 +25,22 @@ def _on_meta(x: Tensor) -> Tensor:
     return torch.empty_like(x, device="meta") + torch.nn.Parameter(torch.empty((), dtype=x.dtype, device="meta"))
 
 
-class _OnMeta(TorchFunctionMode):
+class _MetaMode(TorchFunctionMode):
     """Gives every torch function meta tensors in place of real ones, so that nothing is computed or changed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # A real tensor is kept, so that its id stays its own.
+        # Each real tensor and its meta tensor, by the real one's id. Keeping it alive stops that id from being reused.
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def stand_in(self, x: Any) -> Any:
+        """Replaces tensors and devices by meta ones, in lists and tuples too. A tensor always gets the same one."""
         if type(x) in (list, tuple):
             return type(x)(map(self.stand_in, x))
         if not isinstance(x, Tensor) or x.is_meta:
             return torch.device("meta") if isinstance(x, torch.device) else x
         if id(x) not in self.stand_ins:
-            self.stand_ins[id(x)] = x, _on_meta(x)
+            self.stand_ins[id(x)] = x, _to_meta(x)
         return self.stand_ins[id(x)][1]
 
     def __torch_function__(
@@ -49,11 +51,13 @@ class _OnMeta(TorchFunctionMode):
             return args[0]
         if function is Tensor.to:
             args = ["meta" if isinstance(x, str) else x for x in args]
-        return function(*args, **named | ({"device": "meta"} if named.get("device") is not None else {}))
+        if named.get("device") is not None:
+            named["device"] = "meta"
+        return function(*args, **named)
 
 
 def local_target() -> Target | str:
-    """That of torch's current GPU, or why there is none."""
+    """The target of torch's current GPU, or the reason why there is none."""
     if not torch.cuda.is_available():
         return "torch has no GPU here; name one with target or JAX_KERNELS_TARGET"
     return launcher.target_of(torch.device("cuda", torch.cuda.current_device()))
@@ -62,15 +66,16 @@ def local_target() -> Target | str:
 def list_decisions(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Target | str
 ) -> Explanation:
-    noted, mode = launcher.DryRun(target, [], set()), _OnMeta()
+    """Lists how each call in `fn` would be served on a target, by running `fn` on meta tensors."""
+    dry_run, mode = launcher.DryRun(target, [], set()), _MetaMode()
     args, kwargs = mode.stand_in(list(args)), {name: mode.stand_in(x) for name, x in kwargs.items()}
-    token = launcher.recording.set(launcher.Recording(torch.device("cuda"), [], noted))
+    token = launcher.recording.set(launcher.Recording(torch.device("cuda"), [], dry_run))
     try:
         with mode, torch.compiler.set_stance("force_eager"):
             fn(*args, **kwargs)
     finally:
         launcher.recording.reset(token)
-    return Explanation(noted.decisions)
+    return Explanation(dry_run.decisions)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:

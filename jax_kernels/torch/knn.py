@@ -11,7 +11,7 @@ from jax_kernels.operations.search import KNN_RULES, plain
 from jax_kernels.operations.search.definition import KNN, KnnOperands, KnnOptions
 from jax_kernels.torch import binding, quantized, replay
 from jax_kernels.torch.custom_op import TorchBackend
-from jax_kernels.torch.matmul_top_k import product
+from jax_kernels.torch.matmul_top_k import scores_product
 from jax_kernels.torch.quantized import Quantized
 
 
@@ -58,13 +58,16 @@ def knn(
     return replay.call(_knn, queries, database, mask, exclude, norms, k, metric, implementation)
 
 
-def _distances(queries: Tensor, rows: Tensor) -> Tensor:
-    """`cdist` stores no differences, but takes their root. In float64, squaring that again loses nothing."""
+def _squared_distances(queries: Tensor, rows: Tensor) -> Tensor:
+    """The squared distance from each query to each row, computed from differences.
+
+    `cdist` does not store the differences, but it takes a square root. In float64, squaring that again loses nothing.
+    """
     return torch.cdist(queries.double(), rows.double(), compute_mode="donot_use_mm_for_euclid_dist").square_()
 
 
 def _plain(xp: TorchBackend, x: KnnOperands, options: KnnOptions) -> Results:
-    return plain.knn(xp, x, options, functools.partial(product, xp), _distances, depth=2)
+    return plain.knn(xp, x, options, functools.partial(scores_product, xp), _squared_distances, depth=2)
 
 
 binding.bind(KNN_RULES, _plain)

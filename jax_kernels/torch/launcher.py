@@ -1,4 +1,4 @@
-"""A kernel as a direct launch on torch's current stream. torch allocates every buffer."""
+"""Launches a kernel directly on torch's current stream. torch allocates every buffer."""
 
 import contextvars
 import dataclasses
@@ -24,54 +24,78 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """A loaded kernel, with all its arguments but the pointers. Calling it does no planning."""
+    """A loaded kernel, with all its arguments but the pointers. Calling it does no planning.
+
+    Attributes:
+      step: the kernel and its argument slots, as the extension takes them.
+      device: the GPU that the kernel is loaded on.
+      input_alignments: the alignment in bytes that the kernel assumes of each input.
+      value_slots: for each input that may be passed by value, the argument slot that takes the value.
+      output_types: the shape and dtype of each result, and then of each scratch buffer.
+      result_count: how many of those outputs are results.
+      updates: the index of the input that the kernel updates in place as its first result, if there is one.
+    """
 
     step: loader.Step
     device: torch.device
-    alignments: tuple[int, ...]  # of the inputs
-    values: Mapping[int, int]  # for each input that may be passed by value, the slot that takes it
-    buffers: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the results, then scratch
-    results: int
-    updates: int | None  # as in Tunable
+    input_alignments: tuple[int, ...]
+    value_slots: Mapping[int, int]
+    output_types: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    result_count: int
+    updates: int | None
 
     @functools.cached_property
     def _launches(self) -> loader.extension.Launches:
         return loader.extension.Launches([self.step])
 
     def allocate(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        found, device = [] if self.updates is None else [inputs[self.updates]], inputs[0].device
-        return found + [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.buffers[len(found) :]]
+        """Allocates the results and the scratch buffers. An input that the kernel updates is the first result."""
+        updated, device = [] if self.updates is None else [inputs[self.updates]], inputs[0].device
+        new_types = self.output_types[len(updated) :]
+        return updated + [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in new_types]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         # Copies and scratch may be freed at once: torch reuses memory only in the order of this stream.
-        held = list(map(dense, inputs, self.alignments))
-        outputs = self.allocate(held)
-        self._launches.run(current_stream(self.device), [x.data_ptr() for x in held + outputs])
-        return outputs[: self.results]
+        dense_inputs = list(map(dense, inputs, self.input_alignments))
+        outputs = self.allocate(dense_inputs)
+        self._launches.run(current_stream(self.device), [x.data_ptr() for x in dense_inputs + outputs])
+        return outputs[: self.result_count]
 
 
 class DryRun(NamedTuple):
-    """How the calls of a function would be served on a target. While one is made, no kernel is compiled or loaded."""
+    """Collects how a function's calls would be served on a target. During a dry run no kernel is compiled or loaded.
 
-    target: Target | str  # or why there is none
+    Attributes:
+      target: the GPU, or the reason why there is none.
+      decisions: the decisions so far.
+      read_in_place: the storages that the launches of the current call read without a copy.
+    """
+
+    target: Target | str
     decisions: list[Decision]
-    read_in_place: set[torch.UntypedStorage]  # by the launches of the call that is being planned
+    read_in_place: set[torch.UntypedStorage]
 
     def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor]) -> None:
-        """A plan's first launch has been listed already, as its operation's."""
+        """Notes a launch. It adds no decision for a plan's first launch, which the operation's decision names."""
         outcome = choice_for(tunable, call, self.target)
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
             self.decisions.append(Decision(tunable.name, listed(call.inputs), outcome, isinstance(outcome, str)))
         if isinstance(outcome, Choice):
-            pairs = zip(inputs, _alignments(outcome), strict=True)
+            pairs = zip(inputs, _input_alignments(outcome), strict=True)
             self.read_in_place.update(x.untyped_storage() for x, alignment in pairs if is_dense(x, alignment))
 
 
 class Recording(NamedTuple):
-    """While one is set, meta tensors stand for those of a device, and launches on them are listed and not made."""
+    """While one is set, launches are listed and not made, and meta tensors stand for real ones.
+
+    Attributes:
+      device: the device that the meta tensors are taken to be on.
+      launches: each launch so far, with its inputs and its outputs. A dry run leaves this empty.
+      dry_run: the dry run, if the recording is made for `explain` and not for a replay.
+    """
 
     device: torch.device
-    launches: list[tuple[Bound, Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # each with its inputs and outputs
+    launches: list[tuple[Bound, Sequence[torch.Tensor], Sequence[torch.Tensor]]]
     dry_run: DryRun | None = None
 
 
@@ -79,11 +103,12 @@ recording: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("re
 
 
 def dry_run() -> DryRun | None:
-    return noted.dry_run if (noted := recording.get()) else None
+    return active.dry_run if (active := recording.get()) else None
 
 
 def device_of(x: torch.Tensor) -> torch.device:
-    return noted.device if x.is_meta and (noted := recording.get()) else x.device
+    """A tensor's device, or during a recording the device that a meta tensor stands for."""
+    return active.device if x.is_meta and (active := recording.get()) else x.device
 
 
 def is_dense(x: torch.Tensor, alignment: int) -> bool:
@@ -107,73 +132,75 @@ def target_of(device: torch.device) -> Target | str:
     return device_target(card.name, (card.major, card.minor), card.multi_processor_count)
 
 
-def remembered(planner: Planner) -> Planner:
-    """Keeps a function's plans until a tuning result changes."""
+def cached_until_tuning_changes(planner: Planner) -> Planner:
+    """Caches a function's results until any tuning result changes."""
     cached = functools.lru_cache(maxsize=4096, typed=True)(planner)
     tuning_results.on_change.append(cached.cache_clear)
     return cached  # type: ignore[return-value]
 
 
 def choice_for(tunable: Tunable[Any], call: Call, target: Target | str) -> Choice | str:
+    """Chooses a call's configuration, or gives the reason why the kernel cannot serve it."""
     return target if isinstance(target, str) else choose(tunable, call, target)
 
 
-def _is_empty(tunable: Tunable[Any], call: Call) -> bool:
+def _has_empty_results(tunable: Tunable[Any], call: Call) -> bool:
     return all(is_empty(x.shape) for x in tunable.results(call))
 
 
-@remembered
-def _bind(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | None:
-    """None for a call whose results are all empty."""
-    if _is_empty(tunable, call):
+@cached_until_tuning_changes
+def _bind_call(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | None:
+    """Chooses and loads the kernel for a call, or raises if it is refused. It gives None if all results are empty."""
+    if _has_empty_results(tunable, call):
         return None
     if isinstance(choice := choice_for(tunable, call, target_of(device)), str):
         raise refused(tunable.name, choice)
-    return bound_to(choice, device)
+    return bind_choice(choice, device)
 
 
-def _alignments(choice: Choice) -> tuple[int, ...]:
+def _input_alignments(choice: Choice) -> tuple[int, ...]:
     """The alignment that the kernel assumes of each input."""
     pointers = [x for x in choice.launch.arguments if isinstance(x, Pointer)]
     return tuple(max((x.align for x in pointers if x.buffer == i), default=1) for i in range(len(choice.call.inputs)))
 
 
-def bound_to(choice: Choice, device: torch.device) -> Bound:
+def bind_choice(choice: Choice, device: torch.device) -> Bound:
+    """Loads a choice's kernel on a device, and resolves its arguments for the shapes of the choice's call."""
     tunable, call = choice.tunable, choice.call
     launch, outputs = choice.launch, [*tunable.results(call), *tunable.scratch(call, choice.config)]
     return Bound(
         step=loader.step_of(launch, choice.target, device.index or 0, [x.shape for x in (*call.inputs, *outputs)]),
         device=device,
-        alignments=_alignments(choice),
-        values={x.buffer: slot for slot, x in enumerate(launch.arguments) if isinstance(x, Value)},
-        buffers=tuple((x.shape, getattr(torch, x.dtype)) for x in outputs),
-        results=len(tunable.results(call)),
+        input_alignments=_input_alignments(choice),
+        value_slots={x.buffer: slot for slot, x in enumerate(launch.arguments) if isinstance(x, Value)},
+        output_types=tuple((x.shape, getattr(torch, x.dtype)) for x in outputs),
+        result_count=len(tunable.results(call)),
         updates=tunable.updates,
     )
 
 
 def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
-    """Launches a kernel on these very tensors, or raises with the reason why it cannot."""
+    """Launches a kernel, or raises with the reason why it cannot. It may overwrite an input that it updates."""
     call, device = call_of(inputs, options), device_of(inputs[0])
-    if (explaining := dry_run()) and not _is_empty(tunable, call):
-        explaining.launch(tunable, call, inputs)
-    if explaining or not (bound := _bind(tunable, call, device)):
+    if (active_dry_run := dry_run()) and not _has_empty_results(tunable, call):
+        active_dry_run.launch(tunable, call, inputs)
+    if active_dry_run or not (bound := _bind_call(tunable, call, device)):
         return [inputs[0].new_zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call)]
-    if not (noted := recording.get()):
+    if not (active := recording.get()):
         return bound(*inputs)
     outputs = bound.allocate(inputs)
-    noted.launches.append((bound, inputs, outputs))
-    return outputs[: bound.results]
+    active.launches.append((bound, inputs, outputs))
+    return outputs[: bound.result_count]
 
 
-def check_tensors(given: Mapping[str, object]) -> None:
-    """All must be tensors on the device of the first."""
-    first: Any = next(iter(given.values()))
-    for name, x in given.items():
+def check_tensors(arguments: Mapping[str, object]) -> None:
+    """Raises unless all the named arguments are tensors, on the device of the first."""
+    first: Any = next(iter(arguments.values()))
+    for name, x in arguments.items():
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a torch tensor, got {'None' if x is None else type(x).__name__}")
         if x.device != first.device:
-            raise ValueError(f"{name} must be on the device of {next(iter(given))}, {first.device}, got {x.device}")
+            raise ValueError(f"{name} must be on the device of {next(iter(arguments))}, {first.device}, got {x.device}")
 
 
 def has_tangents(values: Sequence[object]) -> bool:

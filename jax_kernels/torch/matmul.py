@@ -20,7 +20,7 @@ from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.replay import Float, by_value
 
 # float64 adds up this many products of 16-bit integers exactly.
-_EXACT_DEPTH = 1 << 20
+_MAX_EXACT_TERMS = 1 << 20
 
 
 def matmul(
@@ -59,10 +59,10 @@ def matmul(
     >>> jkt.matmul(torch.ones(2, 8), torch.ones(8, 2), bias=torch.tensor([0.0, -9.0]), activation="relu")[0]
     tensor([8., 0.])
     """
-    like = a.values if isinstance(a, Quantized) else a
-    a_scale, b_scale = by_value(Float, a_scale, like), by_value(Float, b_scale, like)
-    keywords = transpose_a, transpose_b, activation, None if out_dtype is None else named(out_dtype)
-    if like is not a or isinstance(b, Quantized):
+    a_tensor = a.values if isinstance(a, Quantized) else a
+    a_scale, b_scale = by_value(Float, a_scale, a_tensor), by_value(Float, b_scale, a_tensor)
+    keywords = transpose_a, transpose_b, activation, None if out_dtype is None else out_dtype_name(out_dtype)
+    if a_tensor is not a or isinstance(b, Quantized):
         return _quantized_matmul(a, b, None, a_scale, b_scale, bias, *keywords, implementation)
     return replay.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
 
@@ -128,7 +128,7 @@ def gated_matmul(
     return replay.call(_gated_matmul, x, w_gate, w_up, activation, transpose_w, implementation)
 
 
-def named(out_dtype: object) -> str:
+def out_dtype_name(out_dtype: object) -> str:
     if not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch dtype, got {out_dtype!r}")
     return str(out_dtype).removeprefix("torch.")
@@ -143,27 +143,34 @@ def _limbs(x: Tensor) -> list[Tensor]:
 
 
 def _integer_product(a: Tensor, b: Tensor, bits: int) -> Tensor:
-    """As int64, and right in its low `bits`. torch multiplies no integers on a GPU, and is slow at it on the CPU."""
-    pieces = zip(a.split(_EXACT_DEPTH, -1), b.split(_EXACT_DEPTH, -2), strict=True)
-    pairs = (pair for each in pieces for pair in itertools.product(*(enumerate(_limbs(x)) for x in each)))
+    """`a @ b` for integers, as int64 that is right in its low `bits` bits.
+
+    It multiplies 16-bit digits in float64, because torch has no integer product on a GPU, and a slow one on the CPU.
+    """
+    pieces = zip(a.split(_MAX_EXACT_TERMS, -1), b.split(_MAX_EXACT_TERMS, -2), strict=True)
+    pairs = (pair for piece in pieces for pair in itertools.product(*(enumerate(_limbs(x)) for x in piece)))
     return total((left @ right).long() << 16 * (i + j) for (i, left), (j, right) in pairs if 16 * (i + j) < bits)
 
 
 def bare_product(xp: TorchBackend, a: Tensor, b: Tensor, out_dtype: str) -> Tensor:
-    common, wide = dtypes.common(dtypes.of(a), dtypes.of(b)), dtypes.accumulator(dtypes.of(a), dtypes.of(b), out_dtype)
+    """`a @ b` in the accumulator's dtype, with no scales, bias or activation, and not yet rounded to `out_dtype`."""
+    common = dtypes.common(dtypes.of(a), dtypes.of(b))
+    accumulator = dtypes.accumulator(dtypes.of(a), dtypes.of(b), out_dtype)
     b = b.reshape(b.shape[-2:]) if math.prod(b.shape[:-2]) == 1 else b
-    if not dtypes.is_inexact(wide):
-        return xp.cast(_integer_product(a, b, dtypes.bits(wide)), wide)
-    if a.is_cuda and common in ("bfloat16", "float16") and wide == "float32" and b.ndim == 2:
+    if not dtypes.is_inexact(accumulator):
+        return xp.cast(_integer_product(a, b, dtypes.bits(accumulator)), accumulator)
+    if a.is_cuda and common in ("bfloat16", "float16") and accumulator == "float32" and b.ndim == 2:
         sums = torch.mm(xp.cast(a.flatten(0, -2), common), xp.cast(b, common), out_dtype=torch.float32)
         return sums.view(*a.shape[:-1], b.shape[-1])
-    return xp.cast(a, wide) @ xp.cast(b, wide)
+    return xp.cast(a, accumulator) @ xp.cast(b, accumulator)
 
 
 def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
     x = folded(xp, x, options)
-    dtype, is_bare = options.out_dtype, not options.activation and all(each is None for each in x[2:])
-    if is_bare and dtypes.of(x.a) == dtypes.of(x.b) == dtype and dtypes.is_inexact(dtype) and not dtypes.is_fp8(dtype):
+    dtype = options.out_dtype
+    has_epilogue = bool(options.activation) or any(operand is not None for operand in x[2:])
+    has_one_dtype = dtypes.of(x.a) == dtypes.of(x.b) == dtype
+    if not has_epilogue and has_one_dtype and dtypes.is_inexact(dtype) and not dtypes.is_fp8(dtype):
         return [x.a @ (x.b.reshape(x.b.shape[-2:]) if math.prod(x.b.shape[:-2]) == 1 else x.b)]
     return [epilogue(xp, [bare_product(xp, x.a, w, dtype) for w in weights(x)], x, options)]
 

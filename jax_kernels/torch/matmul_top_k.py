@@ -44,15 +44,19 @@ def matmul_top_k(
     return replay.call(_matmul_top_k, queries, database, bias, k, implementation)
 
 
-def product(xp: TorchBackend, queries: Tensor, rows: Tensor) -> Tensor:
-    """TF32 changes which neighbours are found. Its switch is the process's, so where it is on, float64 serves."""
+def scores_product(xp: TorchBackend, queries: Tensor, rows: Tensor) -> Tensor:
+    """`queries @ rows.mT`, in at least the precision of float32, for the plain versions of the searches.
+
+    TF32 changes which neighbours are found. Its switch applies to the whole process, so where it is on, the product is
+    computed in float64 instead.
+    """
     settings = torch.backends.cuda.matmul if xp.device.type == "cuda" else torch.backends.mkldnn.matmul
-    is_rounded = settings.fp32_precision not in ("ieee", "none") and max(queries.itemsize, rows.itemsize) > 2
-    return bare_product(xp, queries, rows.mT, "float64" if is_rounded else "float32")
+    would_lose_precision = settings.fp32_precision not in ("ieee", "none") and max(queries.itemsize, rows.itemsize) > 2
+    return bare_product(xp, queries, rows.mT, "float64" if would_lose_precision else "float32")
 
 
 def _plain(xp: TorchBackend, x: MatmulTopKOperands, options: MatmulTopKOptions) -> Results:
-    return plain.matmul_top_k(xp, x, options, functools.partial(product, xp))
+    return plain.matmul_top_k(xp, x, options, functools.partial(scores_product, xp))
 
 
 binding.bind(MATMUL_TOP_K_RULES, _plain)

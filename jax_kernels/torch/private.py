@@ -13,6 +13,7 @@ import torch
 
 
 def _find(path: str, fallback: Any) -> Any:
+    """Looks up a dotted path within torch, or gives the fallback if this version lacks it."""
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
@@ -23,31 +24,34 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _stream(index: int) -> int:
+def _public_raw_stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
-def _perhaps() -> bool:
+def _assume_true() -> bool:
+    """The fallback for a query to which True is always a safe answer."""
     return True
 
 
 current_device: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
-raw_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream", _stream)
+raw_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream", _public_raw_stream)
 # This is how compiled programs allocate on the current GPU, in half the time of torch.empty_strided.
-allocate_here: Callable[..., torch.Tensor] = _find("_C._dynamo.guards._empty_strided_cuda", allocate)
-may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _perhaps)
+allocate_on_current_device: Callable[..., torch.Tensor] = _find("_C._dynamo.guards._empty_strided_cuda", allocate)
+may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _assume_true)
 
-_dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
-_function_modes = _find("_C._is_torch_function_mode_enabled", _perhaps)
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", _assume_true)
+_function_modes = _find("_C._is_torch_function_mode_enabled", _assume_true)
 _jit_trace = _find("_C._get_tracing_state", torch.jit.is_tracing)
 _forward_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
-is_transformed: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _perhaps)  # by torch.func
+# This tells whether a transform of torch.func is active.
+is_transformed: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _assume_true)
 
-_count_modes = _find("_C._len_torch_function_stack", int)
-_mode_at = _find("_C._get_function_stack_at", str)
+# The fallbacks `int` and `str` give a count of zero and an object that is no mode.
+_function_mode_count = _find("_C._len_torch_function_stack", int)
+_function_mode_at = _find("_C._get_function_stack_at", str)
 without_last_mode = _find("overrides._pop_mode_temporarily", None)
 
-# Without these two, torch's own rule for custom ops serves, and torch.func cannot differentiate ours.
+# Without the next two, our ops fall back on torch's autograd for custom ops, and torch.func cannot differentiate them.
 below_autograd = _find("_C._AutoDispatchBelowAutograd", None)
 _allow_one_level = _find("_functorch.utils.enable_single_level_autograd_function", contextlib.nullcontext)
 
@@ -69,8 +73,8 @@ def is_traced() -> bool:
 
 def has_only_default_device() -> bool:
     """Whether the one function mode is that of `torch.set_default_device`, which our calls have no use for."""
-    is_alone = not torch.compiler.is_compiling() and without_last_mode and _count_modes() == 1
-    return bool(is_alone and type(_mode_at(0)).__name__ == "DeviceContext")
+    is_alone = not torch.compiler.is_compiling() and without_last_mode and _function_mode_count() == 1
+    return bool(is_alone and type(_function_mode_at(0)).__name__ == "DeviceContext")
 
 
 def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
@@ -80,17 +84,23 @@ def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any
 
 
 def tell_dtensor_all_arguments_matter(operator: Any) -> bool:
-    """It would reuse a sharding for calls that differ in a string. False means that it still does."""
-    known = _find("distributed.tensor.DTensor._op_dispatcher.sharding_propagator.op_to_schema_info", {})
-    if operator in known:
-        known[operator].static_argnum = 0
-    return operator in known
+    """Makes DTensor cache an op's shardings by all its arguments, and says whether that succeeded.
+
+    DTensor would otherwise reuse a sharding for calls that differ only in a string argument.
+    """
+    schema_infos = _find("distributed.tensor.DTensor._op_dispatcher.sharding_propagator.op_to_schema_info", {})
+    if operator in schema_infos:
+        schema_infos[operator].static_argnum = 0
+    return operator in schema_infos
 
 
 def register_pytree(
     kind: type, fields: Sequence[str], flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str
 ) -> None:
-    """Without it, `torch.func` and `torch.export` cannot look into such a value."""
+    """Registers a class as a pytree node, if this version of torch allows it.
+
+    Otherwise `torch.func` and `torch.export` cannot look into its instances.
+    """
 
     def with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, context = flatten(x)

@@ -17,17 +17,18 @@ from jax_kernels.torch.custom_op import TorchBackend
 _FIELD_DIGITS = {"version": 1, "dtype": 2, "padding": 2, "block rows": 7, "block length": 7}
 # A dtype is stored as its position here, so a new one goes at the end.
 _DTYPES = ("float8_e4m3fn", "int8", "int4", "float4_e2m1fn")
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def _encoded(format_: Format) -> int:
+def _encode_format(format_: Format) -> int:
+    """Packs a format into the integer that a state_dict holds. A block size of None is stored as 0."""
     code, fields = 0, (format_.version, _DTYPES.index(format_.dtype), format_.padding, *format_.block)
     for field, digits in zip(fields, _FIELD_DIGITS.values(), strict=True):
         code = code * 10**digits + min(field or 0, 10**digits - 1)
     return code
 
 
-def _described(code: int) -> str:
+def _describe_format_code(code: int) -> str:
     fields = {}
     for name, digits in reversed(_FIELD_DIGITS.items()):
         code, fields[name] = divmod(code, 10**digits)
@@ -59,8 +60,8 @@ class Quantized(QuantizedBase, torch.nn.Module):
         self._buffers["format_code"] = self._format_code() if isinstance(values, Tensor) else None
 
     def _format_code(self) -> Tensor:
-        """It is filled on the device, because a copy from the host could not be captured in a graph."""
-        return torch.full((), _encoded(self.format), dtype=torch.int64, device=self.device)
+        """The encoded format, filled on the device because a CUDA graph could not capture a copy from the host."""
+        return torch.full((), _encode_format(self.format), dtype=torch.int64, device=self.device)
 
     @classmethod
     def from_parts(
@@ -87,7 +88,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
         launcher.check_tensors({"values": values, "scales": scales, **zeros})
         parts = [None if x is None else x.detach() for x in (values, scales, zero_points)]
         format_ = quantized.format_of(dtype, block, takes_unsigned=True)
-        return _made(quantized.from_parts(TorchBackend(values.device, None), parts, format_), [values, scales])
+        return _as_module(quantized.from_parts(TorchBackend(values.device, None), parts, format_), [values, scales])
 
     @classmethod
     def from_leaves(
@@ -105,7 +106,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
           dtype: that of the tensor that was saved. So are `block` and `shape`.
         """
         launcher.check_tensors(named := quantized.named_leaves(leaves))
-        return _made(quantized.from_leaves(named, quantized.format_of(dtype, block, takes_unsigned=True), shape))
+        return _as_module(quantized.from_leaves(named, quantized.format_of(dtype, block, takes_unsigned=True), shape))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -135,38 +136,48 @@ class Quantized(QuantizedBase, torch.nn.Module):
         return f"shape={self.shape}, dtype={self.format.dtype}, block={self.block}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A module moves and casts its children through this. The leaves pose as integers, which few casts touch."""
+        """Moves the leaves, but keeps their dtypes. A module moves and casts its children through this method.
+
+        `fn` is given the leaves viewed as integers, which few casts touch.
+        """
         for name, leaf in zip(LEAVES, self.leaves, strict=True):
             if leaf is not None:
-                moved = fn(bits := leaf.view(_INTEGERS[leaf.itemsize]))
+                moved = fn(bits := leaf.view(_INTEGER_OF_SIZE[leaf.itemsize]))
                 self._buffers[name] = moved.view(leaf.dtype) if moved.dtype == bits.dtype else leaf.to(moved.device)
         self._buffers["format_code"] = self._format_code()
         return self
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
-        """Refuses another format, and other dtypes, which torch would convert. `others` ends with the errors."""
-        code, own = state_dict.get(f"{prefix}format_code"), _encoded(self.format)
-        faults = [] if code is None or code.is_meta or int(code) == own else [(_described(int(code)), _described(own))]
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Loads the leaves, but refuses another format, and other dtypes, which torch would convert.
+
+        The last of torch's further arguments, `rest`, is the list of error messages.
+        """
+        saved_code, own_code = state_dict.get(f"{prefix}format_code"), _encode_format(self.format)
+        mismatches = []  # pairs that describe what was saved and what this Quantized has
+        if saved_code is not None and not saved_code.is_meta and int(saved_code) != own_code:
+            mismatches.append((_describe_format_code(int(saved_code)), _describe_format_code(own_code)))
         for name, leaf in zip(LEAVES, self.leaves, strict=True):
-            if f"{prefix}values" in state_dict and _kind(saved := state_dict.get(prefix + name)) != _kind(leaf):
-                faults.append((f"{_kind(saved)} {name}", f"{_kind(leaf)} {name}"))
-        if not faults:
-            return super()._load_from_state_dict(state_dict, prefix, *others)
-        others[-1].append(f"the saved Quantized {prefix[:-1]} has {faults[0][0]}, and this one has {faults[0][1]}.")
+            saved = state_dict.get(prefix + name)
+            if f"{prefix}values" in state_dict and _describe_leaf(saved) != _describe_leaf(leaf):
+                mismatches.append((f"{_describe_leaf(saved)} {name}", f"{_describe_leaf(leaf)} {name}"))
+        if not mismatches:
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        saved_text, own_text = mismatches[0]
+        rest[-1].append(f"the saved Quantized {prefix[:-1]} has {saved_text}, and this one has {own_text}.")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Saved files hold these names."""
+        """Gives the state to pickle. Saved files hold its keys, so they must not change."""
         return dict(zip(LEAVES, self.leaves, strict=True), format=self.format)
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         Quantized.__init__(self, **state)
 
 
-def _kind(leaf: Tensor | None) -> str:
+def _describe_leaf(leaf: Tensor | None) -> str:
     return "no" if leaf is None else str(leaf.dtype)
 
 
-# Saved files hold these names.
+# Saved files hold the import paths of these two classes, and the name of the pytree node.
 torch.serialization.add_safe_globals([Quantized, Format])
 private.register_pytree(
     Quantized,
@@ -178,14 +189,15 @@ private.register_pytree(
 
 
 def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
-    is_recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return is_recorded or launcher.has_tangents(tensors)
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return needs_gradient or launcher.has_tangents(tensors)
 
 
-def _made(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
-    found = Quantized(*x.mapped(Tensor.contiguous).leaves, x.format)
-    found._hides_gradient = _is_differentiated(sources)
-    return found
+def _as_module(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
+    """Makes a Quantized of some leaves, and notes whether the tensors that they came from are being differentiated."""
+    module = Quantized(*x.mapped(Tensor.contiguous).leaves, x.format)
+    module._hides_gradient = _is_differentiated(sources)
+    return module
 
 
 def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -> Quantized:
@@ -207,24 +219,25 @@ def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -
     [8.0, -0.5]
     """
     launcher.check_tensors({"x": x})
-    return _made(quantized.quantize(TorchBackend(x.device, None), x.detach(), quantized.format_of(dtype, block)), [x])
+    leaves = quantized.quantize(TorchBackend(x.device, None), x.detach(), quantized.format_of(dtype, block))
+    return _as_module(leaves, [x])
 
 
 def public(
     operation: Operation, autocast: Collection[str] = (), pack: Callable[..., Any] = lambda x: x
 ) -> Callable[..., Any]:
-    """Gives a public function's body, as `binding.public` does, for calls in which some arrays are Quantized."""
-    variant, count = QUANTIZED_OPERATIONS[operation.name], len(operation.arguments or operation.operands._fields)
+    """Makes a public function's body for calls in which some arrays are Quantized. It calls `replay.call` itself."""
+    variant, array_count = QUANTIZED_OPERATIONS[operation.name], len(operation.arguments or operation.operands._fields)
     body = binding.public(variant, autocast, pack)
 
     def call(*arguments: Any) -> Any:
         first = arguments[0]
         if isinstance(first, Quantized) and variant.takes_quantized_activations and _would_lose_gradient(first):
             raise lost_gradient(variant.arguments[0], "quantise its detach(), or run under torch.no_grad()")
-        arrays = [_frozen(x) if isinstance(x, Quantized) else x for x in arguments[:count]]
+        arrays = [_detached_leaves(x) if isinstance(x, Quantized) else x for x in arguments[:array_count]]
         variant.check_given(arrays)
         leaves, formats = variant.flattened(arrays)
-        return replay.call(body, *leaves, formats, *arguments[count:])
+        return replay.call(body, *leaves, formats, *arguments[array_count:])
 
     return call
 
@@ -233,8 +246,8 @@ def _would_lose_gradient(x: Quantized) -> bool:
     return (x._hides_gradient and private.may_differentiate()) or _is_differentiated(x.leaves)
 
 
-def _frozen(x: Quantized) -> QuantizedLeaves:
-    """The leaves, which are read from the module once, without any gradient."""
+def _detached_leaves(x: Quantized) -> QuantizedLeaves:
+    """The leaves of a Quantized, detached from autograd. Each is read from the module only once."""
     buffers = x._buffers
     return QuantizedLeaves(
         _detached(buffers["values"]), _detached(buffers["scales"]), _detached(buffers["zero_points"]), x.format

@@ -12,7 +12,7 @@ from jax_kernels.operations.ragged_dot import RULES
 from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
 from jax_kernels.torch import binding, dtensor, launcher, quantized, replay
 from jax_kernels.torch.custom_op import TorchBackend
-from jax_kernels.torch.matmul import bare_product, named
+from jax_kernels.torch.matmul import bare_product, out_dtype_name
 from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.replay import Count, by_value
 
@@ -57,16 +57,17 @@ def ragged_dot(
         raise TypeError(
             f"ragged_dot takes either group_sizes or offsets, got {'neither' if offsets is None else 'both'}"
         )
-    like = lhs.values if isinstance(lhs, Quantized) else lhs
-    sizes, start = group_sizes if offsets is None else _sizes(like, offsets), by_value(Count, group_offset, like)
-    dtype = None if out_dtype is None else named(out_dtype)
-    with contextlib.nullcontext() if start is None else dtensor.plain_tensors_allowed(like):
-        if like is not lhs or isinstance(rhs, Quantized):
+    lhs_tensor = lhs.values if isinstance(lhs, Quantized) else lhs
+    sizes = group_sizes if offsets is None else _sizes_from_offsets(lhs_tensor, offsets)
+    start = by_value(Count, group_offset, lhs_tensor)
+    dtype = None if out_dtype is None else out_dtype_name(out_dtype)
+    with contextlib.nullcontext() if start is None else dtensor.plain_tensors_allowed(lhs_tensor):
+        if lhs_tensor is not lhs or isinstance(rhs, Quantized):
             return _quantized_ragged_dot(lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
         return replay.call(_ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
 
 
-def _sizes(lhs: Tensor, offsets: Tensor) -> Tensor:
+def _sizes_from_offsets(lhs: Tensor, offsets: Tensor) -> Tensor:
     launcher.check_tensors({"lhs": lhs, "offsets": offsets})
     checks.integers(offsets, "offsets")
     if offsets.ndim != 1:
@@ -75,20 +76,25 @@ def _sizes(lhs: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
-    """It reads the sizes on the host, so it cannot be captured."""
+    """Multiplies one group at a time. It reads the sizes on the host, so it cannot be captured in a CUDA graph."""
     if x.lhs.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"no kernel serves this ragged_dot of {x.lhs.dtype}, and without one it cannot be captured")
     (result,), rank = RAGGED_DOT.result_types(x, options), x.sizes.ndim - 1
     out, batch = xp.zeros(result.shape, result.dtype), result.shape[:rank]
-    for member in () if out.is_meta else itertools.product(*map(range, batch)):
-        own = Operands(**{name: each.expand((*batch, *each.shape[rank:]))[member] for name, each in present(x).items()})
-        edges = itertools.accumulate(own.sizes.clamp(min=0).tolist(), initial=0 if x.start is None else int(own.start))
+    if out.is_meta:
+        return [out]
+    destination: int | slice
+    for index in itertools.product(*map(range, batch)):
+        member = Operands(**{name: y.expand((*batch, *y.shape[rank:]))[index] for name, y in present(x).items()})
+        first_row = 0 if x.start is None else int(member.start)
+        edges = itertools.accumulate(member.sizes.clamp(min=0).tolist(), initial=first_row)
         for group, rows in enumerate(itertools.starmap(slice, itertools.pairwise(edges))):
-            a, b, place = (
-                (own.lhs[rows].mT, own.rhs[rows], group) if is_outer(x) else (own.lhs[rows], own.rhs[group], rows)
-            )
+            if is_outer(x):
+                a, b, destination = member.lhs[rows].mT, member.rhs[rows], group
+            else:
+                a, b, destination = member.lhs[rows], member.rhs[group], rows
             sums = bare_product(xp, a, b, result.dtype)
-            out[member][place] = sums if own.bias is None else sums + own.bias[group]
+            out[index][destination] = sums if member.bias is None else sums + member.bias[group]
     return [out]
 
 

@@ -15,8 +15,10 @@ from jax_kernels.operations.sample.plain import ranked
 from jax_kernels.torch import binding, dtensor, launcher, replay
 from jax_kernels.torch.custom_op import TorchBackend
 
-# SplitMix64, from Steele, Lea and Flood, "Fast splittable pseudorandom number generators" (2014), as signed numbers.
-_STEP, _MULTIPLIERS = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+# The increment and the multipliers of SplitMix64, as signed numbers. They are from Steele, Lea and Flood, "Fast
+# splittable pseudorandom number generators" (2014).
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 class Sample(NamedTuple):
@@ -69,31 +71,34 @@ def sample(
     if seeds is not None and generator is not None:
         raise ValueError("give seeds or a generator, not both")
     parameters = (
-        _parameter(replay.Float, temperature, "temperature", logits),
-        _parameter(replay.Count, top_k, "top_k", logits),
-        _parameter(replay.Float, top_p, "top_p", logits),
-        _parameter(replay.Float, min_p, "min_p", logits),
-        _parameter(replay.Count, offsets, "offsets", logits),
+        _as_argument(replay.Float, temperature, "temperature", logits),
+        _as_argument(replay.Count, top_k, "top_k", logits),
+        _as_argument(replay.Float, top_p, "top_p", logits),
+        _as_argument(replay.Float, min_p, "min_p", logits),
+        _as_argument(replay.Count, offsets, "offsets", logits),
     )
     with dtensor.plain_tensors_allowed(logits):
         return replay.call(_sample, logits, _seeds(logits, generator, seeds), *parameters, implementation)
 
 
-def _parameter(kind: type[replay.Float | replay.Count], value: Any, name: str, logits: Tensor) -> Any:
+def _as_argument(kind: type[replay.Float | replay.Count], value: Any, name: str, logits: Tensor) -> Any:
+    """Checks a parameter that may be a number in place of a tensor, and wraps a number to be passed by value."""
     if value is None or isinstance(value, Tensor):
         return value
     check_number(value, name)
     value = value.item() if isinstance(value, np.generic) else value
-    if name == "offsets" and isinstance(value, int) and not 0 <= value < 2**31:  # A count would be clamped.
+    if name == "offsets" and isinstance(value, int) and not 0 <= value < 2**31:  # A Count would clamp it.
         return _as_int64(value, logits)
     return replay.by_value(kind, value, logits)
 
 
 def _as_int64(number: int, logits: Tensor) -> Tensor:
+    """A Python integer modulo 2**64, as an int64 tensor on the device of the logits."""
     return torch.full((), (number + 2**63) % 2**64 - 2**63, device=logits.device)
 
 
 def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Tensor:
+    """Gives an int64 seed for each row, as [..., 1]. Rows that share one of the caller's seeds get distinct ones."""
     rows, device = logits.shape[:-1], logits.device
     if seeds is None:
         source = {} if generator is None else {"generator": generator}
@@ -105,38 +110,44 @@ def _seeds(logits: Tensor, generator: torch.Generator | None, seeds: Any) -> Ten
     check_shape(seeds.shape, "seeds", logits)
     if seeds.shape != rows:
         shared = shared_shape(seeds.shape, rows)
-        seeds = seeds.long() + torch.arange(math.prod(shared), device=device).reshape(shared) * _STEP
+        seeds = seeds.long() + torch.arange(math.prod(shared), device=device).reshape(shared) * _GOLDEN_GAMMA
     return seeds.long().unsqueeze(-1)
 
 
-def _shifted(x: Tensor, bits: int) -> Tensor:
+def _logical_shift_right(x: Tensor, bits: int) -> Tensor:
     return (x >> bits) & (2 ** (64 - bits) - 1)
 
 
-def _mixed(x: Tensor) -> Tensor:
-    x = (x ^ _shifted(x, 30)) * _MULTIPLIERS[0]
-    x = (x ^ _shifted(x, 27)) * _MULTIPLIERS[1]
-    return x ^ _shifted(x, 31)
+def _splitmix64(x: Tensor) -> Tensor:
+    """The mixing function of SplitMix64, which scrambles each int64."""
+    x = (x ^ _logical_shift_right(x, 30)) * _MULTIPLIERS[0]
+    x = (x ^ _logical_shift_right(x, 27)) * _MULTIPLIERS[1]
+    return x ^ _logical_shift_right(x, 31)
 
 
 def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
-    """Masses are summed as integers, so the order of summing does not matter, and no token of mass zero is drawn."""
-    row, unit = ranked(xp, x), 2.0 ** (62 - x.logits.shape[-1].bit_length())
-    masses = (row.scaled.exp() * unit).round().long()
-    kept = masses * row.is_candidate
+    """Applies top_p and min_p to the tokens that top_k keeps, and draws by inverting the cumulative distribution.
+
+    The exponentials of the logits are summed as fixed-point integers. So the order of summing does not matter, and a
+    token whose exponential rounds to zero is never drawn.
+    """
+    row, fixed_point_one = ranked(xp, x), 2.0 ** (62 - x.logits.shape[-1].bit_length())
+    exp_logits = (row.scaled.exp() * fixed_point_one).round().long()
+    kept = exp_logits * row.is_candidate
     if x.top_p is not None:
-        top_p, through = x.top_p.float().double()[..., None], kept.cumsum(-1)
-        most = (top_p * (1 - 2**-23) * through[..., -1:]).clamp(min=0)
-        kept = kept * ~((through - kept > most) & (top_p < 1))
+        top_p, cumulative = x.top_p.float().double()[..., None], kept.cumsum(-1)
+        threshold = (top_p * (1 - 2**-23) * cumulative[..., -1:]).clamp(min=0)
+        kept = kept * ~((cumulative - kept > threshold) & (top_p < 1))
     if x.min_p is not None:
         kept = kept * ~(row.scaled < x.min_p.float().clamp(max=1).log()[..., None])
-    # The draw goes by token, so that a row draws the same whether or not it was sorted.
-    through = xp.scatter(kept, row.tokens, -1, kept.shape[-1]).cumsum(-1)
-    offsets, total = 0 if x.offsets is None else x.offsets.long()[..., None] * _STEP, through[..., -1:]
-    fraction = _shifted(_mixed(_mixed(x.seeds + _STEP) + offsets), 11).double() * 2**-53
-    tokens = (through <= (fraction * total).long().minimum(total - 1)).sum(-1)
+    # The draw sums in the order of the tokens, so that a row draws the same whether or not it was sorted.
+    cumulative = xp.scatter(kept, row.tokens, -1, kept.shape[-1]).cumsum(-1)
+    offsets, total = 0 if x.offsets is None else x.offsets.long()[..., None] * _GOLDEN_GAMMA, cumulative[..., -1:]
+    fraction = _logical_shift_right(_splitmix64(_splitmix64(x.seeds + _GOLDEN_GAMMA) + offsets), 11).double() * 2**-53
+    tokens = (cumulative <= (fraction * total).long().minimum(total - 1)).sum(-1)
     scaled = torch.where(row.tokens == tokens[..., None], row.scaled, 0).sum(-1)
-    return tokens, torch.where(row.has_no_token, -math.inf, scaled - (masses.sum(-1).float() / unit).log())
+    logprobs = scaled - (exp_logits.sum(-1).float() / fixed_point_one).log()
+    return tokens, torch.where(row.has_no_token, -math.inf, logprobs)
 
 
 binding.bind(RULES, _plain)

@@ -1,7 +1,8 @@
 """An operation's schema as a torch op, which follows from its named tuples of operands and options.
 
-The schema has the operands, the options and then `implementation`. It lacks JAX's `precision`, and the options that
-transpose, because strides say that. A tuple of names or formats crosses it as text.
+The schema has the operands, the options and then `implementation`. It lacks JAX's `precision`. It also lacks the
+options that transpose an operand, because the op takes a transposed view instead. A tuple of names or formats is passed
+as a string.
 """
 
 import functools
@@ -13,11 +14,13 @@ from jax_kernels.operations.quantized.array import Format
 from jax_kernels.operations.quantized.operation import Formats
 from jax_kernels.runtime.shapes import Extent
 
-_TYPES = {Extent: "SymInt", int: "SymInt", bool: "bool", float: "float", str: "str"}
-_TYPES |= {float | None: "float?", str | None: "str?", Names: "str", Formats: "str"}
+_SCHEMA_TYPES = {Extent: "SymInt", int: "SymInt", bool: "bool", float: "float", str: "str"}
+_SCHEMA_TYPES |= {float | None: "float?", str | None: "str?", Names: "str", Formats: "str"}
 
 
 class _Codec(NamedTuple):
+    """Converts an option of a type that schemas lack to a string, and back."""
+
     encode: Callable[[Any], str]
     decode: Callable[[str], Any]
 
@@ -27,17 +30,17 @@ def _formats_as_text(formats: Formats) -> str:
 
 
 @functools.cache
-def _formats_in(text: str) -> Formats:
+def _formats_from_text(text: str) -> Formats:
     return tuple(Format.parse(part) if part else None for part in text.split(";"))
 
 
 _CODECS = {
     Names: _Codec(lambda names: " ".join(names), lambda text: tuple(text.split())),
-    Formats: _Codec(_formats_as_text, _formats_in),
+    Formats: _Codec(_formats_as_text, _formats_from_text),
 }
 
 
-def swapped(operation: Operation, operands: Operands, options: Options) -> Operands:
+def with_transposed_views(operation: Operation, operands: Operands, options: Options) -> Operands:
     """The operands as views, with the last two axes swapped in those that the options transpose."""
     if not (names := operation.transposed(options)):
         return operands
@@ -45,7 +48,7 @@ def swapped(operation: Operation, operands: Operands, options: Options) -> Opera
 
 
 class Schema:
-    """It converts between an operation's operands and options, and its op's arguments."""
+    """An op's schema as `text`, with the conversions between its arguments and an operation's operands and options."""
 
     def __init__(self, operation: Operation) -> None:
         self.operation, operands, annotations = operation, operation.operands, operation.options.__annotations__
@@ -53,19 +56,21 @@ class Schema:
         self.codecs = {name: _CODECS[annotations[name]] for name in self.options if annotations[name] in _CODECS}
         self.parameters = (*operands._fields, *self.options, "implementation")
         types = ["Tensor?" if name in operands._field_defaults else "Tensor" for name in operands._fields]
-        types += [*(_TYPES[annotations[name]] for name in self.options), "str?"]
+        types += [*(_SCHEMA_TYPES[annotations[name]] for name in self.options), "str?"]
         parameters = ", ".join(f"{kind} {name}" for kind, name in zip(types, self.parameters, strict=True))
         results = ", ".join(["Tensor"] * len(operation.results))
         self.text = f"({parameters}) -> {results if len(operation.results) == 1 else f'({results})'}"
 
     def join(self, operands: Operands, options: Options, implementation: str | None) -> list[Any]:
-        arguments = list(swapped(self.operation, operands, options))
+        """Makes the op's arguments from an operation's operands and options."""
+        arguments = list(with_transposed_views(self.operation, operands, options))
         for name in self.options:
             value = getattr(options, name)
             arguments.append(self.codecs[name].encode(value) if name in self.codecs else value)
         return [*arguments, implementation]
 
     def split(self, arguments: Sequence[Any]) -> tuple[Operands, Options]:
+        """Gives the operands and options in an op's arguments. Options that the schema lacks take their defaults."""
         count = len(self.operation.operands._fields)
         options = dict(zip(self.options, arguments[count:], strict=False))
         for name, codec in self.codecs.items():

@@ -13,9 +13,9 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, replay
 from jax_kernels.torch.custom_op import TorchBackend
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Below this, taking the maxima of chunks costs more than it saves.
-_SHORTEST_CHUNK = 8
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# With shorter chunks than this, taking their maxima costs more than it saves.
+_MIN_CHUNK_LENGTH = 8
 
 
 class TopK(NamedTuple):
@@ -61,34 +61,44 @@ def top_k(
 
 
 def _order_keys(x: Tensor) -> Tensor:
-    """Signed integers in the kernels' order."""
+    """Maps values to signed integers that sort as the kernels rank the values, with NaN of either sign highest."""
     if x.dtype == torch.bool:
         return x.to(torch.int8)
-    bits = x.view(_INTEGERS[x.itemsize])
+    bits = x.view(_INTEGER_OF_SIZE[x.itemsize])
     limits = torch.iinfo(bits.dtype)
     if not x.is_floating_point():
         return bits if x.dtype.is_signed else bits ^ limits.min
-    negative_nans = round(1 / torch.finfo(x.dtype).eps) - 1  # Taking these off wraps them round to the top.
+    # The negative NaNs have the lowest keys. Subtracting their number from all keys wraps them round to the top.
+    negative_nans = round(1 / torch.finfo(x.dtype).eps) - 1
     return (bits >> 8 * x.itemsize - 1).bitwise_and_(limits.max).bitwise_xor_(bits).sub_(negative_nans)
 
 
-def _ranked(keys: Tensor, k: int) -> Tensor:
-    """The places of the k largest keys. `torch.topk` leaves the order of ties open, so it is given none."""
+def _stable_top_k(keys: Tensor, k: int) -> Tensor:
+    """The indices of the k largest keys, with the lower index first among equals.
+
+    `torch.topk` leaves the order of ties open. So it is given each key with its reversed index in the low 32 bits, and
+    keys of 64 bits, which have no room for that, are sorted.
+    """
     if keys.itemsize == 8:
         return keys.sort(stable=True, descending=True).indices[..., :k]
     return torch.arange(keys.shape[-1], 0, -1, device=keys.device).add(keys, alpha=1 << 32).topk(k).indices
 
 
-def _best(keys: Tensor, k: int) -> Tensor:
-    """The same for long rows. Every winner lies in the k chunks with the largest maxima, or after the last chunk."""
+def _chunked_top_k(keys: Tensor, k: int) -> Tensor:
+    """The indices of the k largest keys, with the lower index first among equals, found quickly in long rows.
+
+    A row is cut into chunks, and only some are searched: each of the k largest keys lies in one of the k chunks with
+    the largest maxima, or in the remainder after the last whole chunk.
+    """
     n = keys.shape[-1]
-    if (chunk := math.isqrt(n // k)) < _SHORTEST_CHUNK:
-        return _ranked(keys, k)
-    whole, steps = n - n % chunk, torch.arange(chunk, device=keys.device)
-    starts = _ranked(keys[..., :whole].unflatten(-1, (-1, chunk)).amax(-1), k).sort().values * chunk
-    rest = (whole + steps[: n % chunk]).expand(*keys.shape[:-1], -1)
-    places = torch.cat([(starts[..., None] + steps).flatten(-2), rest], -1)
-    return places.gather(-1, _ranked(keys.gather(-1, places), k))
+    if (chunk_length := math.isqrt(n // k)) < _MIN_CHUNK_LENGTH:
+        return _stable_top_k(keys, k)
+    chunked_length, offsets = n - n % chunk_length, torch.arange(chunk_length, device=keys.device)
+    maxima = keys[..., :chunked_length].unflatten(-1, (-1, chunk_length)).amax(-1)
+    starts = _stable_top_k(maxima, k).sort().values * chunk_length
+    remainder = (chunked_length + offsets[: n % chunk_length]).expand(*keys.shape[:-1], -1)
+    candidates = torch.cat([(starts[..., None] + offsets).flatten(-2), remainder], -1)
+    return candidates.gather(-1, _stable_top_k(keys.gather(-1, candidates), k))
 
 
 def _plain(xp: TorchBackend, operands: Operands, options: Options) -> Results:
@@ -96,12 +106,13 @@ def _plain(xp: TorchBackend, operands: Operands, options: Options) -> Results:
     keys = _order_keys(x) if largest else ~_order_keys(x)
     if lengths is not None:
         keys = torch.where(within(xp, lengths, x.shape[-1]), keys, torch.iinfo(keys.dtype).min)
-    indices = _best(keys, k)
-    bits = xp.take(x.view(_INTEGERS[x.itemsize]), indices, -1)
+    indices = _chunked_top_k(keys, k)
+    bits = xp.take(x.view(_INTEGER_OF_SIZE[x.itemsize]), indices, -1)
     if lengths is not None:
-        filled = within(xp, lengths, k)
-        last = torch.full((), dtypes.last_value(dtypes.of(x), largest), dtype=x.dtype, device=x.device).view(bits.dtype)
-        bits, indices = torch.where(filled, bits, last), torch.where(filled, indices, options.fill_index)
+        is_within_length = within(xp, lengths, k)
+        fill_value = torch.full((), dtypes.last_value(dtypes.of(x), largest), dtype=x.dtype, device=x.device)
+        bits = torch.where(is_within_length, bits, fill_value.view(bits.dtype))
+        indices = torch.where(is_within_length, indices, options.fill_index)
     return bits.view(x.dtype), indices
 
 

@@ -27,16 +27,16 @@ def _random(array: Array, generator: torch.Generator) -> Tensor:
     return torch.randint(256, (*array.shape, dtype.itemsize), dtype=torch.uint8, **options).view(dtype)[..., 0]
 
 
-def _agree(got: Tensor, wanted: Tensor, is_exact: bool) -> bool:
+def _agree(got: Tensor, expected: Tensor, is_exact: bool) -> bool:
     if is_exact or not got.is_floating_point():
-        return torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (got, wanted)))
-    tolerance, got, wanted = tuner.tolerance(torch.finfo(got.dtype).eps), got.float(), wanted.float()
-    typical = float(wanted.abs().nan_to_num(0, 0).mean())
-    return torch.allclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+        return torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (got, expected)))
+    tolerance, got, expected = tuner.tolerance(torch.finfo(got.dtype).eps), got.float(), expected.float()
+    typical = float(expected.abs().nan_to_num(0, 0).mean())
+    return torch.allclose(got, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
 class DeviceBench:
-    """Runs a call's configurations on inputs of its own."""
+    """Checks and times a call's configurations on the GPU, on inputs that it generates."""
 
     def __init__(self, device: torch.device, default: Choice) -> None:
         self.device, self.default = device, default
@@ -52,30 +52,32 @@ class DeviceBench:
 
     @functools.cached_property
     def copies(self) -> list[list[Tensor]]:
+        """Enough copies of the inputs that a timed launch does not find its own in the L2 cache."""
         return [[x.clone() for x in self.inputs] for _ in range(timing.copies_to_spill(self.inputs))]
 
     @functools.cached_property
-    def wanted(self) -> list[Tensor]:
+    def expected(self) -> list[Tensor]:
+        """The results of the default configuration."""
         return self._results(self.default)
 
     def _results(self, choice: Choice) -> list[Tensor]:
-        """On copies, since a kernel may update an input."""
-        return launcher.bound_to(choice, self.device)(*(x.clone() for x in self.inputs))
+        """Runs a configuration on copies of the inputs, since a kernel may update an input in place."""
+        return launcher.bind_choice(choice, self.device)(*(x.clone() for x in self.inputs))
 
     def agrees(self, choice: Choice) -> bool:
-        pairs = zip(self._results(choice), self.wanted, strict=True)
+        pairs = zip(self._results(choice), self.expected, strict=True)
         return all(_agree(*pair, choice.tunable.exact) for pair in pairs)
 
     def time(self, choice: Choice) -> list[float]:
-        """By the method of timing.py, with torch's profiler."""
-        bound = launcher.bound_to(choice, self.device)
+        """The microseconds for a call in each round, measured as in jax_kernels/timing.py but with torch's profiler."""
+        bound = launcher.bind_choice(choice, self.device)
         contender = timing.Contender(bound, self.copies, lambda _: torch.cuda.synchronize())
-        (calls, rest), turns, rounds = timing.burst(contender), itertools.cycle(self.copies), []
+        (calls, rest_seconds), input_cycle, rounds = timing.burst(contender), itertools.cycle(self.copies), []
         for _ in range(timing.ROUNDS):
-            time.sleep(rest)
-            contender.wait(contender.call(*next(turns)))
+            time.sleep(rest_seconds)
+            contender.wait(contender.call(*next(input_cycle)))
             with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
-                contender.wait([contender.call(*next(turns)) for _ in range(calls)])
+                contender.wait([contender.call(*next(input_cycle)) for _ in range(calls)])
             spans = [x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
             if not spans:
                 raise KernelError(timing.NOTHING_SEEN)

@@ -1,4 +1,4 @@
-"""How a kernel is declared, ours or a user's. docs/writing-a-kernel.md builds one."""
+"""Declares, runs, compiles and tunes a kernel, whether ours or a user's. docs/writing-a-kernel.md builds one."""
 
 import sys
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 
-def _demand(tunable: Tunable[Any], call: Call, target: Target) -> Choice:
+def _choose_or_raise(tunable: Tunable[Any], call: Call, target: Target) -> Choice:
     choice = choose(tunable, call, target)
     if isinstance(choice, str):
         raise refused(tunable.name, choice)
@@ -79,8 +79,10 @@ def precompile_many(
     Args:
       calls: for each call, its inputs.
     """
-    choices = [_demand(tunable, call_of(inputs, options), parse_target(target)) for inputs in calls]
-    return compile_choices([each for choice in choices for each in choice.with_rivals(candidates)], **pool).checked()
+    choices = [_choose_or_raise(tunable, call_of(inputs, options), parse_target(target)) for inputs in calls]
+    return compile_choices(
+        [variant for choice in choices for variant in choice.with_rivals(candidates)], **pool
+    ).checked()
 
 
 def tune(
@@ -88,4 +90,4 @@ def tune(
 ) -> Tuned:
     """Tunes one call on this GPU, as `jk.autotune` does. `inputs` are anything with a shape and a dtype."""
     check_settings(search, budget)
-    return tune_choices([_demand(tunable, call_of(inputs, options), tuning_target())], search, budget)[0]
+    return tune_choices([_choose_or_raise(tunable, call_of(inputs, options), tuning_target())], search, budget)[0]

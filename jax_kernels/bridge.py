@@ -10,14 +10,15 @@ import torch
 
 from jax_kernels.runtime.tunable import dtype_name
 
-# What XLA assumes of a buffer that it is given.
+# The alignment, in bytes, that XLA assumes of a buffer that it is given.
 _ALIGNMENT = {"cuda": 16, "cpu": 64}
 
-# Arrays whose tensors are gone, each with the stream or event that tells when torch has finished with it.
-_retired: collections.deque[tuple[jax.Array, Any]] = collections.deque()
+# The JAX arrays whose torch tensors have been freed, each with the stream or event that tells when torch is done.
+_awaiting_release: collections.deque[tuple[jax.Array, Any]] = collections.deque()
 
 
 def refuse_capture(what: str) -> None:
+    """Raises RuntimeError during a CUDA graph capture. `what` names the caller in the message."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f"{what} cannot be captured in a CUDA graph, because JAX runs on streams of its own. "
@@ -25,19 +26,21 @@ def refuse_capture(what: str) -> None:
         )
 
 
-def _retire(array: jax.Array, stream: Any) -> None:
-    """JAX would reuse an array's memory without regard to torch's pending reads, so it is held until they end."""
-    _retired.append((array, stream))
+def _release_when_finished(array: jax.Array, stream: Any) -> None:
+    """Holds an array until torch's pending work on a stream ends, since JAX would reuse its memory regardless."""
+    _awaiting_release.append((array, stream))
     _release_finished()
 
 
 def _release_finished() -> None:
-    if not _retired or torch.cuda.is_current_stream_capturing():  # A query would spoil the capture.
+    if not _awaiting_release or torch.cuda.is_current_stream_capturing():  # A query would spoil the capture.
         return
-    for _ in range(len(_retired)):
-        array, progress = _retired.popleft()
-        if not progress.query():
-            _retired.append((array, progress.record_event() if isinstance(progress, torch.cuda.Stream) else progress))
+    for _ in range(len(_awaiting_release)):
+        array, stream_or_event = _awaiting_release.popleft()
+        if not stream_or_event.query():
+            if isinstance(stream_or_event, torch.cuda.Stream):  # Work that is queued later need not be waited for.
+                stream_or_event = stream_or_event.record_event()
+            _awaiting_release.append((array, stream_or_event))
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
@@ -71,6 +74,6 @@ def to_torch(array: jax.Array) -> torch.Tensor:
     _release_finished()
     if tensor.is_cuda:
         weakref.finalize(
-            tensor.untyped_storage(), _retire, array, torch.cuda.current_stream(tensor.device)
+            tensor.untyped_storage(), _release_when_finished, array, torch.cuda.current_stream(tensor.device)
         ).atexit = False
     return tensor

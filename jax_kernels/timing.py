@@ -1,4 +1,4 @@
-"""Device time of a call: the sum of its kernels, copies and fills, from CUPTI through JAX's profiler.
+"""Measures a call's device time: the sum of its kernels, copies and fills, from CUPTI through JAX's profiler.
 
 Kernels that overlap count once, from the first one's start to the last one's end.
 The profiler sees every kernel of the process, torch's too, and leaves out the host's time.
@@ -22,14 +22,20 @@ from jax_kernels.runtime.errors import KernelError
 ROUNDS = 3
 NOTHING_SEEN = "the profiler saw no device work; CUPTI may be missing, or in use by another profiler"
 # Inputs are copied until they are several times the L2 cache, so that no call finds them there.
-_SPILL_BYTES, _MAX_COPIES = 200 << 20, 32
-# A round is a short burst, after a rest: under steady load the clock drops, and whoever is timed last loses.
+_L2_OVERFLOW_BYTES, _MAX_COPIES = 200 << 20, 32
+# A round is a short burst, after a rest: under steady load the clock drops, which slows whatever is timed last.
 _BURST_SECONDS, _MAX_CALLS, _REST_SECONDS = 0.004, 16, 0.02
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """`call` takes one of the argument lists in `copies`; `wait` takes its result and returns when it is ready."""
+    """A function to be timed, with its inputs.
+
+    Attributes:
+      call: the function.
+      copies: copies of its argument list, which successive calls take in turn.
+      wait: takes the function's result, and returns when the device has finished computing it.
+    """
 
     call: Callable[..., Any]
     copies: Sequence[Sequence[Any]]
@@ -37,30 +43,35 @@ class Contender:
 
 
 def copies_to_spill(arrays: Sequence[Any]) -> int:
-    return min(_MAX_COPIES, -(-_SPILL_BYTES // max(1, sum(x.nbytes for x in arrays))))
+    """How many copies of these inputs it takes to overflow the L2 cache, up to a limit."""
+    return min(_MAX_COPIES, -(-_L2_OVERFLOW_BYTES // max(1, sum(x.nbytes for x in arrays))))
 
 
 def spill_copies(arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
+    """The inputs, and enough copies of them to overflow the L2 cache."""
     return [list(arrays), *([x.copy() for x in arrays] for _ in range(copies_to_spill(arrays) - 1))]
 
 
 @functools.cache
-def _marker() -> Callable[[], Any]:
-    """Runs a kernel that is known by its name, and that nothing timed here launches."""
+def _marker_launcher() -> Callable[[], Any]:
+    """A function that runs the marker kernel, which separates the timed parts of a profile.
+
+    The marker is a population count. It is recognised by its name, and nothing that is timed here launches one.
+    """
     count_bits, word = jax.jit(jax.lax.population_count), jnp.zeros(1, jnp.uint32)
     return lambda: count_bits(word).block_until_ready()
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
-    """The length of their union."""
+    """The total length of the union of these (start, end) intervals."""
     length, busy_until = 0.0, 0.0
     for start, end in sorted(intervals):
         length, busy_until = length + max(0, end - max(start, busy_until)), max(busy_until, end)
     return length
 
 
-def _between_markers(profile: Path) -> list[float]:
-    """Microseconds of device work after each odd marker, up to the next."""
+def _microseconds_between_markers(profile: Path) -> list[float]:
+    """The device time between the first and second markers in a profile, between the third and fourth, and so on."""
     planes = [plane for plane in jax.profiler.ProfileData.from_file(str(profile)).planes if "GPU" in plane.name]
     lines = [line for plane in planes for line in plane.lines if line.name.startswith("Stream")]
     spans: list[list[tuple[float, float]]] = [[]]
@@ -80,17 +91,17 @@ def _wall_seconds(contender: Contender) -> float:
 
 
 def burst(contender: Contender) -> tuple[int, float]:
-    """The calls in a round, and the seconds of rest before it."""
+    """How many calls to time in one round, and for how many seconds to let the GPU rest before it."""
     seconds = _wall_seconds(contender)
     calls = max(2, min(_MAX_CALLS, int(_BURST_SECONDS / seconds)))
     return calls, min(_REST_SECONDS, 4 * calls * max(0, seconds - 1e-4))
 
 
 def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
-    """For each contender, its microseconds a call in each round. The order rotates from round to round."""
-    calls, rests = zip(*map(burst, contenders), strict=True)
-    order = [(i + turn) % len(contenders) for turn in range(ROUNDS) for i in range(len(contenders))]
-    turns, mark = itertools.count(), _marker()
+    """For each contender, the device microseconds of one call in each round. Their order rotates between rounds."""
+    calls, rest_seconds = zip(*map(burst, contenders), strict=True)
+    order = [(i + round_number) % len(contenders) for round_number in range(ROUNDS) for i in range(len(contenders))]
+    call_numbers, mark = itertools.count(), _marker_launcher()
     mark()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
@@ -98,20 +109,20 @@ def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
         with jax.profiler.trace(folder, profiler_options=options):
             for i in order:
                 contender = contenders[i]
-                time.sleep(rests[i])
+                time.sleep(rest_seconds[i])
                 for count in (1, calls[i]):  # The first call brings the clock up, and is not counted.
                     for _ in range(count):
-                        result = contender.call(*contender.copies[next(turns) % len(contender.copies)])
+                        result = contender.call(*contender.copies[next(call_numbers) % len(contender.copies)])
                     contender.wait(result)
                     mark()
-        spans = _between_markers(next(Path(folder).glob("**/*.xplane.pb")))
+        spans = _microseconds_between_markers(next(Path(folder).glob("**/*.xplane.pb")))
     if len(spans) != len(order) or not all(spans):
         raise KernelError(NOTHING_SEEN)
     return [[span / calls[i] for span, j in zip(spans, order, strict=True) if j == i] for i in range(len(contenders))]
 
 
 def wall_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
-    """The same by the host's clock, for a host without a GPU."""
+    """For each contender, the wall-clock microseconds of one call in each round. It is for a host without a GPU."""
     return [[_wall_seconds(contender) * 1e6 for _ in range(ROUNDS)] for contender in contenders]
 
 

@@ -1,7 +1,7 @@
-"""A JAX function as a torch function.
+"""Wraps a JAX function as a torch function.
 
-Each of torch's rules for it is JAX's own transformation of the function, called in the same way again. So derivatives
-of any order and vmap compose as they do in JAX.
+Each of torch's rules for it (backward, jvp and vmap) applies JAX's own transformation to the function, and calls the
+result through the same autograd.Function. So derivatives of any order and vmap compose as they do in JAX.
 """
 
 import dataclasses
@@ -19,48 +19,60 @@ from torch.autograd import forward_ad
 from jax_kernels.bridge import refuse_capture, to_jax, to_torch
 from jax_kernels.runtime.tunable import dtype_name
 
-Flat = Callable[..., list[jax.Array]]  # from arrays to arrays
+FlatFunction = Callable[..., list[jax.Array]]  # It takes arrays by position, and returns a list of arrays.
 
 
 def _is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def _hand_over(tensor: Tensor) -> jax.Array:
-    """As `to_jax`, but 64-bit tensors are narrowed as JAX would, since torch's indices are all int64."""
+def _to_jax_narrowed(tensor: Tensor) -> jax.Array:
+    """Converts a tensor to a JAX array, and narrows 64-bit dtypes as JAX would, since torch's indices are int64."""
     return to_jax(tensor.to(getattr(torch, jax.dtypes.canonicalize_dtype(dtype_name(tensor.dtype)).name)))
 
 
-def _of_some(flat: Flat, arrays: Sequence[jax.Array], moving: Sequence[int]) -> Flat:
-    def partial(*some: jax.Array) -> list[jax.Array]:
-        given = dict(zip(moving, some, strict=True))
-        return flat(*(given.get(i, array) for i, array in enumerate(arrays)))
+def _partial_at(function: FlatFunction, arrays: Sequence[jax.Array], argnums: Sequence[int]) -> FlatFunction:
+    """The function of only the arguments at `argnums`, with the others fixed at their values in `arrays`."""
+
+    def partial(*varying: jax.Array) -> list[jax.Array]:
+        by_position = dict(zip(argnums, varying, strict=True))
+        return function(*(by_position.get(i, array) for i, array in enumerate(arrays)))
 
     return partial
 
 
-def _gradients(pull_back: Callable[..., Any], *given: jax.Array) -> list[jax.Array]:
-    """For complex numbers, torch's gradients are the conjugates of JAX's."""
+def _gradients(vjp_function: Callable[..., Any], *output_gradients: jax.Array) -> list[jax.Array]:
+    """Applies a JAX vjp to torch's gradients of the outputs. For complex numbers those are the conjugates of JAX's."""
     cotangents = [
-        jnp.conj(x) if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, jax.dtypes.float0) for x in given
+        jnp.conj(x) if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, jax.dtypes.float0)
+        for x in output_gradients
     ]
-    return [jnp.conj(x) for x in pull_back(cotangents)]
+    return [jnp.conj(x) for x in vjp_function(cotangents)]
 
 
 @dataclasses.dataclass
 class _Call:
-    flat: Flat
-    moving: Sequence[int] = ()  # the arguments whose gradients autograd will want, where that is known in advance
-    pull_back: Callable[..., Any] | None = None  # for those, once the call is made
+    """One call of a JAX function under torch's autograd.
+
+    Attributes:
+      function: the JAX function.
+      argnums: the positions of the arguments whose gradients autograd will want, where that is known in advance.
+      vjp_function: what `jax.vjp` gave for those arguments, once the forward pass has run.
+    """
+
+    function: FlatFunction
+    argnums: Sequence[int] = ()
+    vjp_function: Callable[..., Any] | None = None
 
 
 class _JaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        arrays = list(map(_hand_over, tensors))
-        if not call.moving:
-            return tuple(map(to_torch, call.flat(*arrays)))
-        results, call.pull_back = jax.vjp(_of_some(call.flat, arrays, call.moving), *(arrays[i] for i in call.moving))
+        arrays = list(map(_to_jax_narrowed, tensors))
+        if not call.argnums:
+            return tuple(map(to_torch, call.function(*arrays)))
+        partial = _partial_at(call.function, arrays, call.argnums)
+        results, call.vjp_function = jax.vjp(partial, *(arrays[i] for i in call.argnums))
         return tuple(map(to_torch, results))
 
     @staticmethod
@@ -73,50 +85,57 @@ class _JaxFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        call, count = ctx.call, len(ctx.needs_input_grad) - 1
-        tensors, moving = ctx.saved_tensors[:count], [i for i in range(count) if ctx.needs_input_grad[1 + i]]
+        call, input_count = ctx.call, len(ctx.needs_input_grad) - 1
+        tensors = ctx.saved_tensors[:input_count]
+        argnums = [i for i in range(input_count) if ctx.needs_input_grad[1 + i]]
 
-        def from_the_start(*arrays: jax.Array) -> list[jax.Array]:
-            pull_back = jax.vjp(_of_some(call.flat, arrays[:count], moving), *(arrays[i] for i in moving))[1]
-            return _gradients(pull_back, *arrays[count:])
+        def recomputed_gradients(*arrays: jax.Array) -> list[jax.Array]:
+            partial = _partial_at(call.function, arrays[:input_count], argnums)
+            _, vjp_function = jax.vjp(partial, *(arrays[i] for i in argnums))
+            return _gradients(vjp_function, *arrays[input_count:])
 
         # The residuals do not say how they depend on the arguments, which a further derivative needs to know.
-        is_last = not torch.is_grad_enabled() and all(forward_ad.unpack_dual(x).tangent is None for x in tensors)
-        if is_last and call.moving == moving:
-            found = _apply(functools.partial(_gradients, call.pull_back), gradients)
+        is_final_derivative = not torch.is_grad_enabled() and all(
+            forward_ad.unpack_dual(x).tangent is None for x in tensors
+        )
+        if is_final_derivative and call.argnums == argnums:
+            input_gradients = _apply(functools.partial(_gradients, call.vjp_function), gradients)
         else:
-            found = _apply(from_the_start, (*tensors, *gradients))
-        # Copies, because torch adds to gradients in place, and JAX may give one array for several.
-        copies = {i: x.to(tensors[i].dtype, copy=True) for i, x in zip(moving, found, strict=True)}
-        return None, *map(copies.get, range(count))
+            input_gradients = _apply(recomputed_gradients, (*tensors, *gradients))
+        # They are copied, because torch adds to gradients in place, and JAX may give one array for several.
+        copies = {i: x.to(tensors[i].dtype, copy=True) for i, x in zip(argnums, input_gradients, strict=True)}
+        return None, *map(copies.get, range(input_count))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *dots: Tensor | None) -> tuple[Tensor | None, ...]:
-        count, tensors = len(dots), ctx.saved_tensors
-        moving = [i for i, dot in enumerate(dots) if dot is not None and _is_inexact(tensors[i])]
-        inexact = [i for i, x in enumerate(tensors[count:]) if _is_inexact(x)]
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        input_count, tensors = len(tangents), ctx.saved_tensors
+        argnums = [i for i, tangent in enumerate(tangents) if tangent is not None and _is_inexact(tensors[i])]
+        inexact_outputs = [i for i, x in enumerate(tensors[input_count:]) if _is_inexact(x)]
 
-        def tangents(*arrays: jax.Array) -> list[jax.Array]:
-            partial = _of_some(ctx.call.flat, arrays[:count], moving)
-            found = jax.jvp(partial, tuple(arrays[i] for i in moving), arrays[count:])[1]
-            return [found[i] for i in inexact]
+        def jvp_function(*arrays: jax.Array) -> list[jax.Array]:
+            partial = _partial_at(ctx.call.function, arrays[:input_count], argnums)
+            all_tangents = jax.jvp(partial, tuple(arrays[i] for i in argnums), arrays[input_count:])[1]
+            return [all_tangents[i] for i in inexact_outputs]
 
-        # torch turns forward mode off in here, which would drop the tangents of any outer jvp. This turns it on again.
-        with torch.set_grad_enabled(is_recorded := torch.is_grad_enabled()), torch.inference_mode(False):
-            torch.set_grad_enabled(is_recorded)
-            given = [forward_ad.unpack_dual(x).primal for x in (*tensors[:count], *(dots[i] for i in moving))]
-            found = dict(zip(inexact, (x.clone() for x in _apply(tangents, given)), strict=True))
-        return tuple(map(found.get, range(len(tensors) - count)))
+        # torch turns forward mode off in here, which would drop the tangents of any outer jvp.
+        # `inference_mode(False)` turns it on again, but enables gradients too, so that setting is put back.
+        with torch.set_grad_enabled(is_grad_enabled := torch.is_grad_enabled()), torch.inference_mode(False):
+            torch.set_grad_enabled(is_grad_enabled)
+            duals = (*tensors[:input_count], *(tangents[i] for i in argnums))
+            results = _apply(jvp_function, [forward_ad.unpack_dual(x).primal for x in duals])
+            output_tangents = {i: x.clone() for i, x in zip(inexact_outputs, results, strict=True)}
+        return tuple(map(output_tangents.get, range(len(tensors) - input_count)))
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[int | None], call: _Call, *tensors: Tensor) -> tuple[Any, tuple[int, ...]]:
-        outputs = _apply(jax.vmap(call.flat, tuple(dims[1:]), axis_size=info.batch_size), tensors)
+        outputs = _apply(jax.vmap(call.function, tuple(dims[1:]), axis_size=info.batch_size), tensors)
         return outputs, (0,) * len(outputs)
 
 
-def _apply(flat: Flat, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    moving = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
-    return _JaxFunction.apply(_Call(flat, moving), *tensors)
+def _apply(function: FlatFunction, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Calls a JAX function on tensors, as a step that torch can differentiate and vmap."""
+    argnums = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
+    return _JaxFunction.apply(_Call(function, argnums), *tensors)
 
 
 def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,7 +152,7 @@ def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(jax_fn):
         raise TypeError(f"jax_fn must be callable, got {type(jax_fn).__name__}")
-    donates: dict[Any, bool] = {}  # by the structure of the arguments
+    donates: dict[Any, bool] = {}  # whether `jax_fn` may donate, by the pytree structure of its arguments
 
     def may_donate(tree: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if tree not in donates:
@@ -146,21 +165,21 @@ def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         refuse_capture("A wrapped JAX function")
         leaves, tree = jax.tree.flatten((args, kwargs))
-        places, result_trees = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)], []
+        tensor_positions, result_trees = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)], []
 
-        def arguments(arrays: Sequence[jax.Array]) -> tuple[Any, Any]:
-            given = dict(zip(places, arrays, strict=True))
-            return jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        def unflatten_arguments(arrays: Sequence[jax.Array]) -> tuple[Any, Any]:
+            by_position = dict(zip(tensor_positions, arrays, strict=True))
+            return jax.tree.unflatten(tree, [by_position.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-        def flat(*arrays: jax.Array) -> list[jax.Array]:
-            positional, named = arguments(arrays)
+        def flat_function(*arrays: jax.Array) -> list[jax.Array]:
+            positional, named = unflatten_arguments(arrays)
             if may_donate(tree, positional, named):
-                positional, named = arguments([x.copy() for x in arrays])
+                positional, named = unflatten_arguments([x.copy() for x in arrays])
             results, result_tree = jax.tree.flatten(jax_fn(*positional, **named))
             result_trees.append(result_tree)
             return [jnp.asarray(result) for result in results]
 
-        outputs = _apply(flat, [leaves[i] for i in places])
+        outputs = _apply(flat_function, [leaves[i] for i in tensor_positions])
         return jax.tree.unflatten(result_trees[-1], outputs)
 
     return torch.compiler.disable(wrapped)

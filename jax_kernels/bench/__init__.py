@@ -1,1 +1,1 @@
-"""The benchmark harness: checks each result, then times it beside its peers."""
+"""The benchmark harness. It checks an operation's result, then times it beside its peers: XLA, torch and others."""

@@ -45,7 +45,16 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class _Programs:
-    make: Any
+    """The programs of one workload, as XLA compiled them.
+
+    Attributes:
+      make_inputs: makes the inputs from a random key.
+      agrees: compares our results with the reference's.
+      timed: ours and the XLA peers that were asked for, by name.
+      reference: computes the results that ours are checked against.
+    """
+
+    make_inputs: Any
     agrees: Any
     timed: dict[str, Any]
     reference: Any
@@ -67,11 +76,12 @@ def choices(workloads: Sequence[Workload], target: Target, implementation: str |
     return [choice for workload in workloads for choice in explain(workload, target, implementation).choices()]
 
 
-def shrunk(workload: Workload) -> Workload:
-    small = workload.changed(
-        **{name: min(workload[name], key.value) for name, key in BENCHMARKS[workload.op].sizes.items()}
+def shrunk_for_cpu(workload: Workload) -> Workload:
+    """The workload with its sizes capped, so that a CPU times it in a moment. It drops the GPU's speed thresholds."""
+    small = workload.with_settings(
+        **{name: min(workload[name], size.value) for name, size in BENCHMARKS[workload.op].sizes.items()}
     )
-    name = small.sizes if workload.name == workload.sizes else f"{workload.name} (shrunk)"
+    name = small.default_name if workload.name == workload.default_name else f"{workload.name} (shrunk)"
     return dataclasses.replace(small, name=workload.name if small == workload else name, must=None, most=None)
 
 
@@ -80,22 +90,20 @@ def device_name() -> str:
 
 
 def _compile(workload: Workload, settings: Settings) -> _Programs | str:
-    """The row's programs, or why it is skipped."""
+    """Compiles a workload's programs, or returns why it is skipped."""
     case = workload.case()
-    needed, available = (
-        case.moved_bytes() + case.peak_bytes,
-        (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
-    )
+    needed = case.moved_bytes() + case.peak_bytes
+    available = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     if available and needed > available:
         return f"skipped: it needs about {needed / 1e9:.0f} GB, and JAX has {available / 1e9:.0f} GB of this card"
-    inputs, reference = case.inputs(), "reference" if case.reference else next(iter(case.xla))
+    inputs, reference = case.inputs(), "reference" if case.reference else next(iter(case.xla_peers))
     functions = {"ours": _ours(case, settings.implementation)} | ({reference: case.reference} if case.reference else {})
-    functions |= {name: peer for name, peer in case.xla.items() if name in (reference, *settings.peers)}
+    functions |= {name: peer for name, peer in case.xla_peers.items() if name in (reference, *settings.peers)}
     programs = {name: jax.jit(function).lower(*inputs).compile() for name, function in functions.items()}
     results = jax.tree.leaves(programs[reference].out_info)
     agrees = jax.jit(case.agrees).lower(*results, *results).compile()
     timed = {name: program for name, program in programs.items() if name in ("ours", *settings.peers)}
-    return _Programs(jax.jit(case.make).lower(random_key()).compile(), agrees, timed, programs[reference])
+    return _Programs(jax.jit(case.make_inputs).lower(random_key()).compile(), agrees, timed, programs[reference])
 
 
 def _first_line(error: Exception) -> str:
@@ -103,70 +111,71 @@ def _first_line(error: Exception) -> str:
 
 
 def _megabytes(contenders: Mapping[str, timing.Contender], torch: Any) -> dict[str, float]:
-    def peak(timed: Any) -> float:
-        is_xla = isinstance(timed.call, jax.stages.Compiled)
-        return (
-            timed.call.memory_analysis().temp_size_in_bytes / 1e6 if is_xla else torch_side.peak_megabytes(torch, timed)
-        )
+    def peak(contender: Any) -> float:
+        if isinstance(contender.call, jax.stages.Compiled):
+            memory: Any = contender.call.memory_analysis()
+            return memory.temp_size_in_bytes / 1e6
+        return torch_side.peak_megabytes(torch, contender)
 
-    return {name: round(peak(timed), 2) for name, timed in contenders.items()}
+    return {name: round(peak(contender), 2) for name, contender in contenders.items()}
 
 
 def _measure(workload: Workload, programs: _Programs, settings: Settings, torch: Any) -> Row:
     case, target, on_gpu = workload.case(), scope.local_target(), bool(scope.local_gpu())
-    inputs = programs.make(random_key())
+    inputs = programs.make_inputs(random_key())
     copies = timing.spill_copies(inputs) if on_gpu else [inputs]
     contenders = {name: timing.Contender(program, copies) for name, program in programs.timed.items()}
     if settings.frontend == "torch":
-        api = importlib.import_module("jax_kernels.torch")
-        ours = functools.partial(case.ours, api, implementation=settings.implementation)
+        frontend = importlib.import_module("jax_kernels.torch")
+        ours = functools.partial(case.ours, frontend, implementation=settings.implementation)
         contenders["ours"] = torch_side.contender(torch, ours, copies)
-    got = jax.tree.leaves(contenders["ours"].call(*contenders["ours"].copies[0]))
-    wanted = jax.tree.leaves(programs.reference(*inputs))
+    actual = jax.tree.leaves(contenders["ours"].call(*contenders["ours"].copies[0]))
+    expected = jax.tree.leaves(programs.reference(*inputs))
     if settings.frontend == "torch":
-        got = [jax.dlpack.from_dlpack(x).astype(like.dtype) for x, like in zip(got, wanted, strict=True)]
-    if not programs.agrees(*got, *wanted):
+        actual = [jax.dlpack.from_dlpack(x).astype(like.dtype) for x, like in zip(actual, expected, strict=True)]
+    if not programs.agrees(*actual, *expected):
         return Row(workload, error="the result differs from XLA's")
-    del got, wanted
+    del actual, expected
 
     notes = []
     for name, call in torch_side.peers(torch, case, settings.peers, on_gpu).items():
-        # A library fails in its own ways, as a compiler does.
-        expected = (RuntimeError, ValueError) if name == "torch" else Exception
+        # A library other than torch may raise any exception, for instance from its own compiler.
+        expected_errors = (RuntimeError, ValueError) if name == "torch" else Exception
         try:
             peer = torch_side.contender(torch, call, copies)
-            with mock.patch("sys.argv", sys.argv[:1]):  # A peer's CuTeDSL would take our -d for a flag of its own.
-                for each in peer.copies:  # A peer may pack its weights at its first sight of them.
-                    peer.call(*each)
+            with mock.patch("sys.argv", sys.argv[:1]):  # CuTeDSL in a peer would parse our flag -d as its own.
+                for arguments in peer.copies:  # A peer may repack each copy's weights on its first call.
+                    peer.call(*arguments)
             contenders[name] = peer
-        except expected as error:
+        except expected_errors as error:
             notes.append(f"{PEERS[name]} cannot run it: {_first_line(error)}")
     rounds = (timing.device_rounds if on_gpu else timing.wall_rounds)(list(contenders.values()))
     times = {name: round(time, 2) for name, time in zip(contenders, timing.medians(rounds), strict=True)}
-    host: dict[str, float] = {}
+    host_times: dict[str, float] = {}
     if settings.frontend == "torch":
         callers: dict[str, timing.Contender] = {
             name: contenders[name] for name in ("ours", "torch") if name in contenders
         }
-        callers["empty op"] = torch_side.allocating(torch, contenders["ours"])
-        host = torch_side.host_microseconds(callers)
+        callers["empty op"] = torch_side.empty_op(torch, contenders["ours"])
+        host_times = torch_side.host_microseconds(callers)
     memory = _megabytes(contenders, torch) if on_gpu and BENCHMARKS[workload.op].reports_memory else {}
     if "torch" in contenders and on_gpu:
         torch.cuda.empty_cache()
-    for name, found in torch_side.apart(case, settings.peers if on_gpu else ()):
-        if isinstance(found, str):
-            notes.append(f"{PEERS[name]} cannot run it: {found}")
+    for name, result in torch_side.run_script_peers(case, settings.peers if on_gpu else ()):
+        if isinstance(result, str):
+            notes.append(f"{PEERS[name]} cannot run it: {result}")
         else:
-            times[name], memory[name] = (round(x, 2) for x in found)
-    served = "; ".join(decision.served_by for decision in explain(workload, None, settings.implementation))
-    return Row(workload, times, round(case.floor(target), 2) if target else 0, served, host, tuple(notes), None, memory)
+            times[name], memory[name] = (round(x, 2) for x in result)
+    served_by = "; ".join(decision.served_by for decision in explain(workload, None, settings.implementation))
+    floor = round(case.floor_microseconds(target), 2) if target else 0
+    return Row(workload, times, floor, served_by, host_times, tuple(notes), megabytes=memory)
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
-def _row(workload: Workload, compiled: concurrent.futures.Future[Any], settings: Settings, torch: Any) -> Row:
+def _run_row(workload: Workload, compiled: concurrent.futures.Future[Any], settings: Settings, torch: Any) -> Row:
     try:
         # XLA tunes on the card as it compiles, so a row that fits alone may run out of memory beside others.
         programs = _compile(workload, settings) if _is_out_of_memory(compiled.exception()) else compiled.result()
@@ -180,19 +189,18 @@ def _row(workload: Workload, compiled: concurrent.futures.Future[Any], settings:
 
 
 def _versions(torch: Any) -> dict[str, str]:
-    found = {"python": platform.python_version(), "jax": jax.__version__, "jax-kernels": jax_kernels.__version__}
-    found |= {
+    versions = {"python": platform.python_version(), "jax": jax.__version__, "jax-kernels": jax_kernels.__version__}
+    versions |= {
         "nvidia-cutlass-dsl": next(kernel_cache.compilers(cache_folder()), ""),
         "torch": torch.__version__ if torch else "",
     }
-    return {name: version for name, version in found.items() if version}
+    return {name: version for name, version in versions.items() if version}
 
 
 def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     target = scope.local_target()
-    torch = (
-        torch_side.load(bool(target)) if {settings.frontend, *settings.peers} & {"torch", "flashlib", "quack"} else None
-    )
+    needs_torch = {settings.frontend, *settings.peers} & {"torch", "flashlib", "quack"}
+    torch = torch_side.import_torch(bool(target)) if needs_torch else None
     if settings.frontend == "torch" and not torch:
         raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")
     if target:
@@ -206,7 +214,7 @@ def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     rows: list[Row] = []
     with contextlib.suppress(KeyboardInterrupt):  # The rows that are done are worth keeping.
         for workload, future in track(zip(workloads, compiled, strict=True), len(workloads), "timing"):
-            rows.append(_row(workload, future, settings, torch))
+            rows.append(_run_row(workload, future, settings, torch))
     rows += [Row(workload, error="interrupted") for workload in workloads[len(rows) :]]
     device, today = device_name(), datetime.date.today().isoformat()
     return Record(device, "device" if target else "wall", settings.frontend, today, _versions(torch), tuple(rows))

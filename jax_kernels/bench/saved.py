@@ -1,4 +1,4 @@
-"""Arrays that users saved with NumPy, to be timed on in place of random ones."""
+"""Loads arrays that users saved with NumPy, which a benchmark can take as its data in place of random values."""
 
 import zipfile
 from pathlib import Path
@@ -10,13 +10,13 @@ SUFFIXES = (".npy", ".npz")
 
 
 def _only_array(path: Path) -> np.ndarray:
-    found = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(found, np.ndarray):
-        return found
-    with found:
-        if len(found.files) != 1:
-            raise ValueError(f"it must hold one array, and holds {', '.join(found.files) or 'none'}")
-        return np.asarray(found[found.files[0]])
+    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    with loaded:
+        if len(loaded.files) != 1:
+            raise ValueError(f"it must hold one array, and holds {', '.join(loaded.files) or 'none'}")
+        return np.asarray(loaded[loaded.files[0]])
 
 
 def load_array(path: Path) -> np.ndarray:

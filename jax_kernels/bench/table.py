@@ -1,7 +1,8 @@
-"""A record as rows of text."""
+"""Formats a benchmark record as rows of text."""
 
 from jax_kernels.bench.record import Record, Row
 
+# Each peer's name, as --peers and records have it, and its heading in a table.
 PEERS = {
     "xla": "XLA",
     "unstable": "XLA unstable",
@@ -11,21 +12,24 @@ PEERS = {
     "sonicmoe": "SonicMoE",
     "quack": "quack",
 }
-_FRAMEWORKS = ("xla", "unstable", "narrow", "torch")  # A row's `must` is over the fastest of these.
+# A workload's least speed-up, `must`, is measured against the fastest of these.
+_FRAMEWORK_PEERS = ("xla", "unstable", "narrow", "torch")
 
 
-def _time(microseconds: float | None) -> str:
-    return "" if microseconds is None else f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:.0f}"
+def _format_number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
-def _must(row: Row) -> str:
-    must, times = row.workload.must, [time for peer, time in row.microseconds.items() if peer in _FRAMEWORKS]
+def _min_speed_up_cell(row: Row) -> str:
+    must, times = row.workload.must, [time for peer, time in row.microseconds.items() if peer in _FRAMEWORK_PEERS]
     if must is None or not row.ours or not times:
         return ""
     return f"{must:g}" + (" missed" if min(times) / row.ours < must else "")
 
 
-def _most(row: Row) -> str:
+def _max_time_cell(row: Row) -> str:
     most = row.workload.most
     return "" if most is None or not row.floor_share else f"{most:g}" + (" missed" if (row.ours or 0) > most else "")
 
@@ -36,14 +40,20 @@ def cells(record: Record, op: str) -> list[dict[str, str]]:
         {
             op: row.workload.name,
             "shape": row.workload.shape,
-            "ours": _time(row.ours) or ("FAILED" if row.error else "skipped"),
-            **{label: _time(row.microseconds.get(peer)) for peer, label in PEERS.items()},
+            "ours": _format_number(row.ours) or ("FAILED" if row.error else "skipped"),
+            **{label: _format_number(row.microseconds.get(peer)) for peer, label in PEERS.items()},
             "speed-up": f"{row.speed_up:.2f}" if row.speed_up else "",
-            "must": _must(row),
-            "most": _most(row),
+            "must": _min_speed_up_cell(row),
+            "most": _max_time_cell(row),
             "of floor": f"{row.floor_share:.0%}" if row.floor_share else "",
-            **{f"MB, {label}": _time(row.megabytes.get(name)) for name, label in {"ours": "ours", **PEERS}.items()},
-            **{f"host, {name}": _time(row.host_microseconds.get(name)) for name in ("ours", "torch", "empty op")},
+            **{
+                f"MB, {label}": _format_number(row.megabytes.get(name))
+                for name, label in {"ours": "ours", **PEERS}.items()
+            },
+            **{
+                f"host, {name}": _format_number(row.host_microseconds.get(name))
+                for name in ("ours", "torch", "empty op")
+            },
         }
         for row in record.rows
         if row.workload.op == op

@@ -21,8 +21,8 @@ for _command in (bench.bench, kernels.precompile, kernels.tune, cache.cache, doc
     app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"jax-kernels {__version__}")
         raise typer.Exit
 

@@ -1,4 +1,4 @@
-"""jax-kernels bench."""
+"""The command `jax-kernels bench`."""
 
 import importlib.util
 import os
@@ -29,7 +29,7 @@ def _one_of(flag: str, word: str, allowed: tuple[str, ...]) -> str:
 
 
 def _check_outputs(output: Path | None, plot: Path | None) -> None:
-    """Ahead of the run, so that minutes of it are not lost to a typing slip."""
+    """Checks the output paths before the run, so that minutes of timing are not lost to a typing slip."""
     for flag, path in (("--output", output), ("--plot", plot)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{flag} must name a file in a folder that exists, got {str(path)!r}")
@@ -41,14 +41,14 @@ def _check_outputs(output: Path | None, plot: Path | None) -> None:
             raise ValueError("--plot needs matplotlib; install the plot extra")
 
 
-def _without_gpu(workloads: list[Workload]) -> str:
-    """Does what can be done for the kernels here, and says what that was."""
+def _compile_without_gpu(workloads: list[Workload]) -> str:
+    """Compiles the workloads' H100 kernels if this host can, and returns a note that says what was and was not done."""
     if toolchain.installed_compiler() and cache_folder():
         compiled = compile_choices(run.choices(workloads, parse_target("h100"))).checked()
-        did = f"The H100 kernels for these rows are in the cache ({compiled}), but none was run."
+        outcome = f"The H100 kernels for these rows are in the cache ({compiled}), but none was run."
     else:
-        did = "No kernel was compiled, because the compiler or the cache is missing."
-    return f"There is no GPU here. {did}\nThe times are of the XLA path on this CPU, on small shapes."
+        outcome = "No kernel was compiled, because the compiler or the cache is missing."
+    return f"There is no GPU here. {outcome}\nThe times are of the XLA path on this CPU, on small shapes."
 
 
 @with_workloads
@@ -82,10 +82,10 @@ def bench(
     )
     _check_outputs(output, plot)
     earlier = load_record(compare) if compare else None
-    timed = workloads if local_target() else [run.shrunk(w) for w in workloads]
+    timed = workloads if local_target() else [run.shrunk_for_cpu(workload) for workload in workloads]
     if earlier:
         check_comparable(earlier, run.device_name(), timed)
-    caveat = None if local_target() else _without_gpu(workloads)
+    caveat = None if local_target() else _compile_without_gpu(workloads)
     record = run.run(timed, settings)
 
     if as_json:
@@ -94,7 +94,7 @@ def bench(
         print(f"{record.device}: microseconds of {record.clock} time for one call")
         for op in table.operations(record):
             print()
-            print_table(table.cells(record, op), left=2)
+            print_table(table.cells(record, op), left_aligned=2)
     for line in filter(None, (*table.remarks(record), caveat)):
         print(line, file=sys.stderr if as_json else sys.stdout)
     if output:

@@ -1,4 +1,4 @@
-"""jax-kernels cache."""
+"""The command `jax-kernels cache`."""
 
 import datetime
 from typing import Annotated, Any
@@ -11,18 +11,18 @@ from jax_kernels.runtime.cache.folder import configured_folder
 from jax_kernels.runtime.errors import KernelError
 
 _ACTIONS = ("list", "verify", "prune", "clear")
-_UNREAD = {"arch": "", "machine": "", "compiler": "", "kernel": ""}
+_EMPTY_COLUMNS = {"arch": "", "machine": "", "compiler": "", "kernel": ""}
 
 
 def _describe(file: store.CacheFile) -> dict[str, Any]:
-    used = datetime.datetime.fromtimestamp(file.used).isoformat(" ", "minutes")
+    used = datetime.datetime.fromtimestamp(file.last_used).isoformat(" ", "minutes")
     row = {"key": file.path.stem[:12], "bytes": file.size, "used": used}
     try:
         entry = store.load(file.path)
     except (OSError, ValueError) as error:
-        return row | _UNREAD | {"fault": str(error)}
-    built = {"arch": entry.arch, "machine": entry.machine, "compiler": entry.compiler}
-    return row | built | {"kernel": str(entry.spec), "fault": ""}
+        return row | _EMPTY_COLUMNS | {"fault": str(error)}
+    built_for = {"arch": entry.arch, "machine": entry.machine, "compiler": entry.compiler}
+    return row | built_for | {"kernel": str(entry.spec), "fault": ""}
 
 
 def cache(
@@ -46,7 +46,7 @@ def cache(
         raise ValueError(f"--max-bytes goes with prune, not with {action}")
     if not root:
         raise ValueError("the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
-    if denied := store.denial(root):
+    if denied := store.why_unreadable(root):
         raise KernelError(denied)
     files = store.stored(root)
     rows = [_describe(file) for file in files]
@@ -58,15 +58,17 @@ def cache(
         store.prune(root, limit)
     elif action == "clear":
         store.clear(root)
-    left = store.stored(root)
+    remaining = store.stored(root)
     faulty = [row for row in rows if row["fault"]]
     shown = {"list": rows, "verify": faulty}.get(action, [])
-    size, removed = sum(file.size for file in left), max(0, len(rows) - len(left))
+    size, removed = sum(file.size for file in remaining), max(0, len(rows) - len(remaining))
     if as_json:
-        print_json({"folder": str(root), "kernels": len(left), "bytes": size, "removed": removed, "entries": shown})
+        print_json(
+            {"folder": str(root), "kernels": len(remaining), "bytes": size, "removed": removed, "entries": shown}
+        )
     else:
         print_table([{key: cell for key, cell in row.items() if faulty or key != "fault"} for row in shown])
         outcome = {"list": "", "verify": f"; {len(faulty)} damaged"}.get(action, f"; {removed} removed")
-        print(f"{len(left)} kernels, {size / 1e6:.1f} MB, in {root}{outcome}")
+        print(f"{len(remaining)} kernels, {size / 1e6:.1f} MB, in {root}{outcome}")
     if action == "verify" and faulty:
         raise typer.Exit(1)

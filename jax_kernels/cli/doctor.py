@@ -1,4 +1,4 @@
-"""jax-kernels doctor."""
+"""The command `jax-kernels doctor`."""
 
 import contextlib
 import ctypes
@@ -45,25 +45,25 @@ def _gpu() -> Finding:
     return Finding("GPU", "ok", f"{card} (--target {target.spelling}), with jax {jax.__version__}")
 
 
-def _if_kernels_run() -> str:
-    """The status of a lack that matters only where a kernel would be chosen."""
+def _fault_if_kernels_can_run() -> str:
+    """The status for a missing part that only kernels need: "fault" if this GPU can run them, otherwise "missing"."""
     return "fault" if (target := local_target()) and not target.refusal else "missing"
 
 
 def _compiler() -> Finding:
     if compiler := toolchain.installed_compiler():
         return Finding("compiler", "ok", f"nvidia-cutlass-dsl {compiler}")
-    if filled := ", ".join(kernel_cache.compilers(cache_folder())):
-        found = f"none; the cache was filled by {filled}"
+    if cached_compilers := ", ".join(kernel_cache.compilers(cache_folder())):
+        found = f"none; the cache was filled by {cached_compilers}"
         return Finding("compiler", "missing", found, "only kernels in the cache can run")
     remedy = "install nvidia-cutlass-dsl, or copy a precompiled cache here"
-    return Finding("compiler", _if_kernels_run(), "none, and no precompiled cache that can be read", remedy)
+    return Finding("compiler", _fault_if_kernels_can_run(), "none, and no precompiled cache that can be read", remedy)
 
 
-def _mismatch() -> str | None:
+def _runtime_mismatch() -> str | None:
     """Why the runtime library can load none of the cache's kernels, if it cannot."""
     root, reason = cache_folder(), None
-    for file in store.stored(root) if root and not store.denial(root) else ():
+    for file in store.stored(root) if root and not store.why_unreadable(root) else ():
         with contextlib.suppress(OSError, ValueError):
             if not (reason := kernel_cache.runtime_mismatch(store.load(file.path))):
                 break
@@ -73,12 +73,12 @@ def _mismatch() -> str | None:
 def _runtime_library() -> Finding:
     remedy = "install nvidia-cutlass-dsl, or set JAX_KERNELS_RUNTIME_LIBRARY to its libcute_dsl_runtime.so"
     if not (library := toolchain.runtime_library()):
-        return Finding("runtime library", _if_kernels_run(), "not found", remedy)
+        return Finding("runtime library", _fault_if_kernels_can_run(), "not found", remedy)
     try:
         ctypes.CDLL(str(library)).CuteDSLRT_Function_Run  # noqa: B018
     except (OSError, AttributeError) as error:
         return Finding("runtime library", "fault", str(error), remedy)
-    if mismatch := _mismatch():
+    if mismatch := _runtime_mismatch():
         return Finding("runtime library", "fault", mismatch, remedy)
     return Finding("runtime library", "ok", str(library))
 
@@ -88,7 +88,7 @@ def _cache() -> Finding:
         return Finding("cache", "missing", "off", "unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
     if not cache_folder():
         return Finding("cache", "fault", f"any user may write to {root}, so it is not used", "run chmod -R o-w on it")
-    if denied := store.denial(root):
+    if denied := store.why_unreadable(root):
         found, _, remedy = denied.rpartition(". ")
         return Finding("cache", "fault", found, remedy)
     try:

@@ -1,4 +1,4 @@
-"""jax-kernels precompile and jax-kernels tune."""
+"""The commands `jax-kernels precompile` and `jax-kernels tune`."""
 
 import dataclasses
 import itertools
@@ -20,8 +20,8 @@ from jax_kernels.runtime.target import Target, environment_target, parse_target
 from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, check_settings
 
 
-def _kernels(workload: Workload, target: Target) -> list[Choice]:
-    """Also those that only implementation="cute" would take."""
+def _kernel_choices(workload: Workload, target: Target) -> list[Choice]:
+    """The kernels that can serve a workload, including those that only implementation="cute" would take."""
     outcomes = (decision.outcome for decision in run.explain(workload, target, "cute"))
     return [outcome for outcome in outcomes if isinstance(outcome, Choice)]
 
@@ -57,16 +57,19 @@ def precompile(
     gpu = dataclasses.replace(gpu, driver_refusal=None)  # Compiling needs no driver.
     if gpu.refusal:
         raise ValueError(gpu.refusal)
-    found: list[list[Choice]] = [[] for _ in workloads]
-    batches = [None] if batch_sizes is None else parse_sizes(batch_sizes)
-    cases = list(itertools.product(zip(workloads, found, strict=True), batches))
-    for (workload, choices), batch in track(cases, len(cases), "tracing"):
-        choices += _kernels(workload.with_batch(batch) if batch else workload, gpu)
-    wanted = [each for choices in found for choice in choices for each in choice.with_rivals(candidates)]
-    compiled = compile_choices(wanted, workers=workers)
+    choices_by_workload: list[list[Choice]] = [[] for _ in workloads]
+    sizes = [None] if batch_sizes is None else parse_sizes(batch_sizes)
+    cases = list(itertools.product(zip(workloads, choices_by_workload, strict=True), sizes))
+    for (workload, choices), batch_size in track(cases, len(cases), "tracing"):
+        choices += _kernel_choices(workload.with_batch(batch_size) if batch_size else workload, gpu)
+    to_compile = [
+        variant for choices in choices_by_workload for choice in choices for variant in choice.with_rivals(candidates)
+    ]
+    compiled = compile_choices(to_compile, workers=workers)
     print(f"{gpu.card}: {compiled}, for {gpu.machine} hosts, in {cache_folder()}")
-    if without := [workload.name for workload, choices in zip(workloads, found, strict=True) if not choices]:
-        print(f"XLA serves these there: {', '.join(without)}")
+    xla_only = [workload.name for workload, choices in zip(workloads, choices_by_workload, strict=True) if not choices]
+    if xla_only:
+        print(f"XLA serves these there: {', '.join(xla_only)}")
     compiled.checked()
 
 
@@ -104,7 +107,7 @@ def tune(
         }
         for workload in workloads
         for tuned in tune_choices(
-            _kernels(workload, target), search.lower(), budget, run.explain(workload, target, None)
+            _kernel_choices(workload, target), search.lower(), budget, run.explain(workload, target, None)
         )
     ]
     if not rows:

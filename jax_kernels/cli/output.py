@@ -12,19 +12,19 @@ from rich.text import Text
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 # A file or a pipe has no width, so lines there are not wrapped.
-_UNWRAPPED = 1000
+_UNWRAPPED_WIDTH = 1000
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], left: int = 1000) -> None:
-    """The columns after the first `left` are aligned right."""
+def print_table(rows: Sequence[Mapping[str, Any]], left_aligned: int = 1000) -> None:
+    """Prints rows under the first row's keys. The columns after the first `left_aligned` are aligned right."""
     if not rows:
         return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, heading in enumerate(rows[0]):
-        table.add_column(Text(heading), justify="left" if number < left else "right", overflow="fold")
+        table.add_column(Text(heading), justify="left" if number < left_aligned else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in str(cell))) for cell in row.values()))
-    Console(width=None if Console().is_terminal else _UNWRAPPED).print(table)
+    Console(width=None if Console().is_terminal else _UNWRAPPED_WIDTH).print(table)
 
 
 def print_json(value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The arguments by which bench, precompile and tune pick their workloads."""
+"""The command-line arguments by which `bench`, `precompile` and `tune` select their workloads."""
 
 import functools
 import inspect
@@ -14,100 +14,130 @@ from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.bench.workload import MAX_SIZE, SUITE, Workload, load_suite, make_workload, parse_op
 from jax_kernels.jax.dimensions import check_count
 
-_SIZES = [size for each in BENCHMARKS.values() for size in each.sizes]
+_SIZE_NAMES = [size for benchmark in BENCHMARKS.values() for size in benchmark.sizes]
 
 
 def _option(kind: Any, text: str, *names: str) -> Any:
     return Annotated[kind, typer.Option(*names, help=text, show_default=False)]
 
 
-def _names(text: str) -> Any:
+def _positional_names(text: str) -> Any:
     return Annotated[list[str] | None, typer.Argument(help=text, metavar="OP", show_default=False)]
 
 
-def _flag(name: str) -> Any:
-    """The option for a size or a key. Its help says what it means to each operation that has it."""
-    keys = {op: key for op, each in BENCHMARKS.items() if (key := {**each.sizes, **each.keys}.get(name))}
-    users = {key.meaning: [op for op in keys if keys[op].meaning == key.meaning] for key in keys.values()}
-    text = " ".join(f"For {', '.join(ops)}: {meaning}." for meaning, ops in users.items())
-    spellings = [f"--{name.replace('_', '-')}", *[f"-{name}"] * (len(name) == 1)]
-    default = next(iter(keys.values())).value
-    spellings[0] += f"/--no-{spellings[0][2:]}" * (default is True)
-    return _option(type(default) | None, f"Your own shape. {text}" if name in _SIZES else text, *spellings)
+def _setting_option(name: str) -> Any:
+    """The command-line option for one setting. Its help says what the setting means to each operation that has it."""
+    settings = {
+        op: setting
+        for op, benchmark in BENCHMARKS.items()
+        if (setting := {**benchmark.sizes, **benchmark.options}.get(name))
+    }
+    ops_by_help: dict[str, list[str]] = {}
+    for op, setting in settings.items():
+        ops_by_help.setdefault(setting.help, []).append(op)
+    text = " ".join(f"For {', '.join(ops)}: {meaning}." for meaning, ops in ops_by_help.items())
+    default = next(iter(settings.values())).value
+    flag = name.replace("_", "-")
+    spellings = [f"--{flag}/--no-{flag}" if default is True else f"--{flag}"]
+    if len(name) == 1:
+        spellings.append(f"-{name}")
+    return _option(type(default) | None, f"Your own shape. {text}" if name in _SIZE_NAMES else text, *spellings)
 
 
 _PARAMETERS = {
-    "ops": _names(f"Operations ({', '.join(BENCHMARKS)}) or names of rows. By default, every row."),
+    "ops": _positional_names(f"Operations ({', '.join(BENCHMARKS)}) or names of rows. By default, every row."),
     "suite": _option(Path | None, "A TOML file of your own rows, in place of the built-in suite."),
     "sweep": _option(bool | None, "A grid of other shapes, for top_k and matmul.", "--sweep"),
     **{
-        name: _flag(name)
-        for name in dict.fromkeys([*_SIZES, *(key for each in BENCHMARKS.values() for key in each.keys)])
+        name: _setting_option(name)
+        for name in dict.fromkeys(
+            [*_SIZE_NAMES, *(key for benchmark in BENCHMARKS.values() for key in benchmark.options)]
+        )
     },
 }
 
 
-def _matching(word: str, workloads: list[Workload]) -> list[Workload]:
-    named = [w for w in workloads if w.name.lower() == word.lower()]
-    found = named or [w for w in workloads if w.op == parse_op(word)]
-    if not found:
+def _matching_workloads(word: str, workloads: list[Workload]) -> list[Workload]:
+    """The workloads that have this name, or else all those of the operation that has it."""
+    named = [workload for workload in workloads if workload.name.lower() == word.lower()]
+    matches = named or [workload for workload in workloads if workload.op == parse_op(word)]
+    if not matches:
         raise ValueError(f"there are no rows for {word!r} here")
-    return found
+    return matches
 
 
 def parse_sizes(text: str) -> list[int]:
-    ranges = [re.fullmatch(r"\s*(\d+)\s*(?:(?:\.\.|-)\s*(\d+)\s*)?", each) for each in text.split(",")]
-    ends = [(int(each[1]), int(each[2] or each[1])) if each else (0, 0) for each in ranges]
-    if not all(0 < first <= last for first, last in ends):
+    """Parses the value of --batch-sizes, such as "1..8,16,32", into sorted distinct sizes."""
+    matches = [re.fullmatch(r"\s*(\d+)\s*(?:(?:\.\.|-)\s*(\d+)\s*)?", item) for item in text.split(",")]
+    ranges = [(int(match[1]), int(match[2] or match[1])) if match else (0, 0) for match in matches]
+    if not all(0 < first <= last for first, last in ranges):
         raise ValueError(f"--batch-sizes must be sizes from 1 up or ranges of them, as in 1..8,16,32, got {text!r}")
-    if max(last for _, last in ends) > MAX_SIZE:
+    if max(last for _, last in ranges) > MAX_SIZE:
         raise ValueError(f"--batch-sizes must be at most 2**31 - 1 = {MAX_SIZE}, got {text!r}")
-    check_count(sum(last + 1 - first for first, last in ends))
-    return sorted({size for first, last in ends for size in range(first, last + 1)})
+    check_count(sum(last + 1 - first for first, last in ranges))
+    return sorted({size for first, last in ranges for size in range(first, last + 1)})
 
 
 def select(
-    ops: list[str] | None, suite: Path | None, sweep: bool | None, *, has_batches: bool = False, **flags: Any
+    ops: list[str] | None, suite: Path | None, sweep: bool | None, *, has_batch_sizes: bool = False, **flags: Any
 ) -> list[Workload]:
-    """Where the command `has_batches` of its own, a shape needs no first size."""
-    given = {key: value for key, value in flags.items() if value is not None}
-    if sum(map(bool, (suite, sweep, given.keys() & _SIZES))) > 1:
+    """The workloads that the command line selects, with the settings that its flags override.
+
+    If the command was given --batch-sizes (`has_batch_sizes`), the user's own shape may leave out its first size.
+    """
+    overrides = {key: value for key, value in flags.items() if value is not None}
+    if sum(map(bool, (suite, sweep, overrides.keys() & _SIZE_NAMES))) > 1:
         raise ValueError("give only one of --suite, --sweep and a shape of your own")
-    if given.keys() & _SIZES:
+    if overrides.keys() & _SIZE_NAMES:
         if not ops:
             raise ValueError("name the operation that your shape is for, as in: top_k --rows 64 --n 50257 --k 40")
         return [
-            make_workload(op, {BENCHMARKS[op].batch: 1} | given if has_batches else given) for op in map(parse_op, ops)
+            make_workload(op, {BENCHMARKS[op].batch_size_name: 1} | overrides if has_batch_sizes else overrides)
+            for op in map(parse_op, ops)
         ]
-    workloads = [w for op in BENCHMARKS for w in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
+    workloads = (
+        [workload for op in BENCHMARKS for workload in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
+    )
     if ops:
-        picked = {id(w) for word in ops for w in _matching(word, workloads)}
-        workloads = [w for w in workloads if id(w) in picked]
-    for key in given:
-        if not any(key in w.settings for w in workloads):
+        selected_ids = {id(workload) for word in ops for workload in _matching_workloads(word, workloads)}
+        workloads = [workload for workload in workloads if id(workload) in selected_ids]
+    for key in overrides:
+        if not any(key in workload.settings for workload in workloads):
             raise ValueError(f"--{key.replace('_', '-')} applies to none of these rows")
-    changes = [{key: value for key, value in given.items() if key in w.settings} for w in workloads]
+    changes = [{key: value for key, value in overrides.items() if key in workload.settings} for workload in workloads]
     return [
-        make_workload(w.op, {**w.settings, "name": w.name, **change}, Path() if "distribution" in change else w.folder)
+        make_workload(
+            workload.op,
+            {**workload.settings, "name": workload.name, **change},
+            Path() if "distribution" in change else workload.folder,
+        )
         if change
-        else w
-        for w, change in zip(workloads, changes, strict=True)
+        else workload
+        for workload, change in zip(workloads, changes, strict=True)
     ]
 
 
 def with_workloads(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command these arguments. It gets the workloads that they pick, and whether they are a sweep."""
+    """Adds the selection arguments to a typer command.
+
+    The command's first two parameters receive the selected workloads, and whether they are a sweep.
+    """
 
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
-        picks = {name: arguments.pop(name) for name in _PARAMETERS}
-        workloads = select(**picks, has_batches=arguments.get("batch_sizes") is not None)
+        selection = {name: arguments.pop(name) for name in _PARAMETERS}
+        workloads = select(**selection, has_batch_sizes=arguments.get("batch_sizes") is not None)
         for workload in workloads:
             workload.saved_array()  # A file that cannot be read is reported before anything is compiled.
-        command(workloads, bool(picks["sweep"]), **arguments)
+        command(workloads, bool(selection["sweep"]), **arguments)
 
-    own = list(inspect.signature(command).parameters.values())[2:]
-    shared = [inspect.Parameter(name, own[0].kind, default=None, annotation=kind) for name, kind in _PARAMETERS.items()]
-    wrapped.__signature__ = inspect.Signature([*shared, *own])  # type: ignore[attr-defined]
-    wrapped.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared, *own)}
+    command_parameters = list(inspect.signature(command).parameters.values())[2:]
+    selection_parameters = [
+        inspect.Parameter(name, command_parameters[0].kind, default=None, annotation=kind)
+        for name, kind in _PARAMETERS.items()
+    ]
+    wrapped.__signature__ = inspect.Signature([*selection_parameters, *command_parameters])  # type: ignore[attr-defined]
+    wrapped.__annotations__ = {
+        parameter.name: parameter.annotation for parameter in (*selection_parameters, *command_parameters)
+    }
     return wrapped

@@ -1,1 +1,1 @@
-"""Targets, keys, the disk cache, compiling and tuning: all that lies between a plan and a launch."""
+"""What lies between planning a call and launching its kernels: GPU targets, the disk cache, compiling and tuning."""

@@ -12,11 +12,11 @@ class Arch:
 
     Attributes:
       name: the compiler's name for the architecture.
-      shared_bytes: the most shared memory that one block may have.
+      shared_bytes: the most shared memory that one thread block may have.
       usual_sms: the number of SMs in a common card, for a target that names only the architecture.
       mma: the instruction with which our kernels multiply on its tensor cores.
-      copies: the instruction with which they copy tiles to shared memory.
-      has_clusters: whether they may group thread blocks in clusters.
+      copies: the instruction with which our kernels copy tiles to shared memory.
+      has_clusters: whether our kernels may group thread blocks in clusters.
       has_fp8: whether its tensor cores multiply fp8.
       has_fast_float64: whether float64 arithmetic runs at about half the rate of float32.
     """

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from jax_kernels.runtime.compile.pool import Compiled, Wanted, fill
+from jax_kernels.runtime.compile.pool import Compiled, SpecAndTarget, fill
 from jax_kernels.runtime.launch import Launch
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Tunable
@@ -15,6 +15,8 @@ IMPLEMENTATIONS = (None, "cute", "xla")
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """A kernel family with the configuration in which it serves one call on one target."""
+
     tunable: Tunable[Any]
     call: Call
     target: Target
@@ -26,18 +28,23 @@ class Choice:
         return self.tunable.launch(self.call, self.config, self.target)
 
     @property
-    def kernel(self) -> Wanted:
+    def kernel(self) -> SpecAndTarget:
         return self.launch.spec, self.target
 
     def expected_to_lose(self) -> str | None:
-        """Says why the framework's own version is known to be faster, unless it is not or tuning found otherwise."""
+        """Why the framework's own version is known to be faster, or None if it is not or tuning found otherwise."""
         reason = self.tunable.slower(self.call, self.target)
         return None if reason and tuning_results.overrules(self.tunable, self.call, self.target) else reason
 
     def with_rivals(self, candidates: bool) -> list["Choice"]:
-        """This choice, the default (for a host that lacks the tuning result), and perhaps every candidate."""
+        """This choice in each configuration that is worth precompiling.
+
+        Those are its own, the default (for a host that lacks the tuning result), and with `candidates` all that the
+        tuner may try.
+        """
         configs = [self.config, self.tunable.default(self.call, self.target)]
-        configs += self.tunable.candidates(self.call, self.target) if candidates else ()
+        if candidates:
+            configs += self.tunable.candidates(self.call, self.target)
         return [dataclasses.replace(self, config=config) for config in configs]
 
 
@@ -56,9 +63,10 @@ def choose(tunable: Tunable[Any], call: Call, target: Target) -> Choice | str:
 
 
 def refused(operation: str, reason: str) -> ValueError:
+    """The error to raise when a kernel was demanded and none can serve the call."""
     return ValueError(f"{operation} has no kernel for this call, and implementation='cute' demands one: {reason}")
 
 
-def compile_choices(choices: Iterable[Choice], **pool: Any) -> Compiled:
-    """Fills the cache with the choices' kernels. `pool` holds the options of `pool.fill`."""
-    return fill((choice.kernel for choice in choices), **pool)
+def compile_choices(choices: Iterable[Choice], **pool_options: Any) -> Compiled:
+    """Fills the cache with the choices' kernels. `pool_options` are the keyword arguments of `pool.fill`."""
+    return fill((choice.kernel for choice in choices), **pool_options)

@@ -12,29 +12,46 @@ class Contest(NamedTuple):
     """A call on which XLA is expected to beat the kernel, with what the tuner needs to time both."""
 
     choice: Choice
-    operands: Sequence[Any]  # their types
-    bind: Callable[..., Any]  # makes the call, from its operands and a `scope`
+    operands: Sequence[Any]  # the operands' shapes and dtypes
+    bind: Callable[..., Any]  # makes the call again, given arrays as operands and a `scope` keyword
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
-    """How one call is served: by a kernel, or by XLA for a reason."""
+    """How one call is served: by a kernel, or by the framework for a stated reason.
+
+    Attributes:
+      operation: the name of the operation, or of a user's own kernel.
+      operands: the operands' dtypes and shapes, as text.
+      outcome: the kernel that serves the call, or the reason why none does.
+      is_error: whether the call fails, because no kernel serves it and one was demanded.
+      results: the results' dtypes and shapes, as text.
+      transposed: the operands that are read as their transposes.
+      copies: each operand that is copied before the kernel runs, and why.
+      contest: what the tuner needs to time the kernel against XLA, where XLA is expected to be faster.
+      framework: whose version of the operation runs where no kernel does.
+      awaits: text that identifies the call, if it can be decided only once XLA has partitioned it; otherwise empty.
+    """
 
     operation: str
     operands: str
     outcome: Choice | str
-    is_error: bool = False  # XLA may not serve it either, because a kernel was demanded
+    is_error: bool = False
     results: str = ""
-    transposed: tuple[str, ...] = ()  # the operands that are read as their transposes
-    copies: tuple[str, ...] = ()  # each operand that is copied before the kernel runs, and why
+    transposed: tuple[str, ...] = ()
+    copies: tuple[str, ...] = ()
     contest: Contest | None = dataclasses.field(default=None, compare=False, repr=False)
-    framework: str = dataclasses.field(default="XLA", repr=False)  # whose plain version serves where no kernel does
-    awaits: str = dataclasses.field(default="", repr=False)  # the call, if it is decided only when XLA partitions it
+    framework: str = dataclasses.field(default="XLA", repr=False)
+    awaits: str = dataclasses.field(default="", repr=False)
 
     @property
     def served_by(self) -> str:
         if isinstance(self.outcome, str):
-            return f"{'error' if self.is_error else 'undecided' if self.awaits else self.framework}: {self.outcome}"
+            if self.is_error:
+                return f"error: {self.outcome}"
+            if self.awaits:
+                return f"undecided: {self.outcome}"
+            return f"{self.framework}: {self.outcome}"
         origin = "tuned" if self.outcome.is_tuned else "default"
         return f"kernel {self.outcome.tunable.name} for {self.outcome.target.name}, {origin} {self.outcome.config}"
 
@@ -45,26 +62,35 @@ class Decision:
 
 
 class Explanation(tuple[Decision, ...]):
-    """A decision for each call. It prints as a line for each."""
+    """The decisions for all calls of a program. It prints as one line for each call."""
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "no call of jax-kernels needs a kernel"
 
     def choices(self, *, passed_over: bool = False) -> list[Choice]:
-        """The calls that kernels serve, and perhaps those that XLA was expected to win. Raises on a refusal."""
+        """The choice of each call that a kernel serves. Raises ValueError if a call fails or is still undecided.
+
+        With `passed_over`, it also has the kernels that were not taken because XLA is expected to be faster.
+        """
         for decision in self:
             if decision.awaits:
                 raise ValueError(f"the kernels of {decision.operation} cannot be named: {decision.outcome}")
             if decision.is_error:
                 raise refused(decision.operation, str(decision.outcome))
-        outcomes = [each.contest.choice if passed_over and each.contest else each.outcome for each in self]
+        outcomes = [
+            decision.contest.choice if passed_over and decision.contest else decision.outcome for decision in self
+        ]
         return [outcome for outcome in outcomes if isinstance(outcome, Choice)]
 
     def compiled(self, candidates: bool) -> Compiled:
-        """Fills the cache with its kernels, and perhaps all that the tuner may try. Raises unless all are there."""
+        """Fills the cache with the program's kernels, and with `candidates` also all that the tuner may try.
+
+        Raises KernelError unless all of them are in the cache at the end.
+        """
         choices = dict.fromkeys(self.choices(passed_over=candidates))
-        return compile_choices(each for choice in choices for each in choice.with_rivals(candidates)).checked()
+        return compile_choices(variant for choice in choices for variant in choice.with_rivals(candidates)).checked()
 
 
 def listed(types: Sequence[Any]) -> str:
+    """The dtypes and shapes of some arrays as text, such as "float32[2,64], int32[2]"."""
     return ", ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in types)

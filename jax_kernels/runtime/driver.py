@@ -1,4 +1,4 @@
-"""The version of NVIDIA's driver. Asking for it starts no CUDA."""
+"""The version of NVIDIA's driver. Asking for it does not initialise CUDA."""
 
 import ctypes
 import functools

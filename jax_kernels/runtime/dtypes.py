@@ -1,4 +1,4 @@
-"""The rules for dtypes, which go by NumPy's names. The checks use only strings, so that Dynamo can trace them."""
+"""Rules for dtypes, which are given by their NumPy names. The checks use only strings, so Dynamo can trace them."""
 
 import ml_dtypes
 import numpy as np
@@ -6,10 +6,12 @@ import numpy as np
 from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.tunable import dtype_name
 
-_USUAL_BITS = {"float32": 32, "bfloat16": 16, "float16": 16}  # Parsing a name shows in torch's host time.
+# The common dtypes are looked up, because parsing a name adds measurably to the host time of a torch call.
+_USUAL_BITS = {"float32": 32, "bfloat16": 16, "float16": 16}
 
 
 def of(x: Tensor) -> str:
+    """The name of an array's dtype."""
     return dtype_name(x.dtype)
 
 
@@ -34,6 +36,7 @@ def is_inexact(dtype: str) -> bool:
 
 
 def is_fp8(dtype: str) -> bool:
+    """Whether it is a floating type of 8 bits or fewer, so float6 and float4 count too."""
     return dtype.startswith(("float8", "float6_", "float4_"))
 
 
@@ -46,20 +49,21 @@ def common(a: str, b: str) -> str:
     if is_inexact(a) != is_inexact(b) or "bool" in (a, b):
         return a if is_inexact(a) or b == "bool" else b
     if is_inexact(a):
-        width = max(32, *(bits(x) // (1 + is_complex(x)) for x in (a, b)))
+        width = max(32, *(bits(x) // 2 if is_complex(x) else bits(x) for x in (a, b)))
         return f"complex{2 * width}" if is_complex(a) or is_complex(b) else f"float{width}"
-    if a[0] == b[0]:
+    if a[0] == b[0]:  # Both are signed integers, or both are unsigned.
         return a if bits(a) > bits(b) else b
-    return f"int{min(64, max(bits(x) * (1 + (x[0] == 'u')) for x in (a, b)))}"
+    signed_bits = [2 * bits(x) if x.startswith("u") else bits(x) for x in (a, b)]
+    return f"int{min(64, max(signed_bits))}"
 
 
 def product(a: str, b: str) -> str:
-    """A product's dtype, where the caller names none."""
+    """The dtype of a matrix product's result, where the caller names none."""
     return "bfloat16" if is_fp8(a) or is_fp8(b) else common(a, b)
 
 
 def accumulator(a: str, b: str, out: str) -> str:
-    """What a product is summed in: float32, or int32 where all are integers, unless a dtype needs more."""
+    """The dtype in which a product is summed: float32, or int32 if all three are integers, unless one needs more."""
     if is_inexact(common(a, b)) or is_inexact(out):
         return common(common(common(a, b), "float32"), out)
     return out if bits(out) >= 32 else "int32"

@@ -1,4 +1,4 @@
-"""What a plan consists of: a kernel to compile, and the arguments to launch it with."""
+"""The description of a kernel launch: the kernel to compile, and the arguments to launch it with."""
 
 import dataclasses
 import math
@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 Scalar = bool | int | float | str | None
-LAST = 64  # As `stop` of a Size: past the last axis of any array.
-MAX_ARGUMENTS = 64  # as in ffi/kernel.h
-MAX_ALIGNMENT = 16  # in bytes, the most that a kernel may assume of a pointer
-# A field of a kernel's named arguments. In the plan it holds an Argument, and in the kernel that argument's value.
+_PAST_LAST_AXIS = 64  # the `stop` of a Size that runs to the end of any shape
+MAX_ARGUMENTS = 64  # It must match the limit in ffi/kernel.h.
+MAX_ALIGNMENT = 16  # the largest alignment, in bytes, that a kernel may assume of a pointer
+# The type of a field in a named tuple of launch arguments. While a launch is planned the field holds an Argument, and
+# inside the kernel it holds that argument's value.
 Slot: TypeAlias = Any
 Named = TypeVar("Named", bound=tuple[Any, ...])
 
@@ -34,18 +35,20 @@ class Size:
 
     buffer: int
     start: int = 0
-    stop: int = LAST
+    stop: int = _PAST_LAST_AXIS
 
     @classmethod
     def of(cls, buffer: int, axis: int) -> "Size":
-        return cls(buffer, axis, axis + 1 or LAST)
+        """The size of one axis of a buffer. A negative axis counts from the end."""
+        return cls(buffer, axis, _PAST_LAST_AXIS if axis == -1 else axis + 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """Lets an input that holds one number be passed by value, as torch passes a Python number in a replay.
+    """Lets an input that holds one number be passed by value, as the torch front end passes a Python number.
 
-    Pointers to that input are then null, and this is an `Int64` with its bits. Otherwise this is `default`.
+    That happens when it replays a call that it has seen before. Pointers to that input are then null, and the kernel
+    gets this argument as an `Int64` with the number's bits. Otherwise the kernel gets `default`.
     """
 
     buffer: int
@@ -57,15 +60,18 @@ Argument = Pointer | Size | Value | int | float
 
 
 def flatten(arguments: Iterable[Any], prefix: str = "") -> Iterator[tuple[str, Argument]]:
-    """Each argument with its name, from a sequence or from named tuples, which may be nested."""
+    """Yields each argument with its dotted name, from a sequence or from named tuples, which may be nested."""
     names = getattr(arguments, "_fields", None)
     for position, argument in enumerate(arguments):
         name = f"{prefix}{names[position] if names else position}"
-        yield from flatten(argument, f"{name}.") if hasattr(argument, "_fields") else [(name, argument)]
+        if hasattr(argument, "_fields"):
+            yield from flatten(argument, f"{name}.")
+        else:
+            yield name, argument
 
 
 def unflatten(kind: type[Named], values: Iterable[Any]) -> Named:
-    """The named tuple whose flattened fields are these values."""
+    """Builds the named tuple of type `kind`, which may hold others, whose flattened fields are these values."""
     remaining = iter(values)
     fields = kind.__annotations__.values()
     return kind(*[unflatten(field, remaining) if hasattr(field, "_fields") else next(remaining) for field in fields])
@@ -73,10 +79,17 @@ def unflatten(kind: type[Named], values: Iterable[Any]) -> Named:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """All that the compiler needs to know about a kernel, bar the architecture. Plain values only."""
+    """All that the compiler needs to know about a kernel, except the architecture. It holds only plain values.
+
+    Attributes:
+      name: the name of the kernel family.
+      entry: the class that implements the kernel, as "module:Class".
+      static: the keyword arguments that the class is constructed with, sorted by name.
+      signature: the type of each launch argument, as `type_of` gives it.
+    """
 
     name: str
-    entry: str  # "module:Class"
+    entry: str
     static: tuple[tuple[str, Scalar], ...]
     signature: tuple[str, ...]
 
@@ -96,7 +109,7 @@ class Launch:
 
 
 def type_of(argument: Argument) -> str:
-    """An argument's entry in a signature."""
+    """The type of a launch argument, as it is written in `Spec.signature`."""
     if isinstance(argument, Pointer):
         return f"pointer:{argument.dtype}:{argument.align}"
     if isinstance(argument, Size | Value | int):
@@ -106,15 +119,17 @@ def type_of(argument: Argument) -> str:
     raise TypeError(f"a launch argument must be a Pointer, a Size, an int or a float, got {argument!r}")
 
 
-def _constant(argument: Argument) -> int:
-    """The slot of an argument that does not depend on the buffers."""
+def _constant_bits(argument: Argument) -> int:
+    """The int64 that is passed for an argument that does not depend on the buffers. It is zero for a pointer."""
     if isinstance(argument, float):
         return int(struct.unpack("<i", struct.pack("<f", argument))[0])
-    return argument.default if isinstance(argument, Value) else int(argument) if isinstance(argument, int) else 0
+    if isinstance(argument, Value):
+        return argument.default
+    return int(argument) if isinstance(argument, int) else 0
 
 
 def encode(arguments: Sequence[Argument]) -> list[int]:
-    """The arguments as the XLA handler (ffi/handler.cc) reads them."""
+    """The arguments as the XLA handler (ffi/handler.cc) reads them: four int64 for each, led by its kind."""
     words: list[int] = []
     for argument in arguments:
         if isinstance(argument, Pointer) and argument.buffer is not None:
@@ -122,16 +137,16 @@ def encode(arguments: Sequence[Argument]) -> list[int]:
         elif isinstance(argument, Size):
             words += (2, argument.buffer, argument.start, argument.stop)
         else:
-            words += (0, _constant(argument), 0, 0)
+            words += (0, _constant_bits(argument), 0, 0)
     return words
 
 
 def resolve(arguments: Sequence[Argument], shapes: Sequence[Sequence[int]]) -> list[int]:
-    """The slots of a direct launch on buffers of these shapes, with zero for each pointer."""
+    """The int64 value of each argument, for a launch without XLA on buffers of these shapes. Pointers are left zero."""
 
-    def slot(argument: Argument) -> int:
+    def value_of(argument: Argument) -> int:
         if isinstance(argument, Size):
             return math.prod(shapes[argument.buffer][argument.start : argument.stop])
-        return _constant(argument)
+        return _constant_bits(argument)
 
-    return [slot(argument) for argument in arguments]
+    return [value_of(argument) for argument in arguments]

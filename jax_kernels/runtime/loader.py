@@ -1,4 +1,4 @@
-"""The extension, told where the runtime library is."""
+"""Loads compiled kernels through the C++ extension. Importing this tells the extension where CuTeDSL's runtime is."""
 
 from collections.abc import Sequence
 
@@ -10,19 +10,21 @@ from jax_kernels.runtime.target import Target
 
 __all__ = ["Step", "extension", "load", "step_of"]
 
-Step = tuple[extension.Kernel, list[int], list[tuple[int, int, int]]]  # as extension.Launches takes it
+# One launch as extension.Launches takes it: the kernel, its arguments' values, and for each pointer among them its
+# position, its buffer's number and an offset into that buffer.
+Step = tuple[extension.Kernel, list[int], list[tuple[int, int, int]]]
 
 extension.set_runtime_path(str(toolchain.runtime_library() or ""))
 
 
 def load(spec: Spec, target: Target, device: int) -> extension.Kernel:
-    """The kernel, ready for a direct launch on a device."""
+    """Gets a kernel from the cache or the compiler, and loads it on a device, to be launched without XLA."""
     entry = kernel_cache.get(spec, target)
     return extension.load(str(spec), entry.digest, entry.code, device)
 
 
 def step_of(launch: Launch, target: Target, device: int, shapes: Sequence[Sequence[int]]) -> Step:
-    """A direct launch on buffers of these shapes."""
-    buffers = {slot: x.buffer for slot, x in enumerate(launch.arguments) if isinstance(x, Pointer)}
-    pointers = [(slot, buffer, 0) for slot, buffer in buffers.items() if buffer is not None]
+    """Prepares a launch on buffers of these shapes, so that only the buffers' addresses are missing."""
+    buffers = {position: x.buffer for position, x in enumerate(launch.arguments) if isinstance(x, Pointer)}
+    pointers = [(position, buffer, 0) for position, buffer in buffers.items() if buffer is not None]
     return load(launch.spec, target, device), resolve(launch.arguments, shapes), pointers

@@ -10,7 +10,7 @@ Shape = Sequence[Extent]
 
 
 def is_one(size: Extent) -> bool:
-    """Whether an axis broadcasts. One whose size is symbolic does not."""
+    """Whether a size is known to be 1, so that its axis broadcasts. A symbolic size is not."""
     return isinstance(size, int) and size == 1
 
 
@@ -22,8 +22,8 @@ def is_empty(*shapes: Shape) -> bool:
 def broadcast(shapes: Sequence[Shape]) -> tuple[Extent, ...] | None:
     """Broadcasts shapes as NumPy does, or gives None if they do not broadcast."""
     sizes = []
-    for column in itertools.zip_longest(*map(reversed, shapes)):
-        size, *others = (size for size in column if size is not None)
+    for axis_sizes in itertools.zip_longest(*map(reversed, shapes)):
+        size, *others = (size for size in axis_sizes if size is not None)
         for other in others:  # torch can compare a size that depends on the data with itself, and with nothing else.
             if other != size and other != 1:
                 if size != 1:

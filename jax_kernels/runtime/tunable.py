@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from jax_kernels.runtime.launch import (
-    LAST,
     MAX_ARGUMENTS,
     Argument,
     Launch,
@@ -50,23 +49,23 @@ class Fixed:
 
 
 def call_of(inputs: Iterable[Any], options: Any) -> Call:
-    """From arrays of any framework."""
+    """Describes a call from its options and its inputs, which may be arrays of any framework."""
     return Call(tuple(Array(tuple(x.shape), dtype_name(x.dtype)) for x in inputs), options)
 
 
-def _fault(argument: Argument, buffers: Sequence[Array]) -> str | None:
+def _argument_error(argument: Argument, buffers: Sequence[Array]) -> str | None:
     """What is wrong with a launch argument on these buffers, if anything is."""
     if not isinstance(argument, Pointer | Size | Value) or argument.buffer is None:
         return None
     if not 0 <= argument.buffer < len(buffers):
         return f"there are {len(buffers)} buffers (inputs, then results, then scratch), numbered from 0"
     shape = buffers[argument.buffer].shape
-    if isinstance(argument, Size) and argument.stop == (argument.start + 1 or LAST):
+    if isinstance(argument, Size) and argument == Size.of(argument.buffer, argument.start):  # It names one axis.
         return None if -len(shape) <= argument.start < len(shape) else f"that buffer has the shape {shape}"
     return None
 
 
-# torch.compile can hand on an object's id, but not the object.
+# Every live Tunable by its `id`, because torch.compile can pass on an object's id as a constant, but not the object.
 by_id: weakref.WeakValueDictionary[int, "Tunable[Any]"] = weakref.WeakValueDictionary()
 
 
@@ -122,21 +121,24 @@ class Tunable(Generic[Config]):
         by_id[id(self)] = self
 
     def why_not(self, call: Call, target: Target) -> str | None:
-        """The target's refusal, or else the kernel's own."""
+        """Why the kernel cannot serve the call on this target, or None if it can. The target's reason comes first."""
         return target.refusal or self.refusal(call, target)
 
     def launch(self, call: Call, config: Config, target: Target) -> Launch:
+        """The kernel to compile and its checked launch arguments, for one call in one configuration."""
         static = self.static(call, config)
         for key, value in static.items():
             if not isinstance(value, Scalar):
                 raise TypeError(f"static argument {key} of {self.name} must be a plain value, got {value!r}")
-        named = dict(flatten(self.arguments(call, config, target)))
-        if len(named) > MAX_ARGUMENTS:
-            raise ValueError(f"{self.name} has {len(named)} launch arguments, and the limit is {MAX_ARGUMENTS}")
+        arguments_by_name = dict(flatten(self.arguments(call, config, target)))
+        if len(arguments_by_name) > MAX_ARGUMENTS:
+            raise ValueError(
+                f"{self.name} has {len(arguments_by_name)} launch arguments, and the limit is {MAX_ARGUMENTS}"
+            )
         buffers = [*call.inputs, *self.results(call), *self.scratch(call, config)]
-        for name, argument in named.items():
-            if fault := _fault(argument, buffers):
-                raise ValueError(f"launch argument {name} of {self.name} is {argument}, but {fault}")
-        arguments = tuple(named.values())
+        for name, argument in arguments_by_name.items():
+            if error := _argument_error(argument, buffers):
+                raise ValueError(f"launch argument {name} of {self.name} is {argument}, but {error}")
+        arguments = tuple(arguments_by_name.values())
         spec = Spec(self.name, self.entry, tuple(sorted(static.items())), tuple(map(type_of, arguments)))
         return Launch(spec, arguments)

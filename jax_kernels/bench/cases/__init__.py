@@ -1,4 +1,4 @@
-"""A file for each operation, named as it is. The keys of a suite and the command line's flags follow from these."""
+"""Each operation's benchmark, in a file named after it. A suite's keys and the command line's flags follow from it."""
 
 import importlib
 

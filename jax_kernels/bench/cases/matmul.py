@@ -1,4 +1,4 @@
-"""matmul's inputs, and how we and the peers compute it."""
+"""The benchmark of `matmul`: its inputs, and how we and the peers compute it."""
 
 import dataclasses
 import functools
@@ -10,90 +10,104 @@ import jax
 import jax.numpy as jnp
 
 from jax_kernels.bench import case
-from jax_kernels.bench.case import Benchmark, Case, Key, Row, normals, torch_activation
+from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, normals, torch_activation
 from jax_kernels.bench.cases import quantized
 from jax_kernels.jax.backend import ACTIVATIONS
 from jax_kernels.runtime.dtypes import is_fp8
 
 
-def _quantized_torch(w: Row) -> Callable[..., Any] | None:
-    """torch has kernels for two formats, and each wants its operands in an order of its own."""
-    format_ = quantized.format_of(w)
+def _quantized_torch_peer(workload: WorkloadView) -> Callable[..., Any] | None:
+    """The torch peer for quantized weights, or None if torch has no kernel for the workload.
+
+    torch has kernels for two formats, block-scaled fp8 and int4, and each wants its operands in a layout of its own.
+    """
+    format_ = quantized.format_of(workload)
 
     @functools.cache
-    def by_columns(x: Any) -> Any:
+    def column_major(x: Any) -> Any:
         return x.T.contiguous().T
 
     def scaled(torch: Any, a: Any, b: Any, a_scales: Any, b_scales: Any) -> Any:
-        return torch._scaled_mm(a, b.T, by_columns(a_scales), b_scales.T, out_dtype=torch.bfloat16)
+        return torch._scaled_mm(a, b.T, column_major(a_scales), b_scales.T, out_dtype=torch.bfloat16)
 
     @functools.cache
     def packed(torch: Any, values: Any, scales: Any) -> tuple[Any, Any]:
-        """Its codes are unsigned, with the high half of a byte first."""
+        """Repacks int4 weights for torch, whose codes are unsigned, with the high half of a byte first."""
         pairs = importlib.import_module("jax_kernels.torch").Quantized(values, scales, None, format_).parts()[0] ^ 0x88
-        terms = torch.stack([scales.T, torch.zeros_like(scales.T)], -1).bfloat16()
-        return torch._convert_weight_to_int4pack((pairs << 4) | (pairs >> 4), 8), terms
+        scales_and_zeros = torch.stack([scales.T, torch.zeros_like(scales.T)], -1).bfloat16()
+        return torch._convert_weight_to_int4pack((pairs << 4) | (pairs >> 4), 8), scales_and_zeros
 
     def int4(torch: Any, a: Any, values: Any, scales: Any) -> Any:
-        weights, terms = packed(torch, values, scales)
-        return torch._weight_int4pack_mm(a, weights, format_.block[1], terms)
+        weights, scales_and_zeros = packed(torch, values, scales)
+        return torch._weight_int4pack_mm(a, weights, format_.block[1], scales_and_zeros)
 
-    if w["bias"] or w["activation"] or w["transpose_a"] or w["k"] % 128:
+    if workload["bias"] or workload["activation"] or workload["transpose_a"] or workload["k"] % 128:
         return None
-    if w["quantize_a"]:
+    if workload["quantize_a"]:
         return scaled if format_.block == (128, 128) else None
     return int4 if format_.dtype == "int4" and format_.block in ((1, 32), (1, 64), (1, 128)) else None
 
 
-def _case(w: Row) -> Case:
-    m, n, k, activation, fp8 = w["m"], w["n"], w["k"], w["activation"] or None, is_fp8(w["dtype"])
-    flags = {"transpose_a": w["transpose_a"], "transpose_b": w["transpose_b"] or bool(w["weights"])}
-    out_dtype = "bfloat16" if fp8 else w["dtype"]
+def _case(workload: WorkloadView) -> Case:
+    m, n, k = workload["m"], workload["n"], workload["k"]
+    activation, has_fp8 = workload["activation"] or None, is_fp8(workload["dtype"])
+    transposes = {
+        "transpose_a": workload["transpose_a"],
+        "transpose_b": workload["transpose_b"] or bool(workload["weights"]),
+    }
+    out_dtype = "bfloat16" if has_fp8 else workload["dtype"]
 
-    def make(key: jax.Array) -> list[jax.Array]:
-        shapes = [(k, m) if w["transpose_a"] else (m, k), (n, k) if flags["transpose_b"] else (k, n)]
-        return normals(key, shapes, w["dtype"]) + normals(key, [(n,)], out_dtype)[: w["bias"]]
+    def make_inputs(key: jax.Array) -> list[jax.Array]:
+        shapes = [(k, m) if workload["transpose_a"] else (m, k), (n, k) if transposes["transpose_b"] else (k, n)]
+        inputs = normals(key, shapes, workload["dtype"])
+        if workload["bias"]:
+            inputs += normals(key, [(n,)], out_dtype)
+        return inputs
 
-    def ours(api: Any, a: Any, b: Any, bias: Any = None, **options: Any) -> Any:
-        return api.matmul(a, b, bias=bias, activation=activation, **flags, **options)
+    def ours(frontend: Any, a: Any, b: Any, bias: Any = None, **options: Any) -> Any:
+        return frontend.matmul(a, b, bias=bias, activation=activation, **transposes, **options)
 
     def oriented(a: Any, b: Any) -> tuple[Any, Any]:
-        return a.T if w["transpose_a"] else a, b.T if w["transpose_b"] else b
+        return a.T if workload["transpose_a"] else a, b.T if workload["transpose_b"] else b
 
     def xla(a: jax.Array, b: jax.Array, *bias: jax.Array) -> jax.Array:
         out = jnp.matmul(*oriented(a, b), preferred_element_type=out_dtype)
         return ACTIVATIONS[activation](functools.reduce(jnp.add, bias, out))
 
     @functools.cache
-    def one(torch: Any, device: Any) -> Any:
+    def unit_scale(torch: Any, device: Any) -> Any:
         return torch.ones((), device=device)
 
     def with_torch(torch: Any, a: Any, b: Any, bias: Any = None) -> Any:
         a, b = oriented(a, b)
-        if fp8:
-            out = torch._scaled_mm(a, b, one(torch, a.device), one(torch, a.device), bias, out_dtype=torch.bfloat16)
+        if has_fp8:
+            scale = unit_scale(torch, a.device)
+            out = torch._scaled_mm(a, b, scale, scale, bias, out_dtype=torch.bfloat16)
         elif bias is not None and activation in ("relu", "gelu_tanh") and a.is_cuda:
             return torch._addmm_activation(bias, a, b, use_gelu=activation == "gelu_tanh")
         else:
             out = a @ b if bias is None else torch.addmm(bias, a, b)
         return torch_activation(torch, out, activation)
 
-    operations = m * n * k * (1 if fp8 or w["quantize_a"] else 2)
-    plain = Case(make, ours, {"xla": xla}, with_torch, case.is_near, operations, peak_bytes=12 * m * n)
-    found = quantized.case_of(w, plain, [1], [0] * w["quantize_a"])
-    return found if found is plain else dataclasses.replace(found, torch=_quantized_torch(w))
+    flops = m * n * k * (1 if has_fp8 or workload["quantize_a"] else 2)
+    unquantized = Case(make_inputs, ours, {"xla": xla}, with_torch, case.is_near, flops, peak_bytes=12 * m * n)
+    if not workload["weights"]:
+        return unquantized
+    activations = [0] if workload["quantize_a"] else []
+    quantized_case = quantized.quantize_case(workload, unquantized, weights=[1], activations=activations)
+    return dataclasses.replace(quantized_case, torch_peer=_quantized_torch_peer(workload))
 
 
 BENCHMARK = Benchmark(
-    sizes={"m": Key(128, "rows"), "n": Key(2048, "columns"), "k": Key(512, "depth")},
-    keys={
-        "dtype": Key("bfloat16", case.DTYPES),
-        "transpose_a": Key(False, "a is [k, m]"),
-        "transpose_b": Key(False, "b is [n, k]"),
-        "bias": Key(False, "add a bias"),
-        "activation": Key("", "relu, silu, gelu_tanh or gelu_exact"),
-        **quantized.KEYS,
-        "quantize_a": Key(False, "beside `weights`, a is fp8 in blocks of 1x128"),
+    sizes={"m": Setting(128, "rows"), "n": Setting(2048, "columns"), "k": Setting(512, "depth")},
+    options={
+        "dtype": Setting("bfloat16", case.DTYPE_HELP),
+        "transpose_a": Setting(False, "a is [k, m]"),
+        "transpose_b": Setting(False, "b is [n, k]"),
+        "bias": Setting(False, "add a bias"),
+        "activation": Setting("", "relu, silu, gelu_tanh or gelu_exact"),
+        **quantized.OPTIONS,
+        "quantize_a": Setting(False, "beside `weights`, a is fp8 in blocks of 1x128"),
     },
     case=_case,
 )

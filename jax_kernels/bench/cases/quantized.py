@@ -1,4 +1,7 @@
-"""Turns any case into one whose weights, or whose database, are Quantized. Its XLA peer is our plain version."""
+"""Turns any case into one whose weights, or whose database, are `Quantized`.
+
+Its XLA peer is our own operation with `implementation="xla"`.
+"""
 
 import functools
 import re
@@ -10,21 +13,23 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_kernels
-from jax_kernels.bench.case import Case, Key, Row, random_key
+from jax_kernels.bench.case import Case, Setting, WorkloadView, random_key
 from jax_kernels.operations.quantized import Format
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.runtime import dtypes
 
-_KINDS = (*quantized.LARGEST, "mxfp4")
-KEYS = {
-    "weights": Key("", f"the weights or the database are Quantized [n, k]: {', '.join(_KINDS)}", _KINDS),
-    "block": Key("", "the rows and entries that share a scale, such as 1x128; by default a row"),
+_WEIGHT_TYPES = (*quantized.LARGEST, "mxfp4")
+OPTIONS = {
+    "weights": Setting(
+        "", f"the weights or the database are Quantized [n, k]: {', '.join(_WEIGHT_TYPES)}", _WEIGHT_TYPES
+    ),
+    "block": Setting("", "the rows and entries that share a scale, such as 1x128; by default a row"),
 }
-_ACTIVATIONS = Format("float8_e4m3fn", (1, 128))
+_ACTIVATION_FORMAT = Format("float8_e4m3fn", (1, 128))
 
 
 def block_text(value: object) -> str:
-    """From a flag or a suite, where it may be a list."""
+    """Checks the setting `block` and gives it as text, such as "1x128". In a suite it may be a list of two sizes."""
     text = "x".join(map(str, value)) if isinstance(value, list) else value
     if not isinstance(text, str) or not re.fullmatch(r"([1-9]\d*x[1-9]\d*)?", text := text.strip().lower()):
         raise ValueError(f"block must be two sizes, such as [1, 128] or 1x128, got {value!r}")
@@ -32,6 +37,7 @@ def block_text(value: object) -> str:
 
 
 def check(settings: Mapping[str, Any]) -> None:
+    """Raises ValueError if a setting needs quantized weights and there are none, or cannot be used with them."""
     for key in ("block", "quantize_a"):
         if settings.get(key) and not settings["weights"]:
             raise ValueError(f"{key} needs weights too")
@@ -40,41 +46,47 @@ def check(settings: Mapping[str, Any]) -> None:
             raise ValueError(f"{key} is not timed with weights")
 
 
-def format_of(w: Row) -> Format:
-    is_mx = w["weights"] == "mxfp4"
-    block = [int(size) for size in w["block"].split("x")] if w["block"] else (1, 32 if is_mx else None)
-    return quantized.format_of("float4_e2m1fn" if is_mx else w["weights"], block)
+def format_of(workload: WorkloadView) -> Format:
+    is_mx = workload["weights"] == "mxfp4"
+    block = [int(size) for size in workload["block"].split("x")] if workload["block"] else (1, 32 if is_mx else None)
+    return quantized.format_of("float4_e2m1fn" if is_mx else workload["weights"], block)
 
 
-def case_of(w: Row, plain: Case, weights: Sequence[int], activations: Sequence[int] = ()) -> Case:
-    """The inputs at these positions become values, and their scales follow all the others."""
-    if not w["weights"]:
-        return plain
-    formats = dict.fromkeys(activations, _ACTIVATIONS) | dict.fromkeys(weights, format_of(w))
-    types = jax.eval_shape(plain.make, jax.eval_shape(random_key))
+def quantize_case(
+    workload: WorkloadView, unquantized: Case, weights: Sequence[int], activations: Sequence[int] = ()
+) -> Case:
+    """Quantizes a case's inputs at the positions `weights` and `activations`, if the workload asks for that.
 
-    def make(key: jax.Array) -> list[jax.Array]:
-        inputs = plain.make(key)
+    Each such input is replaced by its quantized values, and its scales are appended after all the original inputs.
+    """
+    if not workload["weights"]:
+        return unquantized
+    formats = dict.fromkeys(activations, _ACTIVATION_FORMAT) | dict.fromkeys(weights, format_of(workload))
+    types = jax.eval_shape(unquantized.make_inputs, jax.eval_shape(random_key))
+
+    def make_inputs(key: jax.Array) -> list[jax.Array]:
+        inputs = unquantized.make_inputs(key)
         for i, format_ in formats.items():
             inputs[i], scales, _ = jax_kernels.quantize(inputs[i], format_.dtype, block=format_.block).leaves
             exponents = (lax.bitcast_convert_type(scales, jnp.int32) >> 23).astype(jnp.uint8)
-            inputs.append(exponents if w["weights"] == "mxfp4" else scales)
+            inputs.append(exponents if workload["weights"] == "mxfp4" else scales)
         return inputs
 
-    def ours(api: Any, *inputs: Any, **options: Any) -> Any:
+    def ours(frontend: Any, *inputs: Any, **options: Any) -> Any:
         operands = list(inputs[: len(types)])
         for (i, format_), scales in zip(formats.items(), inputs[len(types) :], strict=True):
-            padding = -types[i].shape[-1] % quantized.PACKED * format_.has_nibbles
-            operands[i] = api.Quantized(inputs[i], scales, None, format_._replace(padding=padding))
-        return plain.ours(api, *operands, **options)
+            padding = -types[i].shape[-1] % quantized.PACKED if format_.has_nibbles else 0
+            operands[i] = frontend.Quantized(inputs[i], scales, None, format_._replace(padding=padding))
+        return unquantized.ours(frontend, *operands, **options)
 
+    quantized_bits = dtypes.bits(format_of(workload).dtype)
     return Case(
-        make,
+        make_inputs,
         ours,
-        xla={"xla": functools.partial(ours, jax_kernels, implementation="xla")},
-        torch=None,
-        agrees=plain.agrees,
-        operations=plain.operations,
-        unread_bytes=plain.unread_bytes * dtypes.bits(format_of(w).dtype) // dtypes.bits(w["dtype"]),
-        peak_bytes=plain.peak_bytes + sum(6 * types[i].size for i in formats),
+        xla_peers={"xla": functools.partial(ours, jax_kernels, implementation="xla")},
+        torch_peer=None,
+        agrees=unquantized.agrees,
+        flops=unquantized.flops,
+        unread_bytes=unquantized.unread_bytes * quantized_bits // dtypes.bits(workload["dtype"]),
+        peak_bytes=unquantized.peak_bytes + sum(6 * types[i].size for i in formats),
     )

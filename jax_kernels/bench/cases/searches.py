@@ -1,4 +1,4 @@
-"""What the cases of matmul_top_k and knn have in common."""
+"""What the benchmarks of `matmul_top_k` and `knn` have in common."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,51 +8,55 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_kernels.bench import case
-from jax_kernels.bench.case import Key, Row, normals
+from jax_kernels.bench.case import Setting, WorkloadView, normals
 from jax_kernels.bench.cases import quantized
 
 SIZES = {
-    "m": Key(128, "queries"),
-    "n": Key(2048, "rows of the database"),
-    "d": Key(256, "their width"),
-    "k": Key(512, "entries to select"),
+    "m": Setting(128, "queries"),
+    "n": Setting(2048, "rows of the database"),
+    "d": Setting(256, "their width"),
+    "k": Setting(512, "entries to select"),
 }
-KEYS = {
-    "dtype": Key("bfloat16", case.DTYPES),
-    "repeats": Key(1, "each row of the database stands this many times in a run"),
-    **quantized.KEYS,
+OPTIONS = {
+    "dtype": Setting("bfloat16", case.DTYPE_HELP),
+    "repeats": Setting(1, "each row of the database stands this many times in a run"),
+    **quantized.OPTIONS,
 }
-# The peers store their scores. Where there are more than the first of these, they take the second at a time.
-_MOST_SCORES, _BLOCK_SCORES = 1 << 30, 1 << 29
-_FLASHLIB_MOST_K = 128  # With k = 1024, its first call stalls on the host for over a minute, and ignores Ctrl-C.
+# The peers store all their scores. Above _MAX_SCORES they take the queries in blocks, of _SCORES_PER_BLOCK scores each.
+_MAX_SCORES, _SCORES_PER_BLOCK = 1 << 30, 1 << 29
+_FLASHLIB_MAX_K = 128  # With k = 1024, its first call stalls on the host for over a minute, and ignores Ctrl-C.
 
 
-def operands(w: Row, key: jax.Array) -> list[jax.Array]:
-    queries, distinct = normals(key, [(w["m"], w["d"]), (-(-w["n"] // w["repeats"]), w["d"])], w["dtype"])
-    return [queries, jnp.repeat(distinct, w["repeats"], 0)[: w["n"]]]
+def operands(workload: WorkloadView, key: jax.Array) -> list[jax.Array]:
+    m, n, d, repeats = (workload[name] for name in ("m", "n", "d", "repeats"))
+    queries, distinct_rows = normals(key, [(m, d), (-(-n // repeats), d)], workload["dtype"])
+    return [queries, jnp.repeat(distinct_rows, repeats, 0)[:n]]
 
 
-def shape_for(w: Row, kind: str) -> tuple[int, ...]:
-    """Of a bias or a mask."""
-    return (w["n"],) if kind == "rows" else (w["m"], w["n"])
+def bias_or_mask_shape(workload: WorkloadView, kind: str) -> tuple[int, ...]:
+    """The shape of a bias or a mask: [n] for the kind "rows", which all queries share, and [m, n] for "queries"."""
+    return (workload["n"],) if kind == "rows" else (workload["m"], workload["n"])
 
 
-def _blocks(w: Row) -> list[slice]:
-    size = w["m"] if w["m"] * w["n"] <= _MOST_SCORES else max(1, _BLOCK_SCORES // w["n"])
-    return [slice(start, start + size) for start in range(0, w["m"], size)]
+def _query_blocks(workload: WorkloadView) -> list[slice]:
+    size = workload["m"] if workload["m"] * workload["n"] <= _MAX_SCORES else max(1, _SCORES_PER_BLOCK // workload["n"])
+    return [slice(start, start + size) for start in range(0, workload["m"], size)]
 
 
-def in_blocks(w: Row, search: Callable[..., Any]) -> Callable[..., Any]:
-    """`search` also takes the slice of the queries to serve. A barrier keeps XLA from holding all blocks' scores."""
+def in_blocks(workload: WorkloadView, search: Callable[..., Any]) -> Callable[..., Any]:
+    """An XLA peer that calls `search(query_block, *inputs)` for each slice of the queries, and joins the results.
 
-    def whole(*inputs: Any, **options: Any) -> Any:
+    An optimization barrier keeps XLA from holding the scores of all blocks at once.
+    """
+
+    def search_all_blocks(*inputs: Any, **options: Any) -> Any:
         parts: list[Any] = []
-        for some in _blocks(w):
+        for query_block in _query_blocks(workload):
             inputs, parts = lax.optimization_barrier((inputs, parts)) if parts else (inputs, parts)
-            parts.append(search(some, *inputs, **options))
+            parts.append(search(query_block, *inputs, **options))
         return [jnp.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
-    return whole
+    return search_all_blocks
 
 
 def xla_products(queries: jax.Array, database: jax.Array) -> jax.Array:
@@ -66,7 +70,7 @@ def torch_products(torch: Any, queries: Any, database: Any) -> Any:
 
 
 def _agree(scores: Any, indices: Any, their_scores: Any, their_indices: Any) -> jax.Array:
-    """Scores that differ by a rounding may swap places, so nearly all the indices must be the same.
+    """Whether the scores are close and 99% of the indices equal. Scores that differ by a rounding may swap places.
 
     A slot that knn leaves empty has an infinite score, and the peers keep a filtered row's index there.
     """
@@ -75,22 +79,31 @@ def _agree(scores: Any, indices: Any, their_scores: Any, their_indices: Any) -> 
     return case.is_near(*finite) & (jnp.mean((indices == their_indices) | (is_empty & (indices == -1))) >= 0.99)
 
 
-def case_of(w: Row, torch: Callable[..., Any], is_l2: bool, **fields: Any) -> case.Case:
-    """FlashLib finds only L2 neighbours, so it is a peer where that is the same work. float32 counts as TF32."""
+def make_case(
+    workload: WorkloadView, torch_search: Callable[..., Any], suits_flashlib: bool, **fields: Any
+) -> case.Case:
+    """Builds the case of a search.
+
+    Args:
+      torch_search: the torch peer for one block. It takes the torch module, a slice of the queries, and the inputs.
+      suits_flashlib: whether the search is the same work as finding L2 neighbours, which is all that FlashLib does.
+      fields: the remaining fields of the `Case`.
+    """
 
     def with_torch(module: Any, *inputs: Any) -> Any:
-        parts = [torch(module, some, *inputs) for some in _blocks(w)]
+        parts = [torch_search(module, query_block, *inputs) for query_block in _query_blocks(workload)]
         return parts[0] if len(parts) == 1 else [module.cat(arrays) for arrays in zip(*parts, strict=True)]
 
     def with_flashlib(module: Any, *inputs: Any) -> Any:
-        return module.flash_knn(*inputs[:2], w["k"])
+        return module.flash_knn(*inputs[:2], workload["k"])
 
-    plain = case.Case(
-        torch=with_torch,
-        libraries={"flashlib": with_flashlib} if is_l2 and w["k"] <= _FLASHLIB_MOST_K else {},
+    m, n, d = workload["m"], workload["n"], workload["d"]
+    unquantized = case.Case(
+        torch_peer=with_torch,
+        libraries={"flashlib": with_flashlib} if suits_flashlib and workload["k"] <= _FLASHLIB_MAX_K else {},
         agrees=_agree,
-        operations=2 * w["m"] * w["n"] * w["d"] * (2 if w["dtype"] == "float32" else 1),
-        peak_bytes=24 * min(w["m"] * w["n"], _MOST_SCORES),
+        flops=2 * m * n * d * (2 if workload["dtype"] == "float32" else 1),  # TF32 has half the rate.
+        peak_bytes=24 * min(m * n, _MAX_SCORES),
         **fields,
     )
-    return quantized.case_of(w, plain, [1])
+    return quantized.quantize_case(workload, unquantized, weights=[1])

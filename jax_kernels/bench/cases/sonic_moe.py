@@ -1,6 +1,7 @@
 """Times SonicMoE's layer, as a program of its own, because its tuner cannot share a process with JAX.
 
-It takes a row's settings as JSON. Its last line is the microseconds, by the method of timing.py, and the megabytes.
+It takes a workload's settings as JSON. Its last line of output is a JSON list of the microseconds of device time, which
+it measures in short bursts as jax_kernels/timing.py does, and the peak megabytes.
 """
 
 import importlib
@@ -45,8 +46,8 @@ def main(tokens: int, d: int, n: int, experts: int, k: int, dtype: str, backward
 
     step()
     torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated() + sum(each.nbytes for each in step())
-    megabytes = (torch.cuda.max_memory_allocated() - held) / 1e6
+    baseline_bytes = torch.cuda.memory_allocated() + sum(result.nbytes for result in step())
+    megabytes = (torch.cuda.max_memory_allocated() - baseline_bytes) / 1e6
     return [statistics.median(_microseconds(torch, step) for _ in range(_ROUNDS)), megabytes]
 
 

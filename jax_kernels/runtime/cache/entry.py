@@ -1,4 +1,4 @@
-"""A cache entry's bytes: magic, format, checksum, a JSON header, and the object file."""
+"""A cache entry's file format: a magic number, a format version, a checksum, a JSON header and the object file."""
 
 import dataclasses
 import functools
@@ -17,6 +17,8 @@ _ELF_MACHINES = {b">\0": "x86_64", b"\xb7\0": "aarch64"}
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """A compiled kernel, whose object file is `code`, with what it was compiled from and for."""
+
     key: str
     spec: Spec
     arch: str
@@ -31,7 +33,7 @@ class Entry:
 
     @functools.cached_property
     def digest(self) -> str:
-        """What the loader knows the code by."""
+        """The SHA-256 of the object file, by which the extension identifies loaded code."""
         return hashlib.sha256(self.code).hexdigest()
 
     def to_bytes(self) -> bytes:
@@ -42,7 +44,7 @@ class Entry:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Entry":
-        """Raises ValueError, with what is wrong, unless the entry is whole."""
+        """Parses an entry. Raises ValueError, which says what is wrong, unless it is complete and undamaged."""
         if len(content) < _PREFIX.size or not content.startswith(_MAGIC):
             raise ValueError("it is empty, cut short or not an entry")
         _, version, checksum = _PREFIX.unpack_from(content)
@@ -57,6 +59,9 @@ class Entry:
 
 
 def compiler_of(file: BinaryIO) -> str:
-    """From the header alone, unchecked. Raises ValueError, KeyError or TypeError if that is damaged."""
+    """Reads the compiler's version from an entry's header, without verifying the checksum.
+
+    Raises ValueError, KeyError or TypeError if the header is damaged.
+    """
     file.seek(_PREFIX.size)
     return str(json.loads(file.readline())["compiler"])

@@ -14,19 +14,20 @@ from jax_kernels.runtime.errors import CacheWarning
 
 TEMPORARY_PREFIX = ".jax-kernels-partial-"
 # A lock only saves duplicate work. Past this long its holder is taken to hang, and we go on without it.
-LOCK_SECONDS = 120
+LOCK_TIMEOUT_SECONDS = 120
 
 _warned: set[str] = set()
 
 
-def warn_once(place: object, problem: str) -> None:
-    if str(place) not in _warned:
-        _warned.add(str(place))
+def warn_once(subject: object, problem: str) -> None:
+    """Issues a CacheWarning, unless this process has already warned about the same subject, such as a path."""
+    if str(subject) not in _warned:
+        _warned.add(str(subject))
         warnings.warn(f"jax-kernels: {problem}", CacheWarning, stacklevel=2)
 
 
 def configured_folder() -> Path | None:
-    """Where the environment puts the cache. None if it is turned off or there is no place for it."""
+    """The folder that the environment names for the cache, or None if the cache is off or has no home folder."""
     if os.environ.get("JAX_KERNELS_CACHE", "").strip().lower() in ("0", "false", "no", "off"):
         return None
     if chosen := os.environ.get("JAX_KERNELS_CACHE_DIR"):
@@ -38,35 +39,35 @@ def configured_folder() -> Path | None:
     return None
 
 
-def open_to_all(path: Path) -> bool:
+def is_world_writable(path: Path) -> bool:
     try:
         return bool(path.stat().st_mode & stat.S_IWOTH)
     except OSError:
         return False
 
 
-def _unsafe_part(root: Path) -> Path | None:
-    return next(filter(open_to_all, (root, root / "kernels")), None)
+def _world_writable_folder(root: Path) -> Path | None:
+    return next(filter(is_world_writable, (root, root / "kernels")), None)
 
 
 def why_unused() -> str:
     """Why `cache_folder` gives None, with the remedy."""
-    if (root := configured_folder()) and (unsafe := _unsafe_part(root)):
+    if (root := configured_folder()) and (unsafe := _world_writable_folder(root)):
         return f"any user may write to {unsafe}, so it is not used as the cache; run chmod o-w on it"
     return "the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR"
 
 
 def cache_folder() -> Path | None:
-    """The cache, unless it is off or unsafe: it holds code that will be run."""
+    """The cache's folder, or None if the cache is off or any user may write to it: it holds code that will be run."""
     root = configured_folder()
-    if root and _unsafe_part(root):
+    if root and _world_writable_folder(root):
         warn_once(root, why_unused())
         return None
     return root
 
 
-def trouble(root: Path, action: str, error: OSError | NotImplementedError) -> str:
-    """What went wrong with the cache, and for a lack of permission the remedy."""
+def describe_error(root: Path, action: str, error: OSError | NotImplementedError) -> str:
+    """A message that says which action on the cache failed and why, with the remedy if permission was denied."""
     if not isinstance(error, PermissionError):
         return f"cannot {action} the cache at {root} ({error})"
     return (
@@ -75,32 +76,39 @@ def trouble(root: Path, action: str, error: OSError | NotImplementedError) -> st
     )
 
 
-def _make_private(folder: Path) -> None:
+def _make_private_folders(folder: Path) -> None:
     if not folder.is_dir():
-        _make_private(folder.parent)
+        _make_private_folders(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def subfolder(root: Path, name: str) -> Path:
-    """Makes a folder in the cache. It is open to those that the cache's owner has opened the cache to."""
+    """Makes a folder in the cache, and extends to it the access that the cache's root gives its group and others.
+
+    Other users never get permission to write.
+    """
     folder = root / name
-    _make_private(folder)
-    outer, own = root.stat(), folder.stat()
+    _make_private_folders(folder)
+    root_status, status = root.stat(), folder.stat()
     with contextlib.suppress(PermissionError):  # It belongs to another user.
-        if outer.st_mode & stat.S_IRWXG and own.st_gid != outer.st_gid:
-            os.chown(folder, -1, outer.st_gid)
-        if lacking := outer.st_mode & 0o2075 & ~own.st_mode:
-            folder.chmod(stat.S_IMODE(own.st_mode) | lacking)
+        if root_status.st_mode & stat.S_IRWXG and status.st_gid != root_status.st_gid:
+            os.chown(folder, -1, root_status.st_gid)
+        if missing_bits := root_status.st_mode & 0o2075 & ~status.st_mode:
+            folder.chmod(stat.S_IMODE(status.st_mode) | missing_bits)
     return folder
 
 
 def _file_mode(root: Path) -> int:
-    """The folder keeps others out, so a copy that its owner opens to them is readable at once."""
+    """The mode of a file in the cache: all may read it, and the group may write it if it may write to the root.
+
+    It is the folders that keep other users out. So once the owner opens them, or a copy of them, the files are readable
+    with no further step.
+    """
     return 0o644 | root.stat().st_mode & stat.S_IWGRP
 
 
 def publish(root: Path, name: str, content: bytes) -> None:
-    """Writes a file in the cache, so that a reader sees all of it or none."""
+    """Writes a file in the cache by an atomic rename, so that a reader sees all of it or none."""
     descriptor, temporary = tempfile.mkstemp(dir=subfolder(root, os.path.dirname(name)), prefix=TEMPORARY_PREFIX)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -114,11 +122,11 @@ def publish(root: Path, name: str, content: bytes) -> None:
 
 @contextlib.contextmanager
 def locked(root: Path, name: str) -> Iterator[None]:
-    """Holds a lock that dies with its process. Where none can be had, the body runs all the same."""
-    with contextlib.ExitStack() as held:
+    """Holds a file lock, which is released if the process dies. If locking fails, the body runs all the same."""
+    with contextlib.ExitStack() as stack:
         try:
             path = subfolder(root, "locks") / f"{name}.lock"
-            held.enter_context(filelock.FileLock(path, timeout=LOCK_SECONDS, mode=_file_mode(root)))
+            stack.enter_context(filelock.FileLock(path, timeout=LOCK_TIMEOUT_SECONDS, mode=_file_mode(root)))
         except (OSError, NotImplementedError) as error:
-            warn_once(root, f"{trouble(root, 'lock', error)}; kernels may be compiled more than once")
+            warn_once(root, f"{describe_error(root, 'lock', error)}; kernels may be compiled more than once")
         yield

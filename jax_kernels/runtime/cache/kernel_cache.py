@@ -1,4 +1,4 @@
-"""A kernel's object file: from memory, else from disk, else from the compiler."""
+"""Gets a kernel's object file from memory, or else from the disk cache, or else from the compiler."""
 
 import contextlib
 import logging
@@ -17,11 +17,12 @@ from jax_kernels.runtime.target import THIS_MACHINE, Target
 
 logger = logging.getLogger("jax_kernels")
 
+# The kernels that this process has used, by the cache's folder and their key.
 _memory: dict[tuple[Path | None, str], Entry] = {}
 
 
 def compilers(root: Path | None) -> Iterator[str]:
-    """Those whose kernels this host can use: its own, or if it has none, each that has filled the cache."""
+    """The compiler versions whose kernels this host can use: the installed one, or else all that filled the cache."""
     if installed := toolchain.installed_compiler():
         yield str(installed)
     elif root:
@@ -41,34 +42,39 @@ def runtime_mismatch(entry: Entry) -> str | None:
     )
 
 
-def _entries(spec: Spec, target: Target, root: Path | None, *, on_disk: bool = False) -> Iterator[Entry]:
+def _matching_entries(spec: Spec, target: Target, root: Path | None, *, disk_only: bool = False) -> Iterator[Entry]:
     for compiler in compilers(root):
         key = kernel_key(spec, str(target.arch), compiler, target.machine)
-        if entry := (not on_disk and _memory.get((root, key))) or (root and store.read(root, key)):
+        if entry := (not disk_only and _memory.get((root, key))) or (root and store.read(root, key)):
             yield entry
 
 
-def _find(spec: Spec, target: Target, root: Path | None, *, on_disk: bool = False) -> Entry | None:
-    return next((entry for entry in _entries(spec, target, root, on_disk=on_disk) if not runtime_mismatch(entry)), None)
+def _find(spec: Spec, target: Target, root: Path | None, *, disk_only: bool = False) -> Entry | None:
+    return next(
+        (entry for entry in _matching_entries(spec, target, root, disk_only=disk_only) if not runtime_mismatch(entry)),
+        None,
+    )
 
 
 def is_stored(spec: Spec, target: Target) -> bool:
-    return bool(_find(spec, target, cache_folder(), on_disk=True))
+    """Whether the disk cache holds the kernel."""
+    return bool(_find(spec, target, cache_folder(), disk_only=True))
 
 
 def is_ready(spec: Spec, target: Target) -> bool:
-    """Whether `get` would compile nothing."""
+    """Whether the kernel is in memory or on disk, so that `get` would compile nothing."""
     return bool(_find(spec, target, cache_folder()))
 
 
-def _missing(spec: Spec, target: Target, root: Path | None) -> KernelError:
-    for entry in _entries(spec, target, root):
+def _not_found_error(spec: Spec, target: Target, root: Path | None) -> KernelError:
+    """The error for a kernel that a host without a compiler cannot get from its cache."""
+    for entry in _matching_entries(spec, target, root):
         return KernelError(runtime_mismatch(entry))
-    if root and (denied := store.denial(root)):
+    if root and (denied := store.why_unreadable(root)):
         return KernelError(f"kernel {spec} cannot be read, and this host has no compiler: {denied}")
-    place = f"is not in the cache at {root}" if root else "has no cache to come from"
+    where = f"is not in the cache at {root}" if root else "has no cache to come from"
     return KernelError(
-        f"kernel {spec} for {target.arch} on {target.machine} {place}, and this host has no compiler. On a host that "
+        f"kernel {spec} for {target.arch} on {target.machine} {where}, and this host has no compiler. On a host that "
         f"has nvidia-cutlass-dsl and this version of jax-kernels, run `jax-kernels precompile --target "
         f"{target.spelling}` with your shapes, or `jk.precompile(fn, *args, target={target.spelling!r})`, and copy "
         "its cache here."
@@ -79,7 +85,7 @@ def _build(spec: Spec, target: Target, root: Path | None, timeout: float) -> Ent
     if not target.arch:
         raise KernelError(f"kernel {spec} cannot be built: {target.refusal}")
     if not (compiler := toolchain.installed_compiler()):
-        raise _missing(spec, target, root)
+        raise _not_found_error(spec, target, root)
     logger.info("compiling %s for %s", spec, target.arch)
     code = client.compile_kernel(spec, target, timeout)
     runtime = toolchain.fingerprint(compiler.library) if target.machine == THIS_MACHINE else ""
@@ -92,12 +98,12 @@ def _write(root: Path, entry: Entry) -> str | None:
     try:
         store.write(root, entry)
     except OSError as error:
-        return folder.trouble(root, "write to", error)
+        return folder.describe_error(root, "write to", error)
     return None
 
 
-def _obtain(spec: Spec, target: Target, root: Path | None, timeout: float) -> tuple[Entry, str | None]:
-    """A kernel that was not found on disk, and why it is still not there, if it is not."""
+def _build_and_store(spec: Spec, target: Target, root: Path | None, timeout: float) -> tuple[Entry, str | None]:
+    """Builds and stores a kernel that was not found on disk. Returns it, and why storing failed if it did."""
     if not root or not toolchain.installed_compiler():
         return _build(spec, target, root, timeout), None
     store.max_bytes()  # A wrong setting is reported before the compiler's time is spent.
@@ -113,36 +119,36 @@ def get(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> Entry:
     """The compiled kernel. Raises KernelError if it can be neither found nor built."""
     root = cache_folder()
     if not (entry := _find(spec, target, root)):
-        entry, problem = _obtain(spec, target, root, timeout)
+        entry, problem = _build_and_store(spec, target, root, timeout)
         if problem:
             folder.warn_once(root, f"{problem}; new kernels are not kept")
     _memory[root, entry.key] = entry
     return entry
 
 
-def put_back(spec: Spec, target: Target) -> None:
+def restore_to_disk(spec: Spec, target: Target) -> None:
     """Stores a kernel again, if this process still holds it and the disk has lost it."""
     root = cache_folder()
     if root and not is_stored(spec, target) and (entry := _find(spec, target, root)):
         _write(root, entry)
 
 
-def prepare() -> None:
-    """Readies the cache for `keep`. Raises KernelError if there is no cache."""
+def prepare_to_fill() -> None:
+    """Readies the cache for `put_on_disk`. Raises KernelError if there is no cache."""
     if not (root := cache_folder()):
         raise KernelError(f"there is no cache to fill: {folder.why_unused()}")
     store.max_bytes()
     with contextlib.suppress(OSError):  # A read-only cache that already has every kernel is no failure.
-        store.share(root)
+        store.propagate_permissions(root)
 
 
-def keep(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> None:
+def put_on_disk(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> None:
     """Puts a kernel on disk. Raises KernelError if it cannot be built or stored."""
-    if problem := _obtain(spec, target, cache_folder(), timeout)[1]:
+    if problem := _build_and_store(spec, target, cache_folder(), timeout)[1]:
         raise KernelError(f"kernel {spec} was compiled, but not stored: {problem}")
 
 
-def evicted(spec: Spec) -> str:
+def eviction_message(spec: Spec) -> str:
     return (
         f"kernel {spec} was evicted to make room for others, because the cache's limit is {store.max_bytes():,} "
         "bytes; raise JAX_KERNELS_CACHE_MAX_BYTES"

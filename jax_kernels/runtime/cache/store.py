@@ -1,4 +1,4 @@
-"""The entries in a cache folder. Files that are not ours are never touched."""
+"""Reads, writes and evicts the entries in a cache folder. Files that this package did not write are never touched."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jax_kernels.runtime.cache.entry import Entry, compiler_of
-from jax_kernels.runtime.cache.folder import TEMPORARY_PREFIX, open_to_all, publish, subfolder, trouble
+from jax_kernels.runtime.cache.folder import TEMPORARY_PREFIX, describe_error, is_world_writable, publish, subfolder
 
 DEFAULT_MAX_BYTES = 1 << 30
 # Writing an entry takes milliseconds, so a partial file of this age has lost its writer.
@@ -25,14 +25,17 @@ _LOCK_NAME = re.compile(r"[0-9a-f]{3}\.lock")
 class CacheFile:
     path: Path
     size: int
-    used: float
+    last_used: float  # the file's modification time, which `read` renews
 
 
 def parse_size(text: str, name: str) -> int:
-    """A number of bytes. As in GNU's tools, 10G and 10GiB are powers of 1024, and 10GB is a power of 1000."""
+    """Parses a number of bytes. As in GNU's tools, 10G and 10GiB are powers of 1024, and 10GB is a power of 1000."""
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?b?)|b?)", text.strip().lower(), re.ASCII)):
         raise ValueError(f"{name} must be a size such as 500000000, 500MB or 10G, got {text!r}")
-    return int(float(size[1]) * (1000 if size[3] == "b" else 1024) ** " kmgt".index(size[2] or " "))
+    number, prefix, unit = size.groups()
+    base = 1000 if unit == "b" else 1024
+    exponent = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * base**exponent)
 
 
 def max_bytes() -> int:
@@ -45,13 +48,13 @@ def entry_path(root: Path, key: str) -> Path:
 
 
 def lock_name(key: str) -> str:
-    """Keys share 4096 locks, so that lock files need never be removed while in use."""
+    """The lock that guards a key. Keys share 4096 locks, so that lock files need never be removed while in use."""
     return key[:3]
 
 
 def load(path: Path) -> Entry:
-    """Raises OSError or ValueError unless the file holds the whole entry that its name promises."""
-    if open_to_all(path):
+    """Reads an entry's file. Raises OSError or ValueError unless it is safe, undamaged and has the key in its name."""
+    if is_world_writable(path):
         raise ValueError("any user may write to it")
     entry = Entry.from_bytes(path.read_bytes())
     if entry.key != path.stem:
@@ -60,18 +63,22 @@ def load(path: Path) -> Entry:
 
 
 def read(root: Path, key: str) -> Entry | None:
+    """The entry for a key, which is marked as just used, or None if it is missing or damaged."""
     path = entry_path(root, key)
     try:
         entry = load(path)
     except (OSError, ValueError):
         return None
-    with contextlib.suppress(OSError):  # a read-only cache still serves
+    with contextlib.suppress(OSError):  # A read-only cache can still be used.
         os.utime(path)
     return entry
 
 
 def write(root: Path, entry: Entry) -> None:
-    """Raises OSError if it cannot, also for an entry that is above the cache's limit by itself."""
+    """Stores an entry, and evicts others to stay within the cache's limit.
+
+    Raises OSError if it cannot, also for an entry that is above the limit by itself.
+    """
     path, content, limit = entry_path(root, entry.key), entry.to_bytes(), max_bytes()
     if len(content) > limit:
         problem = f"the kernel takes {len(content):,} bytes, and JAX_KERNELS_CACHE_MAX_BYTES allows {limit:,}"
@@ -82,8 +89,8 @@ def write(root: Path, entry: Entry) -> None:
     prune(root, limit)
 
 
-def share(root: Path) -> None:
-    """Opens the cache's folders as far as the cache itself has been opened since they were made."""
+def propagate_permissions(root: Path) -> None:
+    """Gives the existing subfolders any access that the cache's root has gained since they were made."""
     for name in ("kernels", "locks", "tuning"):
         if (root / name).is_dir():
             subfolder(root, name)
@@ -97,21 +104,21 @@ def remove(path: Path) -> None:
 
 
 def _scan(folder: Path, pattern: re.Pattern[str]) -> list[CacheFile]:
-    found = []
+    files = []
     for name in filter(pattern.fullmatch, os.listdir(folder) if folder.is_dir() else ()):
-        with contextlib.suppress(FileNotFoundError):  # another process got there first
+        with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
             status = (folder / name).lstat()
-            found.append(CacheFile(folder / name, status.st_size, status.st_mtime))
-    return found
+            files.append(CacheFile(folder / name, status.st_size, status.st_mtime))
+    return files
 
 
 def stored(root: Path) -> list[CacheFile]:
     """Every entry's file, the most recently used first."""
-    return sorted(_scan(root / "kernels", _ENTRY_NAME), key=lambda file: -file.used)
+    return sorted(_scan(root / "kernels", _ENTRY_NAME), key=lambda file: -file.last_used)
 
 
 def compilers(root: Path) -> Iterator[str]:
-    """Each compiler that an entry names."""
+    """Yields each distinct compiler version that built an entry in the cache."""
     seen = set()
     for path in (root / "kernels").glob("*.kernel") if os.access(root / "kernels", os.R_OK) else ():
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
@@ -120,13 +127,13 @@ def compilers(root: Path) -> Iterator[str]:
                 yield compiler
 
 
-def denial(root: Path) -> str | None:
+def why_unreadable(root: Path) -> str | None:
     """Why this user cannot read the entries, with the remedy; or None if they can."""
     try:
         for file in stored(root):
             file.path.open("rb").close()
     except PermissionError as error:
-        return trouble(root, "read", error)
+        return describe_error(root, "read", error)
     except OSError:  # A damaged entry is only a miss.
         pass
     return None
@@ -138,9 +145,9 @@ def _partial_files(root: Path) -> list[CacheFile]:
 
 
 def prune(root: Path, limit: int) -> list[CacheFile]:
-    """Removes the least recently used entries until the rest fit in `limit` bytes, and returns them."""
+    """Removes the least recently used entries until the rest fit in `limit` bytes, and returns the removed files."""
     for partial in _partial_files(root):
-        if partial.used < time.time() - _ABANDONED_SECONDS:
+        if partial.last_used < time.time() - _ABANDONED_SECONDS:
             remove(partial.path)
     total, removed = 0, []
     for file in stored(root):

@@ -1,1 +1,1 @@
-"""The compiler, which runs in other processes. Only object_file.py and server.py import it."""
+"""Runs CuTeDSL's compiler in other processes. Only object_file.py and server.py import the compiler."""

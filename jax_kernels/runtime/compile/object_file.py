@@ -1,6 +1,7 @@
-"""From a spec to an object file. It is the only module of the runtime that imports the compiler.
+"""Compiles a kernel's spec to an object file, by calling `cute.compile`.
 
-It runs in the workers of server.py. Raise `key.RECIPE` with any change here that alters an object file.
+It runs in the workers of server.py. Raise `BUILD_RECIPE_VERSION` in cache/key.py with any change here that alters an
+object file.
 """
 
 import importlib
@@ -16,29 +17,29 @@ from jax_kernels.runtime.launch import Spec
 from jax_kernels.runtime.target import THIS_MACHINE
 
 # Left to itself, the compiler uses every instruction of the CPU that it runs on. These are the baselines.
-_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
-_ELEMENTS = {
+_ELEMENT_TYPES = {
     "bfloat16": cutlass.BFloat16,
     "float8_e4m3fn": cutlass.Float8E4M3FN,
     "float8_e5m2": cutlass.Float8E5M2,
 }
 
 
-def _placeholder(kind: str) -> Any:
-    """A value of the type that a signature's entry names."""
-    if not kind.startswith("pointer:"):
-        return getattr(cutlass, kind.capitalize())(0)
-    _, dtype, align = kind.split(":")
-    element = _ELEMENTS.get(dtype) or getattr(cutlass, dtype.capitalize())
+def _placeholder(argument_type: str) -> Any:
+    """A dummy value to trace the kernel with, of a type as it is written in `Spec.signature`."""
+    if not argument_type.startswith("pointer:"):
+        return getattr(cutlass, argument_type.capitalize())(0)
+    _, dtype, align = argument_type.split(":")
+    element = _ELEMENT_TYPES.get(dtype) or getattr(cutlass, dtype.capitalize())
     return make_ptr(element, 0, cutlass.AddressSpace.gmem, assumed_align=int(align))
 
 
 def compile_kernel(spec: Spec, arch: str, options: Sequence[str] = (), machine: str = THIS_MACHINE) -> bytes:
-    """Needs no GPU. `options` are further flags for the compiler, such as --keep-cubin."""
+    """Returns the object file. It needs no GPU. `options` are further compiler flags, such as --keep-cubin."""
     module, _, name = spec.entry.partition(":")
     kernel = getattr(importlib.import_module(module), name)(**dict(spec.static))
-    host = f"'llvm -mtriple={machine}-unknown-linux-gnu -mcpu={_CPUS[machine]}'"
-    flags = " ".join(["--gpu-arch", arch, "--host-target", host, *options])
+    host_target = f"'llvm -mtriple={machine}-unknown-linux-gnu -mcpu={_BASELINE_CPUS[machine]}'"
+    flags = " ".join(["--gpu-arch", arch, "--host-target", host_target, *options])
     compiled = cute.compile(kernel, cuda.CUstream(0), *map(_placeholder, spec.signature), options=flags)
     return bytes(compiled.dump_to_object("entry"))

@@ -1,4 +1,4 @@
-"""Compiles many kernels side by side. Each has a thread here, which waits for a worker of the compile server."""
+"""Compiles many kernels in parallel. Each has a thread here, which waits for a worker of the compile server."""
 
 import concurrent.futures
 import dataclasses
@@ -16,12 +16,12 @@ from jax_kernels.runtime.target import Target
 # A worker needs about half a gigabyte.
 MAX_WORKERS = 16
 
-Wanted = tuple[Spec, Target]
+SpecAndTarget = tuple[Spec, Target]
 
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """How each kernel fared."""
+    """The outcome of filling the cache: the kernels that were there already, those built, and each failure's error."""
 
     cached: tuple[Spec, ...]
     built: tuple[Spec, ...]
@@ -34,15 +34,19 @@ class Compiled:
         return Compiled(self.cached + other.cached, self.built + other.built, self.failed | other.failed)
 
     def checked(self) -> "Compiled":
+        """Returns this outcome, or raises KernelError if any kernel failed."""
         if self.failed:
             raise KernelError("\n".join(self.failed.values()))
         return self
 
 
-def _side_by_side(
-    action: Callable[[Spec, Target, float], object], kernels: Sequence[Wanted], workers: int | None, timeout: float
-) -> dict[Wanted, str]:
-    """The error of each kernel that fails. One that fails, crashes or hangs does not stop the others."""
+def _run_in_parallel(
+    action: Callable[[Spec, Target, float], object],
+    kernels: Sequence[SpecAndTarget],
+    workers: int | None,
+    timeout: float,
+) -> dict[SpecAndTarget, str]:
+    """Runs `action` on each kernel, and returns the errors. One that fails, crashes or hangs does not stop the rest."""
     errors = {}
     threads = concurrent.futures.ThreadPoolExecutor(workers or min(MAX_WORKERS, len(os.sched_getaffinity(0))))
     try:
@@ -61,13 +65,15 @@ def _side_by_side(
     return errors
 
 
-def warm(kernels: Iterable[Wanted]) -> dict[Spec, str]:
+def warm(kernels: Iterable[SpecAndTarget]) -> dict[Spec, str]:
     """Makes kernels ready for this process, whether or not the cache can keep them. Returns the errors."""
     missing = [kernel for kernel in dict.fromkeys(kernels) if not kernel_cache.is_ready(*kernel)]
-    return {spec: error for (spec, _), error in _side_by_side(kernel_cache.get, missing, None, TIMEOUT_SECONDS).items()}
+    return {
+        spec: error for (spec, _), error in _run_in_parallel(kernel_cache.get, missing, None, TIMEOUT_SECONDS).items()
+    }
 
 
-def fill(kernels: Iterable[Wanted], *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> Compiled:
+def fill(kernels: Iterable[SpecAndTarget], *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> Compiled:
     """Puts kernels in the disk cache. One that is not there at the end has failed.
 
     Args:
@@ -78,14 +84,16 @@ def fill(kernels: Iterable[Wanted], *, workers: int | None = None, timeout: floa
         raise ValueError(f"workers must be at least 1, got {workers}")
     if not timeout > 0:
         raise ValueError(f"timeout must be a number of seconds above zero, got {timeout}")
-    kernel_cache.prepare()
+    kernel_cache.prepare_to_fill()
     was_stored = {kernel: kernel_cache.is_stored(*kernel) for kernel in dict.fromkeys(kernels)}
-    missing = [kernel for kernel, found in was_stored.items() if not found]
-    errors = _side_by_side(kernel_cache.keep, missing, workers, timeout)
-    lost = [kernel for kernel in was_stored if missing and kernel not in errors and not kernel_cache.is_stored(*kernel)]
-    errors |= {(spec, target): kernel_cache.evicted(spec) for spec, target in lost}
+    missing = [kernel for kernel, is_stored in was_stored.items() if not is_stored]
+    errors = _run_in_parallel(kernel_cache.put_on_disk, missing, workers, timeout)
+    evicted = [
+        kernel for kernel in was_stored if missing and kernel not in errors and not kernel_cache.is_stored(*kernel)
+    ]
+    errors |= {(spec, target): kernel_cache.eviction_message(spec) for spec, target in evicted}
     return Compiled(
-        cached=tuple(kernel[0] for kernel, found in was_stored.items() if found and kernel not in errors),
+        cached=tuple(kernel[0] for kernel, is_stored in was_stored.items() if is_stored and kernel not in errors),
         built=tuple(kernel[0] for kernel in missing if kernel not in errors),
         failed={spec: error for (spec, _), error in errors.items()},
     )
@@ -94,5 +102,5 @@ def fill(kernels: Iterable[Wanted], *, workers: int | None = None, timeout: floa
 def compile_many(
     specs: Iterable[Spec], target: Target, *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS
 ) -> Compiled:
-    """`fill`, for one target."""
+    """Puts kernels for one target in the disk cache. `fill` describes the options."""
     return fill(((spec, target) for spec in specs), workers=workers, timeout=timeout)

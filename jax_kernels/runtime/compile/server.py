@@ -2,7 +2,7 @@
 
 Compiling in a process of its own keeps the caller's `CUTE_DSL_*` variables, DSL settings and GPUs out of the
 object file, and a crash or a hang out of the caller. client.py starts it, and sends it a socket for each
-kernel. On that socket, the caller writes a job and the answers are lines of JSON: the worker says that it has
+kernel. On that socket, the caller's request and the replies are lines of JSON: the worker says that it has
 started, and then gives `code` or `error`; the server adds the worker's exit `status`. If the caller hangs up, the
 worker is killed.
 """
@@ -34,70 +34,79 @@ _IDLE_SECONDS = 60
 _PR_SET_PDEATHSIG = 1
 
 
-def _use_environment(variables: dict[str, str], arch: str) -> None:
-    """With no GPU visible, the DSL takes five seconds to give up its search for an architecture, unless it has one."""
+def _replace_environment(variables: dict[str, str], arch: str) -> None:
+    """Makes these variables the whole environment, without the `CUTE_*` ones and with no GPU visible.
+
+    It also names the architecture. Without a GPU, CuTeDSL would otherwise take five seconds to give up searching for
+    one.
+    """
     os.environ.clear()
     os.environ.update({name: value for name, value in variables.items() if not name.startswith("CUTE_")})
     os.environ.update(CUDA_VISIBLE_DEVICES="", CUTE_DSL_ARCH=arch)
 
 
 def _import_entry(name: str, file: str) -> None:
-    """The caller may have loaded the module from a file that is not on its path."""
+    """Imports a kernel's module from `file`, if an import by name would not find that file.
+
+    The caller may have loaded the module from a file that is not on its path.
+    """
     if str(key.locate(name)) != file and (spec := importlib.util.spec_from_file_location(f"{name}_", file)):
         sys.modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         assert spec.loader
         spec.loader.exec_module(sys.modules[name])
 
 
-def _compile(job: dict[str, Any]) -> bytes:
+def _compile(request: dict[str, Any]) -> bytes:
     from cutlass.cutlass_dsl import CuTeDSL
 
     from jax_kernels.runtime.compile.object_file import compile_kernel
 
-    _use_environment(job["environment"], job["arch"])
-    CuTeDSL._get_dsl().envar.arch = job["arch"]
-    sys.path[:] = job["path"]
+    _replace_environment(request["environment"], request["arch"])
+    CuTeDSL._get_dsl().envar.arch = request["arch"]
+    sys.path[:] = request["path"]
     importlib.invalidate_caches()
-    spec = Spec.from_json(job["spec"])
-    _import_entry(spec.entry.partition(":")[0], job["file"])
-    return compile_kernel(spec, job["arch"], job["options"], job["machine"])
+    spec = Spec.from_json(request["spec"])
+    _import_entry(spec.entry.partition(":")[0], request["file"])
+    return compile_kernel(spec, request["arch"], request["options"], request["machine"])
 
 
-def _say(caller: socket.socket, **message: Any) -> None:
+def _reply(caller: socket.socket, **message: Any) -> None:
     with contextlib.suppress(OSError):  # The caller has gone.
         caller.sendall(json.dumps(message).encode() + b"\n")
 
 
 def _kernel_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
-    """Those of the error and of its causes that lie in neither Python, the compiler nor our runtime."""
+    """The traceback frames of an error and its causes that lie outside Python, the compiler and our runtime."""
     if error is None:
         return []
     modules = runtime, sys.modules["cutlass"], multiprocessing, importlib
-    ours = {Path(module.__file__ or "").parent for module in modules}
+    skipped_folders = {Path(module.__file__ or "").parent for module in modules}
     frames = [
-        x for x in traceback.extract_tb(error.__traceback__) if x.line and ours.isdisjoint(Path(x.filename).parents)
+        x
+        for x in traceback.extract_tb(error.__traceback__)
+        if x.line and skipped_folders.isdisjoint(Path(x.filename).parents)
     ]
     return [x for x in frames if Path(x.filename).parent != Path(os.__file__).parent] + _kernel_frames(error.__cause__)
 
 
-def _described(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     """The compiler's message without its colours, and the line of the kernel where it arose."""
-    places = [f"\n  at {x.filename}:{x.lineno}, in {x.name}: {x.line}" for x in _kernel_frames(error)[-1:]]
-    return "".join([re.sub(r"\x1b\[[\d;]*m", "", str(error).rstrip() or repr(error)), *places])
+    locations = [f"\n  at {x.filename}:{x.lineno}, in {x.name}: {x.line}" for x in _kernel_frames(error)[-1:]]
+    return "".join([re.sub(r"\x1b\[[\d;]*m", "", str(error).rstrip() or repr(error)), *locations])
 
 
-def _work(caller: socket.socket) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    job = json.loads(caller.makefile("rb").readline())
-    _say(caller, started=True)
+def _worker_main(caller: socket.socket) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The worker dies with the server.
+    request = json.loads(caller.makefile("rb").readline())
+    _reply(caller, started=True)
     try:
-        _say(caller, code=base64.b64encode(_compile(job)).decode())
+        _reply(caller, code=base64.b64encode(_compile(request)).decode())
     except Exception as error:
-        _say(caller, error=_described(error))
+        _reply(caller, error=_describe_error(error))
 
 
-def _end(caller: socket.socket, worker: BaseProcess) -> None:
-    _say(caller, status=worker.exitcode)
+def _finish_request(caller: socket.socket, worker: BaseProcess) -> None:
+    _reply(caller, status=worker.exitcode)
     with contextlib.suppress(OSError):
         caller.shutdown(socket.SHUT_RDWR)  # Closing would not do, because later workers hold copies of it.
     caller.close()
@@ -105,6 +114,7 @@ def _end(caller: socket.socket, worker: BaseProcess) -> None:
 
 
 def serve(control: socket.socket) -> None:
+    """Forks a worker for each socket that arrives on `control`, until `control` closes or the server is idle."""
     running: dict[socket.socket, BaseProcess] = {}
     is_open = True
     while is_open or running:
@@ -121,16 +131,16 @@ def serve(control: socket.socket) -> None:
             if worker.sentinel in ready or caller.fileno() in ready:
                 worker.kill()
                 worker.join()
-                _end(caller, running.pop(caller))
+                _finish_request(caller, running.pop(caller))
         if control.fileno() in ready:
             _, descriptors, *_ = socket.recv_fds(control, 1, 1)
             is_open = bool(descriptors)
             for caller in (socket.socket(fileno=descriptor) for descriptor in descriptors):
-                running[caller] = multiprocessing.get_context("fork").Process(target=_work, args=(caller,))
+                running[caller] = multiprocessing.get_context("fork").Process(target=_worker_main, args=(caller,))
                 running[caller].start()
 
 
 if __name__ == "__main__":
-    _use_environment(dict(os.environ), "sm_90a")
+    _replace_environment(dict(os.environ), "sm_90a")
     importlib.import_module("jax_kernels.runtime.compile.object_file")
     serve(socket.socket(fileno=int(sys.argv.pop())))

@@ -27,7 +27,7 @@ class Compiler:
 
 
 def _installed_library() -> Path | None:
-    """Of the build that CuTeDSL loads, which is the newest that the driver supports."""
+    """The runtime library of the build that CuTeDSL loads, which is the newest that the driver supports."""
     package = importlib.util.find_spec("nvidia_cutlass_dsl")
     folders = package.submodule_search_locations or () if package else ()
     libraries = sorted(file for folder in folders for file in Path(folder).glob("cu*/lib/libcute_dsl_runtime.so"))
@@ -51,6 +51,7 @@ def runtime_library() -> Path | None:
 
 @functools.cache
 def fingerprint(library: Path) -> str:
+    """Identifies a build of the runtime library, by its size and a hash of its first and last bytes."""
     with library.open("rb") as file:
         head = file.read(_SAMPLE_BYTES)
         size = file.seek(0, os.SEEK_END)

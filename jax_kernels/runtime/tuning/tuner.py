@@ -1,4 +1,4 @@
-"""The tuner, which finds a call's fastest configuration. The front end checks and times each one for it."""
+"""The tuner, which finds a call's fastest configuration. The front end checks and times the candidates."""
 
 import dataclasses
 import functools
@@ -20,32 +20,47 @@ from jax_kernels.runtime.tuning import results as tuning_results
 SEARCHES = ("descent", "all")
 DEFAULT_BUDGET = 60.0  # seconds for each call
 # Two runs of one kernel differ by about this much, even where each one's rounds agree.
-LEAST_NOISE = 0.015
+MIN_RELATIVE_NOISE = 0.015
 
 
 def tolerance(epsilon: float) -> float:
-    """Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size."""
+    """The relative error allowed between two configurations' results, in a dtype with this machine epsilon.
+
+    Another order of summing moves a result by a few roundings at most. A wrong tile moves it by its own size.
+    """
     return max(4 * epsilon, 1e-3)
 
 
 class Bench(Protocol):
+    """What a front end gives the tuner, to run the configurations of one call on the device."""
+
     def agrees(self, choice: Choice) -> bool:
         """Whether this configuration gives the default one's results."""
 
     def time(self, choice: Choice) -> list[float]:
-        """Microseconds a call, in each of several rounds."""
+        """The microseconds that one call takes, as measured in each of several rounds."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
-    """The outcome for one call. `choice` has the default configuration unless another beat it."""
+    """The outcome of tuning one call.
+
+    Attributes:
+      choice: the winner. It has the default configuration unless another beat it.
+      default_microseconds: the median time of the default configuration.
+      microseconds: the median time of the winner.
+      timed: how many configurations were timed.
+      rejected: the error of each configuration that failed to compile or run, or that gave other results.
+      beats_framework: whether the winner beat the framework's own version. That is timed only where it was
+        expected to win, and elsewhere this is None.
+    """
 
     choice: Choice
     default_microseconds: float
     microseconds: float
     timed: int
     rejected: dict[Any, str]
-    beats_framework: bool | None = None  # It is timed only where the framework's own version was expected to win.
+    beats_framework: bool | None = None
 
     @property
     def gain(self) -> float:
@@ -60,28 +75,34 @@ class Tuned:
 
 
 class Tuning(tuple[Tuned, ...]):
-    """An outcome for each call. It prints as a line for each."""
+    """The outcomes of tuning all calls of a program. It prints as one line for each call."""
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "no call is served by a kernel"
 
 
-def _label(config: Any) -> str:
+def _config_key(config: Any) -> str:
     return json.dumps(dataclasses.asdict(config), sort_keys=True)
 
 
 def _neighbours(config: Any, field: str, candidates: list[Any]) -> list[Any]:
     """For each other value of one field, the candidate that has it and is otherwise most like `config`."""
-    here = dataclasses.asdict(config)
+    current = dataclasses.asdict(config)
     nearest: dict[Any, Any] = {}
-    for other in sorted(candidates, key=lambda c: sum(here[key] != getattr(c, key) for key in here)):
+    for other in sorted(candidates, key=lambda c: sum(current[key] != getattr(c, key) for key in current)):
         nearest.setdefault(getattr(other, field), other)
-    return [other for value, other in nearest.items() if value != here[field]]
+    return [other for value, other in nearest.items() if value != current[field]]
 
 
 class _Search:
-    def __init__(self, default: Choice, bench: Bench, memo: dict[str, list[float]], deadline: float) -> None:
-        self.default, self.bench, self.memo, self.deadline = default, bench, memo, deadline
+    """The state of the search for one call.
+
+    `rounds` has the times of each configuration that this search has tried. `stored_rounds` has the times that are kept
+    in the tuning result, by `_config_key`, so that a later search need not measure them again.
+    """
+
+    def __init__(self, default: Choice, bench: Bench, stored_rounds: dict[str, list[float]], deadline: float) -> None:
+        self.default, self.bench, self.stored_rounds, self.deadline = default, bench, stored_rounds, deadline
         self.rounds: dict[Any, list[float]] = {}
         self.rejected: dict[Any, str] = {}
 
@@ -95,20 +116,21 @@ class _Search:
         return min(self.rounds, key=self.median)
 
     def measure(self, config: Any) -> None:
-        # Even with a memoised time the kernel is resolved, so that a winner is always one that can launch.
+        # The kernel is fetched even if its time is already stored, so that a winner is always one that can launch.
         kernel_cache.get(self.choice(config).launch.spec, self.default.target)
-        if _label(config) not in self.memo:
+        if _config_key(config) not in self.stored_rounds:
             if not self.bench.agrees(self.choice(config)):
                 raise KernelError("its results differ from the default configuration's")
-            self.memo[_label(config)] = self.bench.time(self.choice(config))
-        self.rounds[config] = self.memo[_label(config)]
+            self.stored_rounds[_config_key(config)] = self.bench.time(self.choice(config))
+        self.rounds[config] = self.stored_rounds[_config_key(config)]
 
-    def attempt(self, configs: list[Any]) -> None:
-        fresh = [config for config in configs if config not in self.rounds and config not in self.rejected]
-        for start in range(0, len(fresh), MAX_WORKERS):
+    def try_configs(self, configs: list[Any]) -> None:
+        """Compiles and measures the untried configurations, in batches, until the deadline passes."""
+        untried = [config for config in configs if config not in self.rounds and config not in self.rejected]
+        for start in range(0, len(untried), MAX_WORKERS):
             if time.monotonic() >= self.deadline:
                 return
-            specs = {config: self.choice(config).launch.spec for config in fresh[start : start + MAX_WORKERS]}
+            specs = {config: self.choice(config).launch.spec for config in untried[start : start + MAX_WORKERS]}
             failed = warm((spec, self.default.target) for spec in specs.values())
             for config, spec in specs.items():
                 try:
@@ -120,14 +142,18 @@ class _Search:
                     self.rejected[config] = str(error)
 
     def winner(self) -> Any:
+        """The fastest configuration, or the default if that is within the noise of it."""
         best, default = self.best(), self.default.config
         return best if _is_faster(self.rounds[best], self.rounds[default]) else default
 
 
-def _is_faster(rounds: list[float], rival: list[float]) -> bool:
-    """By more than the noise."""
-    noise = max(LEAST_NOISE * statistics.median(rival), *(max(each) - min(each) for each in (rounds, rival)))
-    return statistics.median(rival) - statistics.median(rounds) > noise
+def _is_faster(rounds: list[float], rival_rounds: list[float]) -> bool:
+    """Whether the median of `rounds` is below that of `rival_rounds` by more than the noise in the timings."""
+    noise = max(
+        MIN_RELATIVE_NOISE * statistics.median(rival_rounds),
+        *(max(times) - min(times) for times in (rounds, rival_rounds)),
+    )
+    return statistics.median(rival_rounds) - statistics.median(rounds) > noise
 
 
 def check_settings(search: str, budget: float) -> None:
@@ -138,49 +164,52 @@ def check_settings(search: str, budget: float) -> None:
 
 
 def tune_call(
-    chosen: Choice,
+    current: Choice,
     make_bench: Callable[[Choice], Bench],
     search: str,
     budget: float,
-    contest: Callable[[], Sequence[list[float]]] | None = None,
+    time_against_framework: Callable[[], Sequence[list[float]]] | None = None,
 ) -> Tuned:
-    """Finds and stores the winner.
+    """Finds the fastest configuration for one call, and stores it as the call's tuning result.
 
     Args:
-      make_bench: it is given the default choice.
-      contest: for a call that the framework is expected to win. It times the whole operation with the stored winner,
-        and then with the framework's own version.
+      current: the call, in the configuration that serves it now.
+      make_bench: builds the `Bench` for this call, given the choice with the default configuration.
+      time_against_framework: only for a call on which the framework is expected to be faster. It returns the times of
+        the whole operation with the stored winner, and then with the framework's own version.
     """
-    tunable, call, target = chosen.tunable, chosen.call, chosen.target
+    tunable, call, target = current.tunable, current.call, current.target
     default = Choice(tunable, call, target, tunable.default(call, target))
-    about = tuning_results.subject(tunable, call, target)
+    result_key = tuning_results.subject(tunable, call, target)
     # Timings hold only for these very shapes, and for the kernel as it is now.
-    version = kernel_cache.get(default.launch.spec, target).compiler
-    basis = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), version])
+    compiler = kernel_cache.get(default.launch.spec, target).compiler
+    timings_key = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), compiler])
     earlier = tuning_results.read(tunable, call, target) or {"timings": {}, "overrules": False}
-    memo = earlier["timings"].get(basis, {})
+    stored_rounds = earlier["timings"].get(timings_key, {})
 
-    state = _Search(default, make_bench(default), memo, time.monotonic() + budget)
+    state = _Search(default, make_bench(default), stored_rounds, time.monotonic() + budget)
     state.measure(default.config)
     candidates = list(tunable.candidates(call, target))
-    state.attempt([chosen.config])
+    state.try_configs([current.config])
     if search == "all":
-        state.attempt(candidates)
+        state.try_configs(candidates)
     start = None
     while search == "descent" and start != state.best():
         start = state.best()
         for field in dataclasses.fields(start):
-            state.attempt(_neighbours(state.best(), field.name, candidates))
+            state.try_configs(_neighbours(state.best(), field.name, candidates))
 
-    won = state.choice(state.winner())
-    kernel_cache.put_back(*won.kernel)
-    store = functools.partial(tuning_results.write, about, won.config if won.is_tuned else None, {basis: memo})
+    winner = state.choice(state.winner())
+    kernel_cache.restore_to_disk(*winner.kernel)
+    store = functools.partial(
+        tuning_results.write, result_key, winner.config if winner.is_tuned else None, {timings_key: stored_rounds}
+    )
     store(earlier["overrules"])
-    tuned = Tuned(won, state.median(default.config), state.median(won.config), len(state.rounds), state.rejected)
-    if not contest:
+    tuned = Tuned(winner, state.median(default.config), state.median(winner.config), len(state.rounds), state.rejected)
+    if not time_against_framework:
         return tuned
-    ours, theirs = contest()
-    store(overrules := _is_faster(ours, theirs))
+    our_rounds, framework_rounds = time_against_framework()
+    store(overrules := _is_faster(our_rounds, framework_rounds))
     return dataclasses.replace(tuned, beats_framework=overrules)
 
 
@@ -191,7 +220,7 @@ def tune_calls(
     budget: float,
     contests: Mapping[Choice, Callable[[], Sequence[list[float]]]],
 ) -> Tuning:
-    """Equal calls are tuned once."""
+    """Tunes each distinct call once. `contests` has the `time_against_framework` of the choices that need one."""
     distinct = list({(choice.tunable, choice.call): choice for choice in choices}.values())
     progress = track(distinct, len(distinct), "tuning")
     return Tuning(tune_call(choice, make_bench, search, budget, contests.get(choice)) for choice in progress)

@@ -11,25 +11,25 @@ from tests.support.models import matrix, product_of, view
 
 @np.errstate(invalid="ignore")
 def loss_exp_logits(static, slots):
-    job = unflatten(ExpLogitsArguments, slots)
-    logits, slopes, dtype = product_of(static, job.product), 1, static["a_dtype"]
-    shape, cap = logits.shape[:2], np.array(job.soft_cap).astype(np.uint32).view(np.float32)
-    assert logits.shape[2] == job.n
+    args = unflatten(ExpLogitsArguments, slots)
+    logits, cap_derivatives, dtype = product_of(static, args.product), 1, static["a_dtype"]
+    shape, cap = logits.shape[:2], np.array(args.soft_cap).astype(np.uint32).view(np.float32)
+    assert logits.shape[2] == args.n
     if static["is_capped"]:
         logits = cap * np.tanh(logits / cap)
-        slopes = 1 - (logits / cap) ** 2
-    is_label = np.arange(job.n) == view(job.labels, (*shape, 1), np.int32)
+        cap_derivatives = 1 - (logits / cap) ** 2
+    is_label = np.arange(args.n) == view(args.labels, (*shape, 1), np.int32)
     exponents = np.where(is_label, -np.inf, logits / np.log(2))
-    shifts = np.ceil(np.fmax.reduce(exponents, 2)) - HEADROOM[dtype] * static["stores"]
+    shifts = np.ceil(np.fmax.reduce(exponents, 2)) - (HEADROOM[dtype] if static["stores_exp_logits"] else 0)
     if static["has_references"]:
-        shifts = np.fmax(shifts, np.floor(view(job.references, shape, np.float32) / np.log(2)))
+        shifts = np.fmax(shifts, np.floor(view(args.references, shape, np.float32) / np.log(2)))
     shifts = np.fmax(shifts, LOWEST)
-    masses = np.exp2(exponents - shifts[..., None])
-    found = shifts, masses.sum(2), np.where(is_label, logits, 0).sum(2)
-    for address, each in zip((job.shifts, job.totals, job.picked), found, strict=True):
-        view(address, shape, np.float32)[:] = each
-    if static["stores"]:
-        matrix(job.product.out, dtype)[:] = np.pad(masses * slopes, [(0, 0), (0, 0), (0, -job.n % 8)])
+    exp_logits = np.exp2(exponents - shifts[..., None])
+    results = shifts, exp_logits.sum(2), np.where(is_label, logits, 0).sum(2)
+    for address, result in zip((args.shifts, args.exp_sums, args.label_logits), results, strict=True):
+        view(address, shape, np.float32)[:] = result
+    if static["stores_exp_logits"]:
+        matrix(args.product.out, dtype)[:] = np.pad(exp_logits * cap_derivatives, [(0, 0), (0, 0), (0, -args.n % 8)])
 
 
 def gemm_accumulating(static, slots):
@@ -38,12 +38,12 @@ def gemm_accumulating(static, slots):
 
 
 def loss_label_rows(static, slots):
-    job = unflatten(LabelRowsArguments, slots)
-    rows, order = (view(address, (job.tokens,), np.int32) for address in (job.rows, job.order))
+    args = unflatten(LabelRowsArguments, slots)
+    rows, order = (view(address, (args.tokens,), np.int32) for address in (args.rows, args.order))
     assert (np.diff(rows) >= 0).all()
-    x = oracle.wide(view(job.x, (job.tokens, job.width), static["dtype"]))
-    tokens, factors = order[rows >= 0], view(job.factors, (job.tokens, 1), np.float32)
-    np.add.at(view(job.sums, (rows[-1] + 1, job.width), np.float32), rows[rows >= 0], factors[tokens] * x[tokens])
+    x = oracle.wide(view(args.x, (args.tokens, args.width), static["dtype"]))
+    tokens, factors = order[rows >= 0], view(args.factors, (args.tokens, 1), np.float32)
+    np.add.at(view(args.sums, (rows[-1] + 1, args.width), np.float32), rows[rows >= 0], factors[tokens] * x[tokens])
 
 
 KERNELS = {kernel.__name__: kernel for kernel in (loss_exp_logits, gemm_accumulating, loss_label_rows)}

@@ -19,21 +19,24 @@ NIBBLES = {
 _ORDER = np.array([8 * j + 2 * t + h for t in range(4) for h in range(2) for j in range(4)])
 
 
-def _split(pairs):
+def _unpack_nibbles(pairs):
     return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 
-def _joined(codes):
+def _pack_nibbles(codes):
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def _per_entry(x, shape, block):
-    rows, columns = (np.arange(size) // (each or max(size, 1)) for size, each in zip(shape[-2:], block, strict=True))
+    """Repeats scales or zero points over their blocks, so that an array of this shape has one for each entry."""
+    rows, columns = (
+        np.arange(size) // (block_size or max(size, 1)) for size, block_size in zip(shape[-2:], block, strict=True)
+    )
     return x[..., np.minimum(rows, x.shape[-2] - 1), :][..., np.minimum(columns, x.shape[-1] - 1)]
 
 
 class Parts(NamedTuple):
-    """As a checkpoint has them."""
+    """A quantised array in the layout that a checkpoint has."""
 
     values: np.ndarray
     scales: np.ndarray
@@ -43,7 +46,10 @@ class Parts(NamedTuple):
 
     @property
     def real(self):
-        numbers = NIBBLES[self.dtype][_split(self.values)] if self.dtype in NIBBLES else oracle.wide(self.values)
+        """The dequantised array."""
+        numbers = (
+            NIBBLES[self.dtype][_unpack_nibbles(self.values)] if self.dtype in NIBBLES else oracle.wide(self.values)
+        )
         scales = self.scales.view(ml_dtypes.float8_e8m0fnu) if self.scales.dtype == np.uint8 else self.scales
         if self.zero_points is not None:
             numbers = numbers - _per_entry(oracle.wide(self.zero_points), numbers.shape, self.block)
@@ -54,30 +60,34 @@ class Parts(NamedTuple):
         """The values in the kernels' order."""
         if self.dtype not in NIBBLES:
             return self.values
-        codes = _split(self.values)
+        codes = _unpack_nibbles(self.values)
         codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % 32)])
-        return _joined(codes.reshape(*codes.shape[:-1], -1, 32)[..., _ORDER].reshape(codes.shape))
+        return _pack_nibbles(codes.reshape(*codes.shape[:-1], -1, 32)[..., _ORDER].reshape(codes.shape))
 
     def made(self, api, convert=np.asarray):
+        """The `Quantized` that a front end makes from these parts."""
         values, scales, zero_points = (None if x is None else convert(x) for x in self[:3])
         return api.Quantized.from_parts(values, scales, dtype=self.dtype, block=self.block, zero_points=zero_points)
 
 
 def parts(shape, dtype, block=(1, None), scales="float32", zero_points=None, seed=0):
-    """Every code occurs, and products with standard normal activations are near 1."""
+    """Random parts in which any finite code may occur, scaled so that products with normal activations are near 1."""
     rng, (*batch, n, k) = np.random.default_rng(seed), shape
     values = rng.integers(0, 256, (*batch, n, k // 2 if dtype in NIBBLES else k), np.uint8)
     if dtype not in NIBBLES:
         values = np.where((values & 127 == 127) & (dtype == FP8), 0, values).astype(np.uint8).view(dtype)
-    counts = (*batch, *(-(-size // each) if each else 1 for size, each in zip((n, k), block, strict=True)))
+    counts = (
+        *batch,
+        *(-(-size // block_size) if block_size else 1 for size, block_size in zip((n, k), block, strict=True)),
+    )
     typical = 1 / (4 if dtype in NIBBLES else 80) / max(k, 1) ** 0.5
     factors = typical * 2 ** rng.uniform(-2, 1, counts)
     factors = factors.astype(ml_dtypes.float8_e8m0fnu).view(np.uint8) if scales == "uint8" else factors.astype(scales)
-    zeros = rng.integers(0 if zero_points == "uint8" else -8, 8, counts).astype(zero_points) if zero_points else None
-    return Parts(values, factors, zeros, dtype, block)
+    offsets = rng.integers(0 if zero_points == "uint8" else -8, 8, counts).astype(zero_points) if zero_points else None
+    return Parts(values, factors, offsets, dtype, block)
 
 
-# Each is the arguments of `parts` after the shape.
+# For each format, the arguments that `parts` takes after the shape.
 FORMATS = {
     "fp8 rows": (FP8,),
     "fp8 blocks": (FP8, (128, 128)),
@@ -92,16 +102,16 @@ def activations(shape, dtype="bfloat16", seed=0):
     return data.normal(shape, dtype, seed=100 + seed)
 
 
-def _real(static, given, dtype, blocks, name):
-    assert given.address % 16 == 0 and given.columns * (2 if dtype in ("bfloat16", "float16") else 1) % 16 == 0
+def _dequantized_operand(static, operand, dtype, blocks, name):
+    assert operand.address % 16 == 0 and operand.columns * (2 if dtype in ("bfloat16", "float16") else 1) % 16 == 0
     if dtype in NIBBLES:
-        codes = _split(matrix(given, np.uint8))
-        values = _joined(codes.reshape(*codes.shape[:-1], -1, 32)[..., np.argsort(_ORDER)].reshape(codes.shape))
+        codes = _unpack_nibbles(matrix(operand, np.uint8))
+        values = _pack_nibbles(codes.reshape(*codes.shape[:-1], -1, 32)[..., np.argsort(_ORDER)].reshape(codes.shape))
     else:
-        values = matrix(given, dtype) if static[f"{name}_k_major"] else matrix(given, dtype).mT
+        values = matrix(operand, dtype) if static[f"{name}_k_major"] else matrix(operand, dtype).mT
     if not blocks.scales:
         return oracle.wide(values)
-    shape = given.batch, blocks.rows, blocks.columns
+    shape = operand.batch, blocks.rows, blocks.columns
     zero_points = view(blocks.zero_points, shape, static["zero_points_dtype"]) if blocks.zero_points else None
     scales = view(blocks.scales, shape, static[f"{name}_scales_dtype"])
     return Parts(values, scales, zero_points, dtype, (blocks.block_rows, blocks.block_k)).real
@@ -109,26 +119,29 @@ def _real(static, given, dtype, blocks, name):
 
 @np.errstate(all="ignore")
 def gemm_quantized(static, slots):
-    given = unflatten(QuantizedGemmArguments, slots)
-    product, ragged, out = given.ragged.product, given.ragged, matrix(given.ragged.product.out, static["out_dtype"])
-    a, b = (_real(static, getattr(product, x), static[f"{x}_dtype"], getattr(given, x), x) for x in "ab")
+    args = unflatten(QuantizedGemmArguments, slots)
+    product, ragged, out = args.ragged.product, args.ragged, matrix(args.ragged.product.out, static["out_dtype"])
+    a, b = (_dequantized_operand(static, getattr(product, x), static[f"{x}_dtype"], getattr(args, x), x) for x in "ab")
     k, n, up = min(a.shape[2], b.shape[2]), out.shape[2], None
     if static["gated"]:
-        up = _real(static, product.b._replace(address=product.up), static["b_dtype"], given.up, "b")
-        up = up[:, given.up_start :][:, :n, :k]
+        up = _dequantized_operand(static, product.b._replace(address=product.up), static["b_dtype"], args.up, "b")
+        up = up[:, args.up_start :][:, :n, :k]
     a, b, terms = a[..., :k], b[:, :n, :k], {"transpose_b": True, "activation": static["activation"]}
     for name in (name for name in ("a_scale", "b_scale", "bias") if f"{name}_dtype" in static):
-        terms[name] = np.expand_dims(vector(getattr(product, name), static[f"{name}_dtype"]), 1 + (name == "a_scale"))
+        terms[name] = np.expand_dims(
+            vector(getattr(product, name), static[f"{name}_dtype"]), 2 if name == "a_scale" else 1
+        )
     if not static["ragged"]:
         out[:] = oracle.matmul(a, b, up=up, **terms)
         return
     if static["is_routed"]:
         edges = view(ragged.table, (ragged.groups + 3, 2), np.int32)[None, 1:-1, 0]
     else:
-        sizes, each = view(ragged.sizes, (ragged.sets, ragged.groups), np.int32), a.shape[1] // ragged.sets
+        sizes, rows_per_set = view(ragged.sizes, (ragged.sets, ragged.groups), np.int32), a.shape[1] // ragged.sets
         starts = view(ragged.starts, (ragged.sets, 1), np.int32) if ragged.starts else np.zeros((ragged.sets, 1), int)
         edges = (
-            np.concatenate([starts, sizes], 1).clip(0).cumsum(1).clip(0, each) + each * np.arange(ragged.sets)[:, None]
+            np.concatenate([starts, sizes], 1).clip(0).cumsum(1).clip(0, rows_per_set)
+            + rows_per_set * np.arange(ragged.sets)[:, None]
         )
         out[:] = 0
     bias = np.pad(terms.pop("bias", np.zeros((len(b), 1, n))), [(0, 0), (0, 0), (0, n)])[..., :n]

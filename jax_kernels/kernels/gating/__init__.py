@@ -1,1 +1,1 @@
-"""The products of a gated layer in training, each with the elementwise steps beside it fused in."""
+"""The products that train a gated layer, `activation(x @ gate) * (x @ up)`, with their elementwise steps fused in."""

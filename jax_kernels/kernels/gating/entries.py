@@ -1,4 +1,4 @@
-"""What the compiler builds: each entry is the dense GEMM with one or two of its parts replaced."""
+"""The entry points that the compiler builds. Each is the dense GEMM with some of its parts replaced."""
 
 import dataclasses
 from typing import Any
@@ -17,10 +17,12 @@ from jax_kernels.kernels.ptx import ceil_div
 
 
 class GatedForward(Gemm):
-    def _launch(self, stream: Any, given: GatedForwardArguments) -> None:
-        product, store = given.product, self.store(given.product)
-        others = [self.output(product.out._replace(address=address)) for address in (given.gate, given.up)]
-        epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *others])
+    """The gated product, which also stores its two pre-activations for the backward pass."""
+
+    def _launch(self, stream: Any, args: GatedForwardArguments) -> None:
+        product, store = args.product, self.store(args.product)
+        pre_activations = [self.output(product.out._replace(address=address)) for address in (args.gate, args.up)]
+        epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *pre_activations])
         driver.launch("gemm_gated_forward", stream, product.resident, self.parts(product, epilogue))
 
     @cute.jit
@@ -29,16 +31,18 @@ class GatedForward(Gemm):
 
 
 class GateBackward(Gemm):
-    def _launch(self, stream: Any, given: GateBackwardArguments) -> None:
-        product = given.product
+    """A product that is the gated activation's gradient, and whose epilogue gives the gate's and up's from it."""
+
+    def _launch(self, stream: Any, args: GateBackwardArguments) -> None:
+        product = args.product
         epilogue = StoreGateGradients(
             self,
             self.out_dtype,
             self.activation,
-            gate=given.gate,
-            up=given.up,
+            gate=args.gate,
+            up=args.up,
             gate_gradient=product.out.address,
-            up_gradient=given.up_gradient,
+            up_gradient=args.up_gradient,
             m=Uint32(product.out.rows),
             n=Uint32(product.out.columns),
         )
@@ -52,17 +56,17 @@ class GateBackward(Gemm):
         self._launch(stream, ptx.named(GateBackwardArguments, arguments))
 
 
-class Sum(Gemm):
-    """The sum of two products is one product whose K runs through both, each padded to whole steps."""
+class GemmSum(Gemm):
+    """The sum of two products, computed as one product whose K runs through both, each padded to whole steps."""
 
-    def _launch(self, stream: Any, given: GemmSumArguments) -> None:
-        first = given.product
+    def _launch(self, stream: Any, args: GemmSumArguments) -> None:
+        first = args.product
         scheduler = DenseTiles.of(self, first, self.width)
-        depth = ceil_div(scheduler.k, self.tile_k) * self.tile_k
+        padded_k = ceil_div(scheduler.k, self.tile_k) * self.tile_k
         a, b = self.operands(first)
-        loaders = driver.loaders(self, a.continued_in(given.second_a, depth), b.continued_in(given.second_b, depth))
+        loaders = driver.loaders(self, a.continued_in(args.second_a, padded_k), b.continued_in(args.second_b, padded_k))
         loop = loop_for_result(self, self.out_dtype)
-        parts = Parts(dataclasses.replace(scheduler, k=2 * depth), *loaders, loop, self.store(first))
+        parts = Parts(dataclasses.replace(scheduler, k=2 * padded_k), *loaders, loop, self.store(first))
         driver.launch("gemm_sum", stream, first.resident, parts)
 
     @cute.jit

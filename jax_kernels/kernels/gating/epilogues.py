@@ -1,4 +1,8 @@
-"""The epilogues that save a gated product's pre-activations, and that turn its gradient into theirs."""
+"""The epilogues of a gated product's forward and backward passes.
+
+The pre-activations are the two products, gate and up, before the activation. The forward epilogue saves them, and the
+backward epilogue turns the gradient of `activation(gate) * up` into their gradients.
+"""
 
 import dataclasses
 import functools
@@ -9,7 +13,7 @@ from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import output
-from jax_kernels.kernels.gemm.epilogues.activations import WITH_SLOPES
+from jax_kernels.kernels.gemm.epilogues.activations import VALUE_AND_VJP
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
@@ -20,44 +24,45 @@ from jax_kernels.kernels.gemm.swizzle import swizzled
 @dataclasses.dataclass(frozen=True)
 class StoreWithPreActivations(Epilogue):
     gated: Elementwise
-    outputs: list[Output]  # the result, the gate and up
+    outputs: list[Output]  # the gated result, then the gate's pre-activation, and then up's
 
     def on_device(self) -> Self:
-        return dataclasses.replace(self, outputs=[each.on_device() for each in self.outputs])
+        return dataclasses.replace(self, outputs=[out.on_device() for out in self.outputs])
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
         return self.gated.prefetch(tile, row)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
-        def bare(half: int, strip: int, group: int) -> list[Float32]:
+        def pre_activation(half: int, strip: int, group: int) -> list[Float32]:
             return accumulators[strip][half * self.traits.tile_n // 4 + 4 * group :][:4]
 
         def activated(strip: int, group: int) -> list[Float32]:
             return self.gated.apply(accumulators[strip], prefetched, strip, group)
 
-        # The bare products go first, so that TMA empties their slabs while the activation is computed.
+        # The pre-activations go first, so that TMA empties their buffers while the activation is computed.
         out, gate, up = self.outputs
-        gate.write(tile, row, functools.partial(bare, 0))
-        up.write(tile, row, functools.partial(bare, 1), earlier=1)
+        gate.write(tile, row, functools.partial(pre_activation, 0))
+        up.write(tile, row, functools.partial(pre_activation, 1), earlier=1)
         out.write(tile, row, activated, earlier=2)
 
 
-class _Run(NamedTuple):
+class _RowVector(NamedTuple):
     """Eight neighbouring entries in a row, which one lane works on."""
 
     staged: Uint32  # the address of the product's entries in shared memory
-    offset: Int64  # in bytes, within each of the four arrays
+    offset: Int64  # its offset in bytes, within each of the pre-activations and their gradients
     exists: Boolean
-    gate: list[Uint32]
-    up: list[Uint32]
+    gate: list[Uint32]  # the packed pre-activations of the gate
+    up: list[Uint32]  # the packed pre-activations of up
 
 
 @dataclasses.dataclass(frozen=True)
 class StoreGateGradients(Epilogue):
-    """The product is rounded, as it would be in memory, and passes through the warp's slabs.
+    """Stores the gradients of the gate and up, where the product is the gradient of `activation(gate) * up`.
 
-    That gives each lane whole vectors of a row, so its loads and stores are wide and coalesced. While the warp works on
-    one slab, the loads for the next are in flight, in registers that the rounding has freed.
+    The product is rounded, as it would be in memory, and passes through the warp's epilogue buffers. That gives each
+    lane whole vectors of a row, so its loads and stores are wide and coalesced. While the warp works on one buffer, the
+    loads for the next are in flight, in registers that the rounding has freed.
     """
 
     dtype: str
@@ -72,41 +77,45 @@ class StoreGateGradients(Epilogue):
     def prefetch(self, tile: Tile, row: Uint32) -> list[Uint32]:
         return []
 
-    def _start(
+    def _stage_and_prefetch(
         self, tile: Tile, row: Uint32, strip: int, first: int, words: list[Uint32], buffer: Uint32
-    ) -> list[_Run]:
+    ) -> list[_RowVector]:
         """Stages a strip's 64 columns from `first` on, and starts to load their pre-activations."""
         ptx.sync_warp()
         output.stage_columns(self.traits, buffer, words, first)
         ptx.sync_warp()
-        line, column, runs = ptx.lane() // 8, tile.column + ptx.lane() % 8 * 8, []
-        corner = ((Int64(tile.batch) * Int64(self.m) + Int64(row + line)) * Int64(self.n) + Int64(column)) * 2
-        for below in range(0, 16, 4):
-            exists = (row + line + (64 * strip + below) < tile.row_end) & (column + first < self.n)
-            offset = corner + Int64(self.n) * (2 * (64 * strip + below))
+        buffer_row, column, vectors = ptx.lane() // 8, tile.column + ptx.lane() % 8 * 8, []
+        corner = ((Int64(tile.batch) * Int64(self.m) + Int64(row + buffer_row)) * Int64(self.n) + Int64(column)) * 2
+        for row_offset in range(0, 16, 4):
+            exists = (row + buffer_row + (64 * strip + row_offset) < tile.row_end) & (column + first < self.n)
+            offset = corner + Int64(self.n) * (2 * (64 * strip + row_offset))
             loaded = [ptx.load_vector("global.cs", x + offset + 2 * first, when=exists) for x in (self.gate, self.up)]
-            runs.append(_Run(swizzled(buffer, line + below, ptx.lane() % 8 * 16), offset + 2 * first, exists, *loaded))
-        return runs
+            vectors.append(
+                _RowVector(
+                    swizzled(buffer, buffer_row + row_offset, ptx.lane() % 8 * 16), offset + 2 * first, exists, *loaded
+                )
+            )
+        return vectors
 
-    def _store(self, run: _Run) -> None:
-        vectors = ptx.load_vector("shared", run.staged), run.gate, run.up
-        of_gate, of_up = [], []
-        for g, gate, up in zip(*(ptx.unpacked(self.dtype, words) for words in vectors), strict=True):
-            value, times_slope = WITH_SLOPES[self.activation](gate, g * up)
-            of_gate.append(times_slope)
-            of_up.append(g * value)
-        for array, values in ((self.gate_gradient, of_gate), (self.up_gradient, of_up)):
-            ptx.store_vector("global.cs", array + run.offset, ptx.packed(self.dtype, values), when=run.exists)
+    def _store(self, vector: _RowVector) -> None:
+        packed = ptx.load_vector("shared", vector.staged), vector.gate, vector.up
+        gate_gradients, up_gradients = [], []
+        for cotangent, gate, up in zip(*(ptx.unpacked(self.dtype, words) for words in packed), strict=True):
+            activated, gate_gradient = VALUE_AND_VJP[self.activation](gate, cotangent * up)
+            gate_gradients.append(gate_gradient)
+            up_gradients.append(cotangent * activated)
+        for array, values in ((self.gate_gradient, gate_gradients), (self.up_gradient, up_gradients)):
+            ptx.store_vector("global.cs", array + vector.offset, ptx.packed(self.dtype, values), when=vector.exists)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> None:
         rounded = [ptx.packed(self.dtype, strip) for strip in accumulators]
-        waiting: list[_Run] = []
+        in_flight: list[_RowVector] = []
         for number, (strip, first) in enumerate(
             itertools.product(range(self.traits.strips), range(0, self.traits.tile_n, 64))
         ):
             buffer = output.warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES
-            ready, waiting = waiting, self._start(tile, row, strip, first, rounded[strip], buffer)
-            for run in ready:
-                self._store(run)
-        for run in waiting:
-            self._store(run)
+            ready, in_flight = in_flight, self._stage_and_prefetch(tile, row, strip, first, rounded[strip], buffer)
+            for vector in ready:
+                self._store(vector)
+        for vector in in_flight:
+            self._store(vector)

@@ -56,16 +56,17 @@ def _load(located: _Located, step: _Step) -> None:
 
 @cute.jit
 def _open_stage(traits: GemmTraits, announces: bool, located: _Located, step: _Step) -> None:
-    """One thread tells the stage's barrier how many bytes to wait for, and starts the copies that need no others."""
+    """Run by one thread: tells the stage's barrier how many bytes to wait for, and starts the single-thread copies."""
     size = sum([loader.counted_bytes(values) for loader, values in located])
     if const_expr(announces):
         if step.k == step.tile.first_k:
             pipeline.announce(traits, step.stage, step.tile)
     pipeline.expect_bytes(traits, step.stage, size)
-    _load(_by_threads(located, cooperative=False), step)
+    _load(_select_loaders(located, cooperative=False), step)
 
 
-def _by_threads(located: _Located, *, cooperative: bool) -> _Located:
+def _select_loaders(located: _Located, *, cooperative: bool) -> _Located:
+    """The loaders that all threads of the producer run if `cooperative`, and otherwise those that one thread runs."""
     return [pair for pair in located if pair[0].is_cooperative == cooperative]
 
 
@@ -73,11 +74,11 @@ def _by_threads(located: _Located, *, cooperative: bool) -> _Located:
 def _fill_stage(traits: GemmTraits, announces: bool, located: _Located, step: _Step) -> None:
     if const_expr(traits.threads_read_tiles):  # One fence here orders all the consumers' loads before the copies.
         arch.hardware(traits).sync.fence_shared()
-    if const_expr(len(_by_threads(located, cooperative=True)) > 0):
+    if const_expr(len(_select_loaders(located, cooperative=True)) > 0):
         if ptx.warp() == 0:
             if pipeline.elect(traits):
                 _open_stage(traits, announces, located, step)
-        _load(_by_threads(located, cooperative=True), step)
+        _load(_select_loaders(located, cooperative=True), step)
     else:
         _open_stage(traits, announces, located, step)
 
@@ -85,23 +86,23 @@ def _fill_stage(traits: GemmTraits, announces: bool, located: _Located, step: _S
 @cute.jit
 def _produce(traits: GemmTraits, scheduler: Scheduler, a: Loader, b: Loader) -> None:
     state = PipelineState(Uint32(0), Uint32(1))  # A new barrier has finished phase 1, so the first stages are free.
-    number = ptx.block() // traits.cluster
-    count = scheduler.count()
+    tile_id = ptx.block() // traits.cluster
+    tiles = scheduler.count()
     a_history, b_history = a.first_history(), b.first_history()
-    while number < count:
-        tile = scheduler.tile(number)
+    while tile_id < tiles:
+        tile = scheduler.tile(tile_id)
         a_located, b_located = a.locate(tile, a_history), b.locate(tile, b_history)
-        index = Uint32(0)
-        while index < tile.steps:
-            k = tile.first_k + index * traits.tile_k
+        step = Uint32(0)
+        while step < tile.steps:
+            k = tile.first_k + step * traits.tile_k
             located, next_k = [(b, b_located), (a, a_located)], k + traits.tile_k
             a_located, b_located = a.advance(tile, a_located, next_k), b.advance(tile, b_located, next_k)
             pipeline.wait_until_empty(traits, state)
             _fill_stage(traits, scheduler.announces_tiles, located, _Step(tile, k, state.stage))
             state = pipeline.advance(traits, state)
-            index += 1
+            step += 1
         a_history, b_history = a.next_history(tile, a_located), b.next_history(tile, b_located)
-        number += ptx.blocks() // traits.cluster
+        tile_id += ptx.blocks() // traits.cluster
     if const_expr(traits.cluster_m * traits.cluster_n > 1):
         # The block must outlive its peers' last arrivals at its barriers.
         for _ in range_constexpr(traits.stages):
@@ -113,10 +114,10 @@ def _produce(traits: GemmTraits, scheduler: Scheduler, a: Loader, b: Loader) -> 
 
 @cute.jit
 def _run_helper(traits: GemmTraits, scheduler: Scheduler, helper: Helper) -> None:
-    state, number, count = PipelineState(Uint32(0), Uint32(0)), ptx.block() // traits.cluster, scheduler.count()
-    while number < count:
-        state = helper.supply(scheduler.tile(number), state)
-        number += ptx.blocks() // traits.cluster
+    state, tile_id, tiles = (PipelineState(Uint32(0), Uint32(0)), ptx.block() // traits.cluster, scheduler.count())
+    while tile_id < tiles:
+        state = helper.supply(scheduler.tile(tile_id), state)
+        tile_id += ptx.blocks() // traits.cluster
 
 
 def _first_row(traits: GemmTraits, tile: Tile) -> Uint32:
@@ -129,38 +130,41 @@ def _consume(traits: GemmTraits, scheduler: Scheduler, main_loop: MainLoop, epil
     warp = pipeline.consumer_warp()
     consumer = warp // 4
     clusters = ptx.blocks() // traits.cluster
-    number = ptx.block() // traits.cluster
-    count = scheduler.count()
+    tile_id = ptx.block() // traits.cluster
+    tiles = scheduler.count()
     state = PipelineState(Uint32(0), Uint32(0))
-    done = Uint32(0)
-    if const_expr(traits.pingpong):  # All tiles have as many steps, so each consumer knows how many the other takes.
-        state = pipeline.skip(traits, state, consumer * scheduler.tile(number).steps)
-        number += consumer * clusters
-    while number < count:
-        tile = pipeline.announced(traits, state) if const_expr(scheduler.announces_tiles) else scheduler.tile(number)
+    tiles_done = Uint32(0)
+    if const_expr(traits.pingpong):  # All tiles have equal steps, so a consumer knows how many the other takes.
+        state = pipeline.skip(traits, state, consumer * scheduler.tile(tile_id).steps)
+        tile_id += consumer * clusters
+    while tile_id < tiles:
+        tile = pipeline.announced(traits, state) if const_expr(scheduler.announces_tiles) else scheduler.tile(tile_id)
         row = _first_row(traits, tile)
         prefetched = epilogue.prefetch(tile, row)
         if const_expr(traits.pingpong):
-            pipeline.wait_for_turn(traits, consumer, done)
+            pipeline.wait_for_turn(traits, consumer, tiles_done)
         accumulators, state, observed = main_loop.multiply(state, tile, consumer)
-        prepared = epilogue.prepare(tile, prefetched, observed, done)
+        prepared = epilogue.prepare(tile, prefetched, observed, tiles_done)
         has_rows = (row < tile.row_end) & (row < tile.row + traits.tile_m)
         if const_expr(traits.splits > 1):
-            own_row = row + (ptx.lane() % 4 * 2 if traits.swapped else ptx.lane() // 4)
-            accumulators = split_k.reduce(traits, accumulators, warp, has_rows & (own_row < tile.row_end))
+            thread_row = row + (ptx.lane() % 4 * 2 if traits.swapped else ptx.lane() // 4)
+            accumulators = split_k.reduce(traits, accumulators, warp, has_rows & (thread_row < tile.row_end))
             has_rows &= split_k.finishes(traits, warp)
         if has_rows:
             epilogue.finish(tile, row, accumulators, prepared)
         if const_expr(traits.pingpong):
             state = pipeline.skip(traits, state, tile.steps)
-        number += clusters * (2 if traits.pingpong else 1)
-        done += 1
+        tile_id += clusters * (2 if traits.pingpong else 1)
+        tiles_done += 1
     arch.hardware(traits).stores.wait(0)
 
 
 @cute.jit
-def _piece_if_due(epilogue: DeferredEpilogue, steps: Uint32, pending: list[Any], stage: Uint32) -> list[Any]:
-    """`pending` is the number of this step, that of the next piece, and then what the epilogue holds."""
+def _finish_piece_if_due(epilogue: DeferredEpilogue, steps: Uint32, pending: list[Any], stage: Uint32) -> list[Any]:
+    """Finishes the next piece of the previous tile's epilogue, if this step is its turn among the tile's `steps`.
+
+    `pending` is the number of this step, the number of the next piece, and then the values that the epilogue holds.
+    """
     step, number, held = pending[0], pending[1], pending[2:]
     if (number < epilogue.pieces()) & (step * epilogue.pieces() >= number * steps):
         held = epilogue.piece(number, held)
@@ -169,7 +173,7 @@ def _piece_if_due(epilogue: DeferredEpilogue, steps: Uint32, pending: list[Any],
 
 
 @cute.jit
-def _remaining_pieces(epilogue: DeferredEpilogue, pending: list[Any]) -> None:
+def _finish_remaining_pieces(epilogue: DeferredEpilogue, pending: list[Any]) -> None:
     number, held = pending[1], pending[2:]
     while number < epilogue.pieces():
         held = epilogue.piece(number, held)
@@ -182,24 +186,28 @@ def _consume_deferred(
 ) -> None:
     """Runs a consumer whose epilogue for each tile is spread over the next tile's steps."""
     consumer = pipeline.consumer_warp() // 4
-    number = ptx.block() // traits.cluster
-    count = scheduler.count()
+    tile_id = ptx.block() // traits.cluster
+    tiles = scheduler.count()
     state = PipelineState(Uint32(0), Uint32(0))
     zero, zeros = Uint32(0), [[Float32(0)] * traits.accumulators] * traits.strips
-    empty = Tile(*[zero] * len(Tile._fields))
-    pending = [zero, Uint32(epilogue.pieces()), *epilogue.hold(empty, zero, zeros, epilogue.prefetch(empty, zero))]
-    while number < count:
+    empty_tile = Tile(*[zero] * len(Tile._fields))
+    pending = [
+        zero,
+        Uint32(epilogue.pieces()),
+        *epilogue.hold(empty_tile, zero, zeros, epilogue.prefetch(empty_tile, zero)),
+    ]
+    while tile_id < tiles:
         tile = pipeline.announced(traits, state)
         row = _first_row(traits, tile)
         tile = tile._replace(row_end=ptx.smaller(tile.row_end, tile.row + traits.tile_m))
         prefetched = epilogue.prefetch(tile, row)
-        work = functools.partial(_piece_if_due, epilogue, tile.steps)
-        accumulators, state, pending = main_loop.multiply_observing(state, tile, consumer, pending, work)
-        _remaining_pieces(epilogue, pending)
-        first = ptx.select(row < tile.row_end, zero, epilogue.pieces())
-        pending = [zero, first, *epilogue.hold(tile, row, accumulators, prefetched)]
-        number += ptx.blocks() // traits.cluster
-    _remaining_pieces(epilogue, pending)
+        finish_piece = functools.partial(_finish_piece_if_due, epilogue, tile.steps)
+        accumulators, state, pending = main_loop.multiply_observing(state, tile, consumer, pending, finish_piece)
+        _finish_remaining_pieces(epilogue, pending)
+        first_piece = ptx.select(row < tile.row_end, zero, epilogue.pieces())
+        pending = [zero, first_piece, *epilogue.hold(tile, row, accumulators, prefetched)]
+        tile_id += ptx.blocks() // traits.cluster
+    _finish_remaining_pieces(epilogue, pending)
     arch.hardware(traits).stores.wait(0)
 
 
@@ -211,7 +219,7 @@ def _set_registers(traits: GemmTraits, *, is_consumer: bool) -> None:
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
     traits: GemmTraits
-    leads: bool
+    leads: bool  # whether the next kernel may start before this one ends (kernels/overlap.py)
 
     @cute.kernel
     def kernel(
@@ -248,7 +256,11 @@ def loaders(traits: GemmTraits, a: Operand, b: Operand) -> tuple[Loader, Loader]
 def launch(
     name: str, stream: Any, resident: Uint32, parts: Parts, *, follows: bool = False, leads: bool = False
 ) -> None:
-    """On the host: launches the kernel. `resident` clusters fit on the GPU at once. overlap.py has the two flags."""
+    """On the host: launches the kernel, of which `resident` clusters fit on the GPU at once.
+
+    With `follows`, it may start before the previous kernel ends. With `leads`, it lets the next kernel do so. That is
+    programmatic dependent launch (kernels/overlap.py).
+    """
     traits = parts.scheduler.traits
     kernel = _Kernel(traits, leads).kernel
     ptx.name_kernel(kernel, f"{name}_{traits.a_dtype}_{traits.tile_m}x{traits.tile_n}")

@@ -1,4 +1,4 @@
-"""What the compiler builds for dense and ragged products: each entry assembles a kernel from its parts."""
+"""The entry points that the compiler builds for dense and ragged products. Each assembles a kernel from parts."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver, slices
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
-from jax_kernels.kernels.gemm.epilogues.store import Store, store_for
+from jax_kernels.kernels.gemm.epilogues.store import Store, ragged_store
 from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput, StoreTransposed
 from jax_kernels.kernels.gemm.loops.promoting import loop_for_result
 from jax_kernels.kernels.gemm.operands import Operand
@@ -24,14 +24,16 @@ from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTi
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gemm(GemmTraits):
+    """The dense product. Its fields are the static arguments that planning/dense.py gives."""
+
     out_dtype: str
     aligned_out: bool  # whether the result's rows are whole multiples of 16 bytes
-    gated: bool
+    gated: bool  # whether the result is `activation(a @ b) * (a @ up)`
     activation: str | None
     a_scale_dtype: str | None = None
     b_scale_dtype: str | None = None
     bias_dtype: str | None = None
-    bias_masks: bool = False
+    bias_masks: bool = False  # whether a bias of -inf gives -inf even where the product is NaN or +inf
 
     @property
     def width(self) -> int:
@@ -66,12 +68,13 @@ class Gemm(GemmTraits):
             self, self.elementwise(product), DirectOutput.of(product.out, self.out_dtype), self.aligned_out
         )
 
-    def dense(self, product: GemmArguments) -> DenseTiles:
+    def dense_scheduler(self, product: GemmArguments) -> DenseTiles:
         return FastDivisionTiles.like(DenseTiles.of(self, product, self.width))
 
     def parts(self, product: GemmArguments, epilogue: Epilogue, *, peels: bool = False) -> Parts:
+        """The dense product's parts, around a given epilogue. `peels` is described in loops/plain.py."""
         loop = loop_for_result(self, self.out_dtype, peels=peels)
-        return Parts(self.dense(product), *driver.loaders(self, *self.operands(product)), loop, epilogue)
+        return Parts(self.dense_scheduler(product), *driver.loaders(self, *self.operands(product)), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -80,16 +83,18 @@ class Gemm(GemmTraits):
 
 
 class SlicedGemm(Gemm):
-    def _launch(self, stream: Any, given: SlicedGemmArguments) -> None:
-        product, out = given.product, given.product.out
-        partial = product._replace(out=out._replace(address=given.sums, batch=out.batch * given.slices))
-        bare = dataclasses.replace(
+    """Split-K through global memory: the GEMM stores float32 sums for each slice of K, and slices.py adds them."""
+
+    def _launch(self, stream: Any, args: SlicedGemmArguments) -> None:
+        product, out = args.product, args.product.out
+        partial_product = product._replace(out=out._replace(address=args.sums, batch=out.batch * args.slices))
+        without_epilogue = dataclasses.replace(
             self, out_dtype="float32", activation=None, a_scale_dtype=None, b_scale_dtype=None, bias_dtype=None
         )
-        parts = bare.parts(partial, bare.epilogue(partial))
-        scheduler = SlicedTiles.of(bare, partial, self.width, Uint32(given.slices))
+        parts = without_epilogue.parts(partial_product, without_epilogue.epilogue(partial_product))
+        scheduler = SlicedTiles.of(without_epilogue, partial_product, self.width, Uint32(args.slices))
         driver.launch("gemm", stream, product.resident, parts._replace(scheduler=scheduler))
-        slices.SliceSumKernel().launch(stream, given, self.elementwise(product), DirectOutput.of(out, self.out_dtype))
+        slices.SliceSumKernel().launch(stream, args, self.elementwise(product), DirectOutput.of(out, self.out_dtype))
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -100,41 +105,49 @@ def gemm(**static: Any) -> Gemm:
     return (SlicedGemm if static["slices"] > 1 else Gemm)(**static)
 
 
-def _size_of(sizes: Int64, starts: Int64, count: Uint32, member: Uint32, run: Uint32) -> Uint32:
-    """A negative size counts as zero."""
-    address = ptx.select(run == 0, starts + Int64(member) * 4, sizes + Int64(member * count + run - 1) * 4)
-    return Uint32(ptx.larger(ptx.load("global.nc", address, Int32, when=(run > 0) | (starts != 0)), Int32(0)))
+def _segment_size(sizes: Int64, starts: Int64, groups_per_set: Uint32, set_index: Uint32, segment: Uint32) -> Uint32:
+    """The rows in one segment of a set: those before its first group, or a group's. A negative size counts as zero."""
+    address = ptx.select(
+        segment == 0, starts + Int64(set_index) * 4, sizes + Int64(set_index * groups_per_set + segment - 1) * 4
+    )
+    return Uint32(ptx.larger(ptx.load("global.nc", address, Int32, when=(segment > 0) | (starts != 0)), Int32(0)))
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupTableKernel:
-    height: int  # of a cluster's tile
+    """The one-warp kernel that fills a ragged product's table of groups (schedulers/groups.py) from their sizes."""
+
+    tile_height: int  # the number of rows in a cluster's tile
 
     @cute.kernel
     def tabulate(self, sizes: Int64, starts: Int64, table: groups.GroupTable, rows: Uint32) -> None:
-        groups.tabulate(table, Uint32(self.height), rows, functools.partial(_size_of, sizes, starts, table.groups))
+        groups.tabulate(
+            table, Uint32(self.tile_height), rows, functools.partial(_segment_size, sizes, starts, table.groups)
+        )
 
-    def launch(self, stream: Any, given: RaggedGemmArguments) -> groups.GroupTable:
-        table = groups.GroupTable(given.table, Uint32(given.groups), Uint32(given.sets * (given.groups + 2)))
+    def launch(self, stream: Any, args: RaggedGemmArguments) -> groups.GroupTable:
+        table = groups.GroupTable(args.table, Uint32(args.groups), Uint32(args.sets * (args.groups + 2)))
         ptx.name_kernel(self.tabulate, "gemm_ragged_groups")
-        self.tabulate(given.sizes, given.starts, table, Uint32(given.product.a.rows // given.sets)).launch(
+        self.tabulate(args.sizes, args.starts, table, Uint32(args.product.a.rows // args.sets)).launch(
             grid=(1, 1, 1), block=(32, 1, 1), stream=stream
         )
         return table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Ragged(GemmTraits):
+class RaggedGemm(GemmTraits):
+    """The ragged product, which first builds its table of groups. planning/ragged.py gives its static arguments."""
+
     out_dtype: str
     bias_dtype: str | None = None
 
-    def _launch(self, stream: Any, given: RaggedGemmArguments) -> None:
-        product, width, by_rows = given.product, self.tile_n, self.ragged == "rows"
-        table = GroupTableKernel(self.tile_m * self.cluster_m).launch(stream, given)
-        scheduler = (RaggedRowTiles if by_rows else RaggedKTiles).of(self, product, width, table)
+    def _launch(self, stream: Any, args: RaggedGemmArguments) -> None:
+        product, width, has_ragged_rows = args.product, self.tile_n, self.ragged == "rows"
+        table = GroupTableKernel(self.tile_m * self.cluster_m).launch(stream, args)
+        scheduler = (RaggedRowTiles if has_ragged_rows else RaggedKTiles).of(self, product, width, table)
         output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True)
         a, b = driver.loaders(self, Operand.a(self, product.a), Operand.b(self, product.b))
-        epilogue = store_for(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output)
+        epilogue = ragged_store(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output)
         parts = Parts(scheduler, a, b, loop_for_result(self, self.out_dtype, peels=True), epilogue)
         driver.launch("gemm_ragged", stream, product.resident, parts)
 

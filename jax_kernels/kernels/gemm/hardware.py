@@ -1,4 +1,7 @@
-"""What the GEMM's driver, main loops and epilogues need of an architecture. `arch.hardware` gives one's own."""
+"""The interfaces through which the GEMM's driver, main loops and epilogues use an architecture's instructions.
+
+`arch.hardware` gives their implementation for a tiling.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -12,7 +15,7 @@ from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 
 
 class Mma(Protocol):
-    """The tensor cores. A warpgroup calls each function together, and the products may finish after it returns."""
+    """The tensor cores. All threads of a warpgroup call each method, and a product may finish after it returns."""
 
     def start_stage(
         self, traits: GemmTraits, accumulators: Accumulators, stage: Uint32, strips: list[Uint32], accumulate: Boolean
@@ -37,18 +40,18 @@ class Mma(Protocol):
         """Waits for all but the last `pending` products. Read their accumulators through `ptx.opaque`."""
 
     def uninitialized(self, count: int) -> list[Float32]:
-        """Registers for the accumulators of a product that does not accumulate."""
+        """Gives registers with undefined contents, for a product that overwrites its accumulators."""
 
 
 class Descriptor(Protocol):
     """A result, as an architecture's bulk stores need it described."""
 
     def address(self) -> Int64:
-        """In the kernel: the form in which `Stores.send` takes it."""
+        """In the kernel: gives the address of this descriptor, which `Stores.send` takes."""
 
 
 class Stores(Protocol):
-    """The way from accumulators through a warp's epilogue buffer to global memory. A warp calls each together."""
+    """Moves results through a warp's epilogue buffer to global memory. All lanes call each method together."""
 
     def stage(self, buffer: Uint32, offset: int, words: list[Uint32]) -> None:
         """Writes 16 x 16 packed 16-bit results to a buffer, at an offset in bytes within its rows."""
@@ -73,7 +76,7 @@ class Stores(Protocol):
 
 
 class Synchronization(Protocol):
-    """How a kernel's warps wait for each other. Only a tiling with clusters needs the last four."""
+    """How a kernel's warps wait for each other. Only a tiling with clusters needs the last four methods."""
 
     def elect(self) -> Boolean:
         """Gives true in one lane of the warp, which is always the same lane."""

@@ -2,9 +2,10 @@
 
 # Split K: all consumers have stored their partial sums, and before that, all threads are done with the stages.
 PARTIAL_SUMS_STORED, STAGES_FREE = 1, 2
-# An epilogue's own, one for each group of consumers that shares a tile. Such an epilogue rules out splitting K.
+# The first of an epilogue's barriers, one for each group of consumers that shares a tile. They have the numbers above,
+# so an epilogue that uses them rules out splitting K.
 EPILOGUE = 1
-# One for each of two consumers that take turns within a tile's main loop.
+# The first of two barriers, one for each of the consumers that take turns within a tile's main loop.
 MAIN_LOOP_TURN = 3
-# One for the four warps of each consumer, of which there are up to four.
+# The first of up to four barriers, each of which synchronises the four warps of one consumer.
 CONSUMER = 5

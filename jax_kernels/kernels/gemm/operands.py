@@ -23,15 +23,15 @@ class Origins(Traced):
     """Says where a tile's pieces start. A tile is one or more pieces of equal extent, which lie side by side."""
 
     def starts(self, tile: Tile, corner: Uint32, pieces: int) -> list[Uint32]:
-        """Each piece's first row of `a` or first column of `b`. `corner` is the tile's own."""
+        """Gives each piece's first row of `a` or first column of `b`. `corner` is the tile's first row or column."""
         return [corner] * pieces
 
 
 @dataclasses.dataclass(frozen=True)
 class GateAndUp(Origins):
-    """The origins of the gate's columns and up's, which may lie in one matrix."""
+    """The origins of a gated product's two pieces, the gate's columns and up's, which may lie in one matrix."""
 
-    up_offset: Uint32
+    up_offset: Uint32  # how many columns after the gate's those of up begin, or 0 if up has its own matrix
 
     def starts(self, tile: Tile, corner: Uint32, pieces: int) -> list[Uint32]:
         return [corner, corner + self.up_offset][:pieces]
@@ -78,7 +78,7 @@ class Operand:
       origins: where the pieces start.
       window: which positions along K hold its entries.
       row_map: where each of its rows is stored, if they are gathered.
-      goes_to_helper: whether it is copied behind the stage's tiles, for a helper to convert into its own.
+      goes_to_helper: whether it is copied behind the stage's tiles, for a helper to convert into the operand's tile.
     """
 
     role: Role
@@ -92,12 +92,12 @@ class Operand:
 
     @classmethod
     def a(cls, traits: GemmTraits, matrix: Matrix) -> Self:
-        return cls("a", traits.a_dtype, [matrix], traits.tile_m, window=_usual_window(traits))
+        return cls("a", traits.a_dtype, [matrix], traits.tile_m, window=_default_window(traits))
 
     @classmethod
     def b(cls, traits: GemmTraits, *matrices: Matrix) -> Self:
-        """A tile has an equal number of columns from each of the matrices."""
-        return cls("b", traits.b_dtype, matrices, traits.tile_n // len(matrices), window=_usual_window(traits))
+        """The operand `b`, whose tile has an equal number of columns from each of the matrices."""
+        return cls("b", traits.b_dtype, matrices, traits.tile_n // len(matrices), window=_default_window(traits))
 
     def starting_at(self, origins: Origins) -> Self:
         return dataclasses.replace(self, origins=origins)
@@ -110,5 +110,5 @@ class Operand:
         return dataclasses.replace(self, window=ConcatenatedK(self.matrices[0]._replace(address=address), start))
 
 
-def _usual_window(traits: GemmTraits) -> Window:
+def _default_window(traits: GemmTraits) -> Window:
     return GroupK() if traits.ragged == "k" else WholeK()

@@ -26,7 +26,7 @@ from jax_kernels.kernels.gemm.planning.tiling import (
 )
 from jax_kernels.kernels.gemm.swizzle import swizzled
 
-# From a strip and a group of 8 columns, it gives this thread's four results there.
+# A function that takes the numbers of a strip and of a group of 8 columns, and gives this thread's four results there.
 Values = Callable[[int, int], list[Float32]]
 
 
@@ -36,8 +36,8 @@ class Output(Part):
 
     dtype: str
     width: int  # how many of its columns a tile gives
-    ends_inside: bool  # whether a tile's rows may end before the matrix does, where a bulk store would not stop
-    descriptor: Descriptor | None  # for bulk stores, if its rows are aligned; on the device, that one's address
+    rows_may_end_early: bool  # whether a tile's rows may end before the matrix does, which a bulk store ignores
+    descriptor: Descriptor | None  # for bulk stores, or None for unaligned rows; on the device, its address
     address: Int64
     m: Uint32
     n: Uint32
@@ -47,7 +47,7 @@ class Output(Part):
     def of(
         cls, traits: GemmTraits, out: Matrix, dtype: str, width: int, *, is_aligned: bool, adds: bool = False
     ) -> Self:
-        """Only float32 results in aligned rows can be added."""
+        """On the host: describes a result. `adds` needs float32 results in aligned rows."""
         descriptor = arch.hardware(traits).stores.describe(out, dtype, adds=adds) if is_aligned else None
         sizes = Uint32(out.rows), Uint32(out.columns)
         return cls(traits, dtype, width, traits.ragged == "rows", descriptor, out.address, *sizes, adds)
@@ -60,10 +60,11 @@ class Output(Part):
         return ROW_BYTES // ITEM_BYTES[self.dtype]
 
     def sections(self) -> list[tuple[int, int]]:
-        """The strip and the first column of each buffer's worth of a tile."""
+        """The strip and the first column of each section of a tile, which is as much as fills one buffer."""
         return list(itertools.product(range(self.traits.strips), range(0, self.width, self._buffer_columns)))
 
     def _stage(self, buffer: Uint32, values: Values, strip: int, first: int) -> None:
+        """Fills a buffer with a strip's results from column `first` on."""
         lane = ptx.lane()
         for square in range(self._buffer_columns // 16):
             results = [x for i in (0, 1) for x in values(strip, first // 8 + 2 * square + i)]
@@ -75,12 +76,15 @@ class Output(Part):
                 ptx.store_vector("shared", address, results[2 * i : 2 * i + 2])
 
     def write(self, tile: Tile, row: Uint32, values: Values, earlier: int = 0) -> None:
-        """Writes a warp's rows, from `row` on. It has just written `earlier` results like this one for the tile."""
+        """Writes a warp's rows, from `row` on.
+
+        `earlier` is the number of outputs of the same shape and dtype that the warp has just written for this tile.
+        """
         traits, sections, is_bulk = self.traits, self.sections(), self.descriptor is not None
         buffers = warp_buffers(traits)
         for sent, (strip, first) in enumerate(sections, earlier * len(sections)):
-            turn = sent if is_bulk else first // self._buffer_columns
-            buffer = buffers + turn % traits.buffers * EPILOGUE_BUFFER_BYTES
+            buffer_number = sent if is_bulk else first // self._buffer_columns
+            buffer = buffers + buffer_number % traits.buffers * EPILOGUE_BUFFER_BYTES
             if is_bulk and (sent == 0 or sent >= traits.buffers):
                 # The last tile's stores have had a whole main loop to finish in.
                 wait_for_buffers(traits, traits.buffers - 1 if sent else 0)
@@ -118,14 +122,14 @@ def vector_rows(row: Uint32) -> list[Uint32]:
     return [row + ptx.lane() // 8 + below for below in range(0, 16, 4)]
 
 
-def _staged(buffers: Uint32, row: Uint32, offset: Uint32) -> Uint32:
+def _staged_address(buffers: Uint32, row: Uint32, offset: Uint32) -> Uint32:
     """The address of the byte at `offset` in a row of the tile, while its buffer is one of the last two."""
     return swizzled(buffers + offset // ROW_BYTES % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES, row, offset % ROW_BYTES)
 
 
 def _unaligned_vector(buffers: Uint32, row: Uint32, offset: Uint32, item: int) -> list[Uint32]:
     """Reads the 16 bytes that start at any entry of a staged row."""
-    words = [w for i in (0, 16) for w in ptx.load_vector("shared", _staged(buffers, row, (offset & -16) + i))]
+    words = [w for i in (0, 16) for w in ptx.load_vector("shared", _staged_address(buffers, row, (offset & -16) + i))]
     for distance in (2, 1):
         far = (offset & (4 * distance)) != 0
         words = [ptx.select(far, words[i + distance], words[i]) for i in range(4 + distance)]
@@ -135,37 +139,39 @@ def _unaligned_vector(buffers: Uint32, row: Uint32, offset: Uint32, item: int) -
 
 
 def _copy_element(buffers: Uint32, row: Uint32, address: Int64, offset: Uint32, item: int, when: Boolean) -> None:
-    value = ptx.load("shared", _staged(buffers, row, offset), bits=8 * item)
+    value = ptx.load("shared", _staged_address(buffers, row, offset), bits=8 * item)
     ptx.store("global", address + Int64(offset), value, bits=8 * item, when=when)
 
 
 @cute.jit
-def _copy_lines(out: Output, buffers: Uint32, tile: Tile, first_row: Uint32, staged: int) -> None:
-    """Writes the 128-byte line of each row that buffer number `staged` of the strip completes.
+def _copy_lines(out: Output, buffers: Uint32, tile: Tile, first_row: Uint32, buffer_number: int) -> None:
+    """Writes the 128-byte line of each row that the strip's `buffer_number`-th buffer completes.
 
     Lines are aligned in global memory, so one straddles two buffers. Eight lanes write it, 16 bytes each;
     they also write the tile's first and last 8 elements singly, which covers any partial vector.
     """
-    batch, column, item = tile.batch, tile.column, ITEM_BYTES[out.dtype]
-    width = ptx.smaller(ptx.larger(out.n, column) - column, Uint32(out.width)) * item
-    start, member = staged * ROW_BYTES, ptx.lane() % 8
-    is_last = start + ROW_BYTES == out.width * item
+    batch, column, item_bytes = tile.batch, tile.column, ITEM_BYTES[out.dtype]
+    width = ptx.smaller(ptx.larger(out.n, column) - column, Uint32(out.width)) * item_bytes
+    start, lane_in_row = buffer_number * ROW_BYTES, ptx.lane() % 8
+    is_last = start + ROW_BYTES == out.width * item_bytes
     ptx.sync_warp()
     for group in cutlass.range(4, unroll=2):
         row = Uint32(group) * 4 + ptx.lane() // 8
         exists = first_row + row < tile.row_end
         element = (Int64(batch) * Int64(out.m) + Int64(first_row + row)) * Int64(out.n) + Int64(column)
-        address = out.address + element * item
+        address = out.address + element * item_bytes
         for line in range_constexpr(2 if is_last else 1):
-            offset = (start + line * ROW_BYTES) + member * 16 - Uint32(address) % ROW_BYTES
-            whole = exists & (offset < width) & (offset + 16 <= width)
-            words = _unaligned_vector(buffers, row, offset, item)
-            ptx.store_vector("global", address + Int64(offset), words, when=whole)
-        if const_expr(staged == 0):
-            _copy_element(buffers, row, address, member * item, item, exists & (member * item < width))
-        if (width - 1) // ROW_BYTES == staged:
-            from_end = (member + 1) * item
-            _copy_element(buffers, row, address, width - from_end, item, exists & (from_end <= width))
+            offset = (start + line * ROW_BYTES) + lane_in_row * 16 - Uint32(address) % ROW_BYTES
+            is_whole = exists & (offset < width) & (offset + 16 <= width)
+            words = _unaligned_vector(buffers, row, offset, item_bytes)
+            ptx.store_vector("global", address + Int64(offset), words, when=is_whole)
+        if const_expr(buffer_number == 0):
+            _copy_element(
+                buffers, row, address, lane_in_row * item_bytes, item_bytes, exists & (lane_in_row * item_bytes < width)
+            )
+        if (width - 1) // ROW_BYTES == buffer_number:
+            from_end = (lane_in_row + 1) * item_bytes
+            _copy_element(buffers, row, address, width - from_end, item_bytes, exists & (from_end <= width))
     ptx.sync_warp()
 
 
@@ -188,10 +194,10 @@ def _send_in_bulk(out: Output, buffer: Uint32, tile: Tile, row: Uint32, first: i
 
 @cute.jit
 def _send(out: Output, buffers: Uint32, buffer: Uint32, tile: Tile, row: Uint32, first: int) -> None:
-    """Empties the buffer whose columns begin at `first` in the tile."""
+    """Writes a full buffer to global memory. Its columns begin at `first` in the tile."""
     if const_expr(out.descriptor is None):
         _copy_lines(out, buffers, tile, row, first * ITEM_BYTES[out.dtype] // ROW_BYTES)
-    elif const_expr(not out.ends_inside):
+    elif const_expr(not out.rows_may_end_early):
         _send_in_bulk(out, buffer, tile, row, first)
     else:
         if row + 16 <= tile.row_end:

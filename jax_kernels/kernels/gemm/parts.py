@@ -3,8 +3,8 @@ Some kernels also have a helper.
 
 A part is a frozen dataclass. It is built on the host and passed to the kernel, so its fields hold both what it is
 compiled for (plain Python values) and what it is launched with (the DSL's values). The kernel calls `on_device` once,
-in every thread, and works with the part that this returns. Only the scheduler's may touch global memory, since the
-others run before the kernel has waited for the one that it follows (overlap.py).
+in every thread, and works with the part that this returns. Only the scheduler's `on_device` may touch global memory,
+since the others run before the kernel has waited for the one that it follows (kernels/overlap.py).
 """
 
 import dataclasses
@@ -25,15 +25,15 @@ Accumulators = list[list[Float32]]
 class Tile(NamedTuple):
     """The part of the result that one block computes at a time, and the range of K that it sums over."""
 
-    batch: Uint32  # of the result
-    a_batch: Uint32
-    b_batch: Uint32
-    row: Uint32
+    batch: Uint32  # the result's index in its batch
+    a_batch: Uint32  # the index of the matrix of `a` in its batch
+    b_batch: Uint32  # the index of the matrix of `b` in its batch
+    row: Uint32  # the first row of the result
     row_end: Uint32  # Rows from this one on must not be written.
-    column: Uint32  # of the result
+    column: Uint32  # the first column of the result
     first_k: Uint32
     k_end: Uint32
-    steps: Uint32  # along K, of one stage each
+    steps: Uint32  # the number of steps along K, each of which fills one stage
 
 
 class PipelineState(NamedTuple):
@@ -47,7 +47,7 @@ class LoopResult(NamedTuple):
     """What a main loop gives for one tile."""
 
     accumulators: Accumulators
-    state: PipelineState  # after the tile's last stage
+    state: PipelineState  # the position after the tile's last stage
     observed: list[Any]  # whatever else the main loop gathered from the stages
 
 
@@ -62,7 +62,8 @@ class Part(Traced):
 class Scheduler(Part):
     """Numbers the tiles. Of c clusters, cluster i takes the tiles i, i + c, i + 2c and so on."""
 
-    # Whether a tile takes so long to find that only the producer does, and passes it to the consumers with its stages.
+    # Whether only the producer computes each tile, because that is slow, and passes it to the consumers in shared
+    # memory along with the tile's first stage.
     announces_tiles: ClassVar[bool] = False
 
     def clusters(self, resident: Uint32) -> Uint32:
@@ -93,7 +94,10 @@ class Loader(Part):
         raise NotImplementedError
 
     def advance(self, tile: Tile, located: list[Any], k: Uint32) -> list[Any]:
-        """Gives those values for the step that begins at `k`. It is called a step early, to hide any load's latency."""
+        """Gives the values that `load` needs for the step that begins at `k`.
+
+        It is called a step early, to hide the latency of any loads that it makes.
+        """
         return located
 
     def counted_bytes(self, located: list[Any]) -> Uint32 | int:
@@ -105,7 +109,7 @@ class Loader(Part):
         raise NotImplementedError
 
     def next_history(self, tile: Tile, located: list[Any]) -> list[Uint32]:
-        """Gives the values to carry on, after a tile's last step."""
+        """Gives the values that this loader carries to the next tile, after a tile's last step."""
         return []
 
     def finish(self) -> None:
@@ -133,8 +137,8 @@ class Epilogue(Part):
         """Starts the epilogue's own loads ahead of the main loop, which hides their latency."""
         raise NotImplementedError
 
-    def prepare(self, tile: Tile, prefetched: Any, observed: list[Any], done: Uint32) -> Any:
-        """Gives what `finish` gets as `prefetched`. `done` counts this warpgroup's earlier tiles.
+    def prepare(self, tile: Tile, prefetched: Any, observed: list[Any], tiles_done: Uint32) -> Any:
+        """Gives what `finish` gets as `prefetched`. `tiles_done` counts this warpgroup's earlier tiles.
 
         All warps that share the tile call it, even those that have no rows to finish, so it may use a barrier.
         """
@@ -156,7 +160,7 @@ class DeferredEpilogue(Epilogue):
         raise NotImplementedError
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Any) -> list[Any]:
-        """Gives the values that stay in registers beside the next accumulators, in a list of fixed length."""
+        """Gives the values of a tile that stay in registers during the next one, in a list of fixed length."""
         raise NotImplementedError
 
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:

@@ -46,7 +46,10 @@ def helper_thread() -> Uint32:
 
 
 def strip_in_tile(traits: GemmTraits, consumer: Uint32, index: int) -> Uint32:
-    """Which strip of the tile is a consumer's `index`-th. Swapped ones are dealt in turn, so each has gate and up."""
+    """The number within the tile of a consumer's `index`-th strip.
+
+    In a swapped tiling the consumers take strips in turn, so that in a gated product each has the gate's and up's.
+    """
     position = consumer % traits.tile_consumers
     return position + index * traits.tile_consumers if traits.swapped else position * traits.strips + index
 
@@ -59,7 +62,10 @@ def first_row(traits: GemmTraits, index: int) -> Uint32:
 def thread_rows(traits: GemmTraits, index: int) -> list[Uint32]:
     """This thread's two rows in its `index`-th strip, among the rows of the tile's accumulators."""
     quad = ptx.lane() // 4
-    return [first_row(traits, index) + (2 * quad + half if traits.interleaves else quad + 8 * half) for half in (0, 1)]
+    return [
+        first_row(traits, index) + (2 * quad + half if traits.interleaves_columns else quad + 8 * half)
+        for half in (0, 1)
+    ]
 
 
 def advance(traits: GemmTraits, state: PipelineState, steps: int = 1) -> PipelineState:
@@ -97,6 +103,7 @@ def _barrier(traits: GemmTraits, number: Uint32) -> Uint32:
 
 
 def full(traits: GemmTraits, stage: Uint32) -> Uint32:
+    """The address of a stage's `full` mbarrier."""
     return _barrier(traits, stage)
 
 
@@ -104,12 +111,12 @@ def _empty(traits: GemmTraits, stage: Uint32) -> Uint32:
     return _barrier(traits, stage + MAX_STAGES)
 
 
-def _turn(traits: GemmTraits, consumer: Uint32) -> Uint32:
+def _turn_barrier(traits: GemmTraits, consumer: Uint32) -> Uint32:
     return _barrier(traits, consumer + 2 * MAX_STAGES)
 
 
 def bytes_arrived(traits: GemmTraits, number: Uint32) -> Uint32:
-    """An mbarrier that counts other bytes than the tiles': a stage's for the helper, or a warp's partial sums."""
+    """The address of an extra mbarrier, which counts a stage's bytes for the helper, or a warp's split-K sums."""
     return _barrier(traits, number + 2 * MAX_STAGES + 2)
 
 
@@ -140,34 +147,36 @@ def arrive_at_full(traits: GemmTraits, stage: Uint32) -> None:
     sm80.mbarrier_arrive(full(traits, stage))
 
 
-def wait_for_turn(traits: GemmTraits, consumer: Uint32, done: Uint32) -> None:
-    """In ping-pong, a consumer that has `done` earlier tiles waits until the other has passed it the tensor cores."""
-    wait(traits, _turn(traits, consumer), (done ^ consumer ^ 1) & 1)
+def wait_for_turn(traits: GemmTraits, consumer: Uint32, tiles_done: Uint32) -> None:
+    """In ping-pong, waits until the other consumer has passed the tensor cores to this one for its next tile."""
+    wait(traits, _turn_barrier(traits, consumer), (tiles_done ^ consumer ^ 1) & 1)
 
 
 def pass_turn(traits: GemmTraits, consumer: Uint32, when: Boolean) -> None:
-    sm80.mbarrier_arrive(_turn(traits, consumer ^ 1), when & (ptx.lane() == 0))
+    """In ping-pong, passes the tensor cores to the other consumer."""
+    sm80.mbarrier_arrive(_turn_barrier(traits, consumer ^ 1), when & (ptx.lane() == 0))
 
 
-def _announcement(traits: GemmTraits, stage: Uint32) -> Uint32:
+def _announcement_address(traits: GemmTraits, stage: Uint32) -> Uint32:
     return epilogue_memory(traits) + traits.epilogue_bytes + BARRIER_BYTES - 32 * (stage + 1)
 
 
 def announce(traits: GemmTraits, stage: Uint32, tile: Tile) -> None:
     """Writes the tile that begins in a stage, whose `a_batch` must be 0. The thread must arrive at `full` next."""
     words = [tile.batch, *tile[2:]]
-    ptx.store_vector("shared", _announcement(traits, stage), words[:4])
-    ptx.store_vector("shared", _announcement(traits, stage) + 16, words[4:])
+    ptx.store_vector("shared", _announcement_address(traits, stage), words[:4])
+    ptx.store_vector("shared", _announcement_address(traits, stage) + 16, words[4:])
 
 
 def announced(traits: GemmTraits, state: PipelineState) -> Tile:
     """Waits for a stage, and reads the tile that begins in it.
 
     One lane releases the stage for its warp, so every read must come before that. A warp barrier is enough, but
-    racecheck does not see it, so that lane reads for all. Kernels that gather rows of `a` lack the registers for that.
+    compute-sanitizer's racecheck does not see it, so that lane reads for all. Kernels that gather rows of `a` lack the
+    registers for that.
     """
     wait_until_full(traits, state)
-    reader, address = ptx.block() % (traits.cluster_m * traits.cluster_n), _announcement(traits, state.stage)
+    reader, address = ptx.block() % (traits.cluster_m * traits.cluster_n), _announcement_address(traits, state.stage)
     all_read = traits.gathers_a and traits.ragged == "rows"
     reads = None if all_read else ptx.lane() == reader
     words = [x for half in (0, 1) for x in ptx.load_vector("shared", address + 16 * half, when=reads)]
@@ -178,7 +187,7 @@ def announced(traits: GemmTraits, state: PipelineState) -> Tile:
     return Tile(words[0], Uint32(0), *words[1:])
 
 
-def _releases(traits: GemmTraits) -> int:
+def _arrivals_per_warp(traits: GemmTraits) -> int:
     """The arrivals at an `empty` barrier for each warp of a block: its own, and one from each other block."""
     return (32 if traits.releases_by_lane else 1) + traits.cluster_m * traits.cluster_n - 1
 
@@ -186,17 +195,19 @@ def _releases(traits: GemmTraits) -> int:
 @cute.jit
 def initialize(traits: GemmTraits, cooperative_loaders: int) -> None:
     """Sets up all mbarriers. One thread in each of a few warps does it, since a warp initialises one at a time."""
-    fillers = 1 + 128 * cooperative_loaders + HELPER_THREADS * traits.has_helper
+    full_arrivals = 1 + 128 * cooperative_loaders + HELPER_THREADS * traits.has_helper
     if ptx.warp() == 0:
         if elect(traits):
             for stage in range_constexpr(traits.stages):
-                sm80.mbarrier_init(full(traits, Uint32(stage)), fillers)
+                sm80.mbarrier_init(full(traits, Uint32(stage)), full_arrivals)
     if ptx.warp() == 1:
         if elect(traits):
             for stage in range_constexpr(traits.stages):
-                sm80.mbarrier_init(_empty(traits, Uint32(stage)), 4 * traits.tile_consumers * _releases(traits))
+                sm80.mbarrier_init(
+                    _empty(traits, Uint32(stage)), 4 * traits.tile_consumers * _arrivals_per_warp(traits)
+                )
             for consumer in range_constexpr(2 if traits.pingpong else 0):
-                sm80.mbarrier_init(_turn(traits, Uint32(consumer)), 4)
+                sm80.mbarrier_init(_turn_barrier(traits, Uint32(consumer)), 4)
     if const_expr(traits.has_helper or traits.split_k > 1):
         if ptx.warp() == 2:
             if elect(traits):

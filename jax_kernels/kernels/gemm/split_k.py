@@ -1,8 +1,9 @@
 """Adds up a tile whose K was split over a cluster, or over a block's consumers, in an order that never changes.
 
 Each warp's rows are finished by one block, a different one from warp to warp. Once all main loops have ended, the
-stages are free, and every warp sends its accumulators into that block's. A barrier there counts their bytes, and the
-warp that finishes adds them in the order of the parts. Nothing is in global memory, so there is nothing to reset.
+stages are free, and every warp sends its accumulators into the stages of that block. A barrier there counts their
+bytes, and the warp that finishes adds them in the order of the splits. Nothing is in global memory, so there is nothing
+to reset.
 """
 
 import cutlass
@@ -13,8 +14,8 @@ from jax_kernels.kernels.gemm import arch, named_barriers, pipeline
 from jax_kernels.kernels.gemm.parts import Accumulators
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 
-# The loads of further parts start early only as far as this many registers hold them.
-_IN_FLIGHT = 64
+# The loop that adds the splits is unrolled only so far that its loads in flight take this many registers.
+_REGISTERS_IN_FLIGHT = 64
 
 
 def finishes(traits: GemmTraits, warp: Uint32) -> Boolean:
@@ -22,16 +23,17 @@ def finishes(traits: GemmTraits, warp: Uint32) -> Boolean:
     return (warp % traits.split_k == pipeline.cluster_position(traits).split) & (warp < 4 * traits.tile_consumers)
 
 
-def _address(traits: GemmTraits, warp: Uint32, part: Uint32) -> Uint32:
-    """Where this lane's sums for one part of K lie, in the block that finishes a warp's rows."""
-    slot = warp // traits.split_k * traits.splits + part
+def _partial_sum_address(traits: GemmTraits, warp: Uint32, split: Uint32) -> Uint32:
+    """The address of this lane's sums for one split of K, in the block that finishes a warp's rows."""
+    slot = warp // traits.split_k * traits.splits + split
     return ptx.shared_base() + slot * traits.warp_accumulator_bytes + ptx.lane() * 16
 
 
 def _send(traits: GemmTraits, accumulators: Accumulators, warp: Uint32, when: Boolean) -> None:
+    """Stores this warp's partial sums in the shared memory of the block that finishes its rows."""
     warps, sync = 4 * traits.tile_consumers, arch.hardware(traits).sync
-    finisher, part = warp % warps, pipeline.cluster_position(traits).split * traits.split_steps + warp // warps
-    flat, first = [value for strip in accumulators for value in strip], _address(traits, finisher, part)
+    finisher, split = warp % warps, pipeline.cluster_position(traits).split * traits.split_steps + warp // warps
+    flat, first = [value for strip in accumulators for value in strip], _partial_sum_address(traits, finisher, split)
     if traits.split_k == 1:
         for entry in range(0, len(flat), 4):
             ptx.store_vector("shared", first + entry * 128, flat[entry : entry + 4], when=when)
@@ -43,10 +45,10 @@ def _send(traits: GemmTraits, accumulators: Accumulators, warp: Uint32, when: Bo
         sync.send_vector(first + entry * 128, flat[entry : entry + 4], barrier, when)
 
 
-def _add_part(traits: GemmTraits, total: Accumulators, warp: Uint32, part: Uint32, when: Boolean) -> Accumulators:
-    first, entries = _address(traits, warp, part), range(0, traits.strips * traits.accumulators, 4)
-    theirs = (x for entry in entries for x in ptx.load_vector("shared", first + entry * 128, Float32, when=when))
-    return [[value + next(theirs) for value in strip] for strip in total]
+def _add_split(traits: GemmTraits, total: Accumulators, warp: Uint32, split: Uint32, when: Boolean) -> Accumulators:
+    first, entries = _partial_sum_address(traits, warp, split), range(0, traits.strips * traits.accumulators, 4)
+    partial_sums = (x for entry in entries for x in ptx.load_vector("shared", first + entry * 128, Float32, when=when))
+    return [[value + next(partial_sums) for value in strip] for strip in total]
 
 
 def wait_until_stages_are_free(traits: GemmTraits) -> None:
@@ -69,6 +71,8 @@ def reduce(traits: GemmTraits, accumulators: Accumulators, warp: Uint32, has_row
             if pipeline.elect(traits):
                 arch.hardware(traits).sync.expect_bytes(pipeline.bytes_arrived(traits, warp), size)
             pipeline.wait(traits, pipeline.bytes_arrived(traits, warp), Uint32(0))
-        for part in cutlass.range(traits.splits, unroll=max(1, _IN_FLIGHT // (traits.strips * traits.accumulators))):
-            total = _add_part(traits, total, warp, Uint32(part), has_rows)
+        for split in cutlass.range(
+            traits.splits, unroll=max(1, _REGISTERS_IN_FLIGHT // (traits.strips * traits.accumulators))
+        ):
+            total = _add_split(traits, total, warp, Uint32(split), has_rows)
     return total

@@ -1,4 +1,4 @@
-"""What the compiler builds for the two variants of the dense GEMM."""
+"""The entry points that the compiler builds for the loss's two variants of the dense GEMM."""
 
 import dataclasses
 from typing import Any
@@ -18,26 +18,28 @@ from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Logits(Gemm):
-    is_capped: bool
-    stores: bool
-    has_references: bool
+class ExpLogitsGemm(Gemm):
+    """Computes the logits and sums their exponentials in each tile (exp_logits.py), then merges tiles (merge.py)."""
 
-    def _launch(self, stream: Any, given: ExpLogitsArguments) -> None:
-        product = given.product
+    is_capped: bool  # whether the logits pass through a soft cap
+    stores_exp_logits: bool
+    has_references: bool  # whether each token has a reference for its shift
+
+    def _launch(self, stream: Any, args: ExpLogitsArguments) -> None:
+        product = args.product
         epilogue = ExpLogitsEpilogue(
             self,
-            labels=given.labels,
-            references=given.references if self.has_references else None,
-            picked=given.picked,
-            pairs=given.pairs,
+            labels=args.labels,
+            references=args.references if self.has_references else None,
+            label_logits=args.label_logits,
+            tile_sums=args.tile_sums,
             m=Uint32(product.out.rows),
-            n=Uint32(given.n),
-            soft_cap=given.soft_cap if self.is_capped else None,
-            output=self.output(product.out) if self.stores else None,
+            n=Uint32(args.n),
+            soft_cap=args.soft_cap if self.is_capped else None,
+            output=self.output(product.out) if self.stores_exp_logits else None,
         )
         driver.launch("loss_exp_logits", stream, product.resident, self.parts(product, epilogue, peels=True))
-        MergeKernel(self.tile_n, self.out_dtype if self.stores else None).launch(stream, given)
+        MergeKernel(self.tile_n, self.out_dtype if self.stores_exp_logits else None).launch(stream, args)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
@@ -45,7 +47,7 @@ class Logits(Gemm):
 
 
 class AccumulatingGemm(Gemm):
-    """TMA adds each entry of the product to the result once, so the sums are the same on every run."""
+    """Adds a product to a float32 result. TMA adds each entry once, so the sums are the same on every run."""
 
     def _launch(self, stream: Any, product: GemmArguments) -> None:
         store = Store(

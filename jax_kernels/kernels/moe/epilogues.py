@@ -1,6 +1,7 @@
-"""The epilogues that save the pre-activations, and that give their gradients. A consumer has one strip here.
+"""The epilogues that save the experts' pre-activations, and that give their gradients.
 
-The pre-activations are kept in the order of the entries, so that they mean the same however the rows were sorted.
+In both, a consumer has one strip of 64 rows. The pre-activations are kept in the order of the entries, and not of the
+sorted rows, so that they mean the same however the rows were sorted.
 """
 
 import dataclasses
@@ -10,33 +11,39 @@ from cutlass import Boolean, Float32, Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import output
-from jax_kernels.kernels.gemm.epilogues.activations import WITH_SLOPES
+from jax_kernels.kernels.gemm.epilogues.activations import VALUE_AND_VJP
 from jax_kernels.kernels.gemm.epilogues.elementwise import Terms, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Tile
 from jax_kernels.kernels.gemm.planning.tiling import BUFFERS_PER_WARP, EPILOGUE_BUFFER_BYTES
 from jax_kernels.kernels.gemm.swizzle import swizzled
-from jax_kernels.kernels.moe.planning.arguments import SUMMED_COLUMNS
+from jax_kernels.kernels.moe.planning.arguments import COLUMNS_PER_SUM
 from jax_kernels.kernels.ptx import ceil_div, sm80
 
 
 @dataclasses.dataclass(frozen=True)
-class _ByEntry(DeferredEpilogue):
-    entries: Int64
+class _EntryEpilogue(DeferredEpilogue):
+    """A deferred epilogue that needs to know the entry in each of its rows."""
+
+    entries: Int64  # the address of the entry in each sorted row
 
     def prefetch(self, tile: Tile, row: Uint32) -> Uint32:
-        """Lane l gets the entry in the warp's row l."""
-        own = row + ptx.lane() % 16
-        return ptx.load("global.nc", self.entries + Int64(own) * 4, when=own < tile.row_end)
+        """Loads, in lane l, the entry in the warp's row `l % 16`."""
+        lane_row = row + ptx.lane() % 16
+        return ptx.load("global.nc", self.entries + Int64(lane_row) * 4, when=lane_row < tile.row_end)
 
 
 @dataclasses.dataclass(frozen=True)
-class StoreAndSave(_ByEntry):
-    """The gated activation is stored at once, from the float32 accumulators. A piece is a slab of pre-activations."""
+class StoreAndSavePreActivations(_EntryEpilogue):
+    """Stores the gated activation, and saves the pre-activations during the next tile's main loop.
+
+    The activation is stored at once, from the float32 accumulators. Each deferred piece saves one epilogue buffer of
+    pre-activations, which is 64 columns.
+    """
 
     store: Store
-    saved: list[Output]  # the gate and up
+    saved: list[Output]  # the pre-activations of the gate and of up
 
     def on_device(self) -> Self:
         return dataclasses.replace(self, store=self.store.on_device())
@@ -54,54 +61,58 @@ class StoreAndSave(_ByEntry):
         half, first = divmod(64 * number, self.traits.tile_n // 2)
         output.wait_for_buffers(self.traits, 0)
         output.stage_columns(self.traits, buffer, words, 64 * number)
-        entries = [ptx.shuffle_from(entry, own) for own in output.vector_rows(Uint32(0))]
+        entries = [ptx.shuffle_from(entry, warp_row) for warp_row in output.vector_rows(Uint32(0))]
         output.copy_vectors(self.saved[half], buffer, tile, row, first, entries)
 
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
-        for buffer in range_constexpr(self.pieces()):
-            if number == buffer:
-                self._save(buffer, held)
+        for piece in range_constexpr(self.pieces()):
+            if number == piece:
+                self._save(piece, held)
         return held
 
 
-class _Held(NamedTuple):
+class _HeldTile(NamedTuple):
+    """What a thread keeps of a tile while its pieces are finished."""
+
     row: Uint32
     row_end: Uint32
     column: Uint32
-    entry: Uint32
-    weight: Uint32  # that entry's, as its bits
-    words: list[Uint32]  # the rounded product, past its first 64 columns
+    entry: Uint32  # the entry in the warp's row `lane % 16`
+    weight: Uint32  # the bits of that entry's routing weight
+    words: list[Uint32]  # the rounded product, without its first 64 columns, which are staged at once
 
 
-class _Run(NamedTuple):
-    """Eight neighbouring numbers in a row, which one lane works on. A warp's run is 4 rows of 64 columns."""
+class _RowVector(NamedTuple):
+    """Eight neighbouring numbers in a row, which one lane works on. A warp's vectors cover 4 rows of 64 columns."""
 
-    line: Uint32  # among the warp's rows
+    warp_row: Uint32  # its row among the warp's 16
     column: Uint32
     entry: Uint32
     exists: Boolean
 
 
 @dataclasses.dataclass(frozen=True)
-class StoreGradients(_ByEntry):
-    """The product is the gradient of the gated activation, but for the entry's weight.
+class StoreExpertGradients(_EntryEpilogue):
+    """Stores the gradients of the pre-activations and of the routing weights, and the weighted activation.
 
-    So its dot product with that activation is the weight's gradient, and the experts' results need not be kept.
+    The product, times the entry's routing weight, is the gradient of the gated activation. So the product's dot product
+    with that activation is the weight's gradient, and the experts' results need not be kept.
 
-    The product is rounded, and passes through the warp's first slab, which gives each lane whole vectors of a row.
-    Piece i stores run i - 2, and starts to fetch the pre-activations of run i into the second slab. That is by
-    cp.async, because ptxas would wait for an ordinary load before it starts the next step.
+    The product is rounded, and passes through the warp's first epilogue buffer, which gives each lane whole vectors of
+    a row. Piece i stores each lane's vector i - 2, and starts to fetch the pre-activations of its vector i into the
+    second buffer. It fetches with cp.async, because ptxas would wait for an ordinary load before it starts the next
+    step.
     """
 
     activation: str | None
     n: Uint32
-    pre_activations: list[Int64]
-    gradients: list[Int64]  # of those
-    pitch: Uint32  # the numbers in a row of the gradients
-    weights: Vector
-    weighted: Int64  # the address of the gated activation times its weight, for the gradient of the second matrices
-    sums: Int64
+    pre_activations: list[Int64]  # the addresses of the gate's and up's pre-activations
+    gradients: list[Int64]  # the addresses of their gradients
+    pitch: Uint32  # the length of a row of those gradients
+    weights: Vector  # the routing weights
+    weighted_activations: Int64  # the address of activation times weight, for the down matrices' gradient
+    weight_gradient_sums: Int64  # the address of the partial sums of the routing weights' gradients
 
     def pieces(self) -> int:
         return self.traits.tile_n // 16 + 2
@@ -117,55 +128,59 @@ class StoreGradients(_ByEntry):
             ptx.packed(self.traits.a_dtype, accumulators[0]),
         )
         self._stage(words, 0)
-        return list(_Held(row, tile.row_end, tile.column, prefetched, weight, words[16:]))
+        return list(_HeldTile(row, tile.row_end, tile.column, prefetched, weight, words[16:]))
 
-    def _run(self, held: _Held, number: Uint32) -> _Run:
-        line, column = ptx.lane() // 8 + number % 4 * 4, held.column + number // 4 * 64 + ptx.lane() % 8 * 8
-        exists = (number < self.traits.tile_n // 16) & (held.row + line < held.row_end) & (column < self.n)
-        return _Run(line, column, ptx.shuffle_from(held.entry, line), exists)
+    def _row_vector(self, held: _HeldTile, number: Uint32) -> _RowVector:
+        warp_row, column = ptx.lane() // 8 + number % 4 * 4, held.column + number // 4 * 64 + ptx.lane() % 8 * 8
+        exists = (number < self.traits.tile_n // 16) & (held.row + warp_row < held.row_end) & (column < self.n)
+        return _RowVector(warp_row, column, ptx.shuffle_from(held.entry, warp_row), exists)
 
-    def _fetched(self, number: Uint32) -> list[Uint32]:
-        """Where this lane's gate and up arrive."""
+    def _fetch_addresses(self, number: Uint32) -> list[Uint32]:
+        """The addresses in shared memory at which the gate and up of one of this lane's vectors arrive."""
         return [
             output.warp_buffers(self.traits) + EPILOGUE_BUFFER_BYTES + number % 2 * 1024 + ptx.lane() * 16 + half
             for half in (0, 512)
         ]
 
-    def _fetch(self, held: _Held, number: Uint32) -> None:
-        run = self._run(held, number)
-        offset = (Int64(run.entry) * Int64(self.n) + Int64(run.column)) * 2
-        for to, array in zip(self._fetched(number), self.pre_activations, strict=True):
-            sm80.cp_async(to, array + offset, Uint32(16), run.exists)
+    def _fetch(self, held: _HeldTile, number: Uint32) -> None:
+        vector = self._row_vector(held, number)
+        offset = (Int64(vector.entry) * Int64(self.n) + Int64(vector.column)) * 2
+        for destination, array in zip(self._fetch_addresses(number), self.pre_activations, strict=True):
+            sm80.cp_async(destination, array + offset, Uint32(16), vector.exists)
         sm80.cp_async_commit()
 
-    def _store(self, held: _Held, number: Uint32) -> None:
-        run, dtype, dot, results = self._run(held, number), self.traits.a_dtype, Float32(0), []
-        weight = self.weights.to_float(ptx.shuffle_from(held.weight, run.line))
+    def _store(self, held: _HeldTile, number: Uint32) -> None:
+        vector, dtype, dot, results = self._row_vector(held, number), self.traits.a_dtype, Float32(0), []
+        weight = self.weights.to_float(ptx.shuffle_from(held.weight, vector.warp_row))
         sm80.cp_async_wait(1)
-        places = (
-            swizzled(output.warp_buffers(self.traits), run.line, ptx.lane() % 8 * 16),
-            *self._fetched(number),
+        addresses = (
+            swizzled(output.warp_buffers(self.traits), vector.warp_row, ptx.lane() % 8 * 16),
+            *self._fetch_addresses(number),
         )
-        for g, gate, up in zip(*(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in places), strict=True):
-            value, times_slope = WITH_SLOPES[self.activation](gate, g * weight * up)
-            dot = ptx.fma(g, value * up, dot)
-            results.append((times_slope, g * weight * value, value * up * weight))
-        arrays = *((address, self.pitch) for address in self.gradients), (self.weighted, self.n)
+        for cotangent, gate, up in zip(
+            *(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in addresses), strict=True
+        ):
+            activated, gate_gradient = VALUE_AND_VJP[self.activation](gate, cotangent * weight * up)
+            dot = ptx.fma(cotangent, activated * up, dot)
+            results.append((gate_gradient, cotangent * weight * activated, activated * up * weight))
+        arrays = *((address, self.pitch) for address in self.gradients), (self.weighted_activations, self.n)
         for (address, pitch), values in zip(arrays, zip(*results, strict=True), strict=True):
-            address += (Int64(held.row + run.line) * Int64(pitch) + Int64(run.column)) * 2
-            ptx.store_vector("global.cs", address, ptx.packed(dtype, list(values)), when=run.exists)
-        dot = ptx.select(run.exists, dot, 0.0)
+            address += (Int64(held.row + vector.warp_row) * Int64(pitch) + Int64(vector.column)) * 2
+            ptx.store_vector("global.cs", address, ptx.packed(dtype, list(values)), when=vector.exists)
+        dot = ptx.select(vector.exists, dot, 0.0)
         for distance in (1, 2, 4):
             dot += ptx.shuffle_xor(dot, distance)
-        place = Int64(run.entry) * Int64(ceil_div(self.n, SUMMED_COLUMNS)) + Int64(run.column // SUMMED_COLUMNS)
-        ptx.store("global", self.sums + place * 4, dot, when=run.exists & (ptx.lane() % 8 == 0))
+        element = Int64(vector.entry) * Int64(ceil_div(self.n, COLUMNS_PER_SUM)) + Int64(
+            vector.column // COLUMNS_PER_SUM
+        )
+        ptx.store("global", self.weight_gradient_sums + element * 4, dot, when=vector.exists & (ptx.lane() % 8 == 0))
 
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:
-        own = _Held(*held)
-        for buffer in range_constexpr(len(own.words) // 16):
-            if number == 6 + 4 * buffer:
-                self._stage(own.words, 64 * buffer)
-        self._store(own, number - 2)
-        self._fetch(own, number)
+        held_tile = _HeldTile(*held)
+        for section in range_constexpr(len(held_tile.words) // 16):
+            if number == 6 + 4 * section:
+                self._stage(held_tile.words, 64 * section)
+        self._store(held_tile, number - 2)
+        self._fetch(held_tile, number)
         return held

@@ -1,10 +1,10 @@
 """Sorts the entries by expert, with a counting sort that is stable and parallel. It makes index maps only.
 
-Each warp owns a stretch of the entries, and the stretches follow the order of the blocks and of their warps. A first
-kernel counts each block's entries for each expert; one block alone has no need of it. In the second, a block adds up
-the other blocks' counts, and counts its own warps' in shared memory. That gives each warp its first row for each
-expert. The warp then goes through its stretch 32 entries at a time, and lanes with the same expert take the next rows
-in the order of the lanes. Atomics only ever add integers, so the maps are the same on every run.
+Each warp owns a range of the entries, and the ranges follow the order of the blocks and of their warps. A first kernel
+counts each block's entries for each expert; a launch of one block has no need of it. In the second, a block adds up the
+other blocks' counts, and counts its own warps' in shared memory. That gives each warp its first row for each expert.
+The warp then goes through its range 32 entries at a time, and lanes with the same expert take the next rows in the
+order of the lanes. Atomics only ever add integers, so the maps are the same on every run.
 """
 
 import dataclasses
@@ -17,196 +17,217 @@ from jax_kernels.kernels.gemm.schedulers import groups
 from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, RouteArguments
 from jax_kernels.kernels.ptx import ceil_div
 
-# A warp loads this many times 32 entries before it uses any. A block with no more than that needs no other to help.
-_AT_ONCE = 4
+# A lane loads this many entries before it uses any. One block serves as many entries as its lanes load at once.
+_LOADS_IN_FLIGHT = 4
 
 
-class _Stretch(NamedTuple):
+class _Range(NamedTuple):
     start: Uint32
     end: Uint32
 
 
-def _word(array: Int64, index: Uint32) -> Int64:
+def _int32_address(array: Int64, index: Uint32) -> Int64:
     return array + Int64(index) * 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """Shared memory has a counter for each expert in each of `warps + 2` lists: the warps' own, and the two below."""
+    """The two kernels of the counting sort.
 
-    bits: int  # of an expert's number
-    capacity: int  # the most experts
+    Shared memory has `warps + 2` arrays with a counter for each expert: one for each warp, one for the totals over all
+    blocks, and one for the offsets.
+    """
+
+    index_bits: int  # the width of the integers that name the entries' experts
+    max_experts: int  # the number of counters in each array
     warps: int
-    ranks_experts: bool  # whether the experts are ranked by their sizes, or listed as they come
+    ranks_experts: bool  # whether `order` has the busiest experts first, or all in numerical order
 
-    def _counter(self, owner: Uint32 | int, expert: Uint32) -> Uint32:
-        return ptx.shared_base() + (expert + owner * self.capacity) * 4
+    def _counter(self, array: Uint32 | int, expert: Uint32) -> Uint32:
+        """The address of an expert's counter in one of the arrays."""
+        return ptx.shared_base() + (expert + array * self.max_experts) * 4
 
-    def _total(self, expert: Uint32) -> Uint32:
+    def _total_counter(self, expert: Uint32) -> Uint32:
+        """The address of the number of an expert's entries in all blocks."""
         return self._counter(self.warps, expert)
 
-    def _before(self, expert: Uint32) -> Uint32:
-        """First the expert's entries in earlier blocks, and later its first row."""
+    def _offset_counter(self, expert: Uint32) -> Uint32:
+        """The address of a counter that first holds an expert's entries in earlier blocks, and later its first row."""
         return self._counter(self.warps + 1, expert)
 
-    def _stretch(self, count: Uint32) -> _Stretch:
+    def _warp_range(self, count: Uint32) -> _Range:
         length = ceil_div(count // (ptx.blocks() * self.warps) + 1, 32) * 32
         start = ptx.smaller((ptx.block() * self.warps + ptx.warp()) * length, count)
-        return _Stretch(start, ptx.smaller(start + length, count))
+        return _Range(start, ptx.smaller(start + length, count))
 
-    def _experts(self, job: RouteArguments, first: Uint32, end: Uint32) -> list[Uint32]:
-        """Of this lane's next entries. The number of experts stands for any that does not exist."""
-        kind = Uint64 if self.bits == 64 else Uint32
-        entries = [first + 32 * i + ptx.lane() for i in range(_AT_ONCE)]
-        addresses = [job.experts + Int64(entry) * (self.bits // 8) for entry in entries]
+    def _load_experts(self, args: RouteArguments, first: Uint32, end: Uint32) -> list[Uint32]:
+        """Loads the experts of this lane's next entries. Any that does not exist becomes the number of experts."""
+        index_type = Uint64 if self.index_bits == 64 else Uint32
+        entries = [first + 32 * i + ptx.lane() for i in range(_LOADS_IN_FLIGHT)]
+        addresses = [args.experts + Int64(entry) * (self.index_bits // 8) for entry in entries]
         pairs = zip(addresses, entries, strict=True)
-        found = [ptx.load("global.nc", x, kind, when=entry < end, otherwise=kind(job.groups)) for x, entry in pairs]
-        return [Uint32(ptx.smaller(expert, kind(job.groups))) for expert in found]
+        experts = [
+            ptx.load("global.nc", x, index_type, when=entry < end, otherwise=index_type(args.groups))
+            for x, entry in pairs
+        ]
+        return [Uint32(ptx.smaller(expert, index_type(args.groups))) for expert in experts]
 
     @cute.jit
-    def _count(self, job: RouteArguments, lists: int, owner: Uint32) -> None:
-        """Clears the first lists, and counts the warp's entries in one of them."""
+    def _count(self, args: RouteArguments, arrays: int, array: Uint32) -> None:
+        """Clears the first `arrays` arrays of counters, and counts this warp's entries in the given one."""
         expert = ptx.thread()
-        while expert < job.groups:
-            for number in range_constexpr(lists):
+        while expert < args.groups:
+            for number in range_constexpr(arrays):
                 ptx.store("shared", self._counter(number, expert), Uint32(0))
             expert += 32 * self.warps
         ptx.sync_block()
-        first, end = self._stretch(job.count)
+        first, end = self._warp_range(args.count)
         while first < end:
-            experts = self._experts(job, first, end)
-            for i in range_constexpr(_AT_ONCE):
-                ptx.increment(self._counter(owner, experts[i]), experts[i] < job.groups)
-            first += 32 * _AT_ONCE
+            experts = self._load_experts(args, first, end)
+            for i in range_constexpr(_LOADS_IN_FLIGHT):
+                ptx.increment(self._counter(array, experts[i]), experts[i] < args.groups)
+            first += 32 * _LOADS_IN_FLIGHT
 
     @cute.kernel
-    def count(self, job: RouteArguments) -> None:
-        self._count(job, 1, Uint32(0))
+    def count(self, args: RouteArguments) -> None:
+        self._count(args, 1, Uint32(0))
         ptx.sync_block()
         expert = ptx.thread()
-        while expert < job.groups:
-            found = ptx.load("shared", self._counter(0, expert))
-            ptx.store("global", _word(job.counts, ptx.block() * job.groups + expert), found)
+        while expert < args.groups:
+            block_count = ptx.load("shared", self._counter(0, expert))
+            ptx.store("global", _int32_address(args.block_counts, ptx.block() * args.groups + expert), block_count)
             expert += 32 * self.warps
 
-    def _add_blocks(self, job: RouteArguments, first: Uint32) -> None:
+    def _add_other_blocks(self, args: RouteArguments, first: Uint32) -> None:
         """Adds this warp's share of the other blocks' counts, for a few experts in each lane."""
 
         def count(block: Uint32, expert: Uint32) -> Uint32:
-            is_other = (block < ptx.blocks()) & (block != ptx.block()) & (expert < job.groups)
-            return ptx.load("global.nc", _word(job.counts, block * job.groups + expert), when=is_other)
+            is_other = (block < ptx.blocks()) & (block != ptx.block()) & (expert < args.groups)
+            return ptx.load("global.nc", _int32_address(args.block_counts, block * args.groups + expert), when=is_other)
 
         blocks = [ptx.warp() + i * self.warps for i in range(BLOCKS_PER_WARP)]
-        experts = [first + 32 * i + ptx.lane() for i in range(_AT_ONCE)]
-        for expert, found in [(expert, [count(block, expert) for block in blocks]) for expert in experts]:
-            earlier = [ptx.select(block < ptx.block(), x, 0) for block, x in zip(blocks, found, strict=True)]
-            ptx.fetch_add(self._total(expert), sum(found), expert < job.groups)
-            ptx.fetch_add(self._before(expert), sum(earlier), expert < job.groups)
+        experts = [first + 32 * i + ptx.lane() for i in range(_LOADS_IN_FLIGHT)]
+        for expert, counts in [(expert, [count(block, expert) for block in blocks]) for expert in experts]:
+            earlier = [ptx.select(block < ptx.block(), x, 0) for block, x in zip(blocks, counts, strict=True)]
+            ptx.fetch_add(self._total_counter(expert), sum(counts), expert < args.groups)
+            ptx.fetch_add(self._offset_counter(expert), sum(earlier), expert < args.groups)
 
-    def _add_warps(self, expert: Uint32) -> None:
-        """Each warp's count becomes the number of the expert's entries before that warp's."""
+    def _scan_warps(self, expert: Uint32) -> None:
+        """Turns each warp's count of an expert into the number of its entries in all earlier warps and blocks."""
         counts = [ptx.load("shared", self._counter(warp, expert)) for warp in range(self.warps)]
-        before, total = ptx.load("shared", self._before(expert)), ptx.load("shared", self._total(expert))
+        before, total = (
+            ptx.load("shared", self._offset_counter(expert)),
+            ptx.load("shared", self._total_counter(expert)),
+        )
         for warp, count in enumerate(counts):
             ptx.store("shared", self._counter(warp, expert), before)
             before += count
-        ptx.store("shared", self._total(expert), total + sum(counts))
+        ptx.store("shared", self._total_counter(expert), total + sum(counts))
 
     @cute.jit
-    def _find_first_rows(self, job: RouteArguments) -> None:
-        done, first = Uint32(0), Uint32(0)
-        while first < job.groups:
+    def _find_first_rows(self, args: RouteArguments) -> None:
+        """Run by one warp: sets each expert's offset to its first row, by a prefix sum over the totals."""
+        rows_before, first = Uint32(0), Uint32(0)
+        while first < args.groups:
             expert = first + ptx.lane()
-            size = ptx.load("shared", self._total(expert), when=expert < job.groups)
-            end = done + ptx.warp_prefix_sum(size)
-            ptx.store("shared", self._before(expert), end - size, when=expert < job.groups)
-            done = ptx.shuffle_from(end, 31)
+            size = ptx.load("shared", self._total_counter(expert), when=expert < args.groups)
+            end = rows_before + ptx.warp_prefix_sum(size)
+            ptx.store("shared", self._offset_counter(expert), end - size, when=expert < args.groups)
+            rows_before = ptx.shuffle_from(end, 31)
             first += 32
 
-    def _place(self, job: RouteArguments, entry: Uint32, expert: Uint32, is_own: Boolean) -> None:
-        exists, counter, peers = expert < job.groups, self._counter(ptx.warp(), expert), ptx.lanes_with(expert)
+    def _place(self, args: RouteArguments, entry: Uint32, expert: Uint32, is_in_range: Boolean) -> None:
+        """Gives one entry in each lane its row, and writes the maps in both directions."""
+        exists, counter, same_expert = expert < args.groups, self._counter(ptx.warp(), expert), ptx.lanes_with(expert)
         taken = ptx.load("shared", counter, when=exists)
-        rank = ptx.count_bits(peers & ptx.earlier_lanes())
-        row = ptx.load("shared", self._before(expert), when=exists) + taken + rank
+        rank = ptx.count_bits(same_expert & ptx.earlier_lanes())
+        row = ptx.load("shared", self._offset_counter(expert), when=exists) + taken + rank
         ptx.sync_warp()
-        ptx.store("shared", counter, taken + ptx.count_bits(peers), when=exists & (rank == 0))
+        ptx.store("shared", counter, taken + ptx.count_bits(same_expert), when=exists & (rank == 0))
         ptx.sync_warp()
-        ptx.store("global", _word(job.entries, row), entry, when=exists)
-        ptx.store("global", _word(job.rows, entry), ptx.select(exists, row, ~Uint32(0)), when=is_own)
+        ptx.store("global", _int32_address(args.entries, row), entry, when=exists)
+        ptx.store("global", _int32_address(args.rows, entry), ptx.select(exists, row, ~Uint32(0)), when=is_in_range)
 
-    def _size_of(self, member: Uint32, run: Uint32) -> Uint32:
-        return ptx.load("shared", self._total(run - 1), when=run > 0)
+    def _segment_size(self, set_index: Uint32, segment: Uint32) -> Uint32:
+        return ptx.load("shared", self._total_counter(segment - 1), when=segment > 0)
 
     @cute.jit
-    def _tabulate(self, job: RouteArguments) -> None:
-        """The last warps do it, since they are the first to have no entries."""
-        number = ptx.blocks() * self.warps - 1 - (ptx.block() * self.warps + ptx.warp())
-        while number < len(HEIGHTS):
-            table = groups.GroupTable(job.tables + Int64(number * (job.groups + 3)) * 8, job.groups, job.groups + 2)
-            groups.tabulate(table, Uint32(HEIGHTS[0]) << number, job.count, self._size_of)
-            number += ptx.blocks() * self.warps
+    def _write_tables(self, args: RouteArguments) -> None:
+        """Writes a table of groups for each height. The last warps do it, as they are the first to lack entries."""
+        height_index = ptx.blocks() * self.warps - 1 - (ptx.block() * self.warps + ptx.warp())
+        while height_index < len(HEIGHTS):
+            table = groups.GroupTable(
+                args.tables + Int64(height_index * (args.groups + 3)) * 8, args.groups, args.groups + 2
+            )
+            groups.tabulate(table, Uint32(HEIGHTS[0]) << height_index, args.count, self._segment_size)
+            height_index += ptx.blocks() * self.warps
 
     @cute.jit
     def _rank(self, expert: Uint32, count: Uint32) -> Uint32:
-        size, other, rank = ptx.load("shared", self._total(expert)), ptx.lane(), Uint32(0)
+        """The number of experts that have more entries than this one, or as many and a lower number."""
+        size, other, rank = ptx.load("shared", self._total_counter(expert)), ptx.lane(), Uint32(0)
         while other < count:
-            theirs = ptx.load("shared", self._total(other))
-            rank += Uint32((theirs > size) | ((theirs == size) & (other < expert)))
+            other_size = ptx.load("shared", self._total_counter(other))
+            rank += Uint32((other_size > size) | ((other_size == size) & (other < expert)))
             other += 32
         return ptx.warp_reduce("add", rank)
 
     @cute.jit
-    def _order(self, job: RouteArguments) -> None:
+    def _write_order(self, args: RouteArguments) -> None:
         if const_expr(self.ranks_experts):
             expert = ptx.block() * self.warps + ptx.warp()
-            while expert < job.groups:
-                ptx.store("global", _word(job.order, self._rank(expert, job.groups)), expert, when=ptx.lane() == 0)
+            while expert < args.groups:
+                ptx.store(
+                    "global", _int32_address(args.order, self._rank(expert, args.groups)), expert, when=ptx.lane() == 0
+                )
                 expert += ptx.blocks() * self.warps
         else:
             expert = ptx.block() * (32 * self.warps) + ptx.thread()
-            while expert < job.groups:
-                ptx.store("global", _word(job.order, expert), expert)
+            while expert < args.groups:
+                ptx.store("global", _int32_address(args.order, expert), expert)
                 expert += ptx.blocks() * (32 * self.warps)
 
     @cute.kernel
-    def place(self, job: RouteArguments) -> None:
-        self._count(job, self.warps + 2, ptx.warp())
-        first = ptx.select(ptx.blocks() > 1, Uint32(0), job.groups)
-        while first < job.groups:
-            self._add_blocks(job, first)
-            first += 32 * _AT_ONCE
+    def place(self, args: RouteArguments) -> None:
+        self._count(args, self.warps + 2, ptx.warp())
+        first = ptx.select(ptx.blocks() > 1, Uint32(0), args.groups)
+        while first < args.groups:
+            self._add_other_blocks(args, first)
+            first += 32 * _LOADS_IN_FLIGHT
         ptx.sync_block()
         expert = ptx.thread()
-        while expert < job.groups:
-            self._add_warps(expert)
+        while expert < args.groups:
+            self._scan_warps(expert)
             expert += 32 * self.warps
         ptx.sync_block()
         if ptx.warp() == 0:
-            self._find_first_rows(job)
+            self._find_first_rows(args)
         ptx.sync_block()
-        first, end = self._stretch(job.count)
+        first, end = self._warp_range(args.count)
         while first < end:
-            experts = self._experts(job, first, end)
-            for i in range_constexpr(_AT_ONCE):
+            experts = self._load_experts(args, first, end)
+            for i in range_constexpr(_LOADS_IN_FLIGHT):
                 entry = first + 32 * i + ptx.lane()
-                self._place(job, entry, experts[i], entry < end)
-            first += 32 * _AT_ONCE
-        self._tabulate(job)
-        self._order(job)
+                self._place(args, entry, experts[i], entry < end)
+            first += 32 * _LOADS_IN_FLIGHT
+        self._write_tables(args)
+        self._write_order(args)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        job = ptx.named(RouteArguments, arguments)
-        job = job._replace(count=Uint32(job.count), groups=Uint32(job.groups))
-        blocks = ptx.smaller(ceil_div(job.count, 32 * self.warps * _AT_ONCE), Uint32(BLOCKS_PER_WARP * self.warps))
-        block, size = (32 * self.warps, 1, 1), 4 * self.capacity
+        args = ptx.named(RouteArguments, arguments)
+        args = args._replace(count=Uint32(args.count), groups=Uint32(args.groups))
+        blocks = ptx.smaller(
+            ceil_div(args.count, 32 * self.warps * _LOADS_IN_FLIGHT), Uint32(BLOCKS_PER_WARP * self.warps)
+        )
+        block, array_bytes = (32 * self.warps, 1, 1), 4 * self.max_experts
         ptx.name_kernel(self.count, "moe_route_count")
         ptx.name_kernel(self.place, "moe_route_place")
         if blocks > 1:
-            self.count(job).launch(grid=(blocks, 1, 1), block=block, smem=size, stream=stream)
-        self.place(job).launch(
+            self.count(args).launch(grid=(blocks, 1, 1), block=block, smem=array_bytes, stream=stream)
+        self.place(args).launch(
             grid=(blocks, 1, 1),
             block=block,
-            smem=size * (self.warps + 2),
+            smem=array_bytes * (self.warps + 2),
             stream=stream,
         )

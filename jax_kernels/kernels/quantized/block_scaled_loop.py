@@ -1,4 +1,4 @@
-"""The main loop where both operands are fp8, and wgmma reads them from shared memory.
+"""The main loop where both operands are fp8 with scales in blocks, and wgmma reads them from shared memory.
 
 The tensor cores sum one step of one strip at a time, in a second set of accumulators, which is then scaled and added to
 the strip's total. That set is only one strip's, so a tile may have 256 rows. While one consumer adds, the other has the
@@ -18,47 +18,53 @@ from jax_kernels.kernels.quantized import scales
 from jax_kernels.kernels.quantized.planning.traits import QuantizedTraits
 
 
-def _by_row(traits: QuantizedTraits, stage: Uint32, strip: int) -> list[Float32]:
-    """The scales of this thread's two rows of wgmma's, if there are any."""
+def _row_scales(traits: QuantizedTraits, stage: Uint32, strip: int) -> list[Float32]:
+    """The scales of this thread's two rows in a strip of accumulators, or none if that operand has no scales."""
     if traits.swapped:
-        return scales.of_weights(traits, stage, 0, strip) if traits.b_entries else []
-    rows = pipeline.thread_rows(traits, strip) if traits.a_entries else []
+        return scales.load_weight_scales(traits, stage, 0, strip) if traits.b_scale_count else []
+    rows = pipeline.thread_rows(traits, strip) if traits.a_scale_count else []
     return [ptx.load("shared", pipeline.table(traits, stage) + 4 * row, Float32) for row in rows]
 
 
 def _factors(traits: QuantizedTraits, stage: Uint32, strip: int) -> list[list[Float32]]:
-    """For each accumulator, what to multiply its term by."""
-    by_row, entries = _by_row(traits, stage, strip), range(traits.accumulators)
-    if not (traits.a_entries if traits.swapped else traits.b_entries):
-        return [by_row[i // 2 % 2 :][:1] for i in entries]
-    if not traits.swapped and traits.b_span > 1:
-        spans = [
-            ptx.load("shared", scales.b_address(traits, stage, 0, x), Float32)
-            for x in range(0, traits.tile_n, traits.b_span)
+    """For each of a strip's accumulators, the scales by which its sum over this step is multiplied."""
+    row_scales, indices = _row_scales(traits, stage, strip), range(traits.accumulators)
+    if not (traits.a_scale_count if traits.swapped else traits.b_scale_count):
+        return [row_scales[i // 2 % 2 :][:1] for i in indices]
+    if not traits.swapped and traits.b_rows_per_scale > 1:
+        b_scales = [
+            ptx.load("shared", scales.b_scale_address(traits, stage, 0, x), Float32)
+            for x in range(0, traits.tile_n, traits.b_rows_per_scale)
         ]
-        both = [[x * by_row[half] if by_row else x for half in (0, 1)] for x in spans]
-        return [[both[2 * i // traits.b_span][i // 2 % 2]] for i in entries]
+        combined = [[x * row_scales[half] if row_scales else x for half in (0, 1)] for x in b_scales]
+        return [[combined[2 * i // traits.b_rows_per_scale][i // 2 % 2]] for i in indices]
     columns = [first + 2 * (ptx.lane() % 4) for first in range(0, 2 * traits.accumulators, 8)]
-    places = [
-        pipeline.table(traits, stage) + 4 * x if traits.swapped else scales.b_address(traits, stage, 0, x)
+    addresses = [
+        pipeline.table(traits, stage) + 4 * x if traits.swapped else scales.b_scale_address(traits, stage, 0, x)
         for x in columns
     ]
-    pairs = [ptx.load_vector("shared", place, Float32, words=2) for place in places]
-    return [[pairs[i // 4][i % 2], *by_row[i // 2 % 2 :][:1]] for i in entries]
+    pairs = [ptx.load_vector("shared", address, Float32, words=2) for address in addresses]
+    return [[pairs[i // 4][i % 2], *row_scales[i // 2 % 2 :][:1]] for i in indices]
 
 
-def _step(traits: QuantizedTraits, held: Accumulators, stage: Uint32, consumer: Uint32) -> Accumulators:
-    """`held` is the total and then the second set. Were that made anew, ptxas would keep registers for each one."""
-    (*total, part), mma = held, arch.hardware(traits).mma
-    for i, own in enumerate(total):
+def _step(traits: QuantizedTraits, accumulators: Accumulators, stage: Uint32, consumer: Uint32) -> Accumulators:
+    """Multiplies one stage, and adds its scaled sums to the totals.
+
+    `accumulators` has each strip's total, and last the second set. That set is carried from step to step, because ptxas
+    would keep separate registers for every set that was made anew.
+    """
+    (*total, partial), mma = accumulators, arch.hardware(traits).mma
+    for i, strip_total in enumerate(total):
         factors = _factors(traits, stage, i)
-        (part,) = mma.start_stage(traits, [part], stage, [pipeline.strip_in_tile(traits, consumer, i)], Boolean(False))
+        (partial,) = mma.start_stage(
+            traits, [partial], stage, [pipeline.strip_in_tile(traits, consumer, i)], Boolean(False)
+        )
         mma.wait(0)
         if i == traits.strips - 1:
             pipeline.release_after_loads(traits, stage)
-        part = ptx.opaque(part)
-        total[i] = ptx.opaque(list(map(scales.plus_term, own, part, factors)))
-    return [*total, part]
+        partial = ptx.opaque(partial)
+        total[i] = ptx.opaque(list(map(scales.add_scaled, strip_total, partial, factors)))
+    return [*total, partial]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +73,11 @@ class BlockScaledLoop(MainLoop):
 
     @cute.jit
     def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
-        held = [*plain.zeros(self.traits), [Float32(0)] * self.traits.accumulators]
+        accumulators = [*plain.zeros(self.traits), [Float32(0)] * self.traits.accumulators]
         for _ in cutlass.range(Int32(tile.steps), unroll=1):
             pipeline.wait_until_full(self.traits, state)
-            held, state = _step(self.traits, held, state.stage, consumer), pipeline.advance(self.traits, state)
-        return LoopResult(held[:-1], state, [])
+            accumulators, state = (
+                _step(self.traits, accumulators, state.stage, consumer),
+                pipeline.advance(self.traits, state),
+            )
+        return LoopResult(accumulators[:-1], state, [])

@@ -1,11 +1,13 @@
-"""The main loop for narrow weights beside 16-bit activations. The tiling is swapped, so the weights are wgmma's rows.
+"""The main loop for weights of 8 or 4 bits and 16-bit activations. The tiling is swapped: weights are wgmma's rows.
 
 A warp reads its 16 rows of a stage in chunks along K, and widens each chunk in registers while wgmma multiplies the one
-before it. The widened values are exact, and are never scaled: each group of them is summed in accumulators of its own,
-which are scaled in float32 and added to the total. Scales that do not vary along K are applied once, at the end.
+before it. The widened values are exact, and are never scaled. Instead, each group of them along K that shares a scale
+is summed in a second set of accumulators, which is scaled in float32 and added to the total. Scales that do not vary
+along K are applied once, at the end.
 
 Where scaling takes long, two consumers start their groups in strict turns, so that one multiplies while the other
-scales. Left to themselves they would fall into step. The second passes the first turn, and keeps the last.
+scales. Otherwise they would soon both multiply at once, and both scale at once. At the start of a tile the second
+consumer passes the turn to the first, and after the tile's last group it passes none.
 """
 
 import dataclasses
@@ -24,7 +26,8 @@ from jax_kernels.kernels.ptx import ceil_div, sm80
 from jax_kernels.kernels.quantized import scales, widening
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 
-# For each strip, a chunk's words in the order that wgmma takes them: for every 8 along K, a pair of each of two rows.
+# For each strip, a chunk's words in the order that wgmma takes them. For every 8 entries along K, there is a pair of
+# 16-bit numbers from each of the thread's two rows.
 Fragments = list[list[Uint32]]
 
 
@@ -34,108 +37,134 @@ def _strip_address(traits: QuantizedTraits, stage: Uint32, index: int) -> Uint32
     return pipeline.b_tile(traits, stage) + strip * (64 * traits.b_row_bytes)
 
 
-def _pairs(traits: QuantizedTraits, strip: Uint32, first: int) -> list[Uint32]:
-    """A chunk of this warp's rows, which begins `first` entries into the stage. They still have their excess."""
-    lane, warp, kinds = ptx.lane(), pipeline.consumer_warp() % 4, (traits.b_dtype, traits.a_dtype)
+def _load_pairs(traits: QuantizedTraits, strip_address: Uint32, first: int) -> list[Uint32]:
+    """Loads and widens a chunk of this warp's rows, which begins `first` entries into the stage.
+
+    The numbers are still too large by `widening.excess`.
+    """
+    lane, warp, dtypes = ptx.lane(), pipeline.consumer_warp() % 4, (traits.b_dtype, traits.a_dtype)
     if traits.b_row_bytes < ROW_BYTES:
         words = sm80.ldmatrix(
-            swizzled_64(strip, warp * 16 + lane % 16, first // 2 + lane // 16 * 16), traits.chunk // 16
+            swizzled_64(strip_address, warp * 16 + lane % 16, first // 2 + lane // 16 * 16), traits.chunk_k // 16
         )
-        upper, lower = ([x for word in words[half::2] for x in widening.from_nibbles(word, *kinds)] for half in (0, 1))
-        return [x for both in zip(upper, lower, strict=True) for x in both]
+        upper, lower = ([x for word in words[half::2] for x in widening.from_nibbles(word, *dtypes)] for half in (0, 1))
+        return [x for pair in zip(upper, lower, strict=True) for x in pair]
     if not traits.b_k_major:
-        starts = (swizzled_64(strip + 64 * k, lane, warp * 16) for k in range(first, first + traits.chunk, 32))
+        starts = (
+            swizzled_64(strip_address + 64 * k, lane, warp * 16) for k in range(first, first + traits.chunk_k, 32)
+        )
         words = [x for start in starts for x in sm80.ldmatrix(start, 4, transposed=True)]
-        return [widening.from_bytes(word, *kinds, places) for word in words for places in ((0, 2), (1, 3))]
-    rows = [swizzled(strip, warp * 16 + lane // 4, k + lane % 4 * 2) for k in range(first, first + traits.chunk, 16)]
-    places = [row + k + half * 8 * ROW_BYTES for row in rows for k in (0, 8) for half in (0, 1)]
-    return [widening.from_bytes(word, *kinds) for word in [ptx.load("shared", place, bits=16) for place in places]]
+        return [widening.from_bytes(word, *dtypes, positions) for word in words for positions in ((0, 2), (1, 3))]
+    rows = [
+        swizzled(strip_address, warp * 16 + lane // 4, k + lane % 4 * 2)
+        for k in range(first, first + traits.chunk_k, 16)
+    ]
+    addresses = [row + k + half * 8 * ROW_BYTES for row in rows for k in (0, 8) for half in (0, 1)]
+    return [
+        widening.from_bytes(word, *dtypes) for word in [ptx.load("shared", address, bits=16) for address in addresses]
+    ]
 
 
-def _widened(traits: QuantizedTraits, stage: Uint32, first: int) -> Fragments:
-    found = []
+def _widen_chunk(traits: QuantizedTraits, stage: Uint32, first: int) -> Fragments:
+    """The exact fragments of the chunk that begins `first` entries into a stage, less any zero points."""
+    fragments = []
     for strip in range(traits.strips):
-        pairs = _pairs(traits, _strip_address(traits, stage, strip), first)
+        pairs = _load_pairs(traits, _strip_address(traits, stage, strip), first)
         if traits.zero_points_dtype:
-            zero_points = scales.of_weights(traits, stage, first * traits.groups // TILE_K, strip, word=1)
+            zero_points = scales.load_weight_scales(
+                traits, stage, first * traits.groups_per_stage // TILE_K, strip, word=1
+            )
             for selector in (0x1010, 0x3232):
                 terms = [widening.permuted(word, selector) for word in zero_points]
                 pairs = [widening.minus(traits.a_dtype, x, terms[i % 2]) for i, x in enumerate(pairs)]
         else:
             pairs = [widening.without_excess(x, traits.b_dtype, traits.a_dtype) for x in pairs]
-        found.append(ptx.opaque(pairs))
-    return found
+        fragments.append(ptx.opaque(pairs))
+    return fragments
 
 
-def _scales(traits: QuantizedTraits, stage: Uint32, group: int, is_wanted: bool) -> list[list[Float32]]:
-    return [scales.of_weights(traits, stage, group, strip) if is_wanted else [] for strip in range(traits.strips)]
+def _load_scales(traits: QuantizedTraits, stage: Uint32, group: int, is_wanted: bool) -> list[list[Float32]]:
+    return [
+        scales.load_weight_scales(traits, stage, group, strip) if is_wanted else [] for strip in range(traits.strips)
+    ]
 
 
 def _await_turn(traits: QuantizedTraits, consumer: Uint32) -> None:
-    if traits.alternates:
+    if traits.consumers_alternate:
         ptx.asm("bar.sync $0, 256;", [], named_barriers.MAIN_LOOP_TURN + consumer)
 
 
 def _pass_turn(traits: QuantizedTraits, consumer: Uint32, when: Boolean | None = None) -> None:
-    if traits.alternates:
+    if traits.consumers_alternate:
         ptx.guarded("bar.arrive $0, 256;", when, named_barriers.MAIN_LOOP_TURN + (consumer ^ 1))
 
 
-class _Held(NamedTuple):
+class _LoopState(NamedTuple):
     total: Accumulators
-    group: Accumulators  # the second set, if there is one
-    ready: Fragments
+    group_sums: Accumulators  # the second set of accumulators, or none if the sums are not promoted
+    fragments: Fragments  # the next chunk, which is already widened
 
 
-def _step(traits: QuantizedTraits, start: _Held, state: PipelineState, has_more: Boolean) -> _Held:
-    """A tile's last step has no stage to look ahead to, and widens a chunk of its own again."""
-    (total, _, ready), stage, size = start, state.stage, TILE_K // traits.groups
-    held, consumer = start.group or total, pipeline.consumer_warp() // 4
+def _step(traits: QuantizedTraits, start: _LoopState, state: PipelineState, has_more: Boolean) -> _LoopState:
+    """Multiplies one stage chunk by chunk, and widens the first chunk of the next stage.
+
+    A tile's last step, where `has_more` is false, has no next stage, and widens its own first chunk again.
+    """
+    (total, _, fragments), stage, group_length = start, state.stage, TILE_K // traits.groups_per_stage
+    sums, consumer = start.group_sums or total, pipeline.consumer_warp() // 4
     mma = arch.hardware(traits).mma
-    coming = PipelineState(
+    next_state = PipelineState(
         *(
-            ptx.select(has_more, *both)
-            for both in zip(pipeline.advance(traits, state, traits.split_steps), state, strict=True)
+            ptx.select(has_more, *pair)
+            for pair in zip(pipeline.advance(traits, state, traits.split_steps), state, strict=True)
         )
     )
-    for first in range(0, TILE_K, traits.chunk):
-        end = first + traits.chunk
-        if first % size == 0:
+    for first in range(0, TILE_K, traits.chunk_k):
+        end = first + traits.chunk_k
+        if first % group_length == 0:
             _await_turn(traits, consumer)
-        held = mma.start_from_registers(
-            traits, held, ready, stage, first, accumulate=not traits.promotes or first % size > 0
+        sums = mma.start_from_registers(
+            traits, sums, fragments, stage, first, accumulate=not traits.promotes or first % group_length > 0
         )
-        if end % size == 0:
+        if end % group_length == 0:
             _pass_turn(traits, consumer, (has_more | (consumer == 0)) if end == TILE_K else None)
-        factors = _scales(traits, stage, first // size, bool(traits.group) and end % size == 0)
-        if first % size:
+        factors = _load_scales(
+            traits, stage, first // group_length, bool(traits.group_size) and end % group_length == 0
+        )
+        if first % group_length:
             mma.wait(1)
         if end == TILE_K:
-            pipeline.wait_until_full(traits, coming)
-        ready = _widened(traits, coming.stage if end == TILE_K else stage, end % TILE_K)
-        if end % size == 0:
-            if traits.groups == 1:  # This passes at once. Without a branch here, ptxas would wait before it widens.
+            pipeline.wait_until_full(traits, next_state)
+        fragments = _widen_chunk(traits, next_state.stage if end == TILE_K else stage, end % TILE_K)
+        if end % group_length == 0:
+            if traits.groups_per_stage == 1:
+                # This wait passes at once. Without its branch, ptxas would wait for wgmma before it widens.
                 pipeline.wait_until_full(traits, state)
             mma.wait(0)
-            held = [ptx.opaque(strip) for strip in held]
-            total = _with_terms(total, held, factors) if traits.promotes else held
+            sums = [ptx.opaque(strip) for strip in sums]
+            total = _add_scaled_group(total, sums, factors) if traits.promotes else sums
     pipeline.release_after_loads(traits, stage)
-    return _Held(total, held if traits.promotes else [], ready)
+    return _LoopState(total, sums if traits.promotes else [], fragments)
 
 
-def _with_terms(total: Accumulators, terms: Accumulators, factors: list[list[Float32]]) -> Accumulators:
+def _add_scaled_group(total: Accumulators, terms: Accumulators, factors: list[list[Float32]]) -> Accumulators:
     strips = zip(total, terms, factors, strict=True)
-    return [[scales.plus_term(x, new[i], own[i // 2 % 2 :][:1]) for i, x in enumerate(old)] for old, new, own in strips]
+    return [
+        [scales.add_scaled(x, new[i], row_scales[i // 2 % 2 :][:1]) for i, x in enumerate(old)]
+        for old, new, row_scales in strips
+    ]
 
 
-def _scaled(total: Accumulators, factors: list[list[Float32]]) -> Accumulators:
+def _apply_scales(total: Accumulators, factors: list[list[Float32]]) -> Accumulators:
     strips = zip(total, factors, strict=True)
-    return [[x * own[i // 2 % 2] if own else x for i, x in enumerate(strip)] for strip, own in strips]
+    return [
+        [x * row_scales[i // 2 % 2] if row_scales else x for i, x in enumerate(strip)] for strip, row_scales in strips
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
 class DequantizingLoop(MainLoop):
-    """Every consumer must have a step in every tile."""
+    """Widens the weights in registers as it multiplies them. Every consumer must have a step in every tile."""
 
     traits: QuantizedTraits
 
@@ -147,13 +176,13 @@ class DequantizingLoop(MainLoop):
             steps = ceil_div(steps - consumer // traits.tile_consumers, traits.split_steps)
         _pass_turn(traits, consumer, consumer == 1)
         pipeline.wait_until_full(traits, state)
-        constant = _scales(traits, state.stage, 0, traits.has_helper and not traits.group)
-        held = _Held(
+        final_scales = _load_scales(traits, state.stage, 0, traits.has_helper and not traits.group_size)
+        loop_state = _LoopState(
             plain.zeros(traits),
             plain.zeros(traits)[: traits.strips * traits.promotes],
-            _widened(traits, state.stage, 0),
+            _widen_chunk(traits, state.stage, 0),
         )
         for step in cutlass.range(Int32(steps), unroll=1):
-            held = _step(traits, held, state, Uint32(step) + 1 < steps)
+            loop_state = _step(traits, loop_state, state, Uint32(step) + 1 < steps)
             state = pipeline.advance(traits, state, traits.split_steps)
-        return LoopResult(_scaled(held.total, constant), state, [])
+        return LoopResult(_apply_scales(loop_state.total, final_scales), state, [])

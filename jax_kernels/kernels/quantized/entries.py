@@ -1,8 +1,8 @@
-"""What the compiler builds: the dense or ragged GEMM, with a main loop that scales and a helper that fetches scales.
+"""The entry point for quantised products: the dense or ragged GEMM, with a main loop that applies scales.
 
-Beside 16-bit activations, the weights are widened in registers (dequantizing_loop.py). Where both operands are fp8, the
+With 16-bit activations, the weights are widened in registers (dequantizing_loop.py). Where both operands are fp8, the
 tensor cores read them as they are, and each step's sums are scaled (block_scaled_loop.py). Neither writes a wide copy
-of a weight.
+of a weight. In both, a helper fetches the scales (scales.py).
 """
 
 import dataclasses
@@ -16,41 +16,41 @@ from jax_kernels.kernels.gemm.entries import Gemm, GroupTableKernel
 from jax_kernels.kernels.gemm.operands import GateAndUp
 from jax_kernels.kernels.gemm.parts import Parts, Scheduler
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRowTiles
-from jax_kernels.kernels.moe.entries import table_for
+from jax_kernels.kernels.moe.entries import routed_group_table
 from jax_kernels.kernels.quantized.block_scaled_loop import BlockScaledLoop
 from jax_kernels.kernels.quantized.dequantizing_loop import DequantizingLoop
 from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
 from jax_kernels.kernels.quantized.planning.traits import QuantizedTraits
-from jax_kernels.kernels.quantized.scales import ScaleLoader, Source
+from jax_kernels.kernels.quantized.scales import ScaleLoader, ScaleSource
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Quantized(QuantizedTraits, Gemm):
-    is_routed: bool  # whether a layer's routing has made the table of groups
+class QuantizedGemm(QuantizedTraits, Gemm):
+    is_routed: bool  # whether the routing of a layer of experts has already made the table of groups
 
-    def _scheduler(self, stream: Any, given: QuantizedGemmArguments) -> Scheduler:
-        ragged = given.ragged
+    def _scheduler(self, stream: Any, args: QuantizedGemmArguments) -> Scheduler:
+        ragged = args.ragged
         if not self.ragged:
-            return self.dense(ragged.product)
+            return self.dense_scheduler(ragged.product)
         if self.is_routed:
-            table = table_for(self.tile_m, ragged.table, ragged.groups)
+            table = routed_group_table(self.tile_m, ragged.table, ragged.groups)
         else:
             table = GroupTableKernel(self.tile_m).launch(stream, ragged)
         return RaggedRowTiles.of(self, ragged.product, self.width, table)
 
-    def _launch(self, stream: Any, given: QuantizedGemmArguments) -> None:
-        product = given.ragged.product
+    def _launch(self, stream: Any, args: QuantizedGemmArguments) -> None:
+        product = args.ragged.product
         a, b = self.operands(product)
-        sources = [Source.of(given.a, None)] if self.a_scales_dtype else []
+        sources = [ScaleSource.of(args.a, None)] if self.a_scales_dtype else []
         if self.b_scales_dtype:
-            sources += [Source.of(given.b, 0), Source.of(given.up, 1, given.up_start)][: len(b.matrices)]
-        scheduler = self._scheduler(stream, given)
-        a_loader, b_loader = driver.loaders(self, a, b.starting_at(GateAndUp(Uint32(given.up_start))))
+            sources += [ScaleSource.of(args.b, 0), ScaleSource.of(args.up, 1, args.up_start)][: len(b.matrices)]
+        scheduler = self._scheduler(stream, args)
+        a_loader, b_loader = driver.loaders(self, a, b.starting_at(GateAndUp(Uint32(args.up_start))))
         parts = Parts(
             scheduler=scheduler,
             a=a_loader,
             b=b_loader,
-            main_loop=(DequantizingLoop if self.widens else BlockScaledLoop)(self),
+            main_loop=(DequantizingLoop if self.widens_weights else BlockScaledLoop)(self),
             epilogue=self.epilogue(product),
             helper=ScaleLoader(self, sources) if sources else None,
         )

@@ -1,8 +1,9 @@
-"""The declarations of three variants of the GEMM, which take its options and, first, its inputs a and b.
+"""The `Tunable`s of three variants of the GEMM. Each takes the GEMM's options, and its a and b as the first inputs.
 
-GATED_FORWARD is the gated product. It also gives the two pre-activations, `gate = a @ b` and `up`.
-GATE_BACKWARD then takes those two. `a @ b` is the gradient of `activation(gate) * up`, and it gives theirs.
-SUM takes another a and b of the same types, and gives the sum of both products.
+- GATED_FORWARD is the gated product. It also gives the two pre-activations, `gate = a @ b` and `a @ up`.
+- GATE_BACKWARD takes those pre-activations as its next inputs. Its `a @ b` is the gradient of
+  `activation(gate) * up`, and it gives the gradients of the gate and of up.
+- SUM takes another a and b of the same types, and gives the sum of both products.
 """
 
 import dataclasses
@@ -17,9 +18,9 @@ from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Call, Tunable
 
-# What these add to the cost of the activation's epilogue, in multiples of a plain store's. The gradients' loads wait
-# on memory, since all blocks ask for them at about the same time.
-_SAVING_COST, _GRADIENTS_COST = 1.0, 6.0
+# What saving the pre-activations, and computing their gradients, add to the cost of the activation's epilogue, in
+# multiples of a plain store's. The gradients' loads wait on memory, since all blocks issue them at about the same time.
+_PRE_ACTIVATIONS_COST, _GRADIENTS_COST = 1.0, 6.0
 
 
 def _refusal(call: Call, target: Target) -> str | None:
@@ -32,11 +33,11 @@ def _refusal(call: Call, target: Target) -> str | None:
 
 
 def _sum_refusal(call: Call, target: Target) -> str | None:
-    is_deep = dense_gemm.known(call.inputs[0].shape[2 - call.options.transpose_a]) >= 2**30
-    return "the contracted size is 2**30 or more" if is_deep else dense_gemm.refusal(call, target)
+    is_too_long = dense_gemm.known(dense_gemm.contracted_size(call)) >= 2**30
+    return "the contracted size is 2**30 or more" if is_too_long else dense_gemm.refusal(call, target)
 
 
-def _with_cost(extra: float) -> Callable[[Call], Problem]:
+def _problem_with_extra_cost(extra: float) -> Callable[[Call], Problem]:
     def problem(call: Call) -> Problem:
         plain = dense_gemm.problem(call)
         return plain.with_needs(cost=plain.epilogue.cost + extra)
@@ -45,14 +46,15 @@ def _with_cost(extra: float) -> Callable[[Call], Problem]:
 
 
 def _sum_problem(call: Call) -> Problem:
-    return dataclasses.replace(p := dense_gemm.problem(call), k=2 * p.k)
+    one_product = dense_gemm.problem(call)
+    return dataclasses.replace(one_product, k=2 * one_product.k)
 
 
-def _variant(name: str, entry: str, results: int, problem: Callable[[Call], Problem]) -> Tunable[Config]:
+def _gemm_variant(name: str, entry: str, result_count: int, problem: Callable[[Call], Problem]) -> Tunable[Config]:
     return Tunable(
         name=name,
         entry=f"jax_kernels.kernels.gating.entries:{entry}",
-        results=lambda call: dense_gemm.results(call) * results,
+        results=lambda call: dense_gemm.results(call) * result_count,
         default=lambda call, target: heuristic.default(problem(call), target),
         candidates=lambda call, target: heuristic.candidates(problem(call), target),
         static=dense_gemm.GEMM.static,
@@ -62,18 +64,22 @@ def _variant(name: str, entry: str, results: int, problem: Callable[[Call], Prob
 
 
 GATED_FORWARD = dataclasses.replace(
-    _variant("gemm_gated_forward", "GatedForward", 3, _with_cost(_SAVING_COST)),
-    arguments=lambda *given: GatedForwardArguments(dense_gemm.arguments(*given), gate=Pointer(4), up=Pointer(5)),
+    _gemm_variant("gemm_gated_forward", "GatedForward", 3, _problem_with_extra_cost(_PRE_ACTIVATIONS_COST)),
+    arguments=lambda call, config, target: GatedForwardArguments(
+        dense_gemm.arguments(call, config, target), gate=Pointer(4), up=Pointer(5)
+    ),
 )
 GATE_BACKWARD = dataclasses.replace(
-    _variant("gemm_gate_backward", "GateBackward", 2, _with_cost(_GRADIENTS_COST)),
-    arguments=lambda *given: GateBackwardArguments(
-        dense_gemm.arguments(*given), gate=Pointer(2), up=Pointer(3), up_gradient=Pointer(5)
+    _gemm_variant("gemm_gate_backward", "GateBackward", 2, _problem_with_extra_cost(_GRADIENTS_COST)),
+    arguments=lambda call, config, target: GateBackwardArguments(
+        dense_gemm.arguments(call, config, target), gate=Pointer(2), up=Pointer(3), up_gradient=Pointer(5)
     ),
     overwrites=(2, 3),
 )
 SUM = dataclasses.replace(
-    _variant("gemm_sum", "Sum", 1, _sum_problem),
-    arguments=lambda *given: GemmSumArguments(dense_gemm.arguments(*given), second_a=Pointer(2), second_b=Pointer(3)),
+    _gemm_variant("gemm_sum", "GemmSum", 1, _sum_problem),
+    arguments=lambda call, config, target: GemmSumArguments(
+        dense_gemm.arguments(call, config, target), second_a=Pointer(2), second_b=Pointer(3)
+    ),
     refusal=_sum_refusal,
 )

@@ -1,4 +1,4 @@
-"""What each architecture gives the GEMM. The rest of the package asks here, and imports nothing from inside.
+"""The GEMM's access to each architecture. Other modules call these functions, and import nothing from this folder.
 
 An architecture is a folder with two halves. Its `planning` has the tilings and their costs. The rest needs the
 compiler, and implements the interfaces in gemm/hardware.py.
@@ -39,9 +39,9 @@ def resident_clusters(tiling: Tiling, target: Target) -> int:
     return sm90_costs.resident_clusters(tiling, target.sms)
 
 
-def rival_is_faster(problem: Problem, tiling: Tiling, target: Target) -> bool:
-    """Whether cuBLAS is expected to beat our best tiling of a plain 16-bit product."""
-    return sm90_costs.rival_is_faster(problem, tiling, target.sms)
+def cublas_is_faster(problem: Problem, tiling: Tiling, target: Target) -> bool:
+    """Whether cuBLAS is expected to beat the best tiling of a 16-bit product with no fused epilogue."""
+    return sm90_costs.cublas_is_faster(problem, tiling, target.sms)
 
 
 def hardware(tiling: Tiling) -> "Hardware":

@@ -23,23 +23,26 @@ class Store(Epilogue):
         return self.elementwise.prefetch(tile, row)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
-        terms = self.elementwise.of_tile(tile, prefetched)
+        terms = self.elementwise.terms_for_tile(tile, prefetched)
         self.output.write(
             tile, row, lambda strip, group: self.elementwise.apply(accumulators[strip], terms, strip, group)
         )
 
 
 class DeferredStore(Store, DeferredEpilogue):
-    """The same for results of 16 bits in aligned rows. A piece is one slab."""
+    """Stores a tile during the next tile's main loop, one epilogue buffer at a time.
+
+    The results wait in registers, packed to 16 bits. So they must have a 16-bit dtype, and aligned rows.
+    """
 
     def pieces(self) -> int:
         return len(self.output.sections())
 
     def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> list[Any]:
-        terms, groups = self.elementwise.of_tile(tile, prefetched), range(self.output.width // 8)
+        terms, groups = self.elementwise.terms_for_tile(tile, prefetched), range(self.output.width // 8)
         strips = [
-            [x for i in groups for x in self.elementwise.apply(own, terms, strip, i)]
-            for strip, own in enumerate(accumulators)
+            [x for i in groups for x in self.elementwise.apply(strip_accumulators, terms, strip, i)]
+            for strip, strip_accumulators in enumerate(accumulators)
         ]
         return [tile, row, [packed(self.output.dtype, values) for values in strips]]
 
@@ -52,9 +55,12 @@ class DeferredStore(Store, DeferredEpilogue):
         return held
 
 
-def store_for(elementwise: Elementwise, output: Output) -> Store:
-    """For a ragged product. Three consumers lack the registers to finish late."""
-    is_late = (
+def ragged_store(elementwise: Elementwise, output: Output) -> Store:
+    """The epilogue of a ragged product, which is deferred if the packed results fit in the spare registers.
+
+    With three consumers, they never do.
+    """
+    can_defer = (
         output.traits.consumers < 3 and output.dtype != "float32" and output.traits.strips * output.traits.tile_n <= 256
     )
-    return (DeferredStore if is_late else Store)(output.traits, elementwise, output)
+    return (DeferredStore if can_defer else Store)(output.traits, elementwise, output)

@@ -1,8 +1,8 @@
 """The epilogue of a swapped tiling, in which a thread holds two columns of the result, and a quarter of their rows.
 
-Where the results have 16 bits and their rows are aligned, each warp turns squares of 16 x 16 around with stmatrix, side
-by side in its warpgroup's slab, and eight lanes write the 128 bytes of each row. Other results are written one by one,
-which for float32 still fills whole sectors.
+Where the results have 16 bits and their rows are aligned, each warp transposes squares of 16 x 16 with stmatrix, side
+by side in its warpgroup's epilogue buffer, and eight lanes write the 128 bytes of each row. Other results are written
+one by one, which for float32 still fills whole 32-byte sectors.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from jax_kernels.kernels.traced import Traced
 
 @dataclasses.dataclass(frozen=True)
 class DirectOutput(Traced):
-    """A result that threads write by themselves."""
+    """A [batch, m, n] result that threads write with ordinary stores, and not with bulk stores."""
 
     dtype: str
     address: Int64
@@ -33,83 +33,98 @@ class DirectOutput(Traced):
     def of(cls, out: Matrix, dtype: str) -> Self:
         return cls(dtype, out.address, Uint32(out.rows), Uint32(out.columns))
 
-    def place(self, batch: Uint32, row: Uint32, column: Uint32) -> Int64:
+    def address_of(self, batch: Uint32, row: Uint32, column: Uint32) -> Int64:
         element = (Int64(batch) * Int64(self.m) + Int64(row)) * Int64(self.n) + Int64(column)
         return self.address + element * ITEM_BYTES[self.dtype]
 
-    def below(self, place: Int64, rows: int) -> Int64:
-        return place + Int64(self.n) * (rows * ITEM_BYTES[self.dtype])
+    def rows_below(self, address: Int64, rows: int) -> Int64:
+        """The address of the entry that lies `rows` rows below the one at an address."""
+        return address + Int64(self.n) * (rows * ITEM_BYTES[self.dtype])
 
-    def write(self, place: Int64, value: Float32, when: Boolean) -> None:
+    def write(self, address: Int64, value: Float32, when: Boolean) -> None:
         word = value if self.dtype == "float32" else ptx.packed(self.dtype, [value, value])[0]
-        ptx.store("global", place, word, bits=8 * ITEM_BYTES[self.dtype], when=when)
+        ptx.store("global", address, word, bits=8 * ITEM_BYTES[self.dtype], when=when)
 
 
 @dataclasses.dataclass(frozen=True)
 class StoreTransposed(Epilogue):
     elementwise: Elementwise
     out: DirectOutput
-    is_aligned: bool
+    is_aligned: bool  # whether the result's rows are whole multiples of 16 bytes
 
     @property
-    def _strips(self) -> int:
-        """Of results. In a gated product the others are up's."""
+    def _result_strips(self) -> int:
+        """The number of a consumer's strips that give results. In a gated product, as many again hold up."""
         return self.traits.strips // (1 + isinstance(self.elementwise, Gated))
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
         def fetch(vector: Vector | None, positions: list[Uint32]) -> list[Uint32]:
-            return vector.fetch(each.batch_of(tile, vector), positions) if vector else []
+            return vector.fetch(elementwise.batch_of(tile, vector), positions) if vector else []
 
-        each = self.elementwise
+        elementwise = self.elementwise
         rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.traits.tile_m, 64) for i in (0, 1)]
         columns = [
-            tile.column + own for strip in range(self._strips) for own in pipeline.thread_rows(self.traits, strip)
+            tile.column + column
+            for strip in range(self._result_strips)
+            for column in pipeline.thread_rows(self.traits, strip)
         ]
-        return Terms(fetch(each.a_scale, rows), fetch(each.b_scale, columns), fetch(each.bias, columns))
+        return Terms(
+            fetch(elementwise.a_scale, rows), fetch(elementwise.b_scale, columns), fetch(elementwise.bias, columns)
+        )
 
     def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
         """This thread's four results in a group of 8 rows."""
-        with_up = [x for own in accumulators[strip :: self._strips] for x in own]
-        return self.elementwise.apply(with_up, terms, strip, group)
+        gate_and_up = [x for registers in accumulators[strip :: self._result_strips] for x in registers]
+        return self.elementwise.apply(gate_and_up, terms, strip, group)
 
-    def _write_singly(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
+    def _write_elements(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
         row, columns = (
             tile.row + 2 * (ptx.lane() % 4),
-            [tile.column + own for own in pipeline.thread_rows(self.traits, strip)],
+            [tile.column + offset for offset in pipeline.thread_rows(self.traits, strip)],
         )
-        places = [self.out.place(tile.batch, row, column) for column in columns]
+        addresses = [self.out.address_of(tile.batch, row, column) for column in columns]
         for group in range(self.traits.tile_m // 8):
             for i, value in enumerate(self._values(accumulators, terms, strip, group)):
-                below = 8 * group + i % 2
-                exists = (row + below < tile.row_end) & (columns[i // 2] < self.out.n)
-                self.out.write(self.out.below(places[i // 2], below), value, exists)
+                row_offset = 8 * group + i % 2
+                exists = (row + row_offset < tile.row_end) & (columns[i // 2] < self.out.n)
+                self.out.write(self.out.rows_below(addresses[i // 2], row_offset), value, exists)
 
     def _write_squares(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
-        traits, lane, warp, last = self.traits, ptx.lane(), pipeline.consumer_warp() % 4, self.traits.tile_m // 8 - 1
+        traits, lane, warp, last_group = (
+            self.traits,
+            ptx.lane(),
+            pipeline.consumer_warp() % 4,
+            self.traits.tile_m // 8 - 1,
+        )
         buffer = pipeline.epilogue_memory(traits) + pipeline.consumer_warp() // 4 * (4 * traits.squares * SQUARE_BYTES)
         stores = arch.hardware(traits).stores
-        to = stores.transposed_address(buffer, warp * 32)
-        # Where K is split, a strip's warps finish in different blocks.
-        is_shared = traits.split_k == 1
-        line, offset = (4 * warp + lane // 8, lane % 8 * 16) if is_shared else (lane // 2, warp * 32 + lane % 2 * 16)
-        sync, source = pipeline.sync_consumer if is_shared else ptx.sync_warp, swizzled(buffer, line, offset)
-        row, column = tile.row + line, tile.column + pipeline.first_row(traits, strip) - 16 * warp + offset // 2
-        place, end = self.out.place(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + traits.tile_m)
+        destination = stores.transposed_address(buffer, warp * 32)
+        # Where K is split, a strip's warps finish in different blocks, so each writes only the columns that it staged.
+        warps_share_rows = traits.split_k == 1
+        buffer_row, offset = (
+            (4 * warp + lane // 8, lane % 8 * 16) if warps_share_rows else (lane // 2, warp * 32 + lane % 2 * 16)
+        )
+        sync, source = (
+            pipeline.sync_consumer if warps_share_rows else ptx.sync_warp,
+            swizzled(buffer, buffer_row, offset),
+        )
+        row, column = tile.row + buffer_row, tile.column + pipeline.first_row(traits, strip) - 16 * warp + offset // 2
+        address, end = self.out.address_of(tile.batch, row, column), ptx.smaller(tile.row_end, tile.row + traits.tile_m)
         for first in range(0, traits.tile_m, 16 * traits.squares):
-            belows = range(first, min(first + 16 * traits.squares, traits.tile_m), 16)
-            groups = [min(below // 8 + i, last) for below in belows for i in (0, 1)]
+            row_offsets = range(first, min(first + 16 * traits.squares, traits.tile_m), 16)
+            groups = [min(row_offset // 8 + i, last_group) for row_offset in row_offsets for i in (0, 1)]
             words = ptx.packed(self.out.dtype, [x for g in groups for x in self._values(accumulators, terms, strip, g)])
             sync()
-            for i in range(len(belows)):
-                stores.stage_transposed(to + i * 16 * ROW_BYTES, words[4 * i : 4 * i + 4])
+            for i in range(len(row_offsets)):
+                stores.stage_transposed(destination + i * 16 * ROW_BYTES, words[4 * i : 4 * i + 4])
             sync()
-            vectors = [ptx.load_vector("shared", source + i * 16 * ROW_BYTES) for i in range(len(belows))]
-            for below, vector in zip(belows, vectors, strict=True):
-                exists = (row + below < end) & (column < self.out.n)
-                ptx.store_vector("global", self.out.below(place, below), vector, when=exists)
+            vectors = [ptx.load_vector("shared", source + i * 16 * ROW_BYTES) for i in range(len(row_offsets))]
+            for row_offset, vector in zip(row_offsets, vectors, strict=True):
+                exists = (row + row_offset < end) & (column < self.out.n)
+                ptx.store_vector("global", self.out.rows_below(address, row_offset), vector, when=exists)
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: Terms) -> None:
-        has_squares = self.is_aligned and self.out.dtype != "float32" and not self.traits.interleaves
-        terms = self.elementwise.of_tile(tile, prefetched)
-        for strip in range(self._strips):
-            (self._write_squares if has_squares else self._write_singly)(tile, accumulators, terms, strip)
+        writes_squares = self.is_aligned and self.out.dtype != "float32" and not self.traits.interleaves_columns
+        terms = self.elementwise.terms_for_tile(tile, prefetched)
+        for strip in range(self._result_strips):
+            (self._write_squares if writes_squares else self._write_elements)(tile, accumulators, terms, strip)

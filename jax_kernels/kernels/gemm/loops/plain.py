@@ -11,7 +11,8 @@ from jax_kernels.kernels.gemm import arch, pipeline
 from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 
-# It is called with each full stage, and with the values that it gave for the stage before.
+# An observer does extra work beside the tensor cores in each step. It takes the values that it returned for the
+# previous step and the number of the full stage, and returns the values for the next step.
 Observer = Callable[[list[Any], Uint32], list[Any]]
 
 
@@ -28,10 +29,13 @@ def _observe_nothing(observed: list[Any], stage: Uint32) -> list[Any]:
 
 
 def _next_stage(
-    traits: GemmTraits, so_far: LoopResult, previous: Uint32, consumer: Uint32, accumulate: Boolean, observe: Observer
+    traits: GemmTraits, partial: LoopResult, previous: Uint32, consumer: Uint32, accumulate: Boolean, observe: Observer
 ) -> LoopResult:
-    """One stage's products stay in flight while the next one's start, so each stage is released one step late."""
-    (accumulators, state, observed), mma = so_far, arch.hardware(traits).mma
+    """Waits for the next stage, starts to multiply it, and releases the `previous` one.
+
+    One stage's products stay in flight while the next one's start, so each stage is released one step late.
+    """
+    (accumulators, state, observed), mma = partial, arch.hardware(traits).mma
     pipeline.wait_until_full(traits, state)
     strips = [pipeline.strip_in_tile(traits, consumer, i) for i in range(traits.strips)]
     accumulators = mma.start_stage(traits, accumulators, state.stage, strips, accumulate)
@@ -56,8 +60,8 @@ def sum_stages(
     if const_expr(peels):
         accumulators, state, observed = _next_stage(traits, start, previous, consumer, Boolean(False), observe)
     while step < steps:
-        stage, so_far = state.stage, LoopResult(accumulators, state, observed)
-        accumulators, state, observed = _next_stage(traits, so_far, previous, consumer, (step > 0) | peels, observe)
+        stage, partial = state.stage, LoopResult(accumulators, state, observed)
+        accumulators, state, observed = _next_stage(traits, partial, previous, consumer, (step > 0) | peels, observe)
         previous = stage
         step += 1
     if const_expr(traits.pingpong):
@@ -69,17 +73,17 @@ def sum_stages(
 
 @dataclasses.dataclass(frozen=True)
 class PlainLoop(MainLoop):
-    """The order of summing is the same in every tiling that does not split K."""
+    """Sums all of K within the tensor cores, in an order that is the same in every tiling that does not split K."""
 
     # Whether the accumulators start as zeros, as they must where a tile may have no steps at all. Otherwise they are
     # undefined, and ptxas then keeps their registers from the epilogue.
     from_zeros: bool = False
-    # Where every tile has a step, its first may be peeled off the loop. That frees those registers too, without the
-    # time that zeroing them takes.
+    # Whether a tile's first step is peeled off the loop, which needs every tile to have a step. That also frees the
+    # accumulators' registers for the epilogue, without the time that zeroing them takes.
     peels: bool = False
 
     def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
-        """A subclass that reads each stage beside the tensor cores gives its first values and its step here."""
+        """Gives an `Observer`'s first values and that observer. A subclass overrides it to read the stages too."""
         return [], _observe_nothing
 
     def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:

@@ -14,8 +14,8 @@ from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, P
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, GemmTraits
 
 
-def _added(total: Accumulators, part: Accumulators) -> Accumulators:
-    return [[a + b for a, b in zip(old, new, strict=True)] for old, new in zip(total, part, strict=True)]
+def _add(total: Accumulators, partial: Accumulators) -> Accumulators:
+    return [[a + b for a, b in zip(old, new, strict=True)] for old, new in zip(total, partial, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +28,8 @@ class PromotingLoop(MainLoop):
         while steps > 0:
             length = ptx.smaller(steps, Uint32(self.interval))
             start = LoopResult(plain.uninitialized(self.traits), state, [])
-            part = plain.sum_stages(self.traits, start, length, consumer, length == steps)
-            total, state = _added(total, part.accumulators), part.state
+            partial = plain.sum_stages(self.traits, start, length, consumer, length == steps)
+            total, state = _add(total, partial.accumulators), partial.state
             steps -= length
         return LoopResult(total, state, [])
 
@@ -39,9 +39,9 @@ def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels: bool = False) 
 
     With 16-bit operands the error shows only in a float32 result, which is promoted if there are registers for it.
     """
-    is_wide = out_dtype == "float32"
+    is_float32 = out_dtype == "float32"
     if ITEM_BYTES[traits.a_dtype] == 1:
-        return PromotingLoop(traits, 1 if is_wide else 4)
-    if is_wide and traits.has_registers_for(2):
+        return PromotingLoop(traits, 1 if is_float32 else 4)
+    if is_float32 and traits.has_registers_for(2):
         return PromotingLoop(traits, 4)
     return PlainLoop(traits, from_zeros=traits.split_k > 1, peels=peels and traits.split_k == 1)

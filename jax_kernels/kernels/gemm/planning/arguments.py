@@ -31,20 +31,20 @@ class GemmArguments(NamedTuple):
     a_scale: Vector
     b_scale: Vector
     bias: Vector
-    raster_group: Slot  # the height of a band of tiles (schedulers/dense.py)
+    raster_group: Slot  # the number of rows of tiles in a raster group (schedulers/dense.py)
     resident: Slot  # how many clusters fit on the GPU at once
 
 
 class SlicedGemmArguments(NamedTuple):
     product: GemmArguments
     sums: Slot  # the address of float32 scratch, [batch, slices, m, n]
-    slices: Slot
+    slices: Slot  # the number of slices that K is cut into
 
 
 class RaggedGemmArguments(NamedTuple):
     product: GemmArguments
-    sizes: Slot  # the address of int32 [sets, groups]
+    sizes: Slot  # the address of the groups' sizes, int32 [sets, groups]
     starts: Slot  # the address of int32 [sets], the rows before each set's first group; or null
-    sets: Slot
-    groups: Slot
-    table: Slot  # the address of scratch for the table of runs (schedulers/groups.py)
+    sets: Slot  # the number of independent lists of groups, one for each member of a `vmap`
+    groups: Slot  # the number of groups in each set
+    table: Slot  # the address of scratch for the table of groups (schedulers/groups.py)

@@ -1,4 +1,4 @@
-"""The GEMM kernel's declaration.
+"""The `Tunable` of the dense GEMM, and the planning functions that its variants share.
 
 The inputs are a, b, and then those of `up`, `a_scale`, `b_scale` and `bias` that the options name. The
 matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or a length of 1 is broadcast.
@@ -18,10 +18,10 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 VECTORS = ("a_scale", "b_scale", "bias")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
-NARROW = (*FP8, "int8")  # what kernels widen, beside 16-bit activations
+NARROW = (*FP8, "int8")  # the 8-bit dtypes that kernels widen, to multiply them by 16-bit activations
 # What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
 UNKNOWN_SIZE = 1024
-# As multiples of the time that a plain epilogue takes.
+# The time of each activation's epilogue, and what unaligned rows add to it, in multiples of a plain store's time.
 _EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
 _UNALIGNED_COST = 1.0
 
@@ -32,37 +32,47 @@ class Options:
     transpose_a: bool = False
     transpose_b: bool = False
     activation: str | None = None
-    extras: tuple[str, ...] = ()  # the inputs after a and b
+    extras: tuple[str, ...] = ()  # the names of the inputs after a and b
     bias_masks: bool = False  # whether a bias of -inf gives -inf whatever the product is, as in a search
 
 
 def results(call: Call) -> list[Array]:
     a, b, options = call.inputs[0].shape, call.inputs[1].shape, call.options
     batch = next((x.shape[0] for x in call.inputs if x.shape[0] != 1), 1)
-    return [Array((batch, a[1 + options.transpose_a], b[2 - options.transpose_b]), options.out_dtype)]
+    m = a[2] if options.transpose_a else a[1]
+    n = b[1] if options.transpose_b else b[2]
+    return [Array((batch, m, n), options.out_dtype)]
+
+
+def contracted_size(call: Call) -> Extent:
+    a = call.inputs[0].shape
+    return a[1] if call.options.transpose_a else a[2]
 
 
 def known(size: Extent) -> int:
+    """The size itself, or `UNKNOWN_SIZE` if it is symbolic."""
     return size if isinstance(size, int) else UNKNOWN_SIZE
 
 
 def has_aligned_rows(x: Array) -> bool:
+    """Whether an array's rows are known to be whole multiples of 16 bytes, as TMA needs."""
     return x.shape[-1] is not None and x.shape[-1] * ITEM_BYTES[x.dtype] % 16 == 0
 
 
 def problem(call: Call) -> Problem:
+    """A call as the heuristics see it. It rules out swapped and sliced tilings, which need the usual epilogue."""
     a, options, (out,) = call.inputs[0], call.options, results(call)
-    batch, m, n, k = map(known, (*out.shape, a.shape[2 - options.transpose_a]))
-    cost = _EPILOGUE_COSTS[options.activation] + _UNALIGNED_COST * (not has_aligned_rows(out))
-    sizes = ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype]
-    return Problem(
-        batch, m, n, k, *sizes, not options.transpose_a, EpilogueNeeds(cost, is_gated="up" in options.extras)
-    )
+    batch, m, n, k = map(known, (*out.shape, contracted_size(call)))
+    cost = _EPILOGUE_COSTS[options.activation]
+    if not has_aligned_rows(out):
+        cost += _UNALIGNED_COST
+    epilogue = EpilogueNeeds(cost, is_gated="up" in options.extras)
+    return Problem(batch, m, n, k, ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype], not options.transpose_a, epilogue)
 
 
 def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | None:
     (a, b, *_), out = call.inputs, call.options.out_dtype
-    dtypes = ("bfloat16", "float16", "float32")[: 2 + takes_tf32]
+    dtypes = ("bfloat16", "float16", "float32") if takes_tf32 else ("bfloat16", "float16")
     if reason := arch.refusal(target):
         return reason
     if not (a.dtype == b.dtype in dtypes or (a.dtype in FP8 and b.dtype in FP8)):
@@ -77,11 +87,11 @@ def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | No
 
 
 def _slower(call: Call, target: Target) -> str | None:
-    """cuBLAS is a rival only for plain 16-bit products, since it cannot fuse as we do."""
+    """Says why XLA's product is faster, if it is. cuBLAS competes only on 16-bit products with nothing to fuse."""
     product, options = own_problem(call), call.options
     is_plain = not (options.extras or options.activation) and product.item_bytes == 2
     if is_plain and has_aligned_rows(results(call)[0]):
-        if arch.rival_is_faster(product, heuristic.default(product, target), target):
+        if arch.cublas_is_faster(product, heuristic.default(product, target), target):
             return "our tiles fit this plain product badly, and XLA's product is faster"
     return None
 
@@ -90,8 +100,12 @@ def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
     """The static arguments that every kind of product has."""
     return {
         **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
-        "slices": min(config.slices, 2),  # Their number is a launch argument.
-        **{f"{name}_dtype": call.inputs[buffer].dtype for name, buffer in _extras(call).items() if name in VECTORS},
+        "slices": min(config.slices, 2),  # The kernel is compiled for one or several; the number comes at launch.
+        **{
+            f"{name}_dtype": call.inputs[buffer].dtype
+            for name, buffer in _extra_buffers(call).items()
+            if name in VECTORS
+        },
         "a_dtype": call.inputs[0].dtype,
         "b_dtype": call.inputs[1].dtype,
         "a_k_major": not call.options.transpose_a,
@@ -109,8 +123,8 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     }
 
 
-def _extras(call: Call) -> dict[str, int]:
-    """The buffer of each input after a and b."""
+def _extra_buffers(call: Call) -> dict[str, int]:
+    """The buffer index of each input after a and b, by its name."""
     return {name: buffer for buffer, name in enumerate(call.options.extras, 2)}
 
 
@@ -119,6 +133,7 @@ def _matrix(buffer: int) -> Matrix:
 
 
 def vector(buffer: int | None, *, by_value: bool = False) -> Vector:
+    """The launch arguments of the vector in a buffer, or of an absent one. `by_value` also passes its value."""
     if buffer is None:
         return Vector(Pointer(None, align=1), batch=0, length=0, value=0)
     value = Value(buffer) if by_value else 0
@@ -126,17 +141,18 @@ def vector(buffer: int | None, *, by_value: bool = False) -> Vector:
 
 
 def _vector(call: Call, name: str) -> Vector:
-    buffer = _extras(call).get(name)
-    return vector(buffer, by_value=name != "bias" and call.inputs[buffer or 0].dtype == "float32")
+    buffer = _extra_buffers(call).get(name)
+    is_float32_scale = buffer is not None and name != "bias" and call.inputs[buffer].dtype == "float32"
+    return vector(buffer, by_value=is_float32_scale)
 
 
 def arguments(call: Call, config: Config, target: Target, out: int | None = None) -> GemmArguments:
-    """`out` is the result's buffer, where other buffers lie between it and these inputs."""
+    """A product's launch arguments. `out` is the result's buffer, if that does not follow this call's inputs."""
     return GemmArguments(
         a=_matrix(0),
         b=_matrix(1),
         out=_matrix(out or len(call.inputs)),
-        up=Pointer(_extras(call).get("up")),
+        up=Pointer(_extra_buffers(call).get("up")),
         a_scale=_vector(call, "a_scale"),
         b_scale=_vector(call, "b_scale"),
         bias=_vector(call, "bias"),
@@ -146,11 +162,15 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
 
 
 def own_problem(call: Call) -> Problem:
-    """The tiling for unknown sizes is neither fitted to M nor sliced. An export's tilings for few rows may be both."""
+    """The problem of `GEMM` itself, whose elementwise epilogue also allows swapped and sliced tilings.
+
+    Those are fitted to the result's sizes, so they are left out where one is symbolic. An export's tilings for few rows
+    may still be swapped or sliced.
+    """
     return problem(call).with_needs(is_elementwise=None not in results(call)[0].shape)
 
 
-def _own_arguments(call: Call, config: Config, target: Target) -> GemmArguments | SlicedGemmArguments:
+def _gemm_arguments(call: Call, config: Config, target: Target) -> GemmArguments | SlicedGemmArguments:
     product = arguments(call, config, target)
     return product if config.slices == 1 else SlicedGemmArguments(product, Pointer(len(call.inputs) + 1), config.slices)
 
@@ -167,7 +187,7 @@ GEMM = Tunable(
     default=lambda call, target: heuristic.default(own_problem(call), target),
     candidates=lambda call, target: heuristic.candidates(own_problem(call), target),
     static=_static,
-    arguments=_own_arguments,
+    arguments=_gemm_arguments,
     scratch=_scratch,
     refusal=refusal,
     slower=_slower,

@@ -11,6 +11,7 @@ from jax_kernels.runtime.target import Target
 
 
 def with_raster_groups(problem: Problem, configs: Iterable[Config]) -> Iterator[Config]:
+    """Gives each tiling with each height of raster group that is worth timing."""
     for config in configs:
         heights = (4, 8, 16) if problem.grid(config)[0] > 4 else (8,)
         yield from (dataclasses.replace(config, raster_group=height) for height in heights)

@@ -11,10 +11,10 @@ class EpilogueNeeds:
     """What an epilogue asks of a tiling, on any architecture.
 
     Attributes:
-      cost: its time, as a multiple of a plain store's.
+      cost: the epilogue's time, as a multiple of a plain store's.
       is_gated: whether a thread must hold the gate's accumulators and up's for the same results.
-      reduced_columns: if it reduces runs of this many columns and stores no tile, their number; otherwise 0. Its
-        tiles then hold whole runs, and K is never split, so that every tiling sums in the same order.
+      reduced_columns: the number of neighbouring columns that it reduces to one value, or 0 if it stores whole tiles.
+        A tile's width is then a multiple of this, and K is never split, so that every tiling sums in the same order.
       prefetches_tile: whether it holds a register for each accumulator during the main loop.
       is_elementwise: whether it is the usual epilogue, which can also follow a swapped or a sliced product.
       max_consumers: the most consumers that leave each enough registers for it.
@@ -32,6 +32,7 @@ class EpilogueNeeds:
     cluster_heights: Collection[int] = ()
 
     def allow(self, tiling: Tiling) -> bool:
+        """Whether the epilogue can run in a tiling."""
         if tiling.consumers > self.max_consumers or tiling.strips > self.max_strips:
             return False
         if self.cluster_heights and tiling.tile_m * tiling.cluster_m not in self.cluster_heights:
@@ -45,7 +46,7 @@ class EpilogueNeeds:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The batch and m only guide the choice of a tiling, which is right for any.
+    """The sizes of a product. `batch` and `m` only guide the choice: a tiling gives right results for any.
 
     Attributes:
       item_bytes: the size of an operand's entry. `out_item_bytes` is that of the result's.
@@ -70,10 +71,11 @@ class Problem:
         return 2 * self.n if self.epilogue.is_gated else self.n
 
     def with_needs(self, **changes: object) -> "Problem":
+        """This problem with some fields of its `EpilogueNeeds` replaced."""
         return dataclasses.replace(self, epilogue=dataclasses.replace(self.epilogue, **changes))  # type: ignore[arg-type]
 
     def grid(self, tiling: Tiling) -> tuple[int, int]:
-        """The numbers of clusters down and across one matrix."""
+        """The numbers of clusters' tiles down and across one matrix of the result."""
         return -(-self.m // (tiling.tile_m * tiling.cluster_m)), -(-self.columns // (tiling.tile_n * tiling.cluster_n))
 
 

@@ -1,9 +1,14 @@
-"""The declaration of the ragged products. Rows are those of all sets of groups, one set after another.
+"""The `Tunable` of the ragged products.
 
-With ragged "rows": lhs [1, rows, k], rhs [groups, k, n] and sizes [sets, groups] give [1, rows, n].
-With ragged "k", the gradient of rhs: lhs [1, rows, k], [1, rows, n] and sizes give [sets * groups, k, n].
-rhs may also have `sets * groups` matrices. Both k and n are multiples of 8. Then come those that the options name of
-`start` [sets], the rows before each set's first group, and `bias` [rhs's matrices, n].
+The groups come in sets, one for each member of a `vmap`, and `rows` counts the rows of all sets, one after another.
+
+- With ragged "rows", the inputs lhs [1, rows, k], rhs [groups, k, n] and sizes [sets, groups] give [1, rows, n].
+  rhs may also have `sets * groups` matrices.
+- With ragged "k", which is the gradient of rhs, the inputs lhs [1, rows, k], a cotangent [1, rows, n] and sizes give
+  [sets * groups, k, n].
+
+Both k and n are multiples of 8. The options' extras name any further inputs: `start` [sets], the number of rows before
+each set's first group, and `bias` [the number of matrices in rhs, n].
 """
 
 import dataclasses
@@ -13,13 +18,13 @@ import numpy as np
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic, ragged_heuristic
 from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
-from jax_kernels.kernels.gemm.planning.ragged_heuristic import Spreads
+from jax_kernels.kernels.gemm.planning.ragged_heuristic import RowDistributions
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
-ALIGNMENT = 8
+ALIGNMENT = 8  # k and n must be multiples of this
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,47 +35,56 @@ class Options:
     extras: tuple[str, ...] = ()
 
 
-def _dense(call: Call) -> Call:
+def _as_dense_call(call: Call) -> Call:
     """The product of whole matrices that has the same kernel arguments."""
     options = call.options
     return Call(call.inputs[:2], dense_gemm.Options(options.out_dtype, options.ragged == "k", options.transpose_rhs))
 
 
-def _groups(call: Call) -> int:
-    sets, each = (dense_gemm.known(size) for size in call.inputs[2].shape)
-    return sets * each
+def _total_groups(call: Call) -> int:
+    sets, groups_per_set = (dense_gemm.known(size) for size in call.inputs[2].shape)
+    return sets * groups_per_set
 
 
 def _results(call: Call) -> list[Array]:
-    (out,), (sets, each) = dense_gemm.results(_dense(call)), call.inputs[2].shape
-    count = 1 if call.options.ragged == "rows" else None if sets is None or each is None else sets * each
-    return [Array((count, *out.shape[1:]), out.dtype)]
+    (out,), (sets, groups_per_set) = dense_gemm.results(_as_dense_call(call)), call.inputs[2].shape
+    if call.options.ragged == "rows":
+        batch = 1
+    elif sets is None or groups_per_set is None:
+        batch = None
+    else:
+        batch = sets * groups_per_set
+    return [Array((batch, *out.shape[1:]), out.dtype)]
 
 
-def spreads(call: Call) -> Spreads:
+def spreads(call: Call) -> RowDistributions:
+    """The problems that a call amounts to if its rows are spread evenly over the groups, and if they are skewed."""
     rows, sets = dense_gemm.known(call.inputs[0].shape[1]), dense_gemm.known(call.inputs[2].shape[0])
-    return ragged_heuristic.spreads(dense_gemm.problem(_dense(call)), call.options.ragged, rows, _groups(call), sets)
+    return ragged_heuristic.row_distributions(
+        dense_gemm.problem(_as_dense_call(call)), call.options.ragged, rows, _total_groups(call), sets
+    )
 
 
 def _tilings(call: Call, target: Target) -> tuple[Config, ...]:
     return ragged_heuristic.tilings(spreads(call), target)
 
 
-def _extras(call: Call) -> dict[str, int]:
-    """The buffer of each input after the sizes."""
+def _extra_buffers(call: Call) -> dict[str, int]:
+    """The buffer index of each input after the sizes, by its name."""
     return {name: buffer for buffer, name in enumerate(call.options.extras, 3)}
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    own = {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
-    bias = {"bias_dtype": call.inputs[-1].dtype} if "bias" in _extras(call) else {}
-    return dense_gemm.traits_of(_dense(call), config) | own | bias
+    ragged_static = {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
+    bias = {"bias_dtype": call.inputs[-1].dtype} if "bias" in _extra_buffers(call) else {}
+    return dense_gemm.traits_of(_as_dense_call(call), config) | ragged_static | bias
 
 
 def _arguments(call: Call, config: Config, target: Target) -> RaggedGemmArguments:
-    extras, out = _extras(call), len(call.inputs)
+    extras, out = _extra_buffers(call), len(call.inputs)
+    product = dense_gemm.arguments(_as_dense_call(call), config, target, out)
     return RaggedGemmArguments(
-        dense_gemm.arguments(_dense(call), config, target, out)._replace(bias=dense_gemm.vector(extras.get("bias"))),
+        product._replace(bias=dense_gemm.vector(extras.get("bias"))),
         sizes=Pointer(2, align=4),
         starts=Pointer(extras.get("start"), align=4),
         sets=Size.of(2, 0),
@@ -79,30 +93,33 @@ def _arguments(call: Call, config: Config, target: Target) -> RaggedGemmArgument
     )
 
 
-def table_for(sizes: Array) -> Array:
-    sets, each = sizes.shape
-    return Array((sets * (each + 2) + 1, 2), "uint32")
+def group_table_type(sizes: Array) -> Array:
+    """The type of the scratch for the table of groups (schedulers/groups.py)."""
+    sets, groups_per_set = sizes.shape
+    return Array((sets * (groups_per_set + 2) + 1, 2), "uint32")
 
 
 def example_sizes(sizes: Array, rows: int) -> np.ndarray:
-    sets, each = sizes.shape
-    return np.random.default_rng(0).multinomial(rows // sets, [1 / each] * each, sets).astype(np.int32)
+    """Sizes for the tuner to time a kernel on, with rows that fall into groups at random."""
+    sets, groups_per_set = sizes.shape
+    probabilities = [1 / groups_per_set] * groups_per_set
+    return np.random.default_rng(0).multinomial(rows // sets, probabilities, sets).astype(np.int32)
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
     sizes = example_sizes(call.inputs[2], call.inputs[0].shape[1])
-    return {2: sizes} | ({3: np.zeros(len(sizes), np.int32)} if "start" in _extras(call) else {})
+    return {2: sizes} | ({3: np.zeros(len(sizes), np.int32)} if "start" in _extra_buffers(call) else {})
 
 
 RAGGED = Tunable(
     name="gemm_ragged",
-    entry="jax_kernels.kernels.gemm.entries:Ragged",
+    entry="jax_kernels.kernels.gemm.entries:RaggedGemm",
     results=_results,
     default=lambda call, target: ragged_heuristic.best(spreads(call), _tilings(call, target), target),
     candidates=lambda call, target: heuristic.with_raster_groups(spreads(call).even, _tilings(call, target)),
     static=_static,
     arguments=_arguments,
-    scratch=lambda call, config: [table_for(call.inputs[2])],
-    refusal=lambda call, target: dense_gemm.refusal(_dense(call), target),
+    scratch=lambda call, config: [group_table_type(call.inputs[2])],
+    refusal=lambda call, target: dense_gemm.refusal(_as_dense_call(call), target),
     examples=_examples,
 )

@@ -1,4 +1,4 @@
-"""The default tiling of a ragged product. The groups' sizes are not known, so it must suit any spread of the rows."""
+"""The default tiling of a ragged product. The groups' sizes are not known, so it must suit even and skewed ones."""
 
 import dataclasses
 import functools
@@ -10,46 +10,61 @@ from jax_kernels.kernels.gemm.planning.problem import Problem
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.runtime.target import Target
 
-# Routing is usually balanced, so being a tenth slower then is as bad as being half as slow again on hot groups.
-_EVEN_COUNTS = 5
-# Up to this K, the rows of a band of 16 tiles stay in the L2 cache, so a large group reads its matrix half as often.
-_TALL_GROUPS_UP_TO = 4096
+# Routing is usually balanced, so losing 10% on even groups counts as much as losing 50% on skewed ones.
+_EVEN_WEIGHT = 5
+# Up to this K, the rows of `a` in a raster group of 16 tiles stay in the L2 cache. A large group then reads its matrix
+# half as often as with the usual 8.
+_MAX_K_FOR_TALL_RASTER_GROUPS = 4096
 
 
-class Spreads(NamedTuple):
-    even: Problem  # rows fall into groups at random
-    hot: Problem  # as few groups as can be have them all
+class RowDistributions(NamedTuple):
+    """One ragged product, as it would be under two distributions of its rows among the groups."""
+
+    even: Problem  # The rows fall into groups at random.
+    skewed: Problem  # All rows are in as few groups as possible.
 
 
 def used_groups(rows: int, groups: int) -> int:
-    """How many get any rows, if those fall at random."""
+    """The expected number of groups that get any rows, if the rows fall into them at random."""
     return max(1, round(groups * (1 - (1 - 1 / groups) ** rows)))
 
 
-def spreads(dense: Problem, ragged: str, rows: int, groups: int, fewest: int) -> Spreads:
+def row_distributions(dense: Problem, ragged: str, rows: int, groups: int, min_groups: int) -> RowDistributions:
+    """Divides a dense problem among groups, evenly and as unevenly as possible.
+
+    `ragged` is the dimension that the groups divide, and `min_groups` the fewest groups that can hold all rows.
+    """
     if ragged == "k":
         even = dataclasses.replace(dense, batch=groups, k=-(-rows // groups), ragged="k")
-        return Spreads(even, even)
+        return RowDistributions(even, even)
     used = used_groups(rows, groups)
-    counts = used, min(fewest, used)
-    return Spreads(*(dataclasses.replace(dense, batch=n, m=-(-rows // n), ragged="rows") for n in counts))
+    group_counts = used, min(min_groups, used)
+    return RowDistributions(
+        *(dataclasses.replace(dense, batch=count, m=-(-rows // count), ragged="rows") for count in group_counts)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def tilings(both: Spreads, target: Target) -> tuple[Config, ...]:
-    return tuple(dict.fromkeys(config for p in both for config in arch.tilings(p, target)))
+def tilings(distributions: RowDistributions, target: Target) -> tuple[Config, ...]:
+    """The tilings that may be the fastest under either distribution."""
+    return tuple(dict.fromkeys(config for problem in distributions for config in arch.tilings(problem, target)))
 
 
-def least_loss(even: Mapping[Config, float], hot: Mapping[Config, float]) -> Config:
-    """From their times on each spread, the configuration that loses least beside the fastest for each."""
-    fastest = min(even.values()), min(hot.values())
-    return min(even, key=lambda config: _EVEN_COUNTS * even[config] / fastest[0] + hot[config] / fastest[1])
+def least_regret(even: Mapping[Config, float], skewed: Mapping[Config, float]) -> Config:
+    """Given the times under each distribution, picks the configuration that loses least to the fastest ones."""
+    fastest = min(even.values()), min(skewed.values())
+    return min(even, key=lambda config: _EVEN_WEIGHT * even[config] / fastest[0] + skewed[config] / fastest[1])
 
 
 @functools.lru_cache(maxsize=4096)
-def best(both: Spreads, among: tuple[Config, ...], target: Target) -> Config:
-    """Clusters gain nothing, and pad each group more."""
-    among = tuple(config for config in among if config.cluster == 1)
-    found = least_loss(*({config: arch.cost(p, config, target) for config in among} for p in both))
-    is_tall = both.even.ragged == "rows" and both.even.m > found.raster_group * found.tile_m
-    return dataclasses.replace(found, raster_group=16) if is_tall and both.even.k <= _TALL_GROUPS_UP_TO else found
+def best(distributions: RowDistributions, configs: tuple[Config, ...], target: Target) -> Config:
+    """Picks the default among some tilings. It is never a cluster, which gains nothing and pads each group more."""
+    configs = tuple(config for config in configs if config.cluster == 1)
+    winner = least_regret(
+        *({config: arch.cost(problem, config, target) for config in configs} for problem in distributions)
+    )
+    even = distributions.even
+    has_large_groups = even.ragged == "rows" and even.m > winner.raster_group * winner.tile_m
+    if has_large_groups and even.k <= _MAX_K_FOR_TALL_RASTER_GROUPS:
+        return dataclasses.replace(winner, raster_group=16)
+    return winner

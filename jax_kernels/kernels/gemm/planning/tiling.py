@@ -12,6 +12,7 @@ ROW_BYTES = 128
 STRIP_BYTES = 64 * ROW_BYTES
 # A warp stores 16 rows of the result at a time, and fills one such buffer while the other is on its way.
 EPILOGUE_BUFFER_BYTES, BUFFERS_PER_WARP = 16 * ROW_BYTES, 2
+# The shared memory for the mbarriers and the announced tiles (gemm/pipeline.py).
 BARRIER_BYTES = 1024
 # A ring that is deeper than this hides no more latency, and only lengthens the start.
 MAX_STAGES = 16
@@ -19,10 +20,10 @@ MAX_STAGES = 16
 _MAX_ACCUMULATORS = {1: 192, 2: 192, 3: 96}
 # The CUDA driver keeps this much of an SM's shared memory for each block.
 _RESERVED_BYTES = 1024
-# A warp that holds its results transposed turns 16 rows x 16 columns around at a time, and up to four such squares.
+# In a swapped tiling, a warp transposes its 16-bit results in squares of 16 x 16, and up to four squares at a time.
 SQUARE_BYTES, SQUARES_PER_WARP = 512, 4
-# M is not cut into swapped tiles that are lower than this, unless there are only two.
-LOWEST_SWAPPED_TILE = 48
+# M is not cut into swapped tiles of fewer rows than this, unless it is cut into only two.
+MIN_SWAPPED_TILE_M = 48
 # A helper has the threads of the producer's last three warps.
 HELPER_THREADS = 96
 
@@ -32,18 +33,19 @@ class Tiling:
     """How a product is divided among blocks and warpgroups.
 
     Attributes:
-      tile_m: the rows of a tile. Below 64, only that many rows of `a` are loaded, and the other products are ignored.
+      tile_m: the rows of a tile. Below 64, only that many rows of `a` are loaded, and the other accumulators are
+        ignored.
       tile_n: the columns of a tile's accumulators. A gated product has half as many results.
       consumers: the number of warpgroups that multiply.
       pingpong: whether the consumers take turns on whole tiles, or share each tile's rows.
       cluster_m: the number of blocks that share a tile of `b`.
       cluster_n: the number of blocks that share a tile of `a`.
-      split_k: the number of blocks that share a tile of the result.
+      split_k: the number of blocks in a cluster that split K for one tile of the result.
       max_stages: the most stages in the ring. Streaming weights with too much in flight makes the blocks drift apart.
       swapped: whether the transpose is computed. The strips of 64 are then columns, and tile_m is any multiple of 8.
       blocks: the number of blocks on each SM.
       split_steps: the number of consumers that share the same strips, and take the tile's steps in turn.
-      slices: the number of slices of K, which a second kernel adds up.
+      slices: the number of slices of K whose sums go through global memory, for a second kernel to add up.
       arch: the name of the architecture whose instructions and shared memory the kernel is written for.
     """
 
@@ -82,6 +84,7 @@ class Tiling:
 
     @property
     def warp_accumulator_bytes(self) -> int:
+        """The size of all accumulators of one warp."""
         return self.strips * self.accumulators * 128
 
     @property
@@ -149,9 +152,10 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        room = (self.features.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
-        most = (room - BARRIER_BYTES - self.epilogue_bytes) // (self.stage_bytes + self.table_bytes)
-        stages = min(most, max(self.max_stages, -(-self.split_bytes // self.stage_bytes)))
+        """The number of stages in the ring: as many as fit, up to `max_stages` or what adding up splits needs."""
+        block_bytes = (self.features.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
+        stages_that_fit = (block_bytes - BARRIER_BYTES - self.epilogue_bytes) // (self.stage_bytes + self.table_bytes)
+        stages = min(stages_that_fit, max(self.max_stages, -(-self.split_bytes // self.stage_bytes)))
         return stages - stages % self.split_steps  # A consumer must see every phase of a stage that it waits for.
 
     @property
@@ -163,7 +167,7 @@ class Tiling:
 class Config(Tiling):
     """What the tuner may choose for a GEMM kernel. Tuning results hold these fields by name."""
 
-    raster_group: int = 8  # how many rows of clusters are numbered before the next column (schedulers/dense.py)
+    raster_group: int = 8  # the number of rows of tiles in a raster group (schedulers/dense.py)
     keeps_a: bool = False  # in a search, whether stages keep their queries from tile to tile (search/kept_queries.py)
 
 
@@ -197,6 +201,7 @@ class GemmTraits(Tiling):
 
     @property
     def has_helper(self) -> bool:
+        """Whether the kernel has a `Helper` (gemm/parts.py)."""
         return False
 
     @property
@@ -211,16 +216,16 @@ class GemmTraits(Tiling):
 
     @property
     def register_budget(self) -> RegisterBudget | None:
-        """It is None where every thread keeps the registers that it starts with."""
+        """How the producer and the consumers divide the registers, or None if all keep those they start with."""
         if self.consumers not in (2, 3) or self.blocks > 1:
             return None
         if self.consumers == 3:
             return RegisterBudget(32, 160)
-        is_busy = self.gathers_a or self.gathers_b or self.ragged or self.has_helper or self.splits > 1
-        return RegisterBudget(40, 232) if is_busy else RegisterBudget(24, 240)
+        producer_needs_more = self.gathers_a or self.gathers_b or self.ragged or self.has_helper or self.splits > 1
+        return RegisterBudget(40, 232) if producer_needs_more else RegisterBudget(24, 240)
 
     @property
-    def interleaves(self) -> bool:
+    def interleaves_columns(self) -> bool:
         """Whether a thread's two columns in a swapped strip are neighbours, and not 8 apart."""
         return False
 

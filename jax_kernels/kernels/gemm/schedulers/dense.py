@@ -1,8 +1,8 @@
 """The tiles of a batch of whole matrices.
 
-Tiles are numbered down a band of a few rows of tiles, column after column, and then down the next band. So the
-clusters that run at the same time read few distinct rows of `a` and columns of `b`, and find them in the L2 cache.
-With a band of 2, a matrix of 3 x 3 tiles is numbered like this:
+The rows of tiles are divided into raster groups. Tiles are numbered down a raster group, column after column, and then
+down the next group. So the clusters that run at the same time read few distinct rows of `a` and columns of `b`, and
+find them in the L2 cache. With raster groups of 2 rows, a matrix of 3 x 3 tiles is numbered like this:
 
     0 2 4
     1 3 5
@@ -26,23 +26,26 @@ from jax_kernels.kernels.ptx import ceil_div
 
 
 def tiles_down(traits: GemmTraits, rows: Uint32) -> Uint32:
+    """The number of rows of clusters' tiles that cover `rows` rows of the result."""
     return ceil_div(rows, traits.tile_m * traits.cluster_m)
 
 
 @dataclasses.dataclass(frozen=True)
 class DenseTiles(Scheduler):
+    """Schedules the tiles of an m x n result for each member of a batch, in the order of raster groups."""
+
     width: int  # how many columns of the result one block's tile gives
-    batch: Uint32
+    batch: Uint32  # the number of matrices in the result
     m: Uint32
     n: Uint32
     k: Uint32
-    a_batch: Uint32
-    b_batch: Uint32
-    raster_group: Uint32
+    a_batch: Uint32  # the number of matrices in `a`; a single one is broadcast
+    b_batch: Uint32  # the number of matrices in `b`; a single one is broadcast
+    raster_group: Uint32  # the number of rows of tiles in a raster group
 
     @classmethod
-    def of(cls, traits: GemmTraits, product: GemmArguments, width: int, *others: Any) -> Self:
-        """`others` are the further fields of a subclass."""
+    def of(cls, traits: GemmTraits, product: GemmArguments, width: int, *subclass_fields: Any) -> Self:
+        """On the host: the scheduler of a product. A subclass's further fields come last, in their order."""
         a, b, out = product.a, product.b, product.out
         sizes = (
             out.batch,
@@ -53,37 +56,38 @@ class DenseTiles(Scheduler):
             b.batch,
             product.raster_group,
         )
-        return cls(traits, width, *map(Uint32, sizes), *others)
+        return cls(traits, width, *map(Uint32, sizes), *subclass_fields)
 
-    def across(self) -> Uint32:
+    def tiles_across(self) -> Uint32:
         return ceil_div(self.n, self.width * self.traits.cluster_n)
 
     def count(self) -> Uint32:
-        return self.batch * tiles_down(self.traits, self.m) * self.across()
+        return self.batch * tiles_down(self.traits, self.m) * self.tiles_across()
 
     def clusters(self, resident: Uint32) -> Uint32:
-        # A cluster that splits K adds up its parts in the stages, so it cannot go on to another tile.
+        # A cluster that splits K adds up its partial sums in the stages, so it cannot go on to another tile.
         return ptx.smaller(self.count(), resident) if self.traits.splits == 1 else self.count()
 
     def corner(self, down: Uint32, number: Uint32) -> tuple[Uint32, Uint32]:
         """The first row and column of this block's part of a tile, in a matrix that is `down` tiles high."""
-        raster_group, across = ptx.smaller(self.raster_group, down), self.across()
+        raster_group, across = ptx.smaller(self.raster_group, down), self.tiles_across()
         top = number // (raster_group * across) * raster_group
-        height = ptx.smaller(raster_group, down - top)  # The last band may be lower than the others.
+        height = ptx.smaller(raster_group, down - top)  # The last raster group may have fewer rows.
         number -= top * across
-        return self._own_part(top + number % height, number // height)
+        return self._block_corner(top + number % height, number // height)
 
-    def _own_part(self, row: Uint32, column: Uint32) -> tuple[Uint32, Uint32]:
+    def _block_corner(self, row: Uint32, column: Uint32) -> tuple[Uint32, Uint32]:
+        """The first row and column of this block's part of the tile at a row and a column of the grid of tiles."""
         traits, here = self.traits, pipeline.cluster_position(self.traits)
         return (row * traits.cluster_m + here.m) * traits.tile_m, (column * traits.cluster_n + here.n) * self.width
 
-    def _find(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
-        """The batch, row and column."""
+    def _batch_and_corner(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
+        """The batch index of a tile, and the first row and column of this block's part of it."""
         down = tiles_down(self.traits, self.m)
-        return number // (down * self.across()), *self.corner(down, number % (down * self.across()))
+        return number // (down * self.tiles_across()), *self.corner(down, number % (down * self.tiles_across()))
 
     def tile(self, number: Uint32) -> Tile:
-        traits, (batch, row, column) = self.traits, self._find(number)
+        traits, (batch, row, column) = self.traits, self._batch_and_corner(number)
         # TMA fills rows past the edge several times more slowly than it loads real ones. So the last tile is moved
         # up until it fits, and writes some rows a second time, with the same bits.
         row = ptx.smaller(row, ptx.larger(self.m, Uint32(traits.tile_m)) - traits.tile_m)
@@ -94,50 +98,61 @@ class DenseTiles(Scheduler):
 
 
 class DisjointTiles(DenseTiles):
-    """Leaves the last tile where it falls. No entry may be computed twice where the results replace an input."""
+    """Schedules tiles that never overlap, because the last row of tiles is not moved up to fit.
+
+    No entry may be computed twice where the results replace an input, or are added to one.
+    """
 
     def tile(self, number: Uint32) -> Tile:
-        return super().tile(number)._replace(row=self._find(number)[1])
+        return super().tile(number)._replace(row=self._batch_and_corner(number)[1])
 
 
 @dataclasses.dataclass(frozen=True)
 class SlicedTiles(DenseTiles):
-    """Each product's K is cut into slices, and each slice gives a member of the result's batch."""
+    """Cuts each product's K into slices, each of which gives its own member of the result's batch."""
 
     slices: Uint32
 
     def tile(self, number: Uint32) -> Tile:
         tile = super().tile(number)
-        batch, part = tile.batch // self.slices, tile.batch % self.slices
-        each, longer = tile.steps // self.slices, tile.steps % self.slices
+        batch, slice_index = tile.batch // self.slices, tile.batch % self.slices
+        steps_per_slice, longer_slices = tile.steps // self.slices, tile.steps % self.slices
         a_batch, b_batch = (ptx.smaller(batch, count - 1) for count in (self.a_batch, self.b_batch))
-        first_k = (part * each + ptx.smaller(part, longer)) * self.traits.tile_k
-        return tile._replace(a_batch=a_batch, b_batch=b_batch, first_k=first_k, steps=each + Uint32(part < longer))
+        first_k = (slice_index * steps_per_slice + ptx.smaller(slice_index, longer_slices)) * self.traits.tile_k
+        return tile._replace(
+            a_batch=a_batch,
+            b_batch=b_batch,
+            first_k=first_k,
+            steps=steps_per_slice + Uint32(slice_index < longer_slices),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class FastDivisionTiles(DenseTiles):
-    """The same tiles, with divisions that the host has prepared. The GPU's own delay a first load by 0.2 us."""
+    """Schedules the tiles as `DenseTiles` does, but divides by multiplying with constants that the host prepares.
 
-    per_matrix: Divisor  # These two count tiles.
-    per_group: Divisor
-    height: Divisor
-    last_height: Divisor
+    Ordinary integer divisions on the GPU delay a block's first load by 0.2 us.
+    """
+
+    tiles_per_matrix: Divisor
+    tiles_per_group: Divisor  # the number of tiles in a whole raster group
+    group_height: Divisor  # the rows of tiles in a whole raster group
+    last_group_height: Divisor  # the rows of tiles that are left after all whole raster groups
 
     @classmethod
     def like(cls, dense: DenseTiles) -> Self:
-        down, across = tiles_down(dense.traits, dense.m), dense.across()
+        down, across = tiles_down(dense.traits, dense.m), dense.tiles_across()
         raster_group = ptx.smaller(dense.raster_group, down)
         return cls(
             *vars(dense).values(),
             *map(Divisor.of, (down * across, raster_group * across, raster_group, down % raster_group)),
         )
 
-    def _find(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
-        batch, number = self.per_matrix.divide(number)
-        raster_group, number = self.per_group.divide(number)
-        top = raster_group * self.height.value
-        is_whole = top + self.height.value <= tiles_down(self.traits, self.m)
-        pairs = zip(self.height.divide(number), self.last_height.divide(number), strict=True)
-        column, row = (ptx.select(is_whole, *pair) for pair in pairs)
-        return batch, *self._own_part(top + row, column)
+    def _batch_and_corner(self, number: Uint32) -> tuple[Uint32, Uint32, Uint32]:
+        batch, number = self.tiles_per_matrix.divide(number)
+        group, number = self.tiles_per_group.divide(number)
+        top = group * self.group_height.value
+        is_whole_group = top + self.group_height.value <= tiles_down(self.traits, self.m)
+        pairs = zip(self.group_height.divide(number), self.last_group_height.divide(number), strict=True)
+        column, row = (ptx.select(is_whole_group, *pair) for pair in pairs)
+        return batch, *self._block_corner(top + row, column)

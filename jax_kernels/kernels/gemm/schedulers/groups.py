@@ -1,7 +1,7 @@
 """The table through which a scheduler finds the groups of a ragged product. A warp fills it from their sizes.
 
-The rows are divided into sets, one for each member of a `vmap`. A set has a run of the rows before its first group, a
-run for each group, and a run of the rows past its last.
+The rows are divided into sets, one for each member of a `vmap`. A set is divided into segments of consecutive rows: the
+rows before its first group, then each of its groups, and then the rows past its last group.
 """
 
 import dataclasses
@@ -14,41 +14,44 @@ from jax_kernels.kernels import ptx
 from jax_kernels.kernels.traced import Traced
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     first_row: Uint32
-    tiles_before: Uint32  # how many rows of tiles the earlier runs take
+    tiles_before: Uint32  # how many rows of tiles the earlier segments take
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupTable(Traced):
-    """It has an entry for each run, and one more for the end of the last."""
+    """An array in global memory with a `Segment` for each segment, and one more that marks the end of the last."""
 
     address: Int64
-    groups: Uint32  # in each set
-    runs: Uint32  # in all
+    groups: Uint32  # the number of groups in each set
+    segments: Uint32  # the number of segments in all sets together
 
-    def run(self, index: Uint32) -> Run:
-        return Run(*ptx.load_vector("global.nc", self.address + Int64(index) * 8, words=2))
+    def segment(self, index: Uint32) -> Segment:
+        return Segment(*ptx.load_vector("global.nc", self.address + Int64(index) * 8, words=2))
 
     def prefetch(self) -> None:
-        """Each thread fetches a part into the L1 cache, so that the first search waits for memory only once."""
-        ptx.asm("prefetch.global.L1 [$0];", [], self.address + Int64(ptx.smaller(ptx.thread() * 4, self.runs)) * 8)
+        """Fetches the table into the L1 cache, a part in each thread, so that `find` waits for memory only once."""
+        ptx.asm("prefetch.global.L1 [$0];", [], self.address + Int64(ptx.smaller(ptx.thread() * 4, self.segments)) * 8)
 
     @cute.jit
     def find(self, tile_row: Uint32) -> Uint32:
-        """The run that holds a row of tiles: the last with no more rows of tiles before it, so never an empty one."""
+        """The index of the segment that holds a row of tiles, by binary search.
+
+        It is the last segment that starts at or before that row of tiles, so it is never an empty one.
+        """
         low = Uint32(0)
-        high = self.runs
+        high = self.segments
         while high - low > 1:
             middle = (low + high) >> 1
-            is_before = self.run(middle).tiles_before <= tile_row
+            is_before = self.segment(middle).tiles_before <= tile_row
             low = ptx.select(is_before, middle, low)
             high = ptx.select(is_before, high, middle)
         return low
 
 
 def _capped_prefix_sum(value: Uint32, cap: Uint32) -> Uint32:
-    """Capping every partial sum keeps sizes near 2**31 from wrapping."""
+    """An inclusive prefix sum over the warp. Every partial sum is capped, so that sizes near 2**31 cannot wrap."""
     for distance in (1, 2, 4, 8, 16):
         earlier = ptx.shuffle_from(value, (ptx.lane() - distance) & 31)
         value = ptx.smaller(value + ptx.select(ptx.lane() >= distance, earlier, 0), cap)
@@ -57,28 +60,29 @@ def _capped_prefix_sum(value: Uint32, cap: Uint32) -> Uint32:
 
 @cute.jit
 def tabulate(table: GroupTable, height: Uint32, rows: Uint32, size_of: Callable[[Uint32, Uint32], Uint32]) -> None:
-    """One warp runs this, for tiles of one height. Each set has `rows` rows, where its groups are cut off.
+    """Fills the table for tiles of `height` rows. One warp calls it, and takes 32 segments at a time.
 
-    `size_of(set, run)` is asked about all but a set's last run, and a run's size is under 2**31.
+    Each set has `rows` rows, and groups that reach beyond those are cut off. `size_of(set, segment)` gives the size of
+    any segment but a set's last, which must be under 2**31.
     """
     lane = ptx.lane()
     ptx.store_vector("global", table.address, [Uint32(0), Uint32(0)], when=lane == 0)
-    each = table.groups + 2
-    tiles = Uint32(0)
-    number = Uint32(0)
-    while number * each < table.runs:
-        done = Uint32(0)
-        first = Uint32(0)
-        while first < each:
-            run = first + lane
-            given = size_of(number, ptx.smaller(run, table.groups))
-            size = ptx.select(run <= table.groups, ptx.smaller(given, rows), rows)
-            end = ptx.smaller(done + _capped_prefix_sum(size, rows), rows)
-            start = ptx.select(lane > 0, ptx.shuffle_from(end, (lane - 1) & 31), done)
-            through = tiles + ptx.warp_prefix_sum((end - start + height - 1) // height)
-            entry = table.address + Int64(number * each + run + 1) * 8
-            ptx.store_vector("global", entry, [number * rows + end, through], when=run < each)
-            done = ptx.shuffle_from(end, 31)
-            tiles = ptx.shuffle_from(through, 31)
-            first += 32
-        number += 1
+    segments_per_set = table.groups + 2
+    tiles_before = Uint32(0)
+    set_index = Uint32(0)
+    while set_index * segments_per_set < table.segments:
+        rows_before = Uint32(0)
+        first_segment = Uint32(0)
+        while first_segment < segments_per_set:
+            segment = first_segment + lane
+            stated_size = size_of(set_index, ptx.smaller(segment, table.groups))
+            size = ptx.select(segment <= table.groups, ptx.smaller(stated_size, rows), rows)
+            end = ptx.smaller(rows_before + _capped_prefix_sum(size, rows), rows)
+            start = ptx.select(lane > 0, ptx.shuffle_from(end, (lane - 1) & 31), rows_before)
+            tiles_through = tiles_before + ptx.warp_prefix_sum((end - start + height - 1) // height)
+            entry = table.address + Int64(set_index * segments_per_set + segment + 1) * 8
+            ptx.store_vector("global", entry, [set_index * rows + end, tiles_through], when=segment < segments_per_set)
+            rows_before = ptx.shuffle_from(end, 31)
+            tiles_before = ptx.shuffle_from(tiles_through, 31)
+            first_segment += 32
+        set_index += 1

@@ -1,6 +1,6 @@
 """The tiles of ragged products, whose rows come in groups of sizes that only the device knows (groups.py).
 
-Every tile has a step. One that is to give zeros has a step that lies outside both operands.
+Every tile has at least one step. A tile whose result is zero gets a step that lies outside both operands.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax_kernels.kernels.ptx import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ragged(DenseTiles):
+class _RaggedTiles(DenseTiles):
     announces_tiles: ClassVar[bool] = True
 
     table: GroupTable
@@ -26,55 +26,62 @@ class _Ragged(DenseTiles):
         return self
 
     def corner(self, down: Uint32, number: Uint32) -> tuple[Uint32, Uint32]:
-        """The bands have equal heights, since one of a row or two would read all of `b` again for little.
+        """The first row and column of this block's part of a tile, where the raster groups are evened out.
 
-        TMA is slow past an edge, so the last tile is moved left by whole boxes, and writes some columns a second time.
+        They get about equal heights, since a last group of a row or two would read all of `b` again for little work.
+        TMA is slow past an edge, so the last tile is moved left by whole boxes of 64 columns, and writes some columns a
+        second time.
         """
-        groups = ptx.larger((down + self.raster_group // 2) // self.raster_group, Uint32(1))
+        raster_groups = ptx.larger((down + self.raster_group // 2) // self.raster_group, Uint32(1))
         row, column = DenseTiles.corner(
-            dataclasses.replace(self, raster_group=(down + groups - 1) // groups), down, number
+            dataclasses.replace(self, raster_group=(down + raster_groups - 1) // raster_groups), down, number
         )
         return row, ptx.smaller(column, ceil_div(ptx.larger(self.n, Uint32(self.width)) - self.width, 64) * 64)
 
 
-class RaggedRowTiles(_Ragged):
-    """Groups divide the rows of `a` and of the result, and each has its own `b`.
+class RaggedRowTiles(_RaggedTiles):
+    """Schedules a product whose groups divide the rows of `a` and of the result, and each have their own `b`.
 
-    Each run of rows is tiled like a matrix of its own, so no tile holds rows of two groups. Runs that are no group
-    give zeros, and their tiles are known by a `first_k` above zero.
+    Each segment of rows is tiled like a matrix of its own, so no tile holds rows of two groups. Segments that are not
+    groups give zeros, and an epilogue can tell their tiles by a `first_k` above zero.
     """
 
     def clusters(self, resident: Uint32) -> Uint32:
         return resident
 
     def count(self) -> Uint32:
-        return self.table.run(self.table.runs).tiles_before * self.across()
+        return self.table.segment(self.table.segments).tiles_before * self.tiles_across()
 
     def tile(self, number: Uint32) -> Tile:
         table, zero, steps = self.table, Uint32(0), ceil_div(self.k, self.traits.tile_k)
-        index = table.find(number // self.across())
-        run, following = table.run(index), table.run(index + 1)
-        row, column = self.corner(following.tiles_before - run.tiles_before, number - run.tiles_before * self.across())
-        row, end = run.first_row + row, following.first_row
-        member = index // (table.groups + 2)
-        group = index - member * (table.groups + 2) - 1
+        index = table.find(number // self.tiles_across())
+        segment, next_segment = table.segment(index), table.segment(index + 1)
+        row, column = self.corner(
+            next_segment.tiles_before - segment.tiles_before, number - segment.tiles_before * self.tiles_across()
+        )
+        row, end = segment.first_row + row, next_segment.first_row
+        set_index = index // (table.groups + 2)
+        group = index - set_index * (table.groups + 2) - 1
         is_group = group < table.groups
-        matrix = ptx.select(is_group, group + ptx.select(self.b_batch > table.groups, member * table.groups, 0), 0)
+        matrix = ptx.select(is_group, group + ptx.select(self.b_batch > table.groups, set_index * table.groups, 0), 0)
         first_k = ptx.select(is_group, 0, steps * self.traits.tile_k)
         return Tile(zero, zero, matrix, row, end, column, first_k, self.k, ptx.select(is_group, steps, 1))
 
 
-class RaggedKTiles(_Ragged):
-    """Groups divide K, and each gives one matrix of the result. This is the gradient of a ragged product's weights."""
+class RaggedKTiles(_RaggedTiles):
+    """Schedules a product whose groups divide K, and each give one matrix of the result.
+
+    Such a product is the gradient of a ragged product's weights.
+    """
 
     def group(self, position: Uint32) -> Uint32:
-        """The group, among those of all sets, whose tiles come at a position."""
+        """The group, counted over all sets, that is computed at a position in the order. A subclass may reorder."""
         return position
 
     def tile(self, number: Uint32) -> Tile:
         tile = super().tile(number)
         group = self.group(tile.batch)
         index = group + group // self.table.groups * 2 + 1
-        start, end = (self.table.run(index + i).first_row for i in (0, 1))
+        start, end = (self.table.segment(index + i).first_row for i in (0, 1))
         steps = ptx.larger(ceil_div(end - start, self.traits.tile_k), Uint32(1))
         return tile._replace(batch=group, first_k=start, k_end=end, steps=steps)

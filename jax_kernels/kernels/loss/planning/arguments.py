@@ -1,35 +1,35 @@
-"""The launch arguments of these kernels."""
+"""The launch arguments of the loss's kernels, and the limits on their shifts (loss/exp_logits.py)."""
 
 from typing import NamedTuple
 
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.runtime.launch import Slot
 
-# The shift of a token that has no mass. It is finite, so that subtracting it from -inf gives no NaN.
+# The shift of a token whose exponentials are all zero. It is finite, so that subtracting it from -inf gives no NaN.
 LOWEST = -1e38
-# A stored mass is at most 2 to this power. float16 needs all its range. bfloat16 leaves room above for sums of
+# A stored exponential is at most 2 to this power. float16 needs all its range. bfloat16 leaves room above for sums of
 # products, and below for the scales that undo the shifts.
 HEADROOM = {"float16": 14, "bfloat16": 48}
 
 
 class ExpLogitsArguments(NamedTuple):
-    product: GemmArguments  # Its result is the masses. Where they are not stored, only its sizes count.
-    n: Slot  # the rows of the table
+    product: GemmArguments  # Its result holds the exponentials. If they are not stored, only its sizes are used.
+    n: Slot  # the number of rows in the table
     soft_cap: Slot
-    # The rest are addresses of [batch, m]. All hold float32 but the labels.
+    # The next five are addresses of [batch, m] arrays. The labels are int32, and the others float32.
     labels: Slot
-    references: Slot  # may be null
+    references: Slot  # for each token, a logit that is the least it is shifted by; or null
     shifts: Slot
-    totals: Slot
-    picked: Slot
-    pairs: Slot  # scratch with a shift and a total for each tile, [batch, m, tiles, 2]
+    exp_sums: Slot  # each token's sum of shifted exponentials, without its label's
+    label_logits: Slot
+    tile_sums: Slot  # the address of scratch [batch, m, tiles, 2], for each token's shift and sum in each tile
 
 
 class LabelRowsArguments(NamedTuple):
-    sums: Slot  # the address of float32 [..., width], whose rows are counted across all leading axes
-    x: Slot  # that of [tokens, width]
-    factors: Slot  # that of float32 [tokens]
-    rows: Slot  # that of int32 [tokens], which ascend
-    order: Slot  # that of int32 [tokens], the token that has each of those rows
+    sums: Slot  # the address of the table's gradient, float32 [..., width], whose rows count across all leading axes
+    x: Slot  # the address of [tokens, width]
+    factors: Slot  # the address of float32 [tokens], by which each token's x is multiplied
+    rows: Slot  # the address of int32 [tokens]: the rows of `sums` that the tokens go to, in ascending order
+    order: Slot  # the address of int32 [tokens]: the token that goes to each entry of `rows`
     tokens: Slot
     width: Slot

@@ -1,52 +1,55 @@
-"""The launch arguments of these kernels. An entry is one of a token's k choices, numbered `token * k + j`."""
+"""The launch arguments of a layer of experts' kernels.
+
+An entry is one of a token's k choices, numbered `token * k + j`. Its row is its position once sorted by expert.
+"""
 
 from typing import NamedTuple
 
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.runtime.launch import Slot
 
-# The table of runs (gemm/schedulers/groups.py) is made for each of these heights of a cluster's tile.
+# The routing makes a table of groups (gemm/schedulers/groups.py) for each of these heights of a cluster's tile.
 HEIGHTS = (16, 32, 64, 128, 256)
-# Each block of the counting sort adds up the others' counts, of this many blocks in each of its warps.
+# Each block of the counting sort adds up the other blocks' counts, and each of its warps takes this many blocks.
 BLOCKS_PER_WARP = 8
-# The gradient of an entry's weight is left as a sum for each run of this many columns.
-SUMMED_COLUMNS = 64
+# The gradient of an entry's routing weight is left as partial sums, each over this many columns.
+COLUMNS_PER_SUM = 64
 
 
 class RouteArguments(NamedTuple):
     experts: Slot  # the address of each entry's expert
-    count: Slot  # of the entries
-    groups: Slot  # how many experts there are
+    count: Slot  # the number of entries
+    groups: Slot  # the number of experts
     entries: Slot  # the address of int32 [count]: the entry in each row, once they are sorted by expert
     rows: Slot  # the address of int32 [count]: each entry's row, or -1 if its expert does not exist
-    tables: Slot  # the address of int32 [len(HEIGHTS), groups + 3, 2]
-    order: Slot  # the address of int32 [groups]: the experts, with the busiest first
-    counts: Slot  # the address of scratch for each block's count of each expert
+    tables: Slot  # the address of int32 [len(HEIGHTS), groups + 3, 2]: a table of groups for each height
+    order: Slot  # the address of int32 [groups]: the experts, with the busiest first if they are ranked
+    block_counts: Slot  # the address of scratch for each block's count of each expert
 
 
 class ExpertGemmArguments(NamedTuple):
-    """Any of the products. Addresses that it has no use for are null."""
+    """The arguments of any of the layer's products. Addresses that a product has no use for are null."""
 
     product: GemmArguments
-    tables: Slot
-    groups: Slot
-    entries: Slot
+    tables: Slot  # the address of the routing's tables of groups
+    groups: Slot  # the number of experts
+    entries: Slot  # the address of the entry in each row
     experts_per_token: Slot
-    order: Slot
-    second_a: Slot
-    second_b: Slot
-    gate: Slot  # the address of the pre-activations, [entries, n]
-    up: Slot
-    weights: Slot
-    gate_gradient: Slot  # the address of [rows, n], or of [rows, 2n] if that of up is null
+    order: Slot  # the address of the experts' numbers, with the busiest first
+    second_a: Slot  # the address of the `a` of a second product, which is added to the first
+    second_b: Slot  # the address of that product's `b`, or of up's matrices where they are not in `b`
+    gate: Slot  # the address of the gate's pre-activations, [entries, n]
+    up: Slot  # the address of up's pre-activations, [entries, n]
+    weights: Slot  # the address of each entry's routing weight
+    gate_gradient: Slot  # the address of [rows, n], or of [rows, 2n] with up's gradient too, if `up_gradient` is null
     up_gradient: Slot
-    sums: Slot
+    weight_gradient_sums: Slot  # the address of the partial sums of each entry's routing weight's gradient
 
 
 class CombineArguments(NamedTuple):
-    terms: Slot  # the address of [rows, width]
-    rows: Slot
-    weights: Slot  # or null
+    terms: Slot  # the address of the rows to sum, [rows, width]
+    rows: Slot  # the address of int32 [tokens, k]: each entry's row, or -1 if it has none
+    weights: Slot  # the address of each entry's weight, or null
     out: Slot
     tokens: Slot
     experts_per_token: Slot

@@ -1,7 +1,8 @@
-"""The declarations of the kernels that make the index maps, and that sum each token's rows through them.
+"""The `Tunable`s of the kernels that sort the entries by expert, and that sum each token's rows afterwards.
 
-ROUTE takes each entry's expert, [entries], and gives the four arrays of `Maps`.
-COMBINE takes terms [1, entries, width], each entry's row [tokens, k], and perhaps its weight. It gives [tokens, width].
+- ROUTE takes each entry's expert, [entries], and gives the four arrays of `Maps`.
+- COMBINE takes the rows to sum [1, entries, width], each entry's row [tokens, k], and perhaps each entry's weight.
+  It gives [tokens, width].
 """
 
 import dataclasses
@@ -17,26 +18,27 @@ from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
-# The counters of six lists of this many experts fill shared memory.
+# With four warps, the sort has six counters for each expert, and those of this many fill shared memory.
 MAX_EXPERTS = 8192
 # Up to this many experts there is room for 16 warps' counters, and ranking them pair by pair takes no time.
 _FEW_EXPERTS = 1024
-_MOST_AT_ONCE = 8
+# A warp of COMBINE loads at most this many rows before it uses any.
+_MAX_ROWS_IN_FLIGHT = 8
 
 
 class Maps(NamedTuple):
-    """arguments.py describes them."""
+    """The index maps that the routing gives, all in int32."""
 
-    entries: Tensor
-    rows: Tensor
-    tables: Tensor
-    order: Tensor
+    entries: Tensor  # the entry in each row, once the entries are sorted by expert
+    rows: Tensor  # each entry's row, or -1 if its expert does not exist
+    tables: Tensor  # a table of groups (gemm/schedulers/groups.py) for each of HEIGHTS
+    order: Tensor  # the experts, with the busiest first if they are ranked
 
 
 @dataclasses.dataclass(frozen=True)
 class RouteOptions:
-    groups: int
-    ranks_experts: bool = False
+    groups: int  # the number of experts
+    ranks_experts: bool = False  # whether `Maps.order` should have the busiest experts first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +46,12 @@ class CombineOptions:
     out_dtype: str
 
 
-def maps_of(experts: np.ndarray, groups: int) -> Maps:
-    """What ROUTE gives, in NumPy. The tuner times the other kernels on it."""
+def reference_maps(experts: np.ndarray, groups: int) -> Maps:
+    """Computes what ROUTE gives, in NumPy. The tuner times the other kernels on these maps."""
     keys = np.where((experts >= 0) & (experts < groups), experts, groups).astype(np.int64)
     entries, sizes = np.argsort(keys, kind="stable"), np.bincount(keys, minlength=groups + 1)
-    runs = np.concatenate([[0, 0], sizes])
-    tables = [np.stack([runs.cumsum(), (-(-runs // height)).cumsum()], 1) for height in HEIGHTS]
+    segment_sizes = np.concatenate([[0, 0], sizes])
+    tables = [np.stack([segment_sizes.cumsum(), (-(-segment_sizes // height)).cumsum()], 1) for height in HEIGHTS]
     rows, order = np.where(keys < groups, np.argsort(entries), -1), np.argsort(-sizes[:-1], kind="stable")
     return Maps(*(np.asarray(x, np.int32) for x in (entries, rows, tables, order)))
 
@@ -64,13 +66,16 @@ def _warps(call: Call) -> int:
 
 def _route_results(call: Call) -> list[Array]:
     shape, groups = call.inputs[0].shape, call.options.groups
-    return [Array(each, "int32") for each in (shape, shape, (len(HEIGHTS), groups + 3, 2), (groups,))]
+    return [Array(result_shape, "int32") for result_shape in (shape, shape, (len(HEIGHTS), groups + 3, 2), (groups,))]
 
 
 def _route_static(call: Call, config: Fixed) -> dict[str, Scalar]:
-    is_few = call.options.groups <= _FEW_EXPERTS
-    sizes = {"bits": dtypes.bits(call.inputs[0].dtype), "capacity": _FEW_EXPERTS if is_few else MAX_EXPERTS}
-    return {**sizes, "warps": _warps(call), "ranks_experts": call.options.ranks_experts and is_few}
+    has_few_experts = call.options.groups <= _FEW_EXPERTS
+    sizes = {
+        "index_bits": dtypes.bits(call.inputs[0].dtype),
+        "max_experts": _FEW_EXPERTS if has_few_experts else MAX_EXPERTS,
+    }
+    return {**sizes, "warps": _warps(call), "ranks_experts": call.options.ranks_experts and has_few_experts}
 
 
 def _route_arguments(call: Call, config: Fixed, target: Target) -> RouteArguments:
@@ -90,7 +95,7 @@ ROUTE = Tunable(
     static=_route_static,
     arguments=_route_arguments,
     scratch=lambda call, config: [Array((BLOCKS_PER_WARP * _warps(call), call.options.groups), "int32")],
-    refusal=lambda call, target: arch.refusal(target),  # The products that follow it do.
+    refusal=lambda call, target: arch.refusal(target),  # It serves only where the GEMMs that follow it do.
     examples=_route_examples,
     exact=True,
 )
@@ -102,13 +107,21 @@ def _combine_static(call: Call, config: Fixed) -> dict[str, Scalar]:
         "dtype": terms.dtype,
         "out_dtype": call.options.out_dtype,
         "weights_dtype": weights[0].dtype if weights else None,
-        "at_once": min(_MOST_AT_ONCE, max(2, 1 << (rows.shape[1] - 1).bit_length())),
+        "rows_in_flight": min(_MAX_ROWS_IN_FLIGHT, max(2, 1 << (rows.shape[1] - 1).bit_length())),
     }
 
 
 def _combine_arguments(call: Call, config: Fixed, target: Target) -> CombineArguments:
     weights, out = Pointer(2 if len(call.inputs) > 2 else None, align=1), Pointer(len(call.inputs))
-    return CombineArguments(Pointer(0), Pointer(1), weights, out, Size.of(1, 0), Size.of(1, 1), Size.of(0, 2))
+    return CombineArguments(
+        terms=Pointer(0),
+        rows=Pointer(1),
+        weights=weights,
+        out=out,
+        tokens=Size.of(1, 0),
+        experts_per_token=Size.of(1, 1),
+        width=Size.of(0, 2),
+    )
 
 
 def _combine_examples(call: Call) -> dict[int, np.ndarray]:

@@ -6,20 +6,20 @@ from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
 from jax_kernels.runtime.launch import Slot
 
 
-class Blocks(NamedTuple):
+class BlockScales(NamedTuple):
     """A matrix's scales and zero points. Both are [batch, rows, columns], with the batch of that matrix."""
 
-    scales: Slot  # their address, or null
-    zero_points: Slot
+    scales: Slot  # the address of the scales, or null
+    zero_points: Slot  # the address of the zero points, or null
     rows: Slot
     columns: Slot
-    block_rows: Slot  # how many of the matrix's rows share an entry
-    block_k: Slot
+    block_rows: Slot  # how many of the matrix's rows share a scale
+    block_k: Slot  # how many entries along K share a scale
 
 
 class QuantizedGemmArguments(NamedTuple):
-    ragged: RaggedGemmArguments  # In a dense product, all but its `product` is null. After a routing, `sizes` is.
-    a: Blocks
-    b: Blocks
-    up: Blocks
+    ragged: RaggedGemmArguments  # A dense product uses only its `product`. In a layer of experts, `sizes` is null.
+    a: BlockScales
+    b: BlockScales
+    up: BlockScales
     up_start: Slot  # the row at which up begins, if it lies in the gate's matrix

@@ -12,92 +12,123 @@ from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTrait
 from jax_kernels.runtime.target import Target
 
 
-def _tiles_of_group(mean: int, height: int) -> float:
-    """On average, where rows fall into groups at random."""
-    sizes = (mean + deviations * math.sqrt(mean) for deviations in (-1.3, -0.5, 0, 0.5, 1.3))
+def _mean_tiles_per_group(mean_rows: int, height: int) -> float:
+    """The mean number of tiles down one group, where rows fall into groups at random."""
+    sizes = (mean_rows + deviations * math.sqrt(mean_rows) for deviations in (-1.3, -0.5, 0, 0.5, 1.3))
     return statistics.fmean(max(1, math.ceil(size / height)) for size in sizes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    variant: QuantizedTraits  # but for its tiling
+    """A quantised product as the heuristics see it."""
+
+    untiled_traits: QuantizedTraits  # the kernel's traits, in which the fields of the tiling are placeholders
     batch: int
     m: int
     n: int
     k: int
-    groups: int  # of a ragged product
-    is_routed: bool
-    is_aligned: bool  # whether the result's rows are
+    groups: int  # the number of groups in a ragged product, or 0 in a dense one
+    is_routed: bool  # whether the routing of a layer of experts makes the table of groups
+    is_aligned: bool  # whether the result's rows are whole multiples of 16 bytes
 
-    @functools.lru_cache(maxsize=16384)  # noqa: B019  (Both are small values.)
-    def tiled(self, c: Tiling) -> QuantizedTraits:
-        return dataclasses.replace(self.variant, **{x.name: getattr(c, x.name) for x in dataclasses.fields(Tiling)})
+    @property
+    def columns(self) -> int:
+        """The number of columns of accumulators, which in a gated product is twice that of results."""
+        return 2 * self.n if self.untiled_traits.gated else self.n
 
-    def tiles(self, c: Tiling) -> float:
-        down = _tiles_of_group(self.m, c.tile_m) if self.groups and self.batch > 1 else math.ceil(self.m / c.tile_m)
-        return self.batch * down * math.ceil(self.n * (1 + self.variant.gated) / c.tile_n)
+    @functools.lru_cache(maxsize=16384)  # noqa: B019  (The cache keeps only small values alive.)
+    def tiled(self, tiling: Tiling) -> QuantizedTraits:
+        """The kernel's traits in a tiling."""
+        return dataclasses.replace(
+            self.untiled_traits, **{x.name: getattr(tiling, x.name) for x in dataclasses.fields(Tiling)}
+        )
+
+    def tiles(self, tiling: Tiling) -> float:
+        """The number of tiles in all, which for a ragged product is an estimate."""
+        if self.groups and self.batch > 1:
+            tiles_down = _mean_tiles_per_group(self.m, tiling.tile_m)
+        else:
+            tiles_down = math.ceil(self.m / tiling.tile_m)
+        return self.batch * tiles_down * math.ceil(self.columns / tiling.tile_n)
 
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """Times are in microseconds. A strip's work is that for one step, and tokens are counted in hundreds."""
+    """The fitted constants. Times are in microseconds.
 
-    multiply: float = 0.126  # a strip of 16-bit numbers
-    int4: float = 0.105  # to widen a strip
-    fp4: float = 0.124
-    bytes: float = 0.157
-    scale: float = 0.0691  # a strip's accumulators, once
-    by_token: float = 0.158  # the same, where each token has its own scale
-    wait: float = 0.074  # for a group's last wgmma
-    fill: float = 0.0103  # for a kilobyte to enter shared memory
-    l2_read: float = 0.00727  # for a kilobyte to leave L2, while all SMs read
-    epilogue: float = 0.339  # of a strip
+    A strip's times are for one step, and those that grow with a tile's tokens are for 100 tokens.
+    """
+
+    multiply: float = 0.126  # the time to multiply a strip of 16-bit numbers
+    widen_int4: float = 0.105  # the time to widen a strip of int4 weights
+    widen_fp4: float = 0.124  # the time to widen a strip of fp4 weights
+    widen_8_bits: float = 0.157  # the time to widen a strip of int8 or fp8 weights
+    scale: float = 0.0691  # the time to scale a strip's accumulators once
+    scale_by_column: float = 0.158  # the time to scale them where each of their columns has its own scale
+    wgmma_wait: float = 0.074  # the time to wait for a group's last wgmma
+    shared_fill: float = 0.0103  # the time for a kilobyte to enter shared memory
+    l2_read: float = 0.00727  # the time for a kilobyte to leave L2, while all SMs read
+    epilogue: float = 0.339  # the time to store a strip
     tile_start: float = 0.341
     launch: float = 3.2
-    split_start: float = 0.209
-    split_sum: float = 0.916
-    steps_sum: float = 0.359
-    # The rest are factors.
-    exposed: float = 0.434  # the share of a consumer's multiplying that its own other work does not hide
-    shared_pipes: float = 0.894  # the share of that other work which holds up another consumer's multiplying
-    crowding: float = 0.093  # Clusters are placed unevenly where an SM holds several blocks.
-    uneven: float = 0.102  # The memory is this much slower in a last wave that is nearly empty.
+    split_start: float = 0.209  # the fixed time of splitting K over a cluster
+    split_sum: float = 0.916  # the time to add up a strip whose K is split over a cluster
+    split_steps_sum: float = 0.359  # the time to add up a tile whose steps are split among consumers
+    # The rest are not times.
+    exposed: float = 0.434  # the share of a consumer's multiplying that its own widening and scaling do not hide
+    shared_pipes: float = 0.894  # the share of widening and scaling that holds up another consumer's multiplying
+    crowding: float = 0.093  # the slowdown from clusters that are placed unevenly, where an SM holds several blocks
+    uneven: float = 0.102  # The memory is slower by this share in a last wave that is nearly empty.
 
 
 COSTS = Costs()
 
 
-def _step(p: Problem, traits: QuantizedTraits, blocks: int, busy: float, costs: Costs) -> float:
-    """For each of `blocks` on an SM to take a step. `busy` is the share of the SMs that are at work."""
-    tokens = 2 * traits.accumulators / 100
-    multiply = costs.multiply * tokens / (1 if traits.widens else 2)
-    if traits.widens:
-        other = {"int4": costs.int4, "float4_e2m1fn": costs.fp4}.get(traits.b_dtype, costs.bytes)
-        other += costs.scale * tokens * traits.groups * traits.promotes
+def _step_time(problem: Problem, traits: QuantizedTraits, blocks: int, busy_share: float, costs: Costs) -> float:
+    """The time for each of `blocks` blocks on an SM to take a step, while `busy_share` of the SMs are at work."""
+    hundreds_of_tokens = 2 * traits.accumulators / 100
+    multiply = costs.multiply * hundreds_of_tokens / (1 if traits.widens_weights else 2)
+    if traits.widens_weights:
+        widening_times = {"int4": costs.widen_int4, "float4_e2m1fn": costs.widen_fp4}
+        widen_and_scale = widening_times.get(traits.b_dtype, costs.widen_8_bits)
+        if traits.promotes:
+            widen_and_scale += costs.scale * hundreds_of_tokens * traits.groups_per_stage
+    elif traits.swapped or traits.b_rows_per_scale == 1:
+        widen_and_scale = costs.scale_by_column * hundreds_of_tokens
     else:
-        other = (costs.by_token if traits.swapped or traits.b_span == 1 else costs.scale) * tokens
-    alone = costs.wait * traits.groups + traits.strips * (other + costs.exposed * multiply)
-    kilobytes = blocks * (traits.stage_bytes - traits.a_bytes * (1 - min(1, p.m / traits.tile_m))) / 1024
+        widen_and_scale = costs.scale * hundreds_of_tokens
+    strip_time = widen_and_scale + costs.exposed * multiply
+    one_consumer = costs.wgmma_wait * traits.groups_per_stage + traits.strips * strip_time
+    unused_a_bytes = traits.a_bytes * (1 - min(1, problem.m / traits.tile_m))
+    kilobytes = blocks * (traits.stage_bytes - unused_a_bytes) / 1024
     strips = blocks * traits.tile_consumers * traits.strips
-    times = (
-        strips * (multiply + costs.shared_pipes * other),
-        strips * other,
-        costs.fill * kilobytes,
-        costs.l2_read * busy * kilobytes,
+    return soft_maximum(
+        one_consumer / traits.split_steps,
+        strips * (multiply + costs.shared_pipes * widen_and_scale),
+        strips * widen_and_scale,
+        costs.shared_fill * kilobytes,
+        costs.l2_read * busy_share * kilobytes,
     )
-    return soft_maximum(alone / traits.split_steps, *times)
 
 
-def microseconds(p: Problem, c: Tiling, target: Target, costs: Costs = COSTS) -> float:
-    traits, blocks = p.tiled(c), p.tiles(c) * c.split_k
-    turns = math.ceil(blocks / (arch.resident_clusters(c, target) * c.cluster))
-    together = min(turns, c.blocks)
-    tile = math.ceil(p.k / TILE_K / c.split_k) * _step(p, traits, together, min(1, blocks / target.sms), costs)
-    area = c.strips * c.tile_consumers * 2 * c.accumulators / 100
-    tile += costs.epilogue * area + (costs.split_start + costs.split_sum * area) * (c.split_k > 1)
-    tile += costs.tile_start + costs.steps_sum * (c.split_steps > 1)
-    tile *= 1 + costs.crowding * (c.blocks > 1 and c.cluster > 1)
-    memory = p.batch * p.k * (p.n * (1 + traits.gated) * traits.b_row_bytes / TILE_K + 2 * p.m) / target.rates.bytes
-    waves = blocks / (target.sms * together)
+def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs = COSTS) -> float:
+    """The time that a product is expected to take in a tiling."""
+    traits, blocks = problem.tiled(tiling), problem.tiles(tiling) * tiling.split_k
+    tiles_per_sm = math.ceil(blocks / (arch.resident_clusters(tiling, target) * tiling.cluster))
+    blocks_per_sm = min(tiles_per_sm, tiling.blocks)
+    steps = math.ceil(problem.k / TILE_K / tiling.split_k)
+    area = tiling.strips * tiling.tile_consumers * 2 * tiling.accumulators / 100
+
+    tile_time = steps * _step_time(problem, traits, blocks_per_sm, min(1, blocks / target.sms), costs)
+    split_k_time = costs.split_start + costs.split_sum * area if tiling.split_k > 1 else 0
+    split_steps_time = costs.split_steps_sum if tiling.split_steps > 1 else 0
+    tile_time += costs.epilogue * area + split_k_time
+    tile_time += costs.tile_start + split_steps_time
+    if tiling.blocks > 1 and tiling.cluster > 1:
+        tile_time *= 1 + costs.crowding
+
+    bytes_per_k = problem.columns * traits.b_row_bytes / TILE_K + 2 * problem.m
+    memory = problem.batch * problem.k * bytes_per_k / target.rates.bytes
+    waves = blocks / (target.sms * blocks_per_sm)
     memory *= 1 + costs.uneven * (1 - waves / math.ceil(waves))
-    return costs.launch + soft_maximum(turns / together * tile, memory)
+    return costs.launch + soft_maximum(tiles_per_sm / blocks_per_sm * tile_time, memory)

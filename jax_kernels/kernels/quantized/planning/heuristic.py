@@ -6,75 +6,100 @@ import math
 from collections.abc import Iterator
 
 from jax_kernels.kernels.gemm.planning import ragged_heuristic
-from jax_kernels.kernels.gemm.planning.tiling import LOWEST_SWAPPED_TILE, Config
+from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, Config
 from jax_kernels.kernels.moe.planning.arguments import HEIGHTS
 from jax_kernels.kernels.quantized.planning.cost_model import Problem, microseconds
 from jax_kernels.kernels.quantized.planning.traits import TILE_K
 from jax_kernels.runtime.target import Target
 
+# The values of tile_m in swapped tilings.
 _HEIGHTS = (8, *range(16, 193, 16))
-# tile_n, consumers, split_steps, blocks. With few tokens a warp mostly waits for itself, so an SM needs many.
-_SWAPPED = (
+# The swapped tiles, as (tile_n, consumers, split_steps, blocks). With few tokens, a warp mostly waits for its own
+# instructions' results, so an SM needs many warps.
+_SWAPPED_TILES = (
     *((64, 1, 1, 1), (64, 1, 1, 2), (64, 2, 2, 1), (64, 2, 2, 2), (64, 4, 4, 1)),
     *((128, 1, 1, 1), (128, 1, 1, 2), (128, 2, 1, 1), (128, 2, 1, 2), (128, 2, 2, 1), (128, 4, 2, 1)),
     (256, 2, 1, 1),
 )
-_SPLITS = (1, 2, 3, 6)
-# For fp8 activations.
-_UNSWAPPED = (Config(256, 128, cluster_n=2), Config(256, 128), Config(128, 192), Config(128, 128))
-# The weights that an SM has in flight while it streams them. More take up to 2 us longer, and so do far fewer.
+_SPLITS_OF_K = (1, 2, 3, 6)
+# Only products with fp8 activations can use these.
+_UNSWAPPED_TILINGS = (Config(256, 128, cluster_n=2), Config(256, 128), Config(128, 192), Config(128, 128))
+# The bytes of weights that an SM keeps in flight while it streams them. More, or far fewer, take up to 2 us longer.
 _STREAMING_BYTES = 64 * 1024
 
 
-def _heights(p: Problem) -> list[int]:
-    """For each number of rows of tiles, the lowest. Groups may have any size."""
-    if p.groups:
-        return [height for height in _HEIGHTS if height in (HEIGHTS if p.is_routed else (8, *HEIGHTS))]
-    lowest = {
-        math.ceil(p.m / height): height for height in reversed(_HEIGHTS) if height >= min(p.m / 2, LOWEST_SWAPPED_TILE)
+def _heights(problem: Problem) -> list[int]:
+    """The values of tile_m that are worth trying.
+
+    For a dense product, they are the smallest that cover M in each number of tiles. A ragged product's groups may have
+    any size, so it gets the powers of two.
+    """
+    if problem.groups:
+        return [height for height in _HEIGHTS if height in (HEIGHTS if problem.is_routed else (8, *HEIGHTS))]
+    smallest = {
+        math.ceil(problem.m / height): height
+        for height in reversed(_HEIGHTS)
+        if height >= min(problem.m / 2, MIN_SWAPPED_TILE_M)
     }
-    return sorted(lowest.values())
+    return sorted(smallest.values())
 
 
-def _swapped(p: Problem) -> Iterator[Config]:
-    for height in _heights(p):
-        for tile_n, consumers, split_steps, blocks in _SWAPPED:
-            c = Config(height, tile_n, consumers, swapped=True, blocks=blocks, split_steps=split_steps)
-            stages = max(3 * split_steps, _STREAMING_BYTES // (blocks * tile_n * p.variant.b_row_bytes))
-            c = dataclasses.replace(c, max_stages=stages) if height <= 32 else c
-            yield from (dataclasses.replace(c, split_k=split_k) for split_k in _SPLITS)
+def _swapped_tilings(problem: Problem) -> Iterator[Config]:
+    for height in _heights(problem):
+        for tile_n, consumers, split_steps, blocks in _SWAPPED_TILES:
+            config = Config(height, tile_n, consumers, swapped=True, blocks=blocks, split_steps=split_steps)
+            stages = max(3 * split_steps, _STREAMING_BYTES // (blocks * tile_n * problem.untiled_traits.b_row_bytes))
+            if height <= 32:
+                config = dataclasses.replace(config, max_stages=stages)
+            yield from (dataclasses.replace(config, split_k=split_k) for split_k in _SPLITS_OF_K)
 
 
-def _fits(p: Problem, c: Config) -> bool:
-    traits = p.tiled(c)
-    if not traits.fits_registers or traits.stages < 3 * c.split_steps or (traits.gated and not c.can_gate):
+def _is_valid(problem: Problem, config: Config) -> bool:
+    traits = problem.tiled(config)
+    if not traits.fits_in_registers or traits.stages < 3 * config.split_steps or (traits.gated and not config.can_gate):
         return False
-    if p.groups and (c.cluster * c.split_steps > 1 or (p.is_routed and c.tile_m not in HEIGHTS)):
+    if problem.groups and config.cluster * config.split_steps > 1:
         return False
-    if c.splits > 1 and (traits.split_bytes > traits.stages * traits.stage_bytes or p.k < 2 * TILE_K * c.splits):
+    if problem.groups and problem.is_routed and config.tile_m not in HEIGHTS:
         return False
-    return c.swapped if traits.widens else c.split_steps == 1 and (c.swapped or p.is_aligned)
+    if config.splits > 1:
+        if traits.split_bytes > traits.stages * traits.stage_bytes or problem.k < 2 * TILE_K * config.splits:
+            return False
+    if traits.widens_weights:
+        return config.swapped
+    return config.split_steps == 1 and (config.swapped or problem.is_aligned)
 
 
-def _is_of_use(p: Problem, c: Config, sms: int) -> bool:
-    blocks = p.tiles(c) * c.split_k
-    if (c.blocks > 1 and blocks <= sms and not p.groups) or (not c.swapped and p.m <= c.tile_m // 2):
+def _may_be_fastest(problem: Problem, config: Config, sms: int) -> bool:
+    blocks = problem.tiles(config) * config.split_k
+    if config.blocks > 1 and blocks <= sms and not problem.groups:
         return False
-    return (c.split_k == 1 or blocks <= sms * c.blocks) and (c.split_steps == 1 or blocks <= 4 * sms)
+    if not config.swapped and problem.m <= config.tile_m // 2:
+        return False
+    return (config.split_k == 1 or blocks <= sms * config.blocks) and (config.split_steps == 1 or blocks <= 4 * sms)
 
 
-def candidates(p: Problem, sms: int) -> list[Config]:
-    return [c for c in (*_swapped(p), *_UNSWAPPED) if _fits(p, c) and _is_of_use(p, c, sms)]
+def candidates(problem: Problem, sms: int) -> list[Config]:
+    return [
+        config
+        for config in (*_swapped_tilings(problem), *_UNSWAPPED_TILINGS)
+        if _is_valid(problem, config) and _may_be_fastest(problem, config, sms)
+    ]
 
 
-def spread_over(p: Problem, groups: int) -> Problem:
-    return dataclasses.replace(p, batch=groups, m=math.ceil(p.m / groups))
+def spread_over(problem: Problem, groups: int) -> Problem:
+    """A ragged problem as it is if its rows are spread evenly over a number of groups."""
+    return dataclasses.replace(problem, batch=groups, m=math.ceil(problem.m / groups))
 
 
 @functools.lru_cache(maxsize=4096)
-def default(p: Problem, target: Target) -> Config:
-    among = candidates(p, target.sms)
-    if not p.groups:
-        return min(among, key=lambda c: microseconds(p, c, target))
-    spreads = (spread_over(p, groups) for groups in (ragged_heuristic.used_groups(p.m, p.groups), 1))
-    return ragged_heuristic.least_loss(*({c: microseconds(each, c, target) for c in among} for each in spreads))
+def default(problem: Problem, target: Target) -> Config:
+    configs = candidates(problem, target.sms)
+    if not problem.groups:
+        return min(configs, key=lambda config: microseconds(problem, config, target))
+    even_and_skewed = (
+        spread_over(problem, groups) for groups in (ragged_heuristic.used_groups(problem.m, problem.groups), 1)
+    )
+    return ragged_heuristic.least_regret(
+        *({config: microseconds(grouped, config, target) for config in configs} for grouped in even_and_skewed)
+    )

@@ -11,31 +11,40 @@ from jax_kernels.kernels.gemm.planning.tiling import (
 )
 from jax_kernels.runtime import dtypes
 
-TILE_K = 128
-# The registers that are left for accumulators, fragments and scales, by the consumers and the blocks on an SM.
+TILE_K = 128  # the number of entries along K in a step, whatever the operands' dtypes
+# A thread's registers that are left for accumulators, fragments and scales, by (consumers, blocks on an SM).
 _REGISTERS = {(1, 1): 216, (2, 1): 200, (1, 2): 96, (2, 2): 52, (4, 1): 64}
-# The scales and zero points that a helper's thread can hold.
-_HELD = 12
-# Turns gain 4% in tiles of 128 tokens, and lose 8% in tiles of 64.
-_ALTERNATING_FROM = 96
+# The registers that a helper's thread has for fetched scales and zero points.
+_HELPER_REGISTERS = 12
+# Consumers that take strict turns gain 4% in tiles of 128 tokens, and lose 8% in tiles of 64.
+_MIN_TILE_M_TO_ALTERNATE = 96
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedTraits(GemmTraits):
-    """`b_dtype` is that of the values, and may have 4 bits. The dtype of e8m0 scales is uint8."""
+    """What all parts of a quantised kernel are compiled for.
+
+    `b_dtype` is the dtype of the weights' values, and may have 4 bits. The dtype of e8m0 scales is uint8.
+
+    Attributes:
+      group_size: how many entries along K one scale in a stage's table covers, or 0 if no scale varies along K. With
+        fp8 activations it is always 0, and each stage has its own scales.
+      b_rows_per_scale: how many of the weights' rows one scale in a stage's table covers.
+      b_has_single_row_blocks: whether a block of the weights has one row, as a block of `a` always has.
+    """
 
     out_dtype: str
     gated: bool
     a_scales_dtype: str | None = None
     b_scales_dtype: str | None = None
     zero_points_dtype: str | None = None
-    group: int = 0  # the entries along K that one scale in a stage's table covers, or 0 if no scale varies along K
-    b_span: int = 1  # the weights' rows that one scale there covers
-    b_by_rows: bool = True  # whether a block of the weights has one row, as one of `a` always has
+    group_size: int = 0
+    b_rows_per_scale: int = 1
+    b_has_single_row_blocks: bool = True
 
     @property
-    def widens(self) -> bool:
-        """Whether the weights pass through registers. Otherwise both operands are fp8."""
+    def widens_weights(self) -> bool:
+        """Whether the weights are widened in registers. Otherwise both operands are fp8."""
         return dtypes.bits(self.a_dtype) == 16
 
     @property
@@ -48,7 +57,7 @@ class QuantizedTraits(GemmTraits):
 
     @property
     def threads_read_tiles(self) -> bool:
-        return self.widens
+        return self.widens_weights
 
     @property
     def releases_by_lane(self) -> bool:
@@ -61,81 +70,93 @@ class QuantizedTraits(GemmTraits):
         return RegisterBudget(72, 216) if self.tile_m <= 32 else RegisterBudget(56, 224)
 
     @property
-    def interleaves(self) -> bool:
+    def interleaves_columns(self) -> bool:
         return not self.b_k_major
 
     @property
     def b_row_bytes(self) -> int:
+        """The size of one step of one row of the weights."""
         return TILE_K * dtypes.bits(self.b_dtype) // 8
 
     @property
     def a_bytes(self) -> int:
-        return self.tile_m * ROW_BYTES * (1 + self.widens)
+        return self.tile_m * (2 * ROW_BYTES if self.widens_weights else ROW_BYTES)
 
     @property
     def stage_bytes(self) -> int:
         return self.a_bytes + self.tile_n * self.b_row_bytes
 
     @property
-    def groups(self) -> int:
-        """In a stage."""
-        return TILE_K // (self.group or TILE_K)
+    def groups_per_stage(self) -> int:
+        """The number of groups along K, each with its own scales, in one stage."""
+        return TILE_K // (self.group_size or TILE_K)
 
     @property
-    def a_entries(self) -> int:
+    def a_scale_count(self) -> int:
+        """The number of scales of `a` in a stage's table."""
         return self.tile_m if self.a_scales_dtype else 0
 
     @property
-    def b_entries(self) -> int:
-        return self.tile_n // self.b_span if self.b_scales_dtype else 0
+    def b_scale_count(self) -> int:
+        """The number of scales of `b` in a stage's table, for each group."""
+        return self.tile_n // self.b_rows_per_scale if self.b_scales_dtype else 0
 
     @property
-    def b_entry_bytes(self) -> int:
+    def b_scale_bytes(self) -> int:
+        """The size of a scale of `b` in a table, together with its zero point if it has one."""
         return 8 if self.zero_points_dtype else 4
 
     @property
     def table_bytes(self) -> int:
-        """A table has the scales of `a`, and then those of `b` for each group."""
-        return -(-(4 * self.a_entries + self.groups * self.b_entries * self.b_entry_bytes) // 16) * 16
+        """The size of a stage's table, which has the scales of `a`, and then those of `b` for each group."""
+        return -(-(4 * self.a_scale_count + self.groups_per_stage * self.b_scale_count * self.b_scale_bytes) // 16) * 16
 
     @property
-    def run(self) -> int:
-        """How many neighbouring scales of a row the helper fetches at once."""
+    def scales_per_fetch(self) -> int:
+        """How many neighbouring scales of a row the helper fetches at once, which is as many as it has room for."""
+        if self.gated:
+            sources = [self.a_scale_count, self.b_scale_count // 2, self.b_scale_count // 2]
+        else:
+            sources = [self.a_scale_count, self.b_scale_count]
 
-        def held(run: int) -> int:
-            pieces = [self.a_entries, *[self.b_entries // (1 + self.gated)] * (1 + self.gated)]
-            return sum(-(-count * run // HELPER_THREADS) for count in pieces) * self.b_entry_bytes // 4
+        def registers(per_fetch: int) -> int:
+            return sum(-(-count * per_fetch // HELPER_THREADS) for count in sources) * self.b_scale_bytes // 4
 
-        return next((run for run in (32, 16, 8) if held(run) <= _HELD), 4)
+        return next((per_fetch for per_fetch in (32, 16, 8) if registers(per_fetch) <= _HELPER_REGISTERS), 4)
 
     @property
     def buffers(self) -> int:
-        """With a second one, the largest tiles and their tables would have only three stages."""
+        """A warp's epilogue buffers. The largest tiles get one, since two would leave them only three stages."""
         return 1 if self.tile_m + self.tile_n >= 384 else BUFFERS_PER_WARP
 
     @property
-    def chunk(self) -> int:
-        """The entries along K that are widened while those before them are multiplied."""
-        return min(64, self.group or 64)
+    def chunk_k(self) -> int:
+        """The number of entries along K that are widened while those before them are multiplied."""
+        return min(64, self.group_size or 64)
 
     @property
     def promotes(self) -> bool:
         """Whether widened weights are summed in a second set of accumulators, a group or a stage at a time."""
-        return bool(self.group) or (
-            self.out_dtype == "float32" and self._has_room(2 * self.accumulators + self.chunk // 2)
+        return bool(self.group_size) or (
+            self.out_dtype == "float32" and self._has_registers(2 * self.accumulators + self.chunk_k // 2)
         )
 
     @property
-    def alternates(self) -> bool:
-        """Whether two consumers take strict turns."""
-        return self.consumers == self.tile_consumers == 2 and bool(self.group) and self.tile_m >= _ALTERNATING_FROM
+    def consumers_alternate(self) -> bool:
+        """Whether two consumers take strict turns on the tensor cores (dequantizing_loop.py)."""
+        return (
+            self.consumers == self.tile_consumers == 2
+            and bool(self.group_size)
+            and self.tile_m >= _MIN_TILE_M_TO_ALTERNATE
+        )
 
-    def _has_room(self, per_strip: int, others: int = 0) -> bool:
-        return self.strips * per_strip + others <= _REGISTERS[self.consumers, self.blocks]
+    def _has_registers(self, per_strip: int, other_registers: int = 0) -> bool:
+        return self.strips * per_strip + other_registers <= _REGISTERS[self.consumers, self.blocks]
 
     @property
-    def fits_registers(self) -> bool:
-        if self.widens:
-            return self._has_room((1 + self.promotes) * self.accumulators + self.chunk // 2)
-        by_column = self.a_entries if self.swapped else self.b_entries
-        return self._has_room(self.accumulators, self.accumulators + by_column // 4)
+    def fits_in_registers(self) -> bool:
+        if self.widens_weights:
+            sets = 2 if self.promotes else 1
+            return self._has_registers(sets * self.accumulators + self.chunk_k // 2)
+        column_scales = self.a_scale_count if self.swapped else self.b_scale_count
+        return self._has_registers(self.accumulators, self.accumulators + column_scales // 4)

@@ -1,4 +1,4 @@
-"""The declaration of the quantised products, dense and ragged.
+"""The `Tunable` of the quantised products, dense and ragged.
 
 The inputs are those of the dense GEMM or of the ragged one, as the options' extras name them. `b` and `up` hold values
 of 8 bits, or bytes with two of 4 bits. Any of `a`, `b` and `up` may have `<name>_scales` and the last two also
@@ -19,30 +19,31 @@ from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.quantized.planning import heuristic
-from jax_kernels.kernels.quantized.planning.arguments import Blocks, QuantizedGemmArguments
+from jax_kernels.kernels.quantized.planning.arguments import BlockScales, QuantizedGemmArguments
 from jax_kernels.kernels.quantized.planning.cost_model import Problem
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
-Block = tuple[int | None, int | None]  # rows, and entries along K; None is the whole axis
+# The numbers of rows, and of entries along K, that share a scale. None stands for the whole axis.
+Block = tuple[int | None, int | None]
 
-_WHOLE = 1 << 30
-_WIDE = ("bfloat16", "float16")
+_WHOLE_AXIS = 1 << 30  # the size that a kernel is given for a block that spans a whole axis
+_16_BIT_DTYPES = ("bfloat16", "float16")
 # wgmma takes 16 entries along K at a time, and a word of 4-bit values serves two of those.
-_SHORTEST_GROUP = 32
+_MIN_GROUP_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(gemm.Options):
-    b_dtype: str = ""  # of the values
+    b_dtype: str = ""  # the dtype of the weights' values, which for 4 bits is not that of their buffer
     a_block: Block = (None, None)
     b_block: Block = (None, None)
     is_halved: bool = False  # whether `b` holds the gate's rows and then up's
 
 
-def _named(call: Call) -> dict[str, Array]:
+def _inputs_by_name(call: Call) -> dict[str, Array]:
     return dict(zip(("a", "b", *call.options.extras), call.inputs, strict=True))
 
 
@@ -61,45 +62,47 @@ def _results(call: Call) -> list[Array]:
     ]
 
 
-def group_of(scales: Array | None, block: Block) -> int:
-    """The longest stretch of a stage in which no scale changes, or 0 if none ever does."""
+def _group_size_of(scales: Array | None, block: Block) -> int:
+    """The most entries along K within a stage over which no scale changes, or 0 if no scale varies along K."""
     return math.gcd(block[1], TILE_K) if scales and block[1] and scales.shape[-1] != 1 else 0
 
 
-def _group(call: Call, name: str) -> int:
-    return group_of(_named(call).get(f"{name}_scales"), getattr(call.options, f"{name}_block"))
+def _group_size(call: Call, name: str) -> int:
+    return _group_size_of(_inputs_by_name(call).get(f"{name}_scales"), getattr(call.options, f"{name}_block"))
 
 
 def widens(a_dtype: str, b_dtype: str) -> bool:
-    """Whether a product of plain arrays is for this kernel."""
-    return a_dtype in _WIDE and b_dtype in gemm.NARROW
+    """Whether a product of two arrays without scales is for this kernel, which widens `b` to the dtype of `a`."""
+    return a_dtype in _16_BIT_DTYPES and b_dtype in gemm.NARROW
 
 
-def format_refusal(a_dtype: str, b_dtype: str, groups: Iterable[int], has_zero_points: bool) -> str | None:
-    if not (a_dtype in _WIDE or (a_dtype in gemm.FP8 and b_dtype in gemm.FP8)):
+def format_refusal(a_dtype: str, b_dtype: str, group_sizes: Iterable[int], has_zero_points: bool) -> str | None:
+    if not (a_dtype in _16_BIT_DTYPES or (a_dtype in gemm.FP8 and b_dtype in gemm.FP8)):
         pairs = "bfloat16 or float16 by any quantised weights, and fp8 by fp8"
         return f"no kernel multiplies {a_dtype} by {b_dtype}; there are kernels for {pairs}"
-    unit = _SHORTEST_GROUP if a_dtype in _WIDE else TILE_K
-    if any(group % unit for group in groups):
+    unit = _MIN_GROUP_SIZE if a_dtype in _16_BIT_DTYPES else TILE_K
+    if any(size % unit for size in group_sizes):
         return f"beside {a_dtype} activations, the kernels take blocks whose length along k is a multiple of {unit}"
-    return "no kernel takes zero points beside fp8 activations" if has_zero_points and a_dtype not in _WIDE else None
+    if has_zero_points and a_dtype not in _16_BIT_DTYPES:
+        return "no kernel takes zero points beside fp8 activations"
+    return None
 
 
 def _refusal(call: Call, target: Target) -> str | None:
     (a, b, *_), options = call.inputs, call.options
-    groups, has_zero_points = [_group(call, name) for name in "ab"], "b_zero_points" in options.extras
-    reason = arch.refusal(target) or format_refusal(a.dtype, options.b_dtype, groups, has_zero_points)
+    group_sizes, has_zero_points = [_group_size(call, name) for name in "ab"], "b_zero_points" in options.extras
+    reason = arch.refusal(target) or format_refusal(a.dtype, options.b_dtype, group_sizes, has_zero_points)
     if not reason and a.dtype in gemm.FP8 and not options.transpose_b:
         return "beside fp8 activations, the kernels take weights whose last axis is k"
     return reason or gemm.refusal(Call((a, Array(b.shape, a.dtype)), options), target)
 
 
-def _variant(call: Call) -> QuantizedTraits:
-    """All but its tiling."""
-    named, options, (out,) = _named(call), call.options, _results(call)
-    kinds = {name: x.dtype for name, x in named.items()}
-    rows = options.b_block[0] or _WHOLE
-    is_spanned = rows % 64 == 0 and not (options.is_halved and out.shape[2] % 64)
+def _untiled_traits(call: Call) -> QuantizedTraits:
+    """The kernel's traits for a call, with placeholders in the fields of the tiling."""
+    inputs, options, (out,) = _inputs_by_name(call), call.options, _results(call)
+    input_dtypes = {name: x.dtype for name, x in inputs.items()}
+    block_rows = options.b_block[0] or _WHOLE_AXIS
+    strips_share_scales = block_rows % 64 == 0 and not (options.is_halved and out.shape[2] % 64)
     return QuantizedTraits(
         0,
         0,
@@ -110,43 +113,50 @@ def _variant(call: Call) -> QuantizedTraits:
         ragged="rows" if _is_ragged(call) else None,
         out_dtype=out.dtype,
         gated=_is_gated(call),
-        group=_group(call, "b") if call.inputs[0].dtype in _WIDE else 0,
-        b_by_rows=rows == 1 or "b_scales" not in named,
-        b_span=64 if is_spanned and "b_scales" in named else 1,
-        a_scales_dtype=kinds.get("a_scales"),
-        b_scales_dtype=kinds.get("b_scales"),
-        zero_points_dtype=kinds.get("b_zero_points"),
+        group_size=_group_size(call, "b") if call.inputs[0].dtype in _16_BIT_DTYPES else 0,
+        b_has_single_row_blocks=block_rows == 1 or "b_scales" not in inputs,
+        b_rows_per_scale=64 if strips_share_scales and "b_scales" in inputs else 1,
+        a_scales_dtype=input_dtypes.get("a_scales"),
+        b_scales_dtype=input_dtypes.get("b_scales"),
+        zero_points_dtype=input_dtypes.get("b_zero_points"),
     )
 
 
 def problem(call: Call) -> Problem:
-    named, (out,) = _named(call), _results(call)
+    inputs, (out,) = _inputs_by_name(call), _results(call)
     batch, m, n, k = map(gemm.known, (*out.shape, call.inputs[0].shape[2]))
-    groups = math.prod(map(gemm.known, named["sizes"].shape)) if "sizes" in named else 0
-    groups = named["tables"].shape[1] - 3 if "tables" in named else groups
-    return Problem(_variant(call), batch, m, n, k, groups, "tables" in named, gemm.has_aligned_rows(out))
+    if "tables" in inputs:
+        groups = inputs["tables"].shape[1] - 3
+    elif "sizes" in inputs:
+        groups = math.prod(map(gemm.known, inputs["sizes"].shape))
+    else:
+        groups = 0
+    return Problem(_untiled_traits(call), batch, m, n, k, groups, "tables" in inputs, gemm.has_aligned_rows(out))
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    named, options = _named(call), call.options
+    inputs, options = _inputs_by_name(call), call.options
     return {
         **dataclasses.asdict(problem(call).tiled(config)),
-        **{f"{name}_dtype": named[name].dtype for name in gemm.VECTORS if name in named},
+        **{f"{name}_dtype": inputs[name].dtype for name in gemm.VECTORS if name in inputs},
         "aligned_out": gemm.has_aligned_rows(_results(call)[0]),
         "activation": options.activation,
-        "is_routed": "tables" in named,
+        "is_routed": "tables" in inputs,
     }
 
 
 def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArguments:
     options, out = call.options, len(call.inputs)
-    buffers = {name: i for i, name in enumerate(_named(call))}
+    buffers = {name: i for i, name in enumerate(_inputs_by_name(call))}
 
-    def blocks(name: str, block: Block) -> Blocks:
+    def block_scales(name: str, block: Block) -> BlockScales:
         scales, zero_points = (buffers.get(f"{name}_{part}") for part in ("scales", "zero_points"))
         sizes = (1 if scales is None else Size.of(scales, axis) for axis in (1, 2))
-        return Blocks(
-            Pointer(scales, align=1), Pointer(zero_points, align=1), *sizes, *(min(x or _WHOLE, _WHOLE) for x in block)
+        return BlockScales(
+            Pointer(scales, align=1),
+            Pointer(zero_points, align=1),
+            *sizes,
+            *(min(x or _WHOLE_AXIS, _WHOLE_AXIS) for x in block),
         )
 
     product, sizes = gemm.arguments(call, config, target), buffers.get("sizes")
@@ -160,34 +170,41 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArgum
     )
     up, start = ("b", Size.of(out, 2)) if options.is_halved else ("up", 0)
     return QuantizedGemmArguments(
-        ragged, blocks("a", options.a_block), blocks("b", options.b_block), blocks(up, options.b_block), start
+        ragged,
+        block_scales("a", options.a_block),
+        block_scales("b", options.b_block),
+        block_scales(up, options.b_block),
+        start,
     )
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
-    """Random bytes would make scales of any size."""
-    named, rows, found = _named(call), call.inputs[0].shape[1], {}
-    for name, x in named.items():
+    """Gives the tuner valid groups, and e8m0 scales of 1, since random bytes would be scales of any magnitude."""
+    inputs, rows, examples = _inputs_by_name(call), call.inputs[0].shape[1], {}
+    for name, x in inputs.items():
         if name.endswith("_scales") and x.dtype == "uint8":
-            found[name] = np.full(x.shape, 127, np.uint8)
+            examples[name] = np.full(x.shape, 127, np.uint8)
         elif name == "sizes":
-            found[name] = ragged_gemm.example_sizes(x, rows)
+            examples[name] = ragged_gemm.example_sizes(x, rows)
         elif name == "start":
-            found[name] = np.zeros(x.shape, np.int32)
+            examples[name] = np.zeros(x.shape, np.int32)
         elif name == "tables":
-            found[name] = routing.maps_of(routing.example_experts(rows, x.shape[1] - 3), x.shape[1] - 3).tables
-    return {i: found[name] for i, name in enumerate(named) if name in found}
+            experts = x.shape[1] - 3
+            examples[name] = routing.reference_maps(routing.example_experts(rows, experts), experts).tables
+    return {i: examples[name] for i, name in enumerate(inputs) if name in examples}
 
 
 QUANTIZED = Tunable(
     name="gemm_quantized",
-    entry="jax_kernels.kernels.quantized.entries:Quantized",
+    entry="jax_kernels.kernels.quantized.entries:QuantizedGemm",
     results=_results,
     default=lambda call, target: heuristic.default(problem(call), target),
     candidates=lambda call, target: heuristic.candidates(problem(call), target.sms),
     static=_static,
     arguments=_arguments,
-    scratch=lambda call, config: [ragged_gemm.table_for(x) for name, x in _named(call).items() if name == "sizes"],
+    scratch=lambda call, config: [
+        ragged_gemm.group_table_type(x) for name, x in _inputs_by_name(call).items() if name == "sizes"
+    ],
     refusal=_refusal,
     examples=_examples,
     row_counts=(8, 16, 32, 64, 128),

@@ -26,16 +26,16 @@ class TensorMap(Traced):
         return cutlass.grid_constant.__extract_mlir_attributes__()
 
     def address(self) -> Int64:
-        """In the kernel. It also starts to fetch the map."""
+        """In the kernel: gives the map's address, and starts to prefetch the map."""
         address = Int64(tensor_map.TensorMap(self.encoded).get_ptr().toint())
         ptx.guarded("prefetch.tensormap [$0];", ptx.thread() == 64, address)
         return address
 
 
-def _on_stack(kind: Any, values: list[Any]) -> Any:
-    array = cutlass.Array(kind, len(values), space=cutlass.AddressSpace.rmem)
+def _on_stack(element_type: Any, values: list[Any]) -> Any:
+    array = cutlass.Array(element_type, len(values), space=cutlass.AddressSpace.rmem)
     for i, value in enumerate(values):
-        array[i] = kind(value)
+        array[i] = element_type(value)
     return array.ir_value()
 
 
@@ -53,15 +53,15 @@ def describe(
     Reads past an edge give zeros, and writes past it are dropped. If the driver refuses the map, the launch returns
     its error, where the DSL's own helper would abort the process. TMA needs to know the dtype only where it `adds`.
     """
-    item = dtypes.bits(dtype) // 8
-    pitch = matrix.columns * item
+    item_bytes = dtypes.bits(dtype) // 8
+    pitch = matrix.columns * item_bytes
     status, encoded = cuda.tensor_map_encode_tiled(
-        Int32(int(tensor_map.TensorMapDataType[dtype if adds else f"uint{8 * item}"])).ir_value(),
+        Int32(int(tensor_map.TensorMapDataType[dtype if adds else f"uint{8 * item_bytes}"])).ir_value(),
         Int32(3).ir_value(),
         cuda.cast(ir.Type.parse("!ptr.ptr<#ptr.generic_space>"), matrix.address.ir_value()),
         _on_stack(Int64, [matrix.columns, matrix.rows, matrix.batch]),
         _on_stack(Int64, [pitch, pitch * (rows_between_batches or matrix.rows)]),
-        _on_stack(Int32, [row_bytes // item, box_rows, 1]),
+        _on_stack(Int32, [row_bytes // item_bytes, box_rows, 1]),
         _on_stack(Int32, [1, 1, 1]),
         Int32(int(tensor_map.TensorMapInterleave.none)).ir_value(),
         Int32(int(tensor_map.TensorMapSwizzle[f"s{row_bytes}b"])).ir_value(),

@@ -40,7 +40,7 @@ class _Box(NamedTuple):
 
 
 def _box_rows(traits: GemmTraits, extent: Uint32 | int, k_major: bool, sharers: int) -> Uint32 | int:
-    """The rows of a box, chosen so that each of the blocks that share a piece copies as many boxes of it."""
+    """The rows of a box, chosen so that all blocks that share a piece copy the same number of its boxes."""
     if k_major:
         return extent // sharers
     return traits.tile_k if extent // 64 % sharers == 0 else traits.tile_k // sharers
@@ -60,29 +60,32 @@ def _describe(traits: GemmTraits, operand: Operand, matrix: Matrix, extent: Uint
 @dataclasses.dataclass(frozen=True)
 class TmaLoader(Loader):
     role: Role
-    bits: int  # of an entry
-    pieces: int
-    ends_with_group: bool
+    bits: int  # the width of one entry
+    pieces: int  # how many equal pieces fill a tile side by side
+    ends_with_group: bool  # whether the window along K is a `GroupK`
     goes_to_helper: bool
     extent: Uint32 | int  # how many rows of `a`, or columns of `b`, are loaded for a tile
-    maps: list[tensor_maps.TensorMap]  # On the device, these are their addresses.
+    maps: list[tensor_maps.TensorMap]  # On the device, this holds their addresses.
     origins: Origins
     second_start: Uint32 | None  # where K runs on into the matrix of the second map, if it does
 
     @classmethod
     def of(cls, traits: GemmTraits, operand: Operand) -> Self:
-        """An `a` with fewer rows than a tile is loaded in boxes of just its own rows, where the layout allows it."""
-        whole, window, matrices = traits.extent(operand.role), operand.window, list(operand.matrices)
-        extent, piece_extent = whole, operand.piece_extent
+        """On the host: the loader of an operand.
+
+        An `a` with fewer rows than a tile is loaded in boxes of just its own rows, where the layout allows it.
+        """
+        tile_extent, window, matrices = traits.extent(operand.role), operand.window, list(operand.matrices)
+        extent, piece_extent = tile_extent, operand.piece_extent
         if operand.role == "a" and traits.a_k_major and traits.cluster_n == 1:
-            extent = piece_extent = ptx.smaller(Uint32(matrices[0].rows), Uint32(whole))
+            extent = piece_extent = ptx.smaller(Uint32(matrices[0].rows), Uint32(tile_extent))
         if isinstance(window, ConcatenatedK):
             matrices.append(window.second)
         return cls(
             traits,
             role=operand.role,
             bits=dtypes.bits(operand.dtype),
-            pieces=whole // operand.piece_extent,
+            pieces=tile_extent // operand.piece_extent,
             ends_with_group=isinstance(window, GroupK),
             goes_to_helper=operand.goes_to_helper,
             extent=extent,
@@ -120,13 +123,13 @@ class TmaLoader(Loader):
         return tile.a_batch if self.role == "a" else tile.b_batch, k // 2 if self.bits == 4 else k
 
     def _sharing(self) -> tuple[Uint32, Uint32]:
-        """Of the blocks that need this tile: which one this is, and a mask of their ranks."""
-        traits, here = self.traits, pipeline.cluster_position(self.traits)
-        first = here.split * (traits.cluster_m * traits.cluster_n)
+        """This block's number among the blocks that need this tile, and the multicast mask of their ranks."""
+        traits, position = self.traits, pipeline.cluster_position(self.traits)
+        first = position.split * (traits.cluster_m * traits.cluster_n)
         if self.role == "a":
             same_rows = sum(1 << (n * traits.cluster_m) for n in range(traits.cluster_n))
-            return here.n, Uint32(same_rows) << (first + here.m)
-        return here.m, Uint32((1 << traits.cluster_m) - 1) << (first + here.n * traits.cluster_m)
+            return position.n, Uint32(same_rows) << (first + position.m)
+        return position.m, Uint32((1 << traits.cluster_m) - 1) << (first + position.n * traits.cluster_m)
 
     def _boxes(self, batch: Uint32, start: Uint32, k: Uint32, share: Uint32) -> list[_Box]:
         """The boxes of one piece that this block copies. `share` is its number among the blocks that share them."""
@@ -150,13 +153,17 @@ class TmaLoader(Loader):
         return tile + traits.extent(self.role) * ROW_BYTES, barrier
 
     def load(self, tile: Tile, located: list[Uint32], k: Uint32, stage: Uint32) -> None:
-        """A step of more than 128 bytes along K is stored as several tiles, one after the other."""
-        whole, row_bytes = self.traits.extent(self.role), min(ROW_BYTES, self._step_bytes)
-        (to, barrier), (pieces, k), (share, mask) = self._destination(stage), self._pieces(located, k), self._sharing()
-        blocks = mask if self.traits.blocks_sharing(self.role) > 1 else None
+        """Starts a step's copies. More than 128 bytes along K are stored as several tiles, one after the other."""
+        tile_extent, row_bytes = self.traits.extent(self.role), min(ROW_BYTES, self._step_bytes)
+        (destination, barrier), (pieces, k), (share, mask) = (
+            self._destination(stage),
+            self._pieces(located, k),
+            self._sharing(),
+        )
+        multicast_mask = mask if self.traits.blocks_sharing(self.role) > 1 else None
         for part in range(self._step_bytes // row_bytes):
             batch, first_k = self._batch_and_k(tile, k + part * 8 * ROW_BYTES // self.bits)
             for number, (tensor_map, start) in enumerate(pieces):
-                piece = to + part * whole * ROW_BYTES + number * (whole // self.pieces) * row_bytes
+                piece = destination + part * tile_extent * ROW_BYTES + number * (tile_extent // self.pieces) * row_bytes
                 for row, coordinates in self._boxes(batch, start, first_k, share):
-                    sm90.tma_load(piece + row * row_bytes, tensor_map, coordinates, barrier, blocks)
+                    sm90.tma_load(piece + row * row_bytes, tensor_map, coordinates, barrier, multicast_mask)

@@ -23,14 +23,15 @@ from jax_kernels.runtime.tunable import dtype_name
 Block = tunables.Block
 
 VERSION = 1
+# For each dtype of values, the magnitude to which `quantize` scales the largest entry of a block.
 LARGEST = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6}
-PACKED = 32  # 4-bit entries that are stored together
+PACKED = 32  # the number of 4-bit entries that are stored together, in 16 bytes
 LEAVES = ("values", "scales", "zero_points")
 E8M0 = "float8_e8m0fnu"
 # Scales and zero points of other types are stored as float32.
-_KEPT = ("float32", "bfloat16", "float16", "int8", "uint8")
-# Between the magnitudes of e2m1. A tie goes to the even code.
-_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+_STORED_SCALE_DTYPES = ("float32", "bfloat16", "float16", "int8", "uint8")
+# The midpoints between neighbouring magnitudes of e2m1. A tie goes to the even code.
+_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 # Adding this rounds a float32 to an integer, which its low bits then hold.
 _ROUNDER = 1.5 * 2**23
 
@@ -38,10 +39,10 @@ _ROUNDER = 1.5 * 2**23
 class Format(NamedTuple):
     dtype: str
     block: Block
-    padding: int = 0  # entries at the end of each stored row
+    padding: int = 0  # the number of unused entries at the end of each stored row
     version: int = VERSION
-    # What `_reduced` gave for the last two axes when the array was made, or None if that is not known. It shows whether
-    # the leaves have since been cut or joined inside a block, which their shapes alone do not.
+    # What `_reduced_size` gave for the last two axes when the array was made, or None if that is not known. It shows
+    # whether the leaves have since been cut or joined inside a block, which their shapes alone do not.
     reduced_shape: tuple[int, int] | None = None
 
     @property
@@ -60,7 +61,7 @@ class Format(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads either form."""
+        """Reads a format from its `text` or its `pytree_text`."""
         if (version := text.split(",")[0]) != str(VERSION):
             raise ValueError(f"this Quantized has format {version}, and this release reads format {VERSION}")
         _, dtype, rows, length, padding, *reduced = text.replace(";", ",").split(",")
@@ -82,7 +83,7 @@ class QuantizedBase:
 
     @property
     def shape(self) -> tuple[Extent, ...]:
-        """Of the array that it stands for."""
+        """The shape of the array that this one stands for."""
         batch = broadcast([x.shape[:-2] for x in self.leaves if x is not None]) or self.values.shape[:-2]
         n, width = self.values.shape[-2:]
         return (*batch, n, 2 * width - self.format.padding if self.format.has_nibbles else width)
@@ -126,36 +127,40 @@ def format_of(dtype: object, block: object, *, takes_unsigned: bool = False) -> 
     return Format(name, (rows, length))
 
 
-def _reduced(size: Extent, block: int | None) -> int:
+def _reduced_size(size: Extent, block: int | None) -> int:
     """The size of an axis with all whole blocks but one removed, or 0 where no cut can fall inside a block."""
     if not block or block == 1 or not isinstance(size, int):
         return 0
     return size if size <= block else block + size % block
 
 
-def _made(values: Tensor, scales: Tensor, zero_points: Tensor, format_: Format) -> QuantizedLeaves:
-    """A new array, whose format notes where its blocks end."""
+def _new_array(values: Tensor, scales: Tensor, zero_points: Tensor, format_: Format) -> QuantizedLeaves:
+    """A new array, whose format records where its blocks end."""
     n, k = QuantizedLeaves(values, scales, zero_points, format_).shape[-2:]
-    reduced = _reduced(n, format_.block[0]), _reduced(k, format_.block[1])
+    reduced = _reduced_size(n, format_.block[0]), _reduced_size(k, format_.block[1])
     return QuantizedLeaves(values, scales, zero_points, format_._replace(reduced_shape=reduced))
 
 
 def check_uncut(x: QuantizedBase, name: str) -> None:
-    """Refuses leaves that were cut or joined inside a block. A part of one whole or only block is still right."""
+    """Refuses leaves that were cut or joined inside a block.
+
+    An axis that had at most one block, and now has at most one, is still right whatever its length.
+    """
     reduced, shape = x.format.reduced_shape, x.values.shape
     if not reduced or reduced == (0, 0) or len(shape) < 2:
         return
     k = 2 * shape[-1] - x.format.padding if x.format.has_nibbles else shape[-1]
-    for axis, size, block, made in zip(("rows", "entries along k"), (shape[-2], k), x.block, reduced, strict=True):
-        if block and made and (now := _reduced(size, block)) and now != made and max(now, made) > block:
+    for axis, size, block, original in zip(("rows", "entries along k"), (shape[-2], k), x.block, reduced, strict=True):
+        current = _reduced_size(size, block) if original else 0
+        if block and current and current != original and max(current, original) > block:
             raise ValueError(
                 f"{name} has blocks of {x.block}, and was cut or joined inside one, so its scales no longer belong to "
                 f"its {size} {axis}. Cut and join it only at multiples of {block}, or quantise each part by itself"
             )
 
 
-def _counts(shape: Shape, block: Block) -> tuple[Extent, ...]:
-    """The shape of the scales."""
+def _scales_shape(shape: Shape, block: Block) -> tuple[Extent, ...]:
+    """The shape of the scales of an array, which have an entry for each block."""
     return (
         *shape[:-2],
         *((axis + size - 1) // size if size else 1 for axis, size in zip(shape[-2:], block, strict=True)),
@@ -163,19 +168,19 @@ def _counts(shape: Shape, block: Block) -> tuple[Extent, ...]:
 
 
 def check_fit(x: QuantizedBase, name: str) -> None:
-    """A tree's leaves can be sliced or sharded apart."""
+    """Checks that the leaves still fit each other and the format, since a pytree's can be sliced or sharded apart."""
     Format.parse(x.format.text)
     stored = "uint8" if x.format.has_nibbles else x.format.dtype
     if x.ndim < 2 or dtypes.of(x.values) != stored or (x.format.has_nibbles and x.values.shape[-1] % (PACKED // 2)):
-        whole = f", in rows that are whole multiples of {PACKED // 2} bytes" * x.format.has_nibbles
-        given = f"{dtypes.of(x.values)} of shape {tuple(x.values.shape)}"
-        raise ValueError(f"the values of {name} must be a matrix or a stack of them in {stored}{whole}, got {given}")
+        whole = f", in rows that are whole multiples of {PACKED // 2} bytes" if x.format.has_nibbles else ""
+        actual = f"{dtypes.of(x.values)} of shape {tuple(x.values.shape)}"
+        raise ValueError(f"the values of {name} must be a matrix or a stack of them in {stored}{whole}, got {actual}")
     check_uncut(x, name)
     shape = (*x.values.shape[:-2], *x.shape[-2:])
     for part, leaf in (("scales", x.scales), ("zero_points", x.zero_points)):
-        if leaf is not None and tuple(leaf.shape) != _counts(shape, x.block):
+        if leaf is not None and tuple(leaf.shape) != _scales_shape(shape, x.block):
             raise ValueError(
-                f"{part} must have shape {_counts(shape, x.block)}, with an entry for each block of {x.block} in "
+                f"{part} must have shape {_scales_shape(shape, x.block)}, with an entry for each block of {x.block} in "
                 f"{name}, which has shape {shape}, got shape {tuple(leaf.shape)}"
             )
 
@@ -184,54 +189,59 @@ def _padded(xp: Backend, x: Tensor, rows: Extent, columns: Extent) -> Tensor:
     return x if rows == 0 and columns == 0 else xp.pad(x, rows, columns)
 
 
-def _cut(x: Tensor, rows: Extent, columns: Extent) -> Tensor:
+def _cropped(x: Tensor, rows: Extent, columns: Extent) -> Tensor:
     x = x if x.shape[-2] == rows else x[..., :rows, :]
     return x if x.shape[-1] == columns else x[..., :columns]
 
 
-def _in_blocks(xp: Backend, x: Tensor, block: Block) -> Tensor:
-    """As [..., blocks, rows, blocks, entries], with zeros in what a short block lacks."""
-    (*batch, down, across), (n, k) = _counts(x.shape, block), x.shape[-2:]
+def _to_blocks(xp: Backend, x: Tensor, block: Block) -> Tensor:
+    """Reshapes x to [..., blocks down, rows, blocks across, entries], and pads short blocks with zeros."""
+    (*batch, down, across), (n, k) = _scales_shape(x.shape, block), x.shape[-2:]
     rows, length = (
         size if size and not is_one(count) else axis
         for size, count, axis in ((block[0], down, n), (block[1], across, k))
     )
-    rows, length = rows + (rows == 0), length + (length == 0)
+    rows, length = rows + (rows == 0), length + (length == 0)  # A block of an empty axis has one entry of padding.
     x = _padded(xp, x, down * rows - n, across * length - k)
     # On an explicit mesh, JAX splits or merges only one axis at a time.
     return x.reshape(*batch, down, rows, across * length).reshape(*batch, down, rows, across, length)
 
 
 def _from_blocks(x: Tensor, like: Tensor) -> Tensor:
+    """Joins the blocks that `_to_blocks` gave into matrices, and crops those to the size of `like`."""
     *batch, down, rows, across, length = x.shape
     x = x.reshape(*batch, down, rows, across * length).reshape(*batch, down * rows, across * length)
-    return _cut(x, *like.shape[-2:])
+    return _cropped(x, *like.shape[-2:])
 
 
-def _regrouped(xp: Backend, x: Tensor, *, packs: bool) -> Tensor:
-    """From a checkpoint's order of nibbles to ours, or back. The low bit of j changes places with h."""
+def _reorder_nibbles(xp: Backend, x: Tensor, *, packs: bool) -> Tensor:
+    """Reorders nibbles from a checkpoint's order to the stored one if `packs`, and otherwise back.
+
+    In the terms of this module's docstring, the low bit of j changes places with h.
+    """
     *leading, width = x.shape
-    runs = x.reshape(*leading, width // 16, *((2, 2, 4) if packs else (4, 2, 2)))
-    runs = runs if packs else xp.moveaxis(runs, [-3, -1], [-1, -3])
-    first, second = runs[..., :1, :], runs[..., 1:, :]
-    runs = xp.concatenate([(first & 15) | (second << 4), (first >> 4) | (second & 240)], -2)
-    return (xp.moveaxis(runs, [-3, -1], [-1, -3]) if packs else runs).reshape(*leading, width)
+    groups = x.reshape(*leading, width // 16, *((2, 2, 4) if packs else (4, 2, 2)))
+    groups = groups if packs else xp.moveaxis(groups, [-3, -1], [-1, -3])
+    first, second = groups[..., :1, :], groups[..., 1:, :]
+    groups = xp.concatenate([(first & 15) | (second << 4), (first >> 4) | (second & 240)], -2)
+    return (xp.moveaxis(groups, [-3, -1], [-1, -3]) if packs else groups).reshape(*leading, width)
 
 
-def _with_nibbles(xp: Backend, pairs: Tensor, k: Extent, format_: Format) -> tuple[Tensor, Format]:
+def _pack_nibbles(xp: Backend, pairs: Tensor, k: Extent, format_: Format) -> tuple[Tensor, Format]:
+    """Turns bytes of two neighbouring codes into the stored values, and gives the format with their padding."""
     if not isinstance(k, int) and not xp.conventions.has_symbolic_ints:
         raise ValueError(f"k must be known when the call is traced for 4-bit values, got {k}")
     padding = int(-k % PACKED)
-    values = _regrouped(xp, _padded(xp, pairs, 0, (k + padding) // 2 - pairs.shape[-1]), packs=True)
+    values = _reorder_nibbles(xp, _padded(xp, pairs, 0, (k + padding) // 2 - pairs.shape[-1]), packs=True)
     return values, format_._replace(padding=padding)
 
 
-def _codes(xp: Backend, x: Tensor, dtype: str) -> Tensor:
-    """The nearest integers or e2m1 numbers, as the low bits of uint8."""
+def _round_to_codes(xp: Backend, x: Tensor, dtype: str) -> Tensor:
+    """Rounds to the nearest integers or e2m1 numbers, and gives their codes in the low bits of uint8."""
     if dtypes.is_integer(dtype):
         return xp.cast(xp.bitcast(x + _ROUNDER, "int32") & 255, "uint8")
-    passed = [abs(x) >= midpoint if i % 2 else abs(x) > midpoint for i, midpoint in enumerate(_MIDPOINTS)]
-    return sum((xp.cast(each, "uint8") for each in passed), xp.cast(x < 0, "uint8") << 3)
+    passed = [abs(x) >= midpoint if i % 2 else abs(x) > midpoint for i, midpoint in enumerate(_E2M1_MIDPOINTS)]
+    return sum((xp.cast(is_past, "uint8") for is_past in passed), xp.cast(x < 0, "uint8") << 3)
 
 
 def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
@@ -239,30 +249,41 @@ def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
         raise TypeError(f"x must hold real floating-point numbers, got {dtypes.of(x)}")
     if len(x.shape) < 2:
         raise ValueError(f"x must be [..., n, k], got shape {tuple(x.shape)}")
-    blocks, largest, k = _in_blocks(xp, xp.cast(x, "float32"), format_.block), LARGEST[format_.dtype], x.shape[-1]
+    blocks, largest, k = _to_blocks(xp, xp.cast(x, "float32"), format_.block), LARGEST[format_.dtype], x.shape[-1]
     scales = xp.largest(abs(blocks), [-3, -1]) / largest
     scaled = _from_blocks(blocks / xp.where(scales > 0, scales, 1), x).clip(-largest, largest)
     if format_.has_nibbles:
-        codes = _padded(xp, _codes(xp, scaled, format_.dtype) & 15, 0, k % 2).reshape(*x.shape[:-1], (k + 1) // 2, 2)
-        values, format_ = _with_nibbles(xp, codes[..., 0] | (codes[..., 1] << 4), k, format_)
+        codes = _padded(xp, _round_to_codes(xp, scaled, format_.dtype) & 15, 0, k % 2).reshape(
+            *x.shape[:-1], (k + 1) // 2, 2
+        )
+        values, format_ = _pack_nibbles(xp, codes[..., 0] | (codes[..., 1] << 4), k, format_)
     elif format_.dtype == "int8":
-        values = xp.bitcast(_codes(xp, scaled, "int8"), "int8")
+        values = xp.bitcast(_round_to_codes(xp, scaled, "int8"), "int8")
     else:
         values = xp.cast(scaled, format_.dtype)
-    return _made(values, scales[..., 0, :, 0], None, format_)
+    return _new_array(values, scales[..., 0, :, 0], None, format_)
 
 
-def _for_blocks(xp: Backend, x: Tensor, shape: Shape, block: Block) -> Tensor:
-    """Checkpoints often leave out the axes along which there is one block."""
-    wanted, dtype = _counts(shape, block), dtypes.of(x)
-    bare = (*wanted[:-2], *(count for count, size in zip(wanted[-2:], block, strict=True) if size))
-    x = xp.bitcast(x, "uint8") if dtype == E8M0 else x if dtype in _KEPT else xp.cast(x, "float32")
-    is_bare = tuple(x.shape) == bare or (block == (None, None) and tuple(x.shape) == (*bare, 1))
-    return x.reshape(wanted) if is_bare else x
+def _as_stored_scales(xp: Backend, x: Tensor, shape: Shape, block: Block) -> Tensor:
+    """Brings scales or zero points to the dtype and shape in which they are stored.
+
+    Checkpoints often leave out the axes along which there is one block, and this restores them.
+    """
+    expected, dtype = _scales_shape(shape, block), dtypes.of(x)
+    squeezed = (*expected[:-2], *(count for count, size in zip(expected[-2:], block, strict=True) if size))
+    if dtype == E8M0:
+        x = xp.bitcast(x, "uint8")
+    elif dtype not in _STORED_SCALE_DTYPES:
+        x = xp.cast(x, "float32")
+    is_squeezed = tuple(x.shape) == squeezed or (block == (None, None) and tuple(x.shape) == (*squeezed, 1))
+    return x.reshape(expected) if is_squeezed else x
 
 
 def _signed_zero_points(xp: Backend, zero_points: Tensor, scales: Tensor) -> Tensor:
-    """For unsigned codes that become int4 by losing 8. bfloat16 holds any integer of 8 bits exactly."""
+    """The zero points that go with unsigned codes once 8 is subtracted from those, to make them int4.
+
+    bfloat16 holds any integer of 8 bits exactly.
+    """
     if zero_points is None:
         return xp.zeros(scales.shape, "int8") - 8
     is_small = dtypes.is_integer(dtypes.of(zero_points)) and dtypes.bits(dtypes.of(zero_points)) <= 8
@@ -271,12 +292,12 @@ def _signed_zero_points(xp: Backend, zero_points: Tensor, scales: Tensor) -> Ten
 
 def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> QuantizedLeaves:
     (values, scales, zero_points), (_, length) = parts, format_.block
-    given, stored = dtypes.of(values), "uint8" if format_.has_nibbles else format_.dtype
-    if (given, format_.dtype) in (("uint8", "float8_e4m3fn"), ("float4_e2m1fn_x2", "float4_e2m1fn")):
+    actual, stored = dtypes.of(values), "uint8" if format_.has_nibbles else format_.dtype
+    if (actual, format_.dtype) in (("uint8", "float8_e4m3fn"), ("float4_e2m1fn_x2", "float4_e2m1fn")):
         values = xp.bitcast(values, stored)
-    elif given != stored:
-        pairs = f" that holds two {format_.dtype} in each byte" * format_.has_nibbles
-        raise TypeError(f"values must be {stored}{pairs}, got {given}")
+    elif actual != stored:
+        pairs = f" that holds two {format_.dtype} in each byte" if format_.has_nibbles else ""
+        raise TypeError(f"values must be {stored}{pairs}, got {actual}")
     if not (dtypes.is_float(dtypes.of(scales)) or dtypes.of(scales) == "uint8"):
         raise TypeError(f"scales must hold real floating-point numbers, or e8m0 as uint8, got {dtypes.of(scales)}")
     if zero_points is not None and (
@@ -295,20 +316,22 @@ def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> Quantiz
         raise ValueError(f"values must have an axis of rows and one along k, got shape {tuple(values.shape)}")
     if format_.has_nibbles and len(values.shape) == len(scales.shape) + 1 > 2 and 2 * values.shape[-1] == length:
         values = values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1])
-    shape = (*values.shape[:-1], values.shape[-1] * (1 + format_.has_nibbles))
+    shape = (*values.shape[:-1], 2 * values.shape[-1] if format_.has_nibbles else values.shape[-1])
     if format_.has_nibbles:
-        values, format_ = _with_nibbles(xp, values, shape[-1], format_)
-    scales, zero_points = (x if x is None else _for_blocks(xp, x, shape, format_.block) for x in (scales, zero_points))
+        values, format_ = _pack_nibbles(xp, values, shape[-1], format_)
+    scales, zero_points = (
+        x if x is None else _as_stored_scales(xp, x, shape, format_.block) for x in (scales, zero_points)
+    )
     check_fit(QuantizedLeaves(values, scales, zero_points, format_), "the array")
-    return _made(values, scales, zero_points, format_)
+    return _new_array(values, scales, zero_points, format_)
 
 
 def named_leaves(leaves: object) -> dict[str, object]:
     """The leaves that a checkpoint restored as a mapping or a sequence, by their names, without any that is None."""
     named = dict(zip(LEAVES, leaves, strict=False)) if isinstance(leaves, tuple | list) and len(leaves) <= 3 else leaves
     if not isinstance(named, Mapping) or any(named.get(name) is None for name in LEAVES[:2]):
-        given = f"the keys {list(named)}" if isinstance(named, Mapping) else type(leaves).__name__
-        raise TypeError(f"leaves must hold values, scales and perhaps zero_points, by name or in order, got {given}")
+        actual = f"the keys {list(named)}" if isinstance(named, Mapping) else type(leaves).__name__
+        raise TypeError(f"leaves must hold values, scales and perhaps zero_points, by name or in order, got {actual}")
     return {name: named[name] for name in LEAVES if named.get(name) is not None}
 
 
@@ -318,48 +341,53 @@ def from_leaves(leaves: Mapping[str, Tensor], format_: Format, shape: object) ->
     shape = tuple(checks.integer(size, "each size of shape") for size in shape)
     if format_.has_nibbles:
         format_ = format_._replace(dtype=format_.dtype.removeprefix("u"), padding=-shape[-1] % PACKED)
-    found = QuantizedLeaves(leaves["values"], leaves["scales"], leaves.get("zero_points"), format_)
-    wanted = (*shape[:-1], (shape[-1] + format_.padding) // 2) if format_.has_nibbles else shape
-    if tuple(found.values.shape) != wanted:
-        given = tuple(found.values.shape)
-        raise ValueError(f"the values of {format_.dtype} of shape {shape} must have shape {wanted}, got shape {given}")
-    check_fit(found, "the array")
-    return _made(*found.leaves, format_)
+    array = QuantizedLeaves(leaves["values"], leaves["scales"], leaves.get("zero_points"), format_)
+    expected = (*shape[:-1], (shape[-1] + format_.padding) // 2) if format_.has_nibbles else shape
+    if tuple(array.values.shape) != expected:
+        actual = tuple(array.values.shape)
+        raise ValueError(
+            f"the values of {format_.dtype} of shape {shape} must have shape {expected}, got shape {actual}"
+        )
+    check_fit(array, "the array")
+    return _new_array(*array.leaves, format_)
 
 
 def parts(xp: Backend, x: QuantizedBase) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, scales and zero points in a checkpoint's layout, which `from_parts` takes."""
     check_fit(x, "this Quantized")
     values, scales, zero_points = x.leaves
     if x.format.dtype == "int4" and zero_points is not None and dtypes.of(zero_points) == "uint8":
         zero_points = xp.cast(zero_points, "bfloat16")  # A stored array may have these, and `from_parts` refuses them.
     if x.format.has_nibbles:
-        values = _cut(_regrouped(xp, values, packs=False), x.shape[-2], (x.shape[-1] + 1) // 2)
+        values = _cropped(_reorder_nibbles(xp, values, packs=False), x.shape[-2], (x.shape[-1] + 1) // 2)
     return values, xp.bitcast(scales, E8M0) if dtypes.of(scales) == "uint8" else scales, zero_points
 
 
 def wide_scales(xp: Backend, scales: Tensor) -> Tensor:
+    """The scales in float32. Those in uint8 are decoded as e8m0."""
     if dtypes.of(scales) != "uint8":
         return xp.cast(scales, "float32")
     bits = xp.cast(scales, "int32")
     return xp.bitcast((bits << 23) | (xp.cast((bits == 0) | (bits == 255), "int32") << 22), "float32")
 
 
-def _numbers(xp: Backend, x: QuantizedBase) -> Tensor:
+def _decode_values(xp: Backend, x: QuantizedBase) -> Tensor:
+    """The values in float32, before zero points and scales are applied."""
     if not x.format.has_nibbles:
         return xp.cast(x.values, "float32")
-    pairs = _regrouped(xp, x.values, packs=False)[..., None]
+    pairs = _reorder_nibbles(xp, x.values, packs=False)[..., None]
     codes = xp.concatenate([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-2], 2 * pairs.shape[-2])
-    codes = _cut(codes, *x.shape[-2:])
+    codes = _cropped(codes, *x.shape[-2:])
     if x.format.dtype == "int4":
         return xp.cast(codes ^ 8, "float32") - 8
-    size = xp.cast(codes & 7, "float32")
-    size = xp.where(size < 4, size / 2, xp.where(size < 6, size - 2, 2 * size - 8))
-    return xp.where(codes > 7, -size, size)
+    magnitude = xp.cast(codes & 7, "float32")
+    magnitude = xp.where(magnitude < 4, magnitude / 2, xp.where(magnitude < 6, magnitude - 2, 2 * magnitude - 8))
+    return xp.where(codes > 7, -magnitude, magnitude)
 
 
 def dequantize(xp: Backend, x: QuantizedBase) -> Tensor:
-    numbers = _numbers(xp, x)
-    blocks = _in_blocks(xp, numbers, x.block)
+    numbers = _decode_values(xp, x)
+    blocks = _to_blocks(xp, numbers, x.block)
     if x.zero_points is not None:
         blocks = blocks - xp.cast(x.zero_points, "float32")[..., None, :, None]
     return _from_blocks(blocks * wide_scales(xp, x.scales)[..., None, :, None], numbers)
@@ -374,7 +402,7 @@ def by_rows(xp: Backend, x: QuantizedLeaves) -> QuantizedLeaves:
     def repeated(leaf: Tensor) -> Tensor:
         *batch, down, across = leaf.shape
         rows = n if is_one(down) else x.block[0]
-        return _cut(
+        return _cropped(
             xp.broadcast(leaf[..., None, :], (*batch, down, rows, across)).reshape(*batch, down * rows, across),
             n,
             across,

@@ -1,7 +1,8 @@
 """What the products with a quantised operand share: their checks, their kernel's inputs, and dequantising.
 
-The plain version of a product dequantises its operands. So does the product that gives the activations' gradient,
-because it contracts the weights' rows, and the kernels scale along K alone.
+A view is a `QuantizedView`, the form in which an operation sees a quantised operand. Where no kernel serves, a product
+dequantises its operands. So does the product that gives the activations' gradient, because it contracts the weights'
+rows, and the kernels scale along K alone.
 """
 
 import dataclasses
@@ -26,7 +27,8 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.tunable import Array
 
-# The largest weight is brought near this, which leaves float16's range to those that are much smaller.
+# Weights that are dequantised to float16 are divided by a factor that brings the largest near this. That leaves
+# float16's range to those that are much smaller.
 _FLOAT16_PEAK = 2.0**14
 # A smaller factor could underflow, or make a bias overflow. Weights that need one give results of zero in float16.
 _SMALLEST_FACTOR = 2.0**-90
@@ -38,22 +40,27 @@ def values_dtype(x: Tensor) -> str:
 
 
 def check_weights(x: Operands, names: Mapping[str, str], flag: str, is_transposed: bool) -> None:
-    """The first operand is the activations. `flag` is the public function's keyword that transposes the others."""
-    (first, *weights), given = present(x), values_dtype(x[0])
+    """Checks that the weights can be multiplied by the activations, which are the first operand.
+
+    `names` has the operands' public names, and `flag` is the public function's keyword that transposes the weights.
+    """
+    (first, *weights), first_dtype = present(x), values_dtype(x[0])
     if not isinstance(x[0], QuantizedView):
-        if not dtypes.is_float(given):
-            raise TypeError(f"{names[first]} must hold real floating-point numbers beside a Quantized, got {given}")
-    elif not (given in FP8 and values_dtype(x[1]) in FP8 and x[0].zero_points is None):
+        if not dtypes.is_float(first_dtype):
+            raise TypeError(
+                f"{names[first]} must hold real floating-point numbers beside a Quantized, got {first_dtype}"
+            )
+    elif not (first_dtype in FP8 and values_dtype(x[1]) in FP8 and x[0].zero_points is None):
         raise TypeError(
             f"a Quantized {names[first]} must be fp8 with no zero points, and {names[weights[0]]} must then be "
-            f"fp8 too, got {given} and {values_dtype(x[1])}"
+            f"fp8 too, got {first_dtype} and {values_dtype(x[1])}"
         )
     for name in weights:
         if isinstance(getattr(x, name), QuantizedView) and not is_transposed:
             raise ValueError(f"a Quantized {names[name]} has k as its last axis, so it needs {flag}=True")
 
 
-def _described(x: Tensor) -> str:
+def _describe(x: Tensor) -> str:
     if not isinstance(x, QuantizedView):
         return "an array"
     zeros = "no" if x.zero_points is None else dtypes.of(x.zero_points)
@@ -61,10 +68,10 @@ def _described(x: Tensor) -> str:
 
 
 def check_alike(gate: Tensor, up: Tensor, gate_name: str, up_name: str) -> None:
-    """Up's matrices, if there are any, must be quantised as the gate's are."""
-    if up is not None and _described(up) != _described(gate):
+    """Checks that up's matrices, if there are any, are quantised as the gate's are."""
+    if up is not None and _describe(up) != _describe(gate):
         raise TypeError(
-            f"{up_name} must be quantised as {gate_name} is, which is {_described(gate)}, got {_described(up)}"
+            f"{up_name} must be quantised as {gate_name} is, which is {_describe(gate)}, got {_describe(up)}"
         )
 
 
@@ -75,11 +82,11 @@ def with_rows_apart(xp: Backend, x: Operands) -> Operands:
 
 def leaves(views: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The kernel's inputs by name: the operands, with values for a view, and then all scales and zero points."""
-    found = {name: x.values if isinstance(x, QuantizedView) else x for name, x in views.items()}
+    inputs = {name: x.values if isinstance(x, QuantizedView) else x for name, x in views.items()}
     for name, x in views.items():
         if isinstance(x, QuantizedView):
-            found |= {f"{name}_scales": x.scales, f"{name}_zero_points": x.zero_points}
-    return {name: x for name, x in found.items() if x is not None}
+            inputs |= {f"{name}_scales": x.scales, f"{name}_zero_points": x.zero_points}
+    return {name: x for name, x in inputs.items() if x is not None}
 
 
 def values_type(x: Tensor) -> Array:
@@ -94,7 +101,7 @@ def kernel_formats(a: Tensor, b: Tensor) -> dict[str, Any]:
 
 
 def with_scales(product: PreparedProduct, views: Mapping[str, Tensor]) -> PreparedProduct:
-    """Adds the scales and zero points, which are broadcast and folded as their values are."""
+    """Adds the scales and zero points to a product's inputs. They are broadcast and folded as their values are."""
     inputs, named = dict(zip(views, product.inputs, strict=True)), leaves(views)
     for name, leaf in named.items():
         if name not in views:
@@ -107,7 +114,11 @@ def with_scales(product: PreparedProduct, views: Mapping[str, Tensor]) -> Prepar
 
 
 def dequantized_dtype(x: Operands, options: Options, *, is_gradient: bool) -> str:
-    """The type to dequantise to. A wide result would show the weights' rounding, unless it is a gradient."""
+    """The dtype to dequantise to.
+
+    It is the operands' common dtype. For a result of more than 16 bits, which would show the weights' rounding, it is
+    widened to the result's dtype, unless the result is a gradient.
+    """
     dtype = dtypes.common(dtypes.of(x[0]), dtypes.of(x[1]))
     return dtype if is_gradient or dtypes.bits(options.out_dtype) <= 16 else dtypes.common(dtype, options.out_dtype)
 
@@ -121,30 +132,30 @@ def _dequantized_options(x: Operands, options: Options, dtype: str) -> Options:
 def _multiply_dequantized(
     xp: Backend, x: Operands, options: Options, dtype: str, multiply: Callable[[Operands], Results]
 ) -> Tensor:
-    """A product, with at most a bias, of operands that are dequantised to a dtype."""
-    changed, factor = {}, None
-    for name, each in zip(x._fields[:2], x, strict=False):
-        wide = array.dequantize(xp, each) if isinstance(each, QuantizedView) else each
-        if isinstance(each, QuantizedView) and dtype == "float16":
-            factor = (xp.magnitude(wide, range(len(wide.shape))).reshape(()) / _FLOAT16_PEAK).clip(_SMALLEST_FACTOR)
-            wide = wide / factor
-        changed[name] = xp.cast(wide, dtype)
+    """Dequantises the operands to a dtype, and computes their product, which may have a bias but no activation."""
+    dequantized, factor = {}, None
+    for name, operand in zip(x._fields[:2], x, strict=False):
+        real = array.dequantize(xp, operand) if isinstance(operand, QuantizedView) else operand
+        if isinstance(operand, QuantizedView) and dtype == "float16":
+            factor = (xp.magnitude(real, range(len(real.shape))).reshape(()) / _FLOAT16_PEAK).clip(_SMALLEST_FACTOR)
+            real = real / factor
+        dequantized[name] = xp.cast(real, dtype)
     if factor is not None and x.bias is not None:
-        changed["bias"] = xp.cast(x.bias, "float32") / factor
-    (out,) = multiply(x._replace(**changed))
+        dequantized["bias"] = xp.cast(x.bias, "float32") / factor
+    (out,) = multiply(x._replace(**dequantized))
     return xp.cast(out if factor is None else out * factor, options.out_dtype)
 
 
 def call_dequantized(xp: Backend, operation: Operation, x: Operands, options: Options, dtype: str) -> Tensor:
     """Calls a product on operands that are dequantised to a dtype."""
     wide_options = _dequantized_options(x, options, dtype)
-    return _multiply_dequantized(xp, x, options, dtype, lambda wide: xp.call(operation, wide, wide_options))
+    return _multiply_dequantized(xp, x, options, dtype, lambda real: xp.call(operation, real, wide_options))
 
 
 def plan_dequantized(planner: Planner, x: Operands, options: Options, devices: int) -> Plan | str:
     """The plan of a gradient's product, which dequantises its operands and then follows the unquantised plan."""
     dtype = dequantized_dtype(x, options, is_gradient=True)
-    types = {name: OperandType(each.shape, dtype) for name, each in zip(x._fields[:2], x, strict=False)}
+    types = {name: OperandType(operand.shape, dtype) for name, operand in zip(x._fields[:2], x, strict=False)}
     if isinstance(plan := planner(x._replace(**types), _dequantized_options(x, options, dtype), devices), str):
         return plan
     return Plan(

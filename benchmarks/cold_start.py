@@ -23,7 +23,9 @@ POOL_KERNELS = 15
 def pool() -> str:
     x = jax.ShapeDtypeStruct((512, 4096), jnp.bfloat16)
     (choice,) = jk.explain(jk.matmul, x, x, transpose_b=True, implementation="cute", target="h100").choices()
-    choices = list({each.launch.spec: each for each in choice.with_rivals(candidates=True)}.values())[:POOL_KERNELS]
+    choices = list({each.launch.spec: each for each in choice.with_alternatives(candidates=True)}.values())[
+        :POOL_KERNELS
+    ]
     start = time.perf_counter()
     compiled = compile_choices(choices).checked()
     return f"the pool: {compiled}, in {time.perf_counter() - start:.1f} s"

@@ -50,7 +50,7 @@ def microseconds(*runs: Run) -> list[float]:
     def contender(function: Any, inputs: Sequence[Any]) -> timing.Contender:
         arrays, tree = jax.tree.flatten(list(inputs))
         return timing.Contender(
-            jax.jit(function), [jax.tree.unflatten(tree, each) for each in timing.spill_copies(arrays)]
+            jax.jit(function), [jax.tree.unflatten(tree, each) for each in timing.copies_beyond_l2(arrays)]
         )
 
     return timing.medians(timing.device_rounds([contender(*run) for run in runs]))

@@ -67,9 +67,9 @@ def _quantized_problem(call: Call) -> Any:
 
 # For each kernel, its model's module, and what that model is told of a call.
 _KERNELS: dict[str, tuple[ModuleType, Callable[[Call], Any]]] = {
-    "gemm": (cost_model, dense_gemm.own_problem),
+    "gemm": (cost_model, dense_gemm.gemm_problem),
     "gemm_summaries": (cost_model, summaries_tunable.problem),
-    "gemm_ragged": (cost_model, lambda call: ragged_gemm.spreads(call).even),
+    "gemm_ragged": (cost_model, lambda call: ragged_gemm.row_distributions(call).even),
     "gemm_quantized": (quantized_model, _quantized_problem),
 }
 
@@ -154,7 +154,7 @@ def _time(choices: Sequence[Choice]) -> list[float]:
     def contender(choice: Choice) -> timing.Contender:
         scratch = tunable.scratch(call, choice.config)
         outputs = [*results, *map(kept, scratch)]
-        step = loader.step_of(choice.launch, H100, 0, [x.shape for x in (*inputs, *outputs)])
+        step = loader.prepare_launch(choice.launch, H100, 0, [x.shape for x in (*inputs, *outputs)])
         addresses = [[[x.data_ptr() for x in (*each, *outputs)]] for each in copies]
         launch = functools.partial(loader.extension.Launches([step]).run, 0)
         return timing.Contender(launch, addresses, lambda _: torch.cuda.synchronize())
@@ -165,7 +165,7 @@ def _time(choices: Sequence[Choice]) -> list[float]:
         [given.get(i, random(x)) for i, x in enumerate(call.inputs)],
         list(map(random, tunable.results(call))),
     )
-    copies = [inputs, *([x.clone() for x in inputs] for _ in range(timing.copies_to_spill(inputs) - 1))]
+    copies = [inputs, *([x.clone() for x in inputs] for _ in range(timing.copy_count_beyond_l2(inputs) - 1))]
     return timing.medians(timing.device_rounds(list(map(contender, choices))))
 
 

@@ -23,7 +23,7 @@ from common import inputs_from, microseconds, pack_texts, precompiled_instead, u
 
 import jax_kernels as jk
 from jax_kernels.jax import custom_call, scope
-from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.operations.search import pipeline
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.tunable import Array, Tunable, call_of
@@ -75,7 +75,7 @@ def plain(queries: Any, database: Any, filters: dict[str, Any], *, k: int, metri
         return jax.lax.top_k(all_scores(jnp, queries, database, filters, metric), k)
 
 
-class _Launching(ArraySteps):
+class _Launching(ArrayBackend):
     def launch(self, tunable: Tunable[Any], inputs: Sequence[jax.Array], options: Any) -> list[jax.Array]:
         call, target = call_of(inputs, options), scope.local_target()
         assert target

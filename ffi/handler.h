@@ -1,4 +1,4 @@
-// The XLA FFI handler that serves every kernel. docs/architecture.md gives its attributes.
+// The XLA FFI handler that serves every kernel. CONTRIBUTING.md gives its attributes.
 #pragma once
 
 #include "xla/ffi/api/c_api.h"

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_kernels.jax import custom
 from jax_kernels.jax.tune import tune_choices, tuning_target
-from jax_kernels.runtime.choice import Choice, choose, compile_choices, refused
+from jax_kernels.runtime.choice import Choice, choose, compile_choices, no_kernel_error
 from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target, parse_target
@@ -32,7 +32,7 @@ __all__ = [
 def _choose_or_raise(tunable: Tunable[Any], call: Call, target: Target) -> Choice:
     choice = choose(tunable, call, target)
     if isinstance(choice, str):
-        raise refused(tunable.name, choice)
+        raise no_kernel_error(tunable.name, choice)
     return choice
 
 
@@ -81,7 +81,7 @@ def precompile_many(
     """
     choices = [_choose_or_raise(tunable, call_of(inputs, options), parse_target(target)) for inputs in calls]
     return compile_choices(
-        [variant for choice in choices for variant in choice.with_rivals(candidates)], **pool
+        [variant for choice in choices for variant in choice.with_alternatives(candidates)], **pool
     ).checked()
 
 

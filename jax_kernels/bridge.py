@@ -22,7 +22,7 @@ def refuse_capture(what: str) -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f"{what} cannot be captured in a CUDA graph, because JAX runs on streams of its own. "
-            "Call it outside the capture; the operations in jax_kernels.torch can be captured."
+            "Call it outside the capture; the kernels of jax_kernels.torch can be captured."
         )
 
 

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax_kernels.runtime.errors import KernelError
 
 ROUNDS = 3
-NOTHING_SEEN = "the profiler saw no device work; CUPTI may be missing, or in use by another profiler"
+NO_DEVICE_WORK_MESSAGE = "the profiler saw no device work; CUPTI may be missing, or in use by another profiler"
 # Inputs are copied until they are several times the L2 cache, so that no call finds them there.
 _L2_OVERFLOW_BYTES, _MAX_COPIES = 200 << 20, 32
 # A round is a short burst, after a rest: under steady load the clock drops, which slows whatever is timed last.
@@ -42,14 +42,14 @@ class Contender:
     wait: Callable[[Any], Any] = jax.block_until_ready
 
 
-def copies_to_spill(arrays: Sequence[Any]) -> int:
+def copy_count_beyond_l2(arrays: Sequence[Any]) -> int:
     """How many copies of these inputs it takes to overflow the L2 cache, up to a limit."""
     return min(_MAX_COPIES, -(-_L2_OVERFLOW_BYTES // max(1, sum(x.nbytes for x in arrays))))
 
 
-def spill_copies(arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
+def copies_beyond_l2(arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
     """The inputs, and enough copies of them to overflow the L2 cache."""
-    return [list(arrays), *([x.copy() for x in arrays] for _ in range(copies_to_spill(arrays) - 1))]
+    return [list(arrays), *([x.copy() for x in arrays] for _ in range(copy_count_beyond_l2(arrays) - 1))]
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def _marker_launcher() -> Callable[[], Any]:
     return lambda: count_bits(word).block_until_ready()
 
 
-def covered(intervals: Iterable[tuple[float, float]]) -> float:
+def union_length(intervals: Iterable[tuple[float, float]]) -> float:
     """The total length of the union of these (start, end) intervals."""
     length, busy_until = 0.0, 0.0
     for start, end in sorted(intervals):
@@ -80,7 +80,7 @@ def _microseconds_between_markers(profile: Path) -> list[float]:
             spans.append([])
         else:
             spans[-1].append((start, start + duration))
-    return [covered(span) / 1e3 for span in spans[1::2]]
+    return [union_length(span) / 1e3 for span in spans[1::2]]
 
 
 def _wall_seconds(contender: Contender) -> float:
@@ -90,7 +90,7 @@ def _wall_seconds(contender: Contender) -> float:
     return time.perf_counter() - start
 
 
-def burst(contender: Contender) -> tuple[int, float]:
+def calls_and_rest(contender: Contender) -> tuple[int, float]:
     """How many calls to time in one round, and for how many seconds to let the GPU rest before it."""
     seconds = _wall_seconds(contender)
     calls = max(2, min(_MAX_CALLS, int(_BURST_SECONDS / seconds)))
@@ -99,7 +99,7 @@ def burst(contender: Contender) -> tuple[int, float]:
 
 def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
     """For each contender, the device microseconds of one call in each round. Their order rotates between rounds."""
-    calls, rest_seconds = zip(*map(burst, contenders), strict=True)
+    calls, rest_seconds = zip(*map(calls_and_rest, contenders), strict=True)
     order = [(i + round_number) % len(contenders) for round_number in range(ROUNDS) for i in range(len(contenders))]
     call_numbers, mark = itertools.count(), _marker_launcher()
     mark()
@@ -117,7 +117,7 @@ def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:
                     mark()
         spans = _microseconds_between_markers(next(Path(folder).glob("**/*.xplane.pb")))
     if len(spans) != len(order) or not all(spans):
-        raise KernelError(NOTHING_SEEN)
+        raise KernelError(NO_DEVICE_WORK_MESSAGE)
     return [[span / calls[i] for span, j in zip(spans, order, strict=True) if j == i] for i in range(len(contenders))]
 
 

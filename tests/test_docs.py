@@ -112,7 +112,7 @@ def test_rms_norm_from_the_manual(gpu, tmp_path_factory):
     tunable, options = (module := importlib.import_module("rms_norm")).RMS_NORM, module.Options()
     x, weight = data.normal((67, 1000), "bfloat16"), data.normal((1000,), "bfloat16")
     call = direct.call_of([x, weight], options)
-    choices = Choice(tunable, call, parse_target("h100"), tunable.default(call, None)).with_rivals(True)
+    choices = Choice(tunable, call, parse_target("h100"), tunable.default(call, None)).with_alternatives(True)
     the_double.specs.update(choice.launch.spec for choice in choices)
     gpu.or_skip()
     wanted = oracle.wide(x) / np.sqrt(np.mean(oracle.wide(x) ** 2, 1, keepdims=True) + 1e-6) * oracle.wide(weight)

@@ -62,7 +62,7 @@ assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-
 
 
 def moment(x, weights, implementation=None):
-    return binding.run(MOMENT, *binding.checked(MOMENT, (x, weights), 3), implementation)
+    return binding.run(MOMENT, *binding.check_arguments(MOMENT, (x, weights), 3), implementation)
 
 
 def wanted(x, weights):
@@ -100,7 +100,7 @@ def test_autograd_and_compile_in_torch():
     from jax_kernels.torch import binding, replay
 
     binding.bind(RULES, plain)
-    body = binding.public(MOMENT)
+    body = binding.public_body(MOMENT)
 
     def function(x, weights):
         return replay.call(body, x, weights, 3, None)

@@ -123,7 +123,7 @@ def _megabytes(contenders: Mapping[str, timing.Contender], torch: Any) -> dict[s
 def _measure(workload: Workload, programs: _Programs, settings: Settings, torch: Any) -> Row:
     case, target, on_gpu = workload.case(), scope.local_target(), bool(scope.local_gpu())
     inputs = programs.make_inputs(random_key())
-    copies = timing.spill_copies(inputs) if on_gpu else [inputs]
+    copies = timing.copies_beyond_l2(inputs) if on_gpu else [inputs]
     contenders = {name: timing.Contender(program, copies) for name, program in programs.timed.items()}
     if settings.frontend == "torch":
         frontend = importlib.import_module("jax_kernels.torch")

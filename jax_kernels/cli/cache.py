@@ -48,7 +48,7 @@ def cache(
         raise ValueError("the cache is off; unset JAX_KERNELS_CACHE, or set JAX_KERNELS_CACHE_DIR")
     if denied := store.why_unreadable(root):
         raise KernelError(denied)
-    files = store.stored(root)
+    files = store.entry_files(root)
     rows = [_describe(file) for file in files]
     if action == "prune":
         limit = store.max_bytes() if max_bytes is None else store.parse_size(max_bytes, "--max-bytes")
@@ -58,7 +58,7 @@ def cache(
         store.prune(root, limit)
     elif action == "clear":
         store.clear(root)
-    remaining = store.stored(root)
+    remaining = store.entry_files(root)
     faulty = [row for row in rows if row["fault"]]
     shown = {"list": rows, "verify": faulty}.get(action, [])
     size, removed = sum(file.size for file in remaining), max(0, len(rows) - len(remaining))

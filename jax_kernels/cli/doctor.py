@@ -63,7 +63,7 @@ def _compiler() -> Finding:
 def _runtime_mismatch() -> str | None:
     """Why the runtime library can load none of the cache's kernels, if it cannot."""
     root, reason = cache_folder(), None
-    for file in store.stored(root) if root and not store.why_unreadable(root) else ():
+    for file in store.entry_files(root) if root and not store.why_unreadable(root) else ():
         with contextlib.suppress(OSError, ValueError):
             if not (reason := kernel_cache.runtime_mismatch(store.load(file.path))):
                 break
@@ -95,7 +95,7 @@ def _cache() -> Finding:
         limit = store.max_bytes()
     except ValueError as error:
         return Finding("cache", "fault", str(error), "correct the variable, or unset it")
-    files = store.stored(root)
+    files = store.entry_files(root)
     found = f"{root}: {len(files)} kernels, {sum(file.size for file in files) / 1e6:.1f} of {limit / 1e6:.0f} MB"
     nearest = next(folder for folder in (root / "kernels", root, *root.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):

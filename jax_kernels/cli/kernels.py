@@ -63,7 +63,10 @@ def precompile(
     for (workload, choices), batch_size in track(cases, len(cases), "tracing"):
         choices += _kernel_choices(workload.with_batch(batch_size) if batch_size else workload, gpu)
     to_compile = [
-        variant for choices in choices_by_workload for choice in choices for variant in choice.with_rivals(candidates)
+        variant
+        for choices in choices_by_workload
+        for choice in choices
+        for variant in choice.with_alternatives(candidates)
     ]
     compiled = compile_choices(to_compile, workers=workers)
     print(f"{gpu.card}: {compiled}, for {gpu.machine} hosts, in {cache_folder()}")

@@ -12,7 +12,7 @@ import typer
 from jax_kernels.bench import sweeps
 from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.bench.workload import MAX_SIZE, SUITE, Workload, load_suite, make_workload, parse_op
-from jax_kernels.jax.dimensions import check_count
+from jax_kernels.jax.dimensions import check_combination_count
 
 _SIZE_NAMES = [size for benchmark in BENCHMARKS.values() for size in benchmark.sizes]
 
@@ -74,7 +74,7 @@ def parse_sizes(text: str) -> list[int]:
         raise ValueError(f"--batch-sizes must be sizes from 1 up or ranges of them, as in 1..8,16,32, got {text!r}")
     if max(last for _, last in ranges) > MAX_SIZE:
         raise ValueError(f"--batch-sizes must be at most 2**31 - 1 = {MAX_SIZE}, got {text!r}")
-    check_count(sum(last + 1 - first for first, last in ranges))
+    check_combination_count(sum(last + 1 - first for first, last in ranges))
     return sorted({size for first, last in ranges for size in range(first, last + 1)})
 
 

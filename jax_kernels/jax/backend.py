@@ -38,7 +38,7 @@ def _slice_tangent(sizes: Shape, primals: Any, tangents: Any) -> tuple[jax.Array
     return _slice_as_integers(*primals, sizes), lax.dynamic_slice(tangents[0], primals[1], sizes)
 
 
-class ArraySteps(Backend):
+class ArrayBackend(Backend):
     """The array functions that all JAX backends share. A subclass adds either `call` or `launch`."""
 
     conventions = Conventions(

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching
 
 from jax_kernels.jax import lowering, meshes, private
 from jax_kernels.jax import scope as scopes
-from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.custom_call import result_aval
 from jax_kernels.operations.core import rows
 from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, present
@@ -29,7 +29,7 @@ operations: dict[Primitive, Operation] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class TracingBackend(ArraySteps):
+class TracingBackend(ArrayBackend):
     """The backend that is used while a program is traced. Its `call` binds the operation's primitive."""
 
     scope: scopes.Scope
@@ -165,7 +165,7 @@ def _raise_lost_gradient(name: str, primals: object, tangents: object) -> tuple[
     raise lost_gradient(name, "quantise jax.lax.stop_gradient of it")
 
 
-def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
+def check_arguments(operation: Operation, arrays: Sequence[object], *keywords: object) -> tuple[Operands, Options]:
     """Checks a public function's arguments, and gives them as the operation's operands and options.
 
     If any array is a Quantized, it gives the operands and options of the operation's quantised variant.
@@ -177,7 +177,7 @@ def checked(operation: Operation, arrays: Sequence[object], *keywords: object) -
         leaves, formats = variant.flattened(
             [lax.stop_gradient(x) if isinstance(x, QuantizedLeaves) else x for x in arrays]
         )
-        return checked(variant, leaves, formats, *keywords)
+        return check_arguments(variant, leaves, formats, *keywords)
     field_of = dict(zip(operation.arguments or operation.operands._fields, operation.operands._fields, strict=False))
     arguments = operation.given(arrays).items()
     saturating = (*operation.counts, *operation.indices)

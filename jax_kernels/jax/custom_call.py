@@ -16,16 +16,16 @@ from jax_kernels.runtime.loader import extension
 from jax_kernels.runtime.tunable import Array, Call, call_of
 
 # The names of the two FFI targets. Exported programs hold them, so neither the names nor the meaning of the calls'
-# attributes may ever change. XLA may partition a call to ROW_TARGET along the leading axes of all its operands, so a
-# call with weights that all rows share must go to TARGET.
-TARGET, ROW_TARGET = "jax_kernels_v1", "jax_kernels_rows_v1"
+# attributes may ever change. XLA may partition a call to ROW_FFI_TARGET along the leading axes of all its operands, so
+# a call with weights that all rows share must go to FFI_TARGET.
+FFI_TARGET, ROW_FFI_TARGET = "jax_kernels_v1", "jax_kernels_rows_v1"
 
-EXPORT_CHECKS = tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in (TARGET, ROW_TARGET))
+EXPORT_CHECKS = tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in (FFI_TARGET, ROW_FFI_TARGET))
 
-for _name in (TARGET, ROW_TARGET):
+for _name in (FFI_TARGET, ROW_FFI_TARGET):
     _stages = {"initialize": extension.initialize, "execute": extension.execute}
     jax.ffi.register_ffi_target(_name, _stages, platform="CUDA")
-jax.ffi.register_ffi_target_as_batch_partitionable(ROW_TARGET)
+jax.ffi.register_ffi_target_as_batch_partitionable(ROW_FFI_TARGET)
 
 
 def without_symbolic_sizes(call: Call) -> Call:
@@ -71,7 +71,7 @@ def _lower(ctx: Any, *operands: Any, choice: Choice, results: Any, row_axes: int
     aliased_operands = tunable.overwrites if tunable.updates is None else [tunable.updates % len(operands)]
     aliases = {operand: result for result, operand in enumerate(aliased_operands)} or None
     rule = jax.ffi.ffi_lowering(
-        ROW_TARGET if row_axes else TARGET, operand_output_aliases=aliases, extra_attributes=extra_attributes
+        ROW_FFI_TARGET if row_axes else FFI_TARGET, operand_output_aliases=aliases, extra_attributes=extra_attributes
     )
     digest, code = (entry.digest, entry.code) if entry else ("", b"")
     words = encode(launch.arguments)

@@ -28,7 +28,7 @@ def _is_shape_dtype_struct(leaf: object) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def check_count(count: int) -> None:
+def check_combination_count(count: int) -> None:
     """Raises if this many combinations of sizes are too many to trace."""
     if count > MAX_COMBINATIONS:
         raise ValueError(
@@ -47,7 +47,7 @@ def combinations(sizes: Mapping[str, Iterable[int]], names: Collection[str]) -> 
         checked_sizes[name] = [checks.integer(size, f"each size of {name}") for size in bounded]
         if min(checked_sizes[name], default=0) < 1:
             raise ValueError(f"{name} must have at least one size, and all must be 1 or more, got {requested!r:.60}")
-    check_count(math.prod(map(len, checked_sizes.values())))
+    check_combination_count(math.prod(map(len, checked_sizes.values())))
     return [
         dict(zip(checked_sizes, combination, strict=True)) for combination in itertools.product(*checked_sizes.values())
     ]

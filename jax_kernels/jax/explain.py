@@ -49,7 +49,7 @@ def list_decisions(
         platforms = ("cuda",) if scope.current(None).target else None
         module = jax.jit(call).trace(arrays).lower(lowering_platforms=platforms).compiler_ir()
         decisions = [recorder[number] for number in programs.markers(module)]
-        if not any(decision.awaits for decision in decisions) or any(map(_is_on_abstract_mesh, arrays.values())):
+        if not any(decision.pending_call for decision in decisions) or any(map(_is_on_abstract_mesh, arrays.values())):
             return Explanation(decisions)
         compile_recorder = scope.Recorder()
         compile_recorder.per_device = {}
@@ -57,8 +57,8 @@ def list_decisions(
             jax.jit(call).lower(arrays).compile()
     resolved: list[Decision] = []
     for decision in decisions:
-        if decision.awaits:
-            resolved.extend(itertools.chain(*compile_recorder.per_device.get(decision.awaits, ())))
+        if decision.pending_call:
+            resolved.extend(itertools.chain(*compile_recorder.per_device.get(decision.pending_call, ())))
         else:
             resolved.append(decision)
     return Explanation(resolved)

@@ -57,7 +57,7 @@ def knn(
     >>> scores.tolist(), indices.tolist()
     ([[1.0], [20.0], [1.0]], [[2], [2], [0]])
     """
-    operands, options = binding.checked(KNN, (queries, database, mask, exclude, norms), k, metric)
+    operands, options = binding.check_arguments(KNN, (queries, database, mask, exclude, norms), k, metric)
     return Neighbours(*binding.run(KNN, operands, options, implementation))
 
 

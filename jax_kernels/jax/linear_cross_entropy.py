@@ -51,7 +51,7 @@ def linear_cross_entropy(
     [0.693, 100.0, 0.0]
     """
     keywords = reduction, soft_cap, z_loss, transpose_table
-    operands, options = binding.checked(LOSS, (x, table, labels, weights), *keywords)
+    operands, options = binding.check_arguments(LOSS, (x, table, labels, weights), *keywords)
     return binding.run(LOSS, operands, with_precision(operands, options, precision), implementation)
 
 

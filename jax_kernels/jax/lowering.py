@@ -12,16 +12,16 @@ import jax.extend
 from jax.interpreters import mlir
 
 from jax_kernels.jax import alignment, custom_call, partitioning, private, programs, symbolic
-from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.scope import Recorder, Scope, local_target
 from jax_kernels.operations.core.backend import Shard
 from jax_kernels.operations.core.decision import Conditions, KernelCall, Request, Verdict, choose_kernels, inside_plain
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
 from jax_kernels.runtime.cache import kernel_cache
-from jax_kernels.runtime.choice import Choice, choose, refused
+from jax_kernels.runtime.choice import Choice, choose, no_kernel_error
 from jax_kernels.runtime.compile import pool
-from jax_kernels.runtime.decisions import Contest, Decision, Explanation, listed
+from jax_kernels.runtime.decisions import Decision, Explanation, FrameworkComparison, format_types
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Tunable, call_of
@@ -44,7 +44,7 @@ def _trace_without_mesh(function: Callable[[Operands], object], types: Operands)
 
 
 @dataclasses.dataclass(frozen=True)
-class _ListingBackend(ArraySteps):
+class _ListingBackend(ArrayBackend):
     """The backend that lists a plan's launches, and makes none."""
 
     launches: list[KernelCall]
@@ -62,7 +62,7 @@ def _list_launches(plan: Plan, types: Operands) -> list[KernelCall]:
 
 
 @dataclasses.dataclass(frozen=True)
-class LoweringBackend(ArraySteps):
+class LoweringBackend(ArrayBackend):
     """The backend that is used while a call is lowered. It decides between kernels and the plain version.
 
     Attributes:
@@ -106,7 +106,9 @@ class LoweringBackend(ArraySteps):
     def _record(self, recorder: Recorder, decision: Decision, first_choice: Choice | None) -> None:
         """Records a decision. Where XLA is expected to beat the kernel, it adds what the tuner needs to time both."""
         if self.rebind and first_choice and first_choice.tunable.slower(first_choice.call, first_choice.target):
-            decision = dataclasses.replace(decision, contest=Contest(first_choice, self.operand_types, self.rebind))
+            decision = dataclasses.replace(
+                decision, comparison=FrameworkComparison(first_choice, self.operand_types, self.rebind)
+            )
         recorder.append(decision)
 
     def _launch(self, name: str, verdict: Verdict, operands: Operands) -> Results:
@@ -145,10 +147,10 @@ class LoweringBackend(ArraySteps):
         if self.scope.recorder is not None:
             outcome = verdict.reason or verdict.first or ""
             self.scope.recorder.append(
-                Decision(tunable.name, listed(inputs), outcome, not verdict.plan, listed(results))
+                Decision(tunable.name, format_types(inputs), outcome, not verdict.plan, format_types(results))
             )
         elif not verdict.plan:
-            raise refused(tunable.name, verdict.reason)
+            raise no_kernel_error(tunable.name, verdict.reason)
         if verdict.plan:
             return self._launch(tunable.name, verdict, inputs)
         return [self.zeros(x.shape, x.dtype) for x in results]
@@ -158,10 +160,14 @@ class LoweringBackend(ArraySteps):
 
         The decision is left until XLA compiles the program, since only then is each device's part known.
         """
-        operation, recorder, types = rules.operation, self.scope.recorder, listed(list(present(operands).values()))
+        operation, recorder, types = (
+            rules.operation,
+            self.scope.recorder,
+            format_types(list(present(operands).values())),
+        )
         call_text = f"{operation.name}({types}, {options})"
         if recorder is not None and recorder.per_device is None:
-            recorder.append(Decision(operation.name, types, _UNDECIDED_REASON, awaits=call_text))
+            recorder.append(Decision(operation.name, types, _UNDECIDED_REASON, pending_call=call_text))
             return [self.zeros(x.shape, x.dtype) for x in operation.result_types(operands, options)]
         # `explain` compiles for this host, whichever GPU it is asked about.
         is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
@@ -192,7 +198,7 @@ class LoweringBackend(ArraySteps):
 
 
 @dataclasses.dataclass(frozen=True)
-class _LaunchingBackend(ArraySteps):
+class _LaunchingBackend(ArrayBackend):
     """The backend that runs a plan which has been accepted, so that each of its launches has a kernel.
 
     Attributes:
@@ -216,7 +222,7 @@ class _LaunchingBackend(ArraySteps):
             if recorder is None and not kernel_cache.is_ready(*needed.kernel):
                 _compile_program_kernels(self.outer, needed)
             if recorder is not None and needed != self.first_choice:
-                recorder.append(Decision(self.name, listed(inputs), needed))
+                recorder.append(Decision(self.name, format_types(inputs), needed))
         row_axes = inputs[0].ndim - 1 if self.splits_rows else 0
         emit = functools.partial(custom_call.emit, inputs=inputs, row_axes=row_axes, is_dry_run=recorder is not None)
         return symbolic.switch(emit, row_ranges, choice, inputs[0])

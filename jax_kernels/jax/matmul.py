@@ -59,7 +59,7 @@ def matmul(
     [64.0, 4.0, 0.0]
     """
     arrays, out_dtype = (a, b, None, a_scale, b_scale, bias), result_dtype(a, b, preferred_element_type)
-    operands, options = binding.checked(MATMUL, arrays, transpose_a, transpose_b, activation, out_dtype)
+    operands, options = binding.check_arguments(MATMUL, arrays, transpose_a, transpose_b, activation, out_dtype)
     return binding.run(MATMUL, operands, with_precision(operands, options, precision), implementation)
 
 
@@ -91,7 +91,7 @@ def gated_matmul(
     >>> jk.gated_matmul(x, w, 2 * w, activation="relu")[0].tolist()
     [32.0, 32.0, 32.0]
     """
-    operands, options = binding.checked(GATED_MATMUL, (x, w_gate, w_up), activation, transpose_w)
+    operands, options = binding.check_arguments(GATED_MATMUL, (x, w_gate, w_up), activation, transpose_w)
     options = options._replace(out_dtype=result_dtype(x, w_gate, None) or options.out_dtype)
     return binding.run(GATED_MATMUL, operands, with_precision(operands, options, precision), implementation)
 

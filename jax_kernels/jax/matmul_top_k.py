@@ -44,7 +44,7 @@ def matmul_top_k(
     >>> jk.matmul_top_k(jnp.array([1.0, 1.0]), database, 2)[1].tolist()
     [1, 2]
     """
-    operands, options = binding.checked(MATMUL_TOP_K, (queries, database, bias), k)
+    operands, options = binding.check_arguments(MATMUL_TOP_K, (queries, database, bias), k)
     options = with_precision(operands, options, lax.Precision.HIGHEST if precision is None else precision)
     return binding.run(MATMUL_TOP_K, operands, options, implementation)
 

@@ -52,7 +52,7 @@ def moe(
     [[22.0], [10.0]]
     """
     gate, up = gate_and_up(w_in)
-    operands, options = binding.checked(MOE, (x, gate, w_out, experts, weights, up), activation, transpose_w)
+    operands, options = binding.check_arguments(MOE, (x, gate, w_out, experts, weights, up), activation, transpose_w)
     return binding.run(MOE, operands, with_precision(operands, options, precision), implementation)
 
 

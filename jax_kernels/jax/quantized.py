@@ -11,11 +11,11 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding, flax_interop
-from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedLeaves
 
-_BACKEND = ArraySteps()
+_BACKEND = ArrayBackend()
 
 
 class _StaticData(str):
@@ -99,7 +99,7 @@ class Quantized(QuantizedLeaves):
 
     @property
     def dtype(self) -> jnp.dtype:
-        """Of the values."""
+        """The dtype of the values."""
         return jnp.dtype(self.format.dtype)
 
     def parts(self) -> tuple[jax.Array, jax.Array, jax.Array | None]:

@@ -30,7 +30,7 @@ _MAX_TILE_HEIGHT = 512
 # The height of a tile where the number of rows or of groups is symbolic.
 _SYMBOLIC_TILE_HEIGHT = 64
 # The number of entries, of matrices and of rows, that one step of the loop over tiles holds: enough to occupy a GPU.
-_GATHERED = 1 << 24
+_ENTRIES_PER_STEP = 1 << 24
 
 
 def ragged_dot(
@@ -76,7 +76,7 @@ def ragged_dot(
     """
     check_reduction_order(reduction_order)
     out_dtype, arrays = result_dtype(lhs, rhs, preferred_element_type), (lhs, rhs, group_sizes, group_offset, bias)
-    operands, options = binding.checked(RAGGED_DOT, arrays, transpose_rhs, out_dtype)
+    operands, options = binding.check_arguments(RAGGED_DOT, arrays, transpose_rhs, out_dtype)
     out = binding.run(RAGGED_DOT, operands, with_precision(operands, options, precision), implementation)
     return out if out_sharding is None else jax.reshard(out, out_sharding)
 
@@ -136,7 +136,7 @@ def _multiply_tiles(
 
     (count, height), (k, n), rows = tiles.rows.shape, rhs.shape[1:], lhs.shape[0]
     entries_per_tile = k * n + height * (k + n)
-    tiles_per_step = max(1, _GATHERED // entries_per_tile) if isinstance(entries_per_tile, int) else 1
+    tiles_per_step = max(1, _ENTRIES_PER_STEP // entries_per_tile) if isinstance(entries_per_tile, int) else 1
     if isinstance(count, int) and count <= tiles_per_step:
         products = multiply((tiles.rows, matrix, tiles.group))
     else:

@@ -76,7 +76,7 @@ def sample(
     if seeds.shape[:-1] != logits.shape[:-1]:
         check_shape(seeds.shape[:-1], "key", logits)
         offsets = _row_numbers(shared_shape(seeds.shape[:-1], logits.shape[:-1]))
-    checked = binding.checked(SAMPLE, (logits, seeds, *parameters.values(), offsets))
+    checked = binding.check_arguments(SAMPLE, (logits, seeds, *parameters.values(), offsets))
     return Sample(*binding.run(SAMPLE, *checked, implementation))
 
 

@@ -58,7 +58,7 @@ def top_k(
     """
     checks.flag(is_stable, "is_stable")
     return binding.run(
-        TOP_K, *binding.checked(TOP_K, (x, lengths), k, axis, largest, sorted, fill_index), implementation
+        TOP_K, *binding.check_arguments(TOP_K, (x, lengths), k, axis, largest, sorted, fill_index), implementation
     )
 
 

@@ -12,7 +12,7 @@ from jax_kernels import timing
 from jax_kernels.jax import custom_call, scope
 from jax_kernels.jax.explain import list_decisions
 from jax_kernels.runtime.choice import Choice
-from jax_kernels.runtime.decisions import Contest, Decision
+from jax_kernels.runtime.decisions import Decision, FrameworkComparison
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, call_of
@@ -49,7 +49,7 @@ class DeviceBench:
         examples = self.default.tunable.examples(call)
         keys = jax.random.split(jax.random.key(0), len(call.inputs))
         inputs = [jnp.asarray(examples[i]) if i in examples else _random(keys[i], x) for i, x in enumerate(call.inputs)]
-        return timing.spill_copies(inputs)
+        return timing.copies_beyond_l2(inputs)
 
     @functools.cached_property
     def expected(self) -> list[jax.Array]:
@@ -79,16 +79,16 @@ def tuning_target() -> Target:
     return target
 
 
-def _time_kernel_and_xla(contest: Contest) -> list[list[float]]:
+def _time_kernel_and_xla(comparison: FrameworkComparison) -> list[list[float]]:
     """Times a call with `implementation="cute"` and with "xla", on random inputs.
 
     An int32 operand after the first holds sizes, which are made as large as they can be.
     """
-    inputs = [_random(jax.random.key(i), x) for i, x in enumerate(call_of(contest.operands, None).inputs)]
+    inputs = [_random(jax.random.key(i), x) for i, x in enumerate(call_of(comparison.operands, None).inputs)]
     inputs[1:] = [jnp.full_like(x, 2**31 - 1) if x.dtype == "int32" else x for x in inputs[1:]]
-    copies = timing.spill_copies(inputs)
+    copies = timing.copies_beyond_l2(inputs)
     programs = [
-        jax.jit(functools.partial(contest.bind, scope=scope.current(implementation)))
+        jax.jit(functools.partial(comparison.bind, scope=scope.current(implementation)))
         for implementation in ("cute", "xla")
     ]
     return timing.device_rounds([timing.Contender(program, copies) for program in programs])
@@ -96,8 +96,10 @@ def _time_kernel_and_xla(contest: Contest) -> list[list[float]]:
 
 def tune_choices(choices: Iterable[Choice], search: str, budget: float, decisions: Iterable[Decision] = ()) -> Tuning:
     """Tunes the call of each choice. Where `decisions` expected XLA to be faster, XLA is timed too."""
-    contests = {x.contest.choice: functools.partial(_time_kernel_and_xla, x.contest) for x in decisions if x.contest}
-    return tuner.tune_calls(choices, DeviceBench, search, budget, contests)
+    comparisons = {
+        x.comparison.choice: functools.partial(_time_kernel_and_xla, x.comparison) for x in decisions if x.comparison
+    }
+    return tuner.tune_calls(choices, DeviceBench, search, budget, comparisons)
 
 
 def autotune(
@@ -114,4 +116,4 @@ def autotune(
     """
     check_settings(search, budget)
     explained = list_decisions(fn, args, tuning_target(), kwargs)
-    return tune_choices(explained.choices(passed_over=True), search, budget, explained)
+    return tune_choices(explained.choices(include_slower=True), search, budget, explained)

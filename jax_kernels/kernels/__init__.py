@@ -1,1 +1,1 @@
-"""The CuTeDSL kernels, a folder for each family. Only plan.py and its helpers run without the compiler."""
+"""The CuTeDSL kernels, a folder for each family. Only the files in its planning folder run without the compiler."""

@@ -36,7 +36,7 @@ class Choice:
         reason = self.tunable.slower(self.call, self.target)
         return None if reason and tuning_results.overrules(self.tunable, self.call, self.target) else reason
 
-    def with_rivals(self, candidates: bool) -> list["Choice"]:
+    def with_alternatives(self, candidates: bool) -> list["Choice"]:
         """This choice in each configuration that is worth precompiling.
 
         Those are its own, the default (for a host that lacks the tuning result), and with `candidates` all that the
@@ -62,7 +62,7 @@ def choose(tunable: Tunable[Any], call: Call, target: Target) -> Choice | str:
     return Choice(tunable, call, target, tunable.default(call, target))
 
 
-def refused(operation: str, reason: str) -> ValueError:
+def no_kernel_error(operation: str, reason: str) -> ValueError:
     """The error to raise when a kernel was demanded and none can serve the call."""
     return ValueError(f"{operation} has no kernel for this call, and implementation='cute' demands one: {reason}")
 

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax_kernels.runtime.choice import Choice, compile_choices, refused
+from jax_kernels.runtime.choice import Choice, compile_choices, no_kernel_error
 from jax_kernels.runtime.compile.pool import Compiled
 
 
-class Contest(NamedTuple):
+class FrameworkComparison(NamedTuple):
     """A call on which XLA is expected to beat the kernel, with what the tuner needs to time both."""
 
     choice: Choice
@@ -40,16 +40,16 @@ class Decision:
     results: str = ""
     transposed: tuple[str, ...] = ()
     copies: tuple[str, ...] = ()
-    contest: Contest | None = dataclasses.field(default=None, compare=False, repr=False)
+    comparison: FrameworkComparison | None = dataclasses.field(default=None, compare=False, repr=False)
     framework: str = dataclasses.field(default="XLA", repr=False)
-    awaits: str = dataclasses.field(default="", repr=False)
+    pending_call: str = dataclasses.field(default="", repr=False)
 
     @property
     def served_by(self) -> str:
         if isinstance(self.outcome, str):
             if self.is_error:
                 return f"error: {self.outcome}"
-            if self.awaits:
+            if self.pending_call:
                 return f"undecided: {self.outcome}"
             return f"{self.framework}: {self.outcome}"
         origin = "tuned" if self.outcome.is_tuned else "default"
@@ -67,18 +67,19 @@ class Explanation(tuple[Decision, ...]):
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "no call of jax-kernels needs a kernel"
 
-    def choices(self, *, passed_over: bool = False) -> list[Choice]:
+    def choices(self, *, include_slower: bool = False) -> list[Choice]:
         """The choice of each call that a kernel serves. Raises ValueError if a call fails or is still undecided.
 
-        With `passed_over`, it also has the kernels that were not taken because XLA is expected to be faster.
+        With `include_slower`, it also has the kernels that were not taken because XLA is expected to be faster.
         """
         for decision in self:
-            if decision.awaits:
+            if decision.pending_call:
                 raise ValueError(f"the kernels of {decision.operation} cannot be named: {decision.outcome}")
             if decision.is_error:
-                raise refused(decision.operation, str(decision.outcome))
+                raise no_kernel_error(decision.operation, str(decision.outcome))
         outcomes = [
-            decision.contest.choice if passed_over and decision.contest else decision.outcome for decision in self
+            decision.comparison.choice if include_slower and decision.comparison else decision.outcome
+            for decision in self
         ]
         return [outcome for outcome in outcomes if isinstance(outcome, Choice)]
 
@@ -87,10 +88,12 @@ class Explanation(tuple[Decision, ...]):
 
         Raises KernelError unless all of them are in the cache at the end.
         """
-        choices = dict.fromkeys(self.choices(passed_over=candidates))
-        return compile_choices(variant for choice in choices for variant in choice.with_rivals(candidates)).checked()
+        choices = dict.fromkeys(self.choices(include_slower=candidates))
+        return compile_choices(
+            variant for choice in choices for variant in choice.with_alternatives(candidates)
+        ).checked()
 
 
-def listed(types: Sequence[Any]) -> str:
+def format_types(types: Sequence[Any]) -> str:
     """The dtypes and shapes of some arrays as text, such as "float32[2,64], int32[2]"."""
     return ", ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in types)

@@ -24,5 +24,5 @@ def refusal() -> str | None:
         return None
     return (
         f"the driver is for CUDA {version[0]}.{version[1]}, and the kernels need one for CUDA 12.8 or later "
-        "(NVIDIA states version 575)"
+        "(version 570)"
     )

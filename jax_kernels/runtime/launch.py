@@ -116,7 +116,7 @@ def type_of(argument: Argument) -> str:
         return "int64"
     if isinstance(argument, float):
         return "float32"
-    raise TypeError(f"a launch argument must be a Pointer, a Size, an int or a float, got {argument!r}")
+    raise TypeError(f"a launch argument must be a Pointer, a Size, a Value, an int or a float, got {argument!r}")
 
 
 def _constant_bits(argument: Argument) -> int:

@@ -8,7 +8,7 @@ from jax_kernels.runtime.compile import toolchain
 from jax_kernels.runtime.launch import Launch, Pointer, Spec, resolve
 from jax_kernels.runtime.target import Target
 
-__all__ = ["Step", "extension", "load", "step_of"]
+__all__ = ["Step", "extension", "load", "prepare_launch"]
 
 # One launch as extension.Launches takes it: the kernel, its arguments' values, and for each pointer among them its
 # position, its buffer's number and an offset into that buffer.
@@ -23,7 +23,7 @@ def load(spec: Spec, target: Target, device: int) -> extension.Kernel:
     return extension.load(str(spec), entry.digest, entry.code, device)
 
 
-def step_of(launch: Launch, target: Target, device: int, shapes: Sequence[Sequence[int]]) -> Step:
+def prepare_launch(launch: Launch, target: Target, device: int, shapes: Sequence[Sequence[int]]) -> Step:
     """Prepares a launch on buffers of these shapes, so that only the buffers' addresses are missing."""
     buffers = {position: x.buffer for position, x in enumerate(launch.arguments) if isinstance(x, Pointer)}
     pointers = [(position, buffer, 0) for position, buffer in buffers.items() if buffer is not None]

@@ -66,7 +66,7 @@ def _argument_error(argument: Argument, buffers: Sequence[Array]) -> str | None:
 
 
 # Every live Tunable by its `id`, because torch.compile can pass on an object's id as a constant, but not the object.
-by_id: weakref.WeakValueDictionary[int, "Tunable[Any]"] = weakref.WeakValueDictionary()
+tunables_by_id: weakref.WeakValueDictionary[int, "Tunable[Any]"] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,7 +118,7 @@ class Tunable(Generic[Config]):
             raise ValueError(f"name must be an identifier, got {self.name!r}")
         if not all(self.entry.partition(":")):
             raise ValueError(f"entry must be 'module:Class', got {self.entry!r}")
-        by_id[id(self)] = self
+        tunables_by_id[id(self)] = self
 
     def why_not(self, call: Call, target: Target) -> str | None:
         """Why the kernel cannot serve the call on this target, or None if it can. The target's reason comes first."""

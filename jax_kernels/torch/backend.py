@@ -38,7 +38,7 @@ def _saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclasses.dataclass
-class ArraySteps(Backend):
+class ArrayBackend(Backend):
     """The array functions that all torch backends share. New tensors are made on `device`."""
 
     device: torch.device

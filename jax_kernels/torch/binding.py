@@ -90,7 +90,7 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(device_type)) if is_eligible and torch.is_autocast_enabled(device_type) else x
 
 
-def public(
+def public_body(
     operation: Operation, autocast: Collection[str] = (), pack: Callable[..., Any] = lambda x: x
 ) -> Callable[..., Any]:
     """Makes the body of a public function, which is to be passed to `replay.call`.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from jax_kernels.runtime.tunable import Tunable, by_id, call_of
+from jax_kernels.runtime.tunable import Tunable, call_of, tunables_by_id
 from jax_kernels.torch import launcher, private
 
 _kernels: dict[str, tuple[Tunable[Any], Any]] = {}  # the kernel and the options that each name stands for
@@ -43,7 +43,7 @@ def _register_kernel(tunable_id: int, options_class: type | None, *values: Any) 
     torch.compile passes only constants to this function. So the Tunable comes as its id, and the options come as their
     class and their fields' values.
     """
-    tunable = by_id[tunable_id]
+    tunable = tunables_by_id[tunable_id]
     options = None if options_class is None else options_class(*values)
     kernel = tunable, options
     name = next((name for name, known in _kernels.items() if known == kernel), f"{tunable.name} {len(_kernels)}")

@@ -15,13 +15,13 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.tunable import Array, Tunable, call_of
 from jax_kernels.torch import launcher, private, replay
-from jax_kernels.torch.backend import ArraySteps
+from jax_kernels.torch.backend import ArrayBackend
 from jax_kernels.torch.launcher import DryRun
 from jax_kernels.torch.schema import Schema, with_transposed_views
 
 
 @dataclasses.dataclass
-class TorchBackend(ArraySteps):
+class TorchBackend(ArrayBackend):
     """The backend that calls other operations, and passes the caller's `implementation` on to them."""
 
     implementation: str | None
@@ -35,7 +35,7 @@ call_functions: dict[str, Step] = {}  # the function that calls each operation, 
 
 
 @dataclasses.dataclass
-class _ListingBackend(ArraySteps):
+class _ListingBackend(ArrayBackend):
     """The backend that lists a plan's launches on meta tensors, and makes none."""
 
     launches: list[KernelCall]

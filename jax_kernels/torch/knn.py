@@ -71,5 +71,5 @@ def _plain(xp: TorchBackend, x: KnnOperands, options: KnnOptions) -> Results:
 
 
 binding.bind(KNN_RULES, _plain)
-_knn = binding.public(KNN, pack=Neighbours)
-_quantized_knn = quantized.public(KNN, pack=Neighbours)
+_knn = binding.public_body(KNN, pack=Neighbours)
+_quantized_knn = quantized.public_body(KNN, pack=Neighbours)

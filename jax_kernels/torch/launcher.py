@@ -10,8 +10,8 @@ import torch
 from torch.autograd import forward_ad
 
 from jax_kernels.runtime import loader
-from jax_kernels.runtime.choice import Choice, choose, refused
-from jax_kernels.runtime.decisions import Decision, listed
+from jax_kernels.runtime.choice import Choice, choose, no_kernel_error
+from jax_kernels.runtime.decisions import Decision, format_types
 from jax_kernels.runtime.launch import Pointer, Value
 from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.target import Target, device_target
@@ -23,7 +23,7 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
-class Bound:
+class BoundKernel:
     """A loaded kernel, with all its arguments but the pointers. Calling it does no planning.
 
     Attributes:
@@ -79,7 +79,7 @@ class DryRun(NamedTuple):
         """Notes a launch. It adds no decision for a plan's first launch, which the operation's decision names."""
         outcome = choice_for(tunable, call, self.target)
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
-            self.decisions.append(Decision(tunable.name, listed(call.inputs), outcome, isinstance(outcome, str)))
+            self.decisions.append(Decision(tunable.name, format_types(call.inputs), outcome, isinstance(outcome, str)))
         if isinstance(outcome, Choice):
             pairs = zip(inputs, _input_alignments(outcome), strict=True)
             self.read_in_place.update(x.untyped_storage() for x, alignment in pairs if is_dense(x, alignment))
@@ -95,7 +95,7 @@ class Recording(NamedTuple):
     """
 
     device: torch.device
-    launches: list[tuple[Bound, Sequence[torch.Tensor], Sequence[torch.Tensor]]]
+    launches: list[tuple[BoundKernel, Sequence[torch.Tensor], Sequence[torch.Tensor]]]
     dry_run: DryRun | None = None
 
 
@@ -149,12 +149,12 @@ def _has_empty_results(tunable: Tunable[Any], call: Call) -> bool:
 
 
 @cached_until_tuning_changes
-def _bind_call(tunable: Tunable[Any], call: Call, device: torch.device) -> Bound | None:
+def _bind_call(tunable: Tunable[Any], call: Call, device: torch.device) -> BoundKernel | None:
     """Chooses and loads the kernel for a call, or raises if it is refused. It gives None if all results are empty."""
     if _has_empty_results(tunable, call):
         return None
     if isinstance(choice := choice_for(tunable, call, target_of(device)), str):
-        raise refused(tunable.name, choice)
+        raise no_kernel_error(tunable.name, choice)
     return bind_choice(choice, device)
 
 
@@ -164,12 +164,14 @@ def _input_alignments(choice: Choice) -> tuple[int, ...]:
     return tuple(max((x.align for x in pointers if x.buffer == i), default=1) for i in range(len(choice.call.inputs)))
 
 
-def bind_choice(choice: Choice, device: torch.device) -> Bound:
+def bind_choice(choice: Choice, device: torch.device) -> BoundKernel:
     """Loads a choice's kernel on a device, and resolves its arguments for the shapes of the choice's call."""
     tunable, call = choice.tunable, choice.call
     launch, outputs = choice.launch, [*tunable.results(call), *tunable.scratch(call, choice.config)]
-    return Bound(
-        step=loader.step_of(launch, choice.target, device.index or 0, [x.shape for x in (*call.inputs, *outputs)]),
+    return BoundKernel(
+        step=loader.prepare_launch(
+            launch, choice.target, device.index or 0, [x.shape for x in (*call.inputs, *outputs)]
+        ),
         device=device,
         input_alignments=_input_alignments(choice),
         value_slots={x.buffer: slot for slot, x in enumerate(launch.arguments) if isinstance(x, Value)},

@@ -49,4 +49,4 @@ def linear_cross_entropy(
 
 
 binding.bind(RULES)
-_loss = binding.public(LOSS, autocast=("x", "table"))
+_loss = binding.public_body(LOSS, autocast=("x", "table"))

@@ -177,7 +177,7 @@ def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
 
 binding.bind(RULES, _plain)
 binding.bind(GATED_RULES, _plain)
-_matmul = binding.public(MATMUL, autocast=("a", "b"))
-_gated_matmul = binding.public(GATED_MATMUL, autocast=("a", "b", "up"))
-_quantized_matmul = quantized.public(MATMUL, autocast=("a",))
-_quantized_gated_matmul = quantized.public(GATED_MATMUL, autocast=("a",))
+_matmul = binding.public_body(MATMUL, autocast=("a", "b"))
+_gated_matmul = binding.public_body(GATED_MATMUL, autocast=("a", "b", "up"))
+_quantized_matmul = quantized.public_body(MATMUL, autocast=("a",))
+_quantized_gated_matmul = quantized.public_body(GATED_MATMUL, autocast=("a",))

@@ -60,5 +60,5 @@ def _plain(xp: TorchBackend, x: MatmulTopKOperands, options: MatmulTopKOptions) 
 
 
 binding.bind(MATMUL_TOP_K_RULES, _plain)
-_matmul_top_k = binding.public(MATMUL_TOP_K, autocast=("queries", "database"), pack=TopK)
-_quantized_matmul_top_k = quantized.public(MATMUL_TOP_K, autocast=("queries",), pack=TopK)
+_matmul_top_k = binding.public_body(MATMUL_TOP_K, autocast=("queries", "database"), pack=TopK)
+_quantized_matmul_top_k = quantized.public_body(MATMUL_TOP_K, autocast=("queries",), pack=TopK)

@@ -53,5 +53,5 @@ def moe(
 
 
 binding.bind(RULES)
-_moe = binding.public(MOE, autocast=("x", "w_in", "w_out", "up"))
-_quantized_moe = quantized.public(MOE, autocast=("x", "w_in", "w_out", "up"))
+_moe = binding.public_body(MOE, autocast=("x", "w_in", "w_out", "up"))
+_quantized_moe = quantized.public_body(MOE, autocast=("x", "w_in", "w_out", "up"))

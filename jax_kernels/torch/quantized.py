@@ -110,7 +110,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the values."""
+        """The dtype of the values."""
         return getattr(torch, self.format.dtype.replace("e2m1fn", "e2m1fn_x2"))
 
     @property
@@ -223,12 +223,12 @@ def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -
     return _as_module(leaves, [x])
 
 
-def public(
+def public_body(
     operation: Operation, autocast: Collection[str] = (), pack: Callable[..., Any] = lambda x: x
 ) -> Callable[..., Any]:
     """Makes a public function's body for calls in which some arrays are Quantized. It calls `replay.call` itself."""
     variant, array_count = QUANTIZED_OPERATIONS[operation.name], len(operation.arguments or operation.operands._fields)
-    body = binding.public(variant, autocast, pack)
+    body = binding.public_body(variant, autocast, pack)
 
     def call(*arguments: Any) -> Any:
         first = arguments[0]

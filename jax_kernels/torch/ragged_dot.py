@@ -99,5 +99,5 @@ def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
 
 
 binding.bind(RULES, _plain)
-_ragged_dot = binding.public(RAGGED_DOT, autocast=("lhs", "rhs"))
-_quantized_ragged_dot = quantized.public(RAGGED_DOT, autocast=("lhs",))
+_ragged_dot = binding.public_body(RAGGED_DOT, autocast=("lhs", "rhs"))
+_quantized_ragged_dot = quantized.public_body(RAGGED_DOT, autocast=("lhs",))

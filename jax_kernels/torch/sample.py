@@ -151,4 +151,4 @@ def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
 
 
 binding.bind(RULES, _plain)
-_sample = binding.public(SAMPLE, pack=Sample)
+_sample = binding.public_body(SAMPLE, pack=Sample)

@@ -117,4 +117,4 @@ def _plain(xp: TorchBackend, operands: Operands, options: Options) -> Results:
 
 
 binding.bind(RULES, _plain)
-_top_k = binding.public(TOP_K, pack=lambda values, indices: TopK(values.contiguous(), indices.contiguous()))
+_top_k = binding.public_body(TOP_K, pack=lambda values, indices: TopK(values.contiguous(), indices.contiguous()))

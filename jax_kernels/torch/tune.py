@@ -53,7 +53,7 @@ class DeviceBench:
     @functools.cached_property
     def copies(self) -> list[list[Tensor]]:
         """Enough copies of the inputs that a timed launch does not find its own in the L2 cache."""
-        return [[x.clone() for x in self.inputs] for _ in range(timing.copies_to_spill(self.inputs))]
+        return [[x.clone() for x in self.inputs] for _ in range(timing.copy_count_beyond_l2(self.inputs))]
 
     @functools.cached_property
     def expected(self) -> list[Tensor]:
@@ -72,7 +72,7 @@ class DeviceBench:
         """The microseconds for a call in each round, measured as in jax_kernels/timing.py but with torch's profiler."""
         bound = launcher.bind_choice(choice, self.device)
         contender = timing.Contender(bound, self.copies, lambda _: torch.cuda.synchronize())
-        (calls, rest_seconds), input_cycle, rounds = timing.burst(contender), itertools.cycle(self.copies), []
+        (calls, rest_seconds), input_cycle, rounds = timing.calls_and_rest(contender), itertools.cycle(self.copies), []
         for _ in range(timing.ROUNDS):
             time.sleep(rest_seconds)
             contender.wait(contender.call(*next(input_cycle)))
@@ -80,8 +80,8 @@ class DeviceBench:
                 contender.wait([contender.call(*next(input_cycle)) for _ in range(calls)])
             spans = [x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
             if not spans:
-                raise KernelError(timing.NOTHING_SEEN)
-            rounds.append(timing.covered((span.start, span.end) for span in spans) / calls)
+                raise KernelError(timing.NO_DEVICE_WORK_MESSAGE)
+            rounds.append(timing.union_length((span.start, span.end) for span in spans) / calls)
         return rounds
 
 

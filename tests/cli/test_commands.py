@@ -59,7 +59,7 @@ def test_bench_without_a_gpu_compiles_and_says_what_it_did(compiler, command, ca
     if scope.local_gpu():
         pytest.skip("is about a host without a GPU")
     status, out, _ = command("bench", *SMALL)
-    assert (status, len(store.stored(cache_dir))) == (0, 1)
+    assert (status, len(store.entry_files(cache_dir))) == (0, 1)
     assert all(words in out for words in ("There is no GPU here", "1 compiled", "XLA path on this CPU", "speed-up"))
 
 

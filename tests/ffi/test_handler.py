@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_kernels.authoring import Pointer, Size, run_tunable
-from jax_kernels.jax.custom_call import TARGET
+from jax_kernels.jax.custom_call import FFI_TARGET
 from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.launch import encode, resolve
 from jax_kernels.runtime.loader import extension
@@ -25,7 +25,7 @@ def code(name, **static):
 
 def call(content, words, *inputs):
     attributes = {"name": "my_kernel", "digest": content.hex(), "code": content, "arguments": np.array(words, np.int64)}
-    return np.asarray(jax.ffi.ffi_call(TARGET, jax.ShapeDtypeStruct((16,), "int32"))(*inputs, **attributes))
+    return np.asarray(jax.ffi.ffi_call(FFI_TARGET, jax.ShapeDtypeStruct((16,), "int32"))(*inputs, **attributes))
 
 
 def test_arguments_are_packed_in_order(double, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 from jax_kernels.kernels.gemm.planning.dense import Options as ProductOptions
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING, EXP_LOGITS, LABEL_ROWS, Options
+from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING_GEMM, EXP_LOGITS, LABEL_ROWS, Options
 from jax_kernels.runtime.tunable import call_of
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, losses, oracle
@@ -13,43 +13,47 @@ from tests.support import data, direct, losses, oracle
 KINDS = ["shared rows", "two strips", "ping-pong", "few rows"]
 
 
-def check_masses(gpu, name, given, options, references=()):
+def check_exp_logits(gpu, name, given, options, references=()):
     x, table, labels, _ = given
     inputs = [x[None], (table.T if options.transpose_table else table)[None], labels[None], *references]
     call, logits = call_of(inputs, options), oracle.matmul(x, table.T)
     config = next(each for each in (CONFIGS[name], None) if not each or each in EXP_LOGITS.candidates(call, gpu.target))
-    shift, total, picked, *stored = (each[0] for each in direct.launch(gpu.target, EXP_LOGITS, config, inputs, options))
+    shift, total, label_logit, *stored = (
+        each[0] for each in direct.launch(gpu.target, EXP_LOGITS, config, inputs, options)
+    )
     logits = options.soft_cap * np.tanh(logits / options.soft_cap) if options.is_capped else logits
     is_label, slack = np.arange(len(table)) == labels[:, None], 1e-5 * np.abs(logits).max()
-    masses = np.exp2(np.where(is_label, -np.inf, logits / np.log(2)) - shift[:, None])
-    np.testing.assert_allclose(picked, (logits * is_label).sum(1), atol=slack)
-    np.testing.assert_allclose(total, masses.sum(1), rtol=slack, atol=1e-30)
+    exp_logits = np.exp2(np.where(is_label, -np.inf, logits / np.log(2)) - shift[:, None])
+    np.testing.assert_allclose(label_logit, (logits * is_label).sum(1), atol=slack)
+    np.testing.assert_allclose(total, exp_logits.sum(1), rtol=slack, atol=1e-30)
     for got in stored:
         slopes = 1 - (logits / options.soft_cap) ** 2 if options.is_capped else 1
-        errors = np.abs(oracle.wide(got[:, : len(table)]) - masses * slopes).max(1)
-        assert (errors <= (2**-8 + slack) * masses.max(1) + 1e-30).all()
+        errors = np.abs(oracle.wide(got[:, : len(table)]) - exp_logits * slopes).max(1)
+        assert (errors <= (2**-8 + slack) * exp_logits.max(1) + 1e-30).all()
         assert not got[:, len(table) :].any()
 
 
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize(("stores", "dtype"), [(False, "bfloat16"), (True, "float16")])
-def test_masses(gpu, name, stores, dtype):
+def test_exp_logits(gpu, name, stores, dtype):
     for shape in [(1, 2, 8), (17, 73, 136), (300, 9001, 72), (1100, 520, 200)]:
         (given := losses.head(*shape, dtype)).labels[5::11] = shape[1]
-        check_masses(gpu, name, given, Options(False, stores, False, 0.0))
+        check_exp_logits(gpu, name, given, Options(False, stores, False, 0.0))
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_tiles_whose_shifts_differ_are_rescaled(gpu, name):
     for scale in (2, 60, 1e3):
         given = losses.head(140, 9001, 72, scale=scale)
-        picked = (oracle.wide(given.x) * oracle.wide(given.table)[given.labels.clip(0)]).sum(1)
-        check_masses(gpu, name, given, Options(False, True, False, 0.0), [picked[None].astype(np.float32)])
+        label_logit = (oracle.wide(given.x) * oracle.wide(given.table)[given.labels.clip(0)]).sum(1)
+        check_exp_logits(gpu, name, given, Options(False, True, False, 0.0), [label_logit[None].astype(np.float32)])
 
 
 @pytest.mark.parametrize("stores", [False, True])
 def test_a_cap_and_a_transposed_table(gpu, stores):
-    check_masses(gpu, "shared rows", losses.head(300, 1000, 72, "float16", scale=6), Options(True, stores, True, 5.0))
+    check_exp_logits(
+        gpu, "shared rows", losses.head(300, 1000, 72, "float16", scale=6), Options(True, stores, True, 5.0)
+    )
 
 
 # A transposed `a` needs tiles of 64 rows or more.
@@ -58,7 +62,7 @@ def test_a_product_is_added_once_to_each_sum(gpu, config):
     for m, n, k in [(8, 8, 1), (136, 72, 17), (1096, 520, 200)]:
         (a, b), sums = operands(m, n, k, batches=(2, 2), transpose_a=True), data.normal((2, m, n), seed=2)
         options = ProductOptions("float32", transpose_a=True)
-        (got,) = direct.launch(gpu.target, ACCUMULATING, config, [a, b, sums], options)
+        (got,) = direct.launch(gpu.target, ACCUMULATING_GEMM, config, [a, b, sums], options)
         assert oracle.error(got, sums + oracle.matmul(a.mT, b)) < 1e-5
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
-from jax_kernels.kernels.moe.planning.arguments import HEIGHTS
+from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS
 from jax_kernels.operations.moe import launches
 from jax_kernels.runtime.tunable import call_of
 from tests.support import direct, layers
@@ -26,14 +26,14 @@ from tests.support import direct, layers
 def test_routing_is_a_stable_sort(gpu, count, groups, dtype):
     experts = (layers.routing(count, 1, groups + 2)[:, 0] - 1).astype(dtype)
     experts[count // 2 :: 3], experts[5::50] = groups - 1, 2**32 + 1 if dtype == "int64" else -(2**31)
-    options = routing.RouteOptions(groups, orders=True)
-    maps = routing.Maps(*direct.launch(gpu.target, routing.ROUTE, None, [experts], options))
+    options = routing.RouteOptions(groups, ranks_experts=True)
+    maps = routing.RoutingMaps(*direct.launch(gpu.target, routing.ROUTE, None, [experts], options))
     wanted = sorted((entry for entry, e in enumerate(experts) if 0 <= e < groups), key=experts.__getitem__)
     assert maps.entries[: len(wanted)].tolist() == wanted
     assert maps.rows[wanted].tolist() == list(range(len(wanted)))
     assert (np.delete(maps.rows, wanted) == -1).all()
     sizes = np.bincount(experts[wanted], minlength=groups)
-    for height, table in zip(HEIGHTS, maps.tables, strict=True):
+    for height, table in zip(TILE_HEIGHTS, maps.tables, strict=True):
         assert not table[:2].any()
         np.testing.assert_array_equal(np.diff(table[1:-1].T), [sizes, np.ceil(sizes / height)])
     assert sorted(maps.order) == list(range(groups))

@@ -21,11 +21,11 @@ from jax_kernels.kernels.sampling.planning import tunables as sampling
 from jax_kernels.kernels.top_k.planning import heuristic
 from jax_kernels.kernels.top_k.planning import tunables as top_k
 from jax_kernels.kernels.top_k.planning.arguments import (
-    BucketedSelection,
-    ChunkedSelection,
-    FilteredSelection,
-    SampledSelection,
-    Selection,
+    ChunksArguments,
+    FilterArguments,
+    RowSamplerArguments,
+    SampleSortArguments,
+    TopKArguments,
 )
 from jax_kernels.runtime.architectures import ARCHITECTURES
 from jax_kernels.runtime.choice import Choice
@@ -116,14 +116,14 @@ def selection_choices(shape, dtype, k, target, **options):
 def test_any_k_fits_any_card(rows, n, k, is_sorted, arch):
     for choice in selection_choices((rows, max(n, k)), "float32", k, parse_target(arch), sorted=is_sorted):
         arguments = choice.tunable.arguments(choice.call, choice.config, choice.target)
-        if isinstance(arguments, ChunkedSelection | FilteredSelection):
+        if isinstance(arguments, ChunksArguments | FilterArguments):
             assert arguments.shared_bytes <= choice.target.shared_bytes
             assert arguments.capacity >= choice.call.options.k + 8
-        elif isinstance(arguments, BucketedSelection):
+        elif isinstance(arguments, SampleSortArguments):
             assert arguments.shared_bytes <= choice.target.shared_bytes
             assert arguments.buckets.count * arguments.buckets.capacity >= choice.call.options.k
         else:  # These have neither lists nor dynamic shared memory.
-            assert isinstance(arguments, Selection | SampledSelection)
+            assert isinstance(arguments, TopKArguments | RowSamplerArguments)
         assert choice.config in choice.tunable.candidates(choice.call, choice.target)
 
 

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_kernels.kernels.top_k.planning import sample_sort as sample_sort_tunables
-from jax_kernels.kernels.top_k.planning.heuristic import Config, power_of_two
+from jax_kernels.kernels.top_k.planning.heuristic import Config, next_power_of_two
 from jax_kernels.kernels.top_k.planning.tunables import TOP_K, Options
+from jax_kernels.operations.top_k.launches import launch_sample_sort
 from tests.support import data, direct, oracle
 
 CHUNKS = {
@@ -35,9 +36,9 @@ CASES += [("buckets", n, k) for n, k in ANY_K]
 def check(gpu, method, x, k, lengths=None, offset=0, **options):
     inputs, own = [x] if lengths is None else [x, lengths], Options(k, sorted=method != "unsorted", **options)
     if method == "buckets":
-        got = sample_sort_tunables.sample_sort(direct.NumPy(gpu.target, offset), inputs, own)
+        got = launch_sample_sort(direct.NumPy(gpu.target, offset), inputs, own)
     else:
-        config = LANES.get(method) or FILTERS.get(method) or CHUNKS[method](max(64, power_of_two(4 * k)))
+        config = LANES.get(method) or FILTERS.get(method) or CHUNKS[method](max(64, next_power_of_two(4 * k)))
         config = Config("lanes", config.threads) if config.float64 and x.itemsize == 2 else config
         got = direct.launch(gpu.target, TOP_K, config, inputs, own, offset)
     compare = oracle.assert_selects if own.sorted else oracle.assert_selects_in_any_order

@@ -163,7 +163,7 @@ def test_a_step_that_updates_its_model_in_place():
 )
 def test_a_card_has_its_own_tuning_results_and_a_name_that_precompile_accepts(model, sms, card, spelling):
     target = device_target(model, (9, 0), sms)
-    assert tuning_results.subject(scale.declare(), Call((), None), target)["gpu"] == card
+    assert tuning_results.result_key(scale.declare(), Call((), None), target)["gpu"] == card
     assert target.spelling.removesuffix("-aarch64").removesuffix("-x86_64") == spelling
     for machine in MACHINES:
         named = parse_target(dataclasses.replace(target, machine=machine).spelling)

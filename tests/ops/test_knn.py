@@ -135,7 +135,7 @@ def test_the_tuners_own_inputs_give_one_result_in_every_configuration(gpu, m, n,
     search = functools.partial(jk.knn, k=k, mask=np.ones(n, bool), exclude=np.zeros(1, np.int32))
     last = jk.explain(search, *(jax.ShapeDtypeStruct((rows, 24), "float32") for rows in (m, n))).choices()[-1]
     assert last.config in last.tunable.candidates(last.call, last.target)
-    assert all(map(tune.DeviceBench(last).agrees, last.with_rivals(True)))
+    assert all(map(tune.DeviceBench(last).agrees, last.with_alternatives(True)))
 
 
 @every_metric

@@ -130,7 +130,11 @@ def test_a_symbolic_number_of_queries_is_one_block(double, monkeypatch, dtype):
 
 def test_those_shapes_take_every_method():
     found = [methods.method_for(methods.Problem(*shape, 2, None)) for shape in SHAPES]
-    assert {"stored" if x.ending is methods.Ending.STORED else x.runners_up for x in found} == {False, True, "stored"}
+    assert {"stored" if x.ending is methods.FinalKernels.STORED else x.runners_up for x in found} == {
+        False,
+        True,
+        "stored",
+    }
 
 
 @pytest.mark.parametrize(
@@ -148,7 +152,9 @@ def test_no_block_of_scores_is_stored(double, m, n, d, k):
 @pytest.mark.parametrize("chunk", [8, 32, 128])
 def test_it_is_top_k_of_the_kernels_own_scores(gpu, monkeypatch, chunk, runners_up):
     """Among the scores are NaN from either sign and from inf - inf, infinities, denormals and near ties."""
-    monkeypatch.setattr(methods, "method_for", lambda _: methods.Method(methods.Ending.RESCORED, chunk, runners_up))
+    monkeypatch.setattr(
+        methods, "method_for", lambda _: methods.Method(methods.FinalKernels.RESCORED, chunk, runners_up)
+    )
     jax.clear_caches()
     queries, database = data.normal((130, 200), "bfloat16"), data.normal((20_003, 200), "bfloat16")
     queries[:8] *= np.float32([0, -0.0, 1e-38, -1e-38, 1e-7, 1e-6, 1e37, 1])[:, None].astype("bfloat16")
@@ -179,7 +185,7 @@ def test_the_tuners_own_inputs_give_one_result_in_every_configuration(backend, d
     for default in (rescore, finalists):
         assert default.config in default.tunable.candidates(default.call, default.target)
         if backend.target:
-            assert all(map(tune.DeviceBench(default).agrees, default.with_rivals(True)))
+            assert all(map(tune.DeviceBench(default).agrees, default.with_alternatives(True)))
 
 
 def test_in_blocks(backend, monkeypatch):

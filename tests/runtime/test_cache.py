@@ -88,7 +88,7 @@ def test_16_processes_miss_at_once_and_the_first_is_killed(compiles, cache_dir):
         holder.kill()
         holder.communicate()
     assert compiles() == 2
-    assert [store.load(file.path).spec for file in store.stored(cache_dir)] == [spec()]
+    assert [store.load(file.path).spec for file in store.entry_files(cache_dir)] == [spec()]
 
 
 def test_a_process_killed_while_it_writes_leaves_no_entry(cache_dir):
@@ -96,7 +96,7 @@ def test_a_process_killed_while_it_writes_leaves_no_entry(cache_dir):
     die += "os.replace = lambda a, b: os.kill(os.getpid(), 9) if '.kernel' == str(b)[-7:] else real(a, b)\n"
     writer = processes.start(die + GET)
     writer.communicate()
-    assert (writer.returncode, store.stored(cache_dir)) == (-signal.SIGKILL, [])
+    assert (writer.returncode, store.entry_files(cache_dir)) == (-signal.SIGKILL, [])
     (partial,) = (cache_dir / "kernels").iterdir()
     os.utime(partial, (0, 0))
     entry = kernel_cache.get(spec(), H100)
@@ -187,7 +187,7 @@ def test_the_least_recently_used_go(cache_dir, monkeypatch):
     kernel_cache.get(spec(32), H100)
     monkeypatch.setenv("JAX_KERNELS_CACHE_MAX_BYTES", str(int(2.5 * len(first.to_bytes()))))
     third = kernel_cache.get(spec(96), H100)
-    assert {file.path.stem for file in store.stored(cache_dir)} == {first.key, third.key}
+    assert {file.path.stem for file in store.entry_files(cache_dir)} == {first.key, third.key}
 
 
 def test_a_warm_hit_lists_no_folder(monkeypatch):

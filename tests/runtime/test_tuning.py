@@ -72,7 +72,7 @@ def test_failing_and_wrong_candidates_cannot_win(compiler, cache_dir):
 def instant(double, cache_dir, monkeypatch):
     """Nothing is compiled, and `timed` says how long each launch takes."""
     monkeypatch.setattr(scope, "local_target", lambda: the_double.TARGET)
-    monkeypatch.setattr(timing, "spill_copies", lambda arrays: [arrays])
+    monkeypatch.setattr(timing, "copies_beyond_l2", lambda arrays: [arrays])
     yield lambda timed: monkeypatch.setattr(DeviceBench, "time", lambda _, choice: timed(choice.config))
     for forget in tuning_results.on_change:
         forget()
@@ -109,7 +109,7 @@ def test_winners_are_used_at_once_and_by_nearby_shapes(instant):
 
 
 def test_a_winner_that_is_no_longer_valid_is_ignored(cache_dir):
-    tuning_results.write(tuning_results.subject(declare(), CALL, H100), Config(64), {})
+    tuning_results.write(tuning_results.result_key(declare(), CALL, H100), Config(64), {})
     assert tuning_results.tuned(declare(candidates=[Config(64)]), CALL, H100) == Config(64)
     assert tuning_results.tuned(declare(), CALL, H100) is None
     (file,) = (cache_dir / "tuning").iterdir()
@@ -172,7 +172,7 @@ class LaterConfig(Config):
 
 
 def test_a_result_outlives_new_fields_that_have_defaults(cache_dir):
-    tuning_results.write(tuning_results.subject(declare(), call_of([X], Settings(2)), H100), Config(64), {})
+    tuning_results.write(tuning_results.result_key(declare(), call_of([X], Settings(2)), H100), Config(64), {})
     later = declare(candidates=[LaterConfig(64, added=True), LaterConfig(64)])
     found = [
         tuning_results.tuned(later, call_of([X], options), H100)

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from jax_kernels.jax.backend import ArraySteps
+from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.operations.search import pipeline
 from jax_kernels.runtime import loader
 from jax_kernels.runtime.choice import Choice
@@ -55,7 +55,9 @@ def launch(target, tunable, config, inputs, options, offset=0):
     buffers = [*map(np.ascontiguousarray, inputs), *outputs]
 
     def run(addresses):
-        loader.extension.Launches([loader.step_of(plan, target, 0, [x.shape for x in buffers])]).run(0, addresses)
+        loader.extension.Launches([loader.prepare_launch(plan, target, 0, [x.shape for x in buffers])]).run(
+            0, addresses
+        )
 
     if target == double.TARGET:
         run([x.ctypes.data for x in buffers])
@@ -68,7 +70,7 @@ class NumPy:
     """Enough of a backend for a plan that needs no copies and no blocks."""
 
     broadcast, dense = staticmethod(np.broadcast_to), staticmethod(np.ascontiguousarray)
-    where, conventions = staticmethod(np.where), ArraySteps.conventions
+    where, conventions = staticmethod(np.where), ArrayBackend.conventions
 
     def __init__(self, target, offset=0):
         self.target, self.offset = target, offset

@@ -64,7 +64,7 @@ def install():
     loader.extension.set_runtime_path(path)
     kernel_cache.get = functools.partial(_get, kernel_cache.get)
     kernel_cache.is_ready = lambda spec, target, real=kernel_cache.is_ready: target == TARGET or real(spec, target)
-    for name in (custom_call.TARGET, custom_call.ROW_TARGET):
+    for name in (custom_call.FFI_TARGET, custom_call.ROW_FFI_TARGET):
         jax.ffi.register_ffi_target(name, loader.extension.execute_streamless, platform="cpu")
     for operation, cuda in lowering.cuda_lowerings.items():
         mlir.register_lowering(operation, functools.partial(_lower, cuda), platform="cpu")

@@ -7,8 +7,8 @@ import numpy as np
 
 from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, RaggedGemmArguments
-from jax_kernels.kernels.sampling.planning.arguments import Sampling
-from jax_kernels.kernels.top_k.planning.arguments import Selection
+from jax_kernels.kernels.sampling.planning.arguments import SamplerArguments
+from jax_kernels.kernels.top_k.planning.arguments import TopKArguments
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 
@@ -29,7 +29,7 @@ def vector(given, dtype):
 
 
 def top_k(static, slots):
-    job, bits = unflatten(Selection, slots), static["bits"]
+    job, bits = unflatten(TopKArguments, slots), static["bits"]
     x, shape = view(job.x, (job.rows, job.n), f"uint{bits}"), (job.rows, job.k)
     top = x.astype(np.uint32) << np.uint32(32 - bits)
     flipped = np.where(top >> 31, top ^ np.uint32(job.order.magnitude >> (32 - bits) << (32 - bits)), top)
@@ -44,7 +44,7 @@ def top_k(static, slots):
 
 def top_k_sample(static, slots):
     """Any sample will do, since the model of the sample sort ignores it."""
-    job = unflatten(Selection, slots)
+    job = unflatten(TopKArguments, slots)
     view(job.values, (job.rows, job.k), np.uint32)[:] = 0
 
 
@@ -55,7 +55,7 @@ def _parameter(given, rows, dtype):
 
 
 def sample(static, slots):
-    job = unflatten(Sampling, slots)
+    job = unflatten(SamplerArguments, slots)
     tokens, logprobs = view(job.tokens, (job.rows,), f"int{8 * job.token_bytes}"), view(job.logprobs, (job.rows,), "f4")
     names = {"seeds": "i4", "offsets": "i4", "temperature": "f4", "top_k": "i4", "top_p": "f4", "min_p": "f4"}
     columns = [_parameter(getattr(job, name), job.rows, dtype).tolist() for name, dtype in names.items()]

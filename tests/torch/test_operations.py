@@ -174,7 +174,7 @@ def test_unaligned_fp8_and_vectors(place):
 
 
 def test_a_large_view_of_a_database_is_never_copied_whole(place, monkeypatch):
-    monkeypatch.setattr(search_plan, "_COPY_BYTES", 1000)
+    monkeypatch.setattr(search_plan, "_MAX_COPY_BYTES", 1000)
     op, call, (queries, database, bias) = prepared(place, "matmul_top_k")
     view = database.mT.contiguous().mT
     assert_same(arrays(call(queries, view, bias, implementation=None)), op.plain(*op.make()))

@@ -84,8 +84,8 @@ def test_manual_seed_and_generators(place):
 
 
 def test_a_replay_takes_new_numbers(place, monkeypatch):
-    planned, real = [], launcher.Bound.__call__
-    monkeypatch.setattr(launcher.Bound, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
+    planned, real = [], launcher.BoundKernel.__call__
+    monkeypatch.setattr(launcher.BoundKernel, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
     logits, seeds = tensor(ROW[None], place.device), torch.zeros(1, dtype=torch.int64, device=place.device)
     for step in range(12):
         request = {"temperature": step / 2, "top_k": 1 + step, "top_p": 1 - step / 20, "min_p": step / 50}

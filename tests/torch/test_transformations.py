@@ -192,7 +192,7 @@ def test_a_default_device_keeps_the_fast_path(place, monkeypatch):
     op, call, inputs = prepared(place, "matmul")
     with torch.device(place.device):
         call(*inputs), call(*inputs)
-        monkeypatch.setattr(launcher.Bound, "__call__", None)
+        monkeypatch.setattr(launcher.BoundKernel, "__call__", None)
         monkeypatch.setattr(torch._ops.OpOverload, "__call__", None)
         got = call(*inputs)
         monkeypatch.undo()

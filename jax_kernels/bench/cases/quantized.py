@@ -18,7 +18,7 @@ from jax_kernels.operations.quantized import Format
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.runtime import dtypes
 
-_WEIGHT_TYPES = (*quantized.LARGEST, "mxfp4")
+_WEIGHT_TYPES = (*quantized.LARGEST_VALUE, "mxfp4")
 OPTIONS = {
     "weights": Setting(
         "", f"the weights or the database are Quantized [n, k]: {', '.join(_WEIGHT_TYPES)}", _WEIGHT_TYPES
@@ -75,7 +75,7 @@ def quantize_case(
     def ours(frontend: Any, *inputs: Any, **options: Any) -> Any:
         operands = list(inputs[: len(types)])
         for (i, format_), scales in zip(formats.items(), inputs[len(types) :], strict=True):
-            padding = -types[i].shape[-1] % quantized.PACKED if format_.has_nibbles else 0
+            padding = -types[i].shape[-1] % quantized.NIBBLES_PER_PACK if format_.has_nibbles else 0
             operands[i] = frontend.Quantized(inputs[i], scales, None, format_._replace(padding=padding))
         return unquantized.ours(frontend, *operands, **options)
 

@@ -23,11 +23,11 @@ class GatedForward(Gemm):
         product, store = args.product, self.store(args.product)
         pre_activations = [self.output(product.out._replace(address=address)) for address in (args.gate, args.up)]
         epilogue = StoreWithPreActivations(self, store.elementwise, [store.output, *pre_activations])
-        driver.launch("gemm_gated_forward", stream, product.resident, self.parts(product, epilogue))
+        driver.launch("gemm_gated_forward", stream, product.resident_clusters, self.parts(product, epilogue))
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(GatedForwardArguments, arguments))
+        self._launch(stream, ptx.named_arguments(GatedForwardArguments, arguments))
 
 
 class GateBackward(Gemm):
@@ -46,14 +46,14 @@ class GateBackward(Gemm):
             m=Uint32(product.out.rows),
             n=Uint32(product.out.columns),
         )
-        parts = self.parts(product, epilogue, peels=True)._replace(
+        parts = self.parts(product, epilogue, peels_first_step=True)._replace(
             scheduler=DisjointTiles.of(self, product, self.width)
         )
-        driver.launch("gemm_gate_backward", stream, product.resident, parts)
+        driver.launch("gemm_gate_backward", stream, product.resident_clusters, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(GateBackwardArguments, arguments))
+        self._launch(stream, ptx.named_arguments(GateBackwardArguments, arguments))
 
 
 class GemmSum(Gemm):
@@ -67,8 +67,8 @@ class GemmSum(Gemm):
         loaders = driver.loaders(self, a.continued_in(args.second_a, padded_k), b.continued_in(args.second_b, padded_k))
         loop = loop_for_result(self, self.out_dtype)
         parts = Parts(dataclasses.replace(scheduler, k=2 * padded_k), *loaders, loop, self.store(first))
-        driver.launch("gemm_sum", stream, first.resident, parts)
+        driver.launch("gemm_sum", stream, first.resident_clusters, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(GemmSumArguments, arguments))
+        self._launch(stream, ptx.named_arguments(GemmSumArguments, arguments))

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Uint32, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.gemm import arch, pipeline, split_k
 from jax_kernels.kernels.gemm.loops.plain import PlainLoop
 from jax_kernels.kernels.gemm.operands import Operand
@@ -219,7 +219,7 @@ def _set_registers(traits: GemmTraits, *, is_consumer: bool) -> None:
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
     traits: GemmTraits
-    leads: bool  # whether the next kernel may start before this one ends (kernels/overlap.py)
+    leads: bool  # whether the next kernel may start before this one ends (kernels/dependent_launch.py)
 
     @cute.kernel
     def kernel(
@@ -228,7 +228,7 @@ class _Kernel:
         traits = self.traits
         b, a, main_loop, epilogue = b.on_device(), a.on_device(), main_loop.on_device(), epilogue.on_device()
         pipeline.initialize(traits, cooperative_loaders=sum([a.is_cooperative, b.is_cooperative]))
-        overlap.follow(leads=self.leads)
+        dependent_launch.wait_for_previous(leads=self.leads)
         scheduler = scheduler.on_device()
         if ptx.warp() < 4:
             _set_registers(traits, is_consumer=False)
@@ -259,7 +259,7 @@ def launch(
     """On the host: launches the kernel, of which `resident` clusters fit on the GPU at once.
 
     With `follows`, it may start before the previous kernel ends. With `leads`, it lets the next kernel do so. That is
-    programmatic dependent launch (kernels/overlap.py).
+    programmatic dependent launch (kernels/dependent_launch.py).
     """
     traits = parts.scheduler.traits
     kernel = _Kernel(traits, leads).kernel
@@ -271,6 +271,6 @@ def launch(
         smem=traits.shared_bytes,
         min_blocks_per_mp=traits.blocks,
         preferred_smem_carveout=100 if traits.blocks > 1 else None,
-        use_pdl=overlap.allowed(follows),
+        use_pdl=dependent_launch.use_pdl(follows),
         stream=stream,
     )

@@ -71,15 +71,15 @@ class Gemm(GemmTraits):
     def dense_scheduler(self, product: GemmArguments) -> DenseTiles:
         return FastDivisionTiles.like(DenseTiles.of(self, product, self.width))
 
-    def parts(self, product: GemmArguments, epilogue: Epilogue, *, peels: bool = False) -> Parts:
+    def parts(self, product: GemmArguments, epilogue: Epilogue, *, peels_first_step: bool = False) -> Parts:
         """The dense product's parts, around a given epilogue. `peels` is described in loops/plain.py."""
-        loop = loop_for_result(self, self.out_dtype, peels=peels)
+        loop = loop_for_result(self, self.out_dtype, peels_first_step=peels_first_step)
         return Parts(self.dense_scheduler(product), *driver.loaders(self, *self.operands(product)), loop, epilogue)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        product = ptx.named(GemmArguments, arguments)
-        driver.launch("gemm", stream, product.resident, self.parts(product, self.epilogue(product)))
+        product = ptx.named_arguments(GemmArguments, arguments)
+        driver.launch("gemm", stream, product.resident_clusters, self.parts(product, self.epilogue(product)))
 
 
 class SlicedGemm(Gemm):
@@ -93,12 +93,12 @@ class SlicedGemm(Gemm):
         )
         parts = without_epilogue.parts(partial_product, without_epilogue.epilogue(partial_product))
         scheduler = SlicedTiles.of(without_epilogue, partial_product, self.width, Uint32(args.slices))
-        driver.launch("gemm", stream, product.resident, parts._replace(scheduler=scheduler))
+        driver.launch("gemm", stream, product.resident_clusters, parts._replace(scheduler=scheduler))
         slices.SliceSumKernel().launch(stream, args, self.elementwise(product), DirectOutput.of(out, self.out_dtype))
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(SlicedGemmArguments, arguments))
+        self._launch(stream, ptx.named_arguments(SlicedGemmArguments, arguments))
 
 
 def gemm(**static: Any) -> Gemm:
@@ -148,9 +148,9 @@ class RaggedGemm(GemmTraits):
         output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True)
         a, b = driver.loaders(self, Operand.a(self, product.a), Operand.b(self, product.b))
         epilogue = ragged_store(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output)
-        parts = Parts(scheduler, a, b, loop_for_result(self, self.out_dtype, peels=True), epilogue)
-        driver.launch("gemm_ragged", stream, product.resident, parts)
+        parts = Parts(scheduler, a, b, loop_for_result(self, self.out_dtype, peels_first_step=True), epilogue)
+        driver.launch("gemm_ragged", stream, product.resident_clusters, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(RaggedGemmArguments, arguments))
+        self._launch(stream, ptx.named_arguments(RaggedGemmArguments, arguments))

@@ -4,7 +4,7 @@ Some kernels also have a helper.
 A part is a frozen dataclass. It is built on the host and passed to the kernel, so its fields hold both what it is
 compiled for (plain Python values) and what it is launched with (the DSL's values). The kernel calls `on_device` once,
 in every thread, and works with the part that this returns. Only the scheduler's `on_device` may touch global memory,
-since the others run before the kernel has waited for the one that it follows (kernels/overlap.py).
+since the others run before the kernel has waited for the one that it follows (kernels/dependent_launch.py).
 """
 
 import dataclasses

@@ -115,7 +115,7 @@ def _turn_barrier(traits: GemmTraits, consumer: Uint32) -> Uint32:
     return _barrier(traits, consumer + 2 * MAX_STAGES)
 
 
-def bytes_arrived(traits: GemmTraits, number: Uint32) -> Uint32:
+def extra_barrier(traits: GemmTraits, number: Uint32) -> Uint32:
     """The address of an extra mbarrier, which counts a stage's bytes for the helper, or a warp's split-K sums."""
     return _barrier(traits, number + 2 * MAX_STAGES + 2)
 
@@ -212,7 +212,7 @@ def initialize(traits: GemmTraits, cooperative_loaders: int) -> None:
         if ptx.warp() == 2:
             if elect(traits):
                 for number in range_constexpr(4 * traits.tile_consumers if traits.split_k > 1 else traits.stages):
-                    sm80.mbarrier_init(bytes_arrived(traits, Uint32(number)), 1)
+                    sm80.mbarrier_init(extra_barrier(traits, Uint32(number)), 1)
     arch.hardware(traits).sync.fence_barrier_init()
     if const_expr(traits.cluster_m * traits.cluster_n > 1):
         arch.hardware(traits).sync.sync_cluster()

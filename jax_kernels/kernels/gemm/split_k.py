@@ -39,7 +39,7 @@ def _send(traits: GemmTraits, accumulators: Accumulators, warp: Uint32, when: Bo
             ptx.store_vector("shared", first + entry * 128, flat[entry : entry + 4], when=when)
         ptx.asm(f"bar.sync {named_barriers.PARTIAL_SUMS_STORED}, {128 * traits.consumers};", [])
         return
-    barrier = pipeline.bytes_arrived(traits, finisher)
+    barrier = pipeline.extra_barrier(traits, finisher)
     first, barrier = (sync.in_block(address, finisher % traits.split_k) for address in (first, barrier))
     for entry in range(0, len(flat), 4):
         sync.send_vector(first + entry * 128, flat[entry : entry + 4], barrier, when)
@@ -69,8 +69,8 @@ def reduce(traits: GemmTraits, accumulators: Accumulators, warp: Uint32, has_row
     if finishes(traits, warp):
         if const_expr(traits.split_k > 1):
             if pipeline.elect(traits):
-                arch.hardware(traits).sync.expect_bytes(pipeline.bytes_arrived(traits, warp), size)
-            pipeline.wait(traits, pipeline.bytes_arrived(traits, warp), Uint32(0))
+                arch.hardware(traits).sync.expect_bytes(pipeline.extra_barrier(traits, warp), size)
+            pipeline.wait(traits, pipeline.extra_barrier(traits, warp), Uint32(0))
         for split in cutlass.range(
             traits.splits, unroll=max(1, _REGISTERS_IN_FLIGHT // (traits.strips * traits.accumulators))
         ):

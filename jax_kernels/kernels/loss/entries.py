@@ -38,12 +38,14 @@ class ExpLogitsGemm(Gemm):
             soft_cap=args.soft_cap if self.is_capped else None,
             output=self.output(product.out) if self.stores_exp_logits else None,
         )
-        driver.launch("loss_exp_logits", stream, product.resident, self.parts(product, epilogue, peels=True))
+        driver.launch(
+            "loss_exp_logits", stream, product.resident_clusters, self.parts(product, epilogue, peels_first_step=True)
+        )
         MergeKernel(self.tile_n, self.out_dtype if self.stores_exp_logits else None).launch(stream, args)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(ExpLogitsArguments, arguments))
+        self._launch(stream, ptx.named_arguments(ExpLogitsArguments, arguments))
 
 
 class AccumulatingGemm(Gemm):
@@ -56,8 +58,8 @@ class AccumulatingGemm(Gemm):
             Output.of(self, product.out, "float32", self.width, is_aligned=True, adds=True),
         )
         parts = self.parts(product, store)._replace(scheduler=DisjointTiles.of(self, product, self.width))
-        driver.launch("gemm_accumulating", stream, product.resident, parts)
+        driver.launch("gemm_accumulating", stream, product.resident_clusters, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(GemmArguments, arguments))
+        self._launch(stream, ptx.named_arguments(GemmArguments, arguments))

@@ -67,7 +67,7 @@ class AddLabelRows:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        args = ptx.named(LabelRowsArguments, arguments)
+        args = ptx.named_arguments(LabelRowsArguments, arguments)
         grid = ceil_div(Uint32(args.tokens), _WARPS), ceil_div(Uint32(args.width), _COLUMNS_PER_WARP), 1
         ptx.name_kernel(self.kernel, f"loss_label_rows_{self.dtype}")
         self.kernel(args).launch(grid=grid, block=(32 * _WARPS, 1, 1), stream=stream)

@@ -63,7 +63,7 @@ class Combine:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        args = ptx.named(CombineArguments, arguments)
+        args = ptx.named_arguments(CombineArguments, arguments)
         blocks = ceil_div(Uint32(args.tokens) * ceil_div(Uint32(args.width), _COLUMNS_PER_WARP), _WARPS)
         ptx.name_kernel(self.kernel, f"moe_combine_{self.dtype}")
         self.kernel(args).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)

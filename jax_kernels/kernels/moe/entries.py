@@ -21,7 +21,7 @@ from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTiles
 from jax_kernels.kernels.moe.epilogues import StoreAndSavePreActivations, StoreExpertGradients
-from jax_kernels.kernels.moe.planning.arguments import HEIGHTS, ExpertGemmArguments
+from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS, ExpertGemmArguments
 from jax_kernels.kernels.ptx import ceil_div
 
 
@@ -43,7 +43,7 @@ class _BusiestFirstTiles(RaggedKTiles):
 
 def routed_group_table(height: int, tables: Int64, groups: Int64) -> GroupTable:
     """The table of groups that the routing has made for tiles of `height` rows."""
-    return GroupTable(tables + (groups + 3) * (8 * HEIGHTS.index(height)), Uint32(groups), Uint32(groups + 1))
+    return GroupTable(tables + (groups + 3) * (8 * TILE_HEIGHTS.index(height)), Uint32(groups), Uint32(groups + 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class _ExpertGemm(GemmTraits):
 
     def table(self, args: ExpertGemmArguments) -> GroupTable:
         return routed_group_table(
-            self.tile_m * self.cluster_m if self.ragged == "rows" else HEIGHTS[0], args.tables, args.groups
+            self.tile_m * self.cluster_m if self.ragged == "rows" else TILE_HEIGHTS[0], args.tables, args.groups
         )
 
     def output(self, args: ExpertGemmArguments, width: int) -> Output:
@@ -72,8 +72,8 @@ class _ExpertGemm(GemmTraits):
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        args = ptx.named(ExpertGemmArguments, arguments)
-        driver.launch(self.name, stream, args.product.resident, self.parts(args))
+        args = ptx.named_arguments(ExpertGemmArguments, arguments)
+        driver.launch(self.name, stream, args.product.resident_clusters, self.parts(args))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class UpProjection(_ExpertGemm):
         origins = GateAndUp(ptx.select(is_pair, 0, Uint32(product.out.columns)))
         a, b = self.loaders(args, Operand.a(self, product.a), Operand.b(self, product.b, up).starting_at(origins))
         epilogue = StoreAndSavePreActivations(self, args.entries, store, saved) if self.saves_pre_activations else store
-        return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
+        return Parts(scheduler, a, b, PlainLoop(self, peels_first_step=True), epilogue)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,7 +111,7 @@ class DownProjection(_ExpertGemm):
             a, b = a.continued_in(args.second_a, padded_k), b.continued_in(args.second_b, padded_k)
             scheduler = dataclasses.replace(scheduler, k=2 * padded_k)
         store = DeferredStore(self, Elementwise(self, width), self.output(args, width))
-        return Parts(scheduler, *self.loaders(args, a, b), PlainLoop(self, peels=True), store)
+        return Parts(scheduler, *self.loaders(args, a, b), PlainLoop(self, peels_first_step=True), store)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -137,7 +137,7 @@ class GateBackward(_ExpertGemm):
         )
         scheduler = RaggedRowTiles.of(self, product, width, self.table(args))
         a, b = self.loaders(args, Operand.a(self, product.a), Operand.b(self, product.b))
-        return Parts(scheduler, a, b, PlainLoop(self, peels=True), epilogue)
+        return Parts(scheduler, a, b, PlainLoop(self, peels_first_step=True), epilogue)
 
 
 class WeightGradient(_ExpertGemm):
@@ -150,4 +150,4 @@ class WeightGradient(_ExpertGemm):
         scheduler = _BusiestFirstTiles.of(self, product, width, self.table(args), args.order)
         a, b = self.loaders(args, Operand.a(self, product.a), Operand.b(self, product.b))
         store = DeferredStore(self, Elementwise(self, width), self.output(args, width))
-        return Parts(scheduler, a, b, PlainLoop(self, peels=True), store)
+        return Parts(scheduler, a, b, PlainLoop(self, peels_first_step=True), store)

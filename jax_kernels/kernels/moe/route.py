@@ -14,7 +14,7 @@ from cutlass import Boolean, Int64, Uint32, Uint64, const_expr, cute, range_cons
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.schedulers import groups
-from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, RouteArguments
+from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, TILE_HEIGHTS, RouteArguments
 from jax_kernels.kernels.ptx import ceil_div
 
 # A lane loads this many entries before it uses any. One block serves as many entries as its lanes load at once.
@@ -138,7 +138,7 @@ class Route:
 
     def _place(self, args: RouteArguments, entry: Uint32, expert: Uint32, is_in_range: Boolean) -> None:
         """Gives one entry in each lane its row, and writes the maps in both directions."""
-        exists, counter, same_expert = expert < args.groups, self._counter(ptx.warp(), expert), ptx.lanes_with(expert)
+        exists, counter, same_expert = expert < args.groups, self._counter(ptx.warp(), expert), ptx.match_any(expert)
         taken = ptx.load("shared", counter, when=exists)
         rank = ptx.count_bits(same_expert & ptx.earlier_lanes())
         row = ptx.load("shared", self._offset_counter(expert), when=exists) + taken + rank
@@ -155,11 +155,11 @@ class Route:
     def _write_tables(self, args: RouteArguments) -> None:
         """Writes a table of groups for each height. The last warps do it, as they are the first to lack entries."""
         height_index = ptx.blocks() * self.warps - 1 - (ptx.block() * self.warps + ptx.warp())
-        while height_index < len(HEIGHTS):
+        while height_index < len(TILE_HEIGHTS):
             table = groups.GroupTable(
                 args.tables + Int64(height_index * (args.groups + 3)) * 8, args.groups, args.groups + 2
             )
-            groups.tabulate(table, Uint32(HEIGHTS[0]) << height_index, args.count, self._segment_size)
+            groups.tabulate(table, Uint32(TILE_HEIGHTS[0]) << height_index, args.count, self._segment_size)
             height_index += ptx.blocks() * self.warps
 
     @cute.jit
@@ -215,7 +215,7 @@ class Route:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        args = ptx.named(RouteArguments, arguments)
+        args = ptx.named_arguments(RouteArguments, arguments)
         args = args._replace(count=Uint32(args.count), groups=Uint32(args.groups))
         blocks = ptx.smaller(
             ceil_div(args.count, 32 * self.warps * _LOADS_IN_FLIGHT), Uint32(BLOCKS_PER_WARP * self.warps)

@@ -72,7 +72,7 @@ def name_kernel(kernel: Any, name: str) -> None:
     kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
 
 
-def named(tuple_type: type[Named], arguments: Sequence[Any]) -> Named:
+def named_arguments(tuple_type: type[Named], arguments: Sequence[Any]) -> Named:
     """Packs a launch's flat arguments, on the host, into the named tuple that declares them. Pointers become Int64."""
     return unflatten(tuple_type, [Int64(x.toint()) if hasattr(x, "toint") else x for x in arguments])
 
@@ -131,7 +131,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return compute(f"fma.rn.f{a.dtype.width} $0, $1, $2, $3;", a.dtype, a, b, c)
 
 
-def reinterpreted(value: Any, value_type: Any) -> Any:
+def bitcast(value: Any, value_type: Any) -> Any:
     """Bitcasts a value to another type of the same width."""
     return compute(f"mov.b{value_type.width} $0, $1;", value_type, value)
 
@@ -145,19 +145,19 @@ def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
 def unpacked(dtype: str, words: list[Uint32]) -> list[Float32]:
     """Converts the two bfloat16 or float16 values of each word to float32, with the low half first."""
     if dtype == "bfloat16":
-        return [reinterpreted(x, Float32) for word in words for x in (word << 16, word >> 16 << 16)]
+        return [bitcast(x, Float32) for word in words for x in (word << 16, word >> 16 << 16)]
     convert = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
     return [x for word in words for x in asm(convert, [Float32, Float32], word, pure=True)]
 
 
 def widened(dtype: str, words: list[Uint32]) -> list[Float32]:
     """Converts words that hold float32, bfloat16 or float16 values to a list of float32."""
-    return [reinterpreted(word, Float32) for word in words] if dtype == "float32" else unpacked(dtype, words)
+    return [bitcast(word, Float32) for word in words] if dtype == "float32" else unpacked(dtype, words)
 
 
 def key_of(x: Float32) -> Uint32:
     """Maps a float to an unsigned integer with the same order, in which a NaN lies beyond the infinity of its sign."""
-    bits = reinterpreted(x, Int32)
+    bits = bitcast(x, Int32)
     return Uint32(bits) ^ (Uint32(bits >> 31) | Uint32(1 << 31))
 
 
@@ -206,7 +206,7 @@ def ballot(condition: Boolean) -> Uint32:
     return asm(f"vote.sync.ballot.b32 $0, $1, {_ALL_LANES};", [Uint32], condition)[0]
 
 
-def lanes_with(value: Uint32) -> Uint32:
+def match_any(value: Uint32) -> Uint32:
     """Gives a bit mask of the lanes whose `value` equals this lane's."""
     return asm(f"match.any.sync.b32 $0, $1, {_ALL_LANES};", [Uint32], value)[0]
 
@@ -233,7 +233,7 @@ def sync_block_any(condition: Boolean) -> Boolean:
     return asm("bar.red.or.pred $0, 0, $1;", [Boolean], condition)[0]
 
 
-def sync_some_any(barrier: Uint32, threads: int, condition: Boolean) -> Boolean:
+def named_barrier_any(barrier: Uint32, threads: int, condition: Boolean) -> Boolean:
     """Synchronises `threads` threads, in whole warps, and says whether `condition` is true in any of them.
 
     `barrier` is the number of a named barrier, from 1 to 15.
@@ -274,7 +274,7 @@ def load_vector(
     )
 
 
-def guarded(text: str, when: Boolean | None, *operands: Any) -> None:
+def predicated(text: str, when: Boolean | None, *operands: Any) -> None:
     """Emits an instruction that has no result, predicated on `when` unless that is None."""
     if when is None:
         asm(text, [], *operands)
@@ -284,14 +284,14 @@ def guarded(text: str, when: Boolean | None, *operands: Any) -> None:
 
 def store(space: str, address: Any, value: Any, *, bits: int = 0, when: Boolean | None = None) -> None:
     """Stores one value, or only its low `bits` bits if that is given."""
-    guarded(f"st.{space}.b{bits or value.dtype.width} [$0], $1;", when, address, value)
+    predicated(f"st.{space}.b{bits or value.dtype.width} [$0], $1;", when, address, value)
 
 
 def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | None = None) -> None:
     if len(words) == 1:
         store(space, address, words[0], when=when)
     else:
-        guarded(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
+        predicated(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
 
 
 def fetch_add(address: Uint32 | Int64, amount: Any, when: Boolean) -> Uint32:
@@ -302,4 +302,4 @@ def fetch_add(address: Uint32 | Int64, amount: Any, when: Boolean) -> Uint32:
 
 def increment(address: Uint32, when: Boolean) -> None:
     """Adds 1 atomically to a word of shared memory."""
-    guarded("red.shared.add.u32 [$0], 1;", when, address)
+    predicated("red.shared.add.u32 [$0], 1;", when, address)

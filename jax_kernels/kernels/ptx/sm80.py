@@ -10,12 +10,12 @@ def mbarrier_init(barrier: Uint32, arrivals: int) -> None:
 
 
 def mbarrier_arrive(barrier: Uint32, when: Boolean | None = None) -> None:
-    ptx.guarded("mbarrier.arrive.shared.b64 _, [$0];", when, barrier)
+    ptx.predicated("mbarrier.arrive.shared.b64 _, [$0];", when, barrier)
 
 
 def cp_async(destination: Uint32, source: Int64, size: Uint32, when: Boolean) -> None:
     """Starts to copy 16 bytes to shared memory. The bytes past the first `size` become zeros, and are not read."""
-    ptx.guarded("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, destination, source, size)
+    ptx.predicated("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, destination, source, size)
 
 
 def cp_async_arrive(barrier: Uint32) -> None:

@@ -21,7 +21,7 @@ def cluster_wait() -> None:
     ptx.asm("barrier.cluster.wait;", [])
 
 
-def in_block(address: Uint32, rank: Uint32 | int) -> Uint32:
+def map_to_block(address: Uint32, rank: Uint32 | int) -> Uint32:
     """Maps an address in this block's shared memory to the same place in the cluster's block that has this rank."""
     return ptx.compute("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, rank)
 
@@ -41,12 +41,12 @@ def mbarrier_wait(barrier: Uint32, phase: Uint32) -> None:
     ptx.asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier, phase)
 
 
-def mbarrier_arrive_in(barrier: Uint32, rank: Uint32, when: Boolean) -> None:
+def mbarrier_arrive_remote(barrier: Uint32, rank: Uint32, when: Boolean) -> None:
     """Arrives at the mbarrier that has this address in the cluster's block of this rank."""
-    ptx.guarded("mbarrier.arrive.shared::cluster.b64 _, [$0];", when, in_block(barrier, rank))
+    ptx.predicated("mbarrier.arrive.shared::cluster.b64 _, [$0];", when, map_to_block(barrier, rank))
 
 
-def mbarrier_expect(barrier: Uint32, size: Uint32 | int) -> None:
+def mbarrier_arrive_expect_tx(barrier: Uint32, size: Uint32 | int) -> None:
     """Arrives at an mbarrier, and makes its phase wait for `size` more bytes."""
     ptx.asm("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", [], barrier, size)
 
@@ -54,7 +54,7 @@ def mbarrier_expect(barrier: Uint32, size: Uint32 | int) -> None:
 def store_async(destination: Uint32, words: list[Float32], barrier: Uint32, when: Boolean) -> None:
     """Stores 16 bytes in the shared memory of any block of the cluster, and counts them at an mbarrier there."""
     store = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-    ptx.guarded(f"{store} [$0], {ptx.registers(2, 4)}, [$1];", when, destination, barrier, *words)
+    ptx.predicated(f"{store} [$0], {ptx.registers(2, 4)}, [$1];", when, destination, barrier, *words)
 
 
 def tma_load(
@@ -78,7 +78,7 @@ def tma_store(source: Uint32, tensor_map: Int64, coordinates: list[Uint32], when
     """Starts a TMA store of a box from shared memory. With `adds`, the box is added to what is in global memory."""
     box = "async.bulk.tensor.3d.global.shared::cta"
     copy = f"cp.reduce.{box}.add" if adds else f"cp.{box}"
-    ptx.guarded(copy + ".bulk_group [$0, {$3, $2, $1}], [$4];", when, tensor_map, *coordinates, source)
+    ptx.predicated(copy + ".bulk_group [$0, {$3, $2, $1}], [$4];", when, tensor_map, *coordinates, source)
 
 
 def tma_store_commit() -> None:

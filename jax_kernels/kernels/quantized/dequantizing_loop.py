@@ -96,7 +96,7 @@ def _await_turn(traits: QuantizedTraits, consumer: Uint32) -> None:
 
 def _pass_turn(traits: QuantizedTraits, consumer: Uint32, when: Boolean | None = None) -> None:
     if traits.consumers_alternate:
-        ptx.guarded("bar.arrive $0, 256;", when, named_barriers.MAIN_LOOP_TURN + (consumer ^ 1))
+        ptx.predicated("bar.arrive $0, 256;", when, named_barriers.MAIN_LOOP_TURN + (consumer ^ 1))
 
 
 class _LoopState(NamedTuple):

@@ -54,8 +54,8 @@ class QuantizedGemm(QuantizedTraits, Gemm):
             epilogue=self.epilogue(product),
             helper=ScaleLoader(self, sources) if sources else None,
         )
-        driver.launch(f"gemm_quantized_{self.b_dtype}", stream, product.resident, parts)
+        driver.launch(f"gemm_quantized_{self.b_dtype}", stream, product.resident_clusters, parts)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(QuantizedGemmArguments, arguments))
+        self._launch(stream, ptx.named_arguments(QuantizedGemmArguments, arguments))

@@ -50,7 +50,7 @@ def _decode_scale(dtype: str, bits: Uint32) -> Float32:
     """Converts a scale's bits to float32. The dtype uint8 stands for e8m0."""
     if dtype != "uint8":
         return ptx.widened(dtype, [bits])[0]
-    power = ptx.reinterpreted(ptx.larger(bits << 23, Uint32(1 << 22)), Float32)
+    power = ptx.bitcast(ptx.larger(bits << 23, Uint32(1 << 22)), Float32)
     return ptx.fma(power, Float32(0), power)  # The code 255 stands for NaN, and this turns its infinity into that.
 
 
@@ -145,7 +145,7 @@ class ScaleSource(Traced):
                 else _b_scale_offset(traits, group, self.piece * self._entries_per_piece(traits) + entry)
             )
             words = [
-                ptx.reinterpreted(_decode_scale(self._dtype(traits), scale), Uint32),
+                ptx.bitcast(_decode_scale(self._dtype(traits), scale), Uint32),
                 *(_encode_zero_point(traits, x) for x in zero_point),
             ]
             entries.append(_TableEntry(offset, exists, words))

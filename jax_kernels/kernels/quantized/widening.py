@@ -101,11 +101,11 @@ def without_excess(pair: Uint32, narrow: str, wide: str) -> Uint32:
     return minus(wide, pair, constant(wide, amount)) if (amount := excess(narrow, wide)) else pair
 
 
-def pairs_of(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
+def widen_to_pairs(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
     """Widens the four 8-bit numbers of a word exactly, to two pairs."""
     return [without_excess(from_bytes(word, narrow, wide, positions), narrow, wide) for positions in ((0, 1), (2, 3))]
 
 
-def floats_of(word: Uint32, narrow: str) -> list[Float32]:
+def widen_to_floats(word: Uint32, narrow: str) -> list[Float32]:
     """Widens the four 8-bit numbers of a word exactly, to float32."""
-    return ptx.unpacked("float16", pairs_of(word, narrow, "float16"))
+    return ptx.unpacked("float16", widen_to_pairs(word, narrow, "float16"))

@@ -74,7 +74,7 @@ def _store_in_all_blocks(array: Uint32, first_chunk: Uint32, value: Uint32 | Flo
     if cluster == 1:
         ptx.store("shared", address, value, when=block == 0)
     else:
-        ptx.store("shared::cluster", sm90.in_block(address, block % cluster), value, when=block < cluster)
+        ptx.store("shared::cluster", sm90.map_to_block(address, block % cluster), value, when=block < cluster)
 
 
 def _sync(cluster: int, order: str = "release") -> None:
@@ -111,7 +111,7 @@ def _prefetch(row: logits.Row, table: ChunkTable, first_chunk: Uint32, when: Boo
     """Prefetches the first 32 vectors of each chunk of a group into L2. Each of 16 lanes asks for 128 bytes."""
     vector = ((first_chunk + ptx.lane() // 4) << table.shift) + ptx.lane() % 4 * 8
     is_wanted = when & (ptx.lane() < 4 * CHUNKS_PER_GROUP) & (vector < row.items)
-    ptx.guarded("prefetch.global.L2 [$0];", is_wanted, row.address + Int64(vector) * 16)
+    ptx.predicated("prefetch.global.L2 [$0];", is_wanted, row.address + Int64(vector) * 16)
 
 
 @cute.jit

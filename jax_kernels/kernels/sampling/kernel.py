@@ -26,7 +26,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.sampling import chunks, draws, logits
 from jax_kernels.kernels.sampling.planning import shared_memory
-from jax_kernels.kernels.sampling.planning.arguments import Parameter, Sampling
+from jax_kernels.kernels.sampling.planning.arguments import Parameter, SamplerArguments
 from jax_kernels.kernels.top_k import ranks, sources, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory as top_k_shared_memory
 
@@ -65,10 +65,10 @@ def _load_words(parameter: Parameter, row_index: Uint32) -> list[Uint32]:
 
 
 def _load_float(parameter: Parameter, row_index: Uint32) -> Float32:
-    return ptx.reinterpreted(_load_words(parameter, row_index)[0], Float32)
+    return ptx.bitcast(_load_words(parameter, row_index)[0], Float32)
 
 
-def _row_parameters(sampling: Sampling, row_index: Uint32) -> _RowParameters:
+def _row_parameters(sampling: SamplerArguments, row_index: Uint32) -> _RowParameters:
     temperature, (top_k, top_k_high_word) = (
         _load_float(sampling.temperature, row_index),
         _load_words(sampling.top_k, row_index),
@@ -165,7 +165,7 @@ class Sampler:
             sources.KeyTable(table.keys, table.count), k, *bounds, spare, capacity, self.threads
         )
         low_key = ptx.larger(chunk_ranking.key_of(best_chunks.low), ptx.key_of(Float32(chunks.LOWEST_FINITE)))
-        keep = sources.Keep(
+        keep = sources.ListAppender(
             ranking, ranking.lowest(low_key), ptx.shared_base() + top_k_shared_memory.COUNTERS + 4, address, capacity
         )
         source = sources.ListedChunks(row, table.shift, spare, best_chunks.count, chunk_ranking)
@@ -264,7 +264,7 @@ class Sampler:
         return rank
 
     @cute.kernel
-    def sample(self, sampling: Sampling) -> None:
+    def sample(self, sampling: SamplerArguments) -> None:
         row_index, is_first_block = ptx.block() // self.cluster, ptx.block() % self.cluster == 0
         row = logits.Row(
             sampling.logits + Int64(row_index) * Int64(sampling.n) * (logits.bits_of(self.dtype) // 8),
@@ -278,7 +278,7 @@ class Sampler:
         threshold.cleared_workspace()
         chunks.fill_table(row, table, parameters.log2_scale, self.threads, self.cluster)
         bounds = threshold.key_bounds(sources.KeyTable(table.keys, table.count), parameters.top_k, self.threads)
-        unit = ptx.reinterpreted((127 + 62 - ranking.index_bits) << 23, Float32)
+        unit = ptx.bitcast((127 + 62 - ranking.index_bits) << 23, Float32)
         scale = _WeightScale(logits.value_of(bounds[1]), parameters.log2_scale, unit)
         sums = self._sum_chunks(table, scale)
         k = ptx.select(scale.max_logit == _INFINITY, 1, parameters.top_k)
@@ -305,7 +305,7 @@ class Sampler:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch_args = ptx.named(Sampling, arguments)
+        launch_args = ptx.named_arguments(SamplerArguments, arguments)
         sampling = launch_args._replace(
             **{name: Uint32(getattr(launch_args, name)) for name in ("n", "shift", "chunks", "capacity")}
         )

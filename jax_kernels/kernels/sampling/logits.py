@@ -22,7 +22,7 @@ def bits_of(dtype: str) -> int:
 
 def value_of(key: Uint32) -> Float32:
     """Converts a key back to the float that `ptx.key_of` made it from."""
-    return ptx.reinterpreted(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
+    return ptx.bitcast(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
 
 
 class Row(NamedTuple):

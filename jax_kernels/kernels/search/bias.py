@@ -72,7 +72,7 @@ class Bias(Traced):
         """Converts the bits that `fetch` gave to the value that is added to a score."""
         if self.dtype == "bool":
             return ptx.select(bits & 0xFF != 0, Float32(0), -math.inf)
-        return ptx.reinterpreted(bits, Float32) if self.item_bytes == 4 else ptx.unpacked(self.dtype, [bits])[0]
+        return ptx.bitcast(bits, Float32) if self.item_bytes == 4 else ptx.unpacked(self.dtype, [bits])[0]
 
     def pair_to_floats(self, words: list[Uint32]) -> list[Float32]:
         """Converts the words that `fetch_pair` gave, which may be one word that holds both entries, to two values."""

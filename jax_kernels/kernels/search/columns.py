@@ -116,7 +116,7 @@ class ColumnTerms(Part):
         if scale is not None:
             square, magnitude_bits = (
                 square * scale * scale,
-                ptx.select((ptx.reinterpreted(scale, Uint32) << 1) == 0, 0, magnitude_bits),
+                ptx.select((ptx.bitcast(scale, Uint32) << 1) == 0, 0, magnitude_bits),
             )
         is_bounded, reported_square, entries = square <= exact.LARGEST_SQUARE, square, {}
         if self.metric == "cosine":
@@ -144,7 +144,9 @@ class ColumnTerms(Part):
         address = self.max_squares + (Int64(tile.batch) * Int64(self.chunks) + Int64(chunk_number)) * 4
         ptx.store("global", address, largest, when=exists & (first % self.chunk == 0) & (chunk_number < self.chunks))
 
-    def fill_table(self, tile: Tile, prefetched: list[list[Any]], observed: list[Any], done: Uint32) -> ColumnTable:
+    def fill_table(
+        self, tile: Tile, prefetched: list[list[Any]], observed: list[Any], tiles_done: Uint32
+    ) -> ColumnTable:
         """Writes this thread's columns to the table, and waits until all threads that share the tile have done so.
 
         `observed` is what `RowNormLoop` summed. `done` counts this warpgroup's earlier tiles, and picks one of its two
@@ -152,7 +154,7 @@ class ColumnTerms(Part):
         """
         traits, (biases, norms, scales), columns = self.traits, prefetched, _thread_columns(self.traits)
         group, has_filtered = pipeline.consumer_warp() // (4 * traits.tile_consumers), Boolean(False)
-        table = pipeline.epilogue_memory(traits) + (2 * group + done % 2) * (_SECTIONS * traits.tile_n * 4)
+        table = pipeline.epilogue_memory(traits) + (2 * group + tiles_done % 2) * (_SECTIONS * traits.tile_n * 4)
         for i, column in enumerate(columns):
             term = self.bias.to_float(biases[i]) if self.bias else Float32(0)
             entries = {_TERMS: ptx.select(tile.column + column < self.n, term, -math.inf)}
@@ -165,7 +167,7 @@ class ColumnTerms(Part):
             for section, entry in entries.items():
                 place = section * traits.tile_n + (column if section == _SQUARES else permuted)
                 ptx.store("shared", table + place * 4, entry, when=column < traits.tile_n)
-        has_filtered = ptx.sync_some_any(named_barriers.EPILOGUE + group, 128 * traits.tile_consumers, has_filtered)
+        has_filtered = ptx.named_barrier_any(named_barriers.EPILOGUE + group, 128 * traits.tile_consumers, has_filtered)
         if self.metric:
             _run_if(self.writes_norms(tile), functools.partial(self._write_max_squares, tile, table))
         return ColumnTable(table, has_filtered)

@@ -18,7 +18,7 @@ from jax_kernels.kernels.gemm.parts import Epilogue, Parts, Scheduler
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles
 from jax_kernels.kernels.ptx import ceil_div
-from jax_kernels.kernels.search import columns, narrow, rescore, sharing
+from jax_kernels.kernels.search import columns, rescore, shared_rescore, widen_database
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.kept_queries import KeptQueriesLoader
 from jax_kernels.kernels.search.planning.arguments import RescoreArguments, SummariesArguments
@@ -66,7 +66,7 @@ class Summaries(_SearchTraits):
     @property
     def stage_bytes(self) -> int:
         if self.has_helper:
-            return super().stage_bytes + self.tile_n * narrow.NARROW_ROW_BYTES
+            return super().stage_bytes + self.tile_n * widen_database.NARROW_ROW_BYTES
         return super().stage_bytes
 
     @property
@@ -107,9 +107,9 @@ class Summaries(_SearchTraits):
             bias_length_is_even=self.bias_length_is_even,
             **sizes,
         )
-        main_loop = PlainLoop(self, peels=True)
+        main_loop = PlainLoop(self, peels_first_step=True)
         if self.threads_read_tiles:
-            main_loop = columns.RowNormLoop(self, peels=True, columns=column_terms)
+            main_loop = columns.RowNormLoop(self, peels_first_step=True, columns=column_terms)
         scheduler = FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width))
         database = Operand.b(self, product.b)
         if self.narrow_dtype:
@@ -121,17 +121,17 @@ class Summaries(_SearchTraits):
             b=b,
             main_loop=main_loop,
             epilogue=epilogue,
-            helper=narrow.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
+            helper=widen_database.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
         )
-        driver.launch("gemm_summaries", stream, product.resident, parts, leads=True)
+        driver.launch("gemm_summaries", stream, product.resident_clusters, parts, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(SummariesArguments, arguments))
+        self._launch(stream, ptx.named_arguments(SummariesArguments, arguments))
 
 
 class Rescore(_SearchTraits):
-    """The second pass, which computes the scores in each query's k best chunks (rescore.py and sharing.py)."""
+    """The second pass, which computes the scores in each query's k best chunks (rescore.py and shared_rescore.py)."""
 
     def _launch(self, stream: Any, arguments: RescoreArguments) -> None:
         product, width, out = arguments.product, self.tile_n, arguments.product.out
@@ -145,9 +145,9 @@ class Rescore(_SearchTraits):
         epilogue: Epilogue
         if self.gathers_a:
             queries = queries.gathered(arguments.lists.pairs, chosen.k)
-            sharing.PairSortKernels(self.tile_m, self.runners_up).launch(stream, arguments.lists, chosen, tables)
-            scheduler = sharing.SharedChunkTiles(self, arguments.lists, d)
-            epilogue = sharing.WritePairScores(self, out.address, arguments.lists.pairs, chosen.k, bias)
+            shared_rescore.PairSortKernels(self.tile_m, self.runners_up).launch(stream, arguments.lists, chosen, tables)
+            scheduler = shared_rescore.SharedChunkTiles(self, arguments.lists, d)
+            epilogue = shared_rescore.WritePairScores(self, out.address, arguments.lists.pairs, chosen.k, bias)
         else:
             database = dataclasses.replace(database, piece_extent=self.chunk, origins=rescore.ChunkOrigins(chosen))
             if self.runners_up:
@@ -156,8 +156,8 @@ class Rescore(_SearchTraits):
                 scheduler = rescore.AllChunkTiles.of(self, product, width, chosen)
             epilogue = rescore.WriteScores(self, out.address, Uint32(out.columns), chosen, bias)
         parts = Parts(scheduler, *driver.loaders(self, queries, database), PlainLoop(self), epilogue)
-        driver.launch("gemm_rescore", stream, product.resident, parts, follows=True, leads=True)
+        driver.launch("gemm_rescore", stream, product.resident_clusters, parts, follows=True, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named(RescoreArguments, arguments))
+        self._launch(stream, ptx.named_arguments(RescoreArguments, arguments))

@@ -102,7 +102,7 @@ def index_of_rank(rank: Uint64) -> Uint32:
 
 
 def score_of_rank(rank: Uint64) -> Float32:
-    return ptx.reinterpreted(key_of_rank(rank) ^ (Uint32(Int32(~key_of_rank(rank)) >> 31) | Uint32(1 << 31)), Float32)
+    return ptx.bitcast(key_of_rank(rank) ^ (Uint32(Int32(~key_of_rank(rank)) >> 31) | Uint32(1 << 31)), Float32)
 
 
 def runner_up_at_most(word: Uint32) -> Float32:
@@ -110,7 +110,7 @@ def runner_up_at_most(word: Uint32) -> Float32:
 
     The column of the chunk's maximum has replaced the score's low bits, so those count as whatever is highest.
     """
-    return ptx.reinterpreted(ptx.select(Int32(word) < 0, word & ~Uint32(MAX_CHUNK - 1), word | MAX_CHUNK - 1), Float32)
+    return ptx.bitcast(ptx.select(Int32(word) < 0, word & ~Uint32(MAX_CHUNK - 1), word | MAX_CHUNK - 1), Float32)
 
 
 def reduce_lane_group(combine: Any, value: Any) -> Any:
@@ -201,7 +201,7 @@ class Scorer(Traced):
                 [word for i in range(0, per_load * item_bytes, 16) for word in load(start + (offset * item_bytes + i))]
             )
         if item_bytes == 1:
-            return [[x for word in words for x in widening.floats_of(word, dtype)] for words in vectors]
+            return [[x for word in words for x in widening.widen_to_floats(word, dtype)] for words in vectors]
         return [ptx.widened(dtype, words) for words in vectors]
 
     def accumulate(

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.search.planning.arguments import FinalistsArguments
 from jax_kernels.kernels.top_k import ranks, rows, sources, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
-from jax_kernels.kernels.top_k.planning.arguments import Selection
+from jax_kernels.kernels.top_k.planning.arguments import TopKArguments
 
 
 class ChunkTables(NamedTuple):
@@ -29,7 +29,7 @@ class ChunkTables(NamedTuple):
 class ChunkScores(NamedTuple):
     """The scores in a query's best chunks, as a source for `sources.walk`. An item is a vector of four scores."""
 
-    selection: Selection  # Its `x` has room for all scores of each of these chunks.
+    selection: TopKArguments  # Its `x` has room for all scores of each of these chunks.
     tables: ChunkTables
     shift: Uint32  # A chunk has 2**shift vectors.
 
@@ -74,8 +74,8 @@ class Finalists:
     threads: int
 
     @cute.kernel
-    def select(self, selection: Selection, tables: ChunkTables, shift: Uint32, capacity: Uint32) -> None:
-        overlap.follow(leads=False)
+    def select(self, selection: TopKArguments, tables: ChunkTables, shift: Uint32, capacity: Uint32) -> None:
+        dependent_launch.wait_for_previous(leads=False)
         source = ChunkScores(selection, tables, shift)
         high_key, low_key = source.keys(
             [source.entry(tables.maxima, slot) for slot in (Uint32(0), selection.k - 1)], 32
@@ -83,20 +83,23 @@ class Finalists:
         workspace, base, ranking = threshold.cleared_workspace(), ptx.shared_base(), sources.ranking_for(selection.n)
         ptx.sync_block()
         address, high = base + shared_memory.lists_offset(self.threads), ranking.highest(high_key)
-        keep = sources.Keep(ranking, ranking.lowest(low_key), base + shared_memory.COUNTERS, address, capacity)
+        keep = sources.ListAppender(ranking, ranking.lowest(low_key), base + shared_memory.COUNTERS, address, capacity)
         listed = threshold.list_best(source, keep, high, selection.k, workspace, self.threads, 32)
         candidates = ranks.Candidates(address, address + capacity * 8, listed.count, ranking, listed.low, high)
         ranks.write_best(selection, ptx.block(), candidates, workspace, self.threads, 32)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        named = ptx.named(FinalistsArguments, arguments)
-        selection, tables = rows.make_job(named.selection), ChunkTables(named.maxima, named.chosen, named.columns)
+        named = ptx.named_arguments(FinalistsArguments, arguments)
+        selection, tables = (
+            rows.narrow_arguments(named.selection),
+            ChunkTables(named.maxima, named.chosen, named.columns),
+        )
         ptx.name_kernel(self.select, "top_k_finalists")
         self.select(selection, tables, Uint32(named.shift), Uint32(named.capacity)).launch(
             grid=(selection.rows, 1, 1),
             block=(self.threads, 1, 1),
             smem=Int32(named.shared_bytes),
-            use_pdl=overlap.allowed(selection.follows),
+            use_pdl=dependent_launch.use_pdl(selection.follows),
             stream=stream,
         )

@@ -56,7 +56,7 @@ def _rows_to_score(
     maximum, word, max_square = (
         ptx.load("global.nc", x + Int64(number) * 4, Float32, when=exists) for x in chunks.tables
     )
-    word = ptx.reinterpreted(word, Uint32)
+    word = ptx.bitcast(word, Uint32)
     bounds = [scorer.bound(query, x, max_square, threshold) for x in (maximum, exact.runner_up_at_most(word))]
     best_row = start + word % MAX_CHUNK
     best_may_win = exists & (rank_of(bounds[0], start) >= threshold)
@@ -119,7 +119,7 @@ class Nearest:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        named, queries_per_block = ptx.named(VerifyArguments, arguments), self.threads // LANES_PER_ROW
+        named, queries_per_block = ptx.named_arguments(VerifyArguments, arguments), self.threads // LANES_PER_ROW
         scorer = Scorer.of(named.scoring, self.metric or "", (self.query_dtype, self.database_dtype), self.bias_dtype)
         query_count = Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows)
         ptx.name_kernel(self.select, f"search_nearest_{self.metric or 'summaries'}")

@@ -29,7 +29,7 @@ Summary = list[Any]
 
 
 def _bits(score: Float32) -> Uint32:
-    return ptx.reinterpreted(score, Uint32)
+    return ptx.bitcast(score, Uint32)
 
 
 def _better(a: Float32, b: Float32) -> Float32:
@@ -161,10 +161,10 @@ class WriteSummaries(Epilogue):
                 biases.append(list(map(fetch, range(0, self.traits.tile_n, 8))))
         return Prefetched(self.columns.prefetch(tile) if self.columns else [], biases)
 
-    def prepare(self, tile: Tile, prefetched: Prefetched, observed: list[Any], done: Uint32) -> Prefetched:
+    def prepare(self, tile: Tile, prefetched: Prefetched, observed: list[Any], tiles_done: Uint32) -> Prefetched:
         if not self.columns:
             return prefetched
-        return prefetched._replace(columns=self.columns.fill_table(tile, prefetched.columns, observed, done))
+        return prefetched._replace(columns=self.columns.fill_table(tile, prefetched.columns, observed, tiles_done))
 
     @property
     def _has_terms(self) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, index_of_rank, key_of_rank, rank_of
 from jax_kernels.kernels.search.planning import verify_memory
@@ -140,7 +140,7 @@ def _keep_best(block: _BlockState, threshold: Uint64, threads: int) -> Uint64:
     if count <= min(threads, _MAX_PAIRWISE_SORT):
         has_rank = ptx.thread() < count
         rank = ptx.load("shared", address + ptx.thread() * 8, Uint64, when=has_rank)
-        place = ranks.place_among(rank, address, Uint32(0), ptx.select(has_rank, count, 0))
+        place = ranks.sorted_position(rank, address, Uint32(0), ptx.select(has_rank, count, 0))
         ptx.sync_block()
         ptx.store("shared", address + place * 8, rank, when=has_rank)
     else:
@@ -223,7 +223,7 @@ class Verify:
 
     @cute.kernel
     def verify(self, scorer: Scorer, arguments: VerifyArguments) -> None:
-        overlap.follow(leads=False)
+        dependent_launch.wait_for_previous(leads=False)
         threads, seeds, metric = self.threads, Uint32(arguments.seeds), self.metric
         offset, step = Int64(ptx.block()) * arguments.seeds * 4, verify_memory.CHUNKS_PER_THREAD * threads
         last_offset = offset + arguments.seeds * 4 - 4
@@ -257,7 +257,7 @@ class Verify:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        named = ptx.named(VerifyArguments, arguments)
+        named = ptx.named_arguments(VerifyArguments, arguments)
         scorer = Scorer.of(named.scoring, self.metric, (self.query_dtype, self.database_dtype), self.bias_dtype)
         ptx.name_kernel(self.verify, f"search_verify_{self.metric}")
         self.verify(scorer, named).launch(
@@ -266,6 +266,6 @@ class Verify:
             smem=Int32(named.shared_bytes),
             min_blocks_per_mp=min(verify_memory.RESIDENT_THREADS // self.threads, 16),
             preferred_smem_carveout=-1,  # The driver chooses. If this is unset, the compiler asks this host's GPU.
-            use_pdl=overlap.allowed(),
+            use_pdl=dependent_launch.use_pdl(),
             stream=stream,
         )

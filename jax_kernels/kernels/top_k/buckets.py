@@ -19,10 +19,15 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, Uint32, Uint64, cute, range_constexpr
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.top_k import ranks, rows, sources, survivors, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
-from jax_kernels.kernels.top_k.planning.arguments import BucketedSelection, Buckets, SampledSelection, Selection
+from jax_kernels.kernels.top_k.planning.arguments import (
+    Buckets,
+    RowSamplerArguments,
+    SampleSortArguments,
+    TopKArguments,
+)
 from jax_kernels.kernels.top_k.planning.shared_memory import QUEUE_LOADS, SCAN_THREADS, SHARED_TREE_LEVELS
 
 # The ranks that a lane has in flight while it moves them into or out of a bucket.
@@ -34,9 +39,9 @@ class RowSampler:
     bits: int
 
     @cute.kernel
-    def draw(self, selection: Selection, stride: Uint32, blocks_per_row: Uint32) -> None:
+    def draw(self, selection: TopKArguments, stride: Uint32, blocks_per_row: Uint32) -> None:
         """Writes `selection.k` sampled keys for each row to `selection.values`. A sample past the row's end is 0."""
-        overlap.follow(leads=True)
+        dependent_launch.wait_for_previous(leads=True)
         row_index, position = ptx.block() // blocks_per_row, ptx.block() % blocks_per_row * SCAN_THREADS + ptx.thread()
         row = rows.input_row(selection, row_index, self.bits)
         index = position * stride + ((rows.position_hash(position) >> 16) & (stride - 1))
@@ -47,14 +52,14 @@ class RowSampler:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch_args = ptx.named(SampledSelection, arguments)
-        selection = rows.make_job(launch_args.selection)
+        launch_args = ptx.named_arguments(RowSamplerArguments, arguments)
+        selection = rows.narrow_arguments(launch_args.selection)
         blocks_per_row = (selection.k + (SCAN_THREADS - 1)) // SCAN_THREADS
         ptx.name_kernel(self.draw, "top_k_sample")
         self.draw(selection, Uint32(launch_args.stride), blocks_per_row).launch(
             grid=(selection.rows * blocks_per_row, 1, 1),
             block=(SCAN_THREADS, 1, 1),
-            use_pdl=overlap.allowed(launch_args.selection.follows),
+            use_pdl=dependent_launch.use_pdl(launch_args.selection.follows),
             stream=stream,
         )
 
@@ -116,7 +121,7 @@ def _distribute(buckets: Buckets, row_index: Uint32, queue: Uint32, count: Uint3
         queued = [ptx.load("shared", queue + position * 8, Uint64, when=position < count) for position in positions]
         searched = _buckets_of(buckets, row_index, queued)
         bucket_ids = [ptx.select(positions[i] < count, searched[i], buckets.count) for i in range(_RANKS_PER_LANE)]
-        peer_masks = [ptx.lanes_with(bucket) for bucket in bucket_ids]
+        peer_masks = [ptx.match_any(bucket) for bucket in bucket_ids]
         leaders = [ptx.bit_length(lanes) - 1 for lanes in peer_masks]
         first_positions = [
             ptx.fetch_add(
@@ -188,8 +193,8 @@ class SampleSort:
     threads: int
 
     @cute.kernel
-    def prepare(self, selection: Selection, buckets: Buckets, blocks_per_row: Uint32) -> None:
-        overlap.follow(leads=True)
+    def prepare(self, selection: TopKArguments, buckets: Buckets, blocks_per_row: Uint32) -> None:
+        dependent_launch.wait_for_previous(leads=True)
         row_index, node = ptx.block() // blocks_per_row, ptx.block() % blocks_per_row * SCAN_THREADS + ptx.thread()
         ptx.store("global", _counter_address(buckets, row_index, node), Uint32(0), when=node < buckets.count)
         if node < Uint32(1) << buckets.tree_levels:
@@ -206,8 +211,8 @@ class SampleSort:
             ptx.store("global", _tree_address(buckets, row_index) + Int64(node) * 8, rank)
 
     @cute.kernel
-    def partition(self, selection: Selection, buckets: Buckets, blocks_per_row: Uint32) -> None:
-        overlap.follow(leads=True)
+    def partition(self, selection: TopKArguments, buckets: Buckets, blocks_per_row: Uint32) -> None:
+        dependent_launch.wait_for_previous(leads=True)
         row_index, base, warps = ptx.block() // blocks_per_row, ptx.shared_base(), SCAN_THREADS // 32
         row, ranking = rows.input_row(selection, row_index, self.bits), sources.ranking_for(selection.n)
         node = ptx.thread()
@@ -232,19 +237,19 @@ class SampleSort:
                 _distribute(buckets, row_index, queue, count)
                 count = Uint32(0)
 
-    def _select_in_row(self, row: rows.Row, keep: sources.Keep, high: Uint64, wanted: Uint32) -> _RankRange:
+    def _select_in_row(self, row: rows.Row, keep: sources.ListAppender, high: Uint64, wanted: Uint32) -> _RankRange:
         """Lists at least the `wanted` best of the row's ranks from `keep.low` to `high`, by radix selection."""
         source, smem = sources.WholeRow(row), threshold.workspace()
         low = threshold.raise_threshold(
             source, keep.ranking, keep.low, high, wanted, keep.capacity, smem, self.threads, self.bits
         )
-        sources.walk(source, sources.BoundedKeep(keep._replace(low=low), high), self.threads, self.bits)
+        sources.walk(source, sources.BoundedListAppender(keep._replace(low=low), high), self.threads, self.bits)
         ptx.sync_block()
         return _RankRange(ptx.load("shared", keep.counter), low, high)
 
     @cute.kernel
-    def sort(self, selection: Selection, buckets: Buckets) -> None:
-        overlap.follow(leads=selection.leads != 0)
+    def sort(self, selection: TopKArguments, buckets: Buckets) -> None:
+        dependent_launch.wait_for_previous(leads=selection.leads != 0)
         row_index, bucket, base = ptx.block() // buckets.count, ptx.block() % buckets.count, ptx.shared_base()
         row, ranking = rows.input_row(selection, row_index, self.bits), sources.ranking_for(selection.n)
         address, is_last = base + shared_memory.lists_offset(self.threads), bucket == buckets.count - 1
@@ -266,7 +271,7 @@ class SampleSort:
             listed = _RankRange(count, low, high)
             if lacks_winners | (count > buckets.capacity):
                 ptx.sync_block()
-                keep = sources.Keep(
+                keep = sources.ListAppender(
                     ranking, ptx.select(lacks_winners, 0, low), base + shared_memory.COUNTERS, address, buckets.capacity
                 )
                 listed = self._select_in_row(row, keep, high, ptx.smaller(end - slot, buckets.capacity >> 1))
@@ -286,9 +291,9 @@ class SampleSort:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch_args = ptx.named(BucketedSelection, arguments)
-        selection, buckets = rows.make_job(launch_args.selection), _narrowed(launch_args.buckets)
-        launch_options = {"preferred_smem_carveout": -1, "use_pdl": overlap.allowed(), "stream": stream}
+        launch_args = ptx.named_arguments(SampleSortArguments, arguments)
+        selection, buckets = rows.narrow_arguments(launch_args.selection), _narrowed(launch_args.buckets)
+        launch_options = {"preferred_smem_carveout": -1, "use_pdl": dependent_launch.use_pdl(), "stream": stream}
         blocks_per_row = ((Uint32(1) << buckets.tree_levels) + (SCAN_THREADS - 1)) // SCAN_THREADS
         ptx.name_kernel(self.prepare, "top_k_buckets_prepare")
         self.prepare(selection, buckets, blocks_per_row).launch(

@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, Uint32, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.ptx import sm90
 from jax_kernels.kernels.top_k import maxima, ranks, rows, sources, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
-from jax_kernels.kernels.top_k.planning.arguments import ChunkedSelection, Order, Selection
+from jax_kernels.kernels.top_k.planning.arguments import ChunksArguments, Order, TopKArguments
 
 
 class ChunkParams(NamedTuple):
-    """The device-side copies of those fields of ChunkedSelection that have the same names."""
+    """The device-side copies of those fields of ChunksArguments that have the same names."""
 
     scratch: Int64
     max_chunks: Uint32
@@ -61,9 +61,9 @@ class ChunksTopK:
     loads: int
 
     @cute.kernel
-    def write_maxima(self, selection: Selection, params: ChunkParams, blocks_per_row: Uint32) -> None:
+    def write_maxima(self, selection: TopKArguments, params: ChunkParams, blocks_per_row: Uint32) -> None:
         """Does step 1 for the methods "split" and "deep", with `blocks_per_row` blocks for each row."""
-        overlap.follow(leads=True)
+        dependent_launch.wait_for_previous(leads=True)
         row_index = ptx.block() // blocks_per_row
         row = rows.input_row(selection, row_index, self.bits)
         warps = shared_memory.SCAN_THREADS // 32
@@ -89,7 +89,7 @@ class ChunksTopK:
             return
         sm90.cluster_arrive("relaxed")  # The first block must have started before another writes to it.
         sm90.cluster_wait()
-        warp, first_block_table = ptx.block() % self.cluster * warps + ptx.warp(), sm90.in_block(address, 0)
+        warp, first_block_table = ptx.block() % self.cluster * warps + ptx.warp(), sm90.map_to_block(address, 0)
         maxima.write_maxima(
             row, shift, warp, warps * self.cluster, first_block_table, "shared::cluster", bits, self.loads
         )
@@ -98,7 +98,12 @@ class ChunksTopK:
 
     @cute.jit
     def _select(
-        self, selection: Selection, params: ChunkParams, row_index: Uint32, levels: list[Any], table: sources.KeyTable
+        self,
+        selection: TopKArguments,
+        params: ChunkParams,
+        row_index: Uint32,
+        levels: list[Any],
+        table: sources.KeyTable,
     ) -> None:
         """Does steps 2 to 4, from the table of chunk maxima.
 
@@ -117,7 +122,9 @@ class ChunksTopK:
             low_key = ranking.key_of(listed.low)
             ranking = sources.ranking_for(row.length)
             counter = base + (shared_memory.COUNTERS + 4 + 8 * depth)
-            keep = sources.Keep(ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], params.capacity)
+            keep = sources.ListAppender(
+                ranking, ranking.lowest(low_key), counter, lists[1 - depth % 2], params.capacity
+            )
             bits = self.bits if const_expr(depth == len(levels) - 1) else 32
             listed = threshold.list_best(chunks, keep, ranking.highest(high_key), selection.k, smem, self.threads, bits)
         candidates = ranks.Candidates(
@@ -127,8 +134,8 @@ class ChunksTopK:
         rows.fill_slots(selection, row_index, row.length + ptx.thread(), self.threads, self.bits)
 
     @cute.kernel
-    def select(self, selection: Selection, params: ChunkParams) -> None:
-        overlap.follow(leads=selection.leads != 0)
+    def select(self, selection: TopKArguments, params: ChunkParams) -> None:
+        dependent_launch.wait_for_previous(leads=selection.leads != 0)
         row_index = ptx.block() // self.cluster
         row = rows.input_row(selection, row_index, self.bits)
         base = ptx.shared_base()
@@ -155,15 +162,15 @@ class ChunksTopK:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch_args = ptx.named(ChunkedSelection, arguments)
-        selection = rows.make_job(launch_args.selection)
+        launch_args = ptx.named_arguments(ChunksArguments, arguments)
+        selection = rows.narrow_arguments(launch_args.selection)
         params = ChunkParams(
             launch_args.scratch,
             Uint32(launch_args.max_chunks),
             Uint32(launch_args.table_capacity),
             Uint32(launch_args.capacity),
         )
-        follows = overlap.allowed(selection.follows)
+        follows = dependent_launch.use_pdl(selection.follows)
         if const_expr(self.method in ("split", "deep")):
             blocks_per_row = ptx.smaller(
                 Uint32(launch_args.max_blocks_per_row),
@@ -176,7 +183,7 @@ class ChunksTopK:
                 use_pdl=follows,
                 stream=stream,
             )
-            follows = overlap.allowed()
+            follows = dependent_launch.use_pdl()
         ptx.name_kernel(self.select, f"top_k_{self.method}")
         self.select(selection, params).launch(
             grid=(selection.rows * self.cluster, 1, 1),

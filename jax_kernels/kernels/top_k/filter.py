@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, Uint32, Uint64, const_expr, cute, range_constexpr
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.ptx import sm90
 from jax_kernels.kernels.top_k import ranks, rows, sources, survivors, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory
-from jax_kernels.kernels.top_k.planning.arguments import FilteredSelection, Selection
+from jax_kernels.kernels.top_k.planning.arguments import FilterArguments, TopKArguments
 from jax_kernels.kernels.top_k.survivors import Threshold
 
 
@@ -63,7 +63,7 @@ def _initial_sample_k(k: Uint32, sample_size: Uint32, length: Uint32) -> Uint32:
 
 @cute.jit
 def _write_in_index_order(
-    selection: Selection, row_index: Uint32, candidates: ranks.Candidates, threads: int, bits: int
+    selection: TopKArguments, row_index: Uint32, candidates: ranks.Candidates, threads: int, bits: int
 ) -> None:
     """Writes the best k candidates in the order of the list, which is that of their indices."""
     listed, low = sources.RankList(candidates.address, candidates.count), candidates.low
@@ -140,7 +140,7 @@ class FilterTopK:
         if ptx.is_hopper_or_later():
             size = ptx.smaller(Uint32(self.threads * self.loads), stop - start) * 16
             is_wanted = (ptx.thread() == 0) & (start < stop) & (params.prefetches != 0)
-            ptx.guarded("cp.async.bulk.prefetch.L2.global [$0], $1;", is_wanted, row.base + Int64(start) * 16, size)
+            ptx.predicated("cp.async.bulk.prefetch.L2.global [$0], $1;", is_wanted, row.base + Int64(start) * 16, size)
 
     def _block_vectors(self, row: rows.Row) -> tuple[Uint32, Uint32]:
         """Gives the start and the end, in vectors, of the part of the row that this block reads for its cluster."""
@@ -188,11 +188,11 @@ class FilterTopK:
         sm90.cluster_arrive()
         sm90.cluster_wait()
         count, low_key, high_key, _ = ptx.load_vector(
-            "shared::cluster", sm90.in_block(header, ptx.lane() % self.cluster)
+            "shared::cluster", sm90.map_to_block(header, ptx.lane() % self.cluster)
         )
         before = ptx.warp_reduce("add", ptx.select(ptx.lane() < cluster_rank, count, 0))
         total = ptx.warp_reduce("add", ptx.select(ptx.lane() < self.cluster, count, 0))
-        destination = sm90.in_block(address, 0) + before * 8
+        destination = sm90.map_to_block(address, 0) + before * 8
         position = ptx.thread()
         while position < ptx.select((cluster_rank > 0) & (total <= capacity), block_summary.count, 0):
             ptx.store("shared::cluster", destination + position * 8, ptx.load("shared", address + position * 8, Uint64))
@@ -203,8 +203,8 @@ class FilterTopK:
         return cluster_summary
 
     @cute.kernel
-    def select(self, selection: Selection, params: FilterParams) -> None:
-        overlap.follow(leads=selection.leads != 0)
+    def select(self, selection: TopKArguments, params: FilterParams) -> None:
+        dependent_launch.wait_for_previous(leads=selection.leads != 0)
         row_index = ptx.block() // self.cluster
         row = rows.input_row(selection, row_index, self.bits)
         self._prefetch(row, *self._block_vectors(row), params)
@@ -242,8 +242,8 @@ class FilterTopK:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        launch_args = ptx.named(FilteredSelection, arguments)
-        selection = rows.make_job(launch_args.selection)
+        launch_args = ptx.named_arguments(FilterArguments, arguments)
+        selection = rows.narrow_arguments(launch_args.selection)
         ptx.name_kernel(self.select, "top_k_filter")
         self.select(
             selection,
@@ -255,6 +255,6 @@ class FilterTopK:
             smem=Int32(launch_args.shared_bytes),
             min_blocks_per_mp=1024 // self.threads,
             preferred_smem_carveout=-1,  # The driver chooses. If this is unset, the compiler queries the host's GPU.
-            use_pdl=overlap.allowed(launch_args.selection.follows),
+            use_pdl=dependent_launch.use_pdl(launch_args.selection.follows),
             stream=stream,
         )

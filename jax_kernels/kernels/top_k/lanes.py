@@ -13,9 +13,9 @@ from typing import Any
 
 from cutlass import Boolean, Float64, Int64, Uint32, Uint64, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.top_k import rows
-from jax_kernels.kernels.top_k.planning.arguments import Selection
+from jax_kernels.kernels.top_k.planning.arguments import TopKArguments
 
 THREADS = 128
 # A packed key holds this number minus the index, so only the packed key of a missing element is zero.
@@ -136,7 +136,7 @@ class LanesTopK:
         return best
 
     def _write(
-        self, selection: Selection, row_index: Uint32, row: rows.Row, lane_in_row: Uint32, best: list[Any]
+        self, selection: TopKArguments, row_index: Uint32, row: rows.Row, lane_in_row: Uint32, best: list[Any]
     ) -> None:
         """Writes the row's results. Its lanes all hold the same list, and take the slots in turn."""
         for first in range(0, self.padded_k, self.lanes):
@@ -154,8 +154,8 @@ class LanesTopK:
         return rows.is_inside_row(row, start, self.bits) & rows.is_inside_row(row, last, self.bits)
 
     @cute.kernel
-    def kernel(self, selection: Selection) -> None:
-        overlap.follow(leads=selection.leads != 0)
+    def kernel(self, selection: TopKArguments) -> None:
+        dependent_launch.wait_for_previous(leads=selection.leads != 0)
         row_index = ptx.block() * (THREADS // self.lanes) + ptx.thread() // self.lanes
         lane_in_row = ptx.thread() % self.lanes
         row = rows.input_row(selection, row_index, self.bits)
@@ -178,9 +178,12 @@ class LanesTopK:
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        selection = rows.make_job(ptx.named(Selection, arguments))
+        selection = rows.narrow_arguments(ptx.named_arguments(TopKArguments, arguments))
         ptx.name_kernel(self.kernel, "top_k_lanes")
         grid = (Int64(selection.rows) * self.lanes + (THREADS - 1)) // THREADS
         self.kernel(selection).launch(
-            grid=(Uint32(grid), 1, 1), block=(THREADS, 1, 1), use_pdl=overlap.allowed(selection.follows), stream=stream
+            grid=(Uint32(grid), 1, 1),
+            block=(THREADS, 1, 1),
+            use_pdl=dependent_launch.use_pdl(selection.follows),
+            stream=stream,
         )

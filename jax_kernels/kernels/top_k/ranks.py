@@ -14,7 +14,7 @@ from cutlass import Boolean, Uint32, Uint64, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows, sources, threshold
-from jax_kernels.kernels.top_k.planning.arguments import Selection
+from jax_kernels.kernels.top_k.planning.arguments import TopKArguments
 from jax_kernels.kernels.top_k.planning.shared_memory import BINS_PER_THREAD
 
 # Up to this many candidates, comparing every pair takes less time than the barriers of a counting sort.
@@ -76,7 +76,7 @@ def _rank_at(address: Uint32, position: Uint32) -> Uint64:
 
 
 def write(
-    selection: Selection, row_index: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, *, bits: int
+    selection: TopKArguments, row_index: Uint32, ranking: sources.Ranking, rank: Uint64, slot: Uint32, *, bits: int
 ) -> None:
     """Writes a rank's value and index to a slot of the results, unless the slot is past the first k."""
     rows.write_result(
@@ -85,7 +85,7 @@ def write(
 
 
 @cute.jit
-def place_among(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> Uint32:
+def sorted_position(rank: Uint64, address: Uint32, begin: Uint32, end: Uint32) -> Uint32:
     """Gives a rank's sorted position: `begin` plus the number of larger ranks in the list from `begin` up to `end`."""
     place = begin
     position = begin
@@ -155,7 +155,7 @@ def _write_by_bins(
         bin_address = _bin_address(bins, rank)
         begin = ptx.load("shared", bin_address - 4, when=bin_address > bins.rest.bins)
         if begin < k:
-            write_rank(rank, place_among(rank, candidates.spare, begin, ptx.load("shared", bin_address)))
+            write_rank(rank, sorted_position(rank, candidates.spare, begin, ptx.load("shared", bin_address)))
         position += threads
 
 
@@ -169,7 +169,7 @@ def sort(candidates: Candidates, k: Uint32, write_rank: WriteRank, smem: thresho
     if candidates.count <= _MAX_ALL_PAIRS:
         while position < candidates.count:
             rank = _rank_at(candidates.address, position)
-            write_rank(rank, place_among(rank, candidates.address, Uint32(0), candidates.count))
+            write_rank(rank, sorted_position(rank, candidates.address, Uint32(0), candidates.count))
             position += threads
     else:
         bins = _sort_histograms(candidates, smem.bins, threads)
@@ -187,7 +187,7 @@ def sort(candidates: Candidates, k: Uint32, write_rank: WriteRank, smem: thresho
 
 
 def write_best(
-    selection: Selection,
+    selection: TopKArguments,
     row_index: Uint32,
     candidates: Candidates,
     smem: threshold.Workspace,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.top_k.planning.arguments import Order, Selection
+from jax_kernels.kernels.top_k.planning.arguments import Order, TopKArguments
 
 # The state space for loads of data that is read once: read-only, and not kept in L1.
 STREAMING_GLOBAL = "global.nc.L1::no_allocate"
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     order: Order
 
 
-def make_job(selection: Selection) -> Selection:
+def narrow_arguments(selection: TopKArguments) -> TopKArguments:
     """Narrows a launch's numbers to the 32 bits that the kernels use, and caps `limit` at n. It runs on the host."""
     narrow_fields = ("rows", "n", "k", "fill_bits", "fill_index", "index_bytes")
     return selection._replace(
@@ -49,7 +49,7 @@ def row_at(address: Int64, length: Uint32, order: Order, bits: int) -> Row:
     return Row(address & -16, head, length, vectors, order)
 
 
-def input_row(selection: Selection, row_index: Uint32, bits: int) -> Row:
+def input_row(selection: TopKArguments, row_index: Uint32, bits: int) -> Row:
     """Describes a row of the input, cut to its length. A row past the last one is empty."""
     exists, has_lengths = row_index < selection.rows, selection.lengths != 0
     stored_length = ptx.load("global.nc", selection.lengths + Int64(row_index) * 4, Int32, when=exists & has_lengths)
@@ -132,7 +132,9 @@ def keys_of(words: list[Uint32], order: Order, bits: int) -> list[Uint32]:
     return [key >> (32 - bits) for key in top_aligned_keys(words, order, bits)]
 
 
-def slice_of_results(selection: Selection, row_index: Uint32, first: Uint32, end: Uint32, bits: int) -> Selection:
+def slice_of_results(
+    selection: TopKArguments, row_index: Uint32, first: Uint32, end: Uint32, bits: int
+) -> TopKArguments:
     """Gives a Selection whose row 0 of the results is the slots from `first` up to `end` of this row's results."""
     offset = Int64(row_index) * Int64(selection.k) + Int64(first)
     values, indices = selection.values + offset * (bits // 8), selection.indices + offset * Int64(selection.index_bytes)
@@ -140,7 +142,7 @@ def slice_of_results(selection: Selection, row_index: Uint32, first: Uint32, end
 
 
 def write_result(
-    selection: Selection, row_index: Uint32, slot: Uint32, key: Uint32, index: Uint32, bits: int, when: Boolean
+    selection: TopKArguments, row_index: Uint32, slot: Uint32, key: Uint32, index: Uint32, bits: int, when: Boolean
 ) -> None:
     """Converts a key back to its element's bits, and writes those and the index to a slot of the results."""
     flipped = ((key - (selection.order.offset >> (32 - bits))) * selection.order.scale) << (32 - bits)
@@ -149,7 +151,7 @@ def write_result(
 
 
 def _write(
-    selection: Selection, row_index: Uint32, slot: Uint32, value: Uint32, index: Uint32, bits: int, when: Boolean
+    selection: TopKArguments, row_index: Uint32, slot: Uint32, value: Uint32, index: Uint32, bits: int, when: Boolean
 ) -> None:
     offset = Int64(row_index) * Int64(selection.k) + Int64(slot)
     ptx.store("global", selection.values + offset * (bits // 8), value, bits=bits, when=when)
@@ -163,7 +165,7 @@ def store_index(address: Int64, index: Uint32, is_int64: Boolean, when: Boolean)
 
 
 @cute.jit
-def fill_slots(selection: Selection, row_index: Uint32, first: Uint32, step: Uint32 | int, bits: int) -> None:
+def fill_slots(selection: TopKArguments, row_index: Uint32, first: Uint32, step: Uint32 | int, bits: int) -> None:
     """Writes the fill value and the fill index to the slots `first`, `first + step` and so on, up to k."""
     slot = first
     while slot < selection.k:

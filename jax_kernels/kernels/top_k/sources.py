@@ -142,7 +142,7 @@ class Histogram(NamedTuple):
             ptx.increment(self.bin_address(rank), valid & (self.high - rank <= self.extent))
 
 
-class Keep(NamedTuple):
+class ListAppender(NamedTuple):
     """A visitor that appends the ranks from `low` up to a list in shared memory, in any order.
 
     The counter goes on counting when the list is full, so a count above `capacity` shows an overflow.
@@ -158,10 +158,10 @@ class Keep(NamedTuple):
         _append(self, ranks, [valid & (rank >= self.low) for rank, valid in zip(ranks, is_valid, strict=True)])
 
 
-class BoundedKeep(NamedTuple):
+class BoundedListAppender(NamedTuple):
     """A visitor that lists ranks as `keep` does, but leaves out those above `high`."""
 
-    keep: Keep
+    keep: ListAppender
     high: Uint64
 
     @property
@@ -173,7 +173,7 @@ class BoundedKeep(NamedTuple):
 
 
 @cute.jit
-def _append(keep: Keep, ranks: list[Uint64], passed: list[Boolean]) -> None:
+def _append(keep: ListAppender, ranks: list[Uint64], passed: list[Boolean]) -> None:
     """Appends the ranks that passed to the list, with one atomic for the whole warp."""
     lane_count = sum([Uint32(flag) for flag in passed], Uint32(0))
     if ptx.warp_any(functools.reduce(Boolean.__or__, passed)):
@@ -200,11 +200,15 @@ def _keys(source: Any, words: list[Uint32], bits: int) -> Any:
     return source.keys(words, bits)
 
 
-def _take(visitor: Histogram | Keep | BoundedKeep, ranks: list[Uint64], is_valid: list[Boolean]) -> None:
+def _take(
+    visitor: Histogram | ListAppender | BoundedListAppender, ranks: list[Uint64], is_valid: list[Boolean]
+) -> None:
     visitor.take(ranks, is_valid)
 
 
-def _visit(visitor: Histogram | Keep | BoundedKeep, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
+def _visit(
+    visitor: Histogram | ListAppender | BoundedListAppender, keys: list[Uint32], first: Uint32, length: Uint32
+) -> None:
     ranks = [visitor.ranking.rank(key, first + i) for i, key in enumerate(keys)]
     visitor.take(ranks, [first + i < length for i in range(len(keys))])
 

@@ -176,7 +176,7 @@ def raise_threshold(
     return low
 
 
-def list_ranks(source: Any, keep: sources.Keep, threads: int, bits: int) -> Uint32:
+def list_ranks(source: Any, keep: sources.ListAppender, threads: int, bits: int) -> Uint32:
     """Lists the source's ranks that reach `keep.low`, and gives their number, which may exceed the list's capacity."""
     sources.walk(source, keep, threads, bits)
     ptx.sync_block()
@@ -185,7 +185,7 @@ def list_ranks(source: Any, keep: sources.Keep, threads: int, bits: int) -> Uint
 
 @cute.jit
 def list_best(
-    source: Any, keep: sources.Keep, high: Uint64, k: Uint32, smem: Workspace, threads: int, bits: int
+    source: Any, keep: sources.ListAppender, high: Uint64, k: Uint32, smem: Workspace, threads: int, bits: int
 ) -> ListSummary:
     """Lists the source's ranks that reach `keep.low`. If they overflow, it raises the threshold and lists them again.
 
@@ -198,7 +198,9 @@ def list_best(
     while count > keep.capacity:
         if counter != keep.counter:
             low = raise_threshold(source, keep.ranking, low, high, k, keep.capacity, smem, threads, bits)
-        count = list_ranks(source, sources.Keep(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits)
+        count = list_ranks(
+            source, sources.ListAppender(keep.ranking, low, counter, keep.address, keep.capacity), threads, bits
+        )
         counter += 4
     return ListSummary(count, low)
 
@@ -222,5 +224,5 @@ def list_maxima(
         limit = ptx.smaller(k + (k >> 3) + 4, capacity)
         low, high = ranking.lowest(low_key), ranking.highest(high_key)
         low = raise_threshold(table, ranking, low, high, k, limit, workspace(), threads, 32)
-    keep = sources.Keep(ranking, low, ptx.shared_base() + shared_memory.COUNTERS, address, capacity)
+    keep = sources.ListAppender(ranking, low, ptx.shared_base() + shared_memory.COUNTERS, address, capacity)
     return ListSummary(list_ranks(table, keep, threads, 32), low)

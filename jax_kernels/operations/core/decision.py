@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from jax_kernels.operations.core.operation import Operands, Options, present
 from jax_kernels.operations.core.rules import Plan, Rules
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.choice import Choice, choose, refused
-from jax_kernels.runtime.decisions import Decision, listed
+from jax_kernels.runtime.choice import Choice, choose, no_kernel_error
+from jax_kernels.runtime.decisions import Decision, format_types
 from jax_kernels.runtime.errors import FallbackWarning
 from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.target import Target
@@ -118,10 +118,10 @@ class Request:
         operation, named = self.rules.operation, present(self.types)
         return Decision(
             operation.name,
-            listed(list(named.values())),
+            format_types(list(named.values())),
             verdict.reason or verdict.first or "",
             is_error=not verdict.plan and self.conditions.implementation == "cute",
-            results=listed(operation.result_types(self.types, self.options)),
+            results=format_types(operation.result_types(self.types, self.options)),
             transposed=tuple(name for name in operation.transposed(self.options) if name in named),
             copies=tuple(verdict.plan.copies) if verdict.plan else (),
         )
@@ -136,7 +136,7 @@ class Request:
             return
         operation, conditions = self.rules.operation, self.conditions
         if conditions.implementation == "cute" and not self.rules.is_composite:
-            raise refused(operation.name, verdict.reason)
+            raise no_kernel_error(operation.name, verdict.reason)
         name = operation.part_of or operation.name
         is_refusal = conditions.implementation is None and isinstance(conditions.target, Target) and not verdict.first
         if is_refusal and self.rules.needs_kernels(self.types) and name not in warned and not _is_inside_plain.get():

@@ -31,7 +31,7 @@ RULES = (
         _LIKE_MATMUL,
         quantized.OPERANDS,
         check=functools.partial(quantized.check, "transpose_w"),
-        simplify=products.with_rows_apart,
+        simplify=products.with_row_scales,
         plain=quantized.plain,
         plan=quantized.plan,
     ),

@@ -115,7 +115,7 @@ def _add_block_gradient(xp: Backend, table_gradient: Tensor, exp_logits: Tensor,
     options = dense_gemm.Options("float32", transpose_a=True, extras=("a_scale",) if factors else ())
     if table_gradient is None:
         return xp.launch(dense_gemm.GEMM, inputs, options)[0]
-    return xp.launch(tunables.ACCUMULATING, [*inputs, table_gradient], options)[0]
+    return xp.launch(tunables.ACCUMULATING_GEMM, [*inputs, table_gradient], options)[0]
 
 
 def _add_label_gradients(xp: Backend, table_gradient: Tensor, x: Operands, factors: Tensor, n: int) -> Tensor:

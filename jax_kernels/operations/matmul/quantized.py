@@ -30,14 +30,14 @@ def _as_vector(xp: Backend, x: Tensor, vector: Tensor, is_b: bool) -> tuple[Tens
     """8-bit values with a scale for each row are a plain array and a vector, which matmul takes as they are."""
     if not isinstance(x, QuantizedView) or not x.is_scaled_by_rows:
         return x, vector
-    scales = array.wide_scales(xp, (x if is_one(x.scales.shape[-2]) else array.by_rows(xp, x)).scales)
+    scales = array.float32_scales(xp, (x if is_one(x.scales.shape[-2]) else array.with_single_row_blocks(xp, x)).scales)
     scales = scales.mT if is_b else scales
     return x.values, scales if vector is None else scales * xp.cast(vector, "float32")
 
 
 def simplify(xp: Backend, x: Operands) -> Operands:
     (a, a_scale), (b, b_scale) = _as_vector(xp, x.a, x.a_scale, False), _as_vector(xp, x.b, x.b_scale, True)
-    return products.with_rows_apart(xp, x._replace(a=a, a_scale=a_scale, b=b, b_scale=b_scale))
+    return products.with_row_scales(xp, x._replace(a=a, a_scale=a_scale, b=b, b_scale=b_scale))
 
 
 def _contracts_last_axes(x: Operands, options: Options) -> bool:

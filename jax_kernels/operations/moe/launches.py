@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax_kernels.kernels.moe.planning import products, routing
-from jax_kernels.kernels.moe.planning.routing import Maps
+from jax_kernels.kernels.moe.planning.routing import RoutingMaps
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands as AnyOperands
 from jax_kernels.operations.core.operation import Operation, Results, Step
@@ -75,13 +75,15 @@ def _multiply(
     )
 
 
-def route(xp: Backend, layer: Operands, *, ranks_experts: bool = False) -> Maps:
+def route(xp: Backend, layer: Operands, *, ranks_experts: bool = False) -> RoutingMaps:
     """Sorts a layer's entries by expert."""
     options = routing.RouteOptions(layer.w_out.shape[0], ranks_experts)
-    return Maps(*xp.launch(routing.ROUTE, [layer.experts.reshape(-1)], options))
+    return RoutingMaps(*xp.launch(routing.ROUTE, [layer.experts.reshape(-1)], options))
 
 
-def combine(xp: Backend, layer: Operands, maps: Maps, terms: Tensor, weights: Tensor | None, dtype: str) -> Tensor:
+def combine(
+    xp: Backend, layer: Operands, maps: RoutingMaps, terms: Tensor, weights: Tensor | None, dtype: str
+) -> Tensor:
     """Sums each token's rows of the terms, times their weights if there are any."""
     inputs = [terms, maps.rows.reshape(layer.experts.shape), *([] if weights is None else [weights])]
     return xp.launch(routing.COMBINE, inputs, routing.CombineOptions(dtype))[0]

@@ -24,8 +24,8 @@ Block = tunables.Block
 
 VERSION = 1
 # For each dtype of values, the magnitude to which `quantize` scales the largest entry of a block.
-LARGEST = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6}
-PACKED = 32  # the number of 4-bit entries that are stored together, in 16 bytes
+LARGEST_VALUE = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6}
+NIBBLES_PER_PACK = 32  # the number of 4-bit entries that are stored together, in 16 bytes
 LEAVES = ("values", "scales", "zero_points")
 E8M0 = "float8_e8m0fnu"
 # Scales and zero points of other types are stored as float32.
@@ -116,7 +116,7 @@ class QuantizedLeaves(QuantizedBase):
 
 def format_of(dtype: object, block: object, *, takes_unsigned: bool = False) -> Format:
     """The format that a caller names. Only `from_parts` sees "uint4", which it stores as int4."""
-    known = [*LARGEST, "uint4"] if takes_unsigned else list(LARGEST)
+    known = [*LARGEST_VALUE, "uint4"] if takes_unsigned else list(LARGEST_VALUE)
     if (name := dtype_name(dtype).removesuffix("_x2")) not in known:
         raise ValueError(f"dtype must be one of {', '.join(known)}, got {name}")
     if not isinstance(block, tuple | list) or len(block) != 2:
@@ -171,8 +171,12 @@ def check_fit(x: QuantizedBase, name: str) -> None:
     """Checks that the leaves still fit each other and the format, since a pytree's can be sliced or sharded apart."""
     Format.parse(x.format.text)
     stored = "uint8" if x.format.has_nibbles else x.format.dtype
-    if x.ndim < 2 or dtypes.of(x.values) != stored or (x.format.has_nibbles and x.values.shape[-1] % (PACKED // 2)):
-        whole = f", in rows that are whole multiples of {PACKED // 2} bytes" if x.format.has_nibbles else ""
+    if (
+        x.ndim < 2
+        or dtypes.of(x.values) != stored
+        or (x.format.has_nibbles and x.values.shape[-1] % (NIBBLES_PER_PACK // 2))
+    ):
+        whole = f", in rows that are whole multiples of {NIBBLES_PER_PACK // 2} bytes" if x.format.has_nibbles else ""
         actual = f"{dtypes.of(x.values)} of shape {tuple(x.values.shape)}"
         raise ValueError(f"the values of {name} must be a matrix or a stack of them in {stored}{whole}, got {actual}")
     check_uncut(x, name)
@@ -231,7 +235,7 @@ def _pack_nibbles(xp: Backend, pairs: Tensor, k: Extent, format_: Format) -> tup
     """Turns bytes of two neighbouring codes into the stored values, and gives the format with their padding."""
     if not isinstance(k, int) and not xp.conventions.has_symbolic_ints:
         raise ValueError(f"k must be known when the call is traced for 4-bit values, got {k}")
-    padding = int(-k % PACKED)
+    padding = int(-k % NIBBLES_PER_PACK)
     values = _reorder_nibbles(xp, _padded(xp, pairs, 0, (k + padding) // 2 - pairs.shape[-1]), packs=True)
     return values, format_._replace(padding=padding)
 
@@ -249,7 +253,7 @@ def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
         raise TypeError(f"x must hold real floating-point numbers, got {dtypes.of(x)}")
     if len(x.shape) < 2:
         raise ValueError(f"x must be [..., n, k], got shape {tuple(x.shape)}")
-    blocks, largest, k = _to_blocks(xp, xp.cast(x, "float32"), format_.block), LARGEST[format_.dtype], x.shape[-1]
+    blocks, largest, k = _to_blocks(xp, xp.cast(x, "float32"), format_.block), LARGEST_VALUE[format_.dtype], x.shape[-1]
     scales = xp.largest(abs(blocks), [-3, -1]) / largest
     scaled = _from_blocks(blocks / xp.where(scales > 0, scales, 1), x).clip(-largest, largest)
     if format_.has_nibbles:
@@ -340,7 +344,7 @@ def from_leaves(leaves: Mapping[str, Tensor], format_: Format, shape: object) ->
         raise TypeError(f"shape must be that of the array, (..., n, k), got {shape!r}")
     shape = tuple(checks.integer(size, "each size of shape") for size in shape)
     if format_.has_nibbles:
-        format_ = format_._replace(dtype=format_.dtype.removeprefix("u"), padding=-shape[-1] % PACKED)
+        format_ = format_._replace(dtype=format_.dtype.removeprefix("u"), padding=-shape[-1] % NIBBLES_PER_PACK)
     array = QuantizedLeaves(leaves["values"], leaves["scales"], leaves.get("zero_points"), format_)
     expected = (*shape[:-1], (shape[-1] + format_.padding) // 2) if format_.has_nibbles else shape
     if tuple(array.values.shape) != expected:
@@ -363,7 +367,7 @@ def parts(xp: Backend, x: QuantizedBase) -> tuple[Tensor, Tensor, Tensor]:
     return values, xp.bitcast(scales, E8M0) if dtypes.of(scales) == "uint8" else scales, zero_points
 
 
-def wide_scales(xp: Backend, scales: Tensor) -> Tensor:
+def float32_scales(xp: Backend, scales: Tensor) -> Tensor:
     """The scales in float32. Those in uint8 are decoded as e8m0."""
     if dtypes.of(scales) != "uint8":
         return xp.cast(scales, "float32")
@@ -390,10 +394,10 @@ def dequantize(xp: Backend, x: QuantizedBase) -> Tensor:
     blocks = _to_blocks(xp, numbers, x.block)
     if x.zero_points is not None:
         blocks = blocks - xp.cast(x.zero_points, "float32")[..., None, :, None]
-    return _from_blocks(blocks * wide_scales(xp, x.scales)[..., None, :, None], numbers)
+    return _from_blocks(blocks * float32_scales(xp, x.scales)[..., None, :, None], numbers)
 
 
-def by_rows(xp: Backend, x: QuantizedLeaves) -> QuantizedLeaves:
+def with_single_row_blocks(xp: Backend, x: QuantizedLeaves) -> QuantizedLeaves:
     """The same array in blocks of one row, so that its rows can be taken apart."""
     if x.block[0] == 1:
         return x

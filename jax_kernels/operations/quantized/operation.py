@@ -95,7 +95,7 @@ class _ViewBackend:
     def _picked_rows(self, x: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         if not isinstance(x, QuantizedLeaves):
             return pick(x)
-        x = array.by_rows(self.xp, x)
+        x = array.with_single_row_blocks(self.xp, x)
         x = self.broadcast(dataclasses.replace(x, values=self.xp.bitcast(x.values, "uint8")), x.shape).mapped(pick)
         values = x.values if x.format.has_nibbles else self.xp.bitcast(x.values, x.format.dtype)
         return array.dequantize(self.xp, dataclasses.replace(x, values=values))
@@ -183,7 +183,7 @@ class QuantizedOperation(Operation):
         found: dict[str, int] = {}
         for name, x in present(self.views(operands, options.formats)).items():
             if isinstance(x, QuantizedView):
-                stored = 1, array.PACKED if x.format.has_nibbles else 1
+                stored = 1, array.NIBBLES_PER_PACK if x.format.has_nibbles else 1
                 for label, size, count, unit in zip(
                     labels[name][-2:], x.block, x.scales.shape[-2:], stored, strict=True
                 ):

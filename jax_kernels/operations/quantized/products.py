@@ -75,9 +75,11 @@ def check_alike(gate: Tensor, up: Tensor, gate_name: str, up_name: str) -> None:
         )
 
 
-def with_rows_apart(xp: Backend, x: Operands) -> Operands:
+def with_row_scales(xp: Backend, x: Operands) -> Operands:
     """Gives each row of quantised activations its own scales, since rows are folded, sharded and grouped singly."""
-    return x._replace(**{x._fields[0]: array.by_rows(xp, x[0])}) if isinstance(x[0], QuantizedView) else x
+    return (
+        x._replace(**{x._fields[0]: array.with_single_row_blocks(xp, x[0])}) if isinstance(x[0], QuantizedView) else x
+    )
 
 
 def leaves(views: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -24,7 +24,7 @@ RULES = (
         _DENSE,
         ("lhs", "rhs"),
         check=quantized.check,
-        simplify=products.with_rows_apart,
+        simplify=products.with_row_scales,
         plain=quantized.plain,
         plan=quantized.plan,
     ),

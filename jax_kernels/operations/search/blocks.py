@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 
-from jax_kernels.kernels.gemm.planning.dense import known
+from jax_kernels.kernels.gemm.planning.dense import size_or_default
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import (
     Axes,
@@ -24,7 +24,7 @@ Windows = Mapping[str, tuple[Tensor, Extent]]
 # No array in a block has more entries than this. Sorting the scores takes several times their own memory.
 BLOCK_ELEMENTS = 1 << 24
 # With fewer rows than this in a block, merging the blocks' winners would be much of the work.
-FEWEST_ROWS = 1 << 13
+MIN_BLOCK_ROWS = 1 << 13
 
 
 def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, entries_per_score: int) -> dict[str, Extent]:
@@ -32,12 +32,17 @@ def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, entries_per_
 
     Computing one score takes `entries_per_score` entries of an intermediate array.
     """
-    labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(known(axes.sizes["d"]), 1)
-    queries, max_scores = math.prod(known(axes.sizes[label]) for label in labels), BLOCK_ELEMENTS // entries_per_score
-    rows = max(2 * k, min(max(max_scores // queries, FEWEST_ROWS), BLOCK_ELEMENTS // d), 1)
+    labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(size_or_default(axes.sizes["d"]), 1)
+    queries, max_scores = (
+        math.prod(size_or_default(axes.sizes[label]) for label in labels),
+        BLOCK_ELEMENTS // entries_per_score,
+    )
+    rows = max(2 * k, min(max(max_scores // queries, MIN_BLOCK_ROWS), BLOCK_ELEMENTS // d), 1)
     sizes = {"n": min(n, rows) if isinstance(n, int) else n}
-    max_queries = min(max_scores // known(sizes["n"]), BLOCK_ELEMENTS // max(d, known(axes.sizes.get("e", 1))))
-    max_databases = BLOCK_ELEMENTS // (known(sizes["n"]) * d)
+    max_queries = min(
+        max_scores // size_or_default(sizes["n"]), BLOCK_ELEMENTS // max(d, size_or_default(axes.sizes.get("e", 1)))
+    )
+    max_databases = BLOCK_ELEMENTS // (size_or_default(sizes["n"]) * d)
     # The innermost axis is served first. It is m, along which all queries search the same database.
     database_sizes = (*database.shape[:-2], 1)
     for label, database_size in zip(reversed(labels), reversed(database_sizes), strict=True):

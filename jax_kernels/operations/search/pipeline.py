@@ -27,7 +27,7 @@ from jax_kernels.kernels.search.planning import methods
 from jax_kernels.kernels.search.planning import rescore as rescore_tunable
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
 from jax_kernels.kernels.search.planning import verify as verify_tunables
-from jax_kernels.kernels.search.planning.methods import Ending, Method, Problem
+from jax_kernels.kernels.search.planning.methods import FinalKernels, Method, Problem
 from jax_kernels.kernels.top_k.planning import heuristic as top_k_heuristic
 from jax_kernels.kernels.top_k.planning import tunables as top_k_tunables
 from jax_kernels.operations.core.backend import Backend
@@ -40,7 +40,7 @@ MAX_K = 1024
 # One block of queries may take this much memory for its summaries and candidates, or for its stored scores.
 BLOCK_BYTES, _STORED_BLOCK_BYTES = 576 << 20, 256 << 20
 # Copies of the database and the bias may be this large together. A search then still takes under 1 GB.
-_COPY_BYTES = 256 << 20
+_MAX_COPY_BYTES = 256 << 20
 # Adding a bias to stored scores with the framework's array operations takes this many times the scores' memory.
 _UNFUSED_BIAS_MEMORY = 4
 # Where k is above this share of n, scoring the survivors one by one is slower than a float32 product of all rows.
@@ -73,7 +73,7 @@ class Search:
         steps = self.prepared.steps
         if "bias" not in steps:
             return False
-        if self.method.ending is not Ending.STORED:
+        if self.method.ending is not FinalKernels.STORED:
             return True
         return not self.prepared.per_query and steps["bias"].shape[0] in (1, steps["queries"].shape[0])
 
@@ -89,13 +89,13 @@ class Search:
     def _first_kernel(self) -> Tunable[Any]:
         if self.problem.metric == "product" and self.problem.k > max(_MAX_SHARE_TO_FILTER * self.problem.n, 1):
             return _SLOWER_SUMMARIES
-        return _STORED_SCORES_GEMM if self.method.ending is Ending.STORED else summaries_tunable.SUMMARIES
+        return _STORED_SCORES_GEMM if self.method.ending is FinalKernels.STORED else summaries_tunable.SUMMARIES
 
     @property
     def _options(self) -> Any:
         """The options of the first kernel, which the kernel that rescores also takes."""
         method, has_bias, metric = self.method, self.fuses_bias, self.problem.metric
-        if method.ending is Ending.STORED:
+        if method.ending is FinalKernels.STORED:
             extras = ("bias",) if has_bias else ()
             return dense_gemm.Options("float32", transpose_b=True, extras=extras, bias_masks=has_bias)
         return summaries_tunable.Options(
@@ -107,14 +107,14 @@ class Search:
             has_norms="norms" in self.prepared.steps,
             has_scales="scales" in self.prepared.steps,
             metric=metric,
-            columns_only=method.ending is Ending.NEAREST and not metric,
+            columns_only=method.ending is FinalKernels.NEAREST and not metric,
         )
 
     @property
     def _input_names(self) -> list[str]:
         """The names of the first kernel's inputs, in order."""
         options = self._options
-        return ["queries", "database", *options.extras] if self.method.ending is Ending.STORED else options.inputs
+        return ["queries", "database", *options.extras] if self.method.ending is FinalKernels.STORED else options.inputs
 
     def _select_from_stored(self, xp: Backend, x: Mapping[str, Tensor], scores: Tensor) -> Sequence[Tensor]:
         """Selects the winners among all scores, after adding any bias that the GEMM did not."""
@@ -145,7 +145,7 @@ class Search:
         p, tunable = self.problem, verify_tunables.NEAREST
         inputs = {name: array for name, array in x.items() if name != "norms"}
         inputs |= zip(("maxima", "runners_up", "longest"), summaries, strict=False)
-        if self.method.ending is Ending.VERIFIED:
+        if self.method.ending is FinalKernels.VERIFIED:
             tunable, maxima = verify_tunables.VERIFY, summaries[0]
             seed_options = top_k_tunables.Options(_seed_count(self.prepared, p, self.method), follows=True, leads=True)
             seeds = xp.launch(top_k_tunables.TOP_K, [maxima.reshape(-1, maxima.shape[-1])], seed_options)
@@ -162,9 +162,9 @@ class Search:
         x = {**x, "queries": xp.dense(xp.pad(queries, 0, steps.pad) if steps.pad else queries)}
         inputs = [xp.cast(x["queries"], self.prepared.product_dtype), *(x[name] for name in self._input_names[1:])]
         first_results = xp.launch(self._first_kernel, inputs, self._options)
-        if self.method.ending is Ending.STORED:
+        if self.method.ending is FinalKernels.STORED:
             return self._select_from_stored(xp, x, first_results[0])
-        if self.method.ending is Ending.RESCORED:
+        if self.method.ending is FinalKernels.RESCORED:
             return self._rescore(xp, x, first_results)
         return self._verify(xp, x, first_results)
 
@@ -201,7 +201,7 @@ class Search:
 
         if block_size := self.block_size:
             result_types = [(self.problem.k, "float32"), (self.problem.k, self.index_dtype)]
-            if self.method.ending in (Ending.VERIFIED, Ending.NEAREST):
+            if self.method.ending in (FinalKernels.VERIFIED, FinalKernels.NEAREST):
                 result_types.append((1, "int32"))
             empty = [xp.zeros((batch, m, width), dtype) for width, dtype in result_types]
             results = xp.loop(0, (m + block_size - 1) // block_size, step, empty)
@@ -211,7 +211,7 @@ class Search:
 
 
 def _bytes(x: Array) -> int:
-    return math.prod(map(dense_gemm.known, x.shape)) * _item_bytes(x.dtype)
+    return math.prod(map(dense_gemm.size_or_default, x.shape)) * _item_bytes(x.dtype)
 
 
 def _item_bytes(dtype: str) -> int:
@@ -244,7 +244,7 @@ def _refusal(
         return f"the error bound holds for rows of up to {verify_tunables.MAX_WIDTH} entries, and these have {p.d}"
     reasons = {name: prepared.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}
     copied = [name for name, why in reasons.items() if why or name in strided]
-    if sum(_bytes(prepared.steps[name].array) for name in copied) > _COPY_BYTES:
+    if sum(_bytes(prepared.steps[name].array) for name in copied) > _MAX_COPY_BYTES:
         name = max(copied, key=lambda name: _bytes(prepared.steps[name].array))
         why = f"would have to be {reasons[name]}" if reasons[name] else "is not contiguous or not aligned to 16 bytes"
         return f"the {name} is too large to copy, and {why}"
@@ -291,13 +291,13 @@ def search_for(
     if not isinstance(batch, int):
         return "the number of biases is symbolic"
     metric = metric or ("product" if queries.dtype == "float32" or prepared.is_narrow else None)
-    query_count = batch * dense_gemm.known(m)
+    query_count = batch * dense_gemm.size_or_default(m)
     problem = Problem(query_count, n, d, k, ITEM_BYTES.get(prepared.product_dtype, 0), metric)
     if reason := _refusal(operands, prepared, strided, problem):
         return reason
     method = methods.method_for(problem)
     search = Search(prepared, problem, method, None, index_dtype)
-    if method.ending is not Ending.STORED:
+    if method.ending is not FinalKernels.STORED:
         budget = BLOCK_BYTES
     elif "bias" in operands and not search.fuses_bias:
         budget = _STORED_BLOCK_BYTES // _UNFUSED_BIAS_MEMORY

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.planning.dense import known
+from jax_kernels.kernels.gemm.planning.dense import size_or_default
 from jax_kernels.operations.core.arrays import (
     total,
     widened,
@@ -99,7 +99,7 @@ def knn(
     """`distances` gives squared distances, and holds `depth` entries for each one while it does."""
     has_wide_integers = _is_wide_integer(x.queries) or _is_wide_integer(x.database)
     if has_wide_integers:  # torch stores each digit's differences.
-        depth = 4 * max(1, known(x.queries.shape[-1]))
+        depth = 4 * max(1, size_or_default(x.queries.shape[-1]))
 
     def scores(part: KnnOperands, start: Tensor) -> Tensor:
         pair, size = (widened(xp, each) for each in part[:2]), part.database.shape[-2]

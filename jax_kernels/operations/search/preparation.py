@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.planning.dense import FP8, NARROW
+from jax_kernels.kernels.gemm.planning.dense import EIGHT_BIT_DTYPES, FP8
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
 from jax_kernels.operations.core.preparation import Preparation, row_unit, vector_dtype
 from jax_kernels.runtime.shapes import Extent, Shape, broadcast, is_one
@@ -32,7 +32,7 @@ class PreparedSearch:
     @property
     def is_narrow(self) -> bool:
         """Whether the database has 8-bit entries, which the kernels widen to 16 bits."""
-        return self.steps["database"].dtype in NARROW and ITEM_BYTES.get(self.steps["queries"].dtype, 0) > 1
+        return self.steps["database"].dtype in EIGHT_BIT_DTYPES and ITEM_BYTES.get(self.steps["queries"].dtype, 0) > 1
 
     @property
     def product_dtype(self) -> str:
@@ -54,7 +54,7 @@ def _kernel_dtypes(queries: str, database: str) -> tuple[str, str]:
     """
     if queries == database or (queries, database) == ("float32", "bfloat16"):
         return queries, database
-    if queries not in ITEM_BYTES or database not in ITEM_BYTES or (database in NARROW and queries not in FP8):
+    if queries not in ITEM_BYTES or database not in ITEM_BYTES or (database in EIGHT_BIT_DTYPES and queries not in FP8):
         return queries, database
     non_fp8 = {queries, database} - set(FP8)
     common = "float32" if len(non_fp8) == 2 else next(iter(non_fp8), database)

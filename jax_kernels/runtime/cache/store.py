@@ -112,7 +112,7 @@ def _scan(folder: Path, pattern: re.Pattern[str]) -> list[CacheFile]:
     return files
 
 
-def stored(root: Path) -> list[CacheFile]:
+def entry_files(root: Path) -> list[CacheFile]:
     """Every entry's file, the most recently used first."""
     return sorted(_scan(root / "kernels", _ENTRY_NAME), key=lambda file: -file.last_used)
 
@@ -130,7 +130,7 @@ def compilers(root: Path) -> Iterator[str]:
 def why_unreadable(root: Path) -> str | None:
     """Why this user cannot read the entries, with the remedy; or None if they can."""
     try:
-        for file in stored(root):
+        for file in entry_files(root):
             file.path.open("rb").close()
     except PermissionError as error:
         return describe_error(root, "read", error)
@@ -150,7 +150,7 @@ def prune(root: Path, limit: int) -> list[CacheFile]:
         if partial.last_used < time.time() - _ABANDONED_SECONDS:
             remove(partial.path)
     total, removed = 0, []
-    for file in stored(root):
+    for file in entry_files(root):
         total += file.size
         if total > limit:
             remove(file.path)

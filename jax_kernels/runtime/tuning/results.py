@@ -36,7 +36,7 @@ def _next_power_of_two(size: int | None) -> int | None:
     return size and 1 << math.ceil(math.log2(size))
 
 
-def subject(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any]:
+def result_key(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any]:
     """The key of a call's tuning result: its GPU, its kernel, its rounded input types and the options that matter."""
     options = dataclasses.asdict(call.options) if call.options else {}
     return {
@@ -105,7 +105,7 @@ def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | 
     It has the winning `config`, which is None if the default won, the `timings` behind it, and whether it `overrules`
     the kernel's expectation that the framework's own version is faster.
     """
-    key, root = subject(tunable, call, target), cache_folder()
+    key, root = result_key(tunable, call, target), cache_folder()
     if (
         (result := _unstored.get(_file_name(key)))
         or not root

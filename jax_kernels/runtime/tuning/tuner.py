@@ -70,8 +70,10 @@ class Tuned:
         types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.choice.call.inputs)
         verdict = f"{self.gain:.2f}x the default with {self.choice.config}" if self.choice.is_tuned else "the default"
         counts = f"{self.timed} timed, {len(self.rejected)} rejected"
-        contest = {None: "", True: "; it beats XLA, and now serves", False: "; XLA still serves"}[self.beats_framework]
-        return f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts}){contest}"
+        comparison = {None: "", True: "; it beats XLA, and now serves", False: "; XLA still serves"}[
+            self.beats_framework
+        ]
+        return f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts}){comparison}"
 
 
 class Tuning(tuple[Tuned, ...]):
@@ -180,7 +182,7 @@ def tune_call(
     """
     tunable, call, target = current.tunable, current.call, current.target
     default = Choice(tunable, call, target, tunable.default(call, target))
-    result_key = tuning_results.subject(tunable, call, target)
+    result_key = tuning_results.result_key(tunable, call, target)
     # Timings hold only for these very shapes, and for the kernel as it is now.
     compiler = kernel_cache.get(default.launch.spec, target).compiler
     timings_key = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), compiler])
@@ -218,9 +220,9 @@ def tune_calls(
     make_bench: Callable[[Choice], Bench],
     search: str,
     budget: float,
-    contests: Mapping[Choice, Callable[[], Sequence[list[float]]]],
+    comparisons: Mapping[Choice, Callable[[], Sequence[list[float]]]],
 ) -> Tuning:
     """Tunes each distinct call once. `contests` has the `time_against_framework` of the choices that need one."""
     distinct = list({(choice.tunable, choice.call): choice for choice in choices}.values())
     progress = track(distinct, len(distinct), "tuning")
-    return Tuning(tune_call(choice, make_bench, search, budget, contests.get(choice)) for choice in progress)
+    return Tuning(tune_call(choice, make_bench, search, budget, comparisons.get(choice)) for choice in progress)

@@ -33,7 +33,7 @@ def _refusal(call: Call, target: Target) -> str | None:
 
 
 def _sum_refusal(call: Call, target: Target) -> str | None:
-    is_too_long = dense_gemm.known(dense_gemm.contracted_size(call)) >= 2**30
+    is_too_long = dense_gemm.size_or_default(dense_gemm.contracted_size(call)) >= 2**30
     return "the contracted size is 2**30 or more" if is_too_long else dense_gemm.refusal(call, target)
 
 

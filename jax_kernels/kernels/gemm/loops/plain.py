@@ -52,16 +52,18 @@ def sum_stages(
     consumer: Uint32,
     ends_tile: Boolean,
     observe: Observer = _observe_nothing,
-    peels: bool = False,
+    peels_first_step: bool = False,
 ) -> LoopResult:
     """Sums the next `steps` stages within the tensor cores, and overwrites the accumulators with that sum."""
-    step, previous = Uint32(peels), start.state.stage
+    step, previous = Uint32(peels_first_step), start.state.stage
     accumulators, state, observed = start
-    if const_expr(peels):
+    if const_expr(peels_first_step):
         accumulators, state, observed = _next_stage(traits, start, previous, consumer, Boolean(False), observe)
     while step < steps:
         stage, partial = state.stage, LoopResult(accumulators, state, observed)
-        accumulators, state, observed = _next_stage(traits, partial, previous, consumer, (step > 0) | peels, observe)
+        accumulators, state, observed = _next_stage(
+            traits, partial, previous, consumer, (step > 0) | peels_first_step, observe
+        )
         previous = stage
         step += 1
     if const_expr(traits.pingpong):
@@ -80,7 +82,7 @@ class PlainLoop(MainLoop):
     from_zeros: bool = False
     # Whether a tile's first step is peeled off the loop, which needs every tile to have a step. That also frees the
     # accumulators' registers for the epilogue, without the time that zeroing them takes.
-    peels: bool = False
+    peels_first_step: bool = False
 
     def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
         """Gives an `Observer`'s first values and that observer. A subclass overrides it to read the stages too."""
@@ -94,4 +96,4 @@ class PlainLoop(MainLoop):
     ) -> LoopResult:
         """Multiplies a tile, and calls `observe` after the start of each step."""
         start = LoopResult(zeros(self.traits) if self.from_zeros else uninitialized(self.traits), state, observed)
-        return sum_stages(self.traits, start, tile.steps, consumer, Boolean(True), observe, self.peels)
+        return sum_stages(self.traits, start, tile.steps, consumer, Boolean(True), observe, self.peels_first_step)

@@ -34,7 +34,7 @@ class PromotingLoop(MainLoop):
         return LoopResult(total, state, [])
 
 
-def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels: bool = False) -> MainLoop:
+def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels_first_step: bool = False) -> MainLoop:
     """Picks the fastest main loop whose error does not show in a result of this type.
 
     With 16-bit operands the error shows only in a float32 result, which is promoted if there are registers for it.
@@ -44,4 +44,4 @@ def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels: bool = False) 
         return PromotingLoop(traits, 1 if is_float32 else 4)
     if is_float32 and traits.has_registers_for(2):
         return PromotingLoop(traits, 4)
-    return PlainLoop(traits, from_zeros=traits.split_k > 1, peels=peels and traits.split_k == 1)
+    return PlainLoop(traits, from_zeros=traits.split_k > 1, peels_first_step=peels_first_step and traits.split_k == 1)

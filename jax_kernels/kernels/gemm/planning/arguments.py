@@ -32,7 +32,7 @@ class GemmArguments(NamedTuple):
     b_scale: Vector
     bias: Vector
     raster_group: Slot  # the number of rows of tiles in a raster group (schedulers/dense.py)
-    resident: Slot  # how many clusters fit on the GPU at once
+    resident_clusters: Slot  # how many clusters fit on the GPU at once
 
 
 class SlicedGemmArguments(NamedTuple):

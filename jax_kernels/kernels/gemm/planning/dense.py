@@ -18,7 +18,7 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 VECTORS = ("a_scale", "b_scale", "bias")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
-NARROW = (*FP8, "int8")  # the 8-bit dtypes that kernels widen, to multiply them by 16-bit activations
+EIGHT_BIT_DTYPES = (*FP8, "int8")  # the 8-bit dtypes that kernels widen, to multiply them by 16-bit activations
 # What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
 UNKNOWN_SIZE = 1024
 # The time of each activation's epilogue, and what unaligned rows add to it, in multiples of a plain store's time.
@@ -49,7 +49,7 @@ def contracted_size(call: Call) -> Extent:
     return a[1] if call.options.transpose_a else a[2]
 
 
-def known(size: Extent) -> int:
+def size_or_default(size: Extent) -> int:
     """The size itself, or `UNKNOWN_SIZE` if it is symbolic."""
     return size if isinstance(size, int) else UNKNOWN_SIZE
 
@@ -62,7 +62,7 @@ def has_aligned_rows(x: Array) -> bool:
 def problem(call: Call) -> Problem:
     """A call as the heuristics see it. It rules out swapped and sliced tilings, which need the usual epilogue."""
     a, options, (out,) = call.inputs[0], call.options, results(call)
-    batch, m, n, k = map(known, (*out.shape, contracted_size(call)))
+    batch, m, n, k = map(size_or_default, (*out.shape, contracted_size(call)))
     cost = _EPILOGUE_COSTS[options.activation]
     if not has_aligned_rows(out):
         cost += _UNALIGNED_COST
@@ -88,7 +88,7 @@ def refusal(call: Call, target: Target, *, takes_tf32: bool = False) -> str | No
 
 def _slower(call: Call, target: Target) -> str | None:
     """Says why XLA's product is faster, if it is. cuBLAS competes only on 16-bit products with nothing to fuse."""
-    product, options = own_problem(call), call.options
+    product, options = gemm_problem(call), call.options
     is_plain = not (options.extras or options.activation) and product.item_bytes == 2
     if is_plain and has_aligned_rows(results(call)[0]):
         if arch.cublas_is_faster(product, heuristic.default(product, target), target):
@@ -96,7 +96,7 @@ def _slower(call: Call, target: Target) -> str | None:
     return None
 
 
-def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
+def static_traits(call: Call, config: Config) -> dict[str, Scalar]:
     """The static arguments that every kind of product has."""
     return {
         **{field.name: getattr(config, field.name) for field in dataclasses.fields(Tiling)},
@@ -114,7 +114,7 @@ def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    return traits_of(call, config) | {
+    return static_traits(call, config) | {
         "out_dtype": call.options.out_dtype,
         "aligned_out": has_aligned_rows(results(call)[0]),
         "gated": "up" in call.options.extras,
@@ -157,11 +157,11 @@ def arguments(call: Call, config: Config, target: Target, out: int | None = None
         b_scale=_vector(call, "b_scale"),
         bias=_vector(call, "bias"),
         raster_group=config.raster_group,
-        resident=target.sms * config.blocks // config.cluster,
+        resident_clusters=target.sms * config.blocks // config.cluster,
     )
 
 
-def own_problem(call: Call) -> Problem:
+def gemm_problem(call: Call) -> Problem:
     """The problem of `GEMM` itself, whose elementwise epilogue also allows swapped and sliced tilings.
 
     Those are fitted to the result's sizes, so they are left out where one is symbolic. An export's tilings for few rows
@@ -184,8 +184,8 @@ GEMM = Tunable(
     name="gemm",
     entry="jax_kernels.kernels.gemm.entries:gemm",
     results=results,
-    default=lambda call, target: heuristic.default(own_problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(own_problem(call), target),
+    default=lambda call, target: heuristic.default(gemm_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(gemm_problem(call), target),
     static=_static,
     arguments=_gemm_arguments,
     scratch=_scratch,

@@ -42,7 +42,7 @@ def _as_dense_call(call: Call) -> Call:
 
 
 def _total_groups(call: Call) -> int:
-    sets, groups_per_set = (dense_gemm.known(size) for size in call.inputs[2].shape)
+    sets, groups_per_set = (dense_gemm.size_or_default(size) for size in call.inputs[2].shape)
     return sets * groups_per_set
 
 
@@ -57,16 +57,19 @@ def _results(call: Call) -> list[Array]:
     return [Array((batch, *out.shape[1:]), out.dtype)]
 
 
-def spreads(call: Call) -> RowDistributions:
+def row_distributions(call: Call) -> RowDistributions:
     """The problems that a call amounts to if its rows are spread evenly over the groups, and if they are skewed."""
-    rows, sets = dense_gemm.known(call.inputs[0].shape[1]), dense_gemm.known(call.inputs[2].shape[0])
+    rows, sets = (
+        dense_gemm.size_or_default(call.inputs[0].shape[1]),
+        dense_gemm.size_or_default(call.inputs[2].shape[0]),
+    )
     return ragged_heuristic.row_distributions(
         dense_gemm.problem(_as_dense_call(call)), call.options.ragged, rows, _total_groups(call), sets
     )
 
 
 def _tilings(call: Call, target: Target) -> tuple[Config, ...]:
-    return ragged_heuristic.tilings(spreads(call), target)
+    return ragged_heuristic.tilings(row_distributions(call), target)
 
 
 def _extra_buffers(call: Call) -> dict[str, int]:
@@ -77,7 +80,7 @@ def _extra_buffers(call: Call) -> dict[str, int]:
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     ragged_static = {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
     bias = {"bias_dtype": call.inputs[-1].dtype} if "bias" in _extra_buffers(call) else {}
-    return dense_gemm.traits_of(_as_dense_call(call), config) | ragged_static | bias
+    return dense_gemm.static_traits(_as_dense_call(call), config) | ragged_static | bias
 
 
 def _arguments(call: Call, config: Config, target: Target) -> RaggedGemmArguments:
@@ -115,8 +118,8 @@ RAGGED = Tunable(
     name="gemm_ragged",
     entry="jax_kernels.kernels.gemm.entries:RaggedGemm",
     results=_results,
-    default=lambda call, target: ragged_heuristic.best(spreads(call), _tilings(call, target), target),
-    candidates=lambda call, target: heuristic.with_raster_groups(spreads(call).even, _tilings(call, target)),
+    default=lambda call, target: ragged_heuristic.best(row_distributions(call), _tilings(call, target), target),
+    candidates=lambda call, target: heuristic.with_raster_groups(row_distributions(call).even, _tilings(call, target)),
     static=_static,
     arguments=_arguments,
     scratch=lambda call, config: [group_table_type(call.inputs[2])],

@@ -5,7 +5,7 @@ EXP_LOGITS takes x [batch, m, d], the table [batch or 1, n, d], int32 labels [ba
 give the exponentials in x's dtype, [batch, m, n] with zeros up to a multiple of 8 columns. loss/exp_logits.py defines
 all those. A label that is no row of the table has the logit 0.
 
-ACCUMULATING is the GEMM with one more input, its last. That holds float32 sums, to which it adds the product.
+ACCUMULATING_GEMM is the GEMM with one more input, its last. That holds float32 sums, to which it adds the product.
 
 LABEL_ROWS takes the five arrays of `LabelRowsArguments`, and gives the first with the tokens added to it.
 """
@@ -136,7 +136,7 @@ EXP_LOGITS = Tunable(
     },
 )
 
-ACCUMULATING = Tunable(
+ACCUMULATING_GEMM = Tunable(
     name="gemm_accumulating",
     entry="jax_kernels.kernels.loss.entries:AccumulatingGemm",
     results=dense_gemm.results,

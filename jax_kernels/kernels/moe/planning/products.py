@@ -23,7 +23,7 @@ from jax_kernels.kernels.gemm.planning.problem import EpilogueNeeds
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import RowDistributions
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
-from jax_kernels.kernels.moe.planning.arguments import COLUMNS_PER_SUM, HEIGHTS, ExpertGemmArguments
+from jax_kernels.kernels.moe.planning.arguments import COLUMNS_PER_SUM, TILE_HEIGHTS, ExpertGemmArguments
 from jax_kernels.runtime.launch import Pointer, Scalar, Slot
 from jax_kernels.runtime.shapes import Extent
 from jax_kernels.runtime.target import Target
@@ -114,7 +114,9 @@ def _epilogue_needs(call: Call, *, is_gated: bool) -> EpilogueNeeds:
     Where groups divide the rows, the epilogues hold one strip, and the routing has tables for only some heights.
     """
     needs = EpilogueNeeds(_DEFERRED_EPILOGUE_COST, is_gated, max_consumers=2)
-    return needs if _is_weight_gradient(call) else dataclasses.replace(needs, max_strips=1, cluster_heights=HEIGHTS)
+    return (
+        needs if _is_weight_gradient(call) else dataclasses.replace(needs, max_strips=1, cluster_heights=TILE_HEIGHTS)
+    )
 
 
 def _expert_gemm(
@@ -133,7 +135,11 @@ def _expert_gemm(
         dense = dataclasses.replace(dense, epilogue=needs, gathered=options.gathered, n=n, k=k)
         ragged = "k" if _is_weight_gradient(call) else "rows"
         return ragged_heuristic.row_distributions(
-            dense, ragged, dense_gemm.known(_entry_count(call)), _expert_count(call), options.experts_per_token
+            dense,
+            ragged,
+            dense_gemm.size_or_default(_entry_count(call)),
+            _expert_count(call),
+            options.experts_per_token,
         )
 
     def tilings(call: Call, target: Target) -> tuple[Config, ...]:
@@ -152,7 +158,7 @@ def _expert_gemm(
     def all_static(call: Call, config: Config) -> dict[str, Scalar]:
         gathers = {f"gathers_{name}": call.options.gathered == name for name in "ab"}
         shared = {"ragged": "k" if _is_weight_gradient(call) else "rows", "activation": call.options.activation}
-        return {**dense_gemm.traits_of(_as_dense_call(call), config), **gathers, **shared, **static(call)}
+        return {**dense_gemm.static_traits(_as_dense_call(call), config), **gathers, **shared, **static(call)}
 
     def arguments(call: Call, config: Config, target: Target) -> ExpertGemmArguments:
         buffers = {name: i for i, name in enumerate((*call.options.inputs, *results(call)))}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_kernels.kernels.gemm import arch
-from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, HEIGHTS, CombineArguments, RouteArguments
+from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, TILE_HEIGHTS, CombineArguments, RouteArguments
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.shapes import Tensor
@@ -26,12 +26,12 @@ _FEW_EXPERTS = 1024
 _MAX_ROWS_IN_FLIGHT = 8
 
 
-class Maps(NamedTuple):
+class RoutingMaps(NamedTuple):
     """The index maps that the routing gives, all in int32."""
 
     entries: Tensor  # the entry in each row, once the entries are sorted by expert
     rows: Tensor  # each entry's row, or -1 if its expert does not exist
-    tables: Tensor  # a table of groups (gemm/schedulers/groups.py) for each of HEIGHTS
+    tables: Tensor  # a table of groups (gemm/schedulers/groups.py) for each of TILE_HEIGHTS
     order: Tensor  # the experts, with the busiest first if they are ranked
 
 
@@ -46,14 +46,14 @@ class CombineOptions:
     out_dtype: str
 
 
-def reference_maps(experts: np.ndarray, groups: int) -> Maps:
+def reference_maps(experts: np.ndarray, groups: int) -> RoutingMaps:
     """Computes what ROUTE gives, in NumPy. The tuner times the other kernels on these maps."""
     keys = np.where((experts >= 0) & (experts < groups), experts, groups).astype(np.int64)
     entries, sizes = np.argsort(keys, kind="stable"), np.bincount(keys, minlength=groups + 1)
     segment_sizes = np.concatenate([[0, 0], sizes])
-    tables = [np.stack([segment_sizes.cumsum(), (-(-segment_sizes // height)).cumsum()], 1) for height in HEIGHTS]
+    tables = [np.stack([segment_sizes.cumsum(), (-(-segment_sizes // height)).cumsum()], 1) for height in TILE_HEIGHTS]
     rows, order = np.where(keys < groups, np.argsort(entries), -1), np.argsort(-sizes[:-1], kind="stable")
-    return Maps(*(np.asarray(x, np.int32) for x in (entries, rows, tables, order)))
+    return RoutingMaps(*(np.asarray(x, np.int32) for x in (entries, rows, tables, order)))
 
 
 def example_experts(count: int, groups: int) -> np.ndarray:
@@ -66,7 +66,9 @@ def _warps(call: Call) -> int:
 
 def _route_results(call: Call) -> list[Array]:
     shape, groups = call.inputs[0].shape, call.options.groups
-    return [Array(result_shape, "int32") for result_shape in (shape, shape, (len(HEIGHTS), groups + 3, 2), (groups,))]
+    return [
+        Array(result_shape, "int32") for result_shape in (shape, shape, (len(TILE_HEIGHTS), groups + 3, 2), (groups,))
+    ]
 
 
 def _route_static(call: Call, config: Fixed) -> dict[str, Scalar]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax_kernels.kernels.gemm.planning import ragged_heuristic
 from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, Config
-from jax_kernels.kernels.moe.planning.arguments import HEIGHTS
+from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS
 from jax_kernels.kernels.quantized.planning.cost_model import Problem, microseconds
 from jax_kernels.kernels.quantized.planning.traits import TILE_K
 from jax_kernels.runtime.target import Target
@@ -35,7 +35,7 @@ def _heights(problem: Problem) -> list[int]:
     any size, so it gets the powers of two.
     """
     if problem.groups:
-        return [height for height in _HEIGHTS if height in (HEIGHTS if problem.is_routed else (8, *HEIGHTS))]
+        return [height for height in _HEIGHTS if height in (TILE_HEIGHTS if problem.is_routed else (8, *TILE_HEIGHTS))]
     smallest = {
         math.ceil(problem.m / height): height
         for height in reversed(_HEIGHTS)
@@ -60,7 +60,7 @@ def _is_valid(problem: Problem, config: Config) -> bool:
         return False
     if problem.groups and config.cluster * config.split_steps > 1:
         return False
-    if problem.groups and problem.is_routed and config.tile_m not in HEIGHTS:
+    if problem.groups and problem.is_routed and config.tile_m not in TILE_HEIGHTS:
         return False
     if config.splits > 1:
         if traits.split_bytes > traits.stages * traits.stage_bytes or problem.k < 2 * TILE_K * config.splits:

@@ -73,7 +73,7 @@ def _group_size(call: Call, name: str) -> int:
 
 def widens(a_dtype: str, b_dtype: str) -> bool:
     """Whether a product of two arrays without scales is for this kernel, which widens `b` to the dtype of `a`."""
-    return a_dtype in _16_BIT_DTYPES and b_dtype in gemm.NARROW
+    return a_dtype in _16_BIT_DTYPES and b_dtype in gemm.EIGHT_BIT_DTYPES
 
 
 def format_refusal(a_dtype: str, b_dtype: str, group_sizes: Iterable[int], has_zero_points: bool) -> str | None:
@@ -124,11 +124,11 @@ def _untiled_traits(call: Call) -> QuantizedTraits:
 
 def problem(call: Call) -> Problem:
     inputs, (out,) = _inputs_by_name(call), _results(call)
-    batch, m, n, k = map(gemm.known, (*out.shape, call.inputs[0].shape[2]))
+    batch, m, n, k = map(gemm.size_or_default, (*out.shape, call.inputs[0].shape[2]))
     if "tables" in inputs:
         groups = inputs["tables"].shape[1] - 3
     elif "sizes" in inputs:
-        groups = math.prod(map(gemm.known, inputs["sizes"].shape))
+        groups = math.prod(map(gemm.size_or_default, inputs["sizes"].shape))
     else:
         groups = 0
     return Problem(_untiled_traits(call), batch, m, n, k, groups, "tables" in inputs, gemm.has_aligned_rows(out))

@@ -14,7 +14,7 @@ class Parameter(NamedTuple):
     value: Slot  # the bits of every row's value, where the address is null
 
 
-class Sampling(NamedTuple):
+class SamplerArguments(NamedTuple):
     logits: Slot  # the address of the input, [rows, n]
     tokens: Slot  # the address of the sampled tokens, [rows]
     logprobs: Slot  # the address of the tokens' float32 log-probabilities, [rows]

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_kernels.kernels.sampling.planning import shared_memory
-from jax_kernels.kernels.sampling.planning.arguments import Parameter, Sampling
+from jax_kernels.kernels.sampling.planning.arguments import Parameter, SamplerArguments
 from jax_kernels.kernels.top_k.planning import order
-from jax_kernels.kernels.top_k.planning.heuristic import power_of_two
+from jax_kernels.kernels.top_k.planning.heuristic import next_power_of_two
 from jax_kernels.kernels.top_k.planning.tunables import ROW_COUNTS, row_count, shape_refusal
 from jax_kernels.runtime.launch import Pointer, Size, Value
 from jax_kernels.runtime.target import Target
@@ -59,7 +59,7 @@ def _default(call: Call, target: Target) -> Config:
     """
     rows, useful_threads = (
         row_count(call.inputs[0]),
-        power_of_two(32 * _chunk_count(call) / shared_memory.CHUNKS_PER_GROUP),
+        next_power_of_two(32 * _chunk_count(call) / shared_memory.CHUNKS_PER_GROUP),
     )
     threads = max(_THREADS[0], min(useful_threads, 512 if rows <= 2 * target.sms else 256))
     fitting_clusters = [
@@ -94,10 +94,10 @@ def _parameter(call: Call, name: str, default: int = 0) -> Parameter:
     return Parameter(Pointer(buffer, align=1), stride=stride, is_wide=int(item_bytes == 8), value=Value(buffer))
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Sampling:
+def _arguments(call: Call, config: Config, target: Target) -> SamplerArguments:
     (*_, n), input_count = call.inputs[0].shape, len(call.inputs)
     capacity = shared_memory.capacity(n, config.threads, _chunk_count(call), target.shared_bytes)
-    return Sampling(
+    return SamplerArguments(
         logits=Pointer(0, align=1),
         tokens=Pointer(input_count, align=1),
         logprobs=Pointer(input_count + 1, align=1),

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix
-from jax_kernels.kernels.top_k.planning.arguments import Selection
+from jax_kernels.kernels.top_k.planning.arguments import TopKArguments
 from jax_kernels.runtime.launch import Slot
 
 # A chunk has at most this many database rows. It is a power of two, because a column within a chunk is packed into the
@@ -35,7 +35,7 @@ class SummariesArguments(NamedTuple):
 
 
 class PairLists(NamedTuple):
-    """The addresses of the scratch in which (query, chunk) pairs are sorted by chunk (search/sharing.py), or nulls."""
+    """The addresses of the scratch in which (query, chunk) pairs are sorted by chunk (shared_rescore.py), or nulls."""
 
     counters: Slot  # the number of pairs, the number of tiles, and then a counter for each chunk
     pairs: Slot  # the sorted pairs
@@ -60,7 +60,7 @@ class RescoreArguments(NamedTuple):
 class FinalistsArguments(NamedTuple):
     """The arguments of the kernel that selects the winners after the second pass."""
 
-    selection: Selection  # Its `x` is the scores, and its `n` the number of rows in the database.
+    selection: TopKArguments  # Its `x` is the scores, and its `n` the number of rows in the database.
     maxima: Slot  # the address of the best chunks' maxima, [queries, k]
     chosen: Slot  # the address of those chunks' numbers, [queries, k]
     columns: Slot  # the address of the second pass's `columns`, or null if every chunk was rescored

@@ -8,10 +8,10 @@ import dataclasses
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.planning.dense import known
+from jax_kernels.kernels.gemm.planning.dense import size_or_default
 from jax_kernels.kernels.search.planning.arguments import FinalistsArguments
 from jax_kernels.kernels.top_k.planning import heuristic, order, shared_memory
-from jax_kernels.kernels.top_k.planning.arguments import Order, Selection
+from jax_kernels.kernels.top_k.planning.arguments import Order, TopKArguments
 from jax_kernels.runtime.launch import Pointer, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -35,18 +35,18 @@ class Config:
 
 def _problem(call: Call, target: Target) -> heuristic.Problem:
     (queries, _, width), k = call.inputs[0].shape, call.inputs[1].shape[1]
-    return heuristic.Problem(known(queries), width, k, 32, target.shared_bytes)
+    return heuristic.Problem(size_or_default(queries), width, k, 32, target.shared_bytes)
 
 
 def _default(call: Call, target: Target) -> Config:
     problem = _problem(call, target)
     useful_threads = min(problem.vectors, _MAX_DEFAULT_THREADS, _RESIDENT_THREADS * target.sms / problem.rows)
-    return Config(heuristic.power_of_two(max(useful_threads, problem.k / 4, 64)))
+    return Config(heuristic.next_power_of_two(max(useful_threads, problem.k / 4, 64)))
 
 
 def _arguments(call: Call, config: Config, target: Target) -> FinalistsArguments:
     problem, input_count = _problem(call, target), len(call.inputs)
-    selection = Selection(
+    selection = TopKArguments(
         x=Pointer(0),
         lengths=Pointer(None),
         values=Pointer(input_count, align=4),

@@ -22,7 +22,7 @@ _SURVIVORS_PER_WINNER = 1.25
 _NEAREST_QUERIES_PER_CHUNK = 8
 
 
-class Ending(enum.Enum):
+class FinalKernels(enum.Enum):
     """The kernels that follow a search's first GEMM."""
 
     STORED = "top_k of all scores"
@@ -44,16 +44,16 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    ending: Ending
+    ending: FinalKernels
     chunk: int = 0  # the number of database rows in a chunk, or 0 if all scores are stored
     runners_up: bool = True  # whether the first pass also writes each chunk's second largest score
 
     def bytes_per_query(self, p: Problem, seeds: int) -> int:
         """The memory that one query takes in the kernels' intermediate and final results."""
-        if self.ending is Ending.STORED:
+        if self.ending is FinalKernels.STORED:
             return 4 * p.n + 12 * p.k
         summary_words = chunk_count(p.n, self.chunk) * (2 if self.runners_up else 1)
-        later_words = p.k * (self.chunk + 6) if self.ending is Ending.RESCORED else 2 * seeds + 3 * p.k + 1
+        later_words = p.k * (self.chunk + 6) if self.ending is FinalKernels.RESCORED else 2 * seeds + 3 * p.k + 1
         return 4 * (summary_words + later_words)
 
 
@@ -99,12 +99,12 @@ def method_for(p: Problem) -> Method:
     else:
         chunk = max(chunks, default=8)
     if p.k == 1 and p.queries >= _NEAREST_QUERIES_PER_CHUNK * chunk_count(p.n, chunk):
-        return Method(Ending.NEAREST, chunk)
+        return Method(FinalKernels.NEAREST, chunk)
     if p.metric:
-        return Method(Ending.VERIFIED, chunk)
-    methods = [Method(Ending.RESCORED, size, runners_up) for size in chunks for runners_up in (False, True)]
+        return Method(FinalKernels.VERIFIED, chunk)
+    methods = [Method(FinalKernels.RESCORED, size, runners_up) for size in chunks for runners_up in (False, True)]
     costs = {method: _rescored_cost(p, method) for method in methods}
     stored_cost = 8 * p.n  # All scores are written, and then read.
     if p.k >= _MIN_SHARE_TO_STORE * p.n and all(cost > stored_cost for cost in costs.values()):
-        return Method(Ending.STORED)
+        return Method(FinalKernels.STORED)
     return min(costs, key=costs.__getitem__)

@@ -3,7 +3,7 @@
 It has the first pass's options and inputs, with the queries as [batch * m, 1, d], and then the numbers of those chunks.
 It gives their scores. With runners-up it also takes those chunks' maxima and the table of runners-up, scores only the
 chunks that may hold a second winner, and also gives the column of each other chunk's maximum. A tile of 8 rows serves
-one query (search/rescore.py), and a taller one serves many queries that need the same chunk (search/sharing.py).
+one query (search/rescore.py), and a taller one serves many queries that need the same chunk (search/shared_rescore.py).
 """
 
 import itertools
@@ -76,7 +76,7 @@ def _candidates(call: Call, target: Target) -> Iterator[Config]:
 def _default(call: Call, target: Target) -> Config:
     queries, k = call.inputs[_chosen_input(call)].shape
     (databases, _, d), chunk = call.inputs[1].shape, call.options.chunk
-    pairs = dense_gemm.known(queries) * k
+    pairs = dense_gemm.size_or_default(queries) * k
     if (
         databases == 1
         and pairs >= _MIN_QUERIES_PER_CHUNK * _chunk_count(call)
@@ -98,7 +98,7 @@ def _arguments(call: Call, config: Config, target: Target) -> RescoreArguments:
 
     product = dense_gemm.arguments(summaries_tunable.as_gemm(call), config, target, out=first_result)
     return RescoreArguments(
-        product=product._replace(resident=resident),
+        product=product._replace(resident_clusters=resident),
         bias=summaries_tunable.bias_table(call.options.inputs),
         chosen=Pointer(chosen_input, align=4),
         k=Size.of(chosen_input, 1),
@@ -126,7 +126,7 @@ RESCORE = Tunable(
     results=_results,
     default=_default,
     candidates=_candidates,
-    static=lambda call, config: summaries_tunable.traits_of(call, config) | {"gathers_a": _shares_chunks(config)},
+    static=lambda call, config: summaries_tunable.static_traits(call, config) | {"gathers_a": _shares_chunks(config)},
     arguments=_arguments,
     scratch=_scratch,
     examples=_examples,

@@ -70,7 +70,7 @@ def as_gemm(call: Call) -> Call:
 
 def _is_narrow(call: Call) -> bool:
     """Whether the database has 8-bit entries."""
-    return call.inputs[1].dtype in dense_gemm.NARROW
+    return call.inputs[1].dtype in dense_gemm.EIGHT_BIT_DTYPES
 
 
 def chunk_count(n: int, chunk: int) -> int:
@@ -97,11 +97,11 @@ def examples(call: Call) -> dict[int, np.ndarray]:
     return values
 
 
-def traits_of(call: Call, config: Config) -> dict[str, Scalar]:
+def static_traits(call: Call, config: Config) -> dict[str, Scalar]:
     """The static arguments that both of a search's GEMMs have."""
     options, bias_dtype = call.options, call.inputs[2].dtype if call.options.has_bias else None
     search_traits = {"chunk": options.chunk, "runners_up": options.runners_up, "bias_dtype": bias_dtype}
-    return dense_gemm.traits_of(as_gemm(call), config) | search_traits
+    return dense_gemm.static_traits(as_gemm(call), config) | search_traits
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
@@ -110,7 +110,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     if _is_narrow(call):
         from_options |= {"narrow_dtype": call.inputs[1].dtype, "has_scales": call.options.has_scales}
     derived = {"bias_length_is_even": bias_length_is_even, "keeps_a": config.keeps_a}
-    return traits_of(call, config) | from_options | derived
+    return static_traits(call, config) | from_options | derived
 
 
 def _results(call: Call) -> list[Array]:
@@ -212,9 +212,11 @@ def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments
     gemm = dense_gemm.arguments(as_gemm(call), config, target, out=input_count)
     if config.keeps_a:
         # A cluster stays on the same queries if the height of a raster group divides the number of clusters.
-        heights = range(1, min(problem(call).grid(config)[0], gemm.resident) + 1)
-        raster_group = max(height for height in heights if gemm.resident % height <= _MAX_IDLE_SHARE * gemm.resident)
-        gemm = gemm._replace(raster_group=raster_group, resident=gemm.resident // raster_group * raster_group)
+        heights = range(1, min(problem(call).grid(config)[0], gemm.resident_clusters) + 1)
+        raster_group = max(
+            height for height in heights if gemm.resident_clusters % height <= _MAX_IDLE_SHARE * gemm.resident_clusters
+        )
+        gemm = gemm._replace(raster_group=raster_group, resident=gemm.resident_clusters // raster_group * raster_group)
     return SummariesArguments(
         product=gemm,
         bias=bias_table(options.inputs),

@@ -23,7 +23,7 @@ from jax_kernels.kernels.search.planning.arguments import (
     Winners,
 )
 from jax_kernels.kernels.search.planning.summaries import pointer
-from jax_kernels.kernels.top_k.planning.heuristic import power_of_two
+from jax_kernels.kernels.top_k.planning.heuristic import next_power_of_two
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -126,13 +126,13 @@ def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
 def _default(call: Call, target: Target) -> Config:
     """A block mostly waits for memory, so it gets all the threads that it can use, if all blocks stay resident."""
     types = _input_types(call)
-    queries, chunks = math.prod(map(dense_gemm.known, call.inputs[0].shape[:2])), types["maxima"].shape[2]
+    queries, chunks = math.prod(map(dense_gemm.size_or_default, call.inputs[0].shape[:2])), types["maxima"].shape[2]
     useful_threads = max(types["chosen"].shape[1] * LANES_PER_ROW, chunks // verify_memory.CHUNKS_PER_THREAD)
     if queries <= target.sms:  # With an SM for each block, idle threads cost nothing, and they may be needed.
         useful_threads = _THREADS[-1]
     resident_threads = verify_memory.RESIDENT_THREADS * target.sms / queries
     threads = min(useful_threads, max(resident_threads, call.options.k, 64), _THREADS[-1])
-    return Config(power_of_two(max(threads, _THREADS[0])))
+    return Config(next_power_of_two(max(threads, _THREADS[0])))
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:

@@ -16,7 +16,7 @@ class Order(NamedTuple):
     offset: Slot
 
 
-class Selection(NamedTuple):
+class TopKArguments(NamedTuple):
     """The arguments that every top-k kernel takes."""
 
     x: Slot  # the address of the input, [rows, n]
@@ -31,14 +31,14 @@ class Selection(NamedTuple):
     fill_index: Slot  # the index that pads the result of a row shorter than k
     index_bytes: Slot  # 4 for int32 indices, or 8 for int64
     limit: Slot  # an upper limit on every row's length; later elements are ignored
-    follows: Slot  # whether the previous kernel belongs to the same operation (kernels/overlap.py)
+    follows: Slot  # whether the previous kernel belongs to the same operation (kernels/dependent_launch.py)
     leads: Slot  # whether the next kernel belongs to the same operation
 
 
-class ChunkedSelection(NamedTuple):
+class ChunksArguments(NamedTuple):
     """The arguments of the kernels of chunks.py."""
 
-    selection: Selection
+    selection: TopKArguments
     scratch: Slot  # the address of the chunk maxima in global memory, [rows, max_chunks], or null
     max_chunks: Slot  # the most chunks that the first pass may cut a row into
     table_capacity: Slot  # the most chunk maxima that shared memory holds
@@ -48,20 +48,20 @@ class ChunkedSelection(NamedTuple):
     max_blocks: Slot  # limits that grid over all rows, though each row gets at least one block
 
 
-class FilteredSelection(NamedTuple):
+class FilterArguments(NamedTuple):
     """The arguments of the kernel of filter.py."""
 
-    selection: Selection
+    selection: TopKArguments
     sample_size: Slot  # in elements
     capacity: Slot  # the most ranks that the list of survivors holds
     shared_bytes: Slot
     prefetches: Slot  # whether a block prefetches its next vectors into L2
 
 
-class SampledSelection(NamedTuple):
+class RowSamplerArguments(NamedTuple):
     """The arguments of the kernel of buckets.py that draws a sample from each row."""
 
-    selection: Selection  # Its `k` is the size of a row's sample, and its `values` receives the sample's keys.
+    selection: TopKArguments  # Its `k` is the size of a row's sample, and its `values` receives the sample's keys.
     stride: Slot  # One element is drawn from each segment of this many elements, which is a power of two.
 
 
@@ -80,10 +80,10 @@ class Buckets(NamedTuple):
     capacity: Slot  # the most ranks that a bucket holds
 
 
-class BucketedSelection(NamedTuple):
+class SampleSortArguments(NamedTuple):
     """The arguments of the sample sort of buckets.py."""
 
-    selection: Selection
+    selection: TopKArguments
     buckets: Buckets
     shared_bytes: Slot  # the shared memory of a block that sorts a bucket
     max_blocks_per_row: Slot  # limits the grid of the kernel that partitions the rows

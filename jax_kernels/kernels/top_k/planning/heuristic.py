@@ -89,7 +89,7 @@ class Config:
         return self.method in ("split", "deep")
 
 
-def power_of_two(minimum: float) -> int:
+def next_power_of_two(minimum: float) -> int:
     """Rounds up to a power of two, which is at least 1."""
     return 1 << (max(1, math.ceil(minimum)) - 1).bit_length()
 
@@ -143,24 +143,24 @@ def _table_sizes(problem: Problem) -> list[int]:
 
     With fewer than 4 k chunks, too much of the row is reread.
     """
-    largest = _clamp(power_of_two(problem.vectors + 1), 64, MAX_SHARED_MAXIMA)
+    largest = _clamp(next_power_of_two(problem.vectors + 1), 64, MAX_SHARED_MAXIMA)
     sizes = [1 << bits for bits in range(6, largest.bit_length())]
     sizes = [size for size in sizes if shared_memory.shared_bytes(1024, problem.capacity, size) <= problem.shared_limit]
     return [size for size in sizes if size >= min(4 * problem.k, sizes[-1])]
 
 
 def _default_lanes(problem: Problem, target: Target) -> Config | None:
-    padded_k = power_of_two(problem.k)
+    padded_k = next_power_of_two(problem.k)
     has_few_rows = problem.rows < 8 * target.sms
     if problem.vectors > LANES_FASTER_UP_TO.get(padded_k, 0) or (padded_k == LANES_MAX_K and has_few_rows):
         return None
     # Merging across lanes is extra work, so a row gets only enough lanes to fill the GPU and to coalesce its loads.
-    lanes = power_of_two(max(256 * target.sms / problem.rows, problem.n / (32 * padded_k), 4))
+    lanes = next_power_of_two(max(256 * target.sms / problem.rows, problem.n / (32 * padded_k), 4))
     return _lanes_config(problem, target, min(lanes, _max_lanes(problem)))
 
 
 def _max_lanes(problem: Problem) -> int:
-    return _clamp(power_of_two(problem.n / max(16, problem.k)), 2, 32)
+    return _clamp(next_power_of_two(problem.n / max(16, problem.k)), 2, 32)
 
 
 def _max_cluster_size(problem: Problem, target: Target) -> int:
@@ -222,7 +222,7 @@ def _default_chunks(problem: Problem, target: Target) -> Config:
     rows, k, vectors = problem.rows, problem.k, problem.vectors
     table_sizes = _table_sizes(problem)
     # Searching the maxima and rereading k chunks cost the same at about this many chunks.
-    balanced_chunks = power_of_two(math.sqrt(problem.n * k) * 0.55)
+    balanced_chunks = next_power_of_two(math.sqrt(problem.n * k) * 0.55)
     table = _clamp(balanced_chunks, table_sizes[0], table_sizes[-1])
     if rows >= ENOUGH_BLOCKS_PER_SM * target.sms and _has_uneven_rows(problem, target):
         return Config("split", 1024 if rows <= 2 * target.sms else 512, table=table)
@@ -230,14 +230,14 @@ def _default_chunks(problem: Problem, target: Target) -> Config:
         # Blocks that are all resident at once end together. If there are more, small ones best overlap the slow
         # phases of one row with the reading of another.
         resident_threads = _floor_power_of_two(1024 * target.sms / rows)
-        threads = min(resident_threads, power_of_two(max(vectors / 8, math.sqrt(problem.n * k) / 4, 128)))
-        threads = max(threads, power_of_two(max(k / 4, min(vectors / 16, 256))))
+        threads = min(resident_threads, next_power_of_two(max(vectors / 8, math.sqrt(problem.n * k) / 4, 128)))
+        threads = max(threads, next_power_of_two(max(k / 4, min(vectors / 16, 256))))
         threads = _clamp(threads, 32, 1024)
         return Config("block", threads, loads=8 if vectors >= 8 * threads else 4, table=table)
     threads = _clamp(table // 4, 256, 1024)
     if balanced_chunks >= DEEP_FROM_MAXIMA and problem.n >= 2048 * k:
         stored = min(4 * balanced_chunks, MAX_SCRATCH_MAXIMA // 2 if problem.n < 1 << 26 else MAX_SCRATCH_MAXIMA)
-        table = _clamp(power_of_two(8 * k), 2048, table_sizes[-1])
+        table = _clamp(next_power_of_two(8 * k), 2048, table_sizes[-1])
         return Config("deep", 1024, table=table, stored=max(stored, table))
     cluster = _max_cluster_size(problem, target)
     max_vectors = (

@@ -9,7 +9,7 @@ import math
 
 from jax_kernels.kernels.top_k.planning import heuristic, order, shared_memory
 from jax_kernels.kernels.top_k.planning import tunables as top_k_tunables
-from jax_kernels.kernels.top_k.planning.arguments import BucketedSelection, Buckets, SampledSelection
+from jax_kernels.kernels.top_k.planning.arguments import Buckets, RowSamplerArguments, SampleSortArguments
 from jax_kernels.runtime.launch import Pointer
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -56,9 +56,9 @@ def _bits(call: Call) -> int:
     return order.BITS[call.inputs[0].dtype]
 
 
-def _sample_arguments(call: Call, config: Config, target: Target) -> SampledSelection:
+def _sample_arguments(call: Call, config: Config, target: Target) -> RowSamplerArguments:
     selection = top_k_tunables.selection(call, has_lengths=len(call.inputs) > 1)
-    return SampledSelection(selection._replace(indices=Pointer(None), k=_sample_size(call)), _STRIDE)
+    return RowSamplerArguments(selection._replace(indices=Pointer(None), k=_sample_size(call)), _STRIDE)
 
 
 ROW_SAMPLES = Tunable(
@@ -87,7 +87,7 @@ def _scratch(call: Call, config: Config) -> list[Array]:
     return [Array((*rows, *shape), "uint32") for shape in shapes]
 
 
-def _arguments(call: Call, config: Config, target: Target) -> BucketedSelection:
+def _arguments(call: Call, config: Config, target: Target) -> SampleSortArguments:
     input_count = len(call.inputs)
     buckets = Buckets(
         sample_keys=Pointer(input_count - 2, align=1),
@@ -102,7 +102,7 @@ def _arguments(call: Call, config: Config, target: Target) -> BucketedSelection:
         capacity=_CAPACITY,
     )
     elements_per_step = shared_memory.SCAN_THREADS * shared_memory.QUEUE_LOADS * 128 // _bits(call)
-    return BucketedSelection(
+    return SampleSortArguments(
         selection=top_k_tunables.selection(call, has_lengths=input_count > 3),
         buckets=buckets,
         shared_bytes=shared_memory.shared_bytes(config.threads, _CAPACITY, 0),

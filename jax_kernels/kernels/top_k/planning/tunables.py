@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_kernels.kernels.top_k.planning import heuristic, order, shared_memory
-from jax_kernels.kernels.top_k.planning.arguments import ChunkedSelection, FilteredSelection, Order, Selection
+from jax_kernels.kernels.top_k.planning.arguments import ChunksArguments, FilterArguments, Order, TopKArguments
 from jax_kernels.kernels.top_k.planning.heuristic import Config, Problem
 from jax_kernels.runtime.launch import Pointer, Scalar, Size, Value
 from jax_kernels.runtime.target import Target
@@ -36,7 +36,7 @@ class Options:
     index_dtype: str = "int32"
     nan_order: order.NanOrder = "by sign"
     sorted: bool = True
-    follows: bool = False  # whether the previous kernel belongs to the same operation (kernels/overlap.py)
+    follows: bool = False  # whether the previous kernel belongs to the same operation (kernels/dependent_launch.py)
     leads: bool = False  # whether the next kernel belongs to the same operation
 
 
@@ -91,7 +91,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     common: dict[str, Scalar] = {"method": config.method, "bits": order.BITS[call.inputs[0].dtype]}
     if config.method == "lanes":
         return common | {
-            "padded_k": heuristic.power_of_two(call.options.k),
+            "padded_k": heuristic.next_power_of_two(call.options.k),
             "lanes": config.threads,
             "float64": config.float64,
         }
@@ -104,14 +104,14 @@ def _scratch(call: Call, config: Config) -> list[Array]:
     return [Array((*call.inputs[0].shape[:-1], config.max_chunks), "uint32")] if config.has_scratch else []
 
 
-def selection(call: Call, has_lengths: bool) -> Selection:
+def selection(call: Call, has_lengths: bool) -> TopKArguments:
     """Gives the arguments that all top-k kernels share.
 
     The call's first inputs must be x and, with `has_lengths`, the lengths. Its first results must be values and
     indices.
     """
     (*_, n), dtype, options, input_count = call.inputs[0].shape, call.inputs[0].dtype, call.options, len(call.inputs)
-    return Selection(
+    return TopKArguments(
         x=Pointer(0, align=1),
         lengths=Pointer(1 if has_lengths else None, align=1),
         values=Pointer(input_count, align=1),
@@ -129,7 +129,7 @@ def selection(call: Call, has_lengths: bool) -> Selection:
     )
 
 
-def _arguments(call: Call, config: Config, target: Target) -> Selection | FilteredSelection | ChunkedSelection:
+def _arguments(call: Call, config: Config, target: Target) -> TopKArguments | FilterArguments | ChunksArguments:
     problem, input_count = _problem(call, target), len(call.inputs)
     common = selection(call, has_lengths=input_count > 1)
     if config.method == "lanes":
@@ -137,9 +137,9 @@ def _arguments(call: Call, config: Config, target: Target) -> Selection | Filter
     if config.method == "filter":
         capacity = heuristic.filter_capacity(problem, config)
         shared_bytes = heuristic.shared_bytes(problem, config)
-        return FilteredSelection(common, config.table, capacity, shared_bytes, int(config.prefetches))
-    vectors_per_warp = max(32 * config.loads, heuristic.power_of_two(problem.vectors) // config.max_chunks)
-    return ChunkedSelection(
+        return FilterArguments(common, config.table, capacity, shared_bytes, int(config.prefetches))
+    vectors_per_warp = max(32 * config.loads, heuristic.next_power_of_two(problem.vectors) // config.max_chunks)
+    return ChunksArguments(
         selection=common,
         scratch=Pointer(input_count + 2 if config.has_scratch else None, align=1),
         max_chunks=config.max_chunks,

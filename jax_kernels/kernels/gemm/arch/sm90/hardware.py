@@ -50,9 +50,9 @@ class _Synchronization:
     fence_barrier_init = staticmethod(sm90.fence_mbarrier_init)
     fence_shared = staticmethod(sm90.fence_async_proxy)
     wait = staticmethod(sm90.mbarrier_wait)
-    expect_bytes = staticmethod(sm90.mbarrier_expect)
-    arrive_in = staticmethod(sm90.mbarrier_arrive_in)
-    in_block = staticmethod(sm90.in_block)
+    expect_bytes = staticmethod(sm90.mbarrier_arrive_expect_tx)
+    arrive_in = staticmethod(sm90.mbarrier_arrive_remote)
+    in_block = staticmethod(sm90.map_to_block)
     send_vector = staticmethod(sm90.store_async)
 
     def set_registers(self, count: int, *, grows: bool) -> None:

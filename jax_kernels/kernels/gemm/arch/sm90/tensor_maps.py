@@ -28,7 +28,7 @@ class TensorMap(Traced):
     def address(self) -> Int64:
         """In the kernel: gives the map's address, and starts to prefetch the map."""
         address = Int64(tensor_map.TensorMap(self.encoded).get_ptr().toint())
-        ptx.guarded("prefetch.tensormap [$0];", ptx.thread() == 64, address)
+        ptx.predicated("prefetch.tensormap [$0];", ptx.thread() == 64, address)
         return address
 
 

@@ -148,8 +148,8 @@ class TmaLoader(Loader):
         traits, tile = self.traits, pipeline.tile_of(self.traits, self.role, stage)
         if not self.goes_to_helper:
             return tile, pipeline.full(traits, stage)
-        barrier = pipeline.bytes_arrived(traits, stage)
-        sm90.mbarrier_expect(barrier, self.extent * self._step_bytes)
+        barrier = pipeline.extra_barrier(traits, stage)
+        sm90.mbarrier_arrive_expect_tx(barrier, self.extent * self._step_bytes)
         return tile + traits.extent(self.role) * ROW_BYTES, barrier
 
     def load(self, tile: Tile, located: list[Uint32], k: Uint32, stage: Uint32) -> None:

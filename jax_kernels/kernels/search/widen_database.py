@@ -44,7 +44,7 @@ class Widener(Helper):
                 ptx.load_vector("shared", source + x * NARROW_ROW_BYTES, when=when) for x, when in predicates.items()
             ]
             for (row_offset, when), words in zip(predicates.items(), vectors, strict=True):
-                pairs = [x for word in words for x in widening.pairs_of(word, self.dtype, traits.b_dtype)]
+                pairs = [x for word in words for x in widening.widen_to_pairs(word, self.dtype, traits.b_dtype)]
                 for i, destination in enumerate(destinations):
                     ptx.store_vector("shared", destination + row_offset * ROW_BYTES, pairs[4 * i :][:4], when=when)
 
@@ -52,7 +52,7 @@ class Widener(Helper):
     def supply(self, tile: Tile, state: PipelineState) -> PipelineState:
         step = Uint32(0)
         while step < tile.steps:
-            pipeline.wait(self.traits, pipeline.bytes_arrived(self.traits, state.stage), state.phase)
+            pipeline.wait(self.traits, pipeline.extra_barrier(self.traits, state.stage), state.phase)
             self._widen(state.stage)
             arch.hardware(self.traits).sync.fence_shared()
             pipeline.arrive_at_full(self.traits, state.stage)

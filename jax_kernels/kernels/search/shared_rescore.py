@@ -14,7 +14,7 @@ from typing import Any
 
 from cutlass import Boolean, Int64, Uint32, const_expr, cute
 
-from jax_kernels.kernels import overlap, ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Scheduler, Tile
 from jax_kernels.kernels.ptx import ceil_div
 from jax_kernels.kernels.search import rescore
@@ -45,7 +45,7 @@ class PairSortKernels:
 
     @cute.kernel
     def clear(self, lists: PairLists, chunks: Uint32) -> None:
-        overlap.follow(leads=True)
+        dependent_launch.wait_for_previous(leads=True)
         ptx.store(
             "global",
             lists.counters + Int64(_global_thread()) * 4,
@@ -56,7 +56,7 @@ class PairSortKernels:
     @cute.kernel
     def count(self, lists: PairLists, chosen: ChosenChunks, tables: RunnerUpTables) -> None:
         """Counts, for each chunk, the pairs that must be rescored."""
-        overlap.follow(leads=True)
+        dependent_launch.wait_for_previous(leads=True)
         if _global_thread() < chosen.queries * chosen.k:
             must_rescore = Boolean(True)
             if const_expr(self.has_runners_up):
@@ -66,7 +66,7 @@ class PairSortKernels:
     @cute.kernel
     def place(self, lists: PairLists, chunks: Uint32) -> None:
         """Gives each chunk a range of the list, and writes its tiles. Its counter becomes the range's start."""
-        overlap.follow(leads=True)
+        dependent_launch.wait_for_previous(leads=True)
         size = ptx.load("global", _chunk_counter(lists, _global_thread()), when=_global_thread() < chunks)
         start = ptx.fetch_add(lists.counters + _PAIR_COUNT, size, size > 0)
         tile = ptx.fetch_add(lists.counters + _TILE_COUNT, ceil_div(size, self.tile_m), size > 0)
@@ -80,7 +80,7 @@ class PairSortKernels:
     @cute.kernel
     def fill(self, lists: PairLists, chosen: ChosenChunks, tables: RunnerUpTables) -> None:
         """Writes each pair that must be rescored into its chunk's range of the list."""
-        overlap.follow(leads=True)
+        dependent_launch.wait_for_previous(leads=True)
         if _global_thread() < chosen.queries * chosen.k:
             must_rescore = Boolean(True)
             if const_expr(self.has_runners_up):
@@ -103,7 +103,7 @@ class PairSortKernels:
             ptx.name_kernel(kernel := getattr(self, name), f"gemm_rescore_{name}")
             grid = ceil_div(threads, _THREADS), 1, 1
             kernel(lists, *arguments).launch(
-                grid=grid, block=(_THREADS, 1, 1), use_pdl=overlap.allowed(), stream=stream
+                grid=grid, block=(_THREADS, 1, 1), use_pdl=dependent_launch.use_pdl(), stream=stream
             )
 
 

@@ -16,12 +16,12 @@ from cutlass import Boolean, Int32
 from jax_kernels.kernels import ptx
 
 
-def allowed(follows: Any = True) -> Int32:
+def use_pdl(follows: Any = True) -> Int32:
     """Gives a launch's `use_pdl`, on the host: the value of `follows`, or 0 before Hopper."""
     return Int32(follows if ptx.is_hopper_or_later() else 0)
 
 
-def follow(*, leads: bool | Boolean) -> None:
+def wait_for_previous(*, leads: bool | Boolean) -> None:
     """Waits until the earlier kernels have ended, and then, if `leads` is true, lets the next kernel start early.
 
     No access to global memory may come before this call.
@@ -29,4 +29,4 @@ def follow(*, leads: bool | Boolean) -> None:
     if ptx.is_hopper_or_later():
         ptx.asm("griddepcontrol.wait;", [])
         if leads is not False:
-            ptx.guarded("griddepcontrol.launch_dependents;", None if leads is True else leads)
+            ptx.predicated("griddepcontrol.launch_dependents;", None if leads is True else leads)

@@ -19,8 +19,10 @@ $(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard ffi/*.cc ffi/*.h)
 bench: setup
 	$(BIN)/jax-kernels bench $(ARGS)
 
+# Without a GPU, most of the tests' time is XLA's, which compiles many small programs for the CPU.
 test: setup
-	$(BIN)/pytest $(if $(DRIVER),,--numprocesses auto --maxprocesses 8 --dist worksteal) $(ARGS)
+	$(if $(DRIVER),,JAX_DISABLE_MOST_OPTIMIZATIONS=1 OMP_NUM_THREADS=1) \
+	  $(BIN)/pytest $(if $(DRIVER),,--numprocesses auto --maxprocesses 8 --dist worksteal) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

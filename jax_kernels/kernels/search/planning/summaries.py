@@ -216,7 +216,9 @@ def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments
         raster_group = max(
             height for height in heights if gemm.resident_clusters % height <= _MAX_IDLE_SHARE * gemm.resident_clusters
         )
-        gemm = gemm._replace(raster_group=raster_group, resident=gemm.resident_clusters // raster_group * raster_group)
+        gemm = gemm._replace(
+            raster_group=raster_group, resident_clusters=gemm.resident_clusters // raster_group * raster_group
+        )
     return SummariesArguments(
         product=gemm,
         bias=bias_table(options.inputs),

@@ -142,3 +142,18 @@ def test_a_call_with_symbolic_rows_that_the_framework_wins_is_explained():
     shapes = [((m, 4096), "bfloat16"), ((2, 4096, 4096), "bfloat16"), ((2,), "int32")]
     arguments = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
     assert "tensor cores bound" in str(jk.explain(jk.ragged_dot, *arguments, target="b200"))
+
+
+@pytest.mark.parametrize("card", ["a100", "b200"])
+@pytest.mark.parametrize("dtype", ["int4", "float8_e4m3fn"])
+def test_a_quantised_product_with_symbolic_rows_takes_the_kernel(card, dtype):
+    """The batch may be one token, for which the plain version widens all the weights."""
+    weights = jax.eval_shape(lambda w: jk.quantize(w, dtype), jax.ShapeDtypeStruct((4096, 4096), "bfloat16"))
+
+    def kernels(m):
+        x = jax.ShapeDtypeStruct((m, 4096), "bfloat16")
+        explained = jk.explain(lambda x, w: jk.matmul(x, w, transpose_b=True), x, weights, target=card)
+        return {choice.tunable.name for choice in explained.choices()}
+
+    assert kernels(*jax.export.symbolic_shape("m")) == {"gemm_quantized"}
+    assert not kernels(8192)

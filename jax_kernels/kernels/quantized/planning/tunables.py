@@ -153,6 +153,8 @@ def problem(call: Call) -> Problem:
 def _slower(call: Call, target: Target) -> str | None:
     """Says why the plain version is expected to be faster, which writes and reads a wide copy of the weights."""
     p = problem(call)
+    if p.is_symbolic:  # The rows may be few, and there the plain version loses far more than it gains on many.
+        return None
     traits, matrices = p.untiled_traits, ragged_heuristic.used_groups(p.m, p.groups) if p.groups else p.batch
     weights = matrices * p.columns * p.k
     moved = weights * traits.b_row_bytes / TILE_K + 2 * p.batch * p.m * (p.k + p.n)

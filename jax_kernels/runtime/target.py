@@ -45,6 +45,11 @@ class Target:
         return f"{self.emulates.arch}@{self.arch}" if self.emulates else str(self.arch)
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether its tensor cores multiply fp8."""
+        return bool(self.features and self.features.has_fp8)
+
+    @property
     def has_wgmma(self) -> bool:
         return bool(self.features and self.features.mma == "wgmma")
 

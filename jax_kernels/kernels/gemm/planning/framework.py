@@ -51,6 +51,14 @@ def product_is_slower(work: Work, target: Target, efficiency: float = 1) -> str 
     return None
 
 
+def reduction_is_slower(problem: Problem, target: Target) -> str | None:
+    """Says why a product that is reduced as it is made is left to its plain version, if it is.
+
+    That version writes each entry of the product in float32, and reads it at least once.
+    """
+    return layer_is_slower(Work.of(problem, saved_per_result=8), target)
+
+
 def layer_is_slower(work: Work, target: Target) -> str | None:
     """Says why a whole layer is left to its plain version, if it is.
 

@@ -5,6 +5,9 @@ from collections.abc import Collection
 
 from jax_kernels.kernels.gemm.planning.tiling import Tiling
 
+# The bytes that an SM's shared memory moves in a cycle, and those that the SM gets from L2 while all SMs read.
+SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 28
+
 
 @dataclasses.dataclass(frozen=True)
 class EpilogueNeeds:

@@ -25,6 +25,7 @@ from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 ALIGNMENT = 8  # k and n must be multiples of this
+_SAVED_BYTES = 4  # The plain version writes each 16-bit result in padded tiles, and reads it back.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +125,8 @@ RAGGED = Tunable(
     arguments=_arguments,
     scratch=lambda call, config: [group_table_type(call.inputs[2])],
     refusal=lambda call, target: dense_gemm.refusal(_as_dense_call(call), target),
-    slower=lambda call, target: framework.layer_is_slower(framework.Work.of(row_distributions(call).even, 4), target),
+    slower=lambda call, target: framework.layer_is_slower(
+        framework.Work.of(row_distributions(call).even, _SAVED_BYTES), target
+    ),
     examples=_examples,
 )

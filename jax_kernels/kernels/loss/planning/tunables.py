@@ -32,7 +32,6 @@ NARROWEST_TILE = 64  # the smallest tile_n, which needs the most scratch
 _EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.0, 1.5, 3.5
 # The table is read once for each raster group of tokens. So a group's height is doubled if its x then fits in this.
 _RASTER_GROUP_BYTES = 32 << 20
-_BYTES_PER_LOGIT = 8  # The plain version writes each logit in float32, and reads it at least once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +130,7 @@ EXP_LOGITS = Tunable(
     arguments=_arguments,
     scratch=_scratch,
     refusal=lambda call, target: dense_gemm.refusal(_as_dense_call(call), target),
-    slower=lambda call, target: framework.layer_is_slower(framework.Work.of(_problem(call), _BYTES_PER_LOGIT), target),
+    slower=lambda call, target: framework.reduction_is_slower(_problem(call), target),
     untimed=("soft_cap",),
     examples=lambda call: {
         2: _random_labels(call.inputs[2].shape, dense_gemm.results(_as_dense_call(call))[0].shape[2])

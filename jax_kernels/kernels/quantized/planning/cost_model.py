@@ -6,7 +6,7 @@ import math
 import statistics
 
 from jax_kernels.kernels.gemm import arch
-from jax_kernels.kernels.gemm.planning.problem import soft_maximum
+from jax_kernels.kernels.gemm.planning.problem import L2_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE, soft_maximum
 from jax_kernels.kernels.gemm.planning.tiling import Tiling
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
 from jax_kernels.runtime.target import Target
@@ -122,8 +122,6 @@ class SynchronousCosts:
     step: float = 40  # those to wait for a stage, load its scales and release it
     issue: float = 0.66  # the instructions that a quarter of an SM issues in a cycle, from several warps
     lone_issue: float = 0.28  # those that one warp issues
-    shared_bytes: float = 128  # the bytes that an SM's shared memory moves in a cycle
-    l2_bytes: float = 28  # the bytes that an SM gets from L2 in a cycle, while all SMs read
 
 
 SYNCHRONOUS_COSTS = SynchronousCosts()
@@ -149,8 +147,8 @@ def _synchronous_step_time(
     cycles = soft_maximum(
         multiply + instructions * blocks * traits.tile_consumers / costs.issue,  # The two overlap little.
         instructions / traits.split_steps / costs.lone_issue,
-        (2 * copied + loaded) / costs.shared_bytes,
-        busy_share * copied / costs.l2_bytes,
+        (2 * copied + loaded) / SHARED_BYTES_PER_CYCLE,
+        busy_share * copied / L2_BYTES_PER_CYCLE,
     )
     return cycles / target.rates.cycles
 

@@ -35,7 +35,6 @@ _MIN_STEPS_TO_SHARE_NORMS, _MIN_NORM_TILE_SHARE = 8, 1 / 4
 _LONG_LOOP_STEPS = 16
 # Stages keep their queries only with this many tiles for each SM. With fewer, they would seldom need the same again.
 _MIN_TILES_TO_KEEP_QUERIES = 8
-_BYTES_PER_SCORE = 8  # The plain version writes each score in float32, and reads it at least once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -242,7 +241,7 @@ SUMMARIES = Tunable(
     static=_static,
     arguments=_arguments,
     refusal=lambda call, target: dense_gemm.refusal(as_gemm(call), target, takes_tf32=call.options.metric is not None),
-    slower=lambda call, target: framework.layer_is_slower(framework.Work.of(problem(call), _BYTES_PER_SCORE), target),
+    slower=lambda call, target: framework.reduction_is_slower(problem(call), target),
     examples=examples,
     exact=True,
 )

@@ -7,7 +7,7 @@ among these architectures, so the other constants, which are from an H100, serve
 import dataclasses
 import math
 
-from jax_kernels.kernels.gemm.planning.problem import Problem, soft_maximum
+from jax_kernels.kernels.gemm.planning.problem import L2_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE, Problem, soft_maximum
 from jax_kernels.kernels.gemm.planning.tiling import Tiling
 from jax_kernels.runtime.target import Target
 
@@ -26,8 +26,6 @@ class Costs:
     slice_sum: float = 2.0  # the fixed time of the kernel that adds up slices of K
     widening: float = 0.013  # the time for a warp to widen a word of fp8 in each lane, on a card that has no fp8
     # The rest are not times.
-    shared_bytes: float = 128  # the bytes that an SM's shared memory moves in a cycle
-    l2_bytes: float = 28  # the bytes that an SM gets from L2 in a cycle, while all SMs read
     ragged_padding: float = 0.35  # the tiles that a group's short last tile wastes, where its idle warps skip
     idle: float = 0.3  # The memory is slower by this share if nearly all SMs are idle in each wave.
 
@@ -47,13 +45,13 @@ def _step_time(problem: Problem, tiling: Tiling, target: Target, blocks: int, bu
     loaded = warps * (16 * tiling.strips + 2 * tiling.accumulators) * tiling.step_bytes
     if problem.item_bytes == 1 and not tiling.features.has_fp8:
         multiply = 2 * multiply + costs.widening * loaded / 128 / min(4, warps)
-    shared = (copied + loaded) / (costs.shared_bytes * target.rates.cycles)
+    shared = (copied + loaded) / (SHARED_BYTES_PER_CYCLE * target.rates.cycles)
     return soft_maximum(
         blocks * multiply,
         blocks * shared,
         max(multiply, shared) / tiling.consumers
         + costs.step_start * (1 + tiling.step_bytes * tiling.accumulators / 8192),
-        blocks * busy_share * copied / (costs.l2_bytes * target.rates.cycles),
+        blocks * busy_share * copied / (L2_BYTES_PER_CYCLE * target.rates.cycles),
         costs.load_latency / (problem.stages(tiling) - 1),
     )
 

@@ -13,10 +13,11 @@ FRAMEWORKS = {"jax", "torch", "cutlass"}
 # What each part may import, of the frameworks and of the package. None may import `authoring` or the package's root.
 ALLOWED = {
     "runtime": {"cutlass", "._ffi"},
-    "kernels": {"cutlass", ".runtime"},
-    "operations": {".runtime", ".kernels"},
-    "jax": {"jax", ".runtime", ".operations", ".timing"},
-    "torch": {"torch", ".runtime", ".operations", ".bridge", ".wrapping", ".timing"},
+    "expressions": set(),
+    "kernels": {"cutlass", ".runtime", ".expressions"},
+    "operations": {".runtime", ".expressions", ".kernels"},
+    "jax": {"jax", ".runtime", ".expressions", ".operations", ".timing"},
+    "torch": {"torch", ".runtime", ".expressions", ".operations", ".bridge", ".wrapping", ".timing"},
 }
 
 

@@ -4,6 +4,7 @@ from jax_kernels.jax import checkpoint_policies
 from jax_kernels.jax.accelerate import accelerate
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
 from jax_kernels.jax.dot_general import dot_general, einsum
+from jax_kernels.jax.elementwise import elementwise
 from jax_kernels.jax.explain import explain, precompile
 from jax_kernels.jax.knn import knn
 from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy
@@ -32,6 +33,7 @@ __all__ = [
     "checkpoint_policies",
     "dot_general",
     "einsum",
+    "elementwise",
     "explain",
     "gated_matmul",
     "knn",

@@ -162,9 +162,3 @@ def with_unstable_top_k(xla: Callable[..., Any]) -> dict[str, Callable[..., Any]
     """
     has_is_stable = "is_stable" in inspect.signature(lax.top_k).parameters
     return {"xla": xla} | ({"unstable": functools.partial(xla, is_stable=False)} if has_is_stable else {})
-
-
-def torch_activation(torch: Any, x: Any, name: str | None) -> Any:
-    if name and name.startswith("gelu"):
-        return torch.nn.functional.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")
-    return getattr(torch.nn.functional, name)(x) if name else x

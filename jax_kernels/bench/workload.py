@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from jax_kernels.bench.case import DISTRIBUTIONS, Case
-from jax_kernels.bench.cases import BENCHMARKS, quantized
+from jax_kernels.bench.cases import BENCHMARKS, activations, quantized
 from jax_kernels.bench.saved import SUFFIXES, load_array
-from jax_kernels.operations.core import checks
 
 SUITE = Path(__file__).with_name("suite.toml")
 MAX_SIZE = 2**31 - 1  # The kernels count rows and columns in 32 bits.
@@ -130,7 +129,7 @@ def _parse_setting(key: str, value: Any, default: Any, choices: Sequence[str]) -
     if choices and _normalized(value) not in (default, *choices):
         raise _unknown_word_error(key, value, filter(None, dict.fromkeys((default, *choices))))
     if key == "activation":
-        checks.activation(_normalized(value) or None)
+        return activations.canonical(_normalized(value))
     if key == "distribution" and not value.lower().endswith(SUFFIXES) and _normalized(value) not in DISTRIBUTIONS:
         raise _unknown_word_error("distribution", value, [*DISTRIBUTIONS, "FILE.npy"])
     return _normalized(value) if isinstance(value, str) and not value.lower().endswith(SUFFIXES) else value

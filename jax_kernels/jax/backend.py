@@ -7,18 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
-from jax_kernels.jax import rows
+from jax_kernels.expressions.function import Arithmetic
+from jax_kernels.jax import arithmetic, rows
 from jax_kernels.operations.core.backend import Backend, Conventions
 from jax_kernels.runtime.shapes import Extent, Shape
-
-ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
-    None: lambda x: x,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -71,6 +65,7 @@ class ArrayBackend(Backend):
     concatenate: Any = staticmethod(jnp.concatenate)
     where: Any = staticmethod(jnp.where)
     zeros: Any = staticmethod(jnp.zeros)
+    named: Any = staticmethod(checkpoint_name)
     exp: Any = staticmethod(jnp.exp)
     log: Any = staticmethod(jnp.log)
     tanh: Any = staticmethod(jnp.tanh)
@@ -99,9 +94,6 @@ class ArrayBackend(Backend):
     def arange(self, size: Extent) -> jax.Array:
         return lax.iota(jnp.int32, size)
 
-    def activate(self, name: str | None, x: jax.Array) -> jax.Array:
-        return ACTIVATIONS[name](x)
-
     def exponentials(self, x: jax.Array, lowest: float) -> tuple[jax.Array, jax.Array, jax.Array]:
         if self.is_on_accelerator():  # The call is being lowered, so it needs no derivative.
             shift, exp_sum = _shift_and_exp_sum(x, lowest)
@@ -127,9 +119,11 @@ class ArrayBackend(Backend):
     def times(self, x: jax.Array, factor: jax.Array, dtype: str) -> jax.Array:
         return self.cast(x * factor, dtype)
 
-    def times_slope(self, name: str | None, x: jax.Array, factor: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(x, factor)
-        return jax.jvp(ACTIVATIONS[name], (x.astype(dtype),), (factor.astype(dtype),))[1]
+    def arithmetic(self, like: jax.Array) -> Arithmetic[jax.Array]:
+        return Arithmetic(arithmetic.STEPS, lambda value: jnp.asarray(value, like.dtype))
+
+    def fresh(self, x: jax.Array, dtype: str) -> jax.Array:
+        return self.cast(x, dtype)
 
     def magnitude(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         magnitudes = jnp.abs(lax.stop_gradient(x))

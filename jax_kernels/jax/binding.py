@@ -16,6 +16,7 @@ from jax_kernels.jax import lowering, meshes, private
 from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.custom_call import result_aval
+from jax_kernels.operations.activation.functions import Uncompiled
 from jax_kernels.operations.core import rows
 from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import Producer, Pullback, Rules
@@ -202,6 +203,7 @@ def run(operation: Operation, operands: Operands, options: Options, implementati
     # So a call on tracers goes through the jit only if it is on a mesh.
     has_mesh = not all(jax.typeof(x).sharding.mesh.empty for x in arrays)
     skips_jit = any(isinstance(x, jax.core.Tracer) for x in arrays) and not has_mesh
+    skips_jit |= any(isinstance(x, Uncompiled) for x in options)  # It may close over tracers, and must not be cached.
     results = (_run if skips_jit else _run_jitted)(operation, operands, options, scopes.current(implementation))
     return results if len(results) > 1 else results[0]
 

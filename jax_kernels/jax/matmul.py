@@ -10,8 +10,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding
+from jax_kernels.jax.elementwise import as_option
 from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.quantized import Quantized
+from jax_kernels.operations.activation.functions import ActivationLike, EntryWise
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.gated_matmul import RULES as GATED_RULES
 from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
@@ -28,7 +30,7 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     bias: ArrayLike | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     a_scale: ArrayLike | None = None,
     b_scale: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
@@ -43,7 +45,7 @@ def matmul(
       transpose_a: whether `a` is `[..., k, m]`.
       transpose_b: whether `b` is `[..., n, k]`. A Quantized needs it.
       bias: `[n]` real numbers.
-      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
       a_scale: a scalar or `[..., m, 1]`.
       b_scale: a scalar, `[n]` or `[1, n]`.
       precision: as in `jnp.matmul`. It matters only for float32 operands.
@@ -59,7 +61,8 @@ def matmul(
     [64.0, 4.0, 0.0]
     """
     arrays, out_dtype = (a, b, None, a_scale, b_scale, bias), result_dtype(a, b, preferred_element_type)
-    operands, options = binding.check_arguments(MATMUL, arrays, transpose_a, transpose_b, activation, out_dtype)
+    option = as_option(activation, None, implementation)
+    operands, options = binding.check_arguments(MATMUL, arrays, transpose_a, transpose_b, option, out_dtype)
     return binding.run(MATMUL, operands, with_precision(operands, options, precision), implementation)
 
 
@@ -68,7 +71,8 @@ def gated_matmul(
     w_gate: ArrayLike | Quantized,
     w_up: ArrayLike | Quantized,
     *,
-    activation: str | None = "silu",
+    activation: ActivationLike = "silu",
+    gating: EntryWise | None = None,
     transpose_w: bool = False,
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
@@ -79,7 +83,8 @@ def gated_matmul(
       x: `[..., k]` floats.
       w_gate: `[k, n]` floats, or a Quantized.
       w_up: of the same shape and dtype as `w_gate`.
-      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
+      gating: an entry-wise function of the gate and up, which stands in for `activation(gate) * up`.
       transpose_w: whether the weights are `[n, k]`. A Quantized needs it.
       precision: as in `jnp.matmul`. It matters only for float32 operands.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
@@ -91,7 +96,8 @@ def gated_matmul(
     >>> jk.gated_matmul(x, w, 2 * w, activation="relu")[0].tolist()
     [32.0, 32.0, 32.0]
     """
-    operands, options = binding.check_arguments(GATED_MATMUL, (x, w_gate, w_up), activation, transpose_w)
+    option = as_option(activation, gating, implementation)
+    operands, options = binding.check_arguments(GATED_MATMUL, (x, w_gate, w_up), option, transpose_w)
     options = options._replace(out_dtype=result_dtype(x, w_gate, None) or options.out_dtype)
     return binding.run(GATED_MATMUL, operands, with_precision(operands, options, precision), implementation)
 

@@ -1,16 +1,19 @@
 """jk.moe."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_kernels.jax import binding
-from jax_kernels.jax.matmul import with_precision
+from jax_kernels.jax import binding, meshes
+from jax_kernels.jax.elementwise import as_option
+from jax_kernels.jax.matmul import result_dtype, with_precision
 from jax_kernels.jax.quantized import Quantized
+from jax_kernels.operations.activation.functions import ActivationLike, EntryWise, Uncompiled
 from jax_kernels.operations.moe import RULES
-from jax_kernels.operations.moe.definition import MOE, gate_and_up
+from jax_kernels.operations.moe.definition import MOE, check_gating, gate_and_up
 
 
 def moe(
@@ -20,40 +23,62 @@ def moe(
     w_in: ArrayLike | Quantized | Sequence[ArrayLike | Quantized],
     w_out: ArrayLike | Quantized,
     *,
-    activation: str | None = "silu",
+    activation: ActivationLike = "silu",
+    gating: EntryWise | None = None,
+    layout: str = "halves",
+    b_in: ArrayLike | Sequence[ArrayLike] | None = None,
+    b_out: ArrayLike | None = None,
     transpose_w: bool = False,
     precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """A mixture-of-experts layer. No token is dropped, and the kernels read the routing on the device.
 
-    For each token it is the sum over j of `weights[j] * (activation(x @ gate[e]) * (x @ up[e])) @ w_out[e]`, where
-    `e = experts[j]`. The gated activation and each expert's result may be rounded to x's dtype. The sum is in float32.
+    For each token it is the sum over j of `weights[j] * (hidden @ w_out[e] + b_out[e])`, where `e = experts[j]`, and
+    `hidden` is `activation(gate) * up` of the columns of `x @ w_in[e] + b_in[e]`. That and each expert's result may be
+    rounded to x's dtype. The sum is in float32.
 
     Args:
       x: `[..., d]` floats of 16 bits or more.
       experts: `[..., k]` integers. An expert outside 0..E-1 adds nothing.
       weights: `[..., k]` floats.
-      w_in: `[E, d, 2n]` floats with the gate's columns first, or a pair `(gate, up)` of `[E, d, n]`. Each may be a
-        Quantized.
+      w_in: `[E, d, 2n]` floats, or a pair `(gate, up)` of `[E, d, n]`. Each may be a Quantized.
       w_out: `[E, n, d]` floats, or a Quantized.
-      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
+      gating: an entry-wise function of the gate and up, which stands in for `activation(gate) * up`.
+      layout: what the columns of `w_in` are: "halves" (the gate's, then up's), "interleaved" (the gate's are the even
+        ones), or "ungated" (there are n, and `hidden` is their activation). A pair is always "halves".
+      b_in: `[E, 2n]` floats in the order of the columns of `w_in`, or a pair if that is one.
+      b_out: `[E, d]` floats.
       transpose_w: whether the last two axes of all the matrices are swapped, as transformers holds them. A Quantized
         needs it.
       precision: as in `jnp.matmul`. It matters only for float32 operands.
+      preferred_element_type: the result's floating-point dtype. By default it is that of `x`.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
-      `[..., d]` in the dtype of `x`. Gradients flow to `x`, `weights` and the matrices.
+      `[..., d]`. Gradients flow to `x`, `weights`, the matrices and the biases.
 
     >>> w_in, w_out = jnp.ones((2, 1, 2)), jnp.array([[[1.0]], [[10.0]]])
     >>> experts, weights = jnp.array([[0, 1], [1, -1]]), jnp.array([[0.5, 0.5], [1.0, 1.0]])
     >>> jk.moe(jnp.array([[2.0], [1.0]]), experts, weights, w_in, w_out, activation="relu").tolist()
     [[22.0], [10.0]]
     """
-    gate, up = gate_and_up(w_in)
-    operands, options = binding.check_arguments(MOE, (x, gate, w_out, experts, weights, up), activation, transpose_w)
-    return binding.run(MOE, operands, with_precision(operands, options, precision), implementation)
+    check_gating(gating, layout)
+    (gate, up), (b_gate, b_up) = gate_and_up(w_in, "w_in"), gate_and_up(b_in, "b_in")
+    arrays, option = (
+        (x, gate, w_out, experts, weights, up, b_gate, b_out, b_up),
+        as_option(activation, gating, implementation),
+    )
+    out_dtype = None if preferred_element_type is None else result_dtype(x, gate, preferred_element_type)
+    operands, options = binding.check_arguments(MOE, arrays, option, layout, transpose_w, out_dtype)
+    options = with_precision(operands, options, precision)
+    layer = functools.partial(binding.run, MOE, options=options, implementation=implementation)
+    if isinstance(option, Uncompiled) and meshes.explicit_mesh(jax.tree.leaves(operands)):
+        # The layer is then a sort, gathers and ragged products, whose shardings an explicit mesh cannot infer.
+        layer = jax.sharding.auto_axes(layer, out_sharding=jax.typeof(operands.x).sharding)
+    return layer(operands)
 
 
 binding.bind(RULES)

@@ -1,8 +1,8 @@
 """Programmatic dependent launch (PDL), by which a kernel's blocks start while the previous kernel is still running.
 
 A kernel is launched with PDL only if it `follows`, which means that the previous kernel belongs to the same operation.
-Only top_k and the searches do that, where it saves 0.5 to 1.5 us. Ragged products, mixture-of-experts layers and the
-search for one neighbour take up to 7% longer with it. GPUs before Hopper launch without it.
+Only top_k, the searches and a layer of experts for a few tokens do that, where it saves up to 1.5 us. Ragged products,
+larger layers and the search for one neighbour take up to 7% longer with it. GPUs before Hopper launch without it.
 
 A kernel lets the next one start early only if it `leads`, which means that the next is also one of this library's. XLA
 launches its own kernels with PDL too, and they read with `ld.global.nc`, which the compiler may move above their
@@ -11,7 +11,7 @@ launches its own kernels with PDL too, and they read with `ld.global.nc`, which 
 
 from typing import Any
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 
@@ -30,3 +30,12 @@ def wait_for_previous(*, leads: bool | Boolean) -> None:
         ptx.asm("griddepcontrol.wait;", [])
         if leads is not False:
             ptx.predicated("griddepcontrol.launch_dependents;", None if leads is True else leads)
+
+
+def prefetch_for_next(address: Int64, size: Uint32, when: Boolean) -> None:
+    """Starts to bring bytes that the next kernel will read into the L2 cache. Before Hopper it does nothing.
+
+    The address and the size are multiples of 16.
+    """
+    if ptx.is_hopper_or_later():
+        ptx.predicated("cp.async.bulk.prefetch.L2.global [$0], $1;", when, address, size)

@@ -1,6 +1,7 @@
 """The kernels on torch tensors, and zero-copy hand-offs between torch and JAX."""
 
 from jax_kernels.bridge import to_jax, to_torch
+from jax_kernels.torch.elementwise import elementwise
 from jax_kernels.torch.explain import explain, precompile
 from jax_kernels.torch.knn import knn
 from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy
@@ -18,6 +19,7 @@ __all__ = [
     "Quantized",
     "TopK",
     "autotune",
+    "elementwise",
     "explain",
     "gated_matmul",
     "knn",

@@ -11,19 +11,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn import functional
 
+from jax_kernels.expressions.function import Arithmetic
 from jax_kernels.operations.core.backend import Backend, Conventions
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Shape, is_empty, is_one
 from jax_kernels.runtime.tunable import Tunable
-from jax_kernels.torch import launcher, private
-
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "gelu_exact": functional.gelu,
-}
+from jax_kernels.torch import arithmetic, launcher, private
 
 
 def _with_axis_size(shape: Shape, axis: int, size: int) -> list[int]:
@@ -112,9 +105,6 @@ class ArrayBackend(Backend):
     def arange(self, size: int) -> Tensor:
         return torch.arange(size, dtype=torch.int32, device=self.device)
 
-    def activate(self, name: str | None, x: Tensor) -> Tensor:
-        return _ACTIVATIONS[name](x)
-
     def exponentials(self, x: Tensor, lowest: float) -> tuple[Tensor, Tensor, Tensor]:
         shift = x.amax(-1, keepdim=True).clamp(min=lowest)
         shifted = x.sub_(shift).exp_() if _may_overwrite(x) else (x - shift).exp()
@@ -131,15 +121,11 @@ class ArrayBackend(Backend):
 
         return torch.func.vjp(used_results, x)[1]([g for g in cotangents if g is not None])[0]
 
-    def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
-        if name == "silu" and not private.may_differentiate():  # `silu_backward` cannot itself be differentiated.
-            return torch.ops.aten.silu_backward(factor, x)
-        if name == "silu":
-            sigmoid = torch.sigmoid(x)
-            return factor * sigmoid * (1 + x * (1 - sigmoid))
-        if name in ("gelu_tanh", "gelu_exact"):
-            return torch.ops.aten.gelu_backward(factor, x, approximate="tanh" if name == "gelu_tanh" else "none")
-        return torch.where(x > 0, factor, 0) if name else factor
+    def arithmetic(self, like: Tensor) -> Arithmetic[Tensor]:
+        return Arithmetic(arithmetic.STEPS, lambda value: like.new_full((), value))
+
+    def fresh(self, x: Tensor, dtype: str) -> Tensor:
+        return x.clone() if dtypes.of(x) == dtype else self.cast(x, dtype)
 
     def counts(self, x: Tensor) -> Tensor:
         return x if x.dtype == torch.int32 else x.long().clamp(0, 2**31 - 1).int()

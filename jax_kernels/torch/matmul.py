@@ -6,16 +6,18 @@ import math
 import torch
 from torch import Tensor
 
+from jax_kernels.operations.activation.functions import ActivationLike, EntryWise
 from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.gated_matmul import RULES as GATED_RULES
 from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
 from jax_kernels.operations.matmul import RULES
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
-from jax_kernels.operations.matmul.plain import epilogue, folded
+from jax_kernels.operations.matmul.plain import epilogue, folded, has_epilogue
 from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, quantized, replay
 from jax_kernels.torch.custom_op import TorchBackend
+from jax_kernels.torch.elementwise import as_option
 from jax_kernels.torch.quantized import Quantized
 from jax_kernels.torch.replay import Float, by_value
 
@@ -30,7 +32,7 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     a_scale: Tensor | float | None = None,
     b_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
@@ -46,7 +48,7 @@ def matmul(
       transpose_a: whether `a` is `[..., k, m]`.
       transpose_b: whether `b` is `[..., n, k]`. A Quantized needs it.
       bias: `[n]` real numbers.
-      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
       a_scale: a scalar or `[..., m, 1]`.
       b_scale: a scalar, `[n]` or `[1, n]`.
       out_dtype: the result's dtype. By default it is the operands' promoted type, or bfloat16 if one is fp8. Beside a
@@ -61,7 +63,8 @@ def matmul(
     """
     a_tensor = a.values if isinstance(a, Quantized) else a
     a_scale, b_scale = by_value(Float, a_scale, a_tensor), by_value(Float, b_scale, a_tensor)
-    keywords = transpose_a, transpose_b, activation, None if out_dtype is None else out_dtype_name(out_dtype)
+    option = as_option(activation, None, implementation, a_tensor)
+    keywords = transpose_a, transpose_b, option, None if out_dtype is None else out_dtype_name(out_dtype)
     if a_tensor is not a or isinstance(b, Quantized):
         return _quantized_matmul(a, b, None, a_scale, b_scale, bias, *keywords, implementation)
     return replay.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
@@ -72,7 +75,7 @@ def linear(
     weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     implementation: str | None = None,
 ) -> Tensor:
     """`activation(input @ weight.T + bias)`, rounded once. The arguments are those of `torch.nn.functional.linear`.
@@ -81,7 +84,7 @@ def linear(
       input: `[..., k]` of any numeric dtype.
       weight: `[n, k]`, or a Quantized, or `[k]` for a result without a last axis.
       bias: `[n]`, or one number. It is added in float32.
-      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
     Returns:
@@ -102,7 +105,8 @@ def gated_matmul(
     w_gate: Tensor | Quantized,
     w_up: Tensor | Quantized,
     *,
-    activation: str | None = "silu",
+    activation: ActivationLike = "silu",
+    gating: EntryWise | None = None,
     transpose_w: bool = False,
     implementation: str | None = None,
 ) -> Tensor:
@@ -112,7 +116,8 @@ def gated_matmul(
       x: `[..., k]` floats.
       w_gate: `[k, n]` floats, or a Quantized.
       w_up: of the same shape and dtype as `w_gate`.
-      activation: "relu", "silu", "gelu_tanh", "gelu_exact" or None.
+      activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
+      gating: an entry-wise function of the gate and up, which stands in for `activation(gate) * up`.
       transpose_w: whether the weights are `[n, k]`. Those of `nn.Linear` and a Quantized need it.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
@@ -123,9 +128,10 @@ def gated_matmul(
     >>> jkt.gated_matmul(x, w, 2 * w, activation="relu")[0]
     tensor([32., 32., 32.])
     """
+    option = as_option(activation, gating, implementation, x)
     if isinstance(w_gate, Quantized) or isinstance(w_up, Quantized):
-        return _quantized_gated_matmul(x, w_gate, w_up, activation, transpose_w, implementation)
-    return replay.call(_gated_matmul, x, w_gate, w_up, activation, transpose_w, implementation)
+        return _quantized_gated_matmul(x, w_gate, w_up, option, transpose_w, implementation)
+    return replay.call(_gated_matmul, x, w_gate, w_up, option, transpose_w, implementation)
 
 
 def out_dtype_name(out_dtype: object) -> str:
@@ -171,9 +177,8 @@ def bare_product(xp: TorchBackend, a: Tensor, b: Tensor, out_dtype: str) -> Tens
 def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
     x = folded(xp, x, options)
     dtype = options.out_dtype
-    has_epilogue = bool(options.activation) or any(operand is not None for operand in x[2:])
     has_one_dtype = dtypes.of(x.a) == dtypes.of(x.b) == dtype
-    if not has_epilogue and has_one_dtype and dtypes.is_inexact(dtype) and not dtypes.is_fp8(dtype):
+    if not has_epilogue(x, options) and has_one_dtype and dtypes.is_inexact(dtype) and not dtypes.is_fp8(dtype):
         return [x.a @ (x.b.reshape(x.b.shape[-2:]) if math.prod(x.b.shape[:-2]) == 1 else x.b)]
     return [epilogue(xp, [bare_product(xp, x.a, w, dtype) for w in weights(x)], x, options)]
 

@@ -5,8 +5,9 @@ A torch that lacks one costs host time, unless a comment says that it costs more
 
 import contextlib
 import functools
+import importlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +55,32 @@ without_last_mode = _find("overrides._pop_mode_temporarily", None)
 # Without the next two, our ops fall back on torch's autograd for custom ops, and torch.func cannot differentiate them.
 below_autograd = _find("_C._AutoDispatchBelowAutograd", None)
 _allow_one_level = _find("_functorch.utils.enable_single_level_autograd_function", contextlib.nullcontext)
+
+
+# Without the next one, no function can be traced as an activation.
+DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
+
+
+def decompose(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Computes an ATen op from simpler ones, or gives NotImplemented. Without the table, fewer activations compile."""
+    if (output := op.decompose(*arguments, **keywords)) is not NotImplemented:
+        return output
+    decomposition = _find("_decomp.decomposition_table", {}).get(op)
+    return decomposition(*arguments, **keywords) if decomposition else NotImplemented
+
+
+def argument_names(op: Any) -> set[str]:
+    return {argument.name for argument in op._schema.arguments}
+
+
+def comptime() -> Callable[[Callable[[Any], None]], None]:
+    """The hook by which Dynamo calls a function while it compiles. torch.compile needs it for a bare activation."""
+    return importlib.import_module("torch._dynamo.comptime").comptime
+
+
+def graph_attributes(context: Any) -> dict[str, Any]:
+    """From that hook's context, gives the modules and constants that the graph which is being built refers to."""
+    return dict(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.nn_modules)
 
 
 def may_have_tangents() -> bool:

@@ -69,7 +69,7 @@ def test_the_checks_launch_every_family_method_and_format():
     launched = {choice.tunable.name for choice in choices}
     programs = (jk.explain(function, *arguments, target="h100") for function, *arguments in PROGRAMS.values())
     assert launched >= {choice.tunable.name for program in programs for choice in program.choices()}
-    assert launched == the_double.KERNELS.keys() - {"scale"}  # That is the tests' own kernel.
+    assert launched == the_double.KERNELS.keys() - {"scale", "activation"}  # The tests' own kernel, and torch's.
     methods = {choice.config.method for choice in choices if choice.tunable.name == "top_k"}
     assert methods == {"lanes", "block", "cluster", "split", "deep", "filter"}
     statics = [dict(choice.launch.spec.static) for choice in choices if choice.tunable.name == "gemm_quantized"]

@@ -35,6 +35,8 @@ WORKLOADS = [
     ("ragged_dot", {"m": 32768, "n": 768, "k": 2048, "groups": 128}),
     ("moe", {"tokens": 8192, **LAYER, "backward": True}),
     ("moe", {"tokens": 16, **LAYER}),
+    ("moe", {"tokens": 8192, **LAYER, "kind": "gpt_oss", "backward": True}),
+    ("moe", {"tokens": 2, **LAYER, "kind": "nemotron_h"}),
     ("moe", {"tokens": 16, **LAYER, "weights": "mxfp4"}),
     ("linear_cross_entropy", {"m": 16384, "d": 1024, "n": 151936, "backward": True}),
     ("matmul_top_k", {"m": 256, **ROWS}),
@@ -42,9 +44,11 @@ WORKLOADS = [
     ("knn", {"m": 1024, **ROWS, "dtype": "float32"}),
     ("knn", {"m": 1 << 20, "n": 1000, "d": 128, "k": 1}),
 ]
-# tests/kernels/test_plans.py compiles the selections for every architecture.
+# tests/kernels/test_plans.py compiles the selections for every architecture, and test_activation.py that kernel.
 FAMILIES = [
-    name for name in double.KERNELS if name not in ("top_k", "top_k_buckets", "top_k_sample", "sample", "scale")
+    name
+    for name in double.KERNELS
+    if name not in ("top_k", "top_k_buckets", "top_k_sample", "sample", "scale", "activation")
 ]
 
 

@@ -1,15 +1,21 @@
 """The kernels of a mixture-of-experts layer, in each kind of configuration."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
+import jax_kernels as jk
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS
+from jax_kernels.kernels.moe.planning.bias_gradient import BIAS_GRADIENT
 from jax_kernels.operations.moe import launches
 from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, Operands, Options
 from jax_kernels.runtime.tunable import call_of
-from tests.support import direct, layers
+from tests.support import direct, functions, layers
+from tests.support.functions import KINDS
 
 
 @pytest.mark.parametrize(
@@ -51,7 +57,7 @@ class Configured(direct.NumPy):
 
     def launch(self, tunable, inputs, options):
         candidates = set(tunable.candidates(call_of(inputs, options), self.target))
-        if tunable in (routing.ROUTE, routing.COMBINE):
+        if tunable in (routing.ROUTE, routing.COMBINE, BIAS_GRADIENT):
             config = None
         elif self.target.has_wgmma:
             config = next(config for config in self.configs if config in candidates)
@@ -84,7 +90,7 @@ def test_the_layer_and_its_gradients(gpu, name, is_pair):
     xp, g = Configured(gpu.target, CONFIGS[name]), layers.cotangent(given)
     out, gate_value, up_value = launches.forward_with_residuals(xp, layer, options)
     wanted, vjp = DERIVATIVE.differentiable[: 4 + is_pair], DERIVATIVE.vjp
-    of_x, of_in, of_out, of_weights, of_up = launches.backward(
+    of_x, of_in, of_out, of_weights, of_up, *_ = launches.backward(
         xp,
         vjp.operands(**layer._asdict(), gate_value=gate_value, up_value=up_value, out_cotangent=g),
         vjp.options(*options, wanted=wanted, transposed_gradients=MATRICES if flips else ()),
@@ -94,3 +100,44 @@ def test_the_layer_and_its_gradients(gpu, name, is_pair):
         (out, of_x, of_weights, np.concatenate(of_halves, 2), of_out), layers.exact(given, g), "bfloat16"
     )
     np.testing.assert_array_equal(launches.forward(xp, layer, options)[0], out)
+
+
+def _as_options(kind):
+    function = jk.elementwise(functools.partial(kind.function, jax.nn))
+    return Options("bfloat16", function.activation, kind.transpose_w, kind.transpose_w, layout=kind.layout)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        *(("wide", family) for family in ("gpt_oss", "openai_privacy_filter", "ungated with biases")),
+        ("clusters", "gpt_oss"),
+        ("clusters", "gpt_oss as its checkpoint has it"),
+        ("narrow", "gpt_oss as its checkpoint has it"),
+        ("narrow", "ungated with biases"),
+        ("one consumer", "gpt_oss"),
+    ],
+)
+def test_each_layout_with_biases(gpu, name, family):
+    sizes, kind = [0, 700, 1, 64, 65, 0, 128, 129, 256 + 17, 256 + 128, 256 + 129, 0], KINDS[family]
+    experts = np.random.default_rng(0).permutation(np.repeat(range(-1, len(sizes)), [31, *sizes])).reshape(-1, 2)
+    arrays, options, vjp = functions.layer(kind, experts, len(sizes), d=520, n=456), _as_options(kind), DERIVATIVE.vjp
+    xp, wanted = Configured(gpu.target, CONFIGS[name]), tuple(name for name in arrays if name != "experts")
+    out, gate_value, up_value = launches.forward_with_residuals(xp, Operands(**arrays), options)
+    gradients = launches.backward(
+        xp,
+        vjp.operands(**arrays, gate_value=gate_value, up_value=up_value, out_cotangent=arrays["x"]),
+        vjp.options(*options, wanted=wanted, transposed_gradients=MATRICES if kind.transpose_w else ()),
+    )
+    got = {name: x for name, x in zip(DERIVATIVE.differentiable, gradients, strict=True) if name in wanted}
+    functions.assert_near({"out": out, **got}, functions.exact(kind, arrays, arrays["x"]))
+    np.testing.assert_array_equal(launches.forward(xp, Operands(**arrays), options)[0], out)
+
+
+def test_a_few_tokens_get_the_bits_that_they_do_among_many(gpu):
+    """There are more tiles than SMs, so a block goes on from one expert to another."""
+    kind, xp = KINDS["gpt_oss"], direct.NumPy(gpu.target)
+    arrays = functions.layer(kind, layers.routing(40, 8, 42) - 1, 40, d=1160, n=648)
+    few = {name: x[:4] if name in ("x", "experts", "weights") else x for name, x in arrays.items()}
+    (alone,), (among_many,) = (launches.forward(xp, Operands(**each), _as_options(kind)) for each in (few, arrays))
+    np.testing.assert_array_equal(alone, among_many[:4])

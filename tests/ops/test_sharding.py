@@ -294,7 +294,7 @@ def test_two_hosts(double):
         port = probe.getsockname()[1]
     hosts = [processes.start(HOST, port, rank) for rank in range(2)]
     try:
-        assert [processes.finish(host).splitlines()[-1] for host in hosts] == ["28", "28"]
+        assert [processes.finish(host).splitlines()[-1] for host in hosts] == ["24", "24"]
     finally:
         for host in hosts:
             host.kill()

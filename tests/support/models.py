@@ -5,12 +5,13 @@ import math
 
 import numpy as np
 
+from jax_kernels.kernels.activation.planning.arguments import ActivationArguments
 from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, RaggedGemmArguments
 from jax_kernels.kernels.sampling.planning.arguments import SamplerArguments
 from jax_kernels.kernels.top_k.planning.arguments import TopKArguments
 from jax_kernels.runtime.launch import unflatten
-from tests.support import oracle
+from tests.support import expressions, oracle
 
 
 def view(address, shape, dtype):
@@ -67,7 +68,7 @@ def sample(static, slots):
         logprobs[row] = known[request][1][tokens[row]]
 
 
-def product_of(static, product, activation=None):
+def product_of(static, product, function=None):
     for given, name in ((product.a, "a_dtype"), (product.b, "b_dtype")):
         assert given.address % 16 == 0
         assert given.columns * np.dtype(static[name]).itemsize % 16 == 0
@@ -81,7 +82,8 @@ def product_of(static, product, activation=None):
     b, up = (matrix(product.b._replace(address=x or product.b.address), static["b_dtype"]) for x in (None, product.up))
     b, up = (b.mT, up.mT) if static["b_k_major"] else (b, up)
     k = min(a.shape[2], b.shape[1])  # Past the shorter of the two, the kernel reads zeros.
-    result = oracle.matmul(a[..., :k], b[:, :k], up=up[:, :k] if product.up else None, activation=activation, **terms)
+    products = [oracle.matmul(a[..., :k], w[:, :k], **terms) for w in ([b, up] if product.up else [b])]
+    result = expressions.value(function, *products) if function else products[0]
     return np.where(terms["bias"] == -np.inf, -np.inf, result) if static["bias_masks"] else result
 
 
@@ -92,7 +94,7 @@ def _store(static, product, address, result):
 
 def gemm(static, slots):
     product = unflatten(GemmArguments, slots)
-    _store(static, product, product.out.address, product_of(static, product, static["activation"]))
+    _store(static, product, product.out.address, product_of(static, product, static["function"]))
 
 
 def gemm_gated_forward(static, slots):
@@ -107,7 +109,7 @@ def gemm_gated_forward(static, slots):
 def gemm_gate_backward(static, slots):
     product, *saved, up_gradient = unflatten(GateBackwardArguments, slots)
     gate, up = (matrix(product.out._replace(address=address), static["out_dtype"]) for address in saved)
-    found = oracle.gate_gradients(product_of(static, product).astype(gate.dtype), gate, up, static["activation"])
+    found = expressions.gradients(static["function"], product_of(static, product).astype(gate.dtype), gate, up)
     for address, result in zip((product.out.address, up_gradient), found, strict=True):
         _store(static, product, address, result)
 
@@ -138,6 +140,25 @@ def gemm_ragged(static, slots):
             out.reshape(sets, -1, out.shape[2])[i] = oracle.ragged_dot(a[i], weights, sizes[i], start, own)
 
 
+def activation(static, slots):
+    args = unflatten(ActivationArguments, slots)
+    assert args.count % 8 == 0
+    assert not any(address % 16 for address in args[1:])
+    cotangent, *inputs = (
+        view(getattr(args, name), (args.count,), static[f"{name}_dtype"]) if getattr(args, name) else None
+        for name in ("cotangent", "x", "up")
+    )
+    inputs, function = [x for x in inputs if x is not None], static["function"]
+    found = (
+        expressions.gradients(function, cotangent, *inputs)
+        if args.cotangent
+        else [expressions.value(function, *inputs)]
+    )
+    with np.errstate(over="ignore"):
+        for address, result in zip((args.out, args.up_gradient), found, strict=False):
+            view(address, (args.count,), static["out_dtype"])[:] = result
+
+
 def scale(static, slots):
     x, out, size, factor = slots
     factor = np.int64(factor).astype(np.int32).view(np.float32)
@@ -146,4 +167,4 @@ def scale(static, slots):
 
 
 KERNELS = {x.__name__: x for x in (top_k, gemm, gemm_gated_forward, gemm_gate_backward, gemm_sum, gemm_ragged, scale)}
-KERNELS |= {"top_k_sample": top_k_sample, "top_k_buckets": top_k, "sample": sample}
+KERNELS |= {"top_k_sample": top_k_sample, "top_k_buckets": top_k, "sample": sample, "activation": activation}

@@ -7,13 +7,14 @@ import numpy as np
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import (
     COLUMNS_PER_SUM,
+    BiasGradientArguments,
     CombineArguments,
     ExpertGemmArguments,
     RouteArguments,
 )
 from jax_kernels.runtime.launch import unflatten
-from tests.support import oracle
-from tests.support.models import matrix, view
+from tests.support import expressions, oracle
+from tests.support.models import matrix, vector, view
 
 
 def moe_route(static, slots):
@@ -27,10 +28,38 @@ def moe_route(static, slots):
 def moe_combine(static, slots):
     args = unflatten(CombineArguments, slots)
     rows = view(args.rows, (args.tokens, args.experts_per_token), np.int32)
-    terms = oracle.wide(view(args.terms, (rows.size, args.width), static["dtype"])[rows])
+    terms = oracle.wide(view(args.terms, (max(0, rows.max()) + 1, args.width), static["dtype"])[rows])
     weights = oracle.wide(view(args.weights, (*rows.shape, 1), static["weights_dtype"])) if args.weights else 1
     out = view(args.out, (args.tokens, args.width), static["out_dtype"])
     out[:] = np.where(rows[..., None] >= 0, terms * weights, 0).sum(1)
+
+
+def _groups(tables, count):
+    """Each expert's number, and its slice of the rows."""
+    edges = view(tables, (count + 3, 2), np.int32)[1:-1, 0]
+    return list(enumerate(itertools.starmap(slice, itertools.pairwise(edges))))
+
+
+def _parted(x, layout):
+    return {"halves": np.split(x, 2, 1), "interleaved": [x[:, ::2], x[:, 1::2]], "ungated": [x]}[layout]
+
+
+def moe_bias_gradient(static, slots):
+    args = unflatten(BiasGradientArguments, slots)
+    groups, out = _groups(args.tables, args.groups), view(args.out, (args.groups, args.width), np.float32)
+    if not args.entries:
+        terms = view(args.terms, (groups[-1][1].stop, args.width), static["dtype"])
+        out[:] = [oracle.wide(terms[rows]).sum(0) for _, rows in groups]
+        return
+    tokens = oracle.wide(view(args.terms, (args.count // args.experts_per_token, args.width), static["dtype"]))
+    weights = oracle.wide(view(args.weights, (args.count, 1), static["weights_dtype"]))
+    sums = view(args.weight_gradient_sums, (args.count, -(-args.width // COLUMNS_PER_SUM)), np.float32)
+    sums[:] = np.nan
+    for (group, rows), bias in zip(groups, view(args.bias, out.shape, static["bias_dtype"]), strict=True):
+        entries = view(args.entries, (args.count,), np.int32)[rows]
+        terms = tokens[entries // args.experts_per_token]
+        out[group] = (terms * weights[entries]).sum(0)
+        sums[entries] = np.add.reduceat(terms * oracle.wide(bias), range(0, args.width, COLUMNS_PER_SUM), 1)
 
 
 class _ExpertGemm:
@@ -41,9 +70,28 @@ class _ExpertGemm:
         self.product = self.args.product
         assert all(x.columns % 8 == 0 and x.address % 16 == 0 for x in self.product[:3])
         self.out = matrix(self.product.out, self.dtype)
-        edges = view(self.args.tables, (self.args.groups + 3, 2), np.int32)[1:-1, 0]
-        self.groups = list(enumerate(itertools.starmap(slice, itertools.pairwise(edges))))
-        self.entries = view(self.args.entries, (edges[-1],), np.int32) if self.args.entries else None
+        if static["index_bits"]:
+            self.groups, self.entries = self._unsorted_groups(), None
+            return
+        self.groups = _groups(self.args.tables, self.args.groups)
+        self.entries = view(self.args.entries, (self.groups[-1][1].stop,), np.int32) if self.args.entries else None
+
+    def _unsorted_groups(self):
+        """Each chosen expert has a row for every token, at the place of the first entry that chooses it."""
+        tokens, k = self.args.tokens, self.args.experts_per_token
+        assert tokens <= self.static["tile_m"]
+        assert tokens * k <= 32
+        experts = view(self.args.experts, (tokens * k,), f"int{self.static['index_bits']}").tolist()
+        starts = {e: experts.index(e) * tokens for e in experts if 0 <= e < self.product.b.batch}
+        if self.args.rows:
+            rows = [starts[e] + entry // k if e in starts else -1 for entry, e in enumerate(experts)]
+            view(self.args.rows, (tokens * k,), np.int32)[:] = rows
+        self.out[:] = np.nan
+        return [(e, slice(start, start + tokens)) for e, start in starts.items()]
+
+    def bias(self, group, address=None):
+        bias = self.product.bias._replace(address=address or self.product.bias.address)
+        return oracle.wide(vector(bias, self.static["bias_dtype"])[group]) if self.static["bias_dtype"] else 0
 
     def rows(self, name, rows, address=None):
         """Some rows of operand "a" or "b", gathered if the kernel gathers it. `address` replaces its own."""
@@ -62,16 +110,19 @@ class _ExpertGemm:
 
 def moe_up(static, slots):
     call = _ExpertGemm(static, slots)
-    if static["saves_pre_activations"]:
-        for address in (call.args.gate, call.args.up):
-            call.view_like_out(address)[:] = np.nan  # They are undefined for an entry whose expert does not exist.
+    saved = [call.view_like_out(address) for address in (call.args.gate, call.args.up) if address]
+    for array in saved:
+        array[:] = np.nan  # They are undefined for an entry whose expert does not exist.
     for group, rows in call.groups:
-        first, second = call.multiply(group, rows), call.args.second_b
-        gate, up = (first, call.multiply(group, rows, b=second)) if second else np.split(first, 2, 1)
-        call.out[0, rows] = oracle.ACTIVATIONS[static["activation"]](gate) * up
-        if static["saves_pre_activations"]:
-            for address, value in ((call.args.gate, gate), (call.args.up, up)):
-                call.view_like_out(address)[call.entries[rows]] = value
+        read, second = slice(None) if static["index_bits"] else rows, call.args.second_b
+        first = call.multiply(group, read) + call.bias(group)
+        if second:
+            inputs = first, call.multiply(group, read, b=second) + call.bias(group, call.args.up_bias)
+        else:
+            inputs = _parted(first, static["layout"])
+        call.out[0, rows] = expressions.value(static["function"], *inputs)
+        for array, value in zip(saved, inputs, strict=False):
+            array[call.entries[rows]] = value
 
 
 def moe_down(static, slots):
@@ -80,7 +131,7 @@ def moe_down(static, slots):
         second = (
             call.multiply(group, rows, call.args.second_a, call.args.second_b) if static["sums_two_products"] else 0
         )
-        call.out[0, rows] = call.multiply(group, rows) + second
+        call.out[0, rows] = call.multiply(group, rows) + second + call.bias(group)
 
 
 def moe_gate_backward(static, slots):
@@ -90,18 +141,18 @@ def moe_gate_backward(static, slots):
     if args.up_gradient:
         gradients = [call.view_like_out(address) for address in (args.gate_gradient, args.up_gradient)]
     else:
-        gradients = np.split(call.view_like_out(args.gate_gradient, 2), 2, 1)
+        gradients = _parted(call.view_like_out(args.gate_gradient, 2 if args.up else 1), static["layout"])
     sums[:] = np.nan
     for group, rows in call.groups:
         entries, cotangent = call.entries[rows], oracle.wide(call.multiply(group, rows).astype(call.dtype))
-        gate, up = (oracle.wide(call.view_like_out(address)[entries]) for address in (args.gate, args.up))
+        inputs = [call.view_like_out(address)[entries] for address in (args.gate, args.up) if address]
         weights = oracle.wide(view(args.weights, (count, 1), static["weights_dtype"])[entries])
-        activated = oracle.ACTIVATIONS[static["activation"]](gate) * up
+        activated = expressions.value(static["function"], *inputs)
         call.out[0, rows] = activated * weights
         sums[entries] = np.add.reduceat(cotangent * activated, range(0, n, COLUMNS_PER_SUM), 1)
-        gradients[0][rows], gradients[1][rows] = oracle.gate_gradients(
-            cotangent * weights, gate, up, static["activation"]
-        )
+        found = expressions.gradients(static["function"], cotangent * weights, *inputs)
+        for array, gradient in zip(gradients, found, strict=True):
+            array[rows] = gradient
 
 
 def moe_weight_gradient(static, slots):
@@ -112,5 +163,5 @@ def moe_weight_gradient(static, slots):
 
 KERNELS = {
     x.__name__: np.errstate(all="ignore")(x)
-    for x in (moe_route, moe_combine, moe_up, moe_down, moe_gate_backward, moe_weight_gradient)
+    for x in (moe_route, moe_combine, moe_up, moe_down, moe_gate_backward, moe_weight_gradient, moe_bias_gradient)
 }

@@ -62,6 +62,16 @@ def _moe(x, experts, weights, w_in, w_out):
     return jnp.einsum("emd,me->md", dot(jax.nn.silu(gate) * up, w_out), shares, precision="highest").astype(x.dtype)
 
 
+def _soft_capped(gate, up):
+    return 8 * jnp.tanh(gate / 8) * (up + 1)
+
+
+def _interleaved_moe(x, experts, weights, w_in, w_out, b_in, b_out):
+    first, shares = dot(x, w_in) + b_in[:, None], (jax.nn.one_hot(experts, len(w_in)) * weights[..., None]).sum(1)
+    terms = dot(_soft_capped(first[..., ::2], first[..., 1::2]), w_out) + b_out[:, None]
+    return jnp.einsum("emd,me->md", terms, shares, precision="highest").astype(x.dtype)
+
+
 def _cross_entropy(x, table, labels, weights):
     logits = 20 * jnp.tanh(dot(x, table.T) / 20)
     lse, picked = jax.nn.logsumexp(logits, 1), (logits * jax.nn.one_hot(labels, len(table))).sum(1)
@@ -73,7 +83,14 @@ def _knn(queries, database, mask):
     return -scores, indices
 
 
-HALF = "bfloat16"
+HALF, _GATING = "bfloat16", jk.elementwise(_soft_capped)
+_LAYER = (
+    ((16, 64), HALF),
+    lambda seed: np.random.default_rng(seed).integers(-1, 5, (16, 3)),
+    ((16, 3), "float32"),
+    ((4, 64, 48), HALF),
+    ((4, 24, 64), HALF),
+)
 OPERATIONS = {
     "top_k": Operation(functools.partial(jk.top_k, k=4), functools.partial(lax.top_k, k=4), (((16, 256), "float32"),)),
     "top_k with lengths": Operation(
@@ -140,15 +157,18 @@ OPERATIONS = {
     "moe": Operation(
         jk.moe,
         _moe,
-        (
-            ((16, 64), HALF),
-            lambda seed: np.random.default_rng(seed).integers(-1, 5, (16, 2)),
-            ((16, 2), "float32"),
-            ((4, 64, 48), HALF),
-            ((4, 24, 64), HALF),
-        ),
+        _LAYER,
         by_rows=(0, 1, 2),
         launches_for_gradients=10,
+    ),
+    "moe with a gating and biases": Operation(
+        lambda *arrays, **options: jk.moe(
+            *arrays[:5], gating=_GATING, layout="interleaved", b_in=arrays[5], b_out=arrays[6], **options
+        ),
+        _interleaved_moe,
+        (*_LAYER, ((4, 48), "float32"), ((4, 64), HALF)),
+        by_rows=(0, 1, 2),
+        launches_for_gradients=12,
     ),
     "matmul_top_k": Operation(
         lambda queries, database, bias, **options: jk.matmul_top_k(queries, database, 2, bias=bias, **options),

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
 from jax_kernels.runtime.launch import unflatten
-from tests.support import data, oracle
+from tests.support import data, expressions, oracle
 from tests.support.models import matrix, vector, view
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
@@ -128,13 +128,18 @@ def gemm_quantized(static, slots):
     if static["gated"]:
         up = _dequantized_operand(static, product.b._replace(address=product.up), static["b_dtype"], args.up, "b")
         up = up[:, args.up_start :][:, :n, :k]
-    a, b, terms = a[..., :k], b[:, :n, :k], {"transpose_b": True, "activation": static["activation"]}
+    a, b, terms = a[..., :k], b[:, :n, :k], {"transpose_b": True}
     for name in (name for name in ("a_scale", "b_scale", "bias") if f"{name}_dtype" in static):
         terms[name] = np.expand_dims(
             vector(getattr(product, name), static[f"{name}_dtype"]), 2 if name == "a_scale" else 1
         )
+
+    def result(a, *weights, **bias):
+        products = [oracle.matmul(a, w, **terms, **bias) for w in weights if w is not None]
+        return expressions.value(static["function"], *products)
+
     if not static["ragged"]:
-        out[:] = oracle.matmul(a, b, up=up, **terms)
+        out[:] = result(a, b, up)
         return
     if static["is_routed"]:
         edges = view(ragged.table, (ragged.groups + 3, 2), np.int32)[None, 1:-1, 0]
@@ -149,7 +154,7 @@ def gemm_quantized(static, slots):
     bias = np.pad(terms.pop("bias", np.zeros((len(b), 1, n))), [(0, 0), (0, 0), (0, n)])[..., :n]
     for number, rows in enumerate(map(slice, edges[:, :-1].flat, edges[:, 1:].flat)):
         i = number % len(b)
-        out[0, rows] = oracle.matmul(a[0, rows], b[i], up=None if up is None else up[i], bias=bias[i], **terms)
+        out[0, rows] = result(a[0, rows], b[i], None if up is None else up[i], bias=bias[i])
 
 
 KERNELS = {"gemm_quantized": gemm_quantized}

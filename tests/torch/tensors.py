@@ -21,6 +21,10 @@ def array(x):
     return bits.astype(np.int32) if x.dtype == torch.int64 else bits.view(dtype_name(x.dtype))
 
 
+def _gating(gate, up):
+    return 8 * torch.tanh(gate / 8) * (up + 1)
+
+
 # The rows of tests/support/operations.py that torch has.
 CALLS = {
     "top_k": functools.partial(jkt.top_k, k=4),
@@ -36,6 +40,9 @@ CALLS = {
         lhs, rhs, group_sizes=sizes, group_offset=offset, bias=bias, **options
     ),
     "moe": jkt.moe,
+    "moe with a gating and biases": lambda *arrays, **options: jkt.moe(
+        *arrays[:5], gating=_gating, layout="interleaved", b_in=arrays[5], b_out=arrays[6], **options
+    ),
     "matmul_top_k": lambda queries, rows, bias, **options: jkt.matmul_top_k(queries, rows, 2, bias=bias, **options),
     "knn": lambda queries, rows, mask, **options: jkt.knn(queries, rows, 2, mask=mask, **options),
     "linear_cross_entropy": lambda x, table, labels, weights, **options: jkt.linear_cross_entropy(

@@ -107,6 +107,8 @@ def test_both_front_ends_use_the_same_kernels(double, monkeypatch):
     monkeypatch.setattr(jkt.launcher, "current_stream", lambda device: 0)
     for name, op in ((name, OPERATIONS[name]) for name in CALLS):
         the_double.specs.clear()
+        for forget in jkt.launcher.tuning_results.on_change:  # An earlier row may have made the same launch.
+            forget()
         CALLS[name](*map(tensor, op.make()), implementation="cute")
         from_torch = set(the_double.specs)
         the_double.specs.clear()

@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_kernels.bench import case
-from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, normals, torch_activation
-from jax_kernels.bench.cases import quantized
-from jax_kernels.jax.backend import ACTIVATIONS
+from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, normals
+from jax_kernels.bench.cases import activations, quantized
 from jax_kernels.runtime.dtypes import is_fp8
+
+_GATINGS = tuple(name for name, kind in activations.KINDS.items() if kind.layout != "ungated")
 
 
 def _with_gradients(workload: WorkloadView, gated: Case) -> Case:
@@ -52,13 +54,25 @@ def _case(workload: WorkloadView) -> Case:
     m, n, k = workload["m"], workload["n"], workload["k"]
     activation, has_fp8 = workload["activation"] or None, is_fp8(workload["dtype"])
     multiply = functools.partial(jnp.matmul, preferred_element_type="bfloat16" if has_fp8 else None)
-    options = {"activation": activation, "transpose_w": bool(workload["weights"])}
     weight_shape = (n, k) if workload["weights"] else (k, n)
+    kind = activations.KINDS.get(workload["gating"])
+
+    def ours(frontend: Any, *inputs: Any, **options: Any) -> Any:
+        function = (
+            activations.keywords_for(frontend, kind)
+            if kind
+            else {"activation": activations.activation_for(frontend, activation)}
+        )
+        return frontend.gated_matmul(*inputs, transpose_w=bool(workload["weights"]), **function, **options)
+
+    def gating(nn: ModuleType, gate: Any, up: Any) -> Any:
+        return kind.function(nn, gate, up) if kind else activations.activate(activation, nn, gate) * up
+
     unquantized = Case(
         make_inputs=lambda key: normals(key, [(m, k), weight_shape, weight_shape], workload["dtype"]),
-        ours=lambda frontend, *inputs, **kwargs: frontend.gated_matmul(*inputs, **options, **kwargs),
-        xla_peers={"xla": lambda x, gate, up: ACTIVATIONS[activation](multiply(x, gate)) * multiply(x, up)},
-        torch_peer=lambda torch, x, gate, up: torch_activation(torch, x @ gate, activation) * (x @ up),
+        ours=ours,
+        xla_peers={"xla": lambda x, gate, up: gating(jax.nn, multiply(x, gate), multiply(x, up))},
+        torch_peer=lambda torch, x, gate, up: gating(torch.nn.functional, x @ gate, x @ up),
         agrees=case.is_near,
         flops=m * n * k * (2 if has_fp8 else 4),
         peak_bytes=16 * m * n,
@@ -72,7 +86,8 @@ BENCHMARK = Benchmark(
     sizes={"m": Setting(128, "rows"), "n": Setting(2048, "columns"), "k": Setting(512, "depth")},
     options={
         "dtype": Setting("bfloat16", case.DTYPE_HELP),
-        "activation": Setting("silu", "relu, silu, gelu_tanh or gelu_exact"),
+        "activation": Setting("silu", ", ".join(activations.NAMES)),
+        "gating": Setting("", f"in place of that, the gating of {' or '.join(_GATINGS)}", _GATINGS),
         "backward": Setting(False, "time a whole layer, with its down projection and all gradients"),
         **quantized.OPTIONS,
     },

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_kernels.bench import case
-from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, normals, torch_activation
-from jax_kernels.bench.cases import quantized
-from jax_kernels.jax.backend import ACTIVATIONS
+from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, normals
+from jax_kernels.bench.cases import activations, quantized
 from jax_kernels.runtime.dtypes import is_fp8
 
 
@@ -65,14 +64,16 @@ def _case(workload: WorkloadView) -> Case:
         return inputs
 
     def ours(frontend: Any, a: Any, b: Any, bias: Any = None, **options: Any) -> Any:
-        return frontend.matmul(a, b, bias=bias, activation=activation, **transposes, **options)
+        return frontend.matmul(
+            a, b, bias=bias, activation=activations.activation_for(frontend, activation), **transposes, **options
+        )
 
     def oriented(a: Any, b: Any) -> tuple[Any, Any]:
         return a.T if workload["transpose_a"] else a, b.T if workload["transpose_b"] else b
 
     def xla(a: jax.Array, b: jax.Array, *bias: jax.Array) -> jax.Array:
         out = jnp.matmul(*oriented(a, b), preferred_element_type=out_dtype)
-        return ACTIVATIONS[activation](functools.reduce(jnp.add, bias, out))
+        return activations.activate(activation, jax.nn, functools.reduce(jnp.add, bias, out))
 
     @functools.cache
     def unit_scale(torch: Any, device: Any) -> Any:
@@ -87,14 +88,15 @@ def _case(workload: WorkloadView) -> Case:
             return torch._addmm_activation(bias, a, b, use_gelu=activation == "gelu_tanh")
         else:
             out = a @ b if bias is None else torch.addmm(bias, a, b)
-        return torch_activation(torch, out, activation)
+        return activations.activate(activation, torch.nn.functional, out)
 
     flops = m * n * k * (1 if has_fp8 or workload["quantize_a"] else 2)
     unquantized = Case(make_inputs, ours, {"xla": xla}, with_torch, case.is_near, flops, peak_bytes=12 * m * n)
     if not workload["weights"]:
         return unquantized
-    activations = [0] if workload["quantize_a"] else []
-    quantized_case = quantized.quantize_case(workload, unquantized, weights=[1], activations=activations)
+    quantized_case = quantized.quantize_case(
+        workload, unquantized, weights=[1], activations=[0] if workload["quantize_a"] else []
+    )
     return dataclasses.replace(quantized_case, torch_peer=_quantized_torch_peer(workload))
 
 
@@ -105,7 +107,7 @@ BENCHMARK = Benchmark(
         "transpose_a": Setting(False, "a is [k, m]"),
         "transpose_b": Setting(False, "b is [n, k]"),
         "bias": Setting(False, "add a bias"),
-        "activation": Setting("", "relu, silu, gelu_tanh or gelu_exact"),
+        "activation": Setting("", ", ".join(activations.NAMES)),
         **quantized.OPTIONS,
         "quantize_a": Setting(False, "beside `weights`, a is fp8 in blocks of 1x128"),
     },

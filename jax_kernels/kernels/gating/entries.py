@@ -38,7 +38,7 @@ class GateBackward(Gemm):
         epilogue = StoreGateGradients(
             self,
             self.out_dtype,
-            self.activation,
+            self.function,
             gate=args.gate,
             up=args.up,
             gate_gradient=product.out.address,

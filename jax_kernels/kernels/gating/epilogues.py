@@ -1,7 +1,7 @@
 """The epilogues of a gated product's forward and backward passes.
 
 The pre-activations are the two products, gate and up, before the activation. The forward epilogue saves them, and the
-backward epilogue turns the gradient of `activation(gate) * up` into their gradients.
+backward epilogue turns the gradient of the gating's result into their gradients.
 """
 
 import dataclasses
@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.activation import arithmetic
 from jax_kernels.kernels.gemm import output
-from jax_kernels.kernels.gemm.epilogues.activations import VALUE_AND_VJP
 from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Terms
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
@@ -58,7 +58,7 @@ class _RowVector(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StoreGateGradients(Epilogue):
-    """Stores the gradients of the gate and up, where the product is the gradient of `activation(gate) * up`.
+    """Stores the gradients of the gate and up, where the product is the gradient of the gating's result.
 
     The product is rounded, as it would be in memory, and passes through the warp's epilogue buffers. That gives each
     lane whole vectors of a row, so its loads and stores are wide and coalesced. While the warp works on one buffer, the
@@ -66,7 +66,7 @@ class StoreGateGradients(Epilogue):
     """
 
     dtype: str
-    activation: str | None
+    function: str  # the text of the gating, with its gradients
     gate: Int64
     up: Int64
     gate_gradient: Int64
@@ -99,13 +99,12 @@ class StoreGateGradients(Epilogue):
 
     def _store(self, vector: _RowVector) -> None:
         packed = ptx.load_vector("shared", vector.staged), vector.gate, vector.up
-        gate_gradients, up_gradients = [], []
-        for cotangent, gate, up in zip(*(ptx.unpacked(self.dtype, words) for words in packed), strict=True):
-            activated, gate_gradient = VALUE_AND_VJP[self.activation](gate, cotangent * up)
-            gate_gradients.append(gate_gradient)
-            up_gradients.append(cotangent * activated)
-        for array, values in ((self.gate_gradient, gate_gradients), (self.up_gradient, up_gradients)):
-            ptx.store_vector("global.cs", array + vector.offset, ptx.packed(self.dtype, values), when=vector.exists)
+        entries = zip(*(ptx.unpacked(self.dtype, words) for words in packed), strict=True)
+        gradients = [arithmetic.value_and_gradients(self.function, inputs, g)[1] for g, *inputs in entries]
+        for array, values in zip((self.gate_gradient, self.up_gradient), zip(*gradients, strict=True), strict=True):
+            ptx.store_vector(
+                "global.cs", array + vector.offset, ptx.packed(self.dtype, list(values)), when=vector.exists
+            )
 
     def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> None:
         rounded = [ptx.packed(self.dtype, strip) for strip in accumulators]

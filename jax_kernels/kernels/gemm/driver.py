@@ -104,6 +104,7 @@ def _produce(traits: GemmTraits, scheduler: Scheduler, a: Loader, b: Loader) -> 
             step += 1
         a_history, b_history = a.next_history(tile, a_located), b.next_history(tile, b_located)
         tile_id += ptx.blocks() // traits.cluster
+    scheduler.finish()
     if const_expr(traits.cluster_m * traits.cluster_n > 1):
         # The block must outlive its peers' last arrivals at its barriers.
         for _ in range_constexpr(traits.stages):

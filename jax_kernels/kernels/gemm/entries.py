@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from cutlass import Int32, Int64, Uint32, const_expr, cute
 
+from jax_kernels.expressions.activations import IDENTITY_TEXT
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver, slices
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, GroupBias, Vector
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store, ragged_store
 from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput, StoreTransposed
 from jax_kernels.kernels.gemm.loops.promoting import loop_for_result
@@ -29,8 +30,8 @@ class Gemm(GemmTraits):
 
     out_dtype: str
     aligned_out: bool  # whether the result's rows are whole multiples of 16 bytes
-    gated: bool  # whether the result is `activation(a @ b) * (a @ up)`
-    activation: str | None
+    gated: bool  # whether the result is `function(a @ b, a @ up)`
+    function: str  # the text of the activation or the gating
     a_scale_dtype: str | None = None
     b_scale_dtype: str | None = None
     bias_dtype: str | None = None
@@ -49,13 +50,13 @@ class Gemm(GemmTraits):
         return Output.of(self, matrix, self.out_dtype, self.width, is_aligned=self.aligned_out)
 
     def elementwise(self, product: GemmArguments) -> Elementwise:
-        return (Gated if self.gated else GroupBias if self.ragged else Elementwise)(
+        return (Gated if self.gated else Elementwise)(
             self,
             self.width,
             a_scale=Vector.of(product.a_scale, self.a_scale_dtype, is_scale=True),
             b_scale=Vector.of(product.b_scale, self.b_scale_dtype, is_scale=True),
             bias=Vector.of(product.bias, self.bias_dtype),
-            activation=self.activation,
+            function=self.function,
             bias_masks=self.bias_masks,
         )
 
@@ -87,7 +88,7 @@ class Gemm(GemmTraits):
         product, out = args.product, args.product.out
         partial_product = product._replace(out=out._replace(address=args.sums, batch=out.batch * args.slices))
         without_epilogue = dataclasses.replace(
-            self, out_dtype="float32", activation=None, a_scale_dtype=None, b_scale_dtype=None, bias_dtype=None
+            self, out_dtype="float32", function=IDENTITY_TEXT, a_scale_dtype=None, b_scale_dtype=None, bias_dtype=None
         )
         parts = parts_of(without_epilogue, partial_product)
         scheduler = SlicedTiles.of(without_epilogue, partial_product, self.width, Uint32(args.slices))
@@ -149,7 +150,7 @@ class RaggedGemm(GemmTraits):
         scheduler = (RaggedRowTiles if has_ragged_rows else RaggedKTiles).of(self, product, width, table)
         output = Output.of(self, product.out, self.out_dtype, width, is_aligned=True)
         a, b = driver.loaders(self, Operand.a(self, product.a), Operand.b(self, product.b))
-        epilogue = ragged_store(GroupBias(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output)
+        epilogue = ragged_store(Elementwise(self, width, bias=Vector.of(product.bias, self.bias_dtype)), output)
         parts = Parts(scheduler, a, b, loop_for_result(self, self.out_dtype, peels_first_step=True), epilogue)
         driver.launch("gemm_ragged", stream, product.resident_clusters, parts)
 

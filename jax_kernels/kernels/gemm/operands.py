@@ -37,6 +37,20 @@ class GateAndUp(Origins):
         return [corner, corner + self.up_offset][:pieces]
 
 
+class InterleavedColumns(Origins):
+    """The origin of a gated product's one piece, in which the gate's columns and up's alternate."""
+
+    def starts(self, tile: Tile, corner: Uint32, pieces: int) -> list[Uint32]:
+        return [2 * corner]
+
+
+class FirstRow(Origins):
+    """The origin of an `a` whose few rows all tiles share, wherever their results go."""
+
+    def starts(self, tile: Tile, corner: Uint32, pieces: int) -> list[Uint32]:
+        return [Uint32(0)]
+
+
 class WholeK(NamedTuple):
     """The window along K of an ordinary product. Past the end of the matrix, the operand is zero."""
 

@@ -44,6 +44,8 @@ class Output(Part):
     m: Uint32
     n: Uint32
     adds: bool = False  # whether results are added to what is there
+    # Whether a thread's two 16-bit results in 8 columns of a row are those `lane % 4` and 4 more, and not neighbours.
+    is_interleaved: bool = False
 
     @classmethod
     def of(
@@ -66,13 +68,23 @@ class Output(Part):
         """The strip and the first column of each section of a tile, which is as much as fills one buffer."""
         return list(itertools.product(range(self.traits.strips), range(0, self.width, self._buffer_columns)))
 
+    def _in_column_order(self, words: list[Uint32]) -> list[Uint32]:
+        if not self.is_interleaved:
+            return words
+        return [word for i in range(0, len(words), 2) for word in _with_neighbours(*words[i : i + 2])]
+
+    def stage_columns(self, buffer: Uint32, words: list[Uint32], first: int) -> None:
+        """Fills a buffer with the 64 columns from `first` on of a strip of this output's packed words."""
+        stage_columns(self.traits, buffer, self._in_column_order(words[first // 4 :][:16]), 0)
+
     def _stage(self, buffer: Uint32, values: Values, strip: int, first: int) -> None:
         """Fills a buffer with a strip's results from column `first` on."""
         lane = ptx.lane()
         for square in range(self._buffer_columns // 16):
             results = [x for i in (0, 1) for x in values(strip, first // 8 + 2 * square + i)]
             if self.dtype != "float32":
-                arch.hardware(self.traits).stores.stage(buffer, 32 * square, ptx.packed(self.dtype, results))
+                words = self._in_column_order(ptx.packed(self.dtype, results))
+                arch.hardware(self.traits).stores.stage(buffer, 32 * square, words)
                 continue
             for i in range(4):
                 address = swizzled(buffer, lane // 4 + 8 * (i % 2), 64 * square + 32 * (i // 2) + 8 * (lane % 4))
@@ -99,8 +111,22 @@ class Output(Part):
         strip, first = self.sections()[number]
         buffer = warp_buffers(self.traits) + number % BUFFERS_PER_WARP * EPILOGUE_BUFFER_BYTES
         wait_for_buffers(self.traits, BUFFERS_PER_WARP - 1 if number else 0)
-        stage_columns(self.traits, buffer, words[strip], first)
+        self.stage_columns(buffer, words[strip], first)
         _send(self, warp_buffers(self.traits), buffer, tile, row + 64 * strip, first)
+
+
+def _with_neighbours(upper: Uint32, lower: Uint32) -> list[Uint32]:
+    """Exchanges 16-bit results among four lanes, so that lane q has columns 2q and 2q + 1 in place of q and q + 4.
+
+    It takes a word of each of the thread's two rows. A shuffle carries one column of both rows. In the first, the even
+    lanes send their left column and the odd ones their right, so that every lane gets one that it needs.
+    """
+    lane, low_halves, high_halves = ptx.lane(), 0x5410, 0x7632
+    source, swaps_halves = (lane & 28) + lane % 2 * 2 + lane // 2 % 2, ptx.select(lane % 4 < 2, Uint32(0), 0x4444)
+    sent_first = ptx.select(lane % 2 == 0, Uint32(low_halves), high_halves)
+    first = ptx.shuffle_from(ptx.permute_bytes(upper, lower, sent_first), source)
+    second = ptx.shuffle_from(ptx.permute_bytes(upper, lower, sent_first ^ (low_halves ^ high_halves)), source ^ 1)
+    return [ptx.permute_bytes(first, second, swaps_halves ^ halves) for halves in (low_halves, high_halves)]
 
 
 def warp_buffers(traits: GemmTraits) -> Uint32:

@@ -78,6 +78,9 @@ class Scheduler(Part):
         """Gives this block's part of one of its cluster's tiles."""
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """The producer calls this once it has started its last copies."""
+
 
 class Loader(Part):
     """Fills one operand's tile in each stage. An architecture makes one from an `Operand` (operands.py)."""

@@ -48,7 +48,7 @@ def _finish(elementwise: Elementwise, out: DirectOutput, batch: Uint32, entry: U
         position = row if name == "a_scale" else column
         return map(vector.to_float, vector.fetch(ptx.smaller(batch, vector.batch - 1), [position]))
 
-    (x,) = elementwise.apply_to_values([total], vector_entries)
+    (x,) = elementwise.activated([elementwise.with_terms([total], vector_entries)])
     out.write(out.address_of(batch, row, column), x, row < out.m)
 
 

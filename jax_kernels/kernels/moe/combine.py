@@ -9,7 +9,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from jax_kernels.kernels import ptx
+from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.gemm.epilogues.elementwise import Vector
 from jax_kernels.kernels.moe.planning.arguments import CombineArguments
 from jax_kernels.kernels.ptx import ceil_div
@@ -23,6 +23,7 @@ class Combine:
     out_dtype: str
     weights_dtype: str | None  # None if the rows are summed without weights
     rows_in_flight: int  # how many rows a warp loads before it uses any
+    follows: bool  # whether it starts while the product that gives the rows still runs (kernels/dependent_launch.py)
 
     def _add_entries(
         self, args: CombineArguments, sums: list[Float32], first: Uint32, end: Uint32, column: Uint32
@@ -34,20 +35,14 @@ class Combine:
         if self.weights_dtype:
             weights = Vector(self.weights_dtype, args.weights, Uint32(1), end, None)
             factors = list(map(weights.to_float, weights.fetch(Uint32(0), entries)))
+        if self.follows:  # The maps and the weights are from before that product, which has waited for them.
+            dependent_launch.wait_for_previous(leads=False)
         addresses = [args.terms + (Int64(row) * args.width + Int64(column)) * 2 for row in rows]
         vectors = [ptx.load_vector("global.cs", x, when=row >= 0) for x, row in zip(addresses, rows, strict=True)]
         for row, factor, words in zip(rows, factors, vectors, strict=True):
             pairs = zip(ptx.unpacked(self.dtype, words), sums, strict=True)
             sums = [ptx.fma(ptx.select(row >= 0, factor, 0.0), term, total) for term, total in pairs]
         return sums
-
-    def _store(self, args: CombineArguments, token: Uint32, column: Uint32, sums: list[Float32]) -> None:
-        element = Int64(token) * args.width + Int64(column)
-        if self.out_dtype != "float32":
-            ptx.store_vector("global", args.out + element * 2, ptx.packed(self.out_dtype, sums))
-            return
-        for half in (0, 1):
-            ptx.store_vector("global", args.out + element * 4 + 16 * half, sums[4 * half :][:4])
 
     @cute.kernel
     def kernel(self, args: CombineArguments) -> None:
@@ -59,11 +54,16 @@ class Combine:
             while first < end:
                 sums = self._add_entries(args, sums, first, end, column)
                 first += self.rows_in_flight
-            self._store(args, token, column, sums)
+            ptx.store_floats(self.out_dtype, args.out, Int64(token) * args.width + Int64(column), sums)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         args = ptx.named_arguments(CombineArguments, arguments)
         blocks = ceil_div(Uint32(args.tokens) * ceil_div(Uint32(args.width), _COLUMNS_PER_WARP), _WARPS)
         ptx.name_kernel(self.kernel, f"moe_combine_{self.dtype}")
-        self.kernel(args).launch(grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)
+        self.kernel(args).launch(
+            grid=(blocks, 1, 1),
+            block=(32 * _WARPS, 1, 1),
+            use_pdl=dependent_launch.use_pdl(self.follows),
+            stream=stream,
+        )

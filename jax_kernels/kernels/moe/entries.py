@@ -1,7 +1,8 @@
 """The entry points that the compiler builds for the layer's products.
 
 Each is a ragged GEMM with a group for each expert, whose table of groups the routing has made (route.py). Rows past the
-last expert's are neither read nor written, so entries whose experts do not exist cost nothing.
+last expert's are neither read nor written, so entries whose experts do not exist cost nothing. A layer of
+few tokens has no routing, and its forward products find their experts by themselves (few_tokens.py).
 """
 
 import dataclasses
@@ -11,16 +12,18 @@ from cutlass import Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Vector
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Interleaved, Vector
 from jax_kernels.kernels.gemm.epilogues.store import DeferredStore
 from jax_kernels.kernels.gemm.loops.plain import PlainLoop
-from jax_kernels.kernels.gemm.operands import GateAndUp, Operand
+from jax_kernels.kernels.gemm.operands import FirstRow, GateAndUp, InterleavedColumns, Operand
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
+from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles
 from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTiles
 from jax_kernels.kernels.moe.epilogues import StoreAndSavePreActivations, StoreExpertGradients
+from jax_kernels.kernels.moe.few_tokens import ChosenExpertTiles, Handover
 from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS, ExpertGemmArguments
 from jax_kernels.kernels.ptx import ceil_div
 
@@ -49,12 +52,20 @@ def routed_group_table(height: int, tables: Int64, groups: Int64) -> GroupTable:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _ExpertGemm(GemmTraits):
     name: ClassVar[str]  # the kernel's name in profiles
-    activation: str | None
+    bias_dtype: str | None
+    index_bits: int  # in a layer that is not sorted, the width of the integers that name the experts, and otherwise 0
 
     def table(self, args: ExpertGemmArguments) -> GroupTable:
         return routed_group_table(
             self.tile_m * self.cluster_m if self.ragged == "rows" else TILE_HEIGHTS[0], args.tables, args.groups
         )
+
+    def row_scheduler(self, args: ExpertGemmArguments, width: int, handover: Handover | None = None) -> DenseTiles:
+        """The scheduler of a product whose groups divide the rows. `handover` is for `ChosenExpertTiles`."""
+        if not self.index_bits:
+            return RaggedRowTiles.of(self, args.product, width, self.table(args))
+        sizes = Uint32(args.tokens), Uint32(args.experts_per_token)
+        return ChosenExpertTiles.of(self, args.product, width, self.index_bits, args.experts, *sizes, handover)
 
     def output(self, args: ExpertGemmArguments, width: int) -> Output:
         return Output.of(self, args.product.out, self.a_dtype, width, is_aligned=True)
@@ -73,26 +84,46 @@ class _ExpertGemm(GemmTraits):
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         args = ptx.named_arguments(ExpertGemmArguments, arguments)
-        driver.launch(self.name, stream, args.product.resident_clusters, self.parts(args))
+        leads = bool(self.index_bits)  # For a few tokens, a launch's start is a large share of its time.
+        follows = leads and not isinstance(self, UpProjection)
+        driver.launch(self.name, stream, args.product.resident_clusters, self.parts(args), follows=follows, leads=leads)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UpProjection(_ExpertGemm):
-    """Gathers each expert's tokens, and computes `activation(x @ gate) * (x @ up)`."""
+    """Gathers each expert's tokens, multiplies them by its first matrices, and applies the activation or the gating."""
 
     name = "moe_up"
+    function: str  # the text of that
+    layout: str
     saves_pre_activations: bool
 
-    def parts(self, args: ExpertGemmArguments) -> Parts:
-        product, width, is_pair = args.product, self.tile_n // 2, args.second_b != 0
+    def _weights_and_steps(self, args: ExpertGemmArguments) -> tuple[Operand, Elementwise]:
+        """The operand `b`, and the elementwise steps that go with the order in which it puts columns into a tile."""
+        product, is_pair = args.product, args.second_b != 0
+        bias = Vector.of(product.bias, self.bias_dtype)
+        if self.layout == "ungated":
+            return Operand.b(self, product.b), Elementwise(self, self.tile_n, bias=bias, function=self.function)
+        if self.layout == "interleaved":
+            b = Operand.b(self, product.b).starting_at(InterleavedColumns())
+            return b, Interleaved(self, self.tile_n // 2, bias=bias, function=self.function)
         up = product.b._replace(address=ptx.select(is_pair, args.second_b, product.b.address))
-        store = DeferredStore(self, Gated(self, width, activation=self.activation), self.output(args, width))
-        saved = [dataclasses.replace(store.output, descriptor=None, address=x) for x in (args.gate, args.up)]
-        scheduler = RaggedRowTiles.of(self, product, width, self.table(args))
-        origins = GateAndUp(ptx.select(is_pair, 0, Uint32(product.out.columns)))
-        a, b = self.loaders(args, Operand.a(self, product.a), Operand.b(self, product.b, up).starting_at(origins))
+        up_start = ptx.select(is_pair, 0, Uint32(product.out.columns))
+        up_bias = bias and dataclasses.replace(bias, address=ptx.select(is_pair, args.up_bias, bias.address))
+        gated = Gated(self, self.tile_n // 2, bias=bias, function=self.function, up_bias=up_bias, up_start=up_start)
+        return Operand.b(self, product.b, up).starting_at(GateAndUp(up_start)), gated
+
+    def parts(self, args: ExpertGemmArguments) -> Parts:
+        a, (b, elementwise) = Operand.a(self, args.product.a), self._weights_and_steps(args)
+        output = dataclasses.replace(self.output(args, elementwise.width), is_interleaved=self.layout == "interleaved")
+        store = DeferredStore(self, elementwise, output)
+        addresses = [args.gate] if self.layout == "ungated" else [args.gate, args.up]
+        saved = [dataclasses.replace(output, descriptor=None, address=x) for x in addresses]
         epilogue = StoreAndSavePreActivations(self, args.entries, store, saved) if self.saves_pre_activations else store
-        return Parts(scheduler, a, b, PlainLoop(self, peels_first_step=True), epilogue)
+        loaders = self.loaders(args, a.starting_at(FirstRow()) if self.index_bits else a, b)
+        handover = Handover(args.rows, args.next_b, args.product.out.columns * args.product.a.columns * 2)
+        scheduler = self.row_scheduler(args, elementwise.width, handover)
+        return Parts(scheduler, *loaders, PlainLoop(self, peels_first_step=True), epilogue)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,13 +135,14 @@ class DownProjection(_ExpertGemm):
 
     def parts(self, args: ExpertGemmArguments) -> Parts:
         product, width = args.product, self.tile_n
-        scheduler = RaggedRowTiles.of(self, product, width, self.table(args))
+        scheduler = self.row_scheduler(args, width)
         a, b = Operand.a(self, product.a), Operand.b(self, product.b)
         if self.sums_two_products:
             padded_k = ceil_div(scheduler.k, self.tile_k) * self.tile_k
             a, b = a.continued_in(args.second_a, padded_k), b.continued_in(args.second_b, padded_k)
             scheduler = dataclasses.replace(scheduler, k=2 * padded_k)
-        store = DeferredStore(self, Elementwise(self, width), self.output(args, width))
+        elementwise = Elementwise(self, width, bias=Vector.of(product.bias, self.bias_dtype))
+        store = DeferredStore(self, elementwise, self.output(args, width))
         return Parts(scheduler, *self.loaders(args, a, b), PlainLoop(self, peels_first_step=True), store)
 
 
@@ -119,25 +151,32 @@ class GateBackward(_ExpertGemm):
     """Gathers the layer's cotangent, multiplies it by the down matrices, and gives the pre-activations' gradients."""
 
     name = "moe_gate_backward"
+    function: str  # the text of the activation or the gating, with its gradients
+    layout: str  # that of the gradients
     weights_dtype: str
 
     def parts(self, args: ExpertGemmArguments) -> Parts:
         product, width, n, is_pair = args.product, self.tile_n, args.product.out.columns, args.up_gradient != 0
+        pre_activations, gradients = (
+            [args.gate] if self.layout == "ungated" else [args.gate, args.up],
+            [args.gate_gradient],
+        )
+        if self.layout == "halves":
+            gradients.append(ptx.select(is_pair, args.up_gradient, args.gate_gradient + 2 * n))
         epilogue = StoreExpertGradients(
             self,
             entries=args.entries,
-            activation=self.activation,
+            function=self.function,
             n=Uint32(n),
-            pre_activations=[args.gate, args.up],
-            gradients=[args.gate_gradient, ptx.select(is_pair, args.up_gradient, args.gate_gradient + 2 * n)],
-            pitch=Uint32(ptx.select(is_pair, n, 2 * n)),
+            pre_activations=pre_activations,
+            gradients=gradients,
+            pitch=Uint32(ptx.select(is_pair, n, len(pre_activations) * n)),
             weights=Vector(self.weights_dtype, args.weights, Uint32(1), Uint32(product.out.rows), None),
             weighted_activations=product.out.address,
             weight_gradient_sums=args.weight_gradient_sums,
         )
-        scheduler = RaggedRowTiles.of(self, product, width, self.table(args))
         a, b = self.loaders(args, Operand.a(self, product.a), Operand.b(self, product.b))
-        return Parts(scheduler, a, b, PlainLoop(self, peels_first_step=True), epilogue)
+        return Parts(self.row_scheduler(args, width), a, b, PlainLoop(self, peels_first_step=True), epilogue)
 
 
 class WeightGradient(_ExpertGemm):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 from cutlass import Boolean, Float32, Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.activation import arithmetic
 from jax_kernels.kernels.gemm import driver, output
-from jax_kernels.kernels.gemm.epilogues.activations import VALUE_AND_VJP
 from jax_kernels.kernels.gemm.epilogues.elementwise import Terms, Vector
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
@@ -21,6 +21,13 @@ from jax_kernels.kernels.gemm.swizzle import swizzled
 from jax_kernels.kernels.moe.planning.arguments import COLUMNS_PER_SUM
 from jax_kernels.kernels.ptx import ceil_div, sm80
 
+_NO_ENTRY = 2**32 - 1  # what a row past its group's end has in place of an entry
+
+
+class _Prefetched(NamedTuple):
+    entries: list[Uint32]  # in lane l, the entry in the warp's row `l % 16` of each strip
+    terms: Terms
+
 
 @dataclasses.dataclass(frozen=True)
 class _EntryEpilogue(DeferredEpilogue):
@@ -28,39 +35,42 @@ class _EntryEpilogue(DeferredEpilogue):
 
     entries: Int64  # the address of the entry in each sorted row
 
-    def prefetch(self, tile: Tile, row: Uint32) -> list[Uint32]:
-        """Loads, in lane l, the entry in the warp's row `l % 16` of each strip."""
+    def prefetch(self, tile: Tile, row: Uint32) -> _Prefetched:
         rows = [row + ptx.lane() % 16 + 64 * strip for strip in range(self.traits.strips)]
-        return [ptx.load("global.nc", self.entries + Int64(x) * 4, when=x < tile.row_end) for x in rows]
+        entries = [
+            ptx.load("global.nc", self.entries + Int64(x) * 4, when=x < tile.row_end, otherwise=_NO_ENTRY) for x in rows
+        ]
+        return _Prefetched(entries, Terms([], [], []))
 
-    def begin_tile(self, tile: Tile, row: Uint32, accumulators: Accumulators) -> None:
-        """Does the part of the work that needs the float32 accumulators."""
+    def begin_tile(self, tile: Tile, row: Uint32, accumulators: Accumulators, terms: Terms) -> Accumulators:
+        """Does the part of the work that needs float32, and gives each strip's values for the rest."""
+        return accumulators
 
     def hold_strip(self, tile: Tile, row: Uint32, entry: Uint32, words: list[Uint32]) -> list[Any]:
-        """Gives the values that `piece` needs for one strip, from its rounded accumulators."""
+        """Gives the values that `piece` needs for one strip, from the rounded values that `begin_tile` gave."""
         raise NotImplementedError
 
-    def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> list[Any]:
-        self.begin_tile(tile, row, accumulators)
-        return self.hold_strip(tile, row, prefetched[0], ptx.packed(self.traits.a_dtype, accumulators[0]))
+    def hold(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: _Prefetched) -> list[Any]:
+        (values,) = self.begin_tile(tile, row, accumulators, prefetched.terms)
+        return self.hold_strip(tile, row, prefetched.entries[0], ptx.packed(self.traits.a_dtype, values))
 
-    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: list[Uint32]) -> None:
-        self.begin_tile(tile, row, accumulators)
-        rounded = [ptx.opaque(ptx.packed(self.traits.a_dtype, strip)) for strip in accumulators]
-        for strip, (entry, words) in enumerate(zip(prefetched, rounded, strict=True)):
+    def finish(self, tile: Tile, row: Uint32, accumulators: Accumulators, prefetched: _Prefetched) -> None:
+        strips = self.begin_tile(tile, row, accumulators, prefetched.terms)
+        rounded = [ptx.opaque(ptx.packed(self.traits.a_dtype, values)) for values in strips]
+        for strip, (entry, words) in enumerate(zip(prefetched.entries, rounded, strict=True)):
             driver.finish_pieces(self, Uint32(0), self.hold_strip(tile, row + 64 * strip, entry, words))
 
 
 @dataclasses.dataclass(frozen=True)
 class StoreAndSavePreActivations(_EntryEpilogue):
-    """Stores the gated activation, and saves the pre-activations during the next tile's main loop.
+    """Stores the activation, and saves the pre-activations, with their bias, during the next tile's main loop.
 
     The activation is stored at once, from the float32 accumulators. Each deferred piece saves one epilogue buffer of
     pre-activations, which is 64 columns.
     """
 
     store: Store
-    saved: list[Output]  # the pre-activations of the gate and of up
+    saved: list[Output]  # the pre-activations of the gate, and of up if there is one
 
     def on_device(self) -> Self:
         return dataclasses.replace(self, store=self.store.on_device())
@@ -68,8 +78,17 @@ class StoreAndSavePreActivations(_EntryEpilogue):
     def pieces(self) -> int:
         return self.traits.tile_n // 64
 
-    def begin_tile(self, tile: Tile, row: Uint32, accumulators: Accumulators) -> None:
-        self.store.finish(tile, row, accumulators, Terms([], [], []))
+    def prefetch(self, tile: Tile, row: Uint32) -> _Prefetched:
+        return super().prefetch(tile, row)._replace(terms=self.store.prefetch(tile, row))
+
+    def begin_tile(self, tile: Tile, row: Uint32, accumulators: Accumulators, terms: Terms) -> Accumulators:
+        elementwise = self.store.elementwise
+        terms, groups = elementwise.terms_for_tile(tile, terms), range(elementwise.width // 8)
+        strips = [
+            [elementwise.pre_activations(x, terms, i, group) for group in groups] for i, x in enumerate(accumulators)
+        ]
+        self.store.output.write(tile, row, lambda strip, group: elementwise.activated(strips[strip][group]))
+        return [[x for i in range(len(self.saved)) for group in strip for x in group[i]] for strip in strips]
 
     def hold_strip(self, tile: Tile, row: Uint32, entry: Uint32, words: list[Uint32]) -> list[Any]:
         return [tile, row, entry, words]
@@ -77,9 +96,9 @@ class StoreAndSavePreActivations(_EntryEpilogue):
     def _save(self, number: int, held: list[Any]) -> None:
         tile, row, entry, words = held
         buffer = output.warp_buffers(self.traits) + number % self.traits.buffers * EPILOGUE_BUFFER_BYTES
-        half, first = divmod(64 * number, self.traits.tile_n // 2)
+        half, first = divmod(64 * number, self.store.output.width)
         output.wait_for_buffers(self.traits, 0)
-        output.stage_columns(self.traits, buffer, words, 64 * number)
+        self.saved[half].stage_columns(buffer, words, 64 * number)
         entries = [ptx.shuffle_from(entry, warp_row) for warp_row in output.vector_rows(Uint32(0))]
         output.copy_vectors(self.saved[half], buffer, tile, row, first, entries)
 
@@ -95,7 +114,6 @@ class _HeldTile(NamedTuple):
     """What a thread keeps of a tile while its pieces are finished."""
 
     row: Uint32
-    row_end: Uint32
     column: Uint32
     entry: Uint32  # the entry in the warp's row `lane % 16`
     weight: Uint32  # the bits of that entry's routing weight
@@ -115,7 +133,7 @@ class _RowVector(NamedTuple):
 class StoreExpertGradients(_EntryEpilogue):
     """Stores the gradients of the pre-activations and of the routing weights, and the weighted activation.
 
-    The product, times the entry's routing weight, is the gradient of the gated activation. So the product's dot product
+    The product, times the entry's routing weight, is the gradient of the activation. So the product's dot product
     with that activation is the weight's gradient, and the experts' results need not be kept.
 
     The product is rounded, and passes through the warp's first epilogue buffer, which gives each lane whole vectors of
@@ -124,10 +142,10 @@ class StoreExpertGradients(_EntryEpilogue):
     step.
     """
 
-    activation: str | None
+    function: str  # the text of the activation or the gating, with its gradients
     n: Uint32
-    pre_activations: list[Int64]  # the addresses of the gate's and up's pre-activations
-    gradients: list[Int64]  # the addresses of their gradients
+    pre_activations: list[Int64]  # the addresses of the gate's pre-activations, and of up's if there are any
+    gradients: list[Int64]  # the addresses of their gradients, or of one array in whose columns those alternate
     pitch: Uint32  # the length of a row of those gradients
     weights: Vector  # the routing weights
     weighted_activations: Int64  # the address of activation times weight, for the down matrices' gradient
@@ -144,18 +162,19 @@ class StoreExpertGradients(_EntryEpilogue):
     def hold_strip(self, tile: Tile, row: Uint32, entry: Uint32, words: list[Uint32]) -> list[Any]:
         (weight,) = self.weights.fetch(Uint32(0), [entry])
         self._stage(words, 0)
-        return list(_HeldTile(row, tile.row_end, tile.column, entry, weight, words[16:]))
+        return list(_HeldTile(row, tile.column, entry, weight, words[16:]))
 
     def _row_vector(self, held: _HeldTile, number: Uint32) -> _RowVector:
         warp_row, column = ptx.lane() // 8 + number % 4 * 4, held.column + number // 4 * 64 + ptx.lane() % 8 * 8
-        exists = (number < self.traits.tile_n // 16) & (held.row + warp_row < held.row_end) & (column < self.n)
-        return _RowVector(warp_row, column, ptx.shuffle_from(held.entry, warp_row), exists)
+        entry = ptx.shuffle_from(held.entry, warp_row)
+        exists = (number < self.traits.tile_n // 16) & (entry != Uint32(_NO_ENTRY)) & (column < self.n)
+        return _RowVector(warp_row, column, entry, exists)
 
     def _fetch_addresses(self, number: Uint32) -> list[Uint32]:
-        """The addresses in shared memory at which the gate and up of one of this lane's vectors arrive."""
+        """The addresses in shared memory at which the pre-activations of one of this lane's vectors arrive."""
         return [
             output.warp_buffers(self.traits) + EPILOGUE_BUFFER_BYTES + number % 2 * 1024 + ptx.lane() * 16 + half
-            for half in (0, 512)
+            for half in (0, 512)[: len(self.pre_activations)]
         ]
 
     def _fetch(self, held: _HeldTile, number: Uint32) -> None:
@@ -165,24 +184,40 @@ class StoreExpertGradients(_EntryEpilogue):
             sm80.cp_async(destination, array + offset, Uint32(16), vector.exists)
         sm80.cp_async_commit()
 
+    def _store_values(
+        self, array: Int64, row: Uint32, pitch: Uint32, column: Uint32, values: list[Float32], when: Boolean
+    ) -> None:
+        address, words = (
+            array + (Int64(row) * Int64(pitch) + Int64(column)) * 2,
+            ptx.packed(self.traits.a_dtype, values),
+        )
+        for first in range(0, len(words), 4):
+            ptx.store_vector("global.cs", address + 4 * first, words[first : first + 4], when=when)
+
     def _store(self, held: _HeldTile, number: Uint32) -> None:
-        vector, dtype, dot, results = self._row_vector(held, number), self.traits.a_dtype, Float32(0), []
+        vector, dtype, dot = self._row_vector(held, number), self.traits.a_dtype, Float32(0)
         weight = self.weights.to_float(ptx.shuffle_from(held.weight, vector.warp_row))
         sm80.cp_async_wait(1)
         addresses = (
             swizzled(output.warp_buffers(self.traits), vector.warp_row, ptx.lane() % 8 * 16),
             *self._fetch_addresses(number),
         )
-        for cotangent, gate, up in zip(
+        weighted, gradients = [], []
+        for cotangent, *inputs in zip(
             *(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in addresses), strict=True
         ):
-            activated, gate_gradient = VALUE_AND_VJP[self.activation](gate, cotangent * weight * up)
-            dot = ptx.fma(cotangent, activated * up, dot)
-            results.append((gate_gradient, cotangent * weight * activated, activated * up * weight))
-        arrays = *((address, self.pitch) for address in self.gradients), (self.weighted_activations, self.n)
-        for (address, pitch), values in zip(arrays, zip(*results, strict=True), strict=True):
-            address += (Int64(held.row + vector.warp_row) * Int64(pitch) + Int64(vector.column)) * 2
-            ptx.store_vector("global.cs", address, ptx.packed(dtype, list(values)), when=vector.exists)
+            activated, of_inputs = arithmetic.value_and_gradients(self.function, inputs, cotangent * weight)
+            dot = ptx.fma(cotangent, activated, dot)
+            weighted.append(activated * weight)
+            gradients.append(of_inputs)
+        row = held.row + vector.warp_row
+        if len(self.gradients) < len(self.pre_activations):
+            alternating = [x for pair in gradients for x in pair]
+            self._store_values(self.gradients[0], row, self.pitch, 2 * vector.column, alternating, vector.exists)
+        else:
+            for address, values in zip(self.gradients, zip(*gradients, strict=True), strict=True):
+                self._store_values(address, row, self.pitch, vector.column, list(values), vector.exists)
+        self._store_values(self.weighted_activations, row, self.n, vector.column, weighted, vector.exists)
         dot = ptx.select(vector.exists, dot, 0.0)
         for distance in (1, 2, 4):
             dot += ptx.shuffle_xor(dot, distance)

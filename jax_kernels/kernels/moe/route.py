@@ -30,6 +30,17 @@ def _int32_address(array: Int64, index: Uint32) -> Int64:
     return array + Int64(index) * 4
 
 
+def load_experts(array: Int64, index_bits: int, entries: list[Uint32], end: Uint32, groups: Uint32) -> list[Uint32]:
+    """Loads the experts of some entries. One that does not exist, or is past the `end` entries, becomes `groups`."""
+    index_type = Uint64 if index_bits == 64 else Uint32
+    addresses = [array + Int64(entry) * (index_bits // 8) for entry in entries]
+    experts = [
+        ptx.load("global.nc", x, index_type, when=entry < end, otherwise=index_type(groups))
+        for x, entry in zip(addresses, entries, strict=True)
+    ]
+    return [Uint32(ptx.smaller(expert, index_type(groups))) for expert in experts]
+
+
 @dataclasses.dataclass(frozen=True)
 class Route:
     """The two kernels of the counting sort.
@@ -61,16 +72,9 @@ class Route:
         return _Range(start, ptx.smaller(start + length, count))
 
     def _load_experts(self, args: RouteArguments, first: Uint32, end: Uint32) -> list[Uint32]:
-        """Loads the experts of this lane's next entries. Any that does not exist becomes the number of experts."""
-        index_type = Uint64 if self.index_bits == 64 else Uint32
+        """Loads the experts of this lane's next entries."""
         entries = [first + 32 * i + ptx.lane() for i in range(_LOADS_IN_FLIGHT)]
-        addresses = [args.experts + Int64(entry) * (self.index_bits // 8) for entry in entries]
-        pairs = zip(addresses, entries, strict=True)
-        experts = [
-            ptx.load("global.nc", x, index_type, when=entry < end, otherwise=index_type(args.groups))
-            for x, entry in pairs
-        ]
-        return [Uint32(ptx.smaller(expert, index_type(args.groups))) for expert in experts]
+        return load_experts(args.experts, self.index_bits, entries, end, args.groups)
 
     @cute.jit
     def _count(self, args: RouteArguments, arrays: int, array: Uint32) -> None:

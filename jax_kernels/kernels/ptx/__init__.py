@@ -141,6 +141,11 @@ def bitcast(value: Any, value_type: Any) -> Any:
     return compute(f"mov.b{value_type.width} $0, $1;", value_type, value)
 
 
+def permute_bytes(low: Uint32, high: Uint32, selector: Uint32) -> Uint32:
+    """Picks four of the eight bytes of two words. Each of the selector's low four nibbles is the number of one."""
+    return compute("prmt.b32 $0, $1, $2, $3;", Uint32, low, high, selector)
+
+
 def packed(dtype: str, values: list[Float32]) -> list[Uint32]:
     """Rounds values to bfloat16 or float16, two to a word."""
     convert = f"cvt.rn.{TYPES[dtype]}x2.f32 $0, $2, $1;"
@@ -297,6 +302,21 @@ def store_vector(space: str, address: Any, words: list[Any], *, when: Boolean | 
         store(space, address, words[0], when=when)
     else:
         predicated(f"st.{space}.v{len(words)}.b32 [$0], {registers(1, len(words))};", when, address, *words)
+
+
+def load_floats(dtype: str, array: Int64, first: Int64) -> list[Float32]:
+    """Loads eight neighbouring entries of a float32, bfloat16 or float16 array in global memory, as float32."""
+    offsets = [first * 4, first * 4 + 16] if dtype == "float32" else [first * 2]
+    return widened(dtype, [word for offset in offsets for word in load_vector("global", array + offset)])
+
+
+def store_floats(dtype: str, array: Int64, first: Int64, values: list[Float32]) -> None:
+    """Stores eight neighbouring entries of a float32, bfloat16 or float16 array in global memory."""
+    if dtype != "float32":
+        store_vector("global", array + first * 2, packed(dtype, values))
+        return
+    for half in (0, 1):
+        store_vector("global", array + first * 4 + 16 * half, values[4 * half :][:4])
 
 
 def fetch_add(address: Uint32 | Int64, amount: Any, when: Boolean) -> Uint32:

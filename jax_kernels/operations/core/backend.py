@@ -7,6 +7,7 @@ Besides these steps, they may use what JAX arrays and torch tensors share: opera
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from jax_kernels.expressions.function import Arithmetic
 from jax_kernels.kernels.top_k.planning.order import NanOrder
 from jax_kernels.runtime.shapes import Extent, Shape, Tensor
 from jax_kernels.runtime.tunable import Tunable
@@ -66,7 +67,6 @@ class Backend(Protocol):
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor: ...
     def zeros(self, shape: Shape, dtype: str) -> Tensor: ...
     def arange(self, size: Extent) -> Tensor: ...
-    def activate(self, name: str | None, x: Tensor) -> Tensor: ...
     def exp(self, x: Tensor) -> Tensor: ...
     def log(self, x: Tensor) -> Tensor: ...
     def tanh(self, x: Tensor) -> Tensor: ...
@@ -101,8 +101,11 @@ class Backend(Protocol):
     def magnitude(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """The power of two at or below the largest finite |x| along axes, which stay with size 1; or 1 for zeros."""
 
-    def times_slope(self, name: str | None, x: Tensor, factor: Tensor) -> Tensor:
-        """`factor` times an activation's derivative at `x`."""
+    def arithmetic(self, like: Tensor) -> Arithmetic[Tensor]:
+        """The steps of an expression, with constants of an array's dtype."""
+
+    def fresh(self, x: Tensor, dtype: str) -> Tensor:
+        """The same values in a dtype, in memory that x does not share, as an operation's results must be."""
 
     def counts(self, x: Tensor) -> Tensor:
         """Integers as int32, clamped where they would wrap."""
@@ -112,6 +115,10 @@ class Backend(Protocol):
 
     def stored(self, x: Tensor) -> Tensor:
         """The same values, computed once and as they are laid out, and not again within each step that uses them."""
+
+    def named(self, x: Tensor, name: str) -> Tensor:
+        """The same values, with a name by which a policy of `jax.checkpoint` can save them."""
+        return x
 
     def is_transposed(self, x: Tensor) -> bool:
         """Whether it is a view that swaps the last two axes. Its gradient is best made as such a view too."""

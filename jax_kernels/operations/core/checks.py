@@ -9,7 +9,6 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Shape, Tensor, broadcast
 
-ACTIVATIONS = ("relu", "silu", "gelu_tanh", "gelu_exact")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -34,16 +33,6 @@ def flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
-
-
-def activation(name: object) -> str | None:
-    if isinstance(name, str) and name == "gelu":
-        raise ValueError(
-            "activation 'gelu' is ambiguous: say 'gelu_tanh' (JAX's default) or 'gelu_exact' (torch's default)"
-        )
-    if name is None or (isinstance(name, str) and name in ACTIVATIONS):
-        return name
-    raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {name!r}")
 
 
 def k_among(xp: Backend, k: object, n: Extent) -> Extent:

@@ -73,6 +73,7 @@ class FusedDerivative:
       primal: the operation that is differentiated.
       forward: the forward pass, which has the same operands and options. Its first results are the primal ones.
       residuals: the names of the forward pass's results that the derivative reads.
+      checkpoint_name: the name by which a policy of `jax.checkpoint` can save those, if they have one.
       differentiable: the operands that have tangents and gradients.
       weights: those of them that all rows of a call share. Under vmap, the VJP sums their gradients itself.
       gradient_dtype: the dtype of the VJP's results, if not that of each operand.
@@ -84,6 +85,7 @@ class FusedDerivative:
     primal: Operation
     forward: Operation
     residuals: Names = ()
+    checkpoint_name: str | None = None
     differentiable: Names
     weights: Names = ()
     gradient_dtype: str | None = None
@@ -233,8 +235,10 @@ class FusedDerivative:
                 )
         return found
 
-    def _residuals_in(self, results: Results) -> Results:
-        return [results[self.forward.results.index(name)] for name in self.residuals]
+    def _residuals_in(self, results: Results, operands: Operands, options: Options) -> Results:
+        """The residuals among the forward pass's results, with None for any that this call leaves empty."""
+        labels = self._forward_labels(operands, options)
+        return [None if "0" in labels[name] else results[self.forward.results.index(name)] for name in self.residuals]
 
     def jvp_rules(self, plain: Step, backward: Backward | None = None) -> Rules:
         """The rules of the JVP, whose transpose is the VJP, or else a backward pass made of other operations."""
@@ -266,10 +270,13 @@ class FusedDerivative:
 
         def jvp(xp: Backend, operands: Operands, options: Options, tangents: Operands) -> tuple[Results, Results]:
             results = xp.call(self.forward, operands, options)
-            return results[:count], self.tangents(xp, operands, options, self._residuals_in(results), tangents)
+            residuals = self._residuals_in(results, operands, options)
+            if self.checkpoint_name:
+                residuals = [None if x is None else xp.named(x, self.checkpoint_name) for x in residuals]
+            return results[:count], self.tangents(xp, operands, options, residuals, tangents)
 
         def vjp(xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
-            return pull_back(xp, operands, options, self._residuals_in(pullback.results), pullback)
+            return pull_back(xp, operands, options, self._residuals_in(pullback.results, operands, options), pullback)
 
         def recomputing_vjp(xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
             """No residuals were kept, as in an exported program, so the forward pass runs again."""

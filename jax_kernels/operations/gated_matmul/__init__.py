@@ -1,4 +1,4 @@
-"""gated_matmul: `activation(x @ w_gate) * (x @ w_up)`. It is matmul with an `up` operand, and a fused derivative."""
+"""gated_matmul: `gating(x @ w_gate, x @ w_up)`. It is matmul with an `up` operand, and a fused derivative."""
 
 import dataclasses
 import functools

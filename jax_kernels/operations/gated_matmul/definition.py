@@ -8,6 +8,7 @@ MATMUL_SUM multiplies both by the weights in one product.
 import dataclasses
 from typing import NamedTuple
 
+from jax_kernels.operations.activation import functions
 from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.arrays import unbatched_size
 from jax_kernels.operations.core.backend import Backend
@@ -19,7 +20,7 @@ from jax_kernels.runtime.shapes import Tensor
 
 
 class GateBackwardOperands(NamedTuple):
-    """`a @ b` is the gradient of `activation(gate) * up`."""
+    """`a @ b` is the gradient of the gating's result."""
 
     a: Tensor
     b: Tensor
@@ -48,7 +49,7 @@ def _check(xp: Backend, operands: Operands, activation: object, transpose_w: boo
         raise TypeError(f"w_up must have the dtype of w_gate, {dtypes.of(gate)}, got {dtypes.of(up)}")
     transpose_w = checks.flag(transpose_w, "transpose_w")
     checks.product(x.shape, gate.shape, False, transpose_w, ("x", "w_gate"))
-    return Options(dtypes.product(dtypes.of(x), dtypes.of(gate)), False, transpose_w, checks.activation(activation))
+    return Options(dtypes.product(dtypes.of(x), dtypes.of(gate)), False, transpose_w, functions.checked(activation))
 
 
 GATED_MATMUL = dataclasses.replace(MATMUL, name="gated_matmul", arguments=("x", "w_gate", "w_up"), check=_check)
@@ -88,5 +89,9 @@ MATMUL_SUM = Operation(
     work=lambda x, sizes: 2 * unbatched_size(sizes),
 )
 DERIVATIVE = FusedDerivative(
-    primal=GATED_MATMUL, forward=FORWARD, residuals=("gate_value", "up_value"), differentiable=("a", "b", "up")
+    primal=GATED_MATMUL,
+    forward=FORWARD,
+    residuals=("gate_value", "up_value"),
+    checkpoint_name="gated_matmul_pre_activations",
+    differentiable=("a", "b", "up"),
 )

@@ -2,6 +2,8 @@
 
 import functools
 
+from jax_kernels.operations.activation import calls
+from jax_kernels.operations.activation import plain as activation
 from jax_kernels.operations.core.arrays import (
     product_rule,
     total,
@@ -15,7 +17,6 @@ from jax_kernels.operations.core.rules import (
     Producer,
     Pullback,
 )
-from jax_kernels.operations.gated_matmul import plain
 from jax_kernels.operations.gated_matmul.definition import (
     DERIVATIVE,
     GATE_BACKWARD,
@@ -32,14 +33,12 @@ from jax_kernels.runtime.shapes import Tensor
 
 def jvp(xp: Backend, x: JvpOperands, options: Options) -> Results:
     multiply = functools.partial(bare_product, xp, options=with_float16_range(x, options))
-    gate, up, terms = widened(xp, x.gate_value), widened(xp, x.up_value), []
-    if (of_gate := product_rule(multiply, (x.a, x.b), (x.a_tangent, x.b_tangent))) is not None:
-        of_gate = of_gate * up
-        terms.append(xp.times_slope(options.activation, xp.broadcast(gate, of_gate.shape), of_gate))
-    if (of_up := product_rule(multiply, (x.a, x.up), (x.a_tangent, x.up_tangent))) is not None:
-        terms.append(of_up * xp.activate(options.activation, gate))
+    tangents = [
+        product_rule(multiply, (x.a, w), (x.a_tangent, t)) for w, t in ((x.b, x.b_tangent), (x.up, x.up_tangent))
+    ]
+    tangent = activation.tangent(xp, options.activation, [widened(xp, x.gate_value), widened(xp, x.up_value)], tangents)
     (result,) = DERIVATIVE.jvp.result_types(x, options)
-    return [xp.broadcast(xp.cast(total(terms), result.dtype), result.shape)]
+    return [xp.broadcast(xp.cast(tangent, result.dtype), result.shape)]
 
 
 def _can_fuse(producer: Producer, gate: Tensor) -> bool:
@@ -57,7 +56,7 @@ def _pre_activation_gradients(xp: Backend, residuals: Results, options: Options,
     if g is None:
         found: Results = [xp.zeros((), options.out_dtype)] * 2
     else:
-        found = plain.through_gate(xp, g, gate, up, options.activation)
+        found = calls.gradients(xp, options.activation, residuals, g)
     if not of_residuals:  # Only a second derivative gives the pre-activations cotangents of their own.
         return found
     return [xp.broadcast(total(pair), gate.shape) for pair in zip(found, of_residuals, strict=True)]

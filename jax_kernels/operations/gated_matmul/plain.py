@@ -1,15 +1,11 @@
 """The three fusions of gated_matmul's derivative, as the products and elementwise steps that they fuse."""
 
-from jax_kernels.operations.core.arrays import (
-    widened,
-)
+from jax_kernels.operations.activation import calls
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.gated_matmul.definition import GateBackwardOperands, SumOperands
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options
 from jax_kernels.operations.matmul.plain import bare_product, epilogue, with_float16_range
-from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.shapes import Tensor
 
 
 def forward(xp: Backend, x: Operands, options: Options) -> Results:
@@ -18,17 +14,9 @@ def forward(xp: Backend, x: Operands, options: Options) -> Results:
     return [out, *(xp.broadcast(xp.cast(each, options.out_dtype), out.shape) for each in sums)]
 
 
-def through_gate(xp: Backend, g: Tensor, gate: Tensor, up: Tensor, activation: str | None) -> Results:
-    """Gives the pre-activations' gradients from the result's. Where every step is stored, they keep their own dtype."""
-    dtype = dtypes.of(gate)
-    if xp.conventions.fuses_steps:
-        g, gate, up = (widened(xp, x) for x in (g, gate, up))
-    return [xp.cast(x, dtype) for x in (xp.times_slope(activation, gate, g * up), g * xp.activate(activation, gate))]
-
-
 def gate_backward(xp: Backend, x: GateBackwardOperands, options: Options) -> Results:
     (g,) = xp.call(MATMUL, Operands(x.a, x.b), options._replace(activation=None))
-    return through_gate(xp, g, x.gate, x.up, options.activation)
+    return calls.gradients(xp, options.activation, [x.gate, x.up], g)
 
 
 def matmul_sum(xp: Backend, x: SumOperands, options: Options) -> Results:

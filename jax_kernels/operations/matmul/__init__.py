@@ -1,4 +1,4 @@
-"""matmul: `activation((a @ b) * a_scale * b_scale + bias)`, and with `up` that times `a @ up`."""
+"""matmul: `activation((a @ b) * a_scale * b_scale + bias)`, or with `up` a gating of two products."""
 
 import functools
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jax_kernels.operations.activation import calls, functions
 from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.arrays import summed_labels, unbatched_size
 from jax_kernels.operations.core.backend import Backend
@@ -23,7 +24,7 @@ class Options(NamedTuple):
     out_dtype: str
     transpose_a: bool = False
     transpose_b: bool = False
-    activation: str | None = None
+    activation: str | None = None  # a name or an expression, which beside `up` may be a gating
     precision: Any = None  # JAX's
     summed: int = 0  # how many of the last batch axes are contracted too, as they are in a shared weight's gradient
     # For a bare product: whether it ends as float16 with no scale on the way, so that its gradient has that range too.
@@ -51,14 +52,24 @@ def _check(
     if x.b_scale is not None and (shape := tuple(x.b_scale.shape)) and shape not in ((1, n), (n,)):
         raise ValueError(f"b_scale must be a scalar, [n] or [1, n] = (1, {n}), got shape {shape}")
     out_dtype = out_dtype or dtypes.product(dtypes.of(x.a), dtypes.of(x.b))
-    return Options(out_dtype, transpose_a, transpose_b, checks.activation(activation))
+    return Options(out_dtype, transpose_a, transpose_b, functions.checked(activation))
+
+
+def _with_uncompiled(xp: Backend, x: Operands, options: Options) -> Results:
+    """Applies a function that has no expression to the unrounded products."""
+    unrounded = options._replace(out_dtype=dtypes.common(options.out_dtype, "float32"), activation=None)
+    products = [xp.call(MATMUL, x._replace(b=w, up=None), unrounded)[0] for w in weights(x)]
+    return [calls.activate(xp, options.activation, products, options.out_dtype)]
 
 
 def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
     """A vector is multiplied as a matrix of one row or column."""
     is_row, is_column = len(x.a.shape) == 1, len(x.b.shape) == 1
     matrices = Operands(x.a[None] if is_row else x.a, x.b[:, None] if is_column else x.b, *x[2:])
-    (out,) = xp.call(operation, matrices, options)
+    if isinstance(options.activation, functions.Uncompiled):
+        (out,) = _with_uncompiled(xp, matrices, options)
+    else:
+        (out,) = xp.call(operation, matrices, options)
     out = out.squeeze(-2) if is_row else out
     return [out.squeeze(-1) if is_column else out]
 

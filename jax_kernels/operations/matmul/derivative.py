@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+from jax_kernels.operations.activation import calls
+from jax_kernels.operations.activation import plain as activation
 from jax_kernels.operations.core.arrays import (
     product_rule,
     scaled_to_float16,
@@ -34,13 +36,9 @@ def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple
     terms += [(tangents.a_scale, sums[0], x.b_scale), (tangents.b_scale, sums[0], x.a_scale)]
     tangent = total(scaled(xp, xp.cast(term, dtype), *factors) for term, *factors in terms if term is not None)
     if not is_fused:
-        inner = plain.pre_activation(xp, sums[0], x)
-        if tangent is not None:
-            tangent = scaled(
-                xp, xp.times_slope(options.activation, inner, xp.broadcast(tangent, inner.shape)), *sums[1:]
-            )
-        if (of_up := product_rule(multiply, (x.a, x.up), (tangents.a, tangents.up))) is not None:
-            tangent = total([tangent, of_up * xp.activate(options.activation, inner)])
+        of_up = product_rule(multiply, (x.a, x.up), (tangents.a, tangents.up)) if x.up is not None else None
+        inputs = plain.pre_activations(xp, sums, x)
+        tangent = activation.tangent(xp, options.activation, inputs, [tangent, of_up][: len(inputs)])
     return [out], [xp.broadcast(xp.cast(tangent, options.out_dtype), out.shape)]
 
 
@@ -91,10 +89,9 @@ def _through_epilogue(xp: Backend, x: Operands, options: Options, g: Tensor, wan
     # The bare products were never stored, so they are computed again where the derivative depends on them.
     sums = None if is_linear and not {"a_scale", "b_scale"} & set(wanted) else bare_product(xp, x.a, x.b, options)
     if not is_linear:
-        g, inner = widened(xp, g), plain.pre_activation(xp, sums, x)
-        if x.up is not None:
-            found["up"], g = g * xp.activate(options.activation, inner), g * bare_product(xp, x.a, x.up, options)
-        g = xp.times_slope(options.activation, inner, g)
+        products = [sums] if x.up is None else [sums, bare_product(xp, x.a, x.up, options)]
+        g, *of_up = calls.gradients(xp, options.activation, plain.pre_activations(xp, products, x), widened(xp, g))
+        found = dict(zip(["up"], of_up, strict=False))
     factors = {"a_scale": (sums, x.b_scale), "b_scale": (sums, x.a_scale), "bias": ()}
     found |= {name: scaled(xp, g, *factors[name]) for name in factors if name in wanted}
     return found | {"b": scaled(xp, g, x.a_scale, x.b_scale)}

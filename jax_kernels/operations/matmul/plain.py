@@ -6,9 +6,8 @@ A bare product is one before its epilogue, and before it is rounded.
 import math
 from collections.abc import Sequence
 
-from jax_kernels.operations.core.arrays import (
-    widened,
-)
+from jax_kernels.operations.activation import calls
+from jax_kernels.operations.core.arrays import widened
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options
 from jax_kernels.runtime import dtypes
@@ -39,18 +38,22 @@ def scaled(xp: Backend, x: Tensor, *factors: Tensor | None) -> Tensor:
     return x
 
 
-def pre_activation(xp: Backend, sums: Tensor, x: Operands) -> Tensor:
-    """A bare product with its scales and its bias applied."""
-    out = scaled(xp, widened(xp, sums), x.a_scale, x.b_scale)
-    return out if x.bias is None else out + xp.cast(x.bias, dtypes.of(out))
+def pre_activations(xp: Backend, sums: Sequence[Tensor], x: Operands) -> list[Tensor]:
+    """The bare products with b and with any `up`, in float32 at least. The first gets the scales and the bias."""
+    first, *others = (widened(xp, each) for each in sums)
+    first = scaled(xp, first, x.a_scale, x.b_scale)
+    return [first if x.bias is None else first + xp.cast(x.bias, dtypes.of(first)), *others]
+
+
+def has_epilogue(x: Operands, options: Options) -> bool:
+    return bool(options.activation) or any(operand is not None for operand in x[2:])
 
 
 def epilogue(xp: Backend, sums: Sequence[Tensor], x: Operands, options: Options) -> Tensor:
     """The result, from the bare products with b and, if there is one, with `up`."""
-    out = sums[0]
-    if options.activation or any(vector is not None for vector in (x.a_scale, x.b_scale, x.bias)):
-        out = xp.activate(options.activation, pre_activation(xp, out, x))
-    return xp.cast(scaled(xp, out, *sums[1:]), options.out_dtype)
+    if not has_epilogue(x, options):
+        return xp.cast(sums[0], options.out_dtype)
+    return calls.activate(xp, options.activation, pre_activations(xp, sums, x), options.out_dtype)
 
 
 def folded_shape(shape: Shape, summed: int, k_is_last: bool) -> tuple[Extent, ...]:

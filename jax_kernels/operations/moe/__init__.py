@@ -1,4 +1,4 @@
-"""moe: for each token, the weighted sum of its experts' gated layers."""
+"""moe: for each token, the weighted sum of its experts' layers."""
 
 import functools
 

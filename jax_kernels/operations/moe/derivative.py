@@ -1,5 +1,7 @@
 """The plain versions of moe's JVP and VJP, on a flat layer. core/derivatives.py names their operands and options."""
 
+from jax_kernels.operations.activation import calls
+from jax_kernels.operations.activation import plain as activation
 from jax_kernels.operations.core.arrays import (
     product_rule,
     total,
@@ -10,56 +12,77 @@ from jax_kernels.operations.core.operation import (
     Options,
     Results,
 )
+from jax_kernels.operations.moe import layouts
 from jax_kernels.operations.moe.definition import DERIVATIVE
-from jax_kernels.operations.moe.flat import halves
 from jax_kernels.operations.moe.plain import SortedEntries
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
 
+def _pre_activations(order: SortedEntries, x: Operands) -> list[Tensor]:
+    return [order.from_entries(each) for each in (x.gate_value, x.up_value) if each is not None]
+
+
 def jvp(xp: Backend, x: Operands, options: Options) -> Results:
-    order, activation = SortedEntries.of(xp, x, options), options.activation
-    rows, rows_tangent = order.from_tokens(x.x), order.from_tokens(x.x_tangent)
-    gate, up = order.from_entries(x.gate_value), order.from_entries(x.up_value)
-    gate_tangent, up_tangent = product_rule(order.project_in, (rows, x.w_in), (rows_tangent, x.w_in_tangent)), None
+    order = SortedEntries.of(xp, x, options)
+    rows, rows_tangent, pre_activations = (
+        order.from_tokens(x.x),
+        order.from_tokens(x.x_tangent),
+        _pre_activations(order, x),
+    )
+
+    def product_tangent(w: Tensor, w_tangent: Tensor, bias_tangent: Tensor) -> Tensor:
+        return total(
+            [product_rule(order.project_in, (rows, w), (rows_tangent, w_tangent)), order.from_experts(bias_tangent)]
+        )
+
+    first = product_tangent(x.w_in, x.w_in_tangent, x.b_in_tangent)
     if x.up is not None:
-        up_tangent = product_rule(order.project_in, (rows, x.up), (rows_tangent, x.up_tangent))
-    elif gate_tangent is not None:
-        gate_tangent, up_tangent = halves(gate_tangent)
-    value = xp.activate(activation, gate)
-    through_gate = None if gate_tangent is None else xp.times_slope(activation, gate, gate_tangent * up)
-    activated_tangent = total([through_gate, None if up_tangent is None else value * up_tangent])
-    terms_tangent = product_rule(order.project_out, (value * up, x.w_out), (activated_tangent, x.w_out_tangent))
-    terms = None if x.weights_tangent is None else order.project_out(value * up, x.w_out)
+        tangents = [first, product_tangent(x.up, x.up_tangent, x.b_up_tangent)]
+    else:
+        tangents = [None] * len(pre_activations) if first is None else layouts.parted(first, options.layout)
+    activated = calls.activate(xp, options.activation, pre_activations)
+    activated_tangent = activation.tangent(xp, options.activation, pre_activations, tangents)
+    of_product = product_rule(order.project_out, (activated, x.w_out), (activated_tangent, x.w_out_tangent))
+    terms_tangent = total([of_product, order.from_experts(x.b_out_tangent)])
+    terms = None if x.weights_tangent is None else order.project_out(activated, x.w_out, x.b_out)
     return [product_rule(order.sum_by_token, (terms, x.weights), (terms_tangent, x.weights_tangent))]
 
 
 def vjp(xp: Backend, x: Operands, options: Options) -> Results:
     order, wanted, found = SortedEntries.of(xp, x, options), options.wanted, {}
-    gate, up, weights = map(order.from_entries, (x.gate_value, x.up_value, x.weights.reshape(-1, 1)))
-    cotangent, value = (
-        order.from_tokens(xp.cast(x.out_cotangent, dtypes.of(x.x))),
-        xp.activate(options.activation, gate),
-    )
-    # This is the gradient of the gated activation, but for each entry's weight.
+    pre_activations, weights = _pre_activations(order, x), order.from_entries(x.weights.reshape(-1, 1))
+    cotangent = order.from_tokens(xp.cast(x.out_cotangent, dtypes.of(x.x)))
+    activated = calls.activate(xp, options.activation, pre_activations)
+    # This is the gradient of the activation, but for each entry's weight.
     unweighted = order.multiply(cotangent, x.w_out, not options.transpose_out, rounds=False)
-    through_gate = xp.times_slope(options.activation, gate, unweighted * weights * up)
-    of_gate = total([through_gate, order.from_entries(x.gate_value_cotangent)])
-    of_up = total([unweighted * weights * value, order.from_entries(x.up_value_cotangent)])
-    # For each of the first matrices, the gradient of its product.
-    of_products = {"w_in": xp.concatenate([of_gate, of_up], -1)} if x.up is None else {"w_in": of_gate, "up": of_up}
+    through_activation = calls.gradients(xp, options.activation, pre_activations, unweighted * weights)
+    pairs = zip(through_activation, (x.gate_value_cotangent, x.up_value_cotangent), strict=False)
+    parts = [total([gradient, order.from_entries(own)]) for gradient, own in pairs]
+    # For each of the first matrices and its bias, the gradient of their product.
+    if x.up is None:
+        of_products = {("w_in", "b_in"): layouts.joined(xp, parts, options.layout)}
+    else:
+        of_products = {("w_in", "b_in"): parts[0], ("up", "b_up"): parts[1]}
 
     def matrix_gradient(name: str, lhs: Tensor, rhs: Tensor) -> Tensor:
         return order.multiply(rhs, lhs) if name in options.transposed_gradients else order.multiply(lhs, rhs)
 
     if "weights" in wanted:
-        found["weights"] = order.to_entries((unweighted * value * up).sum(-1)[:, None])
+        of_bias = None if x.b_out is None else (order.from_experts(x.b_out) * cotangent).sum(-1)
+        found["weights"] = order.to_entries(
+            order.where_exists(total([(unweighted * activated).sum(-1), of_bias])[:, None])
+        )
     if "w_out" in wanted:
-        found["w_out"] = matrix_gradient("w_out", value * up * weights, cotangent)
-    for name, g in of_products.items():
+        found["w_out"] = matrix_gradient("w_out", activated * weights, cotangent)
+    if "b_out" in wanted:
+        found["b_out"] = order.sum_by_expert(cotangent * weights, x.b_out)
+    for (name, bias), g in of_products.items():
         if name in wanted:
             found[name] = matrix_gradient(name, order.from_tokens(x.x), g)
+        if bias in wanted:
+            found[bias] = order.sum_by_expert(g, getattr(x, bias))
     if "x" in wanted:
-        terms = (order.multiply(g, getattr(x, name), not options.transpose_in) for name, g in of_products.items())
+        terms = (order.multiply(g, getattr(x, name), not options.transpose_in) for (name, _), g in of_products.items())
         found["x"] = total(map(order.sum_by_token, terms))
     return [found.get(name) for name in DERIVATIVE.differentiable]

@@ -2,7 +2,7 @@
 
 All leading axes of the tokens become one. Where the matrices vary along batch axes, each member of the batch gets
 experts of its own, so that a batch is still one layer. A flat layer has x [tokens, d], experts and weights [tokens, k],
-matrices with one leading axis, and pre-activations [tokens * k, n].
+matrices and biases with one leading axis, and pre-activations [tokens * k, n].
 """
 
 import math
@@ -14,20 +14,13 @@ from jax_kernels.operations.core.arrays import (
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.derivatives import primal_name
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, Step, present
-from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, PRE_ACTIVATIONS
+from jax_kernels.operations.moe.definition import DERIVATIVE, PRE_ACTIVATIONS
 from jax_kernels.runtime.shapes import Extent, Tensor, is_empty, is_one
 
 
-def matrices(x: Operands) -> dict[str, Tensor]:
-    """The matrices among the operands, with their tangents."""
-    return {name: each for name, each in present(x).items() if primal_name(name) in MATRICES}
-
-
-def halves(x: Tensor, transposed: bool = False) -> tuple[Tensor, Tensor]:
-    """Splits the gate's columns from up's."""
-    if transposed:
-        return x[..., : x.shape[-2] // 2, :], x[..., x.shape[-2] // 2 :, :]
-    return x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+def of_experts(x: Operands) -> dict[str, Tensor]:
+    """The matrices and the biases among the operands, with their tangents."""
+    return {name: each for name, each in present(x).items() if primal_name(name) in DERIVATIVE.weights}
 
 
 class Flattening(NamedTuple):
@@ -39,16 +32,16 @@ class Flattening(NamedTuple):
         """Each member of a VJP's batch gets its own gradients of the matrices, and so needs experts of its own."""
         axes = operation.labels(x, options)
         tokens, rank = tuple(axes.sizes[label] for label in axes.operands["x"][:-1]), len(axes.batch)
-        wants_matrices = operation is DERIVATIVE.vjp and any(name in MATRICES for name in options.wanted)
-        kept = rank if wants_matrices else varying_rank(matrices(x).values(), rank)
+        wants_experts = operation is DERIVATIVE.vjp and any(name in DERIVATIVE.weights for name in options.wanted)
+        kept = rank if wants_experts else varying_rank(of_experts(x).values(), rank)
         return cls(tokens, (*tokens[:kept], *[1] * (rank - kept)))
 
     def _flat_array(self, xp: Backend, name: str, x: Tensor) -> Tensor:
-        is_matrix = primal_name(name) in MATRICES
-        leading = self.members if is_matrix else self.tokens
+        is_of_experts = primal_name(name) in DERIVATIVE.weights
+        leading = self.members if is_of_experts else self.tokens
         rest = tuple(x.shape[len(leading) :])
         whole = x if tuple(x.shape) == (*leading, *rest) else xp.broadcast(x, (*leading, *rest))
-        if is_matrix or name.startswith(PRE_ACTIVATIONS):
+        if is_of_experts or name.startswith(PRE_ACTIVATIONS):
             return whole.reshape(math.prod(leading) * rest[0], *rest[1:])
         return whole.reshape(math.prod(leading), *rest)
 

@@ -5,20 +5,25 @@ An entry is one of a token's k choices, and its row is its position once the ent
     forward:   experts --ROUTE--> maps;  x --UP--> activation --DOWN--> a result for each row --COMBINE--> y
     backward:  experts --ROUTE--> maps;  y's cotangent --GATE_BACKWARD--> the pre-activations' and weights' gradients
                those --DOWN--> --COMBINE--> x's gradient;  two or three WEIGHT_GRADIENT --> the matrices' gradients
+               a BIAS_GRADIENT for each bias
 
 No gathered copy of x or of the cotangent is written: the products gather rows as they load them. The backward pass
-routes again, which takes under a hundredth of its time, so it needs only the operands and the pre-activations.
+routes again, which takes under a hundredth of its time, so it needs only the operands and the pre-activations. For a
+few tokens, a forward pass that saves nothing has no ROUTE: its products read the experts by themselves.
 
 If the matrices are quantised, they are views (quantized/operation.py), and UP and DOWN are the quantised kernel.
 """
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jax_kernels.kernels.moe.planning import products, routing
+from jax_kernels.kernels.moe.planning.arguments import MAX_UNSORTED_ENTRIES, MAX_UNSORTED_TOKENS
+from jax_kernels.kernels.moe.planning.bias_gradient import BIAS_GRADIENT
 from jax_kernels.kernels.moe.planning.routing import RoutingMaps
+from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands as AnyOperands
 from jax_kernels.operations.core.operation import Operation, Results, Step
@@ -27,47 +32,15 @@ from jax_kernels.operations.core.rules import (
     Plan,
     Planner,
 )
-from jax_kernels.operations.moe import flat, quantized
+from jax_kernels.operations.moe import flat, padding, quantized
 from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, Operands, Options
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor
 from jax_kernels.runtime.tunable import Tunable
 
-ALIGNMENT = 8  # d and n are padded to multiples of this
 # The kernels count entries, and 16-byte vectors of their rows, in 32 bits. These limits leave room to spare.
 _MAX_ENTRIES, _MAX_ELEMENTS = 1 << 30, 1 << 35
-_KERNEL_DTYPES = ("bfloat16", "float16")
-
-
-def _padded(xp: Backend, x: Tensor) -> Tensor:
-    """Pads the last axis to a multiple of ALIGNMENT, and in a stack of matrices, the axis before it too."""
-    rows = -x.shape[-2] % ALIGNMENT if len(x.shape) > 2 else 0
-    columns = -x.shape[-1] % ALIGNMENT
-    return xp.pad(x, rows, columns) if rows or columns else x
-
-
-def _expert_width(x: Operands, options: Options) -> Extent:
-    """The hidden width of an expert, n."""
-    return x.w_out.shape[2 if options.transpose_out else 1]
-
-
-def _readable_weights(xp: Backend, weights: Tensor) -> Tensor:
-    """The routing weights, in a dtype that the kernels read."""
-    return weights if dtypes.of(weights) in _KERNEL_DTYPES else xp.cast(weights, "float32")
-
-
-def _for_kernels(xp: Backend, x: Operands, options: Options) -> Operands:
-    """A flat layer in the sizes and dtypes that the kernels take. Zeros in the matrices change no result."""
-    if isinstance(x.w_in, QuantizedView):  # Its plan has made sure that nothing needs padding.
-        return x._replace(weights=_readable_weights(xp, x.weights))
-    in_matrices = [x.w_in] if x.up is None else [x.w_in, x.up]
-    if x.up is None and _expert_width(x, options) % ALIGNMENT:
-        in_matrices = list(flat.halves(x.w_in, options.transpose_in))
-    tokens, w_out, w_in, *up = (_padded(xp, array) for array in (x.x, x.w_out, *in_matrices))
-    return Operands(
-        *(xp.dense(array) for array in (tokens, w_in, w_out, x.experts, _readable_weights(xp, x.weights), *up))
-    )
 
 
 def _multiply(
@@ -88,51 +61,76 @@ def _route(xp: Backend, layer: Operands, *, ranks_experts: bool = False) -> Rout
 
 
 def _combine(
-    xp: Backend, layer: Operands, maps: RoutingMaps, terms: Tensor, weights: Tensor | None, dtype: str
+    xp: Backend, layer: Operands, rows: Tensor, terms: Tensor, weights: Tensor | None, options: routing.CombineOptions
 ) -> Tensor:
-    """Sums each token's rows of the terms, times their weights if there are any."""
-    inputs = [terms, maps.rows.reshape(layer.experts.shape), *([] if weights is None else [weights])]
-    return xp.launch(routing.COMBINE, inputs, routing.CombineOptions(dtype))[0]
+    """Sums each token's rows of the terms, times their weights if there are any. `rows` has each entry's."""
+    inputs = [terms, rows.reshape(layer.experts.shape), *([] if weights is None else [weights])]
+    return xp.launch(routing.COMBINE, inputs, options)[0]
+
+
+def _has_few_tokens(layer: Operands) -> bool:
+    tokens, k = layer.experts.shape
+    if not isinstance(tokens, int) or isinstance(layer.w_in, QuantizedView):
+        return False
+    return tokens <= MAX_UNSORTED_TOKENS and tokens * k <= MAX_UNSORTED_ENTRIES
 
 
 def forward(xp: Backend, x: Operands, options: Options, *, saves_pre_activations: bool = False) -> Results:
-    layer = _for_kernels(xp, x, options)
-    maps = _route(xp, layer)
-    activated, *pre_activations = _multiply(
+    layer, layout = padding.for_kernels(xp, x, options)
+    if is_sorted := saves_pre_activations or not _has_few_tokens(layer):
+        maps = _route(xp, layer)
+        only_first, grouping = {"entries": maps.entries}, {"tables": maps.tables}
+    else:
+        only_first, grouping = {"next_b": layer.w_out}, {"experts": layer.experts}
+    biases = {"bias": layer.b_in, "up_bias": layer.b_up}
+    activated, *others = _multiply(
         xp,
         products.UP,
         layer,
-        {"a": layer.x[None], "b": layer.w_in, "second_b": layer.up, "entries": maps.entries, "tables": maps.tables},
-        gathered="a",
+        {"a": layer.x[None], "b": layer.w_in, "second_b": layer.up, **only_first, **grouping, **biases},
+        gathered="a" if is_sorted else None,
         transpose_b=options.transpose_in,
         activation=options.activation,
         is_pair=layer.up is not None,
         saves_pre_activations=saves_pre_activations,
+        layout=layout,
     )
-    inputs = {"a": activated, "b": layer.w_out, "tables": maps.tables}
+    inputs = {"a": activated, "b": layer.w_out, **grouping, "bias": layer.b_out}
     (terms,) = _multiply(xp, products.DOWN, layer, inputs, transpose_b=options.transpose_out)
-    out = _combine(xp, layer, maps, terms, layer.weights, options.out_dtype)
-    return [out[:, : x.x.shape[1]], *(array[:, : _expert_width(x, options)] for array in pre_activations)]
+    dtype = options.out_dtype if options.out_dtype in padding.KERNEL_DTYPES else "float32"
+    rows, summing = maps.rows if is_sorted else others[0], routing.CombineOptions(dtype, follows=not is_sorted)
+    out = _combine(xp, layer, rows, terms, layer.weights, summing)[:, : x.x.shape[1]]
+    if not saves_pre_activations:
+        return [out]
+    gate, *up = (array[:, : padding.expert_width(x, options)] for array in others)
+    return [out, gate, up[0] if up else None]
 
 
 forward_with_residuals = functools.partial(forward, saves_pre_activations=True)
 
 
 def _padded_gradients(
-    xp: Backend, layer: Operands, options: AnyOptions, cotangent: Tensor, residuals: Results, wanted: Collection[str]
+    xp: Backend, layer: Operands, options: AnyOptions, cotangent: Tensor, residuals: Results
 ) -> dict[str, Tensor]:
-    """Gives the gradients of some of a padded layer's arrays. That of the routing weights is float32."""
-    maps, gradients, (gate, up) = _route(xp, layer, ranks_experts=True), {}, residuals
-    routed = {"entries": maps.entries, "tables": maps.tables}
+    """Gives a padded layer's wanted gradients. Those of the routing weights and the biases are float32."""
+    maps, wanted, gradients = _route(xp, layer, ranks_experts=True), options.wanted, {}
+    routed, saved = {"entries": maps.entries, "tables": maps.tables}, dict(zip(("gate", "up"), residuals, strict=False))
+    partial_sums = []  # of the routing weights' gradients
+    if layer.b_out is not None and ("b_out" in wanted or "weights" in wanted):
+        gathered = [cotangent[None], maps.tables, maps.entries, layer.weights, layer.b_out]
+        gradients["b_out"], *partial_sums = xp.launch(BIAS_GRADIENT, gathered, None)
+    if wanted == ("b_out",):
+        return gradients
     weighted_activations, weight_gradient_sums, *pre_activation_gradients = _multiply(
         xp,
         products.GATE_BACKWARD,
         layer,
-        {"a": cotangent[None], "b": layer.w_out, "gate": gate, "up": up, "weights": layer.weights, **routed},
+        {"a": cotangent[None], "b": layer.w_out, **saved, "weights": layer.weights, **routed},
         gathered="a",
         transpose_b=not options.transpose_out,
         activation=options.activation,
         is_pair=layer.up is not None,
+        layout=options.layout,
     )
 
     def matrix_gradient(tokens: Tensor, rows: Tensor, tokens_first: bool) -> Tensor:
@@ -141,43 +139,35 @@ def _padded_gradients(
         return _multiply(xp, products.WEIGHT_GRADIENT, layer, inputs, gathered="a" if tokens_first else "b")[0]
 
     if "weights" in wanted:
-        gradients["weights"] = xp.where(maps.rows >= 0, weight_gradient_sums.sum(-1), 0).reshape(layer.weights.shape)
+        sums = total(each.sum(-1) for each in (weight_gradient_sums, *partial_sums))
+        gradients["weights"] = xp.where(maps.rows >= 0, sums, 0).reshape(layer.weights.shape)
     if "w_out" in wanted:
         gradients["w_out"] = matrix_gradient(cotangent, weighted_activations, "w_out" in options.transposed_gradients)
-    for name, rows in zip(("w_in", "up"), pre_activation_gradients, strict=False):
+    for name, bias, rows in zip(("w_in", "up"), ("b_in", "b_up"), pre_activation_gradients, strict=False):
         if name in wanted:
             gradients[name] = matrix_gradient(layer.x, rows, name not in options.transposed_gradients)
+        if bias in wanted:
+            (gradients[bias],) = xp.launch(BIAS_GRADIENT, [rows, maps.tables], None)
     if "x" in wanted:
         second = {} if layer.up is None else {"second_a": pre_activation_gradients[1], "second_b": layer.up}
         inputs = {"a": pre_activation_gradients[0], "b": layer.w_in, "tables": maps.tables, **second}
         (terms,) = _multiply(xp, products.DOWN, layer, inputs, transpose_b=not options.transpose_in)
-        gradients["x"] = _combine(xp, layer, maps, terms, None, dtypes.of(layer.x))
-    return gradients
+        gradients["x"] = _combine(xp, layer, maps.rows, terms, None, routing.CombineOptions(dtypes.of(layer.x)))
+    return {name: gradients[name] for name in wanted}
 
 
 def backward(xp: Backend, x: AnyOperands, options: AnyOptions) -> Results:
-    """Computes the VJP. A `w_in` whose halves had to be padded apart gets its gradient in two pieces, then joined."""
-    layer, (d, n) = _for_kernels(xp, x, options), (x.x.shape[1], x.gate_value.shape[1])
-    is_split = x.up is None and layer.up is not None and "w_in" in options.wanted
-    cotangent = xp.cast(x.out_cotangent, dtypes.of(x.x))
-    cotangent, *residuals = (xp.dense(_padded(xp, array)) for array in (cotangent, x.gate_value, x.up_value))
-    wanted = (*options.wanted, "up") if is_split else options.wanted
-    gradients = _padded_gradients(xp, layer, options, cotangent, residuals, wanted)
-    for name in gradients.keys() & MATRICES:
-        rows, columns = (n, d) if name == "w_out" else (d, 2 * n if layer.up is None else n)
-        is_transposed = name in options.transposed_gradients
-        gradients[name] = gradients[name][:, :columns, :rows] if is_transposed else gradients[name][:, :rows, :columns]
-    if "x" in gradients:
-        gradients["x"] = gradients["x"][:, :d]
-    if is_split:
-        axis = -2 if "w_in" in options.transposed_gradients else -1
-        gradients["w_in"] = xp.concatenate([gradients["w_in"], gradients.pop("up")], axis)
+    layer, layout = padding.for_kernels(xp, x, options)
+    cotangent = xp.dense(padding.with_zeros(xp, xp.cast(x.out_cotangent, dtypes.of(x.x))))
+    residuals = [xp.dense(padding.with_repeats(xp, each)) for each in (x.gate_value, x.up_value) if each is not None]
+    padded_options = options._replace(layout=layout, wanted=padding.wanted_of_padded(x, options))
+    gradients = padding.unpadded(xp, x, options, _padded_gradients(xp, layer, padded_options, cotangent, residuals))
     return [gradients.get(name) for name in DERIVATIVE.differentiable]
 
 
 def _refusal(types: Operands, groups: Extent, entries: Extent) -> str | None:
     names = [dtypes.of(array) for array in (types.x, types.w_in, types.w_out)]
-    if len(set(names)) > 1 or names[0] not in _KERNEL_DTYPES:
+    if len(set(names)) > 1 or names[0] not in padding.KERNEL_DTYPES:
         return "the kernels take x, w_in and w_out all in bfloat16 or all in float16, and these are " + ", ".join(names)
     if not all(isinstance(size, int) for size in (groups, types.experts.shape[-1], *types.w_out.shape[-2:])):
         return "a size other than the number of tokens is symbolic"
@@ -194,9 +184,10 @@ def planner(operation: Operation, launch: Step) -> Planner:
     def plan(types: Operands, options: Options, devices: int) -> Plan | str:
         tokens, batch_shape = flat.Flattening.of(operation, types, options)
         groups, entries = math.prod(batch_shape) * types.w_out.shape[-3], math.prod(tokens) * types.experts.shape[-1]
-        if reason := quantized.refusal(types) or _refusal(types, groups, entries):
+        if reason := quantized.refusal(types, options) or _refusal(types, groups, entries):
             return reason
-        is_padded, matrices = any(size % ALIGNMENT for size in types.w_out.shape[-2:]), flat.matrices(types)
+        is_padded = any(size % padding.ALIGNMENT for size in types.w_out.shape[-2:])
+        matrices = {name: array for name, array in flat.of_experts(types).items() if name in MATRICES}
         copies = [f"{name} (padded)" for name in matrices if is_padded]
         copies += [f"{name} (broadcast)" for name, array in matrices.items() if array.shape[:-3] != batch_shape]
         return Plan(lambda xp, x: flat.on_flat_layer(operation, launch)(xp, x, options), copies)

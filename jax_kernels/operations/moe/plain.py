@@ -7,14 +7,14 @@ Rows go back to their tokens by another gather, never by a scatter, and sums hav
 import dataclasses
 from typing import Self
 
+from jax_kernels.operations.activation import calls
 from jax_kernels.operations.core.arrays import (
     widened,
 )
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import Results
-from jax_kernels.operations.core.rows import take_rows
-from jax_kernels.operations.moe.definition import Operands, Options
-from jax_kernels.operations.moe.flat import halves
+from jax_kernels.operations.core.operation import Operands, Options, Results
+from jax_kernels.operations.core.rows import sum_rows, take_rows
+from jax_kernels.operations.moe import layouts
 from jax_kernels.operations.ragged_dot import definition as ragged_dot
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor
@@ -30,6 +30,7 @@ class SortedEntries:
     shape: tuple[Extent, ...]  # tokens, k
     entries: Tensor  # the entry in each row, as [rows, 1]
     rows: Tensor  # the row of each entry
+    experts: Tensor  # the expert of each row, or the last one in place of one that does not exist
     exists: Tensor  # whether each row's expert does
     sizes: Tensor  # the number of rows that each expert has
 
@@ -39,8 +40,9 @@ class SortedEntries:
         keys = xp.cast(xp.where((experts >= 0) & (experts < groups), experts, groups), "int32")
         sizes, entries = xp.scatter(keys * 0 + 1, xp.cast(keys, "int64"), 0, groups + 1)[:-1], xp.argsort(keys)
         dtype = dtypes.common(dtypes.of(x.x), dtypes.common(dtypes.of(x.w_in), dtypes.of(x.w_out)))
-        rows, exists = xp.argsort(entries)[:, None], xp.take(keys, entries, 0)[:, None] < groups
-        return cls(xp, options, dtype, tuple(x.experts.shape), entries[:, None], rows, exists, sizes)
+        rows, keys = xp.argsort(entries)[:, None], xp.take(keys, entries, 0)
+        experts, exists = xp.cast(keys.clip(0, groups - 1), dtypes.of(entries)), keys[:, None] < groups
+        return cls(xp, options, dtype, tuple(x.experts.shape), entries[:, None], rows, experts, exists, sizes)
 
     def from_tokens(self, x: Tensor) -> Tensor:
         """Gives each row its token's vector. None stays None."""
@@ -48,7 +50,19 @@ class SortedEntries:
 
     def from_entries(self, x: Tensor) -> Tensor:
         """Gives each row its entry's vector, in float32 at least. None stays None."""
-        return None if x is None else widened(self.xp, self.xp.where(self.exists, self.xp.take(x, self.entries, 0), 0))
+        return None if x is None else widened(self.xp, self.where_exists(self.xp.take(x, self.entries, 0)))
+
+    def from_experts(self, bias: Tensor) -> Tensor:
+        """Gives each row its expert's vector, in float32 at least. None stays None."""
+        return None if bias is None else self.where_exists(widened(self.xp, take_rows(self.xp, bias, self.experts)))
+
+    def where_exists(self, x: Tensor) -> Tensor:
+        """Puts zeros in the rows whose experts do not exist, where a function may have made NaN of those."""
+        return self.xp.where(self.exists, x, 0)
+
+    def sum_by_expert(self, terms: Tensor, like: Tensor) -> Tensor:
+        """Sums each expert's rows, into an array with the shape of `like`."""
+        return sum_rows(self.xp, self.where_exists(terms), self.experts, like)
 
     def to_entries(self, x: Tensor) -> Tensor:
         """Gives each entry its row's vector."""
@@ -61,29 +75,33 @@ class SortedEntries:
             terms = terms * self.xp.where(self.to_entries(self.exists).reshape(self.shape), weights, 0)[..., None]
         return terms.sum(1)
 
-    def multiply(self, lhs: Tensor, rhs: Tensor, transposed: bool = False, *, rounds: bool = True) -> Tensor:
+    def multiply(
+        self, lhs: Tensor, rhs: Tensor, transposed: bool = False, *, bias: Tensor = None, rounds: bool = True
+    ) -> Tensor:
         """Multiplies rows by their experts' matrices or, where `rhs` has rows, gives each expert's `lhs.T @ rhs`."""
-        operands = ragged_dot.Operands(self.xp.cast(lhs, self.dtype), self.xp.cast(rhs, self.dtype), self.sizes)
+        operands = ragged_dot.Operands(
+            self.xp.cast(lhs, self.dtype), self.xp.cast(rhs, self.dtype), self.sizes, bias=bias
+        )
         dtype = self.dtype if rounds else dtypes.common(self.dtype, "float32")
         options = ragged_dot.Options(dtype, transposed, self.options.precision, is_intermediate=True)
         return self.xp.call(ragged_dot.RAGGED_DOT, operands, options)[0]
 
-    def project_in(self, rows: Tensor, w: Tensor) -> Tensor:
-        return self.multiply(rows, w, self.options.transpose_in, rounds=False)
+    def project_in(self, rows: Tensor, w: Tensor, bias: Tensor = None) -> Tensor:
+        return self.multiply(rows, w, self.options.transpose_in, bias=bias, rounds=False)
 
-    def project_out(self, rows: Tensor, w: Tensor) -> Tensor:
-        return self.multiply(rows, w, self.options.transpose_out)
+    def project_out(self, rows: Tensor, w: Tensor, bias: Tensor = None) -> Tensor:
+        return self.multiply(rows, w, self.options.transpose_out, bias=bias)
 
 
-def _layer(order: SortedEntries, x: Operands) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives the result, and each row's gate and up."""
-    rows = order.from_tokens(x.x)
+def _layer(order: SortedEntries, x: Operands) -> tuple[Tensor, Results]:
+    """Gives the result, and each row's pre-activations."""
+    rows, options = order.from_tokens(x.x), order.options
     if x.up is None:
-        gate, up = halves(order.project_in(rows, x.w_in))
+        pre_activations = layouts.parted(order.project_in(rows, x.w_in, x.b_in), options.layout)
     else:
-        gate, up = order.project_in(rows, x.w_in), order.project_in(rows, x.up)
-    activated = order.xp.activate(order.options.activation, gate) * up
-    return order.sum_by_token(order.project_out(activated, x.w_out), x.weights), gate, up
+        pre_activations = [order.project_in(rows, x.w_in, x.b_in), order.project_in(rows, x.up, x.b_up)]
+    activated = calls.activate(order.xp, options.activation, pre_activations)
+    return order.sum_by_token(order.project_out(activated, x.w_out, x.b_out), x.weights), pre_activations
 
 
 def forward(xp: Backend, x: Operands, options: Options) -> Results:
@@ -92,5 +110,6 @@ def forward(xp: Backend, x: Operands, options: Options) -> Results:
 
 def forward_with_residuals(xp: Backend, x: Operands, options: Options) -> Results:
     order = SortedEntries.of(xp, x, options)
-    out, *pre_activations = _layer(order, x)
-    return [out, *(order.to_entries(xp.cast(each, dtypes.of(x.x))) for each in pre_activations)]
+    out, pre_activations = _layer(order, x)
+    gate, *up = (order.to_entries(xp.cast(each, dtypes.of(x.x))) for each in pre_activations)
+    return [out, gate, up[0] if up else None]

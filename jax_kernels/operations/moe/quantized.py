@@ -18,11 +18,13 @@ def check(x: Operands, options: Options, names: Mapping[str, str]) -> None:
     products.check_weights(x, names, "transpose_w", options.transpose_in)
 
 
-def refusal(x: Operands) -> str | None:
+def refusal(x: Operands, options: Options) -> str | None:
     """Says why the kernels cannot serve a layer that has a quantised matrix, if they cannot."""
     matrices = x.w_in, x.w_out
     if not any(isinstance(w, QuantizedView) for w in matrices):
         return None
+    if options.layout != "halves" or x.b_in is not None or x.b_out is not None:
+        return "the kernels take quantised matrices only in halves, and without biases"
     if all(isinstance(w, QuantizedView) and w.shape[-1] % (8 if w.format.has_nibbles else 16) == 0 for w in matrices):
         return None
     return "the kernels take matrices that are all quantised, with rows of whole multiples of 16 bytes"

@@ -1,14 +1,15 @@
 """The `Tunable`s of three variants of the GEMM. Each takes the GEMM's options, and its a and b as the first inputs.
 
 - GATED_FORWARD is the gated product. It also gives the two pre-activations, `gate = a @ b` and `a @ up`.
-- GATE_BACKWARD takes those pre-activations as its next inputs. Its `a @ b` is the gradient of
-  `activation(gate) * up`, and it gives the gradients of the gate and of up.
+- GATE_BACKWARD takes those pre-activations as its next inputs. Its `a @ b` is the gradient of the gating's
+  result, and it gives the gradients of the gate and of up.
 - SUM takes another a and b of the same types, and gives the sum of both products.
 """
 
 import dataclasses
 from collections.abc import Callable
 
+from jax_kernels.expressions.activations import kernel_text
 from jax_kernels.kernels.gating.planning.arguments import GateBackwardArguments, GatedForwardArguments, GemmSumArguments
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import heuristic
@@ -77,6 +78,10 @@ GATE_BACKWARD = dataclasses.replace(
     arguments=lambda call, config, target: GateBackwardArguments(
         dense_gemm.arguments(call, config, target), gate=Pointer(2), up=Pointer(3), up_gradient=Pointer(5)
     ),
+    static=lambda call, config: {
+        **dense_gemm.GEMM.static(call, config),
+        "function": kernel_text(call.options.activation, 2, with_gradients=True),
+    },
     overwrites=(2, 3),
 )
 SUM = dataclasses.replace(

@@ -8,8 +8,9 @@ from typing import NamedTuple, Self
 
 from cutlass import Float32, Int64, Uint32
 
+from jax_kernels.expressions.activations import IDENTITY_TEXT
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.epilogues.activations import activate
+from jax_kernels.kernels.activation import arithmetic
 from jax_kernels.kernels.gemm.parts import Part, Tile
 from jax_kernels.kernels.gemm.planning import arguments
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
@@ -67,50 +68,71 @@ class Terms(NamedTuple):
     bias: list[Uint32]
 
 
+# For each input of the function, its values for a thread's four results in a group of 8 columns.
+PreActivations = list[list[Float32]]
+
+
+def _lane_columns(first: Uint32, width: int) -> list[Uint32]:
+    """The columns whose entries of a vector this lane fetches, of `width` from `first` on."""
+    return [first + 2 * ptx.lane() + offset + i for offset in range(0, width, 64) for i in (0, 1)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Elementwise(Part):
-    """Computes `activation(accumulator * a_scale * b_scale + bias)`, without the terms that are None."""
+    """Computes `function(accumulator * a_scale * b_scale + bias)`, without the terms that are None.
+
+    Where groups divide the rows, a vector has a member of its batch for each group, and rows in no group get no bias.
+    """
 
     width: int  # how many columns of the result a tile gives
     a_scale: Vector | None = None
     b_scale: Vector | None = None
     bias: Vector | None = None
-    activation: str | None = None
+    function: str = IDENTITY_TEXT  # the text of its expression
     bias_masks: bool = False  # whether a bias of -inf gives -inf even where the product is NaN or +inf
 
-    def batch_of(self, tile: Tile, vector: Vector) -> Uint32:
-        """The index in a vector's batch that a tile uses."""
-        return ptx.smaller(tile.batch, vector.batch - 1)
+    def fetch(self, tile: Tile, vector: Vector | None, positions: Iterable[Uint32]) -> list[Uint32]:
+        """Starts to load some entries of the member of a vector's batch that a tile uses."""
+        if not vector:
+            return []
+        batch = tile.b_batch if self.traits.ragged == "rows" else ptx.smaller(tile.batch, vector.batch - 1)
+        return vector.fetch(batch, positions)
+
+    def fetch_bias(self, tile: Tile, first: Uint32, width: int) -> list[Uint32]:
+        """Starts to load this lane's share of the bias, for some columns of the result."""
+        return self.fetch(tile, self.bias, _lane_columns(first, width))
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
-        def fetch(vector: Vector | None, positions: Iterable[Uint32]) -> list[Uint32]:
-            return vector.fetch(self.batch_of(tile, vector), positions) if vector else []
-
         rows = [row + ptx.lane() // 4 + 64 * strip + 8 * half for strip in range(self.traits.strips) for half in (0, 1)]
-        columns = [tile.column + 2 * ptx.lane() + first + i for first in range(0, self.width, 64) for i in (0, 1)]
-        return Terms(fetch(self.a_scale, rows), fetch(self.b_scale, columns), fetch(self.bias, columns))
+        return Terms(
+            self.fetch(tile, self.a_scale, rows),
+            self.fetch(tile, self.b_scale, _lane_columns(tile.column, self.width)),
+            self.fetch_bias(tile, tile.column, self.width),
+        )
 
     def terms_for_tile(self, tile: Tile, terms: Terms) -> Terms:
         """Gives the terms to apply to a tile. It is called after the main loop, when their loads have arrived."""
-        return terms
+        if self.traits.ragged != "rows":
+            return terms
+        return terms._replace(bias=[ptx.select(tile.first_k == 0, bits, 0) for bits in terms.bias])
 
     def _add_bias(self, x: Float32, bias: Float32) -> Float32:
         return ptx.select(bias == -math.inf, bias, x + bias) if self.bias_masks else x + bias
 
-    def apply_to_values(
+    def with_terms(
         self, values: list[Float32], vector_entries: Callable[[str, Vector], Iterable[Float32]]
     ) -> list[Float32]:
-        """Applies the scales, the bias and the activation to some accumulators.
+        """Applies the scales and the bias to some accumulators.
 
         `vector_entries(name, vector)` gives that vector's entry for each of the values.
         """
         for name, combine in (("a_scale", operator.mul), ("b_scale", operator.mul), ("bias", self._add_bias)):
             if vector := getattr(self, name):
                 values = list(map(combine, values, vector_entries(name, vector)))
-        return [activate(self.activation, x) for x in values]
+        return values
 
-    def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
-        """This thread's four results in a group of 8 columns, from its accumulators for one strip."""
+    def _group(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
+        """This thread's four accumulators in a group of 8 of their columns, with the scales and the bias applied."""
 
         def vector_entries(name: str, vector: Vector) -> Iterable[Float32]:
             fetched = getattr(terms, name)
@@ -118,22 +140,45 @@ class Elementwise(Part):
                 return vector.column_pair(fetched, group) * 2
             return (vector.to_float(fetched[2 * strip + i // 2]) for i in range(4))
 
-        return self.apply_to_values(accumulators[4 * group :][:4], vector_entries)
+        return self.with_terms(accumulators[4 * group :][:4], vector_entries)
 
+    def pre_activations(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> PreActivations:
+        """The function's inputs for this thread's four results in a group of 8 columns."""
+        return [self._group(accumulators, terms, strip, group)]
 
-class Gated(Elementwise):
-    """Computes `activation(gate) * up`, where the gate is the left half of the accumulators, and up the right."""
+    def activated(self, pre_activations: PreActivations) -> list[Float32]:
+        return [arithmetic.value(self.function, inputs) for inputs in zip(*pre_activations, strict=True)]
 
     def apply(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> list[Float32]:
-        gates = super().apply(accumulators, terms, strip, group)
-        return [gate * accumulators[len(accumulators) // 2 + 4 * group + i] for i, gate in enumerate(gates)]
+        """This thread's four results in a group of 8 columns, from its accumulators for one strip."""
+        return self.activated(self.pre_activations(accumulators, terms, strip, group))
 
 
-class GroupBias(Elementwise):
-    """Adds the bias of a tile's group, under `RaggedRowTiles`. Rows that are in no group get no bias."""
+@dataclasses.dataclass(frozen=True)
+class Gated(Elementwise):
+    """Computes `function(gate, up)`, where the gate is the left half of the accumulators, and up the right."""
 
-    def batch_of(self, tile: Tile, vector: Vector) -> Uint32:
-        return tile.b_batch
+    up_bias: Vector | None = None  # It has the dtype of the gate's, and may be the same vector.
+    up_start: Uint32 | None = None  # the position in that vector of the entry for up's first column
 
-    def terms_for_tile(self, tile: Tile, terms: Terms) -> Terms:
-        return terms._replace(bias=[ptx.select(tile.first_k == 0, bits, 0) for bits in terms.bias])
+    def fetch_bias(self, tile: Tile, first: Uint32, width: int) -> list[Uint32]:
+        of_up = self.fetch(tile, self.up_bias, _lane_columns(first + self.up_start, width)) if self.up_bias else []
+        return [*super().fetch_bias(tile, first, width), *of_up]
+
+    def pre_activations(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> PreActivations:
+        return [self._group(accumulators, terms, strip, first + group) for first in (0, len(accumulators) // 8)]
+
+
+class Interleaved(Elementwise):
+    """Computes `function(gate, up)`, where the gate is in the even columns of the accumulators, and up in the odd.
+
+    A thread holds neighbouring columns, so it has both inputs of a result. But of a group of 8 results it then has the
+    columns `lane % 4` and 4 more, so its output must be one that `is_interleaved`.
+    """
+
+    def fetch_bias(self, tile: Tile, first: Uint32, width: int) -> list[Uint32]:
+        return super().fetch_bias(tile, 2 * first, 2 * width)
+
+    def pre_activations(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> PreActivations:
+        left, right = (self._group(accumulators, terms, strip, 2 * group + i) for i in (0, 1))
+        return [[left[half], right[half], left[2 + half], right[2 + half]] for half in (0, 1)]

@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import arch, pipeline
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms, Vector
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, Terms
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES, SQUARE_BYTES
@@ -58,9 +58,6 @@ class StoreTransposed(Epilogue):
         return self.traits.strips // (1 + isinstance(self.elementwise, Gated))
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
-        def fetch(vector: Vector | None, positions: list[Uint32]) -> list[Uint32]:
-            return vector.fetch(elementwise.batch_of(tile, vector), positions) if vector else []
-
         elementwise = self.elementwise
         rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.traits.tile_m, 64) for i in (0, 1)]
         columns = [
@@ -68,9 +65,8 @@ class StoreTransposed(Epilogue):
             for strip in range(self._result_strips)
             for column in pipeline.thread_rows(self.traits, strip)
         ]
-        return Terms(
-            fetch(elementwise.a_scale, rows), fetch(elementwise.b_scale, columns), fetch(elementwise.bias, columns)
-        )
+        vectors = (elementwise.a_scale, rows), (elementwise.b_scale, columns), (elementwise.bias, columns)
+        return Terms(*(elementwise.fetch(tile, vector, positions) for vector, positions in vectors))
 
     def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
         """This thread's four results in a group of 8 rows."""

@@ -6,6 +6,7 @@ matrices are [batch, rows, columns] and the vectors [batch, length]; a batch or 
 
 import dataclasses
 
+from jax_kernels.expressions.activations import epilogue_cost, kernel_text
 from jax_kernels.kernels.gemm import arch
 from jax_kernels.kernels.gemm.planning import framework, heuristic
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, Matrix, SlicedGemmArguments, Vector
@@ -21,8 +22,7 @@ FP8 = ("float8_e4m3fn", "float8_e5m2")
 EIGHT_BIT_DTYPES = (*FP8, "int8")  # the 8-bit dtypes that kernels widen, to multiply them by 16-bit activations
 # What a symbolic size is taken to be: large enough for full tiles, which lose little on small inputs.
 UNKNOWN_SIZE = 1024
-# The time of each activation's epilogue, and what unaligned rows add to it, in multiples of a plain store's time.
-_EPILOGUE_COSTS = {None: 1.0, "relu": 1.0, "silu": 2.0, "gelu_tanh": 2.0, "gelu_exact": 4.0}
+# What unaligned rows add to an epilogue's time, in multiples of a plain store's time.
 _UNALIGNED_COST = 1.0
 
 
@@ -63,7 +63,7 @@ def problem(call: Call) -> Problem:
     """A call as the heuristics see it. It rules out swapped and sliced tilings, which need the usual epilogue."""
     a, options, (out,) = call.inputs[0], call.options, results(call)
     batch, m, n, k = map(size_or_default, (*out.shape, contracted_size(call)))
-    epilogue = EpilogueNeeds(_EPILOGUE_COSTS[options.activation], is_gated="up" in options.extras)
+    epilogue = EpilogueNeeds(epilogue_cost(options.activation), is_gated="up" in options.extras)
     if not has_aligned_rows(out):  # A line of such a result straddles two buffers.
         epilogue = dataclasses.replace(epilogue, cost=epilogue.cost + _UNALIGNED_COST, buffers=2)
     return Problem(batch, m, n, k, ITEM_BYTES[a.dtype], ITEM_BYTES[out.dtype], not options.transpose_a, epilogue)
@@ -89,7 +89,7 @@ def slower_than_unfused(product: Problem, target: Target, saved_arrays: int) -> 
     `saved_arrays` counts the reads and writes of an array of the result's size that the kernel's fusion saves.
     """
     work = framework.Work.of(product, saved_arrays * product.out_item_bytes)
-    if product.item_bytes == 1 and target.features and not target.features.has_fp8:
+    if product.item_bytes == 1 and not target.has_fp8:
         # The framework writes and reads a wide copy of each operand, and the kernel widens them in every warp.
         widened = 4 * product.batch * (product.m + product.columns) * product.k
         work = work._replace(operations=2 * work.operations, saved_bytes=work.saved_bytes + widened)
@@ -134,7 +134,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
         "out_dtype": call.options.out_dtype,
         "aligned_out": has_aligned_rows(results(call)[0]),
         "gated": "up" in call.options.extras,
-        "activation": call.options.activation,
+        "function": kernel_text(call.options.activation, 2 if "up" in call.options.extras else 1),
         "bias_masks": call.options.bias_masks,
     }
 

@@ -14,6 +14,8 @@ TILE_HEIGHTS = (16, 32, 64, 128, 256)
 BLOCKS_PER_WARP = 8
 # The gradient of an entry's routing weight is left as partial sums, each over this many columns.
 COLUMNS_PER_SUM = 64
+# A layer is not sorted if one warp holds its entries, and the lowest tile its tokens (moe/few_tokens.py).
+MAX_UNSORTED_ENTRIES, MAX_UNSORTED_TOKENS = 32, TILE_HEIGHTS[0]
 
 
 class RouteArguments(NamedTuple):
@@ -44,6 +46,27 @@ class ExpertGemmArguments(NamedTuple):
     gate_gradient: Slot  # the address of [rows, n], or of [rows, 2n] with up's gradient too, if `up_gradient` is null
     up_gradient: Slot
     weight_gradient_sums: Slot  # the address of the partial sums of each entry's routing weight's gradient
+    up_bias: Slot  # the address of up's bias, where that is not in the product's own
+    experts: Slot  # the address of each entry's expert, in a layer that is not sorted and so has no tables
+    tokens: Slot  # the number of tokens in such a layer
+    rows: Slot  # the address at which such a layer's first product writes each entry's row
+    next_b: Slot  # the address of the second product's matrices, which that first one prefetches
+
+
+class BiasGradientArguments(NamedTuple):
+    """The arguments from `entries` on are null or zero unless the rows are gathered."""
+
+    terms: Slot  # the address of the rows to sum, [rows or tokens, width]
+    width: Slot
+    tables: Slot  # the address of the routing's tables of groups
+    groups: Slot  # the number of experts
+    out: Slot  # the address of float32 [groups, width]
+    entries: Slot  # the address of the entry in each row
+    count: Slot  # the number of entries
+    experts_per_token: Slot
+    weights: Slot  # the address of each entry's routing weight
+    bias: Slot  # the address of [groups, width]
+    weight_gradient_sums: Slot  # the address of the partial sums of each entry's dot product with the bias
 
 
 class CombineArguments(NamedTuple):

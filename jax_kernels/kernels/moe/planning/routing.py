@@ -47,6 +47,7 @@ class RouteOptions:
 @dataclasses.dataclass(frozen=True)
 class CombineOptions:
     out_dtype: str
+    follows: bool = False  # whether the product before it lets it start early, as it does in a layer that is not sorted
 
 
 def reference_maps(experts: np.ndarray, groups: int) -> RoutingMaps:
@@ -129,6 +130,7 @@ def _combine_static(call: Call, config: Fixed) -> dict[str, Scalar]:
     return {
         "dtype": terms.dtype,
         "out_dtype": call.options.out_dtype,
+        "follows": call.options.follows,
         "weights_dtype": weights[0].dtype if weights else None,
         "rows_in_flight": min(_MAX_ROWS_IN_FLIGHT, max(2, 1 << (rows.shape[1] - 1).bit_length())),
     }

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jax_kernels.expressions.activations import kernel_text
 from jax_kernels.kernels.gemm.planning import dense as gemm
 from jax_kernels.kernels.gemm.planning import framework, ragged_heuristic
 from jax_kernels.kernels.gemm.planning import ragged as ragged_gemm
@@ -159,7 +160,7 @@ def _slower(call: Call, target: Target) -> str | None:
     weights = matrices * p.columns * p.k
     moved = weights * traits.b_row_bytes / TILE_K + 2 * p.batch * p.m * (p.k + p.n)
     work = framework.Work(2 * p.batch * p.m * p.columns * p.k, moved, saved_bytes=4 * weights)
-    if not (traits.widens_weights or (target.features and target.features.has_fp8)):
+    if not (traits.widens_weights or target.has_fp8):
         return framework.product_is_slower(work, target, framework.WIDENING_EFFICIENCY)
     if p.groups:
         return framework.layer_is_slower(work, target)
@@ -173,7 +174,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
         **{f"{name}_dtype": inputs[name].dtype for name in gemm.VECTORS if name in inputs},
         "slices": config.compiled_slices,
         "aligned_out": gemm.has_aligned_rows(_results(call)[0]),
-        "activation": options.activation,
+        "function": kernel_text(options.activation, 2 if _is_gated(call) else 1),
         "is_routed": "tables" in inputs,
     }
 

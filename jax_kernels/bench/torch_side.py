@@ -18,6 +18,7 @@ from jax_kernels.timing import Contender
 
 # Few enough calls that the launch queue never fills, which would make the host wait for the device.
 _HOST_CALLS, _HOST_ROUNDS = 50, 51
+_MAX_HOST_SECONDS = 2  # Each round waits for the device, so a large call gets fewer rounds.
 _op_numbers = itertools.count()
 
 
@@ -78,7 +79,10 @@ def _host_round(caller: Contender) -> float:
 
 def host_microseconds(callers: Mapping[str, Contender]) -> dict[str, float]:
     """The median host time of each caller. They take turns, because a host's speed drifts by more than they differ."""
-    rounds = [{name: _host_round(caller) for name, caller in callers.items()} for _ in range(_HOST_ROUNDS)]
+    rounds: list[dict[str, float]] = []
+    end = time.perf_counter() + _MAX_HOST_SECONDS
+    while len(rounds) < _HOST_ROUNDS and (not rounds or time.perf_counter() < end):
+        rounds.append({name: _host_round(caller) for name, caller in callers.items()})
     return {name: round(statistics.median(times[name] for times in rounds), 1) for name in callers}
 
 

@@ -1,7 +1,7 @@
 """Redraws the plots in benchmarks/results, and rewrites the manual's tables of figures, from the records there.
 
-A table goes between a line `<!-- NAME -->` and the next `<!-- end -->`. NAME is a key of SUMMARIES, or else NAME.json
-is a record, which is then shown in full.
+A table goes between a line `<!-- NAME -->` and the next `<!-- end -->`. NAME is a key of SUMMARIES or of
+SIDE_BY_SIDE, or else NAME.json is a record, which is then shown in full.
 """
 
 import functools
@@ -98,6 +98,14 @@ SUMMARIES = {
         Job("matmul: fp8, 8,192 cubed", Place("suite", "fp8-8k")),
     ],
 }
+SIDE_BY_SIDE = {
+    "cards": {
+        "a100-jax": "a100, JAX",
+        "a100-torch": "a100, torch",
+        "rtx4090-jax": "rtx4090, JAX",
+        "rtx4090-torch": "rtx4090, torch",
+    },
+}
 
 
 @functools.cache
@@ -149,6 +157,24 @@ def _awkward() -> str:
     return markdown(ratios, left=1)
 
 
+def _side_by_side(records: Mapping[str, str]) -> str:
+    """Our times in several records of one suite. Each record's name comes with the heading of its column."""
+    first = record(next(iter(records)))
+    times = [
+        {
+            heading: _microseconds(row_at(Place(name, row.workload.name)).microseconds["ours"])
+            for name, heading in records.items()
+        }
+        for row in first.rows
+    ]
+    return markdown(
+        [
+            {"row": f"{row.workload.op}: {row.workload.name}", "shape": row.workload.shape, **own}
+            for row, own in zip(first.rows, times, strict=True)
+        ]
+    )
+
+
 def _tuning() -> str:
     """The output of `jax-kernels tune --json`, which is not a benchmark record."""
     rows = json.loads((RESULTS / "tuning.json").read_bytes())
@@ -163,6 +189,8 @@ def _measurements(name: str, op: str) -> str:
 def tables(name: str) -> str:
     if name in SUMMARIES:
         return markdown([_beside_fastest_peer(job) for job in SUMMARIES[name]])
+    if name in SIDE_BY_SIDE:
+        return _side_by_side(SIDE_BY_SIDE[name])
     if name == "tuning":
         return _tuning()
     if name == "awkward":

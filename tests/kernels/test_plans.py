@@ -154,7 +154,9 @@ def _searches():
 
 @pytest.mark.parametrize(
     "workload",
-    load_suite() + _suites("experts", "selection", "sampling", "products", "quantized", "loss") + _searches(),
+    load_suite()
+    + _suites("experts", "functions", "selection", "sampling", "products", "quantized", "loss")
+    + _searches(),
     ids=lambda workload: workload.shape,
 )
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):

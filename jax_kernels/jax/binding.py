@@ -175,6 +175,13 @@ def check_arguments(operation: Operation, arrays: Sequence[object], *keywords: o
         variant.check_given(arrays)
         if variant.takes_quantized_activations and isinstance(arrays[0], QuantizedLeaves):
             _refuse_gradient(variant.arguments[0], arrays[0].leaves)
+        for name, x in zip(variant.arguments, arrays, strict=False):
+            if (
+                isinstance(x, QuantizedLeaves)
+                and x.order is not None
+                and jax.typeof(x.values).sharding.spec[-1:] != (None,)
+            ):
+                raise ValueError(f"{name} has an order, so it cannot be sharded along k. Shard its rows")
         leaves, formats = variant.flattened(
             [lax.stop_gradient(x) if isinstance(x, QuantizedLeaves) else x for x in arrays]
         )

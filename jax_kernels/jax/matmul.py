@@ -20,6 +20,7 @@ from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
 from jax_kernels.operations.matmul import RULES
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
 from jax_kernels.operations.matmul.plain import accumulator_dtype, epilogue
+from jax_kernels.operations.quantized.fp8_activations import name_of
 from jax_kernels.runtime import dtypes
 
 
@@ -35,6 +36,7 @@ def matmul(
     b_scale: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    compute_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`activation((a @ b) * a_scale * b_scale + bias)`, summed and finished in float32, and rounded once.
@@ -51,6 +53,7 @@ def matmul(
       precision: as in `jnp.matmul`. It matters only for float32 operands.
       preferred_element_type: the result's dtype. By default it is the operands' promoted type, or bfloat16 if one is
         fp8. Beside a Quantized `b`, it is that of `a` unless that is fp8.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -62,7 +65,9 @@ def matmul(
     """
     arrays, out_dtype = (a, b, None, a_scale, b_scale, bias), result_dtype(a, b, preferred_element_type)
     option = as_option(activation, None, implementation)
-    operands, options = binding.check_arguments(MATMUL, arrays, transpose_a, transpose_b, option, out_dtype)
+    operands, options = binding.check_arguments(
+        MATMUL, arrays, transpose_a, transpose_b, option, out_dtype, name_of(compute_dtype)
+    )
     return binding.run(MATMUL, operands, with_precision(operands, options, precision), implementation)
 
 
@@ -75,6 +80,7 @@ def gated_matmul(
     gating: EntryWise | None = None,
     transpose_w: bool = False,
     precision: lax.PrecisionLike = None,
+    compute_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`activation(x @ w_gate) * (x @ w_up)`, computed in float32 and rounded once.
@@ -87,6 +93,7 @@ def gated_matmul(
       gating: an entry-wise function of the gate and up, which stands in for `activation(gate) * up`.
       transpose_w: whether the weights are `[n, k]`. A Quantized needs it.
       precision: as in `jnp.matmul`. It matters only for float32 operands.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -97,7 +104,9 @@ def gated_matmul(
     [32.0, 32.0, 32.0]
     """
     option = as_option(activation, gating, implementation)
-    operands, options = binding.check_arguments(GATED_MATMUL, (x, w_gate, w_up), option, transpose_w)
+    operands, options = binding.check_arguments(
+        GATED_MATMUL, (x, w_gate, w_up), option, transpose_w, name_of(compute_dtype)
+    )
     options = options._replace(out_dtype=result_dtype(x, w_gate, None) or options.out_dtype)
     return binding.run(GATED_MATMUL, operands, with_precision(operands, options, precision), implementation)
 

@@ -14,6 +14,7 @@ from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.activation.functions import ActivationLike, EntryWise, Uncompiled
 from jax_kernels.operations.moe import RULES
 from jax_kernels.operations.moe.definition import MOE, check_gating, gate_and_up
+from jax_kernels.operations.quantized.fp8_activations import name_of
 
 
 def moe(
@@ -31,6 +32,7 @@ def moe(
     transpose_w: bool = False,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    compute_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """A mixture-of-experts layer. No token is dropped, and the kernels read the routing on the device.
@@ -55,6 +57,7 @@ def moe(
         needs it.
       precision: as in `jnp.matmul`. It matters only for float32 operands.
       preferred_element_type: the result's floating-point dtype. By default it is that of `x`.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -72,7 +75,9 @@ def moe(
         as_option(activation, gating, implementation),
     )
     out_dtype = None if preferred_element_type is None else result_dtype(x, gate, preferred_element_type)
-    operands, options = binding.check_arguments(MOE, arrays, option, layout, transpose_w, out_dtype)
+    operands, options = binding.check_arguments(
+        MOE, arrays, option, layout, transpose_w, out_dtype, name_of(compute_dtype)
+    )
     options = with_precision(operands, options, precision)
     layer = functools.partial(binding.run, MOE, options=options, implementation=implementation)
     if isinstance(option, Uncompiled) and meshes.explicit_mesh(jax.tree.leaves(operands)):

@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kernels.jax import binding, flax_interop
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.operations.quantized import array as quantized
+from jax_kernels.operations.quantized import stacks
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedLeaves
 
 _BACKEND = ArrayBackend()
@@ -62,26 +64,42 @@ class Quantized(QuantizedLeaves):
         dtype: DTypeLike,
         block: Block,
         zero_points: ArrayLike | None = None,
+        global_scale: ArrayLike | None = None,
+        order: ArrayLike | None = None,
     ) -> "Quantized":
         """From a checkpoint's tensors, as they are.
 
         Args:
           values: [..., n, k] in `dtype`. For 4 bits, uint8 [..., n, k / 2] or [..., n, blocks, bytes], with the low
-            half of each byte first, and int4 in two's complement.
+            half of each byte first, and int4 in two's complement; or an array of a 4-bit dtype.
           scales: an entry for each block, as floating-point numbers, or as e8m0 or its bits in uint8.
-          dtype: float8_e4m3fn, int8, int4, uint4 or float4_e2m1fn. Codes of uint4 and their zero points are stored as
-            int4, with 8 taken from both.
+          dtype: float8_e4m3fn, int8, int4, uint4, float4_e2m1fn or nf4. Codes of uint4 and their zero points are
+            stored as int4, with 8 taken from both.
           block: the rows and the entries along k that share a scale. None is the whole axis.
           zero_points: an entry for each block.
+          global_scale: one number, or one for each matrix, which multiplies the scales. Those may then stay in e4m3.
+          order: [k] or [..., k] integers. Column j of the other parts is column `order[j]` of the array.
 
         >>> values, scales = jnp.array([[0x21, 0xF8]], jnp.uint8), jnp.array([[0.5]])
         >>> jk.Quantized.from_parts(values, scales, dtype="int4", block=(1, 4)).dequantize().tolist()
         [[0.5, 1.0, -4.0, -0.5]]
         """
-        format_, zeros = quantized.format_of(dtype, block, takes_unsigned=True), zero_points
-        parts = binding.as_array(values, "values"), binding.as_array(scales, "scales")
+        format_ = quantized.format_of(dtype, block, takes_unsigned=True)
+        given = zip(LEAVES, (values, scales, zero_points, global_scale, order), strict=True)
+        parts = {name: None if x is None and name in LEAVES[2:] else binding.as_array(x, name) for name, x in given}
+        if order is not None and not isinstance(order, jax.core.Tracer):
+            quantized.check_order(np.asarray(order))
         make = _from_parts_jitted if format_.has_nibbles else _from_parts  # A jit would copy 8-bit values.
-        return make((*parts, None if zeros is None else binding.as_array(zeros, "zero_points")), format_)
+        return make(parts, format_)
+
+    @classmethod
+    def stack(cls, arrays: Iterable["Quantized"]) -> "Quantized":
+        """Joins arrays of one shape and format along a new first axis, as `jnp.stack` does."""
+        return Quantized(**vars(stacks.stacked(_BACKEND, list(arrays), Quantized)))
+
+    def __getitem__(self, index: object) -> "Quantized":
+        """Indexes the leading axes."""
+        return Quantized(**vars(stacks.indexed(self, index)))
 
     @classmethod
     def from_leaves(
@@ -90,7 +108,7 @@ class Quantized(QuantizedLeaves):
         """From the leaves of a Quantized that was saved, as orbax restores them without a target.
 
         Args:
-          leaves: `values`, `scales` and perhaps `zero_points`, by those names or in that order.
+          leaves: `values`, `scales` and any of `zero_points`, `global_scale` and `order`, by name or in that order.
           dtype: that of the array that was saved. So are `block` and `shape`.
         """
         arrays = {name: binding.as_array(x, name) for name, x in quantized.named_leaves(leaves).items()}
@@ -98,9 +116,9 @@ class Quantized(QuantizedLeaves):
         return Quantized(**vars(quantized.from_leaves(arrays, format_, shape)))
 
     @property
-    def dtype(self) -> jnp.dtype:
-        """The dtype of the values."""
-        return jnp.dtype(self.format.dtype)
+    def dtype(self) -> jnp.dtype | str:
+        """The dtype of the values, or "nf4"."""
+        return "nf4" if self.format.dtype == "nf4" else jnp.dtype(self.format.dtype)
 
     def parts(self) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """The values, the scales, and the zero points or None, in the form that `from_parts` takes."""
@@ -112,11 +130,12 @@ class Quantized(QuantizedLeaves):
         return _dequantize(self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], str]:
-        return list(zip(map(jax.tree_util.GetAttrKey, LEAVES), self.leaves, strict=True)), _static_data(self.format)
+        keys = map(jax.tree_util.GetAttrKey, self.format.leaf_names)
+        return list(zip(keys, self.leaves, strict=True)), _static_data(self.format)
 
     @classmethod
-    def tree_unflatten(cls, text: str, leaves: tuple[Any, Any, Any]) -> Self:
-        return cls(*leaves, Format.parse(text))
+    def tree_unflatten(cls, text: str, leaves: Sequence[Any]) -> Self:
+        return cls(format=Format.parse(text), **dict(zip(LEAVES, leaves, strict=False)))
 
 
 # Exported programs hold this name.
@@ -129,7 +148,7 @@ jax.export.register_pytree_node_serialization(
 
 
 def _to_state_dict(x: Quantized) -> dict[str, Any]:
-    return dict(zip(LEAVES, x.leaves, strict=True), format=x.format.text)
+    return dict(zip(x.format.leaf_names, x.leaves, strict=True), format=x.format.text)
 
 
 def _from_state_dict(target: Quantized, state: Mapping[str, Any]) -> Quantized:
@@ -141,8 +160,8 @@ def _from_state_dict(target: Quantized, state: Mapping[str, Any]) -> Quantized:
 flax_interop.register_serialization(Quantized, _to_state_dict, _from_state_dict)
 
 
-def _from_parts(parts: tuple[jax.Array, jax.Array, jax.Array | None], format_: Format) -> Quantized:
-    return Quantized(**vars(quantized.from_parts(_BACKEND, parts, format_)))
+def _from_parts(parts: Mapping[str, jax.Array | None], format_: Format) -> Quantized:
+    return Quantized(**vars(quantized.from_parts(_BACKEND, QuantizedLeaves(format=format_, **parts))))
 
 
 @jax.custom_jvp
@@ -174,12 +193,12 @@ _dequantize = jax.jit(functools.partial(quantized.dequantize, _BACKEND))
 def quantize(x: ArrayLike, dtype: DTypeLike, *, block: Block = (1, None)) -> Quantized:
     """Rounds x to the nearest numbers of 8 or 4 bits, with a float32 scale for each block.
 
-    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it:
-    a quantised weight is frozen, and differentiating a product by quantised activations is an error.
+    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7, 6 or 1. No gradient passes through
+    it: a quantised weight is frozen, and differentiating a product by quantised activations is an error.
 
     Args:
       x: `[..., n, k]` floats.
-      dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
+      dtype: float8_e4m3fn, int8, int4, float4_e2m1fn or nf4.
       block: the rows and the entries along k that share a scale. None is the whole axis. The last block may be short.
 
     Returns:

@@ -18,6 +18,7 @@ from jax_kernels.jax.matmul import check_reduction_order, result_dtype, with_pre
 from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.matmul import definition as matmul
+from jax_kernels.operations.quantized.fp8_activations import name_of
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.operations.ragged_dot import RULES, quantized
 from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, group_edges, is_outer
@@ -37,6 +38,7 @@ def ragged_dot(
     bias: ArrayLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     reduction_order: object = None,
+    compute_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Multiplies each run of `group_sizes[g]` rows of `lhs` by `rhs[g]`, as `lax.ragged_dot` does.
@@ -55,6 +57,7 @@ def ragged_dot(
       bias: `[len(rhs), n]` real numbers, which are added to each group's rows before they are rounded.
       out_sharding: the result's sharding on an explicit mesh.
       reduction_order: None or "unordered", as in `dot_general`.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -68,7 +71,7 @@ def ragged_dot(
     """
     check_reduction_order(reduction_order)
     out_dtype, arrays = result_dtype(lhs, rhs, preferred_element_type), (lhs, rhs, group_sizes, group_offset, bias)
-    operands, options = binding.check_arguments(RAGGED_DOT, arrays, transpose_rhs, out_dtype)
+    operands, options = binding.check_arguments(RAGGED_DOT, arrays, transpose_rhs, out_dtype, name_of(compute_dtype))
     out = binding.run(RAGGED_DOT, operands, with_precision(operands, options, precision), implementation)
     return out if out_sharding is None else jax.reshard(out, out_sharding)
 
@@ -77,6 +80,8 @@ def _plain(xp: LoweringBackend, x: Operands, options: Options) -> Results:
     (out,), batch_rank = RAGGED_DOT.result_types(x, options), x.sizes.ndim - 1
     if is_empty(x.sizes.shape, x.lhs.shape[:-1]) or (is_empty(x.lhs.shape) and x.bias is None):
         return [jnp.zeros(out.shape, out.dtype)]
+    if options.compute_dtype:
+        return quantized.call_rounded(xp, x, options)
     if quantized.dequantizes_all(xp, x, options):
         return quantized.call_dequantized(xp, x, options)
     if isinstance(x.rhs, QuantizedView):

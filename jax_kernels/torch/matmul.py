@@ -14,6 +14,7 @@ from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
 from jax_kernels.operations.matmul import RULES
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
 from jax_kernels.operations.matmul.plain import epilogue, folded, has_epilogue
+from jax_kernels.operations.quantized.fp8_activations import name_of
 from jax_kernels.runtime import dtypes
 from jax_kernels.torch import binding, quantized, replay
 from jax_kernels.torch.custom_op import TorchBackend
@@ -36,6 +37,7 @@ def matmul(
     a_scale: Tensor | float | None = None,
     b_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    compute_dtype: torch.dtype | str | None = None,
     implementation: str | None = None,
 ) -> Tensor:
     """`activation((a @ b) * a_scale * b_scale + bias)`, summed and finished in float32, and rounded once.
@@ -53,6 +55,7 @@ def matmul(
       b_scale: a scalar, `[n]` or `[1, n]`.
       out_dtype: the result's dtype. By default it is the operands' promoted type, or bfloat16 if one is fp8. Beside a
         Quantized `b`, it is that of `a` unless that is fp8.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
     Returns:
@@ -64,7 +67,13 @@ def matmul(
     a_tensor = a.values if isinstance(a, Quantized) else a
     a_scale, b_scale = by_value(Float, a_scale, a_tensor), by_value(Float, b_scale, a_tensor)
     option = as_option(activation, None, implementation, a_tensor)
-    keywords = transpose_a, transpose_b, option, None if out_dtype is None else out_dtype_name(out_dtype)
+    keywords = (
+        transpose_a,
+        transpose_b,
+        option,
+        None if out_dtype is None else out_dtype_name(out_dtype),
+        name_of(compute_dtype),
+    )
     if a_tensor is not a or isinstance(b, Quantized):
         return _quantized_matmul(a, b, None, a_scale, b_scale, bias, *keywords, implementation)
     return replay.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)
@@ -76,6 +85,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: ActivationLike = None,
+    compute_dtype: torch.dtype | str | None = None,
     implementation: str | None = None,
 ) -> Tensor:
     """`activation(input @ weight.T + bias)`, rounded once. The arguments are those of `torch.nn.functional.linear`.
@@ -85,6 +95,7 @@ def linear(
       weight: `[n, k]`, or a Quantized, or `[k]` for a result without a last axis.
       bias: `[n]`, or one number. It is added in float32.
       activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
     Returns:
@@ -97,7 +108,15 @@ def linear(
         raise ValueError(f"weight must be [n, k], got shape {tuple(shape)}")
     if isinstance(bias, Tensor) and shape and bias.shape in ((), (1,)):
         bias = bias.expand(shape[:-1] or (1,))
-    return matmul(input, weight, transpose_b=True, bias=bias, activation=activation, implementation=implementation)
+    return matmul(
+        input,
+        weight,
+        transpose_b=True,
+        bias=bias,
+        activation=activation,
+        compute_dtype=compute_dtype,
+        implementation=implementation,
+    )
 
 
 def gated_matmul(
@@ -108,6 +127,7 @@ def gated_matmul(
     activation: ActivationLike = "silu",
     gating: EntryWise | None = None,
     transpose_w: bool = False,
+    compute_dtype: torch.dtype | str | None = None,
     implementation: str | None = None,
 ) -> Tensor:
     """`activation(x @ w_gate) * (x @ w_up)`, computed in float32 and rounded once.
@@ -119,6 +139,7 @@ def gated_matmul(
       activation: "relu", "relu2", "silu", "gelu_tanh", "gelu_exact", None, or an entry-wise function.
       gating: an entry-wise function of the gate and up, which stands in for `activation(gate) * up`.
       transpose_w: whether the weights are `[n, k]`. Those of `nn.Linear` and a Quantized need it.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
     Returns:
@@ -130,8 +151,8 @@ def gated_matmul(
     """
     option = as_option(activation, gating, implementation, x)
     if isinstance(w_gate, Quantized) or isinstance(w_up, Quantized):
-        return _quantized_gated_matmul(x, w_gate, w_up, option, transpose_w, implementation)
-    return replay.call(_gated_matmul, x, w_gate, w_up, option, transpose_w, implementation)
+        return _quantized_gated_matmul(x, w_gate, w_up, option, transpose_w, name_of(compute_dtype), implementation)
+    return replay.call(_gated_matmul, x, w_gate, w_up, option, transpose_w, name_of(compute_dtype), implementation)
 
 
 def out_dtype_name(out_dtype: object) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from jax_kernels.operations.activation.functions import ActivationLike, EntryWise
 from jax_kernels.operations.moe import RULES
 from jax_kernels.operations.moe.definition import MOE, check_gating, gate_and_up
+from jax_kernels.operations.quantized.fp8_activations import name_of
 from jax_kernels.torch import binding, quantized, replay
 from jax_kernels.torch.elementwise import as_option
 from jax_kernels.torch.matmul import out_dtype_name
@@ -28,6 +29,7 @@ def moe(
     b_out: Tensor | None = None,
     transpose_w: bool = False,
     out_dtype: torch.dtype | None = None,
+    compute_dtype: torch.dtype | str | None = None,
     implementation: str | None = None,
 ) -> Tensor:
     """A mixture-of-experts layer. No token is dropped, and the kernels read the routing on the device.
@@ -52,6 +54,7 @@ def moe(
       transpose_w: whether the last two axes of all the matrices are swapped, as transformers holds them. A Quantized
         needs it.
       out_dtype: the result's floating-point dtype. By default it is that of `x`.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
     Returns:
@@ -81,6 +84,7 @@ def moe(
         layout,
         transpose_w,
         dtype,
+        name_of(compute_dtype),
         implementation,
     )
     if isinstance(gate, Quantized) or isinstance(up, Quantized) or isinstance(w_out, Quantized):

@@ -121,19 +121,21 @@ def tell_dtensor_all_arguments_matter(operator: Any) -> bool:
     return operator in schema_infos
 
 
-def register_pytree(
-    kind: type, fields: Sequence[str], flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str
-) -> None:
+def register_pytree(kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str) -> None:
     """Registers a class as a pytree node, if this version of torch allows it.
 
-    Otherwise `torch.func` and `torch.export` cannot look into its instances.
+    Otherwise `torch.func` and `torch.export` cannot look into its instances. `flatten` gives the leaves by name.
     """
 
     def with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, context = flatten(x)
-        return list(zip(map(key, fields), leaves, strict=False)), context
+        return [(key(field), leaf) for field, leaf in leaves.items()], context
+
+    def without_keys(x: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(x)
+        return list(leaves.values()), context
 
     if (key := _find("utils._pytree.GetAttrKey", None)) and (
         register := _find("utils._pytree.register_pytree_node", None)
     ):
-        register(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
+        register(kind, without_keys, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)

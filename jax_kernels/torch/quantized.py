@@ -1,6 +1,6 @@
 """quantize and Quantized on torch tensors, and the ops that take one."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jax_kernels.operations.core.operation import Operation
 from jax_kernels.operations.quantized import array as quantized
+from jax_kernels.operations.quantized import stacks
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedBase, QuantizedLeaves
 from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
 from jax_kernels.torch import binding, launcher, private, replay
@@ -16,7 +17,7 @@ from jax_kernels.torch.custom_op import TorchBackend
 # A state_dict holds the format as one int64, whose decimal digits are these fields, from the highest down.
 _FIELD_DIGITS = {"version": 1, "dtype": 2, "padding": 2, "block rows": 7, "block length": 7}
 # A dtype is stored as its position here, so a new one goes at the end.
-_DTYPES = ("float8_e4m3fn", "int8", "int4", "float4_e2m1fn")
+_DTYPES = ("float8_e4m3fn", "int8", "int4", "float4_e2m1fn", "nf4")
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -32,10 +33,11 @@ def _describe_format_code(code: int) -> str:
     fields = {}
     for name, digits in reversed(_FIELD_DIGITS.items()):
         code, fields[name] = divmod(code, 10**digits)
-    if fields["version"] != quantized.VERSION or fields["dtype"] >= len(_DTYPES):
+    if fields["version"] not in quantized.VERSIONS or fields["dtype"] >= len(_DTYPES):
         return f"format {fields['version']}, which this release does not read"
     block = fields["block rows"] or None, fields["block length"] or None
-    return f"{_DTYPES[fields['dtype']]} in blocks of {block}, with {fields['padding']} entries of padding"
+    further = "" if fields["version"] == 1 else f" in format {fields['version']}"
+    return f"{_DTYPES[fields['dtype']]} in blocks of {block}{further}, with {fields['padding']} entries of padding"
 
 
 class Quantized(QuantizedBase, torch.nn.Module):
@@ -45,18 +47,29 @@ class Quantized(QuantizedBase, torch.nn.Module):
     `matmul`, `gated_matmul`, `ragged_dot` and `moe`. It also stands as a search's database. It gets no gradient. Its
     tensors are in an order that suits the kernels, so use `parts` to read them.
 
-    It is a module, whose buffers are `values`, `scales`, `zero_points` and `format_code`. So as an attribute of another
-    module it is in that one's `state_dict`, and moves with it. A change of dtype leaves it as it is.
+    It is a module, whose buffers are `values`, `scales`, `zero_points`, `global_scale`, `order` and `format_code`. So
+    as an attribute of another module it is in that one's `state_dict`, and moves with it. A change of dtype leaves it
+    as it is.
     """
 
     # Whether it was made from a tensor that needs a gradient, which a product cannot pass on to that tensor.
     _hides_gradient = False
 
-    def __init__(self, values: Tensor, scales: Tensor, zero_points: Tensor | None, format: Format) -> None:
+    def __init__(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        zero_points: Tensor | None,
+        format: Format,
+        global_scale: Tensor | None = None,
+        order: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.format = format
         # A pytree's leaves need not be tensors, which `register_buffer` would demand.
-        self._buffers.update(values=values, scales=scales, zero_points=zero_points)
+        self._buffers.update(
+            values=values, scales=scales, zero_points=zero_points, global_scale=global_scale, order=order
+        )
         self._buffers["format_code"] = self._format_code() if isinstance(values, Tensor) else None
 
     def _format_code(self) -> Tensor:
@@ -72,6 +85,8 @@ class Quantized(QuantizedBase, torch.nn.Module):
         dtype: torch.dtype | str,
         block: Block,
         zero_points: Tensor | None = None,
+        global_scale: Tensor | float | None = None,
+        order: Tensor | None = None,
     ) -> "Quantized":
         """From a checkpoint's tensors, as they are.
 
@@ -79,16 +94,37 @@ class Quantized(QuantizedBase, torch.nn.Module):
           values: [..., n, k] in `dtype`. For 4 bits, uint8 [..., n, k / 2] or [..., n, blocks, bytes], with the low
             half of each byte first, and int4 in two's complement.
           scales: an entry for each block, as floating-point numbers, or as e8m0 or its bits in uint8.
-          dtype: float8_e4m3fn, int8, int4, uint4 or float4_e2m1fn. Codes of uint4 and their zero points are stored as
-            int4, with 8 taken from both.
+          dtype: float8_e4m3fn, int8, int4, uint4, float4_e2m1fn or nf4. Codes of uint4 and their zero points are
+            stored as int4, with 8 taken from both.
           block: the rows and the entries along k that share a scale. None is the whole axis.
           zero_points: an entry for each block.
+          global_scale: one number, or one for each matrix, which multiplies the scales. Those may then stay in e4m3.
+          order: [k] or [..., k] integers. Column j of the other parts is column `order[j]` of the array.
         """
-        zeros = {} if zero_points is None else {"zero_points": zero_points}
-        launcher.check_tensors({"values": values, "scales": scales, **zeros})
-        parts = [None if x is None else x.detach() for x in (values, scales, zero_points)]
-        format_ = quantized.format_of(dtype, block, takes_unsigned=True)
-        return _as_module(quantized.from_parts(TorchBackend(values.device, None), parts, format_), [values, scales])
+        if isinstance(global_scale, int | float) and isinstance(values, Tensor):
+            global_scale = values.new_full((), global_scale, dtype=torch.float32)
+        given = dict(zip(LEAVES, (values, scales, zero_points, global_scale, order), strict=True))
+        launcher.check_tensors({name: x for name, x in given.items() if x is not None or name in LEAVES[:2]})
+        if order is not None and not (order.is_meta or order.is_floating_point() or private.is_traced()):
+            quantized.check_order(order.cpu().numpy())
+        parts: dict[str, Any] = {name: x.detach() if isinstance(x, Tensor) else None for name, x in given.items()}
+        leaves = QuantizedLeaves(format=quantized.format_of(dtype, block, takes_unsigned=True), **parts)
+        return _as_module(quantized.from_parts(TorchBackend(values.device, None), leaves), [values, scales])
+
+    @classmethod
+    def stack(cls, arrays: Iterable["Quantized"]) -> "Quantized":
+        """Joins arrays of one shape and format along a new first axis, as `torch.stack` does."""
+        members = list(arrays)
+        device = getattr(members[0], "device", None) if members else None
+        joined = _as_module(stacks.stacked(TorchBackend(device or torch.device("cpu"), None), members, Quantized))
+        joined._hides_gradient = any(x._hides_gradient for x in members)
+        return joined
+
+    def __getitem__(self, index: object) -> "Quantized":
+        """Indexes the leading axes. The result shares its memory with this one where a tensor's would."""
+        part = Quantized(**vars(stacks.indexed(self, index)))
+        part._hides_gradient = self._hides_gradient
+        return part
 
     @classmethod
     def from_leaves(
@@ -102,16 +138,16 @@ class Quantized(QuantizedBase, torch.nn.Module):
         """From the leaves of a Quantized that was saved, as its `state_dict` has them.
 
         Args:
-          leaves: `values`, `scales` and perhaps `zero_points`, by those names or in that order.
+          leaves: `values`, `scales` and any of `zero_points`, `global_scale` and `order`, by name or in that order.
           dtype: that of the tensor that was saved. So are `block` and `shape`.
         """
         launcher.check_tensors(named := quantized.named_leaves(leaves))
         return _as_module(quantized.from_leaves(named, quantized.format_of(dtype, block, takes_unsigned=True), shape))
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the values."""
-        return getattr(torch, self.format.dtype.replace("e2m1fn", "e2m1fn_x2"))
+    def dtype(self) -> torch.dtype | str:
+        """The dtype of the values, or "nf4"."""
+        return "nf4" if self.format.dtype == "nf4" else getattr(torch, self.format.dtype.replace("e2m1fn", "e2m1fn_x2"))
 
     @property
     def device(self) -> torch.device:
@@ -119,7 +155,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def to(self, *args: Any, **kwargs: Any) -> "Quantized":
         """A new Quantized on a device. The arguments are those of `Module.to`, and a dtype among them is ignored."""
-        moved = Quantized(*self.leaves, self.format)
+        moved = Quantized(**self.__getstate__())
         moved._hides_gradient = self._hides_gradient
         return torch.nn.Module.to(moved, *args, **kwargs)
 
@@ -140,10 +176,9 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
         `fn` is given the leaves viewed as integers, which few casts touch.
         """
-        for name, leaf in zip(LEAVES, self.leaves, strict=True):
-            if leaf is not None:
-                moved = fn(bits := leaf.view(_INTEGER_OF_SIZE[leaf.itemsize]))
-                self._buffers[name] = moved.view(leaf.dtype) if moved.dtype == bits.dtype else leaf.to(moved.device)
+        for name, leaf in self.named_leaves.items():
+            moved = fn(bits := leaf.view(_INTEGER_OF_SIZE[leaf.itemsize]))
+            self._buffers[name] = moved.view(leaf.dtype) if moved.dtype == bits.dtype else leaf.to(moved.device)
         self._buffers["format_code"] = self._format_code()
         return self
 
@@ -156,8 +191,8 @@ class Quantized(QuantizedBase, torch.nn.Module):
         mismatches = []  # pairs that describe what was saved and what this Quantized has
         if saved_code is not None and not saved_code.is_meta and int(saved_code) != own_code:
             mismatches.append((_describe_format_code(int(saved_code)), _describe_format_code(own_code)))
-        for name, leaf in zip(LEAVES, self.leaves, strict=True):
-            saved = state_dict.get(prefix + name)
+        for name in LEAVES:
+            saved, leaf = state_dict.get(prefix + name), self._buffers[name]
             if f"{prefix}values" in state_dict and _describe_leaf(saved) != _describe_leaf(leaf):
                 mismatches.append((f"{_describe_leaf(saved)} {name}", f"{_describe_leaf(leaf)} {name}"))
         if not mismatches:
@@ -167,7 +202,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Gives the state to pickle. Saved files hold its keys, so they must not change."""
-        return dict(zip(LEAVES, self.leaves, strict=True), format=self.format)
+        return dict(zip(self.format.leaf_names, self.leaves, strict=True), format=self.format)
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         Quantized.__init__(self, **state)
@@ -177,15 +212,20 @@ def _describe_leaf(leaf: Tensor | None) -> str:
     return "no" if leaf is None else str(leaf.dtype)
 
 
+def _flatten(x: Quantized) -> tuple[dict[str, Tensor], str]:
+    """Gives the leaves, and a text with the format. From version 2 on, that also names the leaves."""
+    return x.named_leaves, " ".join([x.format.pytree_text, *(x.named_leaves if x.format.version > 1 else ())])
+
+
+def _unflatten(leaves: Iterable[Tensor], text: str) -> Quantized:
+    format_text, *names = text.split()
+    named: dict[str, Any] = {"zero_points": None} | dict(zip(names or LEAVES, leaves, strict=False))
+    return Quantized(format=Format.parse(format_text), **named)
+
+
 # Saved files hold the import paths of these two classes, and the name of the pytree node.
 torch.serialization.add_safe_globals([Quantized, Format])
-private.register_pytree(
-    Quantized,
-    LEAVES,
-    lambda x: ([leaf for leaf in x.leaves if leaf is not None], x.format.pytree_text),
-    lambda leaves, text: Quantized(leaves[0], leaves[1], leaves[2] if leaves[2:] else None, Format.parse(text)),
-    "jax_kernels.Quantized",
-)
+private.register_pytree(Quantized, _flatten, _unflatten, "jax_kernels.Quantized")
 
 
 def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
@@ -195,7 +235,7 @@ def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
 
 def _as_module(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
     """Makes a Quantized of some leaves, and notes whether the tensors that they came from are being differentiated."""
-    module = Quantized(*x.mapped(Tensor.contiguous).leaves, x.format)
+    module = Quantized(**vars(x.mapped(Tensor.contiguous)))
     module._hides_gradient = _is_differentiated(sources)
     return module
 
@@ -203,12 +243,12 @@ def _as_module(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
 def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -> Quantized:
     """Rounds x to the nearest numbers of 8 or 4 bits, with a float32 scale for each block.
 
-    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7 or 6. No gradient passes through it:
-    a quantised weight is frozen, and a product by quantised activations that need a gradient is an error.
+    A scale maps its block's largest magnitude to the dtype's largest: 448, 127, 7, 6 or 1. No gradient passes through
+    it: a quantised weight is frozen, and a product by quantised activations that need a gradient is an error.
 
     Args:
       x: `[..., n, k]` floats.
-      dtype: float8_e4m3fn, int8, int4 or float4_e2m1fn.
+      dtype: float8_e4m3fn, int8, int4, float4_e2m1fn or nf4.
       block: the rows and the entries along k that share a scale. None is the whole axis. The last block may be short.
 
     Returns:
@@ -250,7 +290,12 @@ def _detached_leaves(x: Quantized) -> QuantizedLeaves:
     """The leaves of a Quantized, detached from autograd. Each is read from the module only once."""
     buffers = x._buffers
     return QuantizedLeaves(
-        _detached(buffers["values"]), _detached(buffers["scales"]), _detached(buffers["zero_points"]), x.format
+        _detached(buffers["values"]),
+        _detached(buffers["scales"]),
+        _detached(buffers["zero_points"]),
+        x.format,
+        global_scale=_detached(buffers["global_scale"]),
+        order=buffers["order"],
     )
 
 

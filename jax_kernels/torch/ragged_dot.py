@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.operation import Results, present
+from jax_kernels.operations.quantized.fp8_activations import name_of
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.operations.ragged_dot import RULES
 from jax_kernels.operations.ragged_dot import quantized as quantized_rules
@@ -29,6 +30,7 @@ def ragged_dot(
     transpose_rhs: bool = False,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    compute_dtype: torch.dtype | str | None = None,
     implementation: str | None = None,
 ) -> Tensor:
     """Multiplies each run of `group_sizes[g]` rows of `lhs` by `rhs[g]`.
@@ -47,6 +49,7 @@ def ragged_dot(
       transpose_rhs: whether `rhs` is `[groups, n, k]`. A Quantized needs it.
       bias: `[len(rhs), n]` real numbers, which are added to each group's rows before they are rounded.
       out_dtype: the result's dtype. By default it is as in `matmul`.
+      compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
       implementation: "cute" demands a kernel, "xla" takes plain torch, and None takes the faster that applies.
 
     Returns:
@@ -65,8 +68,12 @@ def ragged_dot(
     dtype = None if out_dtype is None else out_dtype_name(out_dtype)
     with contextlib.nullcontext() if start is None else dtensor.plain_tensors_allowed(lhs_tensor):
         if lhs_tensor is not lhs or isinstance(rhs, Quantized):
-            return _quantized_ragged_dot(lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
-        return replay.call(_ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, implementation)
+            return _quantized_ragged_dot(
+                lhs, rhs, sizes, start, bias, transpose_rhs, dtype, name_of(compute_dtype), implementation
+            )
+        return replay.call(
+            _ragged_dot, lhs, rhs, sizes, start, bias, transpose_rhs, dtype, name_of(compute_dtype), implementation
+        )
 
 
 def _sizes_from_offsets(lhs: Tensor, offsets: Tensor) -> Tensor:
@@ -79,6 +86,8 @@ def _sizes_from_offsets(lhs: Tensor, offsets: Tensor) -> Tensor:
 
 def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
     """It reads the sizes on the host, so it cannot be captured in a CUDA graph."""
+    if options.compute_dtype:
+        return quantized_rules.call_rounded(xp, x, options)
     if quantized_rules.dequantizes_all(xp, x, options):
         return quantized_rules.call_dequantized(xp, x, options)
     if xp.device.type == "cuda" and torch.cuda.is_current_stream_capturing():

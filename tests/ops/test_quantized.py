@@ -17,7 +17,7 @@ from tests.support import data, oracle, processes
 from tests.support.quantized import FORMATS, FP4, FP8, NIBBLES, Parts, activations, parts
 
 GRIDS = {FP8: np.unique(oracle.wide(np.arange(127, dtype=np.uint8).view(FP8))), "int8": np.arange(128.0)}
-GRIDS |= {name: np.unique(abs(x[:8])) for name, x in NIBBLES.items()}
+GRIDS |= {name: np.unique(abs(x[:8])) for name, x in NIBBLES.items() if name != "nf4"}
 block_sizes = st.sampled_from([None, 1, 3, 32, 128])
 
 
@@ -135,14 +135,15 @@ def test_calls_that_cannot_be_meant_are_refused():
             call()
 
 
-def test_version_1_of_the_stored_leaves_opens():
-    stored = json.loads((Path(__file__).parents[1] / "stored" / "quantized-1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_leaves_open(version):
+    stored = json.loads((Path(__file__).parents[1] / "stored" / f"quantized-{version}.json").read_text())
     for each in stored:
         leaves = [None if x is None else jnp.array(x["entries"], x["dtype"]) for x in each["leaves"]]
         q = jk.Quantized.tree_unflatten(each["format"], leaves)
         assert q.dequantize().tolist() == pickle.loads(pickle.dumps(q)).dequantize().tolist() == each["array"]
-    with pytest.raises(ValueError, match="has format 2, and this release reads format 1"):
-        jk.Quantized.tree_unflatten("2" + each["format"][1:], leaves)
+    with pytest.raises(ValueError, match="has format 3, and this release reads formats 1 and 2"):
+        jk.Quantized.tree_unflatten("3" + each["format"][1:], leaves)
 
 
 @pytest.mark.parametrize("zero_points", ["uint8", "int32", "float16", None])

@@ -1,5 +1,7 @@
 """Quantised arrays in NumPy, written from the documented formats, and a model of the kernel that multiplies them."""
 
+import functools
+import statistics
 from typing import NamedTuple
 
 import ml_dtypes
@@ -11,9 +13,19 @@ from tests.support import data, expressions, oracle
 from tests.support.models import matrix, vector, view
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
+
+
+def _normal_float():
+    """NF4 as its paper defines it: evenly spaced quantiles of the normal distribution on each side of 0."""
+    quantile, top = np.vectorize(statistics.NormalDist().inv_cdf), 0.9677083
+    values = np.concatenate([-quantile(np.linspace(top, 0.5, 8)), quantile(np.linspace(0.5, top, 9)[1:])])
+    return values / values.max()
+
+
 NIBBLES = {
     "int4": np.array([*range(8), *range(-8, 0)], float),
     FP4: np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]),
+    "nf4": _normal_float(),
 }
 # For each nibble of 16 stored bytes, which of the 32 entries it holds.
 _ORDER = np.array([8 * j + 2 * t + h for t in range(4) for h in range(2) for j in range(4)])
@@ -43,6 +55,8 @@ class Parts(NamedTuple):
     zero_points: np.ndarray | None
     dtype: str
     block: tuple
+    global_scale: np.ndarray | None = None
+    order: np.ndarray | None = None
 
     @property
     def real(self):
@@ -53,7 +67,12 @@ class Parts(NamedTuple):
         scales = self.scales.view(ml_dtypes.float8_e8m0fnu) if self.scales.dtype == np.uint8 else self.scales
         if self.zero_points is not None:
             numbers = numbers - _per_entry(oracle.wide(self.zero_points), numbers.shape, self.block)
-        return numbers * _per_entry(oracle.wide(scales), numbers.shape, self.block)
+        real = numbers * _per_entry(oracle.wide(scales), numbers.shape, self.block)
+        if self.global_scale is not None:
+            real = real * oracle.wide(self.global_scale)[..., None, None]
+        if self.order is not None:
+            real = np.take_along_axis(real, np.broadcast_to(np.argsort(self.order)[..., None, :], real.shape), -1)
+        return real
 
     @property
     def stored(self):
@@ -66,8 +85,8 @@ class Parts(NamedTuple):
 
     def made(self, api, convert=np.asarray):
         """The `Quantized` that a front end makes from these parts."""
-        values, scales, zero_points = (None if x is None else convert(x) for x in self[:3])
-        return api.Quantized.from_parts(values, scales, dtype=self.dtype, block=self.block, zero_points=zero_points)
+        given = {name: convert(x) if isinstance(x, np.ndarray) else x for name, x in self._asdict().items()}
+        return api.Quantized.from_parts(**given)
 
 
 def parts(shape, dtype, block=(1, None), scales="float32", zero_points=None, seed=0):
@@ -96,6 +115,23 @@ FORMATS = {
     "int4 groups with zero points": ("int4", (1, 64), "float16", "float32"),
     "mxfp4": (FP4, (1, 32), "uint8"),
 }
+
+
+def nvfp4(*shape, block=16, seed=0):
+    """e2m1 values with e4m3 scales, and a global scale for each matrix."""
+    given, rng = parts(shape, FP4, (1, block), seed=seed), np.random.default_rng(seed)
+    factors = np.asarray(2 ** rng.uniform(-12, -10, shape[:-2]), np.float32)
+    return given._replace(scales=(given.scales / factors[..., None, None]).astype(FP8), global_scale=factors)
+
+
+def reordered(*shape, seed=0):
+    """int4 as GPTQ has it with `desc_act`, and with another order for each matrix."""
+    order = np.random.default_rng(seed).random((*shape[:-2], shape[-1])).argsort().astype(np.int32)
+    return parts(shape, "int4", (1, 64), "float16", "int8", seed=seed)._replace(order=order)
+
+
+# The parts of arrays in format 2, by their shape. The kernels take all but the first.
+FORMAT_2 = {"nvfp4": nvfp4, "a global scale": functools.partial(nvfp4, block=32), "an order": reordered}
 
 
 def activations(shape, dtype="bfloat16", seed=0):

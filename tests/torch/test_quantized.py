@@ -11,7 +11,7 @@ import jax_kernels as jk
 import jax_kernels.torch as jkt
 from tests.support import data, layers, oracle
 from tests.support import double as the_double
-from tests.support.quantized import FORMATS, FP4, FP8, activations, parts
+from tests.support.quantized import FORMAT_2, FORMATS, FP4, FP8, activations, parts
 from tests.torch.tensors import array, tensor
 
 some_formats = pytest.mark.parametrize("format_", ["fp8 rows", "fp8 blocks", "int4 groups with zero points", "mxfp4"])
@@ -22,7 +22,7 @@ def weights(format_, *shape, device="cpu", seed=0):
     return given.made(jkt, functools.partial(tensor, device=device)), given.real
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.int4, torch.float4_e2m1fn_x2], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.int4, torch.float4_e2m1fn_x2, "nf4"], ids=str)
 def test_both_front_ends_store_the_same_leaves(dtype):
     x = data.normal((2, 70, 99))
     ours = jkt.quantize(tensor(x).requires_grad_(), dtype, block=(32, 32))
@@ -95,6 +95,52 @@ def test_activations_are_quantised_inside_a_compiled_program(device):
     wanted = 2 * array(jkt.quantize(x, FP8, block=(1, 128)).dequantize()) @ real.T
     for function in (linear, torch.compile(linear, fullgraph=True, backend="aot_eager")):
         assert oracle.error(array(function(x, w)), wanted) < 2**-8
+
+
+@pytest.mark.parametrize("kind", ["a global scale", "an order"])
+def test_format_2_in_products_their_gradients_and_a_compiled_program(place, kind):
+    given, x, sizes = FORMAT_2[kind](2, 72, 256), tensor(activations((6, 256))), torch.tensor([2, 3])
+    stack, real = given.made(jkt, functools.partial(tensor, device=place.device)), torch.tensor(given.real)
+    wanted = program(wide := x.double().requires_grad_(), real[1], real, sizes)
+    (wanted_gradient,) = torch.autograd.grad(wanted.sum(), wide)
+    x, others = x.to(place.device), (stack[1], jkt.Quantized.stack(stack), sizes.to(place.device), place.implementation)
+    for _ in range(3):
+        assert oracle.error(array(program(x, *others)), array(wanted)) < 2**-7
+    for function in (program, torch.compile(program, fullgraph=True, backend="aot_eager")):
+        (gradient,) = torch.autograd.grad(function(x.requires_grad_(), *others).sum(), x)
+        assert oracle.error(array(gradient), array(wanted_gradient)) < 2**-7
+
+
+def test_compute_dtype(place):
+    x, (w, real) = tensor(activations((6, 256)), place.device), weights("fp8 blocks", 2, 72, 256, device=place.device)
+    options = {"compute_dtype": torch.float8_e4m3fn, "implementation": place.implementation}
+    sizes, first = torch.tensor([6, 0], device=place.device), w[0]
+    wanted = array(jkt.quantize(x, FP8, block=(1, 128)).dequantize()) @ real[0].T
+    linear = functools.partial(jkt.linear, weight=first, **options)
+    ragged = functools.partial(jkt.ragged_dot, rhs=w, group_sizes=sizes, transpose_rhs=True, **options)
+    for function in (linear, ragged, torch.compile(lambda x: linear(x), fullgraph=True, backend="aot_eager")):
+        assert max(oracle.error(array(function(x)), wanted) for _ in range(3)) < 2**-7
+        leaf = x.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(function(leaf).sum(), leaf)
+        assert oracle.error(array(gradient), np.ones((6, 72)) @ real[0]) < 2**-7
+
+
+def test_compute_dtype_in_moe_is_as_in_jax(place):
+    matrices = [parts((4, *shape), FP8, (128, 128), seed=i) for i, shape in enumerate([(256, 256), (256, 128)])]
+    given, convert = layers.layer(layers.routing(8, 2, 4), 4, 256, 128), functools.partial(tensor, device=place.device)
+    options = {"transpose_w": True, "compute_dtype": FP8}
+    wanted = jk.moe(*given[:3], *(w.made(jk) for w in matrices), **options, implementation="xla")
+    operands = *map(convert, given[:3]), *(w.made(jkt, convert) for w in matrices)
+    assert oracle.error(array(jkt.moe(*operands, **options, implementation=place.implementation)), wanted) < 0.02
+
+
+@pytest.mark.parametrize("block", [(1, 32), (128, 128), (None, None), (None, 1)], ids=str)
+def test_a_large_weight_is_quantised_in_pieces_with_the_same_result(block, monkeypatch):
+    x = tensor(data.normal((2, 300, 70)))
+    whole = jkt.quantize(x, "int4", block=block)
+    monkeypatch.setattr("jax_kernels.operations.quantized.array._MIN_PIECE_ENTRIES", 1)
+    pieces = jkt.quantize(x, "int4", block=block)
+    assert pieces.format == whole.format and all(map(torch.equal, pieces.leaves[:2], whole.leaves[:2]))
 
 
 def test_moe_and_its_gradients(place):

@@ -1,13 +1,14 @@
 """A jkt.Quantized as an attribute of a module."""
 
 import copy
+import io
 
 import pytest
 import torch
 
 import jax_kernels.torch as jkt
 from tests.support import data
-from tests.support.quantized import FORMATS, FP8
+from tests.support.quantized import FORMAT_2, FORMATS, FP8
 from tests.torch.tensors import tensor
 from tests.torch.test_quantized import weights
 
@@ -49,13 +50,13 @@ def test_loading_refuses_another_format():
         parts = dict(zip(("values", "scales", "zero_points"), jkt.quantize(X, dtype, block=block).parts(), strict=True))
         return Layer(jkt.Quantized.from_parts(**parts | changes, dtype=dtype, block=block))
 
-    newer = made().state_dict() | {"w.format_code": made().w.format_code + 10**18}
+    newer = made().state_dict() | {"w.format_code": made().w.format_code + 2 * 10**18}
     states = {
         r"has float4_e2m1fn in blocks of \(1, 128\).* this one has int4": made("float4_e2m1fn").state_dict(),
         r"has int4 in blocks of \(1, 130\)": made(block=(1, 130)).state_dict(),
         "has torch.uint8 scales, and this one has torch.float32": made(scales=torch.ones(3, 2).byte()).state_dict(),
         "has torch.float32 zero_points, and this one has no": made(zero_points=torch.ones(3, 2)).state_dict(),
-        "has format 2, which this release does not read": newer,
+        "has format 3, which this release does not read": newer,
     }
     for words, state in states.items():
         with pytest.raises(RuntimeError, match=words):
@@ -116,3 +117,17 @@ def test_a_gradient_through_quantised_activations_is_refused():
     assert torch.equal(product(x.detach()), wanted)
     jkt.linear(x, w).sum().backward()
     assert x.grad.all()
+
+
+@pytest.mark.parametrize("make", FORMAT_2.values(), ids=FORMAT_2)
+def test_format_2_is_saved_moved_and_exported(make):
+    safetensors, file = pytest.importorskip("safetensors.torch"), io.BytesIO()
+    saved, other = (Layer(make(16, 256, seed=seed).made(jkt, tensor)) for seed in (0, 1))
+    other.load_state_dict(state := safetensors.load(safetensors.save(saved.state_dict())))
+    assert int(state["w.format_code"]) // 10**18 == 2
+    torch.save(saved.w, file)
+    loaded = Layer(torch.load(io.BytesIO(file.getvalue())))
+    for each in (other, loaded, torch.export.export(saved, (X,)).module(), Layer(saved.w.to("cpu", torch.float16))):
+        assert torch.equal(each(X), saved(X))
+    with pytest.raises(RuntimeError, match="in format 2"):
+        layer("int4 groups").load_state_dict(state, strict=False)

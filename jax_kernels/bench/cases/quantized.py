@@ -26,7 +26,6 @@ OPTIONS = {
     "block": Setting("", "the rows and entries that share a scale, such as 1x128; by default a row"),
     "zero_points": Setting(False, "each block also has a zero point"),
 }
-_ACTIVATION_FORMAT = Format("float8_e4m3fn", (1, 128))
 _LARGEST_ZERO_POINT = 3  # It is well within the range of every format's values.
 
 
@@ -64,7 +63,7 @@ def quantize_case(
     """
     if not workload["weights"]:
         return unquantized
-    formats = dict.fromkeys(activations, _ACTIVATION_FORMAT) | dict.fromkeys(weights, format_of(workload))
+    formats = dict.fromkeys(activations, quantized.ACTIVATION_FORMAT) | dict.fromkeys(weights, format_of(workload))
     types = jax.eval_shape(unquantized.make_inputs, jax.eval_shape(random_key))
 
     def make_inputs(key: jax.Array) -> list[jax.Array]:

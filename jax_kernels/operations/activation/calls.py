@@ -23,10 +23,15 @@ def activate(xp: Backend, activation: Activation, pre_activations: Results, dtyp
     """Computes the result in float32 at least, and rounds it to a dtype if one is given."""
     inputs = [widened(xp, x) for x in pre_activations]
     dtype = dtype or dtypes.of(inputs[0])
+    if not isinstance(activation, Uncompiled) and is_named(activation):
+        return xp.cast(plain.value(xp, activation, inputs), dtype)
+    return activate_in_one_step(xp, activation, inputs, dtype)
+
+
+def activate_in_one_step(xp: Backend, activation: Activation, inputs: Results, dtype: str) -> Tensor:
+    """The same for inputs that are wide already. torch.compile can trace it, since it reads no expression."""
     if isinstance(activation, Uncompiled):
         return xp.cast(activation(*inputs), dtype)
-    if is_named(activation):
-        return xp.cast(plain.value(xp, activation, inputs), dtype)
     return xp.call(ACTIVATION, Operands(*inputs), Options(dtype, activation))[0]
 
 

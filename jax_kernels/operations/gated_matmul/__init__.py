@@ -32,6 +32,7 @@ RULES = (
         quantized.OPERANDS,
         check=functools.partial(quantized.check, "transpose_w"),
         simplify=products.with_row_scales,
+        with_order=quantized.with_order,
         plain=quantized.plain,
         plan=quantized.plan,
     ),

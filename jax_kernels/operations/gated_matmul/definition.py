@@ -15,6 +15,7 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.derivatives import FusedDerivative
 from jax_kernels.operations.core.operation import Operation
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options
+from jax_kernels.operations.quantized import fp8_activations
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
@@ -37,7 +38,9 @@ class SumOperands(NamedTuple):
     second_b: Tensor
 
 
-def _check(xp: Backend, operands: Operands, activation: object, transpose_w: bool) -> Options:
+def _check(
+    xp: Backend, operands: Operands, activation: object, transpose_w: bool, compute_dtype: str | None
+) -> Options:
     x, gate, up = operands[:3]
     if up is None:
         raise TypeError("w_up must be an array, got None")
@@ -49,7 +52,9 @@ def _check(xp: Backend, operands: Operands, activation: object, transpose_w: boo
         raise TypeError(f"w_up must have the dtype of w_gate, {dtypes.of(gate)}, got {dtypes.of(up)}")
     transpose_w = checks.flag(transpose_w, "transpose_w")
     checks.product(x.shape, gate.shape, False, transpose_w, ("x", "w_gate"))
-    return Options(dtypes.product(dtypes.of(x), dtypes.of(gate)), False, transpose_w, functions.checked(activation))
+    compute_dtype = fp8_activations.checked(compute_dtype, x, {"w_gate": gate, "w_up": up})
+    out_dtype = dtypes.product(dtypes.of(x), dtypes.of(gate))
+    return Options(out_dtype, False, transpose_w, functions.checked(activation), compute_dtype=compute_dtype)
 
 
 GATED_MATMUL = dataclasses.replace(MATMUL, name="gated_matmul", arguments=("x", "w_gate", "w_up"), check=_check)

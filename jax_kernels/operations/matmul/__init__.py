@@ -23,6 +23,7 @@ RULES = (
         quantized.OPERANDS,
         check=functools.partial(quantized.check, "transpose_b"),
         simplify=quantized.simplify,
+        with_order=quantized.with_order,
         plain=quantized.plain,
         plan=quantized.plan,
     ),

@@ -7,6 +7,7 @@ from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.arrays import summed_labels, unbatched_size
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operation, Results
+from jax_kernels.operations.quantized import fp8_activations
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor, broadcast
 
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     # For a bare product: whether it ends as float16 with no scale on the way, so that its gradient has that range too.
     ends_as_float16: bool = False
     is_gradient: bool = False  # If so, the devices' shares of it are rounded before they are summed, as JAX's own are.
+    compute_dtype: str | None = None  # what `a` is rounded to first (quantized/fp8_activations.py)
 
 
 def weights(x: Operands) -> list[Tensor]:
@@ -38,7 +40,13 @@ def weights(x: Operands) -> list[Tensor]:
 
 
 def _check(
-    xp: Backend, x: Operands, transpose_a: bool, transpose_b: bool, activation: object, out_dtype: str | None
+    xp: Backend,
+    x: Operands,
+    transpose_a: bool,
+    transpose_b: bool,
+    activation: object,
+    out_dtype: str | None,
+    compute_dtype: str | None,
 ) -> Options:
     transpose_a = checks.flag(transpose_a, "transpose_a") and len(x.a.shape) > 1
     transpose_b = checks.flag(transpose_b, "transpose_b") and len(x.b.shape) > 1
@@ -52,22 +60,25 @@ def _check(
     if x.b_scale is not None and (shape := tuple(x.b_scale.shape)) and shape not in ((1, n), (n,)):
         raise ValueError(f"b_scale must be a scalar, [n] or [1, n] = (1, {n}), got shape {shape}")
     out_dtype = out_dtype or dtypes.product(dtypes.of(x.a), dtypes.of(x.b))
-    return Options(out_dtype, transpose_a, transpose_b, functions.checked(activation))
+    compute_dtype = fp8_activations.checked(compute_dtype, x.a, {"b": x.b})
+    return Options(out_dtype, transpose_a, transpose_b, functions.checked(activation), compute_dtype=compute_dtype)
 
 
-def _with_uncompiled(xp: Backend, x: Operands, options: Options) -> Results:
-    """Applies a function that has no expression to the unrounded products."""
+def unfused(xp: Backend, x: Operands, options: Options) -> Results:
+    """Computes each product by itself, unrounded, and then applies the activation or the gating."""
     unrounded = options._replace(out_dtype=dtypes.common(options.out_dtype, "float32"), activation=None)
     products = [xp.call(MATMUL, x._replace(b=w, up=None), unrounded)[0] for w in weights(x)]
-    return [calls.activate(xp, options.activation, products, options.out_dtype)]
+    return [calls.activate_in_one_step(xp, options.activation, products, options.out_dtype)]
 
 
 def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
     """A vector is multiplied as a matrix of one row or column."""
     is_row, is_column = len(x.a.shape) == 1, len(x.b.shape) == 1
     matrices = Operands(x.a[None] if is_row else x.a, x.b[:, None] if is_column else x.b, *x[2:])
+    if options.transpose_a and options.compute_dtype:  # Its blocks lie along its last axis.
+        matrices, options = matrices._replace(a=matrices.a.mT), options._replace(transpose_a=False)
     if isinstance(options.activation, functions.Uncompiled):
-        (out,) = _with_uncompiled(xp, matrices, options)
+        (out,) = unfused(xp, matrices, options)
     else:
         (out,) = xp.call(operation, matrices, options)
     out = out.squeeze(-2) if is_row else out

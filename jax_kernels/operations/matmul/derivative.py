@@ -21,15 +21,17 @@ from jax_kernels.operations.core.rules import (
 from jax_kernels.operations.matmul import plain
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
 from jax_kernels.operations.matmul.plain import bare_product, scaled
+from jax_kernels.operations.quantized import fp8_activations
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor, is_one
 
 
 def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple[Results, Results]:
-    multiply = functools.partial(bare_product, xp, options=plain.with_float16_range(x, options))
+    bare = plain.with_float16_range(x, options)
+    multiply = functools.partial(bare_product, xp, options=fp8_activations.unrounded(bare))
     # Where the tangent does not depend on the bare products, they are never stored.
     is_fused = not options.activation and x.up is None and tangents.a_scale is None and tangents.b_scale is None
-    sums = [None] if is_fused else [multiply(x.a, weight) for weight in weights(x)]
+    sums = [None] if is_fused else [bare_product(xp, x.a, weight, bare) for weight in weights(x)]
     out = xp.call(MATMUL, x, options)[0] if is_fused else plain.epilogue(xp, sums, x, options)
     dtype = dtypes.common(plain.accumulator_dtype(x, options), "float32")
     terms = [(product_rule(multiply, x, tangents), x.a_scale, x.b_scale), (tangents.bias,)]

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import Results, present
+from jax_kernels.operations.core.operation import Operation, Results, present
 from jax_kernels.operations.core.rules import (
     Plan,
 )
 from jax_kernels.operations.matmul import launches
-from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
+from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, unfused, weights
 from jax_kernels.operations.matmul.plain import accumulator_dtype, epilogue
-from jax_kernels.operations.quantized import array, products
-from jax_kernels.operations.quantized.operation import QuantizedView
+from jax_kernels.operations.quantized import array, fp8_activations, products
+from jax_kernels.operations.quantized.operation import QuantizedView, reorder_first_operand
 from jax_kernels.runtime.shapes import Tensor, is_one
 
 OPERANDS = ("a", "b", "up")  # those that may be quantised
@@ -35,9 +35,18 @@ def _as_vector(xp: Backend, x: Tensor, vector: Tensor, is_b: bool) -> tuple[Tens
     return x.values, scales if vector is None else scales * xp.cast(vector, "float32")
 
 
-def simplify(xp: Backend, x: Operands) -> Operands:
+def with_order(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
+    if x.up is not None:  # Each weight has an order of its own.
+        return unfused(xp, x, options)
+    x = x._replace(a=x.a.mT) if options.transpose_a else x
+    return reorder_first_operand(xp, operation, x, options._replace(transpose_a=False))
+
+
+def simplify(xp: Backend, x: Operands, options: Options) -> Operands:
+    if options.compute_dtype:  # Only the variant for quantised operands has that option.
+        return x
     (a, a_scale), (b, b_scale) = _as_vector(xp, x.a, x.a_scale, False), _as_vector(xp, x.b, x.b_scale, True)
-    return products.with_row_scales(xp, x._replace(a=a, a_scale=a_scale, b=b, b_scale=b_scale))
+    return products.with_row_scales(xp, x._replace(a=a, a_scale=a_scale, b=b, b_scale=b_scale), options)
 
 
 def _contracts_last_axes(x: Operands, options: Options) -> bool:
@@ -48,6 +57,8 @@ def _contracts_last_axes(x: Operands, options: Options) -> bool:
 
 
 def plan(x: Operands, options: Options, devices: int) -> Plan | str:
+    if options.compute_dtype:
+        return fp8_activations.plan_rounded(plan, x, options, devices)
     if not _contracts_last_axes(x, options):
         return products.plan_dequantized(launches.plan, x, options, devices)
     views = present(x)
@@ -58,6 +69,8 @@ def plan(x: Operands, options: Options, devices: int) -> Plan | str:
 
 def plain(xp: Backend, x: Operands, options: Options) -> Results:
     dtype = products.dequantized_dtype(x, options, is_gradient=not _contracts_last_axes(x, options))
+    if options.compute_dtype:
+        return fp8_activations.call_rounded(xp, MATMUL, x, options, dtype)
     is_bare = len(present(x)) == 2 and not options.activation
     bare = options if is_bare else options._replace(out_dtype=accumulator_dtype(x, options), activation=None)
     sums = [products.call_dequantized(xp, MATMUL, Operands(x.a, w), bare, dtype) for w in weights(x)]

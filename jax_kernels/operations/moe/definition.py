@@ -16,6 +16,7 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.derivatives import FusedDerivative
 from jax_kernels.operations.core.operation import Operation, Results, present
 from jax_kernels.operations.moe import layouts, plain
+from jax_kernels.operations.quantized import fp8_activations
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor, is_empty
 
@@ -44,6 +45,7 @@ class Options(NamedTuple):
     transpose_out: bool = False
     precision: Any = None  # JAX's
     layout: str = "halves"
+    compute_dtype: str | None = None  # what each product's activations are rounded to (quantized/fp8_activations.py)
 
 
 def gate_and_up(given: Tensor | Sequence[Tensor], name: str) -> Sequence[Tensor]:
@@ -111,7 +113,13 @@ def _check_biases(x: Operands, transposed: bool) -> None:
 
 
 def _check(
-    xp: Backend, x: Operands, activation: object, layout: object, transpose_w: bool, out_dtype: str | None
+    xp: Backend,
+    x: Operands,
+    activation: object,
+    layout: object,
+    transpose_w: bool,
+    out_dtype: str | None,
+    compute_dtype: str | None,
 ) -> Options:
     transposed, tokens = checks.flag(transpose_w, "transpose_w"), tuple(x.x.shape[:-1])
     for name in ("x", "w_in", "w_out", "weights"):
@@ -133,7 +141,9 @@ def _check(
     if out_dtype and not dtypes.is_float(out_dtype):
         raise TypeError(f"the result's dtype must be a real floating-point type, got {out_dtype}")
     checks.countable(xp, math.prod(x.experts.shape), "entries in experts, which is tokens times k")
-    return Options(out_dtype or dtypes.of(x.x), functions.checked(activation), transposed, transposed, layout=layout)
+    matrices = {"w_in": x.w_in, "w_out": x.w_out} | ({} if x.up is None else {"w_in[1]": x.up})
+    options = Options(out_dtype or dtypes.of(x.x), functions.checked(activation), transposed, transposed, layout=layout)
+    return options._replace(compute_dtype=fp8_activations.checked(compute_dtype, x.x, matrices))
 
 
 def _with_uncompiled(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:

@@ -15,6 +15,7 @@ from jax_kernels.operations.core.operation import (
 from jax_kernels.operations.moe import layouts
 from jax_kernels.operations.moe.definition import DERIVATIVE
 from jax_kernels.operations.moe.plain import SortedEntries
+from jax_kernels.operations.quantized.fp8_activations import rounded, unrounded
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
@@ -23,8 +24,14 @@ def _pre_activations(order: SortedEntries, x: Operands) -> list[Tensor]:
     return [order.from_entries(each) for each in (x.gate_value, x.up_value) if each is not None]
 
 
+def _activated(xp: Backend, x: Operands, options: Options, pre_activations: Results) -> Tensor:
+    """The activation as the second product gets it."""
+    activated = calls.activate(xp, options.activation, pre_activations)
+    return rounded(xp, xp.cast(activated, dtypes.of(x.x))) if options.compute_dtype else activated
+
+
 def jvp(xp: Backend, x: Operands, options: Options) -> Results:
-    order = SortedEntries.of(xp, x, options)
+    order = SortedEntries.of(xp, x, unrounded(options))
     rows, rows_tangent, pre_activations = (
         order.from_tokens(x.x),
         order.from_tokens(x.x_tangent),
@@ -41,7 +48,7 @@ def jvp(xp: Backend, x: Operands, options: Options) -> Results:
         tangents = [first, product_tangent(x.up, x.up_tangent, x.b_up_tangent)]
     else:
         tangents = [None] * len(pre_activations) if first is None else layouts.parted(first, options.layout)
-    activated = calls.activate(xp, options.activation, pre_activations)
+    activated = _activated(xp, x, options, pre_activations)
     activated_tangent = activation.tangent(xp, options.activation, pre_activations, tangents)
     of_product = product_rule(order.project_out, (activated, x.w_out), (activated_tangent, x.w_out_tangent))
     terms_tangent = total([of_product, order.from_experts(x.b_out_tangent)])
@@ -50,10 +57,10 @@ def jvp(xp: Backend, x: Operands, options: Options) -> Results:
 
 
 def vjp(xp: Backend, x: Operands, options: Options) -> Results:
-    order, wanted, found = SortedEntries.of(xp, x, options), options.wanted, {}
+    order, wanted, found = SortedEntries.of(xp, x, unrounded(options)), options.wanted, {}
     pre_activations, weights = _pre_activations(order, x), order.from_entries(x.weights.reshape(-1, 1))
     cotangent = order.from_tokens(xp.cast(x.out_cotangent, dtypes.of(x.x)))
-    activated = calls.activate(xp, options.activation, pre_activations)
+    activated = _activated(xp, x, options, pre_activations)
     # This is the gradient of the activation, but for each entry's weight.
     unweighted = order.multiply(cotangent, x.w_out, not options.transpose_out, rounds=False)
     through_activation = calls.gradients(xp, options.activation, pre_activations, unweighted * weights)

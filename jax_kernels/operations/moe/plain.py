@@ -83,7 +83,9 @@ class SortedEntries:
             self.xp.cast(lhs, self.dtype), self.xp.cast(rhs, self.dtype), self.sizes, bias=bias
         )
         dtype = self.dtype if rounds else dtypes.common(self.dtype, "float32")
-        options = ragged_dot.Options(dtype, transposed, self.options.precision, is_intermediate=True)
+        options = ragged_dot.Options(
+            dtype, transposed, self.options.precision, is_intermediate=True, compute_dtype=self.options.compute_dtype
+        )
         return self.xp.call(ragged_dot.RAGGED_DOT, operands, options)[0]
 
     def project_in(self, rows: Tensor, w: Tensor, bias: Tensor = None) -> Tensor:

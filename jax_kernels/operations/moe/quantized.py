@@ -6,7 +6,7 @@ from jax_kernels.kernels.moe.planning import products as moe_products
 from jax_kernels.kernels.quantized.planning import tunables
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
-from jax_kernels.operations.moe.definition import Operands, Options
+from jax_kernels.operations.moe.definition import MATRICES, Operands, Options
 from jax_kernels.operations.quantized import products
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.runtime import dtypes
@@ -14,6 +14,9 @@ from jax_kernels.runtime.shapes import Tensor
 
 
 def check(x: Operands, options: Options, names: Mapping[str, str]) -> None:
+    for name in MATRICES:
+        if getattr(getattr(x, name), "order", None) is not None:
+            raise ValueError(f"moe takes no Quantized that has an order, as {names[name]} does. ragged_dot takes one")
     products.check_alike(x.w_in, x.up, names["w_in"], names["up"])
     products.check_weights(x, names, "transpose_w", options.transpose_in)
 
@@ -23,6 +26,8 @@ def refusal(x: Operands, options: Options) -> str | None:
     matrices = x.w_in, x.w_out
     if not any(isinstance(w, QuantizedView) for w in matrices):
         return None
+    if options.compute_dtype:
+        return "the layer's kernels do not round their activations"
     if options.layout != "halves" or x.b_in is not None or x.b_out is not None:
         return "the kernels take quantised matrices only in halves, and without biases"
     if all(isinstance(w, QuantizedView) and w.shape[-1] % (8 if w.format.has_nibbles else 16) == 0 for w in matrices):

@@ -7,47 +7,59 @@ Version 1 of the stored format has three leaves, of the array's own rank.
   the order in which a thread gives them to the MMA.
 - `scales` has an entry for each block. uint8 stands for e8m0.
 - `zero_points` has one too, or is None.
+
+Version 2 is for an array that has either of two more leaves, which have its own rank too.
+
+- `global_scale` is float32 [..., 1, 1], and multiplies all scales of a matrix. Those may then be e4m3.
+- `order` is int32 [..., 1, k]. Column j of the other leaves is column `order[j]` of the array.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from jax_kernels.kernels.quantized.planning import tunables
 from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.quantized import codes
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Shape, Tensor, broadcast, is_one
 from jax_kernels.runtime.tunable import dtype_name
 
 Block = tunables.Block
 
-VERSION = 1
+VERSIONS = (1, 2)
 # For each dtype of values, the magnitude to which `quantize` scales the largest entry of a block.
-LARGEST_VALUE = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6}
+LARGEST_VALUE = {"float8_e4m3fn": 448, "int8": 127, "int4": 7, "float4_e2m1fn": 6, "nf4": 1}
 NIBBLES_PER_PACK = 32  # the number of 4-bit entries that are stored together, in 16 bytes
-LEAVES = ("values", "scales", "zero_points")
+LEAVES = ("values", "scales", "zero_points", "global_scale", "order")  # Version 1 has the first three.
 E8M0 = "float8_e8m0fnu"
 # Scales and zero points of other types are stored as float32.
 _STORED_SCALE_DTYPES = ("float32", "bfloat16", "float16", "int8", "uint8")
-# The midpoints between neighbouring magnitudes of e2m1. A tie goes to the even code.
-_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
-# Adding this rounds a float32 to an integer, which its low bits then hold.
-_ROUNDER = 1.5 * 2**23
+# Where every step is stored, a weight is quantised in about this many pieces, but in none of fewer entries than that.
+_PIECES, _MIN_PIECE_ENTRIES = 16, 1 << 20
 
 
 class Format(NamedTuple):
     dtype: str
     block: Block
     padding: int = 0  # the number of unused entries at the end of each stored row
-    version: int = VERSION
+    version: int = 1
     # What `_reduced_size` gave for the last two axes when the array was made, or None if that is not known. It shows
-    # whether the leaves have since been cut or joined inside a block, which their shapes alone do not.
+    # whether the leaves have since been cut or joined inside a block, which their shapes alone do not. With an order,
+    # which allows no cut along k, the second is k itself.
     reduced_shape: tuple[int, int] | None = None
 
     @property
     def has_nibbles(self) -> bool:
         return dtypes.bits(self.dtype) == 4
+
+    @property
+    def leaf_names(self) -> tuple[str, ...]:
+        return LEAVES[:3] if self.version == 1 else LEAVES
 
     @property
     def text(self) -> str:
@@ -62,24 +74,37 @@ class Format(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         """Reads a format from its `text` or its `pytree_text`."""
-        if (version := text.split(",")[0]) != str(VERSION):
-            raise ValueError(f"this Quantized has format {version}, and this release reads format {VERSION}")
+        if (version := text.split(",")[0]) not in [str(known) for known in VERSIONS]:
+            raise ValueError(f"this Quantized has format {version}, and this release reads formats 1 and 2")
         _, dtype, rows, length, padding, *reduced = text.replace(";", ",").split(",")
         block, shape = (int(rows) or None, int(length) or None), (int(reduced[0]), int(reduced[1])) if reduced else None
-        return cls(dtype, block, int(padding), VERSION, shape)
+        return cls(dtype, block, int(padding), int(version), shape)
+
+
+# What `compute_dtype` rounds activations to.
+ACTIVATION_FORMAT = Format("float8_e4m3fn", (1, 128))
 
 
 class QuantizedBase:
-    """What every form of a quantised array shares. A subclass decides how it holds these four attributes."""
+    """What every form of a quantised array shares. A subclass decides how it holds these attributes."""
 
     values: Tensor
     scales: Tensor
     zero_points: Tensor
     format: Format
+    global_scale: Tensor
+    order: Tensor
 
     @property
-    def leaves(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.values, self.scales, self.zero_points
+    def leaves(self) -> tuple[Tensor, ...]:
+        """The leaves that its version has, with None for any that it lacks."""
+        first = self.values, self.scales, self.zero_points
+        return first if self.format.version == 1 else (*first, self.global_scale, self.order)
+
+    @property
+    def named_leaves(self) -> dict[str, Tensor]:
+        """The leaves that are not None, by name."""
+        return {name: x for name, x in zip(LEAVES, self.leaves, strict=False) if x is not None}
 
     @property
     def shape(self) -> tuple[Extent, ...]:
@@ -99,7 +124,8 @@ class QuantizedBase:
     @property
     def is_scaled_by_rows(self) -> bool:
         """Whether it is 8-bit values times one scale in each row."""
-        return not self.format.has_nibbles and self.zero_points is None and is_one(self.scales.shape[-1])
+        is_bare = self.zero_points is None and self.format.version == 1
+        return not self.format.has_nibbles and is_bare and is_one(self.scales.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,10 +134,28 @@ class QuantizedLeaves(QuantizedBase):
     scales: Tensor
     zero_points: Tensor
     format: Format
+    global_scale: Tensor = dataclasses.field(default=None, kw_only=True)
+    order: Tensor = dataclasses.field(default=None, kw_only=True)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
-        values, scales, zero_points = (None if x is None else function(x) for x in self.leaves)
-        return dataclasses.replace(self, values=values, scales=scales, zero_points=zero_points)
+        return dataclasses.replace(self, **{name: function(x) for name, x in self.named_leaves.items()})
+
+
+Leaves = TypeVar("Leaves", bound=QuantizedLeaves)
+
+
+def leaves_of(x: QuantizedBase) -> QuantizedLeaves:
+    return QuantizedLeaves(x.values, x.scales, x.zero_points, x.format, global_scale=x.global_scale, order=x.order)
+
+
+def description(x: QuantizedBase) -> str:
+    """How an array is quantised, in words. Two arrays of one shape have the same only if their leaves are alike."""
+    zeros = "no" if x.zero_points is None else dtypes.of(x.zero_points)
+    others = [
+        words for words, leaf in ((", a global scale", x.global_scale), (", an order", x.order)) if leaf is not None
+    ]
+    scales = f"{dtypes.of(x.scales)} scales{''.join(others)}"
+    return f"{x.format.dtype} in blocks of {x.block}, with {scales} and {zeros} zero points"
 
 
 def format_of(dtype: object, block: object, *, takes_unsigned: bool = False) -> Format:
@@ -134,11 +178,11 @@ def _reduced_size(size: Extent, block: int | None) -> int:
     return size if size <= block else block + size % block
 
 
-def _new_array(values: Tensor, scales: Tensor, zero_points: Tensor, format_: Format) -> QuantizedLeaves:
-    """A new array, whose format records where its blocks end."""
-    n, k = QuantizedLeaves(values, scales, zero_points, format_).shape[-2:]
-    reduced = _reduced_size(n, format_.block[0]), _reduced_size(k, format_.block[1])
-    return QuantizedLeaves(values, scales, zero_points, format_._replace(reduced_shape=reduced))
+def _new_array(x: QuantizedLeaves) -> QuantizedLeaves:
+    """A new array, whose format has the lowest version that holds it, and records where its blocks end."""
+    (n, k), version = x.shape[-2:], 1 if x.global_scale is None and x.order is None else 2
+    reduced = _reduced_size(n, x.block[0]), _reduced_size(k, x.block[1] if x.order is None else k)
+    return dataclasses.replace(x, format=x.format._replace(version=version, reduced_shape=reduced))
 
 
 def check_uncut(x: QuantizedBase, name: str) -> None:
@@ -150,7 +194,12 @@ def check_uncut(x: QuantizedBase, name: str) -> None:
     if not reduced or reduced == (0, 0) or len(shape) < 2:
         return
     k = 2 * shape[-1] - x.format.padding if x.format.has_nibbles else shape[-1]
-    for axis, size, block, original in zip(("rows", "entries along k"), (shape[-2], k), x.block, reduced, strict=True):
+    if x.order is not None and reduced[1] not in (0, k):
+        raise ValueError(
+            f"{name} has an order, so it cannot be cut or joined along k, which was {reduced[1]} and is {k}"
+        )
+    blocks = x.block if x.order is None else (x.block[0], None)
+    for axis, size, block, original in zip(("rows", "entries along k"), (shape[-2], k), blocks, reduced, strict=True):
         current = _reduced_size(size, block) if original else 0
         if block and current and current != original and max(current, original) > block:
             raise ValueError(
@@ -187,6 +236,12 @@ def check_fit(x: QuantizedBase, name: str) -> None:
                 f"{part} must have shape {_scales_shape(shape, x.block)}, with an entry for each block of {x.block} in "
                 f"{name}, which has shape {shape}, got shape {tuple(leaf.shape)}"
             )
+    for part, leaf, last in (("global_scale", x.global_scale, 1), ("order", x.order, shape[-1])):
+        if leaf is not None and tuple(leaf.shape) != (*shape[:-2], 1, last):
+            raise ValueError(
+                f"{part} must have shape {(*shape[:-2], 1, last)} in {name}, which has shape {shape}, got shape "
+                f"{tuple(leaf.shape)}"
+            )
 
 
 def _padded(xp: Backend, x: Tensor, rows: Extent, columns: Extent) -> Tensor:
@@ -218,34 +273,53 @@ def _from_blocks(x: Tensor, like: Tensor) -> Tensor:
     return _cropped(x, *like.shape[-2:])
 
 
-def _reorder_nibbles(xp: Backend, x: Tensor, *, packs: bool) -> Tensor:
-    """Reorders nibbles from a checkpoint's order to the stored one if `packs`, and otherwise back.
-
-    In the terms of this module's docstring, the low bit of j changes places with h.
-    """
-    *leading, width = x.shape
-    groups = x.reshape(*leading, width // 16, *((2, 2, 4) if packs else (4, 2, 2)))
-    groups = groups if packs else xp.moveaxis(groups, [-3, -1], [-1, -3])
-    first, second = groups[..., :1, :], groups[..., 1:, :]
-    groups = xp.concatenate([(first & 15) | (second << 4), (first >> 4) | (second & 240)], -2)
-    return (xp.moveaxis(groups, [-3, -1], [-1, -3]) if packs else groups).reshape(*leading, width)
-
-
 def _pack_nibbles(xp: Backend, pairs: Tensor, k: Extent, format_: Format) -> tuple[Tensor, Format]:
     """Turns bytes of two neighbouring codes into the stored values, and gives the format with their padding."""
     if not isinstance(k, int) and not xp.conventions.has_symbolic_ints:
         raise ValueError(f"k must be known when the call is traced for 4-bit values, got {k}")
     padding = int(-k % NIBBLES_PER_PACK)
-    values = _reorder_nibbles(xp, _padded(xp, pairs, 0, (k + padding) // 2 - pairs.shape[-1]), packs=True)
+    values = codes.reorder_nibbles(xp, _padded(xp, pairs, 0, (k + padding) // 2 - pairs.shape[-1]), packs=True)
     return values, format_._replace(padding=padding)
 
 
-def _round_to_codes(xp: Backend, x: Tensor, dtype: str) -> Tensor:
-    """Rounds to the nearest integers or e2m1 numbers, and gives their codes in the low bits of uint8."""
-    if dtypes.is_integer(dtype):
-        return xp.cast(xp.bitcast(x + _ROUNDER, "int32") & 255, "uint8")
-    passed = [abs(x) >= midpoint if i % 2 else abs(x) > midpoint for i, midpoint in enumerate(_E2M1_MIDPOINTS)]
-    return sum((xp.cast(is_past, "uint8") for is_past in passed), xp.cast(x < 0, "uint8") << 3)
+def _peaks(xp: Backend, x: Tensor, block: Block) -> Tensor:
+    """The largest magnitude in each block, in float32."""
+    return xp.largest(abs(_to_blocks(xp, xp.cast(x, "float32"), block)), [-3, -1])[..., 0, :, 0]
+
+
+def _quantize_piece(xp: Backend, x: Tensor, format_: Format, peaks: Tensor = None) -> QuantizedLeaves:
+    """Quantises whole rows. If their blocks go on in other pieces, `peaks` has those blocks' largest magnitudes."""
+    wide, largest = xp.cast(x, "float32"), LARGEST_VALUE[format_.dtype]
+    scales = (_peaks(xp, wide, format_.block) if peaks is None else peaks) / largest
+    divisors = xp.where(scales > 0, scales, 1)[..., None, :, None]
+    scaled = _from_blocks(_to_blocks(xp, wide, format_.block) / divisors, x).clip(-largest, largest)
+    if format_.has_nibbles:
+        pairs = codes.paired(xp, codes.nearest(xp, scaled, format_.dtype))
+        values, format_ = _pack_nibbles(xp, pairs, x.shape[-1], format_)
+    elif format_.dtype == "int8":
+        values = xp.bitcast(codes.nearest(xp, scaled, "int8"), "int8")
+    else:
+        values = xp.cast(scaled, format_.dtype)
+    return QuantizedLeaves(values, scales, None, format_)
+
+
+def _quantize_in_pieces(xp: Backend, x: Tensor, format_: Format, entries: int) -> QuantizedLeaves:
+    """Quantises pieces of about so many entries in turn. They are cut along the first axis that allows it."""
+    total, rows = math.prod(x.shape), format_.block[0]
+    axis = next((i for i, size in enumerate(x.shape[:-2]) if size > 1), len(x.shape) - 2)
+    cuts_rows = axis == len(x.shape) - 2
+    unit = (rows or 1) if cuts_rows else 1
+    size = unit * max(1, x.shape[axis] * entries // max(1, total) // unit)
+    if size >= x.shape[axis]:
+        return _quantize_piece(xp, x, format_)
+    pieces = [x[(*[slice(None)] * axis, slice(start, start + size))] for start in range(0, x.shape[axis], size)]
+    if cuts_rows and rows is None:  # All pieces share their scales.
+        peaks = xp.largest(xp.concatenate([_peaks(xp, piece, format_.block) for piece in pieces], -2), [-2])
+        done = [_quantize_piece(xp, piece, format_, peaks) for piece in pieces]
+        return dataclasses.replace(done[0], values=xp.concatenate([each.values for each in done], axis))
+    done = [_quantize_in_pieces(xp, piece, format_, entries) for piece in pieces]
+    values, scales = (xp.concatenate([getattr(each, name) for each in done], axis) for name in LEAVES[:2])
+    return QuantizedLeaves(values, scales, None, done[0].format)
 
 
 def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
@@ -253,23 +327,14 @@ def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
         raise TypeError(f"x must hold real floating-point numbers, got {dtypes.of(x)}")
     if len(x.shape) < 2:
         raise ValueError(f"x must be [..., n, k], got shape {tuple(x.shape)}")
-    blocks, largest, k = _to_blocks(xp, xp.cast(x, "float32"), format_.block), LARGEST_VALUE[format_.dtype], x.shape[-1]
-    scales = xp.largest(abs(blocks), [-3, -1]) / largest
-    scaled = _from_blocks(blocks / xp.where(scales > 0, scales, 1), x).clip(-largest, largest)
-    if format_.has_nibbles:
-        codes = _padded(xp, _round_to_codes(xp, scaled, format_.dtype) & 15, 0, k % 2).reshape(
-            *x.shape[:-1], (k + 1) // 2, 2
-        )
-        values, format_ = _pack_nibbles(xp, codes[..., 0] | (codes[..., 1] << 4), k, format_)
-    elif format_.dtype == "int8":
-        values = xp.bitcast(_round_to_codes(xp, scaled, "int8"), "int8")
-    else:
-        values = xp.cast(scaled, format_.dtype)
-    return _new_array(values, scales[..., 0, :, 0], None, format_)
+    # Activations are quantised on every call, where the launches of many pieces would cost more than the memory does.
+    if xp.conventions.fuses_steps or format_ == ACTIVATION_FORMAT or any(map(xp.is_symbolic, x.shape)):
+        return _new_array(_quantize_piece(xp, x, format_))
+    return _new_array(_quantize_in_pieces(xp, x, format_, max(_MIN_PIECE_ENTRIES, math.prod(x.shape) // _PIECES)))
 
 
-def _as_stored_scales(xp: Backend, x: Tensor, shape: Shape, block: Block) -> Tensor:
-    """Brings scales or zero points to the dtype and shape in which they are stored.
+def _as_stored_scales(xp: Backend, x: Tensor, shape: Shape, block: Block, kept: Sequence[str]) -> Tensor:
+    """Brings scales or zero points to the dtype and shape in which they are stored. Dtypes that are `kept` stay.
 
     Checkpoints often leave out the axes along which there is one block, and this restores them.
     """
@@ -277,7 +342,7 @@ def _as_stored_scales(xp: Backend, x: Tensor, shape: Shape, block: Block) -> Ten
     squeezed = (*expected[:-2], *(count for count, size in zip(expected[-2:], block, strict=True) if size))
     if dtype == E8M0:
         x = xp.bitcast(x, "uint8")
-    elif dtype not in _STORED_SCALE_DTYPES:
+    elif dtype not in kept:
         x = xp.cast(x, "float32")
     is_squeezed = tuple(x.shape) == squeezed or (block == (None, None) and tuple(x.shape) == (*squeezed, 1))
     return x.reshape(expected) if is_squeezed else x
@@ -294,14 +359,46 @@ def _signed_zero_points(xp: Backend, zero_points: Tensor, scales: Tensor) -> Ten
     return xp.cast(zero_points, "bfloat16" if is_small else "float32") - 8
 
 
-def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> QuantizedLeaves:
-    (values, scales, zero_points), (_, length) = parts, format_.block
+def _as_bytes(xp: Backend, values: Tensor, format_: Format) -> Tensor:
+    """Brings a checkpoint's values to their stored dtype, with two in each byte if they have 4 bits."""
     actual, stored = dtypes.of(values), "uint8" if format_.has_nibbles else format_.dtype
     if (actual, format_.dtype) in (("uint8", "float8_e4m3fn"), ("float4_e2m1fn_x2", "float4_e2m1fn")):
-        values = xp.bitcast(values, stored)
-    elif actual != stored:
-        pairs = f" that holds two {format_.dtype} in each byte" if format_.has_nibbles else ""
-        raise TypeError(f"values must be {stored}{pairs}, got {actual}")
+        return xp.bitcast(values, stored)
+    if actual == stored:
+        return values
+    if actual == format_.dtype:
+        return codes.paired(xp, codes.nearest(xp, xp.cast(values, "float32"), actual))
+    pairs = f" that holds two {format_.dtype} in each byte" if format_.has_nibbles else ""
+    raise TypeError(f"values must be {stored}{pairs}, got {actual}")
+
+
+def _for_each_matrix(xp: Backend, x: Tensor, name: str, batch: Shape, last: Shape, dtype: str) -> Tensor:
+    """Brings a leaf that all matrices may share, and that has the axes `last` for each, to its stored shape."""
+    shape, stored = tuple(x.shape), (*batch, *[1] * (2 - len(last)), *last)
+    if shape in (tuple(last), (*batch, *last), stored) or (not last and shape in ((1,), (*batch, 1))):
+        is_shared = math.prod(shape) == math.prod(last)
+        return xp.broadcast(xp.cast(x, dtype).reshape(stored[-2:] if is_shared else stored), stored)
+    raise ValueError(
+        f"{name} must have shape {tuple(last)}, or {(*batch, *last)} with one for each matrix, got {shape}"
+    )
+
+
+def check_order(order: np.ndarray) -> None:
+    """Checks the numbers of an order, which a front end does wherever it can read them."""
+    if order.ndim and order.dtype.kind in "iu" and (np.sort(order) != np.arange(order.shape[-1])).any():
+        raise ValueError(
+            "order must hold each number below k once. For GPTQ it is the stable argsort of g_idx, and not g_idx itself"
+        )
+
+
+def from_parts(xp: Backend, given: QuantizedLeaves) -> QuantizedLeaves:
+    """Makes an array of a checkpoint's parts, which stand in the places of its leaves."""
+    format_, scales, zero_points = given.format, given.scales, given.zero_points
+    if len(given.values.shape) < 2:
+        raise ValueError(f"values must have an axis of rows and one along k, got shape {tuple(given.values.shape)}")
+    values, length = _as_bytes(xp, given.values, format_), format_.block[1]
+    is_unpacked = dtypes.bits(dtypes.of(given.values)) == 4 and not dtypes.of(given.values).endswith("_x2")
+    has_odd_entry = is_unpacked and given.values.shape[-1] % 2 == 1
     if not (dtypes.is_float(dtypes.of(scales)) or dtypes.of(scales) == "uint8"):
         raise TypeError(f"scales must hold real floating-point numbers, or e8m0 as uint8, got {dtypes.of(scales)}")
     if zero_points is not None and (
@@ -316,23 +413,33 @@ def from_parts(xp: Backend, parts: Sequence[Tensor], format_: Format) -> Quantiz
     if format_.dtype == "uint4":
         values, zero_points = values ^ 0x88, _signed_zero_points(xp, zero_points, scales)
         format_ = format_._replace(dtype="int4")
-    if len(values.shape) < 2:
-        raise ValueError(f"values must have an axis of rows and one along k, got shape {tuple(values.shape)}")
     if format_.has_nibbles and len(values.shape) == len(scales.shape) + 1 > 2 and 2 * values.shape[-1] == length:
         values = values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1])
-    shape = (*values.shape[:-1], 2 * values.shape[-1] if format_.has_nibbles else values.shape[-1])
+    shape = (*values.shape[:-1], 2 * values.shape[-1] - has_odd_entry if format_.has_nibbles else values.shape[-1])
     if format_.has_nibbles:
         values, format_ = _pack_nibbles(xp, values, shape[-1], format_)
-    scales, zero_points = (
-        x if x is None else _as_stored_scales(xp, x, shape, format_.block) for x in (scales, zero_points)
-    )
-    check_fit(QuantizedLeaves(values, scales, zero_points, format_), "the array")
-    return _new_array(values, scales, zero_points, format_)
+    kept = _STORED_SCALE_DTYPES if given.global_scale is None else (*_STORED_SCALE_DTYPES, "float8_e4m3fn")
+    scales = _as_stored_scales(xp, scales, shape, format_.block, kept)
+    if zero_points is not None:
+        zero_points = _as_stored_scales(xp, zero_points, shape, format_.block, _STORED_SCALE_DTYPES)
+    further = {}
+    if given.global_scale is not None:
+        checks.floats(given.global_scale, "global_scale")
+        further["global_scale"] = _for_each_matrix(xp, given.global_scale, "global_scale", shape[:-2], (), "float32")
+    if given.order is not None:
+        checks.integers(given.order, "order")
+        further["order"] = _for_each_matrix(xp, given.order, "order", shape[:-2], shape[-1:], "int32")
+    check_fit(made := QuantizedLeaves(values, scales, zero_points, format_, **further), "the array")
+    return _new_array(made)
 
 
 def named_leaves(leaves: object) -> dict[str, object]:
     """The leaves that a checkpoint restored as a mapping or a sequence, by their names, without any that is None."""
-    named = dict(zip(LEAVES, leaves, strict=False)) if isinstance(leaves, tuple | list) and len(leaves) <= 3 else leaves
+    named = (
+        dict(zip(LEAVES, leaves, strict=False))
+        if isinstance(leaves, tuple | list) and len(leaves) in (2, 3, 5)
+        else leaves
+    )
     if not isinstance(named, Mapping) or any(named.get(name) is None for name in LEAVES[:2]):
         actual = f"the keys {list(named)}" if isinstance(named, Mapping) else type(leaves).__name__
         raise TypeError(f"leaves must hold values, scales and perhaps zero_points, by name or in order, got {actual}")
@@ -345,7 +452,14 @@ def from_leaves(leaves: Mapping[str, Tensor], format_: Format, shape: object) ->
     shape = tuple(checks.integer(size, "each size of shape") for size in shape)
     if format_.has_nibbles:
         format_ = format_._replace(dtype=format_.dtype.removeprefix("u"), padding=-shape[-1] % NIBBLES_PER_PACK)
-    array = QuantizedLeaves(leaves["values"], leaves["scales"], leaves.get("zero_points"), format_)
+    array = QuantizedLeaves(
+        leaves["values"],
+        leaves["scales"],
+        leaves.get("zero_points"),
+        format_,
+        global_scale=leaves.get("global_scale"),
+        order=leaves.get("order"),
+    )
     expected = (*shape[:-1], (shape[-1] + format_.padding) // 2) if format_.has_nibbles else shape
     if tuple(array.values.shape) != expected:
         actual = tuple(array.values.shape)
@@ -353,17 +467,17 @@ def from_leaves(leaves: Mapping[str, Tensor], format_: Format, shape: object) ->
             f"the values of {format_.dtype} of shape {shape} must have shape {expected}, got shape {actual}"
         )
     check_fit(array, "the array")
-    return _new_array(*array.leaves, format_)
+    return _new_array(array)
 
 
 def parts(xp: Backend, x: QuantizedBase) -> tuple[Tensor, Tensor, Tensor]:
     """The values, scales and zero points in a checkpoint's layout, which `from_parts` takes."""
     check_fit(x, "this Quantized")
-    values, scales, zero_points = x.leaves
+    values, scales, zero_points = x.leaves[:3]
     if x.format.dtype == "int4" and zero_points is not None and dtypes.of(zero_points) == "uint8":
         zero_points = xp.cast(zero_points, "bfloat16")  # A stored array may have these, and `from_parts` refuses them.
     if x.format.has_nibbles:
-        values = _cropped(_reorder_nibbles(xp, values, packs=False), x.shape[-2], (x.shape[-1] + 1) // 2)
+        values = _cropped(codes.reorder_nibbles(xp, values, packs=False), x.shape[-2], (x.shape[-1] + 1) // 2)
     return values, xp.bitcast(scales, E8M0) if dtypes.of(scales) == "uint8" else scales, zero_points
 
 
@@ -379,26 +493,32 @@ def _decode_values(xp: Backend, x: QuantizedBase) -> Tensor:
     """The values in float32, before zero points and scales are applied."""
     if not x.format.has_nibbles:
         return xp.cast(x.values, "float32")
-    # In the terms of this module's docstring, each t and h have two bytes, of which nibble j is the entry. Shifts put
-    # those in order with no transposition, which XLA would not fuse.
-    *leading, width = x.values.shape
-    pairs = xp.cast(x.values, "int16").reshape(*leading, width // 16, 1, 8, 2)
-    shifts = xp.cast(4 * xp.arange(4), "int16").reshape(*[1] * (len(leading) + 1), 4, 1)
-    codes = xp.cast(((pairs[..., 0] | (pairs[..., 1] << 8)) >> shifts) & 15, "uint8")
-    codes = _cropped(codes.reshape(*leading, 2 * width), *x.shape[-2:])
-    if x.format.dtype == "int4":
-        return xp.cast(codes ^ 8, "float32") - 8
-    magnitude = xp.cast(codes & 7, "float32")
-    magnitude = xp.where(magnitude < 4, magnitude / 2, xp.where(magnitude < 6, magnitude - 2, 2 * magnitude - 8))
-    return xp.where(codes > 7, -magnitude, magnitude)
+    return codes.numbers(xp, _cropped(codes.unpacked(xp, x.values), *x.shape[-2:]), x.format.dtype)
 
 
 def dequantize(xp: Backend, x: QuantizedBase) -> Tensor:
+    x = without_global_scale(xp, leaves_of(x))
     numbers = _decode_values(xp, x)
     blocks = _to_blocks(xp, numbers, x.block)
     if x.zero_points is not None:
         blocks = blocks - xp.cast(x.zero_points, "float32")[..., None, :, None]
-    return _from_blocks(blocks * float32_scales(xp, x.scales)[..., None, :, None], numbers)
+    real = _from_blocks(blocks * float32_scales(xp, x.scales)[..., None, :, None], numbers)
+    return real if x.order is None else xp.put(xp.zeros(real.shape, "float32"), xp.cast(x.order, "int64"), real, -1)
+
+
+def without_global_scale(xp: Backend, x: Leaves) -> Leaves:
+    """The same array, with any global scale multiplied into float32 scales."""
+    if x.global_scale is None:
+        return x
+    format_ = x.format._replace(version=1 if x.order is None else 2)
+    return dataclasses.replace(
+        x, scales=float32_scales(xp, x.scales) * x.global_scale, global_scale=None, format=format_
+    )
+
+
+def without_order(x: Leaves) -> Leaves:
+    """The array whose columns are those that are stored. It has no global scale."""
+    return dataclasses.replace(x, order=None, format=x.format._replace(version=1, reduced_shape=None))
 
 
 def with_single_row_blocks(xp: Backend, x: QuantizedLeaves) -> QuantizedLeaves:
@@ -416,7 +536,7 @@ def with_single_row_blocks(xp: Backend, x: QuantizedLeaves) -> QuantizedLeaves:
             across,
         )
 
-    scales, zero_points = (leaf if leaf is None else repeated(leaf) for leaf in x.leaves[1:])
+    scales, zero_points = (leaf if leaf is None else repeated(leaf) for leaf in x.leaves[1:3])
     return dataclasses.replace(
         x, scales=scales, zero_points=zero_points, format=x.format._replace(block=(1, x.block[1]), reduced_shape=None)
     )

@@ -1,8 +1,11 @@
 """Derives from an operation and its rules their variant for quantised operands.
 
-A variant's operands are the operation's, with values where a Quantized stands, and then their scales and zero points.
+A variant's operands are the operation's, with values where a Quantized stands, and then their other leaves.
 Its last option has their formats. So a front end binds it as it does any operation. Its checks, axes, sharding and
 derivatives are the operation's own, which see each Quantized as a view, through a backend that knows views.
+
+The leaves of version 2 get no further than a public call's `arrange`. A global scale is multiplied into the scales, and
+an order is applied to the activations.
 """
 
 import dataclasses
@@ -35,7 +38,7 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Shape, Tensor, is_one
 
 Formats = tuple[Format | None, ...]  # one for each operand that may be quantised, which is None if it is not
-_PARTS = ("scales", "zero_points")
+_PARTS = array.LEAVES[1:]
 
 QUANTIZED_OPERATIONS: dict[str, "QuantizedOperation"] = {}  # by the name of the operation that each is derived from
 
@@ -74,6 +77,8 @@ class _ViewBackend:
         if not any(isinstance(x, QuantizedLeaves) for x in operands):
             return self.xp.call(operation, operands, options)
         quantized = QUANTIZED_OPERATIONS[operation.name]
+        if any(isinstance(x, QuantizedLeaves) and x.order is not None for x in operands):
+            return quantized.with_order(cast(Backend, self), operation, operands, options)
         leaves, formats = quantized.flattened(operands)
         return self.xp.call(quantized, quantized.operands(*leaves), quantized.options(*options, formats))
 
@@ -113,7 +118,18 @@ def _with_views(xp: Backend) -> Backend:
 
 def _owner(name: str) -> str:
     """The operand that a leaf belongs to."""
-    return name.removesuffix("_scales").removesuffix("_zero_points")
+    return next((name.removesuffix(f"_{part}") for part in _PARTS if name.endswith(f"_{part}")), name)
+
+
+# It calls an operation on operands of which some have an order.
+WithOrder = Callable[[Backend, Operation, Operands, Options], Results]
+
+
+def reorder_first_operand(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
+    """Gives the last axis of the first operand the order of the second, whose batch axes broadcast with its own."""
+    x = operation.aligned(xp, x, options)
+    first = xp.take(x[0], xp.cast(x[1].order, "int64"), -1)
+    return xp.call(operation, x._replace(**{x._fields[0]: first, x._fields[1]: array.without_order(x[1])}), options)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,6 +137,7 @@ class QuantizedOperation(Operation):
     base: Operation  # the operation that it is derived from
     quantizable: Names  # the operands that may be quantised
     positions: tuple[int, ...]  # of those among the operands
+    with_order: WithOrder
 
     def flattened(self, arrays: Sequence[Any]) -> tuple[list[Any], Formats]:
         """Gives this operation's arrays and formats, from the first of the base operation's arrays."""
@@ -129,10 +146,10 @@ class QuantizedOperation(Operation):
         for position in self.positions:
             if isinstance(x := leaves[position], QuantizedBase):
                 leaves[position] = x.values
-                leaves += x.scales, x.zero_points
+                leaves += x.scales, x.zero_points, x.global_scale, x.order
                 formats.append(x.format)
             else:
-                leaves += None, None
+                leaves += None, None, None, None
                 formats.append(None)
         return leaves, tuple(formats)
 
@@ -155,8 +172,8 @@ class QuantizedOperation(Operation):
         named = {name: getattr(operands, name) for name in self.base.operands._fields}
         for name, format_ in zip(self.quantizable, formats, strict=True):
             if format_:
-                scales, zero_points = (getattr(operands, f"{name}_{part}") for part in _PARTS)
-                named[name] = QuantizedView(named[name], scales, zero_points, format_, dtype)
+                parts = {part: getattr(operands, f"{name}_{part}") for part in _PARTS}
+                named[name] = QuantizedView(named[name], format=format_, dtype=dtype, **parts)
         return self.base.operands(**named)
 
     def base_call(self, operands: Operands, options: Options) -> tuple[Operands, Options]:
@@ -178,12 +195,14 @@ class QuantizedOperation(Operation):
         return found._replace(operands={name: found.operands[_owner(name)] for name in present(operands)})
 
     def units(self, operands: Operands, options: Options) -> dict[str, int]:
-        """No block may be cut, and no run of 4-bit values."""
+        """No block may be cut, and no run of 4-bit values. Nor may a block that the activations are rounded in."""
         labels = self.labels(operands, options).operands
         found: dict[str, int] = {}
         for name, x in present(self.views(operands, options.formats)).items():
             if isinstance(x, QuantizedView):
                 stored = 1, array.NIBBLES_PER_PACK if x.format.has_nibbles else 1
+                if getattr(options, "compute_dtype", None):
+                    stored = 1, array.ACTIVATION_FORMAT.block[1] or 1
                 for label, size, count, unit in zip(
                     labels[name][-2:], x.block, x.scales.shape[-2:], stored, strict=True
                 ):
@@ -194,10 +213,12 @@ class QuantizedOperation(Operation):
 # It checks what can be wrong only where operands are quantised, and is given each one's name in the public function.
 Check = Callable[[Operands, Options, Mapping[str, str]], None]
 # It brings a checked call's operands to the form that the plan takes.
-Simplify = Callable[[Backend, Operands], Operands]
+Simplify = Callable[[Backend, Operands, Options], Operands]
 
 
-def _quantized_operation(base: Operation, quantizable: Names, check: Check, simplify: Simplify) -> QuantizedOperation:
+def _quantized_operation(
+    base: Operation, quantizable: Names, check: Check, simplify: Simplify, with_order: WithOrder
+) -> QuantizedOperation:
     arguments = (*base.arguments, *base.operands._fields[len(base.arguments) :])
     names = dict(zip(base.operands._fields, arguments, strict=True))
     leaves = {f"{name}_{part}": f"the {part} of {names[name]}" for name in quantizable for part in _PARTS}
@@ -213,7 +234,8 @@ def _quantized_operation(base: Operation, quantizable: Names, check: Check, simp
 
     def arrange(xp: Backend, _: Operation, operands: Operands, options: Options) -> Results:
         views, base_options = operation.base_call(operands, options)
-        return base.arrange(_with_views(xp), base, simplify(xp, views), base_options)
+        views = views._make([array.without_global_scale(xp, x) if isinstance(x, QuantizedView) else x for x in views])
+        return base.arrange(_with_views(xp), base, simplify(xp, views, base_options), base_options)
 
     def separable(operands: Operands, options: Options) -> str:
         units, labels = operation.units(operands, options), base.separable(*operation.base_call(operands, options))
@@ -231,6 +253,7 @@ def _quantized_operation(base: Operation, quantizable: Names, check: Check, simp
         "recheck": lambda xp, operands, options: base.recheck(xp, *operation.base_call(operands, options)),
         "arrange": arrange,
         "separable": separable,
+        "with_order": with_order,
         "positions": tuple(map(base.operands._fields.index, quantizable)),
     }
     operation: QuantizedOperation = QuantizedOperation(**vars(base) | changes, base=base, quantizable=quantizable)
@@ -244,7 +267,8 @@ def quantized_rules(
     *,
     plan: Planner | None,
     check: Check = lambda operands, options, names: None,
-    simplify: Simplify = lambda xp, operands: operands,
+    simplify: Simplify = lambda xp, operands, options: operands,
+    with_order: WithOrder = reorder_first_operand,
     plain: Step | None = None,
     is_composite: bool | None = None,
 ) -> Rules:
@@ -255,7 +279,7 @@ def quantized_rules(
       plan: the variant's, or None if it has no kernels.
       plain: the variant's, if that is not the base operation's. The same holds for `is_composite`.
     """
-    operation = _quantized_operation(base.operation, quantizable, check, simplify)
+    operation = _quantized_operation(base.operation, quantizable, check, simplify, with_order)
 
     def plan_views(types: Operands, options: Options, devices: int) -> Plan | str:
         assert plan

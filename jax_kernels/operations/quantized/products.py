@@ -55,16 +55,17 @@ def check_weights(x: Operands, names: Mapping[str, str], flag: str, is_transpose
             f"a Quantized {names[first]} must be fp8 with no zero points, and {names[weights[0]]} must then be "
             f"fp8 too, got {first_dtype} and {values_dtype(x[1])}"
         )
+    elif x[0].order is not None or getattr(x[1], "order", None) is not None:
+        raise ValueError(
+            f"a Quantized {names[first]} cannot be reordered, so neither it nor the weights may have an order"
+        )
     for name in weights:
         if isinstance(getattr(x, name), QuantizedView) and not is_transposed:
             raise ValueError(f"a Quantized {names[name]} has k as its last axis, so it needs {flag}=True")
 
 
 def _describe(x: Tensor) -> str:
-    if not isinstance(x, QuantizedView):
-        return "an array"
-    zeros = "no" if x.zero_points is None else dtypes.of(x.zero_points)
-    return f"{x.format.dtype} in blocks of {x.block}, with {dtypes.of(x.scales)} scales and {zeros} zero points"
+    return array.description(x) if isinstance(x, QuantizedView) else "an array"
 
 
 def check_alike(gate: Tensor, up: Tensor, gate_name: str, up_name: str) -> None:
@@ -75,7 +76,7 @@ def check_alike(gate: Tensor, up: Tensor, gate_name: str, up_name: str) -> None:
         )
 
 
-def with_row_scales(xp: Backend, x: Operands) -> Operands:
+def with_row_scales(xp: Backend, x: Operands, options: Options) -> Operands:
     """Gives each row of quantised activations its own scales, since rows are folded, sharded and grouped singly."""
     return (
         x._replace(**{x._fields[0]: array.with_single_row_blocks(xp, x[0])}) if isinstance(x[0], QuantizedView) else x

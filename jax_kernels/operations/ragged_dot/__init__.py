@@ -25,6 +25,7 @@ RULES = (
         ("lhs", "rhs"),
         check=quantized.check,
         simplify=products.with_row_scales,
+        with_order=quantized.with_order,
         plan=quantized.plan,
     ),
 )

@@ -6,6 +6,7 @@ from jax_kernels.kernels.quantized.planning.tunables import widens
 from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operation, Results
+from jax_kernels.operations.quantized import fp8_activations
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor, broadcast
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     precision: Any = None  # JAX's
     is_gradient: bool = False  # If so, the devices' shares of it are rounded before they are summed, as JAX's own are.
     is_intermediate: bool = False  # If so, it is rounded later, so a wide result needs no wider weights than lhs.
+    compute_dtype: str | None = None  # what `lhs` is rounded to first (quantized/fp8_activations.py)
 
 
 def is_outer(x: Operands) -> bool:
@@ -45,7 +47,7 @@ def with_edges(x: Operands, edges: Tensor) -> Operands:
     return x._replace(sizes=edges[..., 1:] - edges[..., :-1], start=edges[..., 0])
 
 
-def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None) -> Options:
+def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None, compute_dtype: str | None) -> Options:
     transpose_rhs = checks.flag(transpose_rhs, "transpose_rhs")
     if len(x.lhs.shape) != 2:
         raise ValueError(f"lhs must be [m, k], got shape {tuple(x.lhs.shape)}")
@@ -66,7 +68,10 @@ def _check(xp: Backend, x: Operands, transpose_rhs: bool, out_dtype: str | None)
     checks.bias_dtype(x.bias)
     if x.bias is not None and tuple(x.bias.shape) != (groups, n):
         raise ValueError(f"bias must be [groups, n] = {(groups, n)}, got shape {tuple(x.bias.shape)}")
-    return Options(out_dtype or dtypes.product(dtypes.of(x.lhs), dtypes.of(x.rhs)), transpose_rhs)
+    out_dtype = out_dtype or dtypes.product(dtypes.of(x.lhs), dtypes.of(x.rhs))
+    return Options(
+        out_dtype, transpose_rhs, compute_dtype=fp8_activations.checked(compute_dtype, x.lhs, {"rhs": x.rhs})
+    )
 
 
 def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:

@@ -11,6 +11,7 @@ from jax_kernels.operations.core.rules import (
     Gradients,
     Pullback,
 )
+from jax_kernels.operations.quantized.fp8_activations import unrounded
 from jax_kernels.operations.ragged_dot import plain
 from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
 from jax_kernels.runtime import dtypes
@@ -25,7 +26,7 @@ def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple
         rhs = xp.zeros((*groups, n, 0) if options.transpose_rhs else (*groups, 0, n), dtype)
         pairs = [(xp.zeros((*x.lhs.shape[:-1], 0), dtype), rhs)]
     calls = (Operands(*pair, x.sizes, x.start, bias) for pair, bias in zip(pairs, (tangents.bias, None), strict=False))
-    return xp.call(RAGGED_DOT, x, options), [total(xp.call(RAGGED_DOT, each, options)[0] for each in calls)]
+    return xp.call(RAGGED_DOT, x, options), [total(xp.call(RAGGED_DOT, each, unrounded(options))[0] for each in calls)]
 
 
 def vjp(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:

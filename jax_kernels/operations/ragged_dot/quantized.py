@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import Results, present
+from jax_kernels.operations.core.operation import Operation, Results, present
 from jax_kernels.operations.core.rules import (
     Plan,
 )
-from jax_kernels.operations.quantized import products
+from jax_kernels.operations.quantized import array, fp8_activations, products
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.operations.ragged_dot import launches
-from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
+from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, group_edges, is_outer
+from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
 
@@ -23,7 +24,20 @@ def _by_kernel_names(x: Operands) -> dict[str, Tensor]:
     return {{"lhs": "a", "rhs": "b"}.get(name, name): each for name, each in present(x).items()}
 
 
+def with_order(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
+    """Gives each row the order of its group's matrix. A row in no group is not read, so any order will do for it."""
+    (m, k), groups = x.lhs.shape, x.rhs.shape[0]
+    if groups:
+        ends = group_edges(xp, xp.counts(x.sizes), x.start, m)[1:]
+        group = xp.count_up_to(ends, xp.cast(xp.arange(m), dtypes.of(ends))).clip(0, groups - 1)
+        orders = xp.take(x.rhs.order.reshape(groups, k), xp.cast(group, "int64")[:, None], 0)
+        x = x._replace(lhs=xp.take(x.lhs, xp.cast(orders, "int64"), 1))
+    return xp.call(operation, x._replace(rhs=array.without_order(x.rhs)), options)
+
+
 def plan(x: Operands, options: Options, devices: int) -> Plan | str:
+    if options.compute_dtype:
+        return fp8_activations.plan_rounded(plan, x, options, devices)
     if is_outer(x) or (isinstance(x.rhs, QuantizedView) and not options.transpose_rhs):
         return products.plan_dequantized(launches.plan, x, options, devices)
     (out,), views = RAGGED_DOT.result_types(x, options), _by_kernel_names(x)
@@ -53,6 +67,10 @@ def dequantizes_all(xp: Backend, x: Operands, options: Options) -> bool:
     dtype = plain_dtype(x, options)
     types, wide_options = products.dequantized_types(x, dtype), products.dequantized_options(x, options, dtype)
     return xp.has_kernels(RAGGED_DOT, types, wide_options)
+
+
+def call_rounded(xp: Backend, x: Operands, options: Options) -> Results:
+    return fp8_activations.call_rounded(xp, RAGGED_DOT, x, options, plain_dtype(x, options))
 
 
 def call_dequantized(xp: Backend, x: Operands, options: Options) -> Results:

@@ -94,6 +94,8 @@ def format_refusal(a_dtype: str, b_dtype: str, group_sizes: Iterable[int], has_z
     if not (a_dtype in _16_BIT_DTYPES or (a_dtype in gemm.FP8 and b_dtype in gemm.FP8)):
         pairs = "bfloat16 or float16 by any quantised weights, and fp8 by fp8"
         return f"no kernel multiplies {a_dtype} by {b_dtype}; there are kernels for {pairs}"
+    if b_dtype == "nf4":
+        return "no kernel widens nf4"
     unit = _MIN_GROUP_SIZE if a_dtype in _16_BIT_DTYPES else TILE_K
     if any(size % unit for size in group_sizes):
         return f"beside {a_dtype} activations, the kernels take blocks whose length along k is a multiple of {unit}"

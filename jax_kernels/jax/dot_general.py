@@ -11,9 +11,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kernels.jax import binding
+from jax_kernels.jax import binding, quantized_einsum
 from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.matmul import check_reduction_order, with_precision
+from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.dot_general import RULES
 from jax_kernels.operations.dot_general.definition import DOT_GENERAL, Operands, Options, batch_of, spelled_out
@@ -21,8 +22,8 @@ from jax_kernels.runtime.choice import check_implementation
 
 
 def dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -38,7 +39,7 @@ def dot_general(
 
     Args:
       lhs: any shape and dtype.
-      rhs: any shape and dtype.
+      rhs: any shape and dtype. One of the two may be a Quantized that is contracted along its last axis alone.
       dimension_numbers: `((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch))`, each a sequence of axes.
       precision: as in `jnp.matmul`. It matters only for float32 operands.
       preferred_element_type: the result's dtype. By default it is that of `lax.dot_general`.
@@ -54,12 +55,16 @@ def dot_general(
     (2, 5, 16)
     """
     check_reduction_order(reduction_order)
-    x = Operands(binding.as_array(lhs, "lhs"), binding.as_array(rhs, "rhs"))
+    operands = [
+        x if isinstance(x, Quantized) else binding.as_array(x, name) for name, x in (("lhs", lhs), ("rhs", rhs))
+    ]
+    x, is_quantized = Operands(*operands), any(isinstance(each, Quantized) for each in operands)
     lax_dot_general = functools.partial(
         lax.dot_general, dimension_numbers=dimension_numbers, preferred_element_type=preferred_element_type
     )
+    # This also makes the checks, for which a Quantized counts as an array of floats.
     result_type = jax.eval_shape(
-        lax_dot_general, *(jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in x)
+        lax_dot_general, *(jax.ShapeDtypeStruct(each.shape, jnp.float32 if is_quantized else each.dtype) for each in x)
     )
     contracted, batch = ([tuple(map(int, np.atleast_1d(axes))) for axes in pair] for pair in dimension_numbers)
     # Each axis gets a number, as in an einsum. A contracted or batch axis of rhs takes that of its partner in lhs.
@@ -67,6 +72,10 @@ def dot_general(
     lhs_ids = tuple(range(x.lhs.ndim))
     rhs_ids = tuple(lhs_axis_of.get(axis, x.lhs.ndim + axis) for axis in range(x.rhs.ndim))
     out_ids = (*batch[0], *(axis_id for axis_id in (*lhs_ids, *rhs_ids) if axis_id not in lhs_axis_of.values()))
+    if is_quantized:
+        keywords = {"precision": precision, "preferred_element_type": preferred_element_type}
+        result = quantized_einsum.contract(x, (lhs_ids, rhs_ids), out_ids, implementation=implementation, **keywords)
+        return result if out_sharding is None else jax.reshard(result, out_sharding)
     options = Options(lhs_ids, rhs_ids, out_ids, result_type.dtype.name, may_copy=implementation == "cute")
     result = binding.run(DOT_GENERAL, x, with_precision(x, options, precision), implementation)
     return result if out_sharding is None else jax.reshard(result, out_sharding)
@@ -86,7 +95,7 @@ def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None
 
     Args:
       subscripts: the axes' names, as in "btd,dhk->bthk".
-      operands: arrays of any shape and dtype.
+      operands: arrays of any shape and dtype, or one array and a Quantized as in `dot_general`.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
       keywords: those of `jnp.einsum`, such as `preferred_element_type` and `out_sharding`.
 
@@ -97,6 +106,10 @@ def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None
     (2, 5, 4, 16)
     """
     check_implementation(implementation)
+    if any(isinstance(x, Quantized) for x in (subscripts, *operands)):
+        sharding, _ = keywords.pop("out_sharding", None), keywords.pop("optimize", None)
+        result = quantized_einsum.einsum(subscripts, operands, implementation=implementation, **keywords)
+        return result if sharding is None else jax.reshard(result, sharding)
     return jnp.einsum(subscripts, *operands, **keywords, _dot_general=_dot_general_with(implementation))
 
 

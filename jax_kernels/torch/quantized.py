@@ -122,7 +122,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def __getitem__(self, index: object) -> "Quantized":
         """Indexes the leading axes. The result shares its memory with this one where a tensor's would."""
-        part = Quantized(**vars(stacks.indexed(self, index)))
+        part = _holding(stacks.indexed(self, index))
         part._hides_gradient = self._hides_gradient
         return part
 
@@ -233,9 +233,13 @@ def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
     return needs_gradient or launcher.has_tangents(tensors)
 
 
+def _holding(x: QuantizedLeaves) -> Quantized:
+    return Quantized(x.values, x.scales, x.zero_points, x.format, x.global_scale, x.order)
+
+
 def _as_module(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
     """Makes a Quantized of some leaves, and notes whether the tensors that they came from are being differentiated."""
-    module = Quantized(**vars(x.mapped(Tensor.contiguous)))
+    module = _holding(x.mapped(Tensor.contiguous))
     module._hides_gradient = _is_differentiated(sources)
     return module
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -38,6 +39,13 @@ def test_quantize_rounds_to_the_nearest_with_a_scale_for_each_block(dtype, n, k,
     scales = found.scales.repeat(down.step, 1).repeat(across.step, 2)[:, :n, :k]
     least = abs(abs(x / scales)[..., None] - grid).min(-1)
     assert (abs(found.real[..., :k] - x) / scales <= least + 1e-4).all()
+
+
+def test_fp8_is_rounded_in_a_program_that_widens_it_again():
+    x, program = data.normal((8, 256)), jax.jit(lambda x: jk.quantize(x, FP8).dequantize())
+    np.testing.assert_allclose(program(x), jk.quantize(x, FP8).dequantize(), rtol=1e-6)
+    # Only XLA's GPU compiler drops the two casts, so a barrier between them is all that the CPU can check.
+    assert re.search(r"optimization_barrier .*f8E4M3FN", program.lower(x).as_text())
 
 
 def test_ties_go_to_the_even_code():

@@ -99,6 +99,7 @@ SUMMARIES = {
     ],
 }
 SIDE_BY_SIDE = {
+    "functions-in-torch": {"functions": "JAX", "functions-torch": "torch"},
     "cards": {
         "a100-jax": "a100, JAX",
         "a100-torch": "a100, torch",

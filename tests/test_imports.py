@@ -16,8 +16,9 @@ ALLOWED = {
     "expressions": set(),
     "kernels": {"cutlass", ".runtime", ".expressions"},
     "operations": {".runtime", ".expressions", ".kernels"},
-    "jax": {"jax", ".runtime", ".expressions", ".operations", ".timing"},
-    "torch": {"torch", ".runtime", ".expressions", ".operations", ".bridge", ".wrapping", ".timing"},
+    "checkpoints": {".operations"},
+    "jax": {"jax", ".runtime", ".expressions", ".operations", ".checkpoints", ".timing"},
+    "torch": {"torch", ".runtime", ".expressions", ".operations", ".checkpoints", ".bridge", ".wrapping", ".timing"},
 }
 
 

@@ -1,0 +1,54 @@
+"""load_checkpoint, into torch tensors."""
+
+import os
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jax_kernels.checkpoints import reading
+from jax_kernels.checkpoints.layer import Parts
+from jax_kernels.torch.quantized import Quantized
+
+Device: TypeAlias = torch.device | str | int | None
+
+
+def _tensor(x: np.ndarray, device: Device) -> Tensor:
+    """It goes through bytes, because torch does not know NumPy's narrow floating-point types."""
+    data = torch.from_numpy(x.reshape(-1).view(np.uint8))
+    return data.view(getattr(torch, x.dtype.name)).reshape(x.shape).to(device)
+
+
+def converted(x: np.ndarray | Parts, device: Device) -> Tensor | Quantized:
+    device = torch.get_default_device() if device is None else device
+    if not isinstance(x, Parts):
+        return _tensor(x, device)
+    arrays = {name: _tensor(part, device) for name, part in x._asdict().items() if isinstance(part, np.ndarray)}
+    return Quantized.from_parts(**x._asdict() | arrays)
+
+
+def load_checkpoint(
+    folder_or_hub_name: str | os.PathLike[str],
+    device: Device | Callable[[str], Device] = None,
+    revision: str | None = None,
+    include: Callable[[str], bool] | None = None,
+) -> dict[str, Tensor | Quantized]:
+    """Reads a Hugging Face checkpoint. The tensors of each quantised layer become one Quantized `[..., n, k]`.
+
+    Args:
+      folder_or_hub_name: a folder with `config.json` and safetensors files, or the name of a repository on the Hub.
+      device: a device, or a function from a weight's name to one.
+      revision: a branch, tag or commit of that repository.
+      include: a function that says of a weight's name whether to read it.
+
+    Returns:
+      The weights by name. A Quantized has the name that its weight would have had unquantised.
+    """
+    return reading.load(
+        folder_or_hub_name,
+        revision,
+        include,
+        lambda name, x: converted(x, device(name) if callable(device) else device),
+    )

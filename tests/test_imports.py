@@ -16,6 +16,7 @@ ALLOWED = {
     "expressions": set(),
     "kernels": {"cutlass", ".runtime", ".expressions"},
     "operations": {".runtime", ".expressions", ".kernels"},
+    "transformers": {"torch", ".torch"},
     "checkpoints": {".operations"},
     "jax": {"jax", ".runtime", ".expressions", ".operations", ".checkpoints", ".timing"},
     "torch": {"torch", ".runtime", ".expressions", ".operations", ".checkpoints", ".bridge", ".wrapping", ".timing"},

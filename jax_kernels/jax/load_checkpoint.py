@@ -56,6 +56,8 @@ def load_checkpoint(
 
     Returns:
       The weights by name. A Quantized has the name that its weight would have had unquantised.
+
+    >>> weights = jk.load_checkpoint("Qwen/Qwen3-8B-AWQ", include=lambda name: ".mlp." in name)  # doctest: +SKIP
     """
 
     def convert(name: str, x: np.ndarray | Parts) -> jax.Array | Quantized:

@@ -45,6 +45,8 @@ def load_checkpoint(
 
     Returns:
       The weights by name. A Quantized has the name that its weight would have had unquantised.
+
+    >>> weights = jkt.load_checkpoint("Qwen/Qwen3-8B-AWQ", include=lambda name: ".mlp." in name)  # doctest: +SKIP
     """
     return reading.load(
         folder_or_hub_name,

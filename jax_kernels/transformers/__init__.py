@@ -1,0 +1,5 @@
+"""The kernels in transformers' models. Importing this registers `experts_implementation="jax_kernels"`."""
+
+from jax_kernels.transformers.patching import Report, patch
+
+__all__ = ["Report", "patch"]

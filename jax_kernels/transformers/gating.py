@@ -1,0 +1,87 @@
+"""Finds the entry-wise function that a module of experts applies between its two products.
+
+No flag of such a module describes its clamps. They are in its `_apply_gate`, which takes one tensor and first parts it
+into the gate and up. So that method is traced on a stand-in, which hands those two over.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+import jax_kernels.torch as jkt
+from jax_kernels.torch.elementwise import Elementwise
+
+
+@dataclasses.dataclass
+class _Halves:
+    gate: Tensor
+    up: Tensor
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, Tensor]:
+        if chunks != 2 or dim != -1:
+            raise TypeError("only the last axis can be parted, into two")
+        return self.gate, self.up
+
+
+@dataclasses.dataclass
+class _Interleaved:
+    gate: Tensor
+    up: Tensor
+
+    def __getitem__(self, index: object) -> Tensor:
+        if index in ((..., slice(None, None, 2)), (..., slice(0, None, 2))):
+            return self.gate
+        if index == (..., slice(1, None, 2)):
+            return self.up
+        raise TypeError("only the even or the odd columns can be taken")
+
+
+def layout_of(module: nn.Module) -> str:
+    if not module.has_gate:
+        return "ungated"
+    return "halves" if module.is_concatenated else "interleaved"
+
+
+def _bare_function(module: nn.Module) -> Callable[..., Tensor]:
+    if not module.has_gate:
+        return lambda x: module.act_fn(x)
+    stand_in = _Halves if module.is_concatenated else _Interleaved
+    return lambda gate, up: module._apply_gate(stand_in(gate, up))
+
+
+def _settings(module: nn.Module) -> list[object]:
+    """What the function may depend on: the numbers that the module and its activation hold, and which functions."""
+    activation = getattr(module, "act_fn", None)
+    held = (*vars(module).values(), *getattr(activation, "__dict__", {}).values())
+    return [activation, id(vars(module).get("_apply_gate")), *(x for x in held if type(x) in (int, float, bool, str))]
+
+
+_traced: weakref.WeakKeyDictionary[nn.Module, tuple[list[object], Elementwise | None]] = weakref.WeakKeyDictionary()
+
+
+def _traced_function(module: nn.Module) -> Elementwise | None:
+    """Traces the function again only if its settings have changed."""
+    settings = _settings(module)
+    if (known := _traced.get(module)) and known[0] == settings:
+        return known[1]
+    try:
+        function = jkt.elementwise(_bare_function(module))
+    except (AttributeError, TypeError, ValueError):  # It does more with its tensor than part it, or it mixes entries.
+        function = None
+    _traced[module] = settings, function if function and isinstance(function.activation, str) else None
+    return _traced[module][1]
+
+
+@torch.compiler.assume_constant_result
+def _can_be_compiled(module: nn.Module) -> bool:
+    return _traced_function(module) is not None
+
+
+def function_of(module: nn.Module) -> Callable[..., Tensor] | None:
+    """The module's function for `jkt.moe`, or None if no kernel can be compiled with it."""
+    if torch.compiler.is_compiling():  # Dynamo traces the function itself, and so guards the numbers that it reads.
+        return _bare_function(module) if _can_be_compiled(module) else None
+    return _traced_function(module)

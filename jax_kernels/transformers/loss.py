@@ -1,0 +1,52 @@
+"""Has a language model's head give logits that wait (logits.py), while the model is training and has labels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.utils import ModelOutput
+
+from jax_kernels.transformers.logits import Logits
+
+
+def refusal(model: PreTrainedModel) -> str | None:
+    """It is asked on every call, since an adapter or a hook may come after the patch."""
+    head = model.get_output_embeddings()
+    if head is None:
+        return "the model has no head for a vocabulary"
+    if not type(model).forward.__module__.startswith("transformers."):
+        return "the model's forward is not one of transformers' own"
+    if vars(model).get("_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+        return "the model has a loss_function of its own"
+    if type(head) is not nn.Linear:
+        return f"its head is a {type(head).__module__}.{type(head).__name__}, and not a plain Linear"
+    if head.bias is not None:
+        return "its head has a bias"
+    hooks = head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks
+    if "forward" in vars(head) or any(hooks):
+        return "its head has hooks, as it does if it is offloaded or sharded by itself"
+    return None
+
+
+def _finished(x: Any) -> Any:
+    """Logits that went into the fused loss become None, and others a tensor."""
+    if isinstance(x, Logits):
+        return None if x.history.is_fused else x.tensor()
+    return x
+
+
+def with_fused_loss(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not model.training or kwargs.get("labels") is None or refusal(model):
+        return forward(model, *args, **kwargs)
+    head = model.get_output_embeddings()
+    vars(head)["forward"] = functools.partial(Logits.of, head)
+    try:
+        output = forward(model, *args, **kwargs)
+    finally:
+        del vars(head)["forward"]
+    if isinstance(output, ModelOutput):
+        return type(output)(**{name: _finished(x) for name, x in output.items()})
+    return tuple(map(_finished, output)) if isinstance(output, tuple) else _finished(output)

@@ -1,6 +1,7 @@
 """`patch`, against the stock model."""
 
 import copy
+import importlib
 import inspect
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support import oracle
 from tests.torch.tensors import array
 
 transformers = pytest.importorskip("transformers")
-patch = pytest.importorskip("jax_kernels.transformers").patch
+patch = importlib.import_module("jax_kernels.transformers").patch
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "initializer_range": 0.5}
 SIZES |= {

@@ -75,13 +75,11 @@ def _traced_function(module: nn.Module) -> Elementwise | None:
     return _traced[module][1]
 
 
-@torch.compiler.assume_constant_result
-def _can_be_compiled(module: nn.Module) -> bool:
-    return _traced_function(module) is not None
-
-
 def function_of(module: nn.Module) -> Callable[..., Tensor] | None:
     """The module's function for `jkt.moe`, or None if no kernel can be compiled with it."""
-    if torch.compiler.is_compiling():  # Dynamo traces the function itself, and so guards the numbers that it reads.
-        return _bare_function(module) if _can_be_compiled(module) else None
-    return _traced_function(module)
+    if not torch.compiler.is_compiling():
+        return _traced_function(module)
+    # Dynamo traces the function itself, and so guards the numbers that it reads. It cannot recover from one that the
+    # stand-in does not suit, so it gets only those that transformers defines.
+    is_known = "_apply_gate" not in module.__dict__ and type(module)._apply_gate.__module__.startswith("transformers.")
+    return _bare_function(module) if is_known else None

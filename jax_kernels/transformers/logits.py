@@ -166,5 +166,5 @@ def _on_the_tensor(name: str) -> Callable[..., Any]:
 
 
 # Python looks operators up in the class, and not through `__getattr__`.
-for _name in "add radd iadd sub rsub isub imul rtruediv itruediv pow matmul neg lt le gt ge len setitem".split():
+for _name in "add radd iadd sub rsub isub imul rtruediv itruediv pow matmul neg eq ne lt le gt ge len setitem".split():
     setattr(Logits, f"__{_name}__", _on_the_tensor(f"__{_name}__"))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -38,15 +39,23 @@ def _finished(x: Any) -> Any:
     return x
 
 
+@torch.compiler.disable(reason="torch 2.11's Dynamo overlooks a forward that is set while it traces")
+def _set_waiting(head: nn.Linear, waits: bool) -> None:
+    if waits:
+        head.forward = functools.partial(Logits.of, head)
+    else:
+        del head.forward
+
+
 def with_fused_loss(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not model.training or kwargs.get("labels") is None or refusal(model):
         return forward(model, *args, **kwargs)
     head = model.get_output_embeddings()
-    vars(head)["forward"] = functools.partial(Logits.of, head)
+    _set_waiting(head, True)
     try:
         output = forward(model, *args, **kwargs)
     finally:
-        del vars(head)["forward"]
+        _set_waiting(head, False)
     if isinstance(output, ModelOutput):
         return type(output)(**{name: _finished(x) for name, x in output.items()})
     return tuple(map(_finished, output)) if isinstance(output, tuple) else _finished(output)

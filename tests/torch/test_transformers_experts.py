@@ -110,9 +110,10 @@ def test_a_limit_that_changes_is_followed(is_compiled):
 def test_a_gating_that_mixes_entries_takes_ragged_dot_and_absent_experts_add_nothing():
     module, (x, experts, weights) = built("Qwen3MoeExperts"), routed()
     module._apply_gate = lambda gate_up: gate_up[:, :WIDTH].softmax(-1) * gate_up[:, WIDTH:]
+    wanted = results(module, "batched_mm", (x, experts, weights * (experts != 2)))[:2]
     inputs = x, experts.where(experts != 2, EXPERTS), weights
-    module._is_expert_parallel = True
-    assert_alike(results(module, "jax_kernels", inputs)[:2], results(module, "batched_mm", inputs)[:2], 1e-4)
+    for forward in (module, torch.compile(module, fullgraph=True, backend="aot_eager")):
+        assert_alike(results(module, "jax_kernels", inputs, forward)[:2], wanted, 1e-4)
 
 
 @pytest.mark.parametrize("block", [(16, 16), (128, 128), None], ids=str)

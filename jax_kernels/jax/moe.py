@@ -1,17 +1,18 @@
 """jk.moe."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kernels.jax import binding, meshes
+from jax_kernels.jax import binding, expert_parallel, meshes
 from jax_kernels.jax.elementwise import as_option
 from jax_kernels.jax.matmul import result_dtype, with_precision
 from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.activation.functions import ActivationLike, EntryWise, Uncompiled
+from jax_kernels.operations.core.operation import Operands
 from jax_kernels.operations.moe import RULES
 from jax_kernels.operations.moe.definition import MOE, check_gating, gate_and_up
 from jax_kernels.operations.quantized.fp8_activations import name_of
@@ -33,6 +34,7 @@ def moe(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     compute_dtype: DTypeLike | None = None,
+    axis_name: Hashable = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """A mixture-of-experts layer. No token is dropped, and the kernels read the routing on the device.
@@ -58,6 +60,8 @@ def moe(
       precision: as in `jnp.matmul`. It matters only for float32 operands.
       preferred_element_type: the result's floating-point dtype. By default it is that of `x`.
       compute_dtype: float8_e4m3fn to round the activations to that, in blocks of 128, beside fp8 weights.
+      axis_name: inside `shard_map`, the axis or the tuple of axes that splits both the tokens and the experts. Device i
+        holds the i-th run of experts, `experts` holds global numbers, and each device gets its own tokens' results.
       implementation: "cute" demands a kernel, "xla" takes XLA, and None takes the faster that applies.
 
     Returns:
@@ -79,11 +83,19 @@ def moe(
         MOE, arrays, option, layout, transpose_w, out_dtype, name_of(compute_dtype)
     )
     options = with_precision(operands, options, precision)
-    layer = functools.partial(binding.run, MOE, options=options, implementation=implementation)
-    if isinstance(option, Uncompiled) and meshes.explicit_mesh(jax.tree.leaves(operands)):
-        # The layer is then a sort, gathers and ragged products, whose shardings an explicit mesh cannot infer.
-        layer = jax.sharding.auto_axes(layer, out_sharding=jax.typeof(operands.x).sharding)
-    return layer(operands)
+
+    def layer(operands: Operands, out_dtype: str) -> jax.Array:
+        own = options._replace(out_dtype=out_dtype)
+        run = functools.partial(binding.run, MOE, options=own, implementation=implementation)
+        if isinstance(option, Uncompiled) and meshes.explicit_mesh(jax.tree.leaves(operands)):
+            # The layer is then a sort, gathers and ragged products, whose shardings an explicit mesh cannot infer.
+            run = jax.sharding.auto_axes(run, out_sharding=jax.typeof(operands.x).sharding)
+        return run(operands)
+
+    if axis_name is not None:
+        return expert_parallel.over_axes(layer, operands, options.out_dtype, axis_name)
+    exchanged = expert_parallel.on_explicit_mesh(layer, operands, options.out_dtype)
+    return layer(operands, options.out_dtype) if exchanged is None else exchanged
 
 
 binding.bind(RULES)

@@ -284,7 +284,13 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         assert [kind for kind, _ in meshes.collectives(jk.moe, *placed)] == ["all-reduce"]
         got = whole(jk.moe)(*placed).addressable_data(0)
         layers.assert_near([got], layers.exact(layer, layers.cotangent(layer))[:1], "bfloat16")
-print(len(double.launches))
+launches, layer = len(double.launches), layers.layer(layers.routing(4 * 160, 1, 2), 8, n=96)
+with scope.targeting(double.TARGET):  # Every token goes to the first device, in several rounds.
+    placed = [place(np.asarray(each), "n") for each in layer]
+    assert {kind for kind, _ in meshes.collectives(jk.moe, *placed)} == {"all-to-all", "all-reduce"}
+    got = whole(jk.moe)(*placed).addressable_data(0)
+    layers.assert_near([got], layers.exact(layer, layers.cotangent(layer))[:1], "bfloat16")
+print(launches)
 """
 
 

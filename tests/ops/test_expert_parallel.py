@@ -1,0 +1,148 @@
+"""`moe` with its tokens and its experts on the same mesh axes, on 8 CPU devices and through the GPU's lowering."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_kernels as jk
+from tests.support import data, layers, oracle
+from tests.support import double as the_double
+from tests.support.meshes import collectives, mesh_of, place
+
+BOTH, GROUPS, TOKENS = ("x", "y"), 16, 8 * 160
+ROUTINGS = {
+    "even": layers.routing(TOKENS, 2, GROUPS),
+    "every token on one device": layers.routing(TOKENS, 2, 2) + 6,
+    "a device with none, and experts that do not exist": np.r_[-1, 0:6, 8:17][layers.routing(TOKENS, 2, GROUPS)],
+}
+
+
+def given_for(routing, **sizes):
+    return layers.layer(ROUTINGS[routing], GROUPS, **{"n": 64} | sizes)
+
+
+def with_gradients(layer):
+    def step(x, experts, weights, w_in, w_out, g):
+        out, pull_back = jax.vjp(lambda x, *floats: layer(x, experts, *floats), x, weights, w_in, w_out)
+        return out, *pull_back(g)
+
+    return jax.jit(step)
+
+
+def kinds_of(function, *inputs):
+    return {kind for kind, _ in collectives(function, *inputs)}
+
+
+@pytest.mark.parametrize("is_manual", [False, True], ids=["explicit", "axis_name"])
+def test_any_routing_gives_one_devices_results_and_gradients(double, is_manual):
+    mesh, layer = mesh_of(AxisType.Explicit), functools.partial(jk.moe, implementation="cute")
+    if is_manual:
+        layer = jax.shard_map(functools.partial(layer, axis_name=BOTH), mesh=mesh, in_specs=P(BOTH), out_specs=P(BOTH))
+    step, launches = with_gradients(layer), []
+    for routing in ROUTINGS:
+        given = given_for(routing)
+        inputs = place(mesh, [*given, g := layers.cotangent(given)], [P(BOTH)] * 6)
+        the_double.launches.clear()
+        with jax.set_mesh(mesh):
+            got = jax.block_until_ready(step(*inputs))
+            launches.append(len(the_double.launches))
+            assert all(np.array_equal(a, b) for a, b in zip(got, step(*inputs), strict=True))
+        layers.assert_near(got, layers.exact(given, g), "bfloat16")
+        assert got[0].sharding.spec[0] == got[3].sharding.spec[0] == BOTH
+    assert launches[0] == launches[2] < launches[1] / 3
+    with jax.set_mesh(mesh):
+        # The only sum across devices is of the number of rounds.
+        assert {each for each in collectives(step, *inputs) if each[0] != "all-to-all"} == {("all-reduce", 1)}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "w_in", "w_out"),
+    [
+        (BOTH, P("y"), P("y")),
+        (BOTH, P("y", "x"), P("y", None, "x")),
+        ("y", P("y", None, "x"), P("y", "x")),
+    ],
+    ids=["data parallel", "FSDP", "a split width"],
+)
+def test_other_axes(double, tokens, w_in, w_out):
+    given, mesh = given_for("every token on one device", n=192), mesh_of(AxisType.Explicit)
+    # Only one half of the data needs further rounds.
+    given = given._replace(
+        experts=np.where(np.arange(TOKENS)[:, None] < TOKENS // 2, given.experts, given_for("even").experts)
+    )
+
+    def layer(x, experts, weights, w_in, w_out):
+        return jk.moe(x, experts, weights, tuple(w_in), w_out, implementation="cute")
+
+    g, pair = (
+        layers.cotangent(given),
+        [jax.device_put(w, NamedSharding(mesh, w_in)) for w in np.split(given.w_in, 2, 2)],
+    )
+    *routed, w_out, cotangent = place(mesh, [*given[:3], given.w_out, g], [*[P(tokens)] * 3, w_out, P(tokens)])
+    with jax.set_mesh(mesh):
+        *got, of_pair, of_out = with_gradients(layer)(*routed, pair, w_out, cotangent)
+        assert "all-to-all" in kinds_of(layer, *routed, pair, w_out)
+    layers.assert_near([*got, np.concatenate(of_pair, 2), of_out], layers.exact(given, g), "bfloat16")
+
+
+def test_options_quantised_weights_checkpoint_scan_and_forward_mode(double):
+    given, mesh = given_for("every token on one device", d=64, n=128), mesh_of(AxisType.Explicit)
+    biases = data.normal((GROUPS, 256)), data.normal((GROUPS, 64))
+    inputs = (
+        *(x.reshape(8, -1, x.shape[-1]) for x in given[:3]),
+        jk.quantize(given.w_in.mT, "int8"),
+        given.w_out.mT,
+        *biases,
+    )
+
+    def two_layers(x, experts, weights, w_in, w_out, b_in, b_out):
+        options = {"b_in": b_in, "b_out": b_out, "layout": "interleaved", "gating": lambda g, u: jnp.tanh(g) * u}
+
+        def layer(x, _):
+            out = jk.moe(
+                x, experts, weights, w_in, w_out, transpose_w=True, preferred_element_type="float32", **options
+            )
+            return out.astype(x.dtype) / 2, None
+
+        def model(x):
+            return jax.lax.scan(jax.checkpoint(layer), x, length=2)[0]
+
+        out, tangent = jax.jvp(model, (x,), (x,))
+        return out, tangent, jax.vjp(model, x)[1](x)[0]
+
+    wanted, placed = jax.jit(two_layers)(*inputs), jax.device_put(inputs, NamedSharding(mesh, P(BOTH)))
+    with jax.set_mesh(mesh):
+        got = jax.jit(two_layers)(*placed)
+    assert max(oracle.error(a, oracle.wide(b)) for a, b in zip(got, wanted, strict=True)) < 0.02
+
+
+@pytest.mark.parametrize(("tokens", "n", "kind"), [(8, 24, "all-to-all"), (TOKENS, 8, "all-gather")])
+def test_whichever_is_fewer_bytes_is_sent(double, tokens, n, kind):
+    given, mesh = layers.layer(layers.routing(tokens, 2, GROUPS), GROUPS, n=n), mesh_of(AxisType.Explicit)
+    by_hand = jax.shard_map(functools.partial(jk.moe, axis_name=BOTH), mesh=mesh, in_specs=P(BOTH), out_specs=P(BOTH))
+    inputs = place(mesh, given, [P(BOTH)] * 5)
+    for layer in (jk.moe, by_hand):
+        assert kinds_of(layer, *inputs) == {kind}
+        layers.assert_near([jax.jit(layer)(*inputs)], layers.exact(given, given.x)[:1], "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("d", "n", "groups", "devices", "most"),
+    [(7168, 2048, 256, 8, 0.9), (4096, 1536, 128, 8, 0.5), (7168, 2048, 256, 64, 1.25), (4096, 1536, 128, 64, 0.7)],
+)
+def test_the_gigabytes_that_a_device_receives_for_large_models(d, n, groups, devices, most):
+    mesh, tokens = AbstractMesh((devices,), ("x",), (AxisType.Explicit,)), 4096 * devices
+    shapes = [(tokens, d), (tokens, 8), (tokens, 8), (groups, d, 2 * n), (groups, n, d)]
+    dtypes = ["bfloat16", "int32", "float32", "bfloat16", "bfloat16"]
+    inputs = [jax.ShapeDtypeStruct(*x, sharding=NamedSharding(mesh, P("x"))) for x in zip(shapes, dtypes, strict=True)]
+    program = str(jax.make_jaxpr(jk.moe)(*inputs))
+    first_round = re.findall(r":(?:bf|f|i)(\d+)\[([\d,]+)\]\S* = all_to_all", program)[:4]
+    received = sum(int(bits) // 8 * math.prod(map(int, shape.split(","))) for bits, shape in first_round)
+    assert "all_gather" not in program and most / 2 < received * (1 - 1 / devices) / 1e9 < most

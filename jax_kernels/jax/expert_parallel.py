@@ -154,6 +154,7 @@ def _in_shard_map(layer: Layer, operands: Operands, out_dtype: str, axes: Axes) 
 def over_axes(layer: Layer, operands: Operands, out_dtype: str, axis_name: Hashable) -> jax.Array:
     """Inside `shard_map`, sends the tokens or gathers the experts, whichever is fewer bytes."""
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    operands = jax.tree.map(meshes.without_reductions, operands)
     if lax.axis_size(axes) == 1 or 0 in (*operands.x.shape, *operands.experts.shape, operands.w_out.shape[0]):
         return layer(operands, out_dtype)
     if _sends_tokens(operands, 1, 1, lax.axis_size(axes)):

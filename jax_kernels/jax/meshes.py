@@ -48,7 +48,8 @@ class Shard:
 
 
 def splits_in(spec: PartitionSpec) -> list[Split]:
-    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec]
+    entries = spec.update(reduced=frozenset(), unreduced=frozenset())
+    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
 
 def _splits_of(x: jax.Array) -> list[Split]:

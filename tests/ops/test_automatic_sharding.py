@@ -132,7 +132,9 @@ def sent(function, *inputs):
 
 
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name, row in PROGRAMS.items() for way in row[3]])
-def test_no_more_is_sent_than_on_an_explicit_mesh(double, name, way):
+def test_no_more_is_sent_than_on_an_explicit_mesh(double, name, way, monkeypatch):
+    # Only an explicit mesh sends the tokens to the experts, so the comparison is with one that gathers the experts.
+    monkeypatch.setattr("jax_kernels.jax.expert_parallel.on_explicit_mesh", lambda *arguments: None)
     function, make, floats, ways = PROGRAMS[name]
     inputs, amounts = make(), {}
 

@@ -66,10 +66,11 @@ def test_any_routing_gives_one_devices_results_and_gradients(double, is_manual):
     ("tokens", "w_in", "w_out"),
     [
         (BOTH, P("y"), P("y")),
+        (BOTH, P("y", reduced={"x"}), P("y", reduced={"x"})),
         (BOTH, P("y", "x"), P("y", None, "x")),
         ("y", P("y", None, "x"), P("y", "x")),
     ],
-    ids=["data parallel", "FSDP", "a split width"],
+    ids=["data parallel", "reduced", "FSDP", "a split width"],
 )
 def test_other_axes(double, tokens, w_in, w_out):
     given, mesh = given_for("every token on one device", n=192), mesh_of(AxisType.Explicit)
@@ -87,7 +88,7 @@ def test_other_axes(double, tokens, w_in, w_out):
     )
     *routed, w_out, cotangent = place(mesh, [*given[:3], given.w_out, g], [*[P(tokens)] * 3, w_out, P(tokens)])
     with jax.set_mesh(mesh):
-        *got, of_pair, of_out = with_gradients(layer)(*routed, pair, w_out, cotangent)
+        *got, of_pair, of_out = jax.reshard(with_gradients(layer)(*routed, pair, w_out, cotangent), P())
         assert "all-to-all" in kinds_of(layer, *routed, pair, w_out)
     layers.assert_near([*got, np.concatenate(of_pair, 2), of_out], layers.exact(given, g), "bfloat16")
 

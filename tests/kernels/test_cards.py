@@ -131,9 +131,9 @@ def test_a_card_takes_the_kernels_that_must_win(card):
 
 def test_a_small_card_states_its_limit_on_experts():
     shapes = [
-        ((8, 16), "bfloat16"),
-        ((8, 2), "int32"),
-        ((8, 2), "float32"),
+        ((800, 16), "bfloat16"),
+        ((800, 2), "int32"),
+        ((800, 2), "float32"),
         *[((5000, 16, n), "bfloat16") for n in (32, 16)],
     ]
     arguments = [jax.ShapeDtypeStruct(*shape) for shape in shapes]

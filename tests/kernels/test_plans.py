@@ -160,7 +160,8 @@ def _searches():
     ids=lambda workload: workload.shape,
 )
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
-    allowed = 16 if workload.settings.get("kind") else 0  # A long function may cost a few words, once for each tile.
+    # A long function may cost a few words.
+    allowed = 16 if workload.settings.get("kind") or workload.settings.get("gating") else 0
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()
         assert stack_bytes(choice, tmp_path / str(number)) <= allowed

@@ -97,7 +97,7 @@ def test_the_ops_themselves_have_tangents_and_compile_under_grad():
     x, w = torch.ones(3), torch.ones(3, 2)
 
     def raw(x):
-        return torch.ops.jax_kernels.matmul(x[None], w, *[None] * 4, "float32", None, 0, False, False, None)[0]
+        return torch.ops.jax_kernels.matmul(x[None], w, *[None] * 4, "float32", None, 0, False, False, None, None)[0]
 
     assert func.jvp(raw, (x,), (x,))[1].tolist() == [3, 3]
     assert func.functionalize(raw)(x).tolist() == [3, 3]

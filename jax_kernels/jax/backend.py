@@ -85,6 +85,9 @@ class ArrayBackend(Backend):
     def bitcast(self, x: jax.Array, dtype: str) -> jax.Array:
         return lax.bitcast_convert_type(x, dtype)
 
+    def argmax(self, x: jax.Array) -> jax.Array:
+        return lax.argmax(x, x.ndim - 1, jnp.int32)
+
     def largest(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         return x.max(tuple(axes), keepdims=True)
 

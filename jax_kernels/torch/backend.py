@@ -93,6 +93,12 @@ class ArrayBackend(Backend):
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(-1).int()
+
+    def added(self, x: Tensor, term: Tensor) -> Tensor:
+        return x.add_(term) if _may_overwrite(x) and _may_overwrite(term) else x + term
+
     def largest(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return x.amax(tuple(axes), keepdim=True)
 

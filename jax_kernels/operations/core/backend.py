@@ -95,6 +95,13 @@ class Backend(Protocol):
     def count_up_to(self, ascending: Tensor, limits: Tensor) -> Tensor:
         """For each limit, how many entries of a sorted vector are no greater."""
 
+    def argmax(self, x: Tensor) -> Tensor:
+        """The position of the first largest entry along the last axis, in int32."""
+
+    def added(self, x: Tensor, term: Tensor) -> Tensor:
+        """The sum of x and a term that broadcasts to it. It may overwrite x."""
+        return x + term
+
     def largest(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """The maximum along axes, which stay with size 1."""
 

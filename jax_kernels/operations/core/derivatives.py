@@ -73,6 +73,7 @@ class FusedDerivative:
       primal: the operation that is differentiated.
       forward: the forward pass, which has the same operands and options. Its first results are the primal ones.
       residuals: the names of the forward pass's results that the derivative reads.
+      constant_results: the primal operation's last results, which have no derivative.
       checkpoint_name: the name by which a policy of `jax.checkpoint` can save those, if they have one.
       differentiable: the operands that have tangents and gradients.
       weights: those of them that all rows of a call share. Under vmap, the VJP sums their gradients itself.
@@ -85,6 +86,7 @@ class FusedDerivative:
     primal: Operation
     forward: Operation
     residuals: Names = ()
+    constant_results: Names = ()
     checkpoint_name: str | None = None
     differentiable: Names
     weights: Names = ()
@@ -92,6 +94,11 @@ class FusedDerivative:
     follows_layout: bool = False
     vjp_options: Mapping[str, tuple[object, object]] = dataclasses.field(default_factory=dict)
     vjp_products: int = 2
+
+    @property
+    def varying_results(self) -> Names:
+        """The primal operation's results that have tangents."""
+        return tuple(name for name in self.primal.results if name not in self.constant_results)
 
     def primal_operands(self, operands: Operands) -> Operands:
         """The primal operation's operands among those of the JVP or the VJP."""
@@ -118,7 +125,7 @@ class FusedDerivative:
         def axes(operands: Operands, options: Options) -> Signature:
             labels = self._forward_labels(operands, options)
             named = {name: labels[primal_name(name)] for name in operands._fields if primal_name(name) in labels}
-            return Signature(named, [labels[name] for name in self.primal.results])
+            return Signature(named, [labels[name] for name in self.varying_results])
 
         def with_tangents(names: Names) -> Names:
             return (*names, *(f"{name}_tangent" for name in names if name in self.differentiable))
@@ -128,9 +135,9 @@ class FusedDerivative:
             "tangent",
             operands=extended(self.primal.operands, "JvpOperands", _optional_tensors(added)),
             options=self.primal.options,
-            results=self.primal.results,
+            results=self.varying_results,
             axes=axes,
-            dtypes=self.primal.dtypes,
+            dtypes=lambda operands, options: self.primal.dtypes(operands, options)[: len(self.varying_results)],
             transposes={option: with_tangents(names) for option, names in self.primal.transposes.items()},
             work=self.primal.work,
         )
@@ -177,7 +184,8 @@ class FusedDerivative:
         def split(options: Options) -> str:
             return self.primal.split_order(options).replace("...", " ".join(["...", *summed_labels(options.summed)]))
 
-        added = (*self.residuals, *(f"{name}_cotangent" for name in self.forward.results))
+        with_cotangents = (name for name in self.forward.results if name not in self.constant_results)
+        added = (*self.residuals, *(f"{name}_cotangent" for name in with_cotangents))
         return self._derived(
             "gradients",
             operands=extended(self.primal.operands, "VjpOperands", _optional_tensors(added)),
@@ -206,6 +214,16 @@ class FusedDerivative:
                 found += names
         return found
 
+    def _cotangents(self, xp: Backend, operands: Operands, options: Options, given: Results) -> dict[str, Tensor]:
+        """The VJP's cotangents by name. A primal result has one unless it is constant, or this call leaves it empty."""
+        found, labels = dict(zip(self.forward.results, given, strict=False)), self._forward_labels(operands, options)
+        for name, like in zip(self.primal.results, self.primal.result_types(operands, options), strict=True):
+            if name in self.constant_results or "0" in labels[name]:
+                found.pop(name, None)
+            elif found[name] is None:
+                found[name] = xp.zeros(like.shape, like.dtype)
+        return {f"{name}_cotangent": x for name, x in found.items()}
+
     def gradients(
         self, xp: Backend, operands: Operands, options: Options, residuals: Results, pullback: Pullback
     ) -> Gradients:
@@ -217,13 +235,11 @@ class FusedDerivative:
         rank = len(self.primal.labels(primal, options).batch)
         kept = varying_rank((x for name, x in present(operands).items() if primal_name(name) in self.weights), rank)
         weights = {name: drop_batch_axes(x, kept, rank) for name, x in present(primal).items() if name in self.weights}
-        cotangents = list(pullback.cotangents)
-        for i, like in enumerate(self.primal.result_types(primal, options)):
-            cotangents[i] = xp.zeros(like.shape, like.dtype) if cotangents[i] is None else cotangents[i]
+        cotangents = self._cotangents(xp, primal, options, pullback.cotangents)
         transposed = self._transposed_gradients(xp, primal, options)
         results = xp.call(
             self.vjp,
-            self.vjp.operands(*primal._replace(**weights), *residuals, *cotangents),
+            self.vjp.operands(*primal._replace(**weights), *residuals, **cotangents),
             self.vjp.options(*options, pullback.wanted, rank - kept, transposed),
         )
         found = {}
@@ -273,7 +289,8 @@ class FusedDerivative:
             residuals = self._residuals_in(results, operands, options)
             if self.checkpoint_name:
                 residuals = [None if x is None else xp.named(x, self.checkpoint_name) for x in residuals]
-            return results[:count], self.tangents(xp, operands, options, residuals, tangents)
+            of_varying = self.tangents(xp, operands, options, residuals, tangents)
+            return results[:count], [*of_varying, *[None] * len(self.constant_results)]
 
         def vjp(xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
             return pull_back(xp, operands, options, self._residuals_in(pullback.results, operands, options), pullback)

@@ -114,8 +114,12 @@ class Rules:
         """One device's part of the results, from its part of the operands."""
         labels = [label for label in self.operation.split_labels(part, options) if not label.startswith("...")]
         if self.merge and any(shard.count(label) > 1 for label in labels):
-            return list(self.merge(xp, shard, part, options))
-        return list(xp.call(self.operation, part, options))
+            results = self.merge(xp, shard, part, options)
+        else:
+            results = xp.call(self.operation, part, options)
+        # A result that the call leaves empty is made anew, so that it is known to be the same on all devices.
+        pairs = zip(results, self.operation.labels(part, options).results, strict=True)
+        return [xp.zeros(x.shape, dtypes.of(x)) if "0" in labels else x for x, labels in pairs]
 
     def gradients(self, xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
         """Calls `vjp`, and brings each gradient to the shape and dtype of its operand."""

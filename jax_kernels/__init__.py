@@ -7,7 +7,7 @@ from jax_kernels.jax.dot_general import dot_general, einsum
 from jax_kernels.jax.elementwise import elementwise
 from jax_kernels.jax.explain import explain, precompile
 from jax_kernels.jax.knn import knn
-from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy
+from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from jax_kernels.jax.load_checkpoint import load_checkpoint
 from jax_kernels.jax.matmul import gated_matmul, matmul
 from jax_kernels.jax.matmul_top_k import matmul_top_k
@@ -39,6 +39,7 @@ __all__ = [
     "gated_matmul",
     "knn",
     "linear_cross_entropy",
+    "linear_logprobs",
     "load_checkpoint",
     "matmul",
     "matmul_top_k",

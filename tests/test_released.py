@@ -17,7 +17,7 @@ from jax_kernels.bench.record import load_record
 from jax_kernels.runtime.target import device_target
 from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import data, oracle
-from tests.support.families import PROGRAMS, SELECTIONS
+from tests.support.families import RELEASED_PROGRAMS, SELECTIONS
 
 RELEASED = Path(__file__).parent / "stored" / "released"
 
@@ -69,7 +69,10 @@ def test_the_results_of_0_2_0_are_chosen_for_every_kernel_family_and_on_an_l4(ca
     for name, result in RESULTS.items():
         (cache_dir / "tuning" / name).write_text(json.dumps(result))
     chosen = set()
-    for target, programs in (("h100", PROGRAMS), (device_target("NVIDIA L4", (8, 9), 58).spelling, SELECTIONS)):
+    for target, programs in (
+        ("h100", RELEASED_PROGRAMS),
+        (device_target("NVIDIA L4", (8, 9), 58).spelling, SELECTIONS),
+    ):
         for function, *arguments in programs.values():
             for choice in jk.explain(function, *arguments, target=target).choices():
                 if len(list(choice.tunable.candidates(choice.call, choice.target))) > 1:

@@ -4,7 +4,7 @@ from jax_kernels.bridge import to_jax, to_torch
 from jax_kernels.torch.elementwise import elementwise
 from jax_kernels.torch.explain import explain, precompile
 from jax_kernels.torch.knn import knn
-from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy
+from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from jax_kernels.torch.load_checkpoint import load_checkpoint
 from jax_kernels.torch.matmul import gated_matmul, linear, matmul
 from jax_kernels.torch.matmul_top_k import matmul_top_k
@@ -26,6 +26,7 @@ __all__ = [
     "knn",
     "linear",
     "linear_cross_entropy",
+    "linear_logprobs",
     "load_checkpoint",
     "matmul",
     "matmul_top_k",

@@ -1,11 +1,13 @@
 """The kernels of linear_cross_entropy, in each kind of configuration, against float64."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from jax_kernels.kernels.gemm.planning.dense import Options as ProductOptions
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING_GEMM, EXP_LOGITS, LABEL_ROWS, Options
+from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING_GEMM, EXP_LOGITS, LABEL_ROWS, Options, result_names
 from jax_kernels.runtime.tunable import call_of
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, losses, oracle
@@ -13,26 +15,42 @@ from tests.support import data, direct, losses, oracle
 KINDS = ["shared rows", "two strips", "ping-pong", "few rows"]
 
 
-def check_exp_logits(gpu, name, given, options, references=()):
+@np.errstate(invalid="ignore")
+def check_exp_logits(gpu, name, given, options, bias=None, **by_token):
     x, table, labels, _ = given
-    inputs = [x[None], (table.T if options.transpose_table else table)[None], labels[None], *references]
+    options = dataclasses.replace(options, has_bias=bias is not None, token_inputs=tuple(by_token))
+    inputs = [x, table.T if options.transpose_table else table, bias, labels, *map(np.float32, by_token.values())]
+    inputs = [each[None] for each in inputs if each is not None]
     call, logits = call_of(inputs, options), oracle.matmul(x, table.T)
     config = CONFIGS[name]
     if gpu.target.has_wgmma and config not in EXP_LOGITS.candidates(call, gpu.target):
         config = None
-    shift, total, label_logit, *stored = (
-        each[0] for each in direct.launch(gpu.target, EXP_LOGITS, config, inputs, options)
-    )
+    results = direct.launch(gpu.target, EXP_LOGITS, config, inputs, options)
+    got = {name: each[0] for name, each in zip(result_names(options), results, strict=True)}
+    logits = logits if bias is None else logits + oracle.wide(bias)
     logits = options.soft_cap * np.tanh(logits / options.soft_cap) if options.is_capped else logits
-    is_label, slack = np.arange(len(table)) == labels[:, None], 1e-5 * np.abs(logits).max()
-    exp_logits = np.exp2(np.where(is_label, -np.inf, logits / np.log(2)) - shift[:, None])
-    np.testing.assert_allclose(label_logit, (logits * is_label).sum(1), atol=slack)
-    np.testing.assert_allclose(total, exp_logits.sum(1), rtol=slack, atol=1e-30)
-    for got in stored:
-        slopes = 1 - (logits / options.soft_cap) ** 2 if options.is_capped else 1
-        errors = np.abs(oracle.wide(got[:, : len(table)]) - exp_logits * slopes).max(1)
-        assert (errors <= (2**-8 + slack) * exp_logits.max(1) + 1e-30).all()
-        assert not got[:, len(table) :].any()
+    inverse = by_token.get("inverse_temperatures", np.ones(len(x)))[:, None]
+    is_label, slack = (
+        np.arange(len(table)) == labels[:, None],
+        1e-5 * abs(logits[logits > -np.inf]).max() * inverse.max(),
+    )
+    others = np.where(is_label, -np.inf, logits)
+    exp_logits = np.exp2(exponents := others * inverse / np.log(2) - got["shifts"][:, None])
+    np.testing.assert_allclose(got["label_logits"], np.where(is_label, logits, 0).sum(1), atol=slack)
+    np.testing.assert_allclose(got["exp_sums"], exp_logits.sum(1), rtol=slack, atol=1e-30)
+    if options.gives_entropy:
+        np.testing.assert_allclose(got["exponent_sums"], np.nansum(exp_logits * exponents, 1), rtol=slack, atol=slack)
+    if options.gives_best:
+        np.testing.assert_allclose(got["best_logits"], others.max(1), atol=slack)
+        np.testing.assert_array_equal(got["best_columns"], others.argmax(1))
+    if options.stores:
+        factors = 1 - (logits / options.soft_cap) ** 2 if options.is_capped else 1
+        if "slopes" in by_token:
+            factors = factors * (by_token["intercepts"][:, None] + by_token["slopes"][:, None] * logits * inverse)
+        wanted = np.where(exp_logits == 0, 0, exp_logits * factors)
+        errors = np.abs(oracle.wide(got["exp_logits"][:, : len(table)]) - wanted).max(1)
+        assert (errors <= (2**-8 + slack) * np.maximum(exp_logits, abs(wanted)).max(1) + 1e-30).all()
+        assert not got["exp_logits"][:, len(table) :].any()
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -48,7 +66,7 @@ def test_tiles_whose_shifts_differ_are_rescaled(gpu, name):
     for scale in (2, 60, 1e3):
         given = losses.head(140, 9001, 72, scale=scale)
         label_logit = (oracle.wide(given.x) * oracle.wide(given.table)[given.labels.clip(0)]).sum(1)
-        check_exp_logits(gpu, name, given, Options(False, True, False, 0.0), [label_logit[None].astype(np.float32)])
+        check_exp_logits(gpu, name, given, Options(False, True, False, 0.0), references=label_logit)
 
 
 @pytest.mark.parametrize("stores", [False, True])
@@ -56,6 +74,36 @@ def test_a_cap_and_a_transposed_table(gpu, stores):
     check_exp_logits(
         gpu, "shared rows", losses.head(300, 1000, 72, "float16", scale=6), Options(True, stores, True, 5.0)
     )
+
+
+def masking_bias(n, dtype):
+    """It rules out every third column, and a run of whole tiles."""
+    bias = data.normal((n,), seed=3)
+    bias[::3] = bias[300:900] = -np.inf
+    return bias.astype(dtype)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_statistics_of_logits_with_a_bias_and_a_temperature(gpu, name):
+    options = Options(False, False, False, 0.0, gives_entropy=True, gives_best=True)
+    for m, n, d in [(1, 2, 8), (17, 73, 136), (140, 9001, 72)]:
+        given, inverse = losses.head(m, n, d), np.linspace(0.5, 20, m)
+        given.table[n // 2 :], bias = given.table[: n - n // 2], masking_bias(n, "float32")  # Most maxima are tied.
+        check_exp_logits(gpu, name, given, options, bias.round(), inverse_temperatures=inverse)
+
+
+@pytest.mark.parametrize(("gives_entropy", "gives_best"), [(True, False), (False, True)])
+def test_each_statistic_alone_under_a_cap(gpu, gives_entropy, gives_best):
+    options = Options(False, False, True, 5.0, gives_entropy=gives_entropy, gives_best=gives_best)
+    check_exp_logits(gpu, "shared rows", losses.head(70, 1000, 72), options, masking_bias(1000, "bfloat16"))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_exponentials_are_stored_with_a_linear_factor(gpu, name):
+    given, (intercepts, slopes) = losses.head(140, 1001, 72), data.normal((2, 140), seed=4)
+    by_token = {"references": np.zeros(140), "inverse_temperatures": np.linspace(0.5, 4, 140)}
+    by_token |= {"intercepts": intercepts, "slopes": slopes}
+    check_exp_logits(gpu, name, given, Options(False, True, False, 0.0), masking_bias(1001, "float16"), **by_token)
 
 
 # A transposed `a` needs tiles of 64 rows or more.

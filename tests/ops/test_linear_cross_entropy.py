@@ -253,6 +253,8 @@ def test_the_mean_in_forward_mode(backend, moving):
         ({"transpose_table": True}, ValueError, r"table must be \[d, n\] with transpose_table"),
         ({"weights": np.ones(300, "float32")}, ValueError, "weights must have the shape of labels"),
         ({"reduction": "avg"}, ValueError, "reduction must be one of 'none', 'sum', 'mean', got 'avg'"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be from 0 to 1, got 1.5"),
+        ({"reduction": None}, ValueError, "reduction must be one of"),
         ({"soft_cap": 0}, ValueError, "soft_cap must be positive"),
         ({"soft_cap": np.inf}, ValueError, "soft_cap must be finite"),
         ({"z_loss": np.ones(2)}, TypeError, "z_loss must be a number"),

@@ -25,6 +25,10 @@ def _layer_of_experts(x, weights, w_in, w_out, experts):
     return jk.moe(x, experts, weights, w_in, w_out, transpose_w=True)
 
 
+def _policy(x, table, bias, labels):
+    return sum(jk.linear_logprobs(x, table, labels, bias=bias, temperature=0.7, entropy=True, argmax=True))
+
+
 _X, _W, _W_IN, _W_OUT, _ROWS = _types((512, 1024), (1024, 2048), (8, 1024, 1024), (8, 1024, 512), (200_000, 1024))
 _EXPERTS, _SIZES, _LABELS = _types((512, 2), (8,), (16384,), dtype="int32")
 _WEIGHTS, _LOGITS, _POINTS, _CENTRES = _types((512, 2), (8, 50_000), (100_000, 64), (256, 64), dtype="float32")
@@ -35,7 +39,7 @@ SELECTIONS = {
     "sample sort": (lambda x: jk.top_k(x, 20_000), _LOGITS),
     "sample": (lambda x: jk.sample(jax.random.key(0), x, top_p=0.9), _LOGITS),
 }
-PROGRAMS = SELECTIONS | {
+RELEASED_PROGRAMS = SELECTIONS | {
     "matmul": (lambda x, w, bias: jk.matmul(x, w, bias=bias, activation="silu"), _X, _W, *_types((2048,))),
     "gated layer": (_gradients(_gated_layer, 3), _X, _W, _W, *_types((2048, 1024))),
     "ragged_dot": (_gradients(jk.ragged_dot, 2), _X, _W_IN, _SIZES),
@@ -47,4 +51,7 @@ PROGRAMS = SELECTIONS | {
     "matmul_top_k": (lambda queries, rows: jk.matmul_top_k(queries, rows, 10), _X, _ROWS),
     "knn": (lambda queries, rows: jk.knn(queries, rows, 10), _CENTRES, _POINTS),
     "nearest": (lambda queries, rows: jk.knn(queries, rows, 1), _POINTS, _CENTRES),
+}
+PROGRAMS = RELEASED_PROGRAMS | {
+    "logprobs": (_gradients(_policy, 3), *_types((16384, 1024), (200_000, 1024), (200_000,)), _LABELS),
 }

@@ -3,7 +3,13 @@
 import numpy as np
 
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
-from jax_kernels.kernels.loss.planning.arguments import HEADROOM, LOWEST, ExpLogitsArguments, LabelRowsArguments
+from jax_kernels.kernels.loss.planning.arguments import (
+    HEADROOM,
+    LOWEST,
+    LOWEST_EXPONENT,
+    ExpLogitsArguments,
+    LabelRowsArguments,
+)
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
 from tests.support.models import matrix, product_of, view
@@ -12,24 +18,38 @@ from tests.support.models import matrix, product_of, view
 @np.errstate(invalid="ignore")
 def loss_exp_logits(static, slots):
     args = unflatten(ExpLogitsArguments, slots)
-    logits, cap_derivatives, dtype = product_of(static, args.product), 1, static["a_dtype"]
+    logits, factors, dtype = product_of(static, args.product), 1, static["a_dtype"]
     shape, cap = logits.shape[:2], np.array(args.soft_cap).astype(np.uint32).view(np.float32)
     assert logits.shape[2] == args.n
+    given = {name: view(getattr(args.inputs, name), (*shape, 1), np.float32) for name in static["token_inputs"].split()}
     if static["is_capped"]:
         logits = cap * np.tanh(logits / cap)
-        cap_derivatives = 1 - (logits / cap) ** 2
+        factors = 1 - (logits / cap) ** 2
     is_label = np.arange(args.n) == view(args.labels, (*shape, 1), np.int32)
-    exponents = np.where(is_label, -np.inf, logits / np.log(2))
+    others = np.where(is_label, -np.inf, logits)
+    exponents = others * given.get("inverse_temperatures", 1) / np.log(2)
     shifts = np.ceil(np.fmax.reduce(exponents, 2)) - (HEADROOM[dtype] if static["stores_exp_logits"] else 0)
-    if static["has_references"]:
-        shifts = np.fmax(shifts, np.floor(view(args.references, shape, np.float32) / np.log(2)))
+    if "references" in given:
+        shifts = np.fmax(shifts, np.floor(given["references"][..., 0] / np.log(2)))
     shifts = np.fmax(shifts, LOWEST)
-    exp_logits = np.exp2(exponents - shifts[..., None])
-    results = shifts, exp_logits.sum(2), np.where(is_label, logits, 0).sum(2)
-    for address, result in zip((args.shifts, args.exp_sums, args.label_logits), results, strict=True):
+    exp_logits = np.exp2(exponents := exponents - shifts[..., None])
+    exponents = np.fmax(exponents, LOWEST_EXPONENT)
+    results = {
+        args.shifts: shifts,
+        args.exp_sums: exp_logits.sum(2),
+        args.label_logits: np.where(is_label, logits, 0).sum(2),
+    }
+    if static["gives_entropy"]:
+        results[args.statistics.exponent_sums] = (exp_logits * exponents).sum(2)
+    if static["gives_best"]:
+        results[args.statistics.best_logits] = np.fmax.reduce(others, 2, initial=-np.inf)
+        view(args.statistics.best_columns, shape, np.int32)[:] = np.fmax(others, -np.inf).argmax(2)
+    for address, result in results.items():
         view(address, shape, np.float32)[:] = result
+    if "slopes" in given:
+        factors = factors * (given["intercepts"] + given["slopes"] * (exponents + shifts[..., None]) * np.log(2))
     if static["stores_exp_logits"]:
-        matrix(args.product.out, dtype)[:] = np.pad(exp_logits * cap_derivatives, [(0, 0), (0, 0), (0, -args.n % 8)])
+        matrix(args.product.out, dtype)[:] = np.pad(exp_logits * factors, [(0, 0), (0, 0), (0, -args.n % 8)])
 
 
 def gemm_accumulating(static, slots):

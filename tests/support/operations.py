@@ -78,6 +78,18 @@ def _cross_entropy(x, table, labels, weights):
     return jnp.where(labels < 0, 0, weights * (lse - picked + 0.01 * lse**2))
 
 
+def _objective(logprobs, logsumexp, entropy, argmax):
+    return logprobs + 0.1 * logsumexp + entropy, argmax
+
+
+def _logprobs(x, table, labels, bias, temperature):
+    logits = (dot(x, table.T) + bias) / temperature[:, None]
+    logprobs = jax.nn.log_softmax(logits)
+    at_label, entropy = (logprobs * jax.nn.one_hot(labels, len(table))).sum(1), -(jnp.exp(logprobs) * logprobs).sum(1)
+    found = at_label, jax.nn.logsumexp(logits, 1), entropy, logits.argmax(1)
+    return _objective(*(jnp.where(labels < 0, 0, each) for each in found))
+
+
 def _knn(queries, database, mask):
     scores, indices = lax.top_k(jnp.where(mask, -jnp.square(queries[:, None] - database).sum(-1), -jnp.inf), 2)
     return -scores, indices
@@ -196,6 +208,23 @@ OPERATIONS = {
         ),
         by_rows=(0, 2, 3),
         launches_for_gradients=5,
+    ),
+    "linear_logprobs": Operation(
+        lambda x, table, labels, bias, temperature, **options: _objective(
+            *jk.linear_logprobs(
+                x, table, labels, bias=bias, temperature=temperature, entropy=True, argmax=True, **options
+            )
+        ),
+        _logprobs,
+        (
+            ((16, 16), HALF),
+            ((200, 16), HALF),
+            lambda seed: np.random.default_rng(seed).integers(-30, 200, 16),
+            ((200,), "float32"),
+            lambda seed: np.random.default_rng(seed).integers(1, 4, 16),
+        ),
+        by_rows=(0, 2, 4),
+        launches_for_gradients=7,
     ),
 }
 

@@ -25,6 +25,10 @@ def _gating(gate, up):
     return 8 * torch.tanh(gate / 8) * (up + 1)
 
 
+def _objective(logprobs, logsumexp, entropy, argmax):
+    return logprobs + 0.1 * logsumexp + entropy, argmax
+
+
 # The rows of tests/support/operations.py that torch has.
 CALLS = {
     "top_k": functools.partial(jkt.top_k, k=4),
@@ -47,5 +51,8 @@ CALLS = {
     "knn": lambda queries, rows, mask, **options: jkt.knn(queries, rows, 2, mask=mask, **options),
     "linear_cross_entropy": lambda x, table, labels, weights, **options: jkt.linear_cross_entropy(
         x, table, labels, weights=weights, reduction="none", soft_cap=20, z_loss=0.01, **options
+    ),
+    "linear_logprobs": lambda x, table, labels, bias, temperature, **options: _objective(
+        *jkt.linear_logprobs(x, table, labels, bias=bias, temperature=temperature, entropy=True, argmax=True, **options)
     ),
 }

@@ -29,7 +29,12 @@ def test_later_calls_read_their_own_inputs(place, name, gradients, monkeypatch):
         planned.clear()
         results.append(CALLS[name](*inputs, implementation=place.implementation))
         # These do more than launch: they broadcast the weights, cut the sizes, or weigh the tokens.
-        has_steps = name in ("batched matmul", "ragged_dot with an offset and a bias", "linear_cross_entropy")
+        has_steps = name in (
+            "batched matmul",
+            "ragged_dot with an offset and a bias",
+            "linear_cross_entropy",
+            "linear_logprobs",
+        )
         assert bool(planned) == ((seed == 0 or has_steps) and place.implementation == "cute")
     for seed, result in enumerate(results):
         assert type(result) is type(results[0])

@@ -1,1 +1,1 @@
-"""The kernels of linear_cross_entropy. operations/loss/launches.py shows how they work together."""
+"""The kernels of the loss and the logprobs. operations/loss/launches.py shows how they work together."""

@@ -23,16 +23,22 @@ class ExpLogitsGemm(Gemm):
 
     is_capped: bool  # whether the logits pass through a soft cap
     stores_exp_logits: bool
-    has_references: bool  # whether each token has a reference for its shift
+    token_inputs: str  # the fields of `TokenInputs` that are not null, with spaces between them
+    gives_entropy: bool
+    gives_best: bool
 
     def _launch(self, stream: Any, args: ExpLogitsArguments) -> None:
-        product = args.product
+        product, given = args.product, self.token_inputs.split()
         epilogue = ExpLogitsEpilogue(
             self,
+            elementwise=self.elementwise(product) if self.bias_dtype else None,
             labels=args.labels,
-            references=args.references if self.has_references else None,
+            **{name: address if name in given else None for name, address in args.inputs._asdict().items()},
             label_logits=args.label_logits,
             tile_sums=args.tile_sums,
+            tile_records=args.statistics.tile_records if self.gives_entropy or self.gives_best else None,
+            gives_entropy=self.gives_entropy,
+            gives_best=self.gives_best,
             m=Uint32(product.out.rows),
             n=Uint32(args.n),
             soft_cap=args.soft_cap if self.is_capped else None,
@@ -41,7 +47,8 @@ class ExpLogitsGemm(Gemm):
         driver.launch(
             "loss_exp_logits", stream, product.resident_clusters, self.parts(product, epilogue, peels_first_step=True)
         )
-        MergeKernel(self.tile_n, self.out_dtype if self.stores_exp_logits else None).launch(stream, args)
+        stored_dtype = self.out_dtype if self.stores_exp_logits else None
+        MergeKernel(self.tile_n, stored_dtype, self.gives_entropy, self.gives_best).launch(stream, args)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

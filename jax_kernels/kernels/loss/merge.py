@@ -2,16 +2,17 @@
 
 A warp owns one token, and its lanes take the tiles in turn, so the order of summing never changes. Where the
 exponentials are stored, it also rescales those of any tile whose shift was lower. The factors are powers of two.
+It merges the tiles' `Statistics` too, if any are wanted.
 """
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass import Float32, Int64, Uint32, const_expr, cute
+from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
+from jax_kernels.kernels.loss.planning.arguments import LOWEST_EXPONENT, ExpLogitsArguments
 from jax_kernels.kernels.ptx import ceil_div
 
 _WARPS, _LOADS_IN_FLIGHT = 4, 8
@@ -32,10 +33,34 @@ def _warp_maximum(x: Float32) -> Float32:
     return x
 
 
+def _warp_sum(x: Float32) -> Float32:
+    for distance in _SHUFFLE_DISTANCES:
+        x += ptx.shuffle_xor(x, distance)
+    return x
+
+
+class _Merged(NamedTuple):
+    """A lane's share of a token's `Statistics`, over the tiles that it has seen."""
+
+    exponent_sum: Float32
+    best_logit: Float32
+    best_column: Uint32
+
+    def with_tile(self, record: Int64, exists: Boolean, lowering: Float32, exp_sum: Float32) -> "_Merged":
+        """Adds a later tile, whose exponents all change by `lowering` as it takes the token's shift."""
+        exponent_sum, logit, column, _ = ptx.load_vector("global", record, Float32, when=exists)
+        lowered = ptx.fma(ptx.float_maximum(lowering, Float32(LOWEST_EXPONENT)), exp_sum, exponent_sum)
+        is_better = exists & (logit > self.best_logit)
+        return _Merged(
+            ptx.fma(lowered, ptx.exp2(lowering), self.exponent_sum),
+            ptx.select(is_better, logit, self.best_logit),
+            ptx.select(is_better, ptx.bitcast(column, Uint32), self.best_column),
+        )
+
+
 def _write_token(args: ExpLogitsArguments, token: Int64, shift: Float32, exp_sum: Float32) -> None:
     """Writes a token's shift and the total of the lanes' sums. A label outside the table gets the logit 0."""
-    for distance in _SHUFFLE_DISTANCES:
-        exp_sum += ptx.shuffle_xor(exp_sum, distance)
+    exp_sum = _warp_sum(exp_sum)
     is_first, lacks_label = ptx.lane() == 0, ptx.load("global", args.labels + token * 4) >= Uint32(args.n)
     ptx.store("global", args.shifts + token * 4, shift, when=is_first)
     ptx.store("global", args.exp_sums + token * 4, exp_sum, when=is_first)
@@ -46,6 +71,18 @@ def _write_token(args: ExpLogitsArguments, token: Int64, shift: Float32, exp_sum
 class MergeKernel:
     tile_n: int
     dtype: str | None  # the dtype of the exponentials, or None if they are not stored
+    gives_entropy: bool
+    gives_best: bool
+
+    def _write_statistics(self, args: ExpLogitsArguments, token: Int64, merged: _Merged) -> None:
+        results, is_first = args.statistics, ptx.lane() == 0
+        if self.gives_entropy:
+            ptx.store("global", results.exponent_sums + token * 4, _warp_sum(merged.exponent_sum), when=is_first)
+        if self.gives_best:
+            best = _warp_maximum(merged.best_logit)
+            column = ptx.warp_reduce("min", ptx.select(merged.best_logit == best, merged.best_column, Uint32(args.n)))
+            ptx.store("global", results.best_logits + token * 4, best, when=is_first)
+            ptx.store("global", results.best_columns + token * 4, column, when=is_first)
 
     def _rescale(self, args: ExpLogitsArguments, token: Int64, first: Uint32, factor: Float32) -> None:
         """Rescales a token's stored exponentials in the 32 tiles from `first` on. Lane i has tile i's factor."""
@@ -72,15 +109,21 @@ class MergeKernel:
                 shift = ptx.float_maximum(shift, _load_shift_and_sum(tile_sums, first + ptx.lane(), tiles)[0])
                 first += 32
             first, shift, exp_sum = Uint32(0), _warp_maximum(shift), Float32(0)
+            merged = _Merged(Float32(0), Float32(-math.inf), Uint32(0))
             while first < tiles:
                 shift_and_sum = _load_shift_and_sum(tile_sums, first + ptx.lane(), tiles)
                 factor = ptx.exp2(shift_and_sum[0] - shift)
                 exp_sum = ptx.fma(shift_and_sum[1], factor, exp_sum)
+                if const_expr(self.gives_entropy or self.gives_best):
+                    tile = first + ptx.lane()
+                    record = args.statistics.tile_records + (token * Int64(tiles) + Int64(tile)) * 16
+                    merged = merged.with_tile(record, tile < tiles, shift_and_sum[0] - shift, shift_and_sum[1])
                 if const_expr(self.dtype):
                     if ptx.warp_any(factor < 1.0):
                         self._rescale(args, token, first, factor)
                 first += 32
             _write_token(args, token, shift, exp_sum)
+            self._write_statistics(args, token, merged)
 
     def launch(self, stream: Any, args: ExpLogitsArguments) -> None:
         ptx.name_kernel(self.merge, "loss_exp_logits_merge")

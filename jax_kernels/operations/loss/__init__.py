@@ -1,15 +1,16 @@
-"""linear_cross_entropy: a language model's last product and its loss, without the matrix of logits."""
+"""linear_logprobs and linear_cross_entropy: a model's last product and its softmax, with no matrix of logits."""
 
 import functools
 
 from jax_kernels.operations.core.rules import Rules
-from jax_kernels.operations.loss import derivative, launches, plain, sharding, total
+from jax_kernels.operations.loss import derivative, launches, plain, quantized, sharding, total
 from jax_kernels.operations.loss.definition import DERIVATIVE, LOSS, TOTAL, TOTAL_WITH_GRADIENTS, Operands
 from jax_kernels.operations.loss.flat import on_flat_call
+from jax_kernels.operations.quantized.operation import quantized_rules
 
 _plain_total_with_gradients = on_flat_call(TOTAL_WITH_GRADIENTS, derivative.gradients)
 
-RULES = (
+_RULES = (
     DERIVATIVE.differentiated(
         Rules(
             operation=LOSS,
@@ -40,5 +41,15 @@ RULES = (
         merge=sharding.merge_total_with_gradients,
         vjp=functools.partial(total.vjp, _plain_total_with_gradients),
         saves=(*Operands._fields, *TOTAL_WITH_GRADIENTS.results[1:]),
+    ),
+)
+# With a quantised table they take their plain versions, which call the quantised matmul.
+RULES = (
+    *_RULES,
+    *(
+        quantized_rules(
+            rules, ("table",), plan=None, check=quantized.check, with_order=quantized.with_order, is_composite=True
+        )
+        for rules in _RULES
     ),
 )

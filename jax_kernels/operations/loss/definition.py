@@ -1,10 +1,10 @@
-"""The operands, options, checks and axes of linear_cross_entropy, which calls one of two operations.
+"""The operands, options, checks and axes of linear_logprobs and linear_cross_entropy, which share two operations.
 
-LOSS gives the two terms of each token's loss (terms.py). Its VJP computes the logits again, so with the forward pass
-that makes four products.
+LOSS gives each token's terms (terms.py), and its best logit. A result that a call does not need is empty. Its VJP
+computes the logits again, so with the forward pass that makes four products.
 
 TOTAL gives the weighted sum of the losses. The cotangent of a sum is one number, and can be applied last. So where the
-sum will be differentiated, TOTAL_WITH_GRADIENTS stands in for it, and also gives each token's loss and both gradients,
+sum will be differentiated, TOTAL_WITH_GRADIENTS stands in for it, and also gives each token's loss and the gradients,
 in three products. The gradients stay in float32 until they meet that cotangent, so that loss scaling works for float16.
 """
 
@@ -19,7 +19,7 @@ from jax_kernels.operations.core.derivatives import FusedDerivative
 from jax_kernels.operations.core.operation import Operation, Results, Signature
 from jax_kernels.operations.core.operation import Options as AnyOptions
 from jax_kernels.operations.loss import terms
-from jax_kernels.operations.loss.terms import Terms
+from jax_kernels.operations.loss.terms import Best, Terms
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor
 
@@ -33,6 +33,8 @@ class Operands(NamedTuple):
     table: Tensor
     labels: Tensor  # In an operation they are int32: -1 for a token that is ignored, and n for none of these rows.
     weights: Tensor = None
+    bias: Tensor = None
+    temperature: Tensor = None  # In an operation it is positive, and there is one for each token.
 
 
 class Options(NamedTuple):
@@ -41,7 +43,45 @@ class Options(NamedTuple):
     z_loss: float = 0.0
     transpose_table: bool = False
     precision: Any = None  # JAX's
-    reduction: str = "none"
+    reduction: str | None = "none"  # It is None for linear_logprobs.
+    label_smoothing: float = 0.0
+    entropy: bool = False
+    argmax: bool = False
+
+
+class Logprobs(NamedTuple):
+    """What `linear_logprobs` gives for each token."""
+
+    logprobs: Tensor
+    logsumexp: Tensor
+    entropy: Tensor | None
+    argmax: Tensor | None
+
+
+def as_logprobs(results: Results, entropy: bool, argmax: bool) -> Logprobs:
+    """Names the results of a call of `linear_logprobs`, which has only those that were asked for."""
+    return Logprobs(results[0], results[1], results[2] if entropy else None, results[-1] if argmax else None)
+
+
+def given_results(options: Options) -> list[str]:
+    """The results of LOSS that are not empty."""
+    is_needed = {"entropy_without_label": options.entropy, "mean_logit": bool(options.label_smoothing)}
+    is_needed |= dict.fromkeys(Best._fields, options.argmax)
+    return [name for name in (*Terms._fields, *Best._fields) if is_needed.get(name, True)]
+
+
+def by_name(results: Results, options: Options) -> dict[str, Tensor]:
+    """Names the results of LOSS or of its JVP, without those that are empty."""
+    return {name: x for name, x in zip(LOSS.results, results, strict=False) if name in given_results(options)}
+
+
+def terms_in(results: Results, options: Options) -> Terms:
+    return Terms.among(by_name(results, options))
+
+
+def residuals(found: Terms) -> Results:
+    """The terms that the JVP and the VJP read."""
+    return [getattr(found, name) for name in DERIVATIVE.residuals]
 
 
 def token_labels(options: Options) -> list[str]:
@@ -56,8 +96,12 @@ def table_rows(x: Operands, options: Options) -> Extent:
     return x.table.shape[-1 if options.transpose_table else -2]
 
 
-def weighted_losses(xp: Backend, both_terms: Results, weights: Tensor, options: Options) -> Tensor:
-    return terms.losses(xp, Terms(*both_terms), options.z_loss) * weights
+def losses(xp: Backend, found: Terms, options: Options) -> Tensor:
+    return terms.losses(xp, found, options.z_loss, options.label_smoothing)
+
+
+def slopes(xp: Backend, found: Terms, weights: Tensor, options: Options) -> Terms:
+    return terms.slopes(xp, found, weights, options.z_loss, options.label_smoothing)
 
 
 def _check_shapes(xp: Backend, x: Operands, options: Options) -> None:
@@ -71,25 +115,59 @@ def _check_shapes(xp: Backend, x: Operands, options: Options) -> None:
         raise ValueError(f"table must have from 1 to 2**31 - 1 entries to choose from, got shape {shape}")
     if tuple(x.labels.shape) != tuple(leading):
         raise ValueError(f"labels must have x's leading shape, {tuple(leading)}, got {tuple(x.labels.shape)}")
-    if x.weights is not None:
-        checks.for_rows(x.weights.shape, "weights", x.labels.shape, "have the shape of labels")
+    for name in ("weights", "temperature"):
+        if (by_token := getattr(x, name)) is not None:
+            checks.for_rows(by_token.shape, name, x.labels.shape, "have the shape of labels")
+    if x.bias is not None and tuple(x.bias.shape) != (n,):
+        raise ValueError(f"bias must be [n] = ({n},), got shape {tuple(x.bias.shape)}")
 
 
-def _check(xp: Backend, x: Operands, reduction: str, soft_cap: object, z_loss: object, transposed: bool) -> Options:
+def _loss_options(options: Options, reduction: object, z_loss: object, label_smoothing: object) -> Options:
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, got {reduction!r}")
+    if not 0 <= (smoothing := checks.number(label_smoothing, "label_smoothing")) <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    return options._replace(reduction=reduction, z_loss=checks.number(z_loss, "z_loss"), label_smoothing=smoothing)
+
+
+def _logprobs_options(options: Options, entropy: object, argmax: object) -> Options:
+    entropy, argmax = checks.flag(entropy, "entropy"), checks.flag(argmax, "argmax")
+    return options._replace(reduction=None, entropy=entropy, argmax=argmax)
+
+
+def _check(xp: Backend, x: Operands, soft_cap: object, transposed: object, is_loss: bool, *own: object) -> Options:
+    """`own` has the keywords that only one of the two public functions takes."""
     checks.floats(x.x, "x")
     checks.floats(x.table, "table")
     checks.integers(x.labels, "labels")
     checks.real(x.weights, "weights")
-    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, got {reduction!r}")
+    checks.real(x.temperature, "temperature")
+    if x.bias is not None:
+        checks.floats(x.bias, "bias")
     cap = None if soft_cap is None else checks.number(soft_cap, "soft_cap")
     if cap is not None and not _CAPS[0] <= cap <= _CAPS[1]:
         limits = f"from {_CAPS[0]:g} to {_CAPS[1]:g}"
         raise ValueError(f"soft_cap must be positive, {limits}, or None for no cap, got {soft_cap}")
-    flag = checks.flag(transposed, "transpose_table")
-    options = Options(len(x.labels.shape), cap, checks.number(z_loss, "z_loss"), flag, reduction=reduction)
+    options = Options(len(x.labels.shape), cap, transpose_table=checks.flag(transposed, "transpose_table"))
     _check_shapes(xp, x, options)
-    return options
+    return _loss_options(options, *own) if is_loss else _logprobs_options(options, *own)
+
+
+def is_unit_temperature(temperature: object) -> bool:
+    """Whether it is the default, which needs no operand."""
+    return type(temperature) in (int, float) and temperature == 1
+
+
+def _logprobs(xp: Backend, x: Operands, options: Options, is_wrong: Tensor) -> Results:
+    named = by_name(xp.call(LOSS, x, options), options)
+    found = Terms.among(named)
+    results = [terms.logprobs(xp, found), terms.logsumexp(xp, found)]
+    if options.entropy:
+        results.append(terms.entropy(xp, found))
+    results = [xp.where(is_wrong, math.nan, xp.where(x.labels < 0, 0, each)) for each in results]
+    if options.argmax:
+        results.append(xp.cast(xp.where(x.labels < 0, 0, named["best_column"]), xp.conventions.index_dtype))
+    return results
 
 
 def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
@@ -102,9 +180,15 @@ def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -
     is_ignored = (labels if dtypes.of(x.labels).startswith("u") else x.labels) < 0
     weights = xp.cast(~is_ignored if x.weights is None else xp.where(is_ignored, 0, x.weights), "float32")
     is_wrong, is_left_out = (labels >= n) & (weights != 0), is_ignored | (labels >= n)
-    weights, x = xp.where(is_left_out, 0, weights), Operands(x.x, x.table, xp.where(is_left_out, -1, labels))
+    weights, x = xp.where(is_left_out, 0, weights), x._replace(labels=xp.where(is_left_out, -1, labels), weights=None)
+    if x.temperature is not None:
+        temperature = xp.cast(x.temperature, "float32")
+        x = x._replace(temperature=xp.where(is_left_out | (temperature <= 0), 1, temperature))
+    if options.reduction is None:
+        return _logprobs(xp, x, options, is_wrong)
     if options.reduction == "none":
-        return [xp.where(is_wrong, math.nan, weighted_losses(xp, xp.call(operation, x, options), weights, options))]
+        found = terms_in(xp.call(operation, x, options), options)
+        return [xp.where(is_wrong, math.nan, losses(xp, found, options) * weights)]
     if options.reduction == "mean":
         weights = weights / terms.nonzero(xp, xp.where(weights < 0, -weights, weights).sum())
     x = x._replace(labels=xp.where(is_wrong, n, x.labels), weights=xp.where(is_wrong, math.nan, weights))
@@ -113,7 +197,13 @@ def _arrange(xp: Backend, operation: Operation, x: Operands, options: Options) -
 
 def _signature(options: Options, *results: Sequence[str]) -> Signature:
     tokens = token_labels(options)
-    return Signature({"x": [*tokens, "d"], "table": ["n", "d"], "labels": tokens, "weights": tokens}, results)
+    by_token = dict.fromkeys(("labels", "weights", "temperature"), tokens)
+    return Signature({"x": [*tokens, "d"], "table": ["n", "d"], "bias": ["n"], **by_token}, results)
+
+
+def _axes(x: Operands, options: Options) -> Signature:
+    given = given_results(options)
+    return _signature(options, *(token_labels(options) if name in given else ["0"] for name in LOSS.results))
 
 
 def _total_with_gradients_axes(x: Operands, options: AnyOptions) -> Signature:
@@ -123,13 +213,13 @@ def _total_with_gradients_axes(x: Operands, options: AnyOptions) -> Signature:
     return _signature(options, [], token_labels(options), *gradients)
 
 
-LOSS = Operation(
+LOSS: Operation = Operation(
     name="linear_cross_entropy",
     operands=Operands,
     options=Options,
-    results=Terms._fields,
-    axes=lambda x, options: _signature(options, token_labels(options), token_labels(options)),
-    dtypes=lambda x, options: ["float32"] * 2,
+    results=(*Terms._fields, *Best._fields),
+    axes=_axes,
+    dtypes=lambda x, options: ["int32" if name == "best_column" else "float32" for name in LOSS.results],
     transposes={"transpose_table": ("table",)},
     check=_check,
     arrange=_arrange,
@@ -141,11 +231,12 @@ LOSS = Operation(
 DERIVATIVE: FusedDerivative = FusedDerivative(
     primal=LOSS,
     forward=LOSS,
-    residuals=("lse_without_label",),
-    differentiable=("x", "table"),
-    weights=("table",),
+    residuals=("lse_without_label", "entropy_without_label"),
+    constant_results=Best._fields,
+    differentiable=("x", "table", "bias", "temperature"),
+    weights=("table", "bias"),
     gradient_dtype="float32",
-    # It says whether the residual also covers rows of the table that other devices have.
+    # It says whether the residuals also cover rows of the table that other devices have.
     vjp_options={"is_table_split": (bool, False)},
     vjp_products=3,
 )
@@ -163,6 +254,6 @@ TOTAL_WITH_GRADIENTS = dataclasses.replace(
     options=DERIVATIVE.vjp.options,
     results=("total", "losses", *DERIVATIVE.vjp.results),
     axes=_total_with_gradients_axes,
-    dtypes=lambda x, options: ["float32"] * 4,
+    dtypes=lambda x, options: ["float32"] * (2 + len(DERIVATIVE.vjp.results)),
     work=lambda x, sizes: DERIVATIVE.vjp_products * LOSS.work(x, sizes),
 )

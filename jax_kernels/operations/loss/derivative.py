@@ -10,66 +10,107 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import (
     Operands,
     Options,
-    Results,
+    present,
 )
 from jax_kernels.operations.loss import flat, plain, terms
 from jax_kernels.operations.loss.definition import table_rows
 from jax_kernels.operations.loss.terms import Terms
 from jax_kernels.operations.matmul.derivative import gradient_of
+from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
 
-def jvp(xp: Backend, x: Operands, options: Options) -> dict[str, Tensor]:
-    logits = functools.partial(plain.uncapped_logits, xp, options=options)
-
-    def step(block: Operands, carried: None) -> tuple[Results, None]:
-        softmax, x_tangent = plain.softmax(xp, block, options), terms.without_ignored(xp, block.labels, block.x_tangent)
-        tangent = product_rule(logits, (block.x, block.table), (x_tangent, block.table_tangent))
-        tangent = softmax.through_cap(tangent)
-        return [
-            (softmax.exp_logits * tangent).sum(2) / softmax.exp_sum,
-            plain.at_labels(xp, tangent, block.labels),
-        ], None
-
-    return Terms(*plain.over_tokens(xp, x, options, step)[0])._asdict()
+def _entropy_slopes(xp: Backend, softmax: plain.Softmax, lse: Tensor, entropy: Tensor) -> Tensor:
+    """The derivative of `entropy_without_label` by each logit, divided by that logit's share of the softmax."""
+    return (lse - softmax.shift - entropy)[..., None] - softmax.exponents(xp)
 
 
-def _logit_gradients(xp: Backend, x: Operands, options: Options) -> tuple[Terms, Tensor]:
-    """Gives a block's terms, and the gradient of each of its logits before the cap."""
+def _others(xp: Backend, softmax: plain.Softmax) -> Tensor:
+    """The logits other than the label's, with zero where their probability is zero."""
+    return xp.where(softmax.exp_logits == 0, 0, softmax.exponents(xp) + softmax.shift[..., None])
+
+
+def _tangents(xp: Backend, x: Operands, options: Options) -> Terms:
+    softmax, x_tangent = plain.softmax(xp, x, options), terms.without_ignored(xp, x.labels, x.x_tangent)
+    products = functools.partial(plain.products, xp, options=options)
+    tangent = product_rule(products, (x.x, x.table), (x_tangent, x.table_tangent))
+    tangent = total([tangent, plain.by_column(xp, x.bias_tangent)])
+    tangent = xp.zeros((), "float32") if tangent is None else tangent
+    tangent, found = softmax.through_logits(xp.broadcast(tangent, softmax.exp_logits.shape)), softmax.terms
+    of_label = plain.at_labels(xp, tangent, x.labels)
+    of_mean = tangent.sum(2) / tangent.shape[2] if options.label_smoothing else None
+    if x.temperature_tangent is not None:
+        rate = -x.temperature_tangent / x.temperature
+        tangent, of_label = tangent + rate[..., None] * _others(xp, softmax), of_label + rate * found.label_logit
+        of_mean = None if of_mean is None else of_mean + rate * found.mean_logit
+    weighted, of_entropy = softmax.exp_logits * tangent, None
+    if options.entropy:
+        slopes = _entropy_slopes(xp, softmax, found.lse_without_label, found.entropy_without_label)
+        of_entropy = (weighted * slopes).sum(2) / softmax.exp_sum
+    return terms.zero_if_ignored(xp, x.labels, Terms(weighted.sum(2) / softmax.exp_sum, of_label, of_entropy, of_mean))
+
+
+def jvp(xp: Backend, x: Operands, options: Options) -> flat.Named:
+    return plain.over_tokens(xp, x, options, lambda block, sums: (present(_tangents(xp, block, options)), sums))
+
+
+def _logit_gradients(xp: Backend, x: Operands, options: Options) -> tuple[flat.Named, Tensor]:
+    """Gives a block's terms and any gradient of its temperatures, and then the gradient of each product."""
     softmax = plain.softmax(xp, x, options)
-    g = flat.term_cotangents(xp, x, softmax.terms, options)
-    of_others = softmax.exp_logits * (g.lse_without_label / softmax.exp_sum)[..., None]
-    return softmax.terms, softmax.through_cap(xp.put_in_rows(of_others, x.labels, g.label_logit))
+    g, found = flat.term_cotangents(xp, x, softmax.terms, options), present(softmax.terms)
+    factors = (g.lse_without_label / softmax.exp_sum)[..., None]
+    if options.entropy:
+        slopes = _entropy_slopes(xp, softmax, x.lse_without_label, x.entropy_without_label)
+        factors = factors + (g.entropy_without_label / softmax.exp_sum)[..., None] * slopes
+    of_others = softmax.exp_logits * factors
+    if "temperature" in options.wanted:
+        moments = [(of_others * _others(xp, softmax)).sum(2), g.label_logit * softmax.terms.label_logit]
+        moments.append(g.mean_logit * softmax.terms.mean_logit if options.label_smoothing else None)
+        found["temperature_gradient"] = -total(moments) / x.temperature
+    of_logits = xp.put_in_rows(of_others, x.labels, g.label_logit)
+    if options.label_smoothing:
+        of_logits = xp.added(of_logits, (g.mean_logit / of_logits.shape[2])[..., None])
+    return found, softmax.through_logits(of_logits)
 
 
-def gradients(xp: Backend, x: Operands, options: Options) -> dict[str, Tensor]:
-    """Gives both terms and the wanted gradients, for the VJP and for a sum that gives its own gradients."""
+def _product_gradients(xp: Backend, x: Operands, options: Options, of_products: Tensor, sums: flat.Named) -> flat.Named:
+    """Adds a block of tokens' wanted gradients of x and of the table to some sums."""
     (batch, _, d), wanted, product = x.x.shape, options.wanted, plain.product_options(options)
+    is_bfloat16 = dtypes.of(x.x) == dtypes.of(x.table) == "bfloat16"
+    if is_bfloat16:  # Both products read it, so it is rounded only once.
+        of_products = xp.stored(xp.cast(of_products, "bfloat16"))
 
-    def step(x: Operands, of_table: Tensor) -> tuple[Results, Tensor]:
-        both_terms, of_logits = _logit_gradients(xp, x, options)
-        if dtypes.of(x.x) == dtypes.of(x.table) == "bfloat16":  # Both products read it, so it is rounded only once.
-            of_logits = xp.stored(xp.cast(of_logits, "bfloat16"))
+    def with_block(start: Tensor, block: Tensor, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
+        size, sums = block.shape[2 if options.transpose_table else 1], dict(sums)
+        g = xp.block(of_products, start, size, 2)
+        if is_bfloat16 and isinstance(x.table, QuantizedLeaves):
+            block = xp.cast(block, "bfloat16")
+        if "x" in wanted:
+            share = gradient_of(xp, "a", g, x.x, block, "float32", product)
+            sums["x_gradient"] = total([sums.get("x_gradient"), share])
+        if "table" in wanted:
+            like, so_far = xp.broadcast(xp.zeros((), dtypes.of(block)), (batch, size, d)), sums["table_gradient"]
+            share = gradient_of(xp, "b", g, x.x, like, "float32", product._replace(transpose_b=True))
+            sums["table_gradient"] = xp.with_block(so_far, xp.block(so_far, start, size, 1) + share, start, 1)
+        return {}, sums
 
-        def with_block(start: Tensor, block: Tensor, sums: Results) -> tuple[Results, Results]:
-            (of_x, of_table), size = sums, block.shape[2 if options.transpose_table else 1]
-            g = xp.block(of_logits, start, size, 2)
-            if "x" in wanted:
-                of_x = total([of_x, gradient_of(xp, "a", g, x.x, block, "float32", product)])
-            if "table" in wanted:
-                like = xp.broadcast(xp.zeros((), dtypes.of(block)), (batch, size, d))
-                share = gradient_of(xp, "b", g, x.x, like, "float32", product._replace(transpose_b=True))
-                of_table = xp.with_block(of_table, xp.block(of_table, start, size, 1) + share, start, 1)
-            return [], [of_x, of_table]
+    if "table" in wanted and "table_gradient" not in sums:
+        sums = sums | {"table_gradient": xp.zeros((batch, table_rows(x, options), d), "float32")}
+    return plain.over_table(xp, x.x, x.table, options, with_block, sums, adds_to_table="table" in wanted)[1]
 
-        if of_table is None and "table" in wanted:
-            of_table = xp.zeros((batch, table_rows(x, options), d), "float32")
-        _, (of_x, of_table) = plain.over_table(
-            xp, x.x, x.table, options, with_block, [None, of_table], adds_to_table="table" in wanted
-        )
-        return [*both_terms, of_x] if "x" in wanted else list(both_terms), of_table
 
-    by_token, of_table = plain.over_tokens(xp, x, options, step)
-    found = dict(zip((*Terms._fields, "x_gradient"), by_token, strict=False))
-    return found | {"table_gradient": of_table} if "table" in wanted else found
+def gradients(xp: Backend, x: Operands, options: Options) -> flat.Named:
+    """Gives the terms and the wanted gradients, for the VJP and for a sum that gives its own gradients."""
+
+    def step(block: Operands, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
+        by_token, of_products = _logit_gradients(xp, block, options)
+        if "bias" in options.wanted:
+            sums = sums | {"bias_gradient": total([sums.get("bias_gradient"), of_products.sum(1)])}
+        if "x" in options.wanted or "table" in options.wanted:
+            sums = _product_gradients(xp, block, options, of_products, sums)
+        if "x" in options.wanted:
+            by_token["x_gradient"] = sums.pop("x_gradient")
+        return by_token, sums
+
+    return plain.over_tokens(xp, x, options, step)

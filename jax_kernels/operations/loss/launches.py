@@ -7,7 +7,11 @@ scale for its token, so the two products that follow take the exponentials as th
     x's gradient         = scale * (exp_logits @ table)  + factor * table[label]
     the table's gradient = exp_logits.T @ (scale * x)  and then, in each label's row,  + factor * x
 
-The label's exponential is stored as zero. Its gradient is that factor, which stays in float32.
+The label's exponential is stored as zero. Its gradient is that factor, which stays in float32. The bias's gradient is
+that of a further column of the table, which every token multiplies by 1.
+
+Label smoothing needs the mean logit. Without a cap that is the logit of the table's mean row, so its gradients are
+those of one row, and need no exponentials.
 """
 
 import math
@@ -15,20 +19,22 @@ import math
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.loss.planning import tunables
 from jax_kernels.kernels.loss.planning.arguments import HEADROOM
+from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import (
     Operands,
     Operation,
     Options,
-    Results,
+    present,
 )
+from jax_kernels.operations.core.preparation import vector_dtype
 from jax_kernels.operations.core.rules import (
     Plan,
     Planner,
 )
 from jax_kernels.operations.loss import flat, terms
 from jax_kernels.operations.loss.definition import table_rows
-from jax_kernels.operations.loss.terms import Terms
+from jax_kernels.operations.loss.terms import Best, Terms
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
@@ -42,8 +48,9 @@ _SMALLEST_NORMAL = 2.0**-126  # the smallest normal float32; a smaller divisor m
 def _block_size(x: Operands, options: Options) -> int:
     """The number of tokens in a block: all if they fit, and otherwise a power of two, which fills whole tiles."""
     (batch, m, d), n = x.x.shape, table_rows(x, options)
-    bytes_per_token = 8 * math.ceil(n / tunables.NARROWEST_TILE)
+    bytes_per_token = (24 if options.entropy or options.argmax else 8) * math.ceil(n / tunables.NARROWEST_TILE)
     bytes_per_token += 2 * n + _TEMPORARY_BYTES_PER_ENTRY * d if flat.wanted_gradients(options) else 2 * d
+    bytes_per_token += 8 * d if options.label_smoothing else 0
     max_tokens = max(1, SCRATCH_BYTES // bytes_per_token // (batch if isinstance(batch, int) else 1))
     return m if isinstance(m, int) and m <= max_tokens else 1 << (max_tokens.bit_length() - 1)
 
@@ -60,26 +67,82 @@ def _for_kernels(xp: Backend, x: Operands, options: Options) -> tuple[Operands, 
     if padding:
         tokens = xp.pad(tokens, 0, padding)
         table = xp.pad(table, padding, 0) if is_transposed else xp.pad(table, 0, padding)
-    return x._replace(x=tokens, table=xp.dense(table)), options._replace(transpose_table=is_transposed)
+    bias = None if x.bias is None else xp.cast(x.bias, vector_dtype(dtypes.of(x.bias)))
+    return x._replace(x=tokens, table=xp.dense(table), bias=bias), options._replace(transpose_table=is_transposed)
 
 
-def _exp_logits(xp: Backend, x: Operands, options: Options, references: Results = ()) -> tuple[Terms, Tensor, Results]:
-    """Gives each token's `Terms`, its sum of exponentials, and the exponentials if gradients are wanted."""
+def _tempered(x: Operands, by_token: Tensor) -> Tensor:
+    """Divides by each token's temperature as the kernel does, which multiplies by its inverse."""
+    return by_token if x.temperature is None else by_token * (1 / x.temperature)
+
+
+def _exp_logits(xp: Backend, x: Operands, options: Options, **token_inputs: Tensor) -> flat.Named:
+    """Launches EXP_LOGITS, and gives its results by name. It stores the exponentials if gradients are wanted."""
     cap, stores = options.soft_cap, bool(flat.wanted_gradients(options))
-    kernel_options = tunables.Options(options.transpose_table, stores, bool(cap), cap or 0.0)
-    inputs = [x.x, x.table, x.labels, *references]
-    shift, exp_sum, label_logit, *stored = xp.launch(tunables.EXP_LOGITS, inputs, kernel_options)
-    return terms.from_exp_sum(xp, x.labels, shift * math.log(2), exp_sum, label_logit), exp_sum, stored
+    if x.temperature is not None:
+        token_inputs["inverse_temperatures"] = 1 / x.temperature
+    kernel_options = tunables.Options(
+        options.transpose_table,
+        stores,
+        bool(cap),
+        cap or 0.0,
+        has_bias=x.bias is not None,
+        token_inputs=tuple(token_inputs),
+        gives_entropy=options.entropy and not stores,
+        gives_best=options.argmax and not stores,
+    )
+    inputs = [each for each in (x.x, x.table, x.bias, x.labels, *token_inputs.values()) if each is not None]
+    results = xp.launch(tunables.EXP_LOGITS, inputs, kernel_options)
+    return dict(zip(tunables.result_names(kernel_options), results, strict=True))
 
 
-def forward(xp: Backend, x: Operands, options: Options) -> dict[str, Tensor]:
-    """Gives each token's two `Terms` by name, block by block."""
+def _times_table(xp: Backend, by_logit: Tensor, x: Operands, options: Options) -> Tensor:
+    product_options = dense_gemm.Options("float32", transpose_b=options.transpose_table)
+    return xp.launch(dense_gemm.GEMM, [by_logit, x.table], product_options)[0]
+
+
+def _mean_row(xp: Backend, x: Operands, options: Options) -> Tensor:
+    """The mean of the table's rows, [batch or 1, 1, d], or None if there is no label smoothing."""
+    if not options.label_smoothing:
+        return None
+    n = table_rows(x, options)
+    ones = xp.pad(xp.zeros((1, 1, n), dtypes.of(x.table)) + 1, 0, -n % tunables.ALIGNMENT)
+    return _times_table(xp, ones, x, options) / n
+
+
+def _terms(xp: Backend, x: Operands, launched: flat.Named, mean_row: Tensor) -> Terms:
+    """A block's terms, from the results of EXP_LOGITS."""
+    lse = terms.lse_from_exp_sum(xp, launched["shifts"] * math.log(2), launched["exp_sums"])
+    found = Terms(lse, _tempered(x, launched["label_logits"]))
+    if "exponent_sums" in launched:
+        entropy = terms.entropy_from_exp_sum(xp, launched["exp_sums"], launched["exponent_sums"] * math.log(2))
+        found = found._replace(entropy_without_label=entropy.clip(0))
+    if mean_row is not None:
+        mean = (xp.cast(x.x, "float32") * mean_row).sum(2)
+        if x.bias is not None:
+            mean = mean + xp.cast(x.bias, "float32").sum(1)[:, None] / x.bias.shape[1]
+        found = found._replace(mean_logit=_tempered(x, mean))
+    return terms.zero_if_ignored(xp, x.labels, found)
+
+
+def _best(xp: Backend, x: Operands, launched: flat.Named, options: Options) -> Best:
+    """Chooses between the label and the best of the other logits."""
+    label_logit, logit, column = launched["label_logits"], launched["best_logits"], launched["best_columns"]
+    label_wins = (label_logit > logit) | ((label_logit == logit) & (x.labels < column))
+    label_wins = label_wins & (x.labels >= 0) & (x.labels < table_rows(x, options))
+    return Best(_tempered(x, xp.where(label_wins, label_logit, logit)), xp.where(label_wins, x.labels, column))
+
+
+def forward(xp: Backend, x: Operands, options: Options) -> flat.Named:
+    """Gives the results of LOSS, block by block."""
     x, options = _for_kernels(xp, x, options)
 
-    def step(block: Operands, carried: None) -> tuple[Results, None]:
-        return list(_exp_logits(xp, block, options)[0]), None
+    def step(block: Operands, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
+        launched = _exp_logits(xp, block, options)
+        found = present(_terms(xp, block, launched, _mean_row(xp, block, options)))
+        return found | present(_best(xp, block, launched, options)) if options.argmax else found, sums
 
-    return Terms(*flat.over_tokens(xp, x, _block_size(x, options), step)[0])._asdict()
+    return flat.over_tokens(xp, x, _block_size(x, options), step)
 
 
 def _label_rows(xp: Backend, x: Operands, options: Options) -> Tensor:
@@ -92,17 +155,41 @@ def _label_rows(xp: Backend, x: Operands, options: Options) -> Tensor:
     return xp.cast(xp.stored(xp.take(x.table, positions, 2)).mT, "float32")
 
 
-def _references(xp: Backend, x: Operands, label_rows: Tensor, options: Options) -> Results:
+def _references(xp: Backend, x: Operands, label_rows: Tensor, options: Options) -> flat.Named:
     """The logit that each token's exponentials are shifted by (kernels/loss/exp_logits.py), if there is one.
 
-    float16 has no range to spare, so there they are shifted by their own maximum. Before the forward pass has run, the
-    label's logit is the one that is cheap to know.
+    float16 has no range to spare, so there they are shifted by their own maximum. But beside the slopes of an entropy,
+    only a bound on the probabilities keeps them in range. Before the forward pass has run, the label's logit is the one
+    that is cheap to know.
     """
-    if dtypes.of(x.x) != "bfloat16":
-        return []
+    if dtypes.of(x.x) == "float16":
+        spare = (HEADROOM["float16"] - 1) * math.log(2)
+        return {"references": x.lse_without_label - spare} if options.entropy else {}
     if flat.has_cotangents(x):
-        return [x.lse_without_label]
-    return [terms.capped(xp, (xp.cast(x.x, "float32") * label_rows).sum(2), options.soft_cap)]
+        return {"references": x.lse_without_label}
+    label_logit = (xp.cast(x.x, "float32") * label_rows).sum(2)
+    if x.bias is not None:
+        labels = xp.cast(x.labels.clip(0, x.bias.shape[1] - 1), "int64")
+        label_logit = label_logit + xp.cast(xp.take(x.bias, labels, 1), "float32")
+    return {"references": _tempered(x, terms.capped(xp, label_logit, options.soft_cap))}
+
+
+def _with_entropy_in_factors(xp: Backend, x: Operands) -> tuple[Operands, flat.Named]:
+    """Turns the cotangents of the log-sum-exp and of the entropy into one of the former, and the kernel's factors.
+
+    A logit's gradient is its probability times `of_lse + of_entropy * (lse - entropy - logit)`. That factor is divided
+    by a number which keeps the product from passing 1, and which becomes the cotangent.
+    """
+    of_lse, of_entropy, entropy = (
+        x.lse_without_label_cotangent,
+        x.entropy_without_label_cotangent,
+        x.entropy_without_label,
+    )
+    of_lse, of_entropy = (xp.where(x.labels < 0, 0, each) for each in (of_lse, of_entropy))
+    scale = (abs(of_lse) + abs(of_entropy) * (1 + entropy)).clip(_SMALLEST_NORMAL)
+    slopes = -of_entropy / scale
+    factors = {"intercepts": of_lse / scale - slopes * (x.lse_without_label - entropy), "slopes": slopes}
+    return x._replace(lse_without_label_cotangent=scale, entropy_without_label_cotangent=None), factors
 
 
 def _add_block_gradient(xp: Backend, table_gradient: Tensor, exp_logits: Tensor, scaled: Tensor) -> Tensor:
@@ -118,48 +205,73 @@ def _add_block_gradient(xp: Backend, table_gradient: Tensor, exp_logits: Tensor,
     return xp.launch(tunables.ACCUMULATING_GEMM, [*inputs, table_gradient], options)[0]
 
 
-def _add_label_gradients(xp: Backend, table_gradient: Tensor, x: Operands, factors: Tensor, n: int) -> Tensor:
+def _add_label_gradients(
+    xp: Backend, table_gradient: Tensor, x: Tensor, labels: Tensor, factors: Tensor, n: int
+) -> Tensor:
     """Adds each token's x, times its factor, to its label's row of the table's gradient."""
     batch, height, d = table_gradient.shape
-    rows = xp.where((x.labels >= 0) & (x.labels < n), x.labels + xp.arange(batch)[:, None] * height, -1).reshape(-1)
+    rows = xp.where((labels >= 0) & (labels < n), labels + xp.arange(batch)[:, None] * height, -1).reshape(-1)
     order = xp.argsort(rows)
-    inputs = [table_gradient, x.x.reshape(-1, d), factors.reshape(-1), xp.take(rows, order, 0), xp.cast(order, "int32")]
+    inputs = [table_gradient, x.reshape(-1, d), factors.reshape(-1), xp.take(rows, order, 0), xp.cast(order, "int32")]
     return xp.launch(tunables.LABEL_ROWS, inputs, None)[0]
 
 
-def gradients(xp: Backend, x: Operands, options: Options) -> dict[str, Tensor]:
-    """Gives both `Terms` and the wanted gradients, for the VJP and for a total loss that comes with its gradients."""
-    d, n, wanted = x.x.shape[2], table_rows(x, options), options.wanted
+def _multipliers(xp: Backend, x: Operands, options: Options) -> flat.Named:
+    """For each wanted gradient of the table or of the bias, the vectors that the tokens multiply its rows by."""
+    found = {"table": x.x} if "table" in options.wanted else {}
+    if "bias" in options.wanted:
+        found["bias"] = xp.zeros((*x.labels.shape, tunables.ALIGNMENT), dtypes.of(x.x)) + 1
+    return found
+
+
+def _block_gradients(xp: Backend, x: Operands, options: Options, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
+    """Gives a block's terms, its labels' factors and x's gradient, and adds to the sums of the other gradients."""
+    x, label_rows = x._replace(x=terms.without_ignored(xp, x.labels, x.x)), _label_rows(xp, x, options)
+    x, entropy_factors = _with_entropy_in_factors(xp, x) if options.entropy else (x, {})
+    launched = _exp_logits(xp, x, options, **_references(xp, x, label_rows, options), **entropy_factors)
+    exp_logits, exp_sum, n, sums = launched["exp_logits"], launched["exp_sums"], table_rows(x, options), dict(sums)
+    found = _terms(xp, x, launched, mean_row := _mean_row(xp, x, options))
+    g = flat.term_cotangents(xp, x, found, options)
+    scales = _tempered(x, xp.where(exp_sum == 0, 0, g.lse_without_label / exp_sum))[..., None]
+    factors = terms.through_cap(launched["label_logits"], _tempered(x, g.label_logit), options.soft_cap)
+    factors = xp.where((x.labels >= 0) & (x.labels < n), factors, 0)
+    of_mean_row = None if mean_row is None else _tempered(x, g.mean_logit)[..., None]
+    by_token = present(found) | {"factors": factors}
+    if "x" in options.wanted:
+        of_x = scales * _times_table(xp, exp_logits, x, options) + factors[..., None] * label_rows
+        by_token["x_gradient"] = of_x if mean_row is None else of_x + of_mean_row * mean_row
+    for name, vectors in _multipliers(xp, x, options).items():
+        sums[name] = _add_block_gradient(xp, sums.get(name), exp_logits, scales * xp.cast(vectors, "float32"))
+        if mean_row is not None:
+            share = (of_mean_row * xp.cast(vectors, "float32")).sum(1)[:, None] / n
+            sums[f"each_row_of_{name}"] = total([sums.get(f"each_row_of_{name}"), share])
+    return by_token, sums
+
+
+def gradients(xp: Backend, x: Operands, options: Options) -> flat.Named:
+    """Gives the terms and the wanted gradients, for the VJP and for a total loss that comes with its gradients."""
+    d, n = x.x.shape[2], table_rows(x, options)
     x, options = _for_kernels(xp, x, options)
-
-    def step(x: Operands, table_gradient: Tensor) -> tuple[Results, Tensor]:
-        x, label_rows = x._replace(x=terms.without_ignored(xp, x.labels, x.x)), _label_rows(xp, x, options)
-        block_terms, exp_sum, (exp_logits,) = _exp_logits(xp, x, options, _references(xp, x, label_rows, options))
-        cotangents = flat.term_cotangents(xp, x, block_terms, options)
-        scales = xp.where(exp_sum == 0, 0, cotangents.lse_without_label / exp_sum)[..., None]
-        factors = xp.where(
-            x.labels < n, terms.through_cap(block_terms.label_logit, cotangents.label_logit, options.soft_cap), 0
-        )
-        block_results = [factors, *block_terms]
-        if "x" in wanted:
-            product_options = dense_gemm.Options("float32", transpose_b=options.transpose_table)
-            (sums,) = xp.launch(dense_gemm.GEMM, [exp_logits, x.table], product_options)
-            block_results.append((scales * sums + factors[..., None] * label_rows)[..., :d])
-        if "table" in wanted:
-            table_gradient = _add_block_gradient(xp, table_gradient, exp_logits, scales * xp.cast(x.x, "float32"))
-        return block_results, table_gradient
-
-    (factors, *per_token), table_gradient = flat.over_tokens(xp, x, _block_size(x, options), step)
-    results = dict(zip((*Terms._fields, "x_gradient"), per_token, strict=False))
-    if "table" in wanted:
-        results["table_gradient"] = _add_label_gradients(xp, table_gradient, x, factors, n)[:, :n, :d]
-    return results
+    found = flat.over_tokens(
+        xp, x, _block_size(x, options), lambda block, sums: _block_gradients(xp, block, options, sums)
+    )
+    if "x" in options.wanted:
+        found["x_gradient"] = found["x_gradient"][..., :d]
+    for name, vectors in _multipliers(xp, x, options).items():
+        gradient = _add_label_gradients(xp, found[name], vectors, x.labels, found["factors"], n)
+        gradient = xp.added(gradient, found[f"each_row_of_{name}"]) if options.label_smoothing else gradient
+        found[f"{name}_gradient"] = gradient[:, :n, :d] if name == "table" else gradient[:, :n, 0]
+    return found
 
 
 def _refusal(operation: Operation, types: Operands, options: Options) -> str | None:
     names, (batch, m) = (types.x.dtype, types.table.dtype), flat.Flattening.of(operation, types, options).shape
     if names[0] != names[1] or names[0] not in HEADROOM:
         return "the kernels take x and table both in bfloat16 or both in float16, and these are " + " and ".join(names)
+    if options.soft_cap and options.label_smoothing:
+        return "the kernels take label_smoothing or soft_cap, and not both"
+    if "temperature" in flat.wanted_gradients(options):
+        return "the kernels give no gradient for the temperature"
     if not all(isinstance(size, int) for size in types.table.shape[-2:]):
         return "a size of the table is symbolic"
     counts = batch * m, batch * tunables.aligned(table_rows(types, options))

@@ -6,6 +6,7 @@ from jax_kernels.operations.core.operation import (
     Operation,
     Options,
     Results,
+    present,
 )
 from jax_kernels.operations.core.rules import (
     sum_over_devices,
@@ -16,12 +17,16 @@ from jax_kernels.operations.loss.definition import (
     LOSS,
     TOTAL,
     TOTAL_WITH_GRADIENTS,
+    by_name,
+    losses,
+    residuals,
+    slopes,
     table_rows,
+    terms_in,
     token_labels,
     token_sum,
-    weighted_losses,
 )
-from jax_kernels.operations.loss.terms import Terms
+from jax_kernels.operations.loss.terms import Best, Terms
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
@@ -33,30 +38,58 @@ def _with_local_labels(xp: Backend, shard: Shard, part: Operands, options: Optio
     return part._replace(labels=xp.where(part.labels < 0, -1, xp.where((local >= 0) & (local < n), local, n)))
 
 
-def merge_terms(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
-    """A device that has some of the table's rows finds both terms over those. Only the terms travel."""
-    if shard.count("n") == 1:
-        return xp.call(LOSS, part, options)
-    local = Terms(*xp.call(LOSS, _with_local_labels(xp, shard, part, options), options))
+def _merged_terms(xp: Backend, shard: Shard, local: Terms) -> Terms:
     parts = shard.gather(local.lse_without_label[..., None], "n")
     shift = xp.largest(parts, [-1])
-    lse_without_label = shift[..., 0] + xp.log(xp.exp(parts - shift).sum(-1))
-    return [xp.where(part.labels < 0, 0, lse_without_label), shard.sum(local.label_logit, "n")]
+    log_sum = xp.log(xp.exp(parts - shift).sum(-1))
+    merged = Terms(shift[..., 0] + log_sum, shard.sum(local.label_logit, "n"))
+    if local.entropy_without_label is not None:
+        log_shares, entropies = (
+            parts - shift - log_sum[..., None],
+            shard.gather(local.entropy_without_label[..., None], "n"),
+        )
+        merged = merged._replace(entropy_without_label=(xp.exp(log_shares) * (entropies - log_shares)).sum(-1))
+    if local.mean_logit is not None:
+        merged = merged._replace(mean_logit=shard.sum(local.mean_logit, "n") / shard.count("n"))
+    return merged
+
+
+def _merged_best(xp: Backend, shard: Shard, local: Best, n: int) -> Best:
+    """Of devices whose best logits are equal, the first has the first column."""
+    logits, columns = (shard.gather(each[..., None], "n") for each in local)
+    device = xp.argmax(logits)[..., None]
+    return Best(xp.take(logits, device, -1)[..., 0], xp.take(columns, device, -1)[..., 0] + device[..., 0] * n)
+
+
+def merge_terms(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
+    """A device that has some of the table's rows finds the terms over those. Only the terms travel."""
+    if shard.count("n") == 1:
+        return xp.call(LOSS, part, options)
+    local = by_name(xp.call(LOSS, _with_local_labels(xp, shard, part, options), options), options)
+    merged = present(terms.zero_if_ignored(xp, part.labels, _merged_terms(xp, shard, Terms.among(local))))
+    if options.argmax:
+        best = Best(local["best_logit"], local["best_column"])
+        merged |= present(_merged_best(xp, shard, best, table_rows(part, options)))
+    types = zip(LOSS.results, LOSS.result_types(part, options), strict=True)
+    return [merged[name] if name in merged else xp.zeros(like.shape, like.dtype) for name, like in types]
 
 
 def _sum_with_gradients(
     operation: Operation, xp: Backend, shard: Shard, part: Operands, options: Options, shares: Results
 ) -> Results:
-    """Sums shares of which the last two are the gradients. One that will end as bfloat16 travels as that."""
-    gradients = zip(shares[-2:], (part.x, part.table), strict=True)
-    narrow = [xp.cast(share, "bfloat16") if dtypes.of(like) == "bfloat16" else share for share, like in gradients]
-    return [xp.cast(x, "float32") for x in sum_over_devices(operation, shard, part, options, [*shares[:-2], *narrow])]
+    """Sums shares that end with the gradients. One that will end as bfloat16 travels as that."""
+    narrow = {f"{name}_gradient" for name, x in present(part).items() if dtypes.of(x) == "bfloat16"}
+    named = zip(operation.results, shares, strict=True)
+    shares = [xp.cast(share, "bfloat16") if name in narrow else share for name, share in named]
+    return [xp.cast(x, "float32") for x in sum_over_devices(operation, shard, part, options, shares)]
 
 
 def merge_gradients(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
     """Each device gives what its tokens and its rows of the table add to the gradients."""
     if shard.count("n") > 1:
         part, options = _with_local_labels(xp, shard, part, options), options._replace(is_table_split=True)
+        if part.mean_logit_cotangent is not None:
+            part = part._replace(mean_logit_cotangent=part.mean_logit_cotangent / shard.count("n"))
     return _sum_with_gradients(DERIVATIVE.vjp, xp, shard, part, options, xp.call(DERIVATIVE.vjp, part, options))
 
 
@@ -69,8 +102,8 @@ def merge_total(xp: Backend, shard: Shard, part: Operands, options: Options) -> 
     if shard.count("n") == 1:
         (share,) = xp.call(TOTAL, part, options)
     else:
-        both_terms = merge_terms(xp, shard, part._replace(weights=None), options)
-        share = token_sum(weighted_losses(xp, both_terms, part.weights, options), options)
+        found = terms_in(merge_terms(xp, shard, part._replace(weights=None), options), options)
+        share = token_sum(losses(xp, found, options) * part.weights, options)
     return [_sum_over_tokens(shard, share, options)]
 
 
@@ -80,11 +113,10 @@ def merge_total_with_gradients(xp: Backend, shard: Shard, part: Operands, option
         shares = xp.call(TOTAL_WITH_GRADIENTS, part, options)
         return _sum_with_gradients(TOTAL_WITH_GRADIENTS, xp, shard, part, options, shares)
     unweighted = part._replace(weights=None)
-    both_terms = Terms(*merge_terms(xp, shard, unweighted, DERIVATIVE.primal_options(options)))
-    cotangents = terms.slopes(xp, both_terms, part.weights, options.z_loss)
-    operands = DERIVATIVE.vjp.operands(*unweighted, both_terms.lse_without_label, *cotangents)
+    found = terms_in(merge_terms(xp, shard, unweighted, DERIVATIVE.primal_options(options)), options)
+    operands = DERIVATIVE.vjp.operands(*unweighted, *residuals(found), *slopes(xp, found, part.weights, options))
     gradients, sums = (
         merge_gradients(xp, shard, operands, options),
-        flat.sum_of_losses(xp, both_terms, part.weights, options),
+        flat.sum_of_losses(xp, found, part.weights, options),
     )
     return [_sum_over_tokens(shard, sums["total"], options), sums["losses"], *gradients]

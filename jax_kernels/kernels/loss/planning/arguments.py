@@ -10,19 +10,40 @@ LOWEST = -1e38
 # A stored exponential is at most 2 to this power. float16 needs all its range. bfloat16 leaves room above for sums of
 # products, and below for the scales that undo the shifts.
 HEADROOM = {"float16": 14, "bfloat16": 48}
+# 2 to this power is zero in float32. An exponent is raised to it where it is a factor, so that 0 * -inf gives no NaN.
+LOWEST_EXPONENT = -200.0
+
+
+class TokenInputs(NamedTuple):
+    """The addresses of float32 [batch, m] arrays, each of which may be null."""
+
+    references: Slot  # for each token, a logit that is the least it is shifted by
+    inverse_temperatures: Slot
+    intercepts: Slot  # A stored exponential is multiplied by `intercept + slope * logit`.
+    slopes: Slot
+
+
+class Statistics(NamedTuple):
+    """The addresses of the optional results, which are [batch, m] and leave out the label. Each may be null."""
+
+    exponent_sums: Slot  # each token's sum of its shifted exponentials, each times its own exponent
+    best_logits: Slot  # its largest logit, before the temperature
+    best_columns: Slot  # the first column that has that logit, in int32
+    tile_records: Slot  # scratch [batch, m, tiles, 4], which has those three for each tile, and one word of padding
 
 
 class ExpLogitsArguments(NamedTuple):
     product: GemmArguments  # Its result holds the exponentials. If they are not stored, only its sizes are used.
     n: Slot  # the number of rows in the table
     soft_cap: Slot
-    # The next five are addresses of [batch, m] arrays. The labels are int32, and the others float32.
+    inputs: TokenInputs
+    # The next four are addresses of [batch, m] arrays. The labels are int32, and the others float32.
     labels: Slot
-    references: Slot  # for each token, a logit that is the least it is shifted by; or null
     shifts: Slot
     exp_sums: Slot  # each token's sum of shifted exponentials, without its label's
-    label_logits: Slot
+    label_logits: Slot  # before the temperature
     tile_sums: Slot  # the address of scratch [batch, m, tiles, 2], for each token's shift and sum in each tile
+    statistics: Statistics
 
 
 class LabelRowsArguments(NamedTuple):

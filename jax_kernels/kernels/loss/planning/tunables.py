@@ -1,8 +1,8 @@
 """The `Tunable`s of the loss's kernels.
 
-EXP_LOGITS takes x [batch, m, d], the table [batch or 1, n, d], int32 labels [batch, m], and perhaps float32 references
-[batch, m]. It gives each token's shift, its sum of exponentials and its label's logit, each [batch, m]. It may also
-give the exponentials in x's dtype, [batch, m, n] with zeros up to a multiple of 8 columns. loss/exp_logits.py defines
+EXP_LOGITS takes x [batch, m, d], the table [batch or 1, n, d], perhaps a bias [batch or 1, n], int32 labels [batch, m],
+and then those of `TokenInputs` that its options name. `result_names` lists its results. They are [batch, m], except the
+exponentials, which are in x's dtype, [batch, m, n] with zeros up to a multiple of 8 columns. loss/exp_logits.py defines
 all those. A label that is no row of the table has the logit 0.
 
 ACCUMULATING_GEMM is the GEMM with one more input, its last. That holds float32 sums, to which it adds the product.
@@ -20,7 +20,7 @@ from jax_kernels.kernels.gemm.planning import framework, heuristic
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.problem import Problem
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments, LabelRowsArguments
+from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments, LabelRowsArguments, Statistics, TokenInputs
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
@@ -30,6 +30,9 @@ NARROWEST_TILE = 64  # the smallest tile_n, which needs the most scratch
 # The costs of the epilogue's steps, in multiples of a plain store's time. They decide between ping-pong and the widest
 # tile, which wins where d is large.
 _EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.0, 1.5, 3.5
+_FURTHER_STEP_COST = (
+    0.5  # for each of a bias, the entropy, the best column and the slopes, which take two or three steps
+)
 # The table is read once for each raster group of tokens. So a group's height is doubled if its x then fits in this.
 _RASTER_GROUP_BYTES = 32 << 20
 
@@ -40,6 +43,21 @@ class Options:
     stores: bool  # whether the exponentials are a result
     is_capped: bool  # whether the logits are `soft_cap * tanh(product / soft_cap)`
     soft_cap: float
+    has_bias: bool = False
+    token_inputs: tuple[str, ...] = ()  # the fields of `TokenInputs` that follow the labels
+    gives_entropy: bool = False
+    gives_best: bool = False
+
+
+def result_names(options: Options) -> list[str]:
+    names = ["shifts", "exp_sums", "label_logits"]
+    if options.stores:
+        names.append("exp_logits")
+    if options.gives_entropy:
+        names.append("exponent_sums")
+    if options.gives_best:
+        names += ["best_logits", "best_columns"]
+    return names
 
 
 def aligned(size: int) -> int:
@@ -48,24 +66,30 @@ def aligned(size: int) -> int:
 
 def _as_dense_call(call: Call) -> Call:
     """The call of the dense GEMM that would give the logits."""
-    return Call(call.inputs[:2], dense_gemm.Options(call.inputs[0].dtype, transpose_b=not call.options.transpose_table))
+    extras = ("bias",) if call.options.has_bias else ()
+    options = dense_gemm.Options(call.inputs[0].dtype, transpose_b=not call.options.transpose_table, extras=extras)
+    return Call(call.inputs[: 2 + len(extras)], options)
+
+
+def _labels_buffer(call: Call) -> int:
+    return len(_as_dense_call(call).inputs)
 
 
 def _results(call: Call) -> list[Array]:
     (logits,) = dense_gemm.results(_as_dense_call(call))
     batch, m, n = logits.shape
-    results = [Array((batch, m), "float32")] * 3
-    if call.options.stores:
-        results.append(Array((batch, m, aligned(n)), logits.dtype))
-    return results
+    others = {"exp_logits": Array((batch, m, aligned(n)), logits.dtype), "best_columns": Array((batch, m), "int32")}
+    return [others.get(name, Array((batch, m), "float32")) for name in result_names(call.options)]
 
 
 def _problem(call: Call) -> Problem:
     """The product as the heuristics see it. The epilogue reduces each tile's columns, so K is never split."""
-    cost = _EXPONENTIALS_COST
-    if call.options.stores:
+    options = call.options
+    further_steps = options.has_bias, options.gives_entropy, options.gives_best, "slopes" in options.token_inputs
+    cost = _EXPONENTIALS_COST + sum(further_steps) * _FURTHER_STEP_COST
+    if options.stores:
         cost += _STORE_COST
-    if call.options.is_capped:
+    if options.is_capped:
         cost += _TANH_COST
     return dense_gemm.problem(_as_dense_call(call)).with_needs(cost=cost, reduced_columns=NARROWEST_TILE, buffers=1)
 
@@ -85,39 +109,49 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
         "aligned_out": True,
         "is_capped": call.options.is_capped,
         "stores_exp_logits": call.options.stores,
-        "has_references": len(call.inputs) > 3,
+        "token_inputs": " ".join(call.options.token_inputs),
+        "gives_entropy": call.options.gives_entropy,
+        "gives_best": call.options.gives_best,
     }
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:
     batch, m, n = dense_gemm.results(_as_dense_call(call))[0].shape
-    return [Array((batch, m, -(-n // config.tile_n), 2), "float32")]
+    record_words = (2, 4) if call.options.gives_entropy or call.options.gives_best else (2,)
+    return [Array((batch, m, -(-n // config.tile_n), words), "float32") for words in record_words]
 
 
 def _arguments(call: Call, config: Config, target: Target) -> ExpLogitsArguments:
-    first_result, options = len(call.inputs), call.options
+    options, scratch = call.options, ["tile_sums", "tile_records"][: len(_scratch(call, config))]
+    names = ["labels", *options.token_inputs, *result_names(options), *scratch]
+    buffers = {name: buffer for buffer, name in enumerate(names, _labels_buffer(call))}
     n = Size.of(1, 2 if options.transpose_table else 1)
-    if options.stores:
-        exp_logits, scratch = first_result + 3, first_result + 4
-        out = Matrix(Pointer(exp_logits), Size.of(0, 0), Size.of(0, 1), Size.of(exp_logits, 2))
-    else:
-        scratch = first_result + 3
-        out = Matrix(Pointer(None), Size.of(0, 0), Size.of(0, 1), n)
+    columns = Size.of(buffers["exp_logits"], 2) if options.stores else n
+    out = Matrix(Pointer(buffers.get("exp_logits")), Size.of(0, 0), Size.of(0, 1), columns)
     return ExpLogitsArguments(
         product=dense_gemm.arguments(_as_dense_call(call), config, target)._replace(out=out),
         n=n,
         soft_cap=options.soft_cap,
-        labels=Pointer(2, align=4),
-        references=Pointer(3 if len(call.inputs) > 3 else None, align=4),
-        shifts=Pointer(first_result),
-        exp_sums=Pointer(first_result + 1),
-        label_logits=Pointer(first_result + 2),
-        tile_sums=Pointer(scratch),
+        inputs=TokenInputs(*(Pointer(buffers.get(name), align=4) for name in TokenInputs._fields)),
+        labels=Pointer(buffers["labels"], align=4),
+        shifts=Pointer(buffers["shifts"]),
+        exp_sums=Pointer(buffers["exp_sums"]),
+        label_logits=Pointer(buffers["label_logits"]),
+        tile_sums=Pointer(buffers["tile_sums"]),
+        statistics=Statistics(*(Pointer(buffers.get(name)) for name in Statistics._fields)),
     )
 
 
 def _random_labels(shape: tuple[int, ...], n: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, n, shape, np.int32)
+
+
+def _examples(call: Call) -> dict[int, np.ndarray]:
+    labels, (logits,) = _labels_buffer(call), dense_gemm.results(_as_dense_call(call))
+    examples = {labels: _random_labels(call.inputs[labels].shape, logits.shape[2])}
+    if "inverse_temperatures" in (names := call.options.token_inputs):
+        examples[labels + 1 + names.index("inverse_temperatures")] = np.ones(call.inputs[labels].shape, np.float32)
+    return examples
 
 
 EXP_LOGITS = Tunable(
@@ -131,10 +165,8 @@ EXP_LOGITS = Tunable(
     scratch=_scratch,
     refusal=lambda call, target: dense_gemm.refusal(_as_dense_call(call), target),
     slower=lambda call, target: framework.reduction_is_slower(_problem(call), target),
-    untimed=("soft_cap",),
-    examples=lambda call: {
-        2: _random_labels(call.inputs[2].shape, dense_gemm.results(_as_dense_call(call))[0].shape[2])
-    },
+    untimed=("soft_cap", "token_inputs"),
+    examples=_examples,
 )
 
 ACCUMULATING_GEMM = Tunable(

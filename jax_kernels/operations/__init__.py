@@ -25,4 +25,4 @@ from jax_kernels.operations.top_k.definition import TOP_K
 OPERATIONS = {
     operation.name: operation
     for operation in (TOP_K, SAMPLE, MATMUL, GATED_MATMUL, RAGGED_DOT, MOE, MATMUL_TOP_K, KNN, LOSS)
-}
+} | {"linear_logprobs": LOSS}

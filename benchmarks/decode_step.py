@@ -4,6 +4,7 @@
 
 The weights are random. A step has all 32 layers and the head, and attends to a cache of 512 positions. Only the
 products differ between the versions. Times are by the wall clock. Without a GPU, it compiles the kernels.
+Run it with JAX_KERNELS_BATCH_INVARIANT=1 to see what that setting costs.
 """
 
 import concurrent.futures

@@ -1,5 +1,6 @@
 """Exact top-k and GEMM kernels for JAX and torch."""
 
+from jax_kernels.invariance import batch_invariant
 from jax_kernels.jax import checkpoint_policies
 from jax_kernels.jax.accelerate import accelerate
 from jax_kernels.jax.custom_call import EXPORT_CHECKS
@@ -31,6 +32,7 @@ __all__ = [
     "Quantized",
     "accelerate",
     "autotune",
+    "batch_invariant",
     "checkpoint_policies",
     "dot_general",
     "einsum",

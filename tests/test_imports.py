@@ -18,8 +18,18 @@ ALLOWED = {
     "operations": {".runtime", ".expressions", ".kernels"},
     "transformers": {"torch", ".torch"},
     "checkpoints": {".operations"},
-    "jax": {"jax", ".runtime", ".expressions", ".operations", ".checkpoints", ".timing"},
-    "torch": {"torch", ".runtime", ".expressions", ".operations", ".checkpoints", ".bridge", ".wrapping", ".timing"},
+    "jax": {"jax", ".runtime", ".expressions", ".operations", ".checkpoints", ".invariance", ".timing"},
+    "torch": {
+        "torch",
+        ".runtime",
+        ".expressions",
+        ".operations",
+        ".checkpoints",
+        ".invariance",
+        ".bridge",
+        ".wrapping",
+        ".timing",
+    },
 }
 
 

@@ -22,6 +22,7 @@ from jax_kernels.operations.core.operation import Names, Operands, Operation, Op
 from jax_kernels.operations.core.rules import Producer, Pullback, Rules
 from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
+from jax_kernels.runtime.choice import without_invariance
 
 Plain = Callable[[lowering.LoweringBackend, Operands, Options], Results]
 
@@ -107,6 +108,7 @@ def _define(rules: Rules) -> None:
             return [None] * len(arrays)
         wanted = tuple(name for name, x in zip(names, arrays, strict=True) if ad.is_undefined_primal(x))
         operands = as_operands(names, [x.aval if ad.is_undefined_primal(x) else x for x in arrays])
+        scope = scope.using(without_invariance(scope.implementation))
         pullback = Pullback(wanted, list(map(ad.instantiate_zeros, cotangents)), (), _producer(cotangents[0], scope))
         return list(map(rules.gradients(TracingBackend(scope), operands, options, pullback).get, names))
 

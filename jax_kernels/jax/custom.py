@@ -32,4 +32,6 @@ def run(tunable: Tunable[Any], inputs: Sequence[object], options: Any) -> list[j
     operands = [binding.as_array(x, f"input {i} of {tunable.name}") for i, x in enumerate(inputs)]
     if meshes.explicit_mesh(operands):
         raise ValueError(f"the inputs of {tunable.name} are on an explicit mesh; call it inside shard_map")
-    return _custom_p.bind(*meshes.vary_alike(operands), tunable=tunable, options=options, scope=scope.current("cute"))
+    return _custom_p.bind(
+        *meshes.vary_alike(operands), tunable=tunable, options=options, scope=scope.current(None).using("cute")
+    )

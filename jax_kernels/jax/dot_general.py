@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_kernels import invariance
 from jax_kernels.jax import binding, quantized_einsum
 from jax_kernels.jax.lowering import LoweringBackend
 from jax_kernels.jax.matmul import check_reduction_order, with_precision
@@ -18,7 +19,7 @@ from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.dot_general import RULES
 from jax_kernels.operations.dot_general.definition import DOT_GENERAL, Operands, Options, batch_of, spelled_out
-from jax_kernels.runtime.choice import check_implementation
+from jax_kernels.runtime.choice import INVARIANT, check_implementation
 
 
 def dot_general(
@@ -76,7 +77,8 @@ def dot_general(
         keywords = {"precision": precision, "preferred_element_type": preferred_element_type}
         result = quantized_einsum.contract(x, (lhs_ids, rhs_ids), out_ids, implementation=implementation, **keywords)
         return result if out_sharding is None else jax.reshard(result, out_sharding)
-    options = Options(lhs_ids, rhs_ids, out_ids, result_type.dtype.name, may_copy=implementation == "cute")
+    may_copy = invariance.applied_to(implementation) in ("cute", INVARIANT)
+    options = Options(lhs_ids, rhs_ids, out_ids, result_type.dtype.name, may_copy=may_copy)
     result = binding.run(DOT_GENERAL, x, with_precision(x, options, precision), implementation)
     return result if out_sharding is None else jax.reshard(result, out_sharding)
 

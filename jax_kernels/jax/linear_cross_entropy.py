@@ -10,6 +10,9 @@ from jax_kernels.jax.quantized import Quantized
 from jax_kernels.operations.loss import RULES
 from jax_kernels.operations.loss.definition import LOSS, Logprobs, as_logprobs, is_unit_temperature
 
+# Exported programs hold this name.
+jax.export.register_namedtuple_serialization(Logprobs, serialized_name="jax_kernels.Logprobs")
+
 
 def linear_logprobs(
     x: ArrayLike,
@@ -88,7 +91,9 @@ def linear_cross_entropy(
         each class.
       reduction: "none", "sum" or "mean". The mean divides by the sum of the weights' magnitudes, over the tokens that
         are not ignored, and is 0 if there are none.
-      temperature: as in `linear_logprobs`. So are `bias` and `soft_cap`.
+      temperature: a number, or one for each token. 0 or less counts as 1.
+      bias: `[n]` floats.
+      soft_cap: a Python number from 1e-20 to 1e20, as in `linear_logprobs`.
       z_loss: a Python number.
       label_smoothing: a Python number from 0 to 1. The label's logit gives that share of its place to the mean logit.
       transpose_table: whether the table is `[d, n]`, as Flax's `Linear` holds it.

@@ -19,7 +19,7 @@ from jax_kernels.operations.core.decision import Conditions, KernelCall, Request
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
 from jax_kernels.runtime.cache import kernel_cache
-from jax_kernels.runtime.choice import Choice, choose, no_kernel_error
+from jax_kernels.runtime.choice import INVARIANT, Choice, choose, no_kernel_error
 from jax_kernels.runtime.compile import pool
 from jax_kernels.runtime.decisions import Decision, Explanation, format_types
 from jax_kernels.runtime.errors import KernelError
@@ -127,12 +127,14 @@ class LoweringBackend(ArrayBackend):
         return list(verdict.plan.run(xp, operands))
 
     def _is_served_per_device(self, rules: Rules, types: Operands) -> bool:
-        is_demanded = self.scope.implementation == "cute" and rules.merge is not None
+        is_demanded = self.scope.implementation in ("cute", INVARIANT) and rules.merge is not None
         return rules.needs_kernels(types) or rules.runs_per_device or is_demanded
 
     def serve(self, operation: Operation, operands: Operands, options: Options) -> Results:
         """Gives an operation's results, from its kernels or from its plain version."""
         rules, types, recorder = bound_rules[operation], _types_of(operands), self.scope.recorder
+        if (implementation := rules.implementation_for(self.scope.implementation)) != self.scope.implementation:
+            return dataclasses.replace(self, scope=self.scope.using(implementation)).serve(operation, operands, options)
         request = Request(rules, types, options, self._conditions())
         if request.gives_nothing:
             return [self.zeros(x.shape, x.dtype) for x in operation.result_types(operands, options)]
@@ -147,8 +149,8 @@ class LoweringBackend(ArrayBackend):
         if verdict.plan:
             return self._launch(operation.name, verdict, operands)
         with inside_plain(rules, types, self.scope.implementation) as implementation:
-            scope = dataclasses.replace(self.scope, implementation=implementation)
-            return list(rules.run_plain(dataclasses.replace(self, scope=scope), operands, options))
+            inner = dataclasses.replace(self, scope=self.scope.using(implementation))
+            return list(rules.run_plain(inner, operands, options))
 
     def serve_kernel(self, tunable: Tunable[Any], inputs: Sequence[jax.Array], options: Any) -> Results:
         """Gives the results of a user's own kernel, which has no plain version."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jax_kernels import invariance
 from jax_kernels.runtime.choice import check_implementation
 from jax_kernels.runtime.decisions import Decision
 from jax_kernels.runtime.target import Target, device_target, environment_target, parse_target
@@ -40,7 +41,7 @@ class Scope:
     """The settings of one call, which its primitive holds as a parameter.
 
     Attributes:
-      implementation: None, "cute" or "xla", as the caller gave it.
+      implementation: None, "cute" or "xla", as the caller gave it, or INVARIANT.
       target: the GPU that `jk.target` or the environment names, if any.
       generation: how often the tuning results have changed. A change makes jit trace and lower the call again.
       recorder: collects the call's decisions, if they are being listed.
@@ -51,9 +52,13 @@ class Scope:
     generation: int
     recorder: Recorder | None = dataclasses.field(repr=False)
 
+    def using(self, implementation: str | None) -> "Scope":
+        return dataclasses.replace(self, implementation=implementation)
+
 
 def current(implementation: str | None) -> Scope:
     check_implementation(implementation)
+    implementation = invariance.applied_to(implementation)
     return Scope(implementation, _target.value or environment_target(), _generation.value, recording.value)
 
 

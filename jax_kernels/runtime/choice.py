@@ -11,6 +11,8 @@ from jax_kernels.runtime.tunable import Call, Tunable
 from jax_kernels.runtime.tuning import results as tuning_results
 
 IMPLEMENTATIONS = (None, "cute", "xla")
+# The `implementation` of a call under `batch_invariant`. On an NVIDIA GPU it demands kernels, as "cute" does.
+INVARIANT = "invariant"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,11 @@ class Choice:
 def check_implementation(implementation: object) -> None:
     if not isinstance(implementation, str | None) or implementation not in IMPLEMENTATIONS:
         raise ValueError(f"implementation must be None, 'cute' or 'xla', got {implementation!r}")
+
+
+def without_invariance(implementation: str | None) -> str | None:
+    """The `implementation` for steps that `batch_invariant` does not cover, such as those of a backward pass."""
+    return None if implementation == INVARIANT else implementation
 
 
 def choose(tunable: Tunable[Any], call: Call, target: Target) -> Choice | str:

@@ -25,6 +25,7 @@ class Target:
       driver_refusal: why the host's driver cannot run kernels, if it cannot.
       emulates: another GPU, whose kernels this one runs. They are planned and written for that GPU's architecture, and
         are fitted to this one's SMs and rates.
+      is_batch_invariant: whether all configurations of a kernel must sum in the same order, whatever the sizes are.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Target:
     machine: str = THIS_MACHINE
     driver_refusal: str | None = None
     emulates: "Target | None" = None
+    is_batch_invariant: bool = False
 
     @property
     def features(self) -> Arch | None:
@@ -93,11 +95,12 @@ class Target:
     @property
     def card(self) -> str:
         """The name that tuning results are stored under. It tells an H100 PCIe or a MIG slice from the SXM card."""
-        return self._emulated_prefix + self.name + (self._sms_suffix if self._is_listed else "")
+        name = self._emulated_prefix + self.name + (self._sms_suffix if self._is_listed else "")
+        return f"{name}-invariant" if self.is_batch_invariant else name
 
     def is_card(self, stored: str) -> bool:
         """Whether a tuning result's GPU is this one. A result may hold the name that the card's driver gives it."""
-        is_drivers_name = stored != stored.lower() and not self.emulates
+        is_drivers_name = stored != stored.lower() and not (self.emulates or self.is_batch_invariant)
         return stored == self.card or (is_drivers_name and _model_name(stored) == self.name)
 
     @property
@@ -112,6 +115,9 @@ class Target:
         if not (self.features and other.features and self.features.can_emulate(other.features)):
             raise ValueError(f"{self.name} cannot run the kernels of {other.name}: it lacks what they are written for")
         return dataclasses.replace(self, emulates=other)
+
+    def batch_invariant(self) -> "Target":
+        return dataclasses.replace(self, is_batch_invariant=True)
 
     def on_this_host(self) -> "Target":
         """This GPU with this host's machine type and driver, for a program that will run here.

@@ -1,6 +1,7 @@
 """The kernels on torch tensors, and zero-copy hand-offs between torch and JAX."""
 
 from jax_kernels.bridge import to_jax, to_torch
+from jax_kernels.invariance import batch_invariant
 from jax_kernels.torch.elementwise import elementwise
 from jax_kernels.torch.explain import explain, precompile
 from jax_kernels.torch.knn import knn
@@ -20,6 +21,7 @@ __all__ = [
     "Quantized",
     "TopK",
     "autotune",
+    "batch_invariant",
     "elementwise",
     "explain",
     "gated_matmul",

@@ -15,7 +15,6 @@ from jax_kernels.expressions.function import Arithmetic
 from jax_kernels.operations.core.backend import Backend, Conventions
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Shape, is_empty, is_one
-from jax_kernels.runtime.tunable import Tunable
 from jax_kernels.torch import arithmetic, launcher, private
 
 
@@ -58,9 +57,6 @@ class ArrayBackend(Backend):
     log: ClassVar[Any] = staticmethod(torch.log)
     tanh: ClassVar[Any] = staticmethod(torch.tanh)
     softplus: ClassVar[Any] = staticmethod(functional.softplus)
-
-    def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Sequence[Tensor]:
-        return launcher.run(tunable, inputs, options)
 
     def is_on_accelerator(self) -> bool:
         return self.device.type != "cpu"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jax_kernels import invariance
 from jax_kernels.operations.core import rows
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import Rules
@@ -45,6 +46,7 @@ class _Dispatcher:
 
 
 def _call_plain(rules: Rules, xp: TorchBackend, operands: Operands, options: Options) -> Results:
+    xp = TorchBackend(xp.device, rules.implementation_for(xp.implementation))
     return rules.run_plain(xp, rules.operation.aligned(xp, operands, options), options)
 
 
@@ -118,7 +120,7 @@ def public_body(
                 *[_autocast(x) if is_cast[i] else x for i, x in enumerate(arguments[:array_count])],
                 *arguments[array_count:],
             )
-        options, xp = check(*arguments), TorchBackend(arguments[0].device, arguments[-1])
+        options, xp = check(*arguments), TorchBackend(arguments[0].device, invariance.applied_to(arguments[-1]))
         return pack(*operation.arrange(xp, operation, operation.operands(*arguments[:array_count]), options))
 
     return body

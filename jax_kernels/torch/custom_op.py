@@ -13,6 +13,7 @@ from jax_kernels.operations.core.decision import Conditions, KernelCall, Request
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
 from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.choice import INVARIANT
 from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.tunable import Array, Tunable, call_of
 from jax_kernels.torch import launcher, private, replay
@@ -29,6 +30,9 @@ class TorchBackend(ArrayBackend):
 
     def call(self, operation: Operation, operands: Operands, options: Options) -> Results:
         return call_functions[operation.name](self, operands, options)
+
+    def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Results:
+        return launcher.run(tunable, inputs, options, self.implementation == INVARIANT)
 
     def has_kernels(self, operation: Operation, types: Operands, options: Options) -> bool:
         target = dry_run.target if (dry_run := launcher.dry_run()) else launcher.target_of(self.device)
@@ -131,7 +135,7 @@ class CustomOp:
 
     def parse(self, arguments: Sequence[Any]) -> tuple[TorchBackend, Operands, Options]:
         operands, options = self.schema.split(arguments)
-        return TorchBackend(arguments[0].device, arguments[-1]), operands, options
+        return TorchBackend(arguments[0].device, self.rules.implementation_for(arguments[-1])), operands, options
 
     def call_with(self, names: Sequence[str], options: Options, implementation: str, *tensors: Tensor) -> Any:
         """Calls the op on some operands, given their names."""

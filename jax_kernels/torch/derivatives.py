@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from jax_kernels.operations.core.arrays import summed_to
 from jax_kernels.operations.core.operation import present
 from jax_kernels.operations.core.rules import Pullback
+from jax_kernels.runtime.choice import without_invariance
 from jax_kernels.torch import dtensor, launcher, private, replay
 from jax_kernels.torch.custom_op import CustomOp, as_op_output, as_results
 
@@ -107,7 +108,7 @@ class Derivatives:
         if any_cotangent is None:
             return (None,) * len(parameters)
         values = ctx.unsaved | dict(zip(self.rules.saves, ctx.saved_tensors, strict=True))
-        needs_gradient = ctx.needs_input_grad
+        needs_gradient, values["implementation"] = ctx.needs_input_grad, without_invariance(values["implementation"])
         for name in parameters:
             if type(values[name]) is tuple:  # A tensor that was not saved gets a placeholder of one expanded element.
                 shape, dtype = values[name]

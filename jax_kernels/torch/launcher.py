@@ -75,9 +75,9 @@ class DryRun(NamedTuple):
     decisions: list[Decision]
     read_in_place: set[torch.UntypedStorage]
 
-    def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor]) -> None:
+    def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor], is_invariant: bool) -> None:
         """Notes a launch. It adds no decision for a plan's first launch, which the operation's decision names."""
-        outcome = choice_for(tunable, call, self.target)
+        outcome = choice_for(tunable, call, self.target, is_invariant)
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
             self.decisions.append(Decision(tunable.name, format_types(call.inputs), outcome, isinstance(outcome, str)))
         if isinstance(outcome, Choice):
@@ -139,9 +139,11 @@ def cached_until_tuning_changes(planner: Planner) -> Planner:
     return cached  # type: ignore[return-value]
 
 
-def choice_for(tunable: Tunable[Any], call: Call, target: Target | str) -> Choice | str:
+def choice_for(tunable: Tunable[Any], call: Call, target: Target | str, is_invariant: bool = False) -> Choice | str:
     """Chooses a call's configuration, or gives the reason why the kernel cannot serve it."""
-    return target if isinstance(target, str) else choose(tunable, call, target)
+    if isinstance(target, str):
+        return target
+    return choose(tunable, call, target.batch_invariant() if is_invariant else target)
 
 
 def _has_empty_results(tunable: Tunable[Any], call: Call) -> bool:
@@ -149,11 +151,11 @@ def _has_empty_results(tunable: Tunable[Any], call: Call) -> bool:
 
 
 @cached_until_tuning_changes
-def _bind_call(tunable: Tunable[Any], call: Call, device: torch.device) -> BoundKernel | None:
+def _bind_call(tunable: Tunable[Any], call: Call, device: torch.device, is_invariant: bool) -> BoundKernel | None:
     """Chooses and loads the kernel for a call, or raises if it is refused. It gives None if all results are empty."""
     if _has_empty_results(tunable, call):
         return None
-    if isinstance(choice := choice_for(tunable, call, target_of(device)), str):
+    if isinstance(choice := choice_for(tunable, call, target_of(device), is_invariant), str):
         raise no_kernel_error(tunable.name, choice)
     return bind_choice(choice, device)
 
@@ -181,12 +183,14 @@ def bind_choice(choice: Choice, device: torch.device) -> BoundKernel:
     )
 
 
-def run(tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any) -> list[torch.Tensor]:
+def run(
+    tunable: Tunable[Any], inputs: Sequence[torch.Tensor], options: Any, is_invariant: bool = False
+) -> list[torch.Tensor]:
     """Launches a kernel, or raises with the reason why it cannot. It may overwrite an input that it updates."""
     call, device = call_of(inputs, options), device_of(inputs[0])
     if (active_dry_run := dry_run()) and not _has_empty_results(tunable, call):
-        active_dry_run.launch(tunable, call, inputs)
-    if active_dry_run or not (bound := _bind_call(tunable, call, device)):
+        active_dry_run.launch(tunable, call, inputs, is_invariant)
+    if active_dry_run or not (bound := _bind_call(tunable, call, device, is_invariant)):
         return [inputs[0].new_zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in tunable.results(call)]
     if not (active := recording.get()):
         return bound(*inputs)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from jax_kernels import invariance
 from jax_kernels.runtime import loader
 from jax_kernels.runtime.tuning import results as tuning_results
 from jax_kernels.torch import launcher, private
@@ -74,8 +75,8 @@ class _Replay:
         return self.pack(self.launches.run(allocate, launcher.current_stream(device), addresses))
 
 
-# The replay for each function, autocast state and signature. In its place, True marks a call that has been seen only
-# once, and False one that cannot be replayed.
+# The replay for each function, state of autocast and of batch_invariant, and signature. In its place, True marks a call
+# that has been seen only once, and False one that cannot be replayed.
 _replays: dict[tuple[Any, ...], _Replay | bool] = {}
 tuning_results.on_change.append(_replays.clear)
 
@@ -171,7 +172,7 @@ def replay_or_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> 
     signature, addresses, requires_grad = signed
     if requires_grad and torch.is_grad_enabled():
         return _call_directly(function, arguments)
-    key = function, private.may_autocast() and _autocast_state(), signature
+    key = function, private.may_autocast() and _autocast_state(), invariance.setting.is_on, signature
     if (replay := _replays.get(key)) is True:
         replay = _replays[key] = _record_replay(function, arguments) or False
     if isinstance(replay, _Replay):

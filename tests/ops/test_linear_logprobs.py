@@ -82,6 +82,12 @@ def test_only_what_is_asked_for_is_given(backend):
     )
 
 
+def test_an_export_keeps_the_results_names():
+    x, table, labels, _, _ = policy()
+    exported = jax.export.export(jax.jit(jk.linear_logprobs), platforms=["cpu"])(x, table, labels)
+    assert jax.export.deserialize(exported.serialize()).call(x, table, labels).logsumexp.shape == (40,)
+
+
 def test_the_results_take_one_pass(double):
     jax.block_until_ready(jax.jit(on(double))(*policy()))
     assert [name for name, *_ in the_double.launches] == ["loss_exp_logits"]

@@ -41,7 +41,7 @@ def _run(code, addresses, count, device):
 
 
 def _get(real, spec, target, *timeout):
-    if target != TARGET:
+    if target.name != TARGET.name:
         return real(spec, target, *timeout)
     specs.add(spec)
     return Entry("", spec, target.arch, "", json.dumps(dataclasses.asdict(spec)).encode())
@@ -63,7 +63,9 @@ def install():
     library.double_set_callback(_run)
     loader.extension.set_runtime_path(path)
     kernel_cache.get = functools.partial(_get, kernel_cache.get)
-    kernel_cache.is_ready = lambda spec, target, real=kernel_cache.is_ready: target == TARGET or real(spec, target)
+    kernel_cache.is_ready = lambda spec, target, real=kernel_cache.is_ready: (
+        target.name == TARGET.name or real(spec, target)
+    )
     for name in (custom_call.FFI_TARGET, custom_call.ROW_FFI_TARGET):
         jax.ffi.register_ffi_target(name, loader.extension.execute_streamless, platform="cpu")
     for operation, cuda in lowering.cuda_lowerings.items():

@@ -1,5 +1,6 @@
 """The benchmark of `matmul`: its inputs, and how we and the peers compute it."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -64,9 +65,9 @@ def _case(workload: WorkloadView) -> Case:
         return inputs
 
     def ours(frontend: Any, a: Any, b: Any, bias: Any = None, **options: Any) -> Any:
-        return frontend.matmul(
-            a, b, bias=bias, activation=activations.activation_for(frontend, activation), **transposes, **options
-        )
+        function = activations.activation_for(frontend, activation)
+        with frontend.batch_invariant() if workload["invariant"] else contextlib.nullcontext():
+            return frontend.matmul(a, b, bias=bias, activation=function, **transposes, **options)
 
     def oriented(a: Any, b: Any) -> tuple[Any, Any]:
         return a.T if workload["transpose_a"] else a, b.T if workload["transpose_b"] else b
@@ -108,6 +109,7 @@ BENCHMARK = Benchmark(
         "transpose_b": Setting(False, "b is [n, k]"),
         "bias": Setting(False, "add a bias"),
         "activation": Setting("", ", ".join(activations.NAMES)),
+        "invariant": Setting(False, "under batch_invariant"),
         **quantized.OPTIONS,
         "quantize_a": Setting(False, "beside `weights`, a is fp8 in blocks of 1x128"),
     },

@@ -15,6 +15,7 @@ RULES = (
         is_composite=True,
         plan=launches.planner(ACTIVATION),
         outruns_plain=lambda x: False,
+        heeds_invariance=False,
         jvp=derivative.jvp,
         vjp=derivative.vjp,
         saves=Operands._fields,
@@ -25,5 +26,6 @@ RULES = (
         is_composite=True,
         plan=launches.planner(ACTIVATION_VJP),
         outruns_plain=lambda x: False,
+        heeds_invariance=False,
     ),
 )

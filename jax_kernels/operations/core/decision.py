@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jax_kernels.operations.core.operation import Operands, Options, present
 from jax_kernels.operations.core.rules import Plan, Rules
 from jax_kernels.runtime import dtypes
-from jax_kernels.runtime.choice import Choice, choose, no_kernel_error
+from jax_kernels.runtime.choice import INVARIANT, Choice, choose, no_kernel_error
 from jax_kernels.runtime.decisions import Decision, FrameworkComparison, format_types
 from jax_kernels.runtime.errors import FallbackWarning
 from jax_kernels.runtime.shapes import is_empty
@@ -36,7 +36,7 @@ class Conditions:
 
     Attributes:
       target: the GPU, or the reason why there is none.
-      implementation: None, "cute" or "xla", as the caller gave it.
+      implementation: None, "cute" or "xla", as the caller gave it, or INVARIANT.
       list_launches: runs a plan on arrays of some types that hold no data, and gives all its launches.
       devices: the number of devices that XLA partitions the call over, in ways that cannot be seen.
       may_split_rows: whether XLA could partition a launch by its rows there.
@@ -47,6 +47,11 @@ class Conditions:
     list_launches: Callable[[Plan, Operands], Iterable[KernelCall]]
     devices: int = 1
     may_split_rows: bool = True
+
+    @property
+    def demands_invariance(self) -> bool:
+        """Off NVIDIA's GPUs nothing can be promised, so nothing is demanded."""
+        return self.implementation == INVARIANT and isinstance(self.target, Target)
 
 
 class Verdict(NamedTuple):
@@ -72,6 +77,10 @@ def choose_kernels(planner: Callable[[Operands], Plan | str], types: Operands, c
         return Verdict(None, target)
     if isinstance(plan := planner(types), str):
         return Verdict(None, plan)
+    if conditions.demands_invariance:
+        if plan.varies_with_batch:
+            return Verdict(None, plan.varies_with_batch)
+        target = target.batch_invariant()
     if devices > 1 and not (plan.splits_rows and conditions.may_split_rows):  # XLA would gather the operands.
         return Verdict(
             None, f"XLA partitions this over {devices} devices automatically; use shard_map or an explicit mesh"
@@ -113,14 +122,15 @@ class Request:
 
     def describe(self, verdict: Verdict) -> Decision | None:
         """The line that `explain` shows. A composite operation without kernels has none, since those it calls do."""
-        if not verdict.plan and (self.rules.is_composite or not verdict.reason):
+        is_demanded = self.conditions.demands_invariance
+        if not verdict.plan and ((self.rules.is_composite and not is_demanded) or not verdict.reason):
             return None
         operation, named = self.rules.operation, present(self.types)
         return Decision(
             operation.name,
             format_types(list(named.values())),
             verdict.reason or verdict.first or "",
-            is_error=not verdict.plan and self.conditions.implementation == "cute",
+            is_error=not verdict.plan and (is_demanded or self.conditions.implementation == "cute"),
             results=format_types(operation.result_types(self.types, self.options)),
             transposed=tuple(name for name in operation.transposed(self.options) if name in named),
             copies=tuple(verdict.plan.copies) if verdict.plan else (),
@@ -154,6 +164,9 @@ class Request:
         if conditions.implementation == "cute" and not self.rules.is_composite:
             raise no_kernel_error(operation.name, verdict.reason)
         name = operation.part_of or operation.name
+        if conditions.demands_invariance:
+            remedy = f"{self._cast_that_helps()}To accept results that depend on the batch, pass implementation='xla'."
+            raise ValueError(f"{name} cannot be batch invariant in this call: {verdict.reason}. {remedy}")
         is_refusal = conditions.implementation is None and isinstance(conditions.target, Target) and not verdict.first
         if is_refusal and self.rules.needs_kernels(self.types) and name not in warned and not _is_inside_plain.get():
             warned.add(name)

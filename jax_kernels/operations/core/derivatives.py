@@ -265,7 +265,7 @@ class FusedDerivative:
             found = (backward or self.gradients)(xp, operands, options, residuals, primal)
             return {name: found[primal_name(name)] for name in pullback.wanted}
 
-        return Rules(operation=self.jvp, plain=plain, is_composite=True, vjp=transpose)
+        return Rules(operation=self.jvp, plain=plain, is_composite=True, heeds_invariance=False, vjp=transpose)
 
     def vjp_rules(self, plain: Step, *, plan: Planner | None = None, merge: Merge | None = None) -> Rules:
         """The rules of the VJP. With kernels, torch keeps its operands, so that those serve under `torch.func` too."""

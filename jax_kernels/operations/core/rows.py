@@ -122,6 +122,7 @@ RULES = (
         operation=TAKE_ROWS,
         plain=_take,
         is_composite=True,
+        heeds_invariance=False,
         merge=_merge_take,
         jvp=_take_jvp,
         vjp=_take_vjp,

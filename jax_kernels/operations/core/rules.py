@@ -8,6 +8,7 @@ from jax_kernels.operations.core.arrays import broadcast_axes, summed_to
 from jax_kernels.operations.core.backend import Backend, Shard
 from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, Step
 from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.choice import without_invariance
 from jax_kernels.runtime.shapes import Tensor, is_empty
 from jax_kernels.runtime.tunable import Array
 
@@ -29,11 +30,13 @@ class Plan(NamedTuple):
         alone, so that a front end can list them all by running it on arrays that hold no data.
       copies: each operand that is copied first, and why.
       splits_rows: whether XLA may partition each launch along all but its last axis.
+      varies_with_batch: why a row's bits may depend on the batch, whichever configurations the kernels have; or "".
     """
 
     run: Callable[[Backend, Operands], Results]
     copies: Sequence[str] = ()
     splits_rows: bool = False
+    varies_with_batch: str = ""
 
 
 class Producer(NamedTuple):
@@ -71,6 +74,8 @@ class Rules:
         of devices that XLA partitions the call over, in ways that cannot be seen. It is None if there are no kernels.
       outruns_plain: whether the kernels are several times as fast as the plain version. If so, they also serve where
         XLA partitions the program automatically, and a call that they refuse gives a FallbackWarning.
+      heeds_invariance: whether `batch_invariant` applies. It does not where every version gives the same bits, and to
+        tangents and to sums over the batch.
       merge: gives the results from a device's part of the operands, where a split label is not simply a result's.
       runs_per_device: whether it needs `merge` under automatic sharding even without kernels, because XLA would gather
         the operands of its plain steps.
@@ -87,6 +92,7 @@ class Rules:
     is_composite: bool = False
     plan: Planner | None = None
     outruns_plain: Callable[[Operands], bool] = lambda operands: True
+    heeds_invariance: bool = True
     merge: Merge | None = None
     runs_per_device: bool = False
     jvp: JvpRule | None = None
@@ -105,6 +111,10 @@ class Rules:
     def run_plain(self, xp: Backend, operands: Operands, options: Options) -> Results:
         assert self.plain
         return self.plain(xp, operands, options)
+
+    def implementation_for(self, given: str | None) -> str | None:
+        """The `implementation` by which a call is served, given the one that it was made with."""
+        return given if self.heeds_invariance else without_invariance(given)
 
     def needs_kernels(self, types: Operands) -> bool:
         """Whether a call would be several times slower without them."""

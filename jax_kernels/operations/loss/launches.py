@@ -289,6 +289,9 @@ def planner(operation: Operation, launch: flat.FlatFunction) -> Planner:
         copies = ["x (padded)", "table (padded)"] if types.x.shape[-1] % tunables.ALIGNMENT else []
         if _stays_transposed(types, options) != options.transpose_table:
             copies.append("table (transposed)")
-        return Plan(lambda xp, x: flat.on_flat_call(operation, launch)(xp, x, options), copies)
+        varies = "the framework sums the mean logit for label_smoothing" if options.label_smoothing else ""
+        return Plan(
+            lambda xp, x: flat.on_flat_call(operation, launch)(xp, x, options), copies, varies_with_batch=varies
+        )
 
     return plan

@@ -302,6 +302,7 @@ def quantized_rules(
         plain=plain and operation.adapted(plain),
         is_composite=base.is_composite if is_composite is None else is_composite,
         plan=plan_views if plan else None,
+        heeds_invariance=base.heeds_invariance,
         merge=merge if base.merge else None,
         runs_per_device=not plan and bool(base.merge),
         jvp=jvp if base.jvp else None,

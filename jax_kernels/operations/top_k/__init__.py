@@ -8,6 +8,7 @@ RULES = (
     Rules(
         operation=TOP_K,
         plan=launches.plan,
+        heeds_invariance=False,
         merge=sharding.merge,
         jvp=derivative.jvp,
         vjp=derivative.vjp,

@@ -4,6 +4,7 @@ An architecture is a folder with two halves. Its `planning` has the tilings and 
 compiler, and implements the interfaces in gemm/hardware.py.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,16 +13,32 @@ from jax_kernels.kernels.gemm.arch.sm80.planning import tilings as sm80_tilings
 from jax_kernels.kernels.gemm.arch.sm90.planning import cost_model as sm90_costs
 from jax_kernels.kernels.gemm.arch.sm90.planning import tilings as sm90_tilings
 from jax_kernels.kernels.gemm.planning.problem import Problem
-from jax_kernels.kernels.gemm.planning.tiling import Config, Tiling
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, Config, Tiling
 from jax_kernels.runtime.target import Target
 
 if TYPE_CHECKING:
     from jax_kernels.kernels.gemm.hardware import BulkStores, Clusters, Hardware
 
 
+def _batch_invariant(problem: Problem, configs: Iterator[Config]) -> Iterator[Config]:
+    """Keeps the tilings whose sums have the same bits. An MMA's result does not depend on its shape or on a swap.
+
+    fp8 sums are promoted every few stages, so stages must be equal. Only some tilings could promote 16-bit operands'
+    sums, so none does.
+    """
+    for config in configs:
+        if not config.sums_in_order or problem.epilogue.invariant_width not in (0, config.tile_n):
+            continue
+        if problem.item_bytes > 1:
+            yield dataclasses.replace(config, may_promote=False) if problem.out_item_bytes == 4 else config
+        elif config.step_bytes == ROW_BYTES:
+            yield config
+
+
 def tilings(problem: Problem, target: Target) -> Iterator[Config]:
     """The tilings that are valid for a product and may be the fastest."""
-    return sm90_tilings.tilings(problem, target.sms) if target.has_wgmma else sm80_tilings.tilings(problem, target)
+    found = sm90_tilings.tilings(problem, target.sms) if target.has_wgmma else sm80_tilings.tilings(problem, target)
+    return _batch_invariant(problem, found) if target.is_batch_invariant else found
 
 
 def cost(problem: Problem, tiling: Tiling, target: Target) -> float:

@@ -42,6 +42,6 @@ def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels_first_step: boo
     is_float32 = out_dtype == "float32"
     if ITEM_BYTES[traits.a_dtype] == 1:
         return PromotingLoop(traits, 1 if is_float32 else 4)
-    if is_float32 and traits.has_registers_for(2):
+    if is_float32 and traits.may_promote and traits.has_registers_for(2):
         return PromotingLoop(traits, 4)
     return PlainLoop(traits, from_zeros=traits.split_k > 1, peels_first_step=peels_first_step and traits.split_k == 1)

@@ -24,6 +24,7 @@ class EpilogueNeeds:
       max_deferred_strips: the most strips of accumulators that a consumer can hold for it during the next tile.
       buffers: the fewest epilogue buffers that a warp needs for it.
       cluster_heights: the numbers of rows that a cluster's tile may have, or nothing if any will do.
+      invariant_width: the only tile_n under `batch_invariant`, if it sums across a tile's columns; or else 0.
     """
 
     cost: float = 1.0
@@ -35,6 +36,7 @@ class EpilogueNeeds:
     max_deferred_strips: int = 4
     buffers: int = 1
     cluster_heights: Collection[int] = ()
+    invariant_width: int = 0
 
     def allow(self, tiling: Tiling) -> bool:
         """Whether the epilogue can run in a tiling."""

@@ -54,6 +54,7 @@ class Tiling:
       slices: the number of slices of K whose sums go through global memory, for a second kernel to add up.
       step_bytes: the bytes along K in a stage. With 64, a card that has little shared memory still holds large tiles.
       epilogue_buffers: the most epilogue buffers that a warp has. One is enough where no bulk store reads them.
+      may_promote: whether a float32 result of 16-bit operands is summed in short runs where registers allow it.
       arch: the name of the architecture whose instructions and shared memory the kernel is written for.
     """
 
@@ -71,6 +72,7 @@ class Tiling:
     slices: int = 1
     step_bytes: int = dataclasses.field(default=ROW_BYTES, kw_only=True)
     epilogue_buffers: int = dataclasses.field(default=BUFFERS_PER_WARP, kw_only=True, repr=False)
+    may_promote: bool = dataclasses.field(default=True, kw_only=True, repr=False)
     arch: str = dataclasses.field(default=HOPPER.name, kw_only=True, repr=False)
 
     @property
@@ -96,6 +98,11 @@ class Tiling:
     def splits(self) -> int:
         """The number of parts of K whose sums are added up in shared memory."""
         return self.split_k * self.split_steps
+
+    @property
+    def sums_in_order(self) -> bool:
+        """Whether one consumer sums all of K for a result, from its start to its end."""
+        return self.splits == self.slices == 1
 
     @property
     def warp_accumulator_bytes(self) -> int:

@@ -27,6 +27,7 @@ from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
 ALIGNMENT = 8  # d, and the length of a row of stored exponentials, must be multiples of this
 NARROWEST_TILE = 64  # the smallest tile_n, which needs the most scratch
+_INVARIANT_TILE = 128  # the widest tile_n that every architecture has for every number of tokens
 # The costs of the epilogue's steps, in multiples of a plain store's time. They decide between ping-pong and the widest
 # tile, which wins where d is large.
 _EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.0, 1.5, 3.5
@@ -91,7 +92,9 @@ def _problem(call: Call) -> Problem:
         cost += _STORE_COST
     if options.is_capped:
         cost += _TANH_COST
-    return dense_gemm.problem(_as_dense_call(call)).with_needs(cost=cost, reduced_columns=NARROWEST_TILE, buffers=1)
+    return dense_gemm.problem(_as_dense_call(call)).with_needs(
+        cost=cost, reduced_columns=NARROWEST_TILE, buffers=1, invariant_width=_INVARIANT_TILE
+    )
 
 
 def _default(call: Call, target: Target) -> Config:

@@ -92,13 +92,19 @@ def _may_be_fastest(problem: Problem, config: Config, sms: int) -> bool:
     return (parts == 1 or blocks <= sms * config.blocks) and (config.split_steps == 1 or blocks <= 4 * sms)
 
 
+def _batch_invariant(configs: list[Config]) -> list[Config]:
+    """Keeps the tilings whose sums have the same bits. An unswapped one applies its two scales in another order."""
+    return [dataclasses.replace(x, may_promote=False) for x in configs if x.swapped and x.sums_in_order]
+
+
 def candidates(problem: Problem, target: Target) -> list[Config]:
     features = target.features
     assert features
     unswapped = [dataclasses.replace(config, arch=features.name) for config in _UNSWAPPED_TILINGS[features.mma]]
+    configs = [*_swapped_tilings(problem, features), *unswapped]
     return [
         config
-        for config in (*_swapped_tilings(problem, features), *unswapped)
+        for config in (_batch_invariant(configs) if target.is_batch_invariant else configs)
         if _is_valid(problem, config) and _may_be_fastest(problem, config, target.sms)
     ]
 

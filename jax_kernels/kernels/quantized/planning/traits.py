@@ -150,9 +150,8 @@ class QuantizedTraits(GemmTraits):
     @property
     def promotes(self) -> bool:
         """Whether widened weights are summed in a second set of accumulators, a group or a stage at a time."""
-        return bool(self.group_size) or (
-            self.out_dtype == "float32" and self._has_registers(2 * self.accumulators + self._fragment_registers)
-        )
+        has_room = self._has_registers(2 * self.accumulators + self._fragment_registers)
+        return bool(self.group_size) or (self.out_dtype == "float32" and self.may_promote and has_room)
 
     @property
     def _fragment_registers(self) -> int:

@@ -18,7 +18,7 @@ from jax_kernels.bench.cases import BENCHMARKS
 from jax_kernels.operations import OPERATIONS
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.target import parse_target
-from tests.support import data, direct, oracle, processes
+from tests.support import data, direct, hub, oracle, processes
 from tests.support import double as the_double
 
 PAGES = [processes.ROOT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/README.md")]
@@ -43,6 +43,8 @@ def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir):
     compile(on_gpu, page.name, "exec")
     if "import torch" in program:
         pytest.importorskip("torch")
+    for name in re.findall(r"^# downloads (\S+)", program, re.M):
+        hub.folder_or_skip(name)
     if program:
         processes.python(program, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="cpu")
 

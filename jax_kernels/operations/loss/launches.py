@@ -72,8 +72,7 @@ def _for_kernels(xp: Backend, x: Operands, options: Options) -> tuple[Operands, 
 
 
 def _tempered(x: Operands, by_token: Tensor) -> Tensor:
-    """Divides by each token's temperature as the kernel does, which multiplies by its inverse."""
-    return by_token if x.temperature is None else by_token * (1 / x.temperature)
+    return by_token if x.temperature is None else by_token / x.temperature
 
 
 def _exp_logits(xp: Backend, x: Operands, options: Options, **token_inputs: Tensor) -> flat.Named:
@@ -142,7 +141,8 @@ def forward(xp: Backend, x: Operands, options: Options) -> flat.Named:
         found = present(_terms(xp, block, launched, _mean_row(xp, block, options)))
         return found | present(_best(xp, block, launched, options)) if options.argmax else found, sums
 
-    return flat.over_tokens(xp, x, _block_size(x, options), step)
+    # If XLA fused the terms with their uses, it would round them differently where gradients are taken.
+    return {name: xp.stored(each) for name, each in flat.over_tokens(xp, x, _block_size(x, options), step).items()}
 
 
 def _label_rows(xp: Backend, x: Operands, options: Options) -> Tensor:

@@ -16,7 +16,7 @@ ALLOWED = {
     "expressions": set(),
     "kernels": {"cutlass", ".runtime", ".expressions"},
     "operations": {".runtime", ".expressions", ".kernels"},
-    "transformers": {"torch", ".torch"},
+    "transformers": {"torch", ".torch", ".checkpoints", ".runtime"},
     "checkpoints": {".operations"},
     "jax": {"jax", ".runtime", ".expressions", ".operations", ".checkpoints", ".invariance", ".timing"},
     "torch": {

@@ -14,7 +14,13 @@ Json = dict[str, Any]
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Repositories often hold the same weights in other layouts too, which these patterns leave out.
-_DOWNLOADED = ("config.json", "quantize_config.json", "model*.safetensors*", "gptq_model*.safetensors*")
+_DOWNLOADED = (
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "model*.safetensors*",
+    "gptq_model*.safetensors*",
+)
 PACKED_FP4 = "float4_e2m1fn_x2"  # It is read as uint8.
 _DTYPES = {
     **{
@@ -104,8 +110,11 @@ def _entries_in(folder: Path) -> dict[str, Entry]:
     raise FileNotFoundError(f"{folder} must have {_WHOLE} or {_INDEX}, and has {found}")
 
 
-def local_folder(folder_or_hub_name: str | os.PathLike[str], revision: str | None) -> Path:
-    """The folder of that name if there is one, and otherwise a download of that repository."""
+def local_folder(folder_or_hub_name: str | os.PathLike[str], revision: str | None, **download: Any) -> Path:
+    """The folder of that name if there is one, and otherwise a download of that repository.
+
+    `download` has further keywords of `snapshot_download`.
+    """
     if (folder := Path(folder_or_hub_name).expanduser()).is_dir():
         if revision is not None:
             raise ValueError(f"revision is for a name on the Hub, and {folder} is a folder")
@@ -116,7 +125,8 @@ def local_folder(folder_or_hub_name: str | os.PathLike[str], revision: str | Non
         raise FileNotFoundError(f"there is no folder {folder}")
     import huggingface_hub
 
-    return Path(huggingface_hub.snapshot_download(folder_or_hub_name, revision=revision, allow_patterns=[*_DOWNLOADED]))
+    options = {"revision": revision, "allow_patterns": [*_DOWNLOADED], **download}
+    return Path(huggingface_hub.snapshot_download(folder_or_hub_name, **options))
 
 
 def _quantization_in(folder: Path) -> Json | None:

@@ -23,6 +23,15 @@ class Parts(NamedTuple):
     order: np.ndarray | None = None
 
 
+class Leaves(NamedTuple):
+    """The arguments of `Quantized.from_leaves`."""
+
+    leaves: dict[str, np.ndarray]
+    dtype: str
+    block: Block
+    shape: tuple[int, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """The tensors of one quantised weight."""
@@ -72,7 +81,7 @@ class Format(abc.ABC):
         """If this tensor holds a layer's quantised values, gives the name that the weight would have had."""
 
     @abc.abstractmethod
-    def parts(self, layer: Layer) -> Parts: ...
+    def parts(self, layer: Layer) -> Parts | Leaves: ...
 
 
 def setting(config: Json, key: str, known: Collection[Any], default: object = None) -> Any:

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_kernels.checkpoints import reading
-from jax_kernels.checkpoints.layer import Parts
+from jax_kernels.checkpoints.layer import Leaves, Parts
 from jax_kernels.jax import binding
 from jax_kernels.jax.quantized import Quantized
 
@@ -29,11 +28,11 @@ def _sharding_of_leaf(sharding: NamedSharding, leaf: jax.Array) -> NamedSharding
     return sharding.update(spec=PartitionSpec(*spec))
 
 
-def _quantized(parts: Parts, placement: Placement) -> Quantized:
+def _quantized(parts: Parts | Leaves, placement: Placement) -> Quantized:
     """Packs the weight on one of the devices that will hold it."""
     first = next(iter(placement.addressable_devices)) if isinstance(placement, Sharding) else placement
     with jax.default_device(first) if first else contextlib.nullcontext():
-        w = Quantized.from_parts(**parts._asdict())
+        w = (Quantized.from_parts if isinstance(parts, Parts) else Quantized.from_leaves)(**parts._asdict())
     if not isinstance(placement, NamedSharding):
         return jax.device_put(w, placement)
     placement.shard_shape(w.shape)  # This refuses a sharding that an array of this shape could not have.
@@ -60,9 +59,9 @@ def load_checkpoint(
     >>> weights = jk.load_checkpoint("Qwen/Qwen3-8B-AWQ", include=lambda name: ".mlp." in name)  # doctest: +SKIP
     """
 
-    def convert(name: str, x: np.ndarray | Parts) -> jax.Array | Quantized:
+    def convert(name: str, x: reading.Stored) -> jax.Array | Quantized:
         placement = device(name) if callable(device) else device
-        if isinstance(x, Parts):
+        if isinstance(x, Parts | Leaves):
             return jax.block_until_ready(_quantized(x, placement))
         # `as_array` refuses integers that JAX would wrap as it narrows them.
         return jax.block_until_ready(jax.device_put(binding.as_array(x, "it") if x.itemsize == 8 else x, placement))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jax_kernels.checkpoints import reading
-from jax_kernels.checkpoints.layer import Parts
+from jax_kernels.checkpoints.layer import Leaves, Parts
 from jax_kernels.torch.quantized import Quantized
 
 Device: TypeAlias = torch.device | str | int | None
@@ -21,8 +21,11 @@ def _tensor(x: np.ndarray, device: Device) -> Tensor:
     return data.view(getattr(torch, x.dtype.name)).reshape(x.shape).to(device)
 
 
-def converted(x: np.ndarray | Parts, device: Device) -> Tensor | Quantized:
+def converted(x: reading.Stored, device: Device) -> Tensor | Quantized:
     device = torch.get_default_device() if device is None else device
+    if isinstance(x, Leaves):
+        leaves = {name: _tensor(leaf, device) for name, leaf in x.leaves.items()}
+        return Quantized.from_leaves(leaves, dtype=x.dtype, block=x.block, shape=x.shape)
     if not isinstance(x, Parts):
         return _tensor(x, device)
     arrays = {name: _tensor(part, device) for name, part in x._asdict().items() if isinstance(part, np.ndarray)}

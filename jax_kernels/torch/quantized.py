@@ -8,36 +8,13 @@ from torch import Tensor
 
 from jax_kernels.operations.core.operation import Operation
 from jax_kernels.operations.quantized import array as quantized
-from jax_kernels.operations.quantized import stacks
+from jax_kernels.operations.quantized import format_code, stacks
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedBase, QuantizedLeaves
 from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
 from jax_kernels.torch import binding, launcher, private, replay
 from jax_kernels.torch.custom_op import TorchBackend
 
-# A state_dict holds the format as one int64, whose decimal digits are these fields, from the highest down.
-_FIELD_DIGITS = {"version": 1, "dtype": 2, "padding": 2, "block rows": 7, "block length": 7}
-# A dtype is stored as its position here, so a new one goes at the end.
-_DTYPES = ("float8_e4m3fn", "int8", "int4", "float4_e2m1fn", "nf4")
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def _encode_format(format_: Format) -> int:
-    """Packs a format into the integer that a state_dict holds. A block size of None is stored as 0."""
-    code, fields = 0, (format_.version, _DTYPES.index(format_.dtype), format_.padding, *format_.block)
-    for field, digits in zip(fields, _FIELD_DIGITS.values(), strict=True):
-        code = code * 10**digits + min(field or 0, 10**digits - 1)
-    return code
-
-
-def _describe_format_code(code: int) -> str:
-    fields = {}
-    for name, digits in reversed(_FIELD_DIGITS.items()):
-        code, fields[name] = divmod(code, 10**digits)
-    if fields["version"] not in quantized.VERSIONS or fields["dtype"] >= len(_DTYPES):
-        return f"format {fields['version']}, which this release does not read"
-    block = fields["block rows"] or None, fields["block length"] or None
-    further = "" if fields["version"] == 1 else f" in format {fields['version']}"
-    return f"{_DTYPES[fields['dtype']]} in blocks of {block}{further}, with {fields['padding']} entries of padding"
 
 
 class Quantized(QuantizedBase, torch.nn.Module):
@@ -74,7 +51,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def _format_code(self) -> Tensor:
         """The encoded format, filled on the device because a CUDA graph could not capture a copy from the host."""
-        return torch.full((), _encode_format(self.format), dtype=torch.int64, device=self.device)
+        return torch.full((), format_code.encode(self.format), dtype=torch.int64, device=self.device)
 
     @classmethod
     def from_parts(
@@ -168,6 +145,10 @@ class Quantized(QuantizedBase, torch.nn.Module):
         quantized.check_fit(self, "this Quantized")
         return quantized.dequantize(TorchBackend(self.device, None), self)
 
+    def forward(self) -> "Quantized":
+        """Gives a new Quantized of the same leaves. An offloaded one has leaves only while it is being called."""
+        return _holding(self)
+
     def extra_repr(self) -> str:
         return f"shape={self.shape}, dtype={self.format.dtype}, block={self.block}"
 
@@ -187,10 +168,10 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
         The last of torch's further arguments, `rest`, is the list of error messages.
         """
-        saved_code, own_code = state_dict.get(f"{prefix}format_code"), _encode_format(self.format)
+        saved_code, own_code = state_dict.get(f"{prefix}format_code"), format_code.encode(self.format)
         mismatches = []  # pairs that describe what was saved and what this Quantized has
         if saved_code is not None and not saved_code.is_meta and int(saved_code) != own_code:
-            mismatches.append((_describe_format_code(int(saved_code)), _describe_format_code(own_code)))
+            mismatches.append((format_code.describe(int(saved_code)), format_code.describe(own_code)))
         for name in LEAVES:
             saved, leaf = state_dict.get(prefix + name), self._buffers[name]
             if f"{prefix}values" in state_dict and _describe_leaf(saved) != _describe_leaf(leaf):
@@ -233,7 +214,7 @@ def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
     return needs_gradient or launcher.has_tangents(tensors)
 
 
-def _holding(x: QuantizedLeaves) -> Quantized:
+def _holding(x: QuantizedBase) -> Quantized:
     return Quantized(x.values, x.scales, x.zero_points, x.format, x.global_scale, x.order)
 
 

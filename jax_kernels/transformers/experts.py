@@ -7,6 +7,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import jax_kernels.torch as jkt
 from jax_kernels.transformers import gating
+from jax_kernels.transformers.linear import loaded
 
 NAME = "jax_kernels"
 
@@ -16,22 +17,50 @@ def is_registered(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
 
 
+def matrix_names(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _quantized(module: nn.Module) -> list[jkt.Quantized]:
+    return [x for name in matrix_names(module) if isinstance(x := getattr(module, name), jkt.Quantized)]
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether `from_pretrained` has put a Quantized into the module."""
+    return bool(_quantized(module))
+
+
 def refusal(module: nn.Module) -> str | None:
-    if module.down_proj.dtype == torch.int8:
-        return "its fp4 matrices are in another order than the kernels read. load_checkpoint reorders them"
+    if isinstance(module.down_proj, Tensor) and module.down_proj.dtype == torch.int8:
+        return "its fp4 matrices are in another order than the kernels read. Our from_pretrained reorders them"
     return None
+
+
+def _unfused_reason_of_matrices(module: nn.Module) -> str | None:
+    if getattr(module, "has_post_expert_norm", False):
+        return "a norm follows each expert"
+    quantized = _quantized(module)
+    if any(x.order is not None for x in quantized):
+        return "the matrices have GPTQ's order"
+    return "only one matrix is quantised" if len(quantized) == 1 and module.is_transposed else None
 
 
 def unfused_reason(module: nn.Module) -> str | None:
     """Why the module is computed by `ragged_dot`, and not by `moe`."""
-    if getattr(module, "has_post_expert_norm", False):
-        return "a norm follows each expert"
+    if reason := _unfused_reason_of_matrices(module):
+        return reason
     return None if gating.function_of(module) else "no kernel can be compiled with its gating"
+
+
+def _has_k_last(module: nn.Module, w: Tensor | jkt.Quantized) -> bool:
+    return isinstance(w, jkt.Quantized) or not module.is_transposed
 
 
 def _matrix(module: nn.Module, name: str) -> Tensor | jkt.Quantized:
     """The module's matrices of that name. Those in fp8 are read in place, with their scales."""
     values = getattr(module, name)
+    if isinstance(values, jkt.Quantized):
+        return loaded(values)
     if values.dtype != torch.float8_e4m3fn:
         return values
     scales, (rows, length) = getattr(module, f"{name}_scale_inv"), module.block_size or (None, None)
@@ -54,7 +83,7 @@ def _by_ragged_dots(module: nn.Module, first: str, hidden: Tensor, experts: Tens
 
     def project(rows: Tensor, name: str) -> Tensor:
         w, bias = _operands(module, name)
-        return jkt.ragged_dot(rows, w, group_sizes=sizes, bias=bias, transpose_rhs=not module.is_transposed)
+        return jkt.ragged_dot(rows, w, group_sizes=sizes, bias=bias, transpose_rhs=_has_k_last(module, w))
 
     rows = project(hidden[order // k], first)
     rows = project(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), "down_proj")
@@ -68,8 +97,8 @@ def experts_forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tenso
     """The arguments have the names that transformers' own functions give them."""
     if reason := refusal(module):
         raise NotImplementedError(f"{NAME} does not compute this {type(module).__name__}: {reason}")
-    routed, first = (hidden_states, top_k_index, top_k_weights), "gate_up_proj" if module.has_gate else "up_proj"
-    function = None if getattr(module, "has_post_expert_norm", False) else gating.function_of(module)
+    routed, first = (hidden_states, top_k_index, top_k_weights), matrix_names(module)[0]
+    function = None if _unfused_reason_of_matrices(module) else gating.function_of(module)
     if function is None:
         return _by_ragged_dots(module, first, *routed).to(hidden_states.dtype)
     (w_in, b_in), (w_out, b_out) = _operands(module, first), _operands(module, "down_proj")
@@ -82,7 +111,7 @@ def experts_forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tenso
         layout=gating.layout_of(module),
         b_in=b_in,
         b_out=b_out,
-        transpose_w=not module.is_transposed,
+        transpose_w=_has_k_last(module, w_out),
     )
     return out.to(hidden_states.dtype)
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import jax_kernels.torch as jkt
+from jax_kernels.transformers.linear import QuantizedLinear
 
 Step = Callable[[Tensor], Tensor]
 
@@ -24,7 +25,8 @@ class _History:
     """One call of a head, and the steps that were noted after it."""
 
     hidden: Tensor
-    table: Tensor
+    table: Tensor | jkt.Quantized
+    bias: Tensor | None
     has_gradients: bool  # whether gradients were enabled at the head
     steps: list[tuple[int, Step]]  # Step i makes tensor i + 1 from an earlier one.
     tensors: list[Tensor]  # It is empty until the logits are computed.
@@ -38,7 +40,8 @@ class _History:
         """It takes all the steps at once, since the caller may change one of the tensors in place."""
         if not self.tensors:
             with torch.set_grad_enabled(self.has_gradients):
-                self.tensors.append(functional.linear(self.hidden, self.table))
+                linear = jkt.linear if isinstance(self.table, jkt.Quantized) else functional.linear
+                self.tensors.append(linear(self.hidden, self.table, self.bias))
                 for source, step in self.steps:
                     self.tensors.append(step(self.tensors[source]))
         return self.tensors
@@ -52,7 +55,7 @@ def _computed(x: Any) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class Logits:
-    """Stands for `scale * (hidden @ table.T)`, or for `scale * tanh(inner_scale * (hidden @ table.T))`."""
+    """Stands for `scale * z`, or for `scale * tanh(inner_scale * z)`, where z is `hidden @ table.T + bias`."""
 
     history: _History
     number: int  # its position among the history's tensors
@@ -65,7 +68,8 @@ class Logits:
     def of(cls, head: nn.Linear, hidden: Tensor) -> "Logits":
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        return cls(_History(hidden, head.weight, torch.is_grad_enabled(), [], []), 0, hidden, dtype)
+        table = head.quantized if isinstance(head, QuantizedLinear) else head.weight
+        return cls(_History(hidden, table, head.bias, torch.is_grad_enabled(), [], []), 0, hidden, dtype)
 
     def tensor(self) -> Tensor:
         return self.history.computed()[self.number]
@@ -78,7 +82,7 @@ class Logits:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.hidden.shape[:-1], len(self.history.table)])
+        return torch.Size([*self.hidden.shape[:-1], self.history.table.shape[0]])
 
     @property
     def device(self) -> torch.device:
@@ -131,15 +135,21 @@ class Logits:
     def _loss(self, labels: Tensor, options: Mapping[str, Any]) -> Tensor | None:
         """The fused loss, or None if `F.cross_entropy` with these keywords would compute something else."""
         is_plain = all(options.get(name) is None for name in ("weight", "size_average", "reduce"))
-        if not (is_plain and self.history.can_wait) or options.get("label_smoothing"):
+        if not (is_plain and self.history.can_wait):
             return None
         if self.hidden.ndim != 2 or labels.is_floating_point() or options["ignore_index"] >= 0:
             return None
-        factor, cap = (self.scale, None) if self.inner_scale is None else (self.scale * self.inner_scale, self.scale)
-        hidden = self.hidden if math.isclose(factor, 1) else self.hidden * factor
+        factor = self.scale if self.inner_scale is None else self.scale * self.inner_scale
         self.history.is_fused = True
         return jkt.linear_cross_entropy(
-            hidden, self.history.table, labels, reduction=options["reduction"], soft_cap=cap
+            self.hidden,
+            self.history.table,
+            labels,
+            reduction=options["reduction"],
+            temperature=1.0 if math.isclose(factor, 1) else 1 / factor,
+            bias=self.history.bias,
+            soft_cap=None if self.inner_scale is None else 1 / self.inner_scale,
+            label_smoothing=options.get("label_smoothing", 0.0),
         )
 
     @classmethod

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
+from jax_kernels.transformers.linear import QuantizedLinear
 from jax_kernels.transformers.logits import Logits
 
 
@@ -22,10 +23,8 @@ def refusal(model: PreTrainedModel) -> str | None:
         return "the model's forward is not one of transformers' own"
     if vars(model).get("_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
         return "the model has a loss_function of its own"
-    if type(head) is not nn.Linear:
+    if type(head) not in (nn.Linear, QuantizedLinear):
         return f"its head is a {type(head).__module__}.{type(head).__name__}, and not a plain Linear"
-    if head.bias is not None:
-        return "its head has a bias"
     hooks = head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks
     if "forward" in vars(head) or any(hooks):
         return "its head has hooks, as it does if it is offloaded or sharded by itself"

@@ -87,10 +87,10 @@ def test_a_copy_has_its_own_weights_and_a_saved_model_is_stock(tmp_path):
     )
 
 
-def test_a_head_with_a_bias_or_a_later_hook_is_left():
-    stock, patched, report = stock_and_patched("phi")
-    assert "loss: left, its head has a bias" in str(report)
-    assert assert_same_step(stock, patched).logits is not None
+def test_a_head_with_a_bias_is_fused_and_one_with_a_later_hook_is_left():
+    stock, patched, _ = stock_and_patched("phi")
+    patched.lm_head.bias.data = stock.lm_head.bias.data = torch.linspace(-3, 3, 96)
+    assert assert_same_step(stock, patched).logits is None
     stock, patched, _ = stock_and_patched()
     for model in (stock, patched):
         model.lm_head.register_forward_hook(lambda module, args, out: out.square())
@@ -126,10 +126,15 @@ def _read_without_gradients(logits):
 def test_logits_that_wait_act_as_a_tensor_does(steps, is_fused):
     from jax_kernels.transformers.logits import Logits
 
-    head, x, labels = torch.nn.Linear(8, 5, bias=False), torch.randn(2, 3, 8, requires_grad=True), torch.arange(6) % 5
+    head, x, labels = torch.nn.Linear(8, 5), torch.randn(2, 3, 8, requires_grad=True), torch.arange(6) % 5
     waiting = Logits.of(head, x)
-    got, wanted = (torch.nn.functional.cross_entropy(steps(each).view(-1, 5), labels) for each in (waiting, head(x)))
-    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, (x, head.weight))] for loss in (got, wanted)))
+    got, wanted = (
+        torch.nn.functional.cross_entropy(steps(each).view(-1, 5), labels, label_smoothing=0.1)
+        for each in (waiting, head(x))
+    )
+    torch.testing.assert_close(
+        *([loss, *torch.autograd.grad(loss, (x, head.weight, head.bias))] for loss in (got, wanted))
+    )
     assert waiting.history.is_fused == is_fused == (not waiting.history.tensors)
 
 

@@ -174,7 +174,6 @@ def check_arguments(operation: Operation, arrays: Sequence[object], *keywords: o
     If any array is a Quantized, it gives the operands and options of the operation's quantised variant.
     """
     if (variant := QUANTIZED_OPERATIONS.get(operation.name)) and any(isinstance(x, QuantizedLeaves) for x in arrays):
-        variant.check_given(arrays)
         if variant.takes_quantized_activations and isinstance(arrays[0], QuantizedLeaves):
             _refuse_gradient(variant.arguments[0], arrays[0].leaves)
         for name, x in zip(variant.arguments, arrays, strict=False):

@@ -104,10 +104,10 @@ def linear(
     >>> jkt.linear(torch.ones(3), torch.ones(2, 3), torch.tensor([1.0, -9.0]), activation="relu")
     tensor([4., 0.])
     """
-    if len(shape := getattr(weight, "shape", ())) > 2:
-        raise ValueError(f"weight must be [n, k], got shape {tuple(shape)}")
-    if isinstance(bias, Tensor) and shape and bias.shape in ((), (1,)):
-        bias = bias.expand(shape[:-1] or (1,))
+    if (rank := getattr(weight, "ndim", 0)) > 2:
+        raise ValueError(f"weight must be [n, k], got shape {tuple(weight.shape)}")
+    if isinstance(bias, Tensor) and rank and bias.shape in ((), (1,)):
+        bias = bias.expand(weight.shape[:-1] or (1,))
     return matmul(
         input,
         weight,

@@ -127,6 +127,10 @@ class Quantized(QuantizedBase, torch.nn.Module):
         return "nf4" if self.format.dtype == "nf4" else getattr(torch, self.format.dtype.replace("e2m1fn", "e2m1fn_x2"))
 
     @property
+    def ndim(self) -> int:
+        return int(self._buffers["values"].ndim)
+
+    @property
     def device(self) -> torch.device:
         return self.values.device
 
@@ -259,9 +263,7 @@ def public_body(
         first = arguments[0]
         if isinstance(first, Quantized) and variant.takes_quantized_activations and _would_lose_gradient(first):
             raise lost_gradient(variant.arguments[0], "quantise its detach(), or run under torch.no_grad()")
-        arrays = [_detached_leaves(x) if isinstance(x, Quantized) else x for x in arguments[:array_count]]
-        variant.check_given(arrays)
-        leaves, formats = variant.flattened(arrays)
+        leaves, formats = variant.flattened(arguments[:array_count], _detached_leaves)
         return replay.call(body, *leaves, formats, *arguments[array_count:])
 
     return call
@@ -271,18 +273,7 @@ def _would_lose_gradient(x: Quantized) -> bool:
     return (x._hides_gradient and private.may_differentiate()) or _is_differentiated(x.leaves)
 
 
-def _detached_leaves(x: Quantized) -> QuantizedLeaves:
-    """The leaves of a Quantized, detached from autograd. Each is read from the module only once."""
+def _detached_leaves(x: Quantized) -> list[Tensor | None]:
+    """All of `LEAVES`, detached from autograd. They are read from the buffers, since a module's attributes are slow."""
     buffers = x._buffers
-    return QuantizedLeaves(
-        _detached(buffers["values"]),
-        _detached(buffers["scales"]),
-        _detached(buffers["zero_points"]),
-        x.format,
-        global_scale=_detached(buffers["global_scale"]),
-        order=buffers["order"],
-    )
-
-
-def _detached(leaf: Tensor | None) -> Tensor | None:
-    return leaf.detach() if leaf is not None and leaf.requires_grad else leaf
+    return [leaf.detach() if (leaf := buffers[name]) is not None and leaf.requires_grad else leaf for name in LEAVES]

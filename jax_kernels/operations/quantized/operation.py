@@ -116,6 +116,10 @@ def _with_views(xp: Backend) -> Backend:
     return cast(Backend, _ViewBackend(xp))
 
 
+def _all_leaves(x: QuantizedBase) -> Sequence[Tensor]:
+    return x.values, x.scales, x.zero_points, x.global_scale, x.order
+
+
 def _owner(name: str) -> str:
     """The operand that a leaf belongs to."""
     return next((name.removesuffix(f"_{part}") for part in _PARTS if name.endswith(f"_{part}")), name)
@@ -139,25 +143,21 @@ class QuantizedOperation(Operation):
     positions: tuple[int, ...]  # of those among the operands
     with_order: WithOrder
 
-    def flattened(self, arrays: Sequence[Any]) -> tuple[list[Any], Formats]:
+    def flattened(
+        self, arrays: Sequence[Any], all_leaves: Callable[[Any], Sequence[Tensor]] = _all_leaves
+    ) -> tuple[list[Any], Formats]:
         """Gives this operation's arrays and formats, from the first of the base operation's arrays."""
         leaves = [*arrays, *[None] * (len(self.base.operands._fields) - len(arrays))]
         formats: list[Format | None] = []
         for position in self.positions:
             if isinstance(x := leaves[position], QuantizedBase):
-                leaves[position] = x.values
-                leaves += x.scales, x.zero_points, x.global_scale, x.order
+                leaves[position], *others = all_leaves(x)
+                leaves += others
                 formats.append(x.format)
             else:
                 leaves += None, None, None, None
                 formats.append(None)
         return leaves, tuple(formats)
-
-    def check_given(self, arrays: Sequence[object]) -> None:
-        """Checks that a public function's Quantized arguments were not cut inside a block."""
-        for name, x in zip(self.arguments, arrays, strict=False):
-            if isinstance(x, QuantizedBase):
-                array.check_uncut(x, name)
 
     @property
     def takes_quantized_activations(self) -> bool:
@@ -227,6 +227,7 @@ def _quantized_operation(
         views = operation.views(operands, formats)
         for name, x in present(views).items():
             if isinstance(x, QuantizedView):
+                array.check_uncut(x, names[name])
                 array.check_fit(x, names[name])
         options = base.check(_with_views(xp), views, *keywords)
         check(views, options, names)

@@ -11,8 +11,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
+from jax_kernels.checkpoints.layer import Parts
+from jax_kernels.checkpoints.rows import gathered
 from tests.ops.test_sharding import mesh_of
-from tests.support import data, oracle, processes
+from tests.support import data, oracle, processes, quantized
 from tests.support.checkpoints import WRITERS, awq, fp8, gptq, named, write
 
 pytest.importorskip("safetensors")
@@ -157,3 +159,22 @@ def test_jax_needs_no_torch(tmp_path):
     folder = str(write(tmp_path, named("up", tensors), config))
     program = f"import sys, jax_kernels as jk; print(*jk.load_checkpoint({folder!r}), 'torch' in sys.modules)"
     assert processes.python(program) == "up.weight False"
+
+
+@pytest.mark.parametrize("global_scales", [(2.0, 2.0), (2.0, 0.5)])
+def test_weights_are_stacked_and_joined_by_their_rows(global_scales):
+    """Only the first has zero points. Two that differ in their global scales fold those into their scales."""
+    given = [quantized.parts((6, 64), "int4", (1, 16), seed=seed) for seed in (0, 1)]
+    sources = [
+        Parts(x.values, x.scales.astype("float8_e4m3fn"), "int4", (1, 16), zero_points, np.array([scale], np.float32))
+        for x, scale, zero_points in zip(given, global_scales, (np.ones((6, 4), np.int8), None), strict=True)
+    ]
+    real = np.concatenate([jk.Quantized.from_parts(**x._asdict()).dequantize() for x in sources])
+    for rows in (np.arange(12).reshape(2, 6), np.arange(12).reshape(2, 6).T.ravel()):
+        np.testing.assert_array_equal(
+            jk.Quantized.from_parts(**gathered(sources, rows)._asdict()).dequantize(), real[rows]
+        )
+    with pytest.raises(ValueError, match="not quantised alike"):
+        gathered([sources[0], sources[1]._replace(block=(1, 32))], np.arange(12))
+    with pytest.raises(ValueError, match="g_idx differ"):
+        gathered([sources[0], sources[1]._replace(order=np.arange(64)[::-1])], np.arange(12))

@@ -90,6 +90,40 @@ def test_every_family_has_its_own_results_and_gradients(name):
     assert bool(unfused_reason(module)) == getattr(module, "has_post_expert_norm", False)
 
 
+def _loss_and_gradients(model, tokens):
+    """A model that has no head gives its hidden states in place of a loss."""
+    labels = {"labels": tokens} if model.get_output_embeddings() is not None else {}
+    torch.manual_seed(0)
+    out = model(input_ids=tokens, use_cache=False, **labels)[0]
+    matrices = [x for name, x in model.named_parameters() if name.endswith("experts.down_proj")]
+    return out.reshape(1, -1), *torch.autograd.grad(out.sin().sum(), matrices, materialize_grads=True)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_a_patched_model_of_every_family_trains_as_the_stock_one(part):
+    """A new release of transformers may bring a few families whose configs need settings that this does not know."""
+    from jax_kernels.transformers import experts, patch
+    from tests.support import tiny_models
+
+    tokens, unbuilt = torch.arange(2, 16).view(2, 7), {}
+    for family in sorted(set(FAMILIES.values()))[part::4]:
+        try:
+            stock = tiny_models.built(family).train()
+            for module in filter(experts.is_registered, stock.modules()):
+                torch.nn.init.normal_(
+                    getattr(module, experts.matrix_names(module)[0]), std=1.5
+                )  # This reaches the clamps.
+            wanted = _loss_and_gradients(stock, tokens)
+        except Exception as error:
+            unbuilt[family] = error
+            continue
+        patched = copy.deepcopy(stock)
+        assert "experts" in patch(patched).changed, family
+        got = _loss_and_gradients(patched, tokens)
+        assert max(oracle.error(array(a), array(b)) for a, b in zip(got, wanted, strict=True)) < 2e-3, family
+    assert len(unbuilt) < 3, unbuilt
+
+
 @pytest.mark.parametrize("name", ["Qwen3MoeExperts", "GptOssExperts", "NemotronHExperts"])
 def test_in_bfloat16_and_in_a_compiled_program(device, name):
     module, inputs = built(name).to(device, torch.bfloat16), routed(dtype=torch.bfloat16, device=device)

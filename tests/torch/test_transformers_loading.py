@@ -118,6 +118,22 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert_same_logits(model, wanted)
 
 
+def test_a_model_that_transformers_saved_through_bitsandbytes(tmp_path):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        saved_plain(tmp_path, "llama"), quantization_config=config
+    )
+    theirs.save_pretrained(tmp_path / "nf4")
+    wanted = stock(tmp_path)
+    for name, x in theirs.named_parameters():
+        if hasattr(x, "quant_state"):
+            wanted.get_parameter(name).data = functional.dequantize_4bit(x.data, x.quant_state).float().cpu()
+    assert_same_logits(ours.from_pretrained(tmp_path / "nf4"), wanted)
+
+
 def test_a_quantised_weight_that_the_model_multiplies_by_itself_is_widened(tmp_path):
     folder, wanted = saved_quantized(
         tmp_path, "qwen3_moe", WRITERS["fp8"], re.compile(r"(gate|head|tokens)\.weight").search

@@ -23,6 +23,7 @@ from jax_kernels.operations.core.rules import Producer, Pullback, Rules
 from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
 from jax_kernels.runtime.choice import without_invariance
+from jax_kernels.runtime.shapes import Extent
 
 Plain = Callable[[lowering.LoweringBackend, Operands, Options], Results]
 
@@ -43,6 +44,10 @@ class TracingBackend(ArrayBackend):
             return meshes.on_shards(self, lowering.bound_rules[operation], operands, options)
         arrays = meshes.vary_alike(list(named.values()))
         return _primitives[operation].bind(*arrays, names=tuple(named), options=options, scope=self.scope)
+
+    def repeat(self, count: jax.Array, most: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
+        """Takes `most` steps. A plain version is traced here only to be differentiated, which needs a fixed number."""
+        return self.loop(0, most, step, state)
 
 
 def operands_of(operation: Operation, names: Names, values: Sequence[object]) -> Operands:

@@ -1,7 +1,7 @@
 """An operation's schema as a torch op, which follows from its named tuples of operands and options.
 
-The schema has the operands, the options and then `implementation`. It lacks JAX's `precision`. It also lacks the
-options that transpose an operand, because the op takes a transposed view instead. A tuple of names or formats is passed
+The schema has the operands, the options and then `implementation`. It lacks the options that only JAX sets, and those
+that transpose an operand, because the op takes a transposed view instead. A tuple of names or formats is passed
 as a string.
 """
 
@@ -14,6 +14,7 @@ from jax_kernels.operations.quantized.array import Format
 from jax_kernels.operations.quantized.operation import Formats
 from jax_kernels.runtime.shapes import Extent
 
+_ONLY_IN_JAX = ("precision", "capacity")
 _SCHEMA_TYPES = {Extent: "SymInt", int: "SymInt", bool: "bool", float: "float", str: "str"}
 _SCHEMA_TYPES |= {float | None: "float?", str | None: "str?", Names: "str", Formats: "str"}
 
@@ -52,7 +53,7 @@ class Schema:
 
     def __init__(self, operation: Operation) -> None:
         self.operation, operands, annotations = operation, operation.operands, operation.options.__annotations__
-        self.options = [name for name in annotations if name != "precision" and name not in operation.transposes]
+        self.options = [name for name in annotations if name not in (*_ONLY_IN_JAX, *operation.transposes)]
         self.codecs = {name: _CODECS[annotations[name]] for name in self.options if annotations[name] in _CODECS}
         self.parameters = (*operands._fields, *self.options, "implementation")
         types = ["Tensor?" if name in operands._field_defaults else "Tensor" for name in operands._fields]

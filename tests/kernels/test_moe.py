@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
+from jax_kernels.jax import binding
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS
 from jax_kernels.kernels.moe.planning.bias_gradient import BIAS_GRADIENT
 from jax_kernels.operations.moe import launches
-from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, Operands, Options
+from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, MOE, Operands, Options
 from jax_kernels.runtime.tunable import call_of
 from tests.support import direct, functions, layers
 from tests.support.functions import KINDS
@@ -141,3 +142,22 @@ def test_a_few_tokens_get_the_bits_that_they_do_among_many(gpu):
     few = {name: x[:4] if name in ("x", "experts", "weights") else x for name, x in arrays.items()}
     (alone,), (among_many,) = (launches.forward(xp, Operands(**each), _as_options(kind)) for each in (few, arrays))
     np.testing.assert_array_equal(alone, among_many[:4])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "ungated with biases"])
+def test_a_layer_in_passes(gpu, family):
+    """The first pass saves its pre-activations by slot, and the second computes its own again."""
+    kind = KINDS[family]
+    arrays = functions.layer(kind, layers.routing(300, 4, 12) - 1, 4, d=136, n=72)
+    floats, options = {name: x for name, x in arrays.items() if name != "experts"}, _as_options(kind)
+
+    def layer(floats):
+        operands = Operands(experts=jax.numpy.asarray(arrays["experts"]), **floats)
+        return binding.run(MOE, operands, options._replace(capacity=300), "cute")
+
+    @jax.jit
+    def step(floats):
+        out, pull_back = jax.vjp(layer, floats)
+        return {"out": out, **pull_back(floats["x"])[0]}
+
+    functions.assert_near(step(floats), functions.exact(kind, arrays, arrays["x"]))

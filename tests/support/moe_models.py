@@ -56,7 +56,7 @@ def moe_bias_gradient(static, slots):
     sums = view(args.weight_gradient_sums, (args.count, -(-args.width // COLUMNS_PER_SUM)), np.float32)
     sums[:] = np.nan
     for (group, rows), bias in zip(groups, view(args.bias, out.shape, static["bias_dtype"]), strict=True):
-        entries = view(args.entries, (args.count,), np.int32)[rows]
+        entries = view(args.entries, (rows.stop,), np.int32)[rows]
         terms = tokens[entries // args.experts_per_token]
         out[group] = (terms * weights[entries]).sum(0)
         sums[entries] = np.add.reduceat(terms * oracle.wide(bias), range(0, args.width, COLUMNS_PER_SUM), 1)
@@ -75,6 +75,7 @@ class _ExpertGemm:
             return
         self.groups = _groups(self.args.tables, self.args.groups)
         self.entries = view(self.args.entries, (self.groups[-1][1].stop,), np.int32) if self.args.entries else None
+        self.slots = view(self.args.slots, (self.groups[-1][1].stop,), np.int32) if self.args.slots else None
 
     def _unsorted_groups(self):
         """Each chosen expert has a row for every token, at the place of the first entry that chooses it."""
@@ -122,7 +123,7 @@ def moe_up(static, slots):
             inputs = _parted(first, static["layout"])
         call.out[0, rows] = expressions.value(static["function"], *inputs)
         for array, value in zip(saved, inputs, strict=False):
-            array[call.entries[rows]] = value
+            array[call.slots[rows]] = value
 
 
 def moe_down(static, slots):
@@ -144,7 +145,7 @@ def moe_gate_backward(static, slots):
         gradients = _parted(call.view_like_out(args.gate_gradient, 2 if args.up else 1), static["layout"])
     sums[:] = np.nan
     for group, rows in call.groups:
-        entries, cotangent = call.entries[rows], oracle.wide(call.multiply(group, rows).astype(call.dtype))
+        entries, cotangent = call.slots[rows], oracle.wide(call.multiply(group, rows).astype(call.dtype))
         inputs = [call.view_like_out(address)[entries] for address in (args.gate, args.up) if address]
         weights = oracle.wide(view(args.weights, (count, 1), static["weights_dtype"])[entries])
         activated = expressions.value(static["function"], *inputs)

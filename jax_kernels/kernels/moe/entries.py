@@ -119,7 +119,7 @@ class UpProjection(_ExpertGemm):
         store = DeferredStore(self, elementwise, output)
         addresses = [args.gate] if self.layout == "ungated" else [args.gate, args.up]
         saved = [dataclasses.replace(output, descriptor=None, address=x) for x in addresses]
-        epilogue = StoreAndSavePreActivations(self, args.entries, store, saved) if self.saves_pre_activations else store
+        epilogue = StoreAndSavePreActivations(self, args.slots, store, saved) if self.saves_pre_activations else store
         loaders = self.loaders(args, a.starting_at(FirstRow()) if self.index_bits else a, b)
         handover = Handover(args.rows, args.next_b, args.product.out.columns * args.product.a.columns * 2)
         scheduler = self.row_scheduler(args, elementwise.width, handover)
@@ -165,7 +165,7 @@ class GateBackward(_ExpertGemm):
             gradients.append(ptx.select(is_pair, args.up_gradient, args.gate_gradient + 2 * n))
         epilogue = StoreExpertGradients(
             self,
-            entries=args.entries,
+            entries=args.slots,
             function=self.function,
             n=Uint32(n),
             pre_activations=pre_activations,

@@ -1,7 +1,8 @@
 """The epilogues that save the experts' pre-activations, and that give their gradients.
 
 Both work on one strip of 64 rows at a time, and a consumer that defers them has only one. The pre-activations are kept
-in the order of the entries, and not of the sorted rows, so that they mean the same however the rows were sorted.
+in the order of the entries, and not of the sorted rows, so that they mean the same however the rows were sorted. In a
+layer that runs in passes, an entry's number here is that of its slot.
 """
 
 import dataclasses

@@ -25,9 +25,11 @@ _TRAINING = (
             merge=functools.partial(sharding.merge_forward, FORWARD),
         )
     ),
-    DERIVATIVE.jvp_rules(flat.on_flat_layer(DERIVATIVE.jvp, derivative.jvp)),
+    DERIVATIVE.jvp_rules(flat.on_flat_layer(DERIVATIVE.jvp, derivative.jvp, plain.forward_with_residuals)),
     DERIVATIVE.vjp_rules(
-        flat.on_flat_layer(DERIVATIVE.vjp, derivative.vjp), plan=launches.plan_backward, merge=sharding.merge_backward
+        flat.on_flat_layer(DERIVATIVE.vjp, derivative.vjp, plain.forward_with_residuals),
+        plan=launches.plan_backward,
+        merge=sharding.merge_backward,
     ),
 )
 RULES = (

@@ -2,7 +2,7 @@
 
 Where a derivative will be taken, FORWARD stands in for moe, and also gives each entry's pre-activations in x's
 dtype. They are all that the backward pass keeps beside the operands, and are undefined where an expert does not exist.
-Up's are empty in a layer that has no gate.
+Up's are empty in a layer that has no gate. With a `capacity`, they have a row for each slot instead (passes.py).
 """
 
 import dataclasses
@@ -46,6 +46,7 @@ class Options(NamedTuple):
     precision: Any = None  # JAX's
     layout: str = "halves"
     compute_dtype: str | None = None  # what each product's activations are rounded to (quantized/fp8_activations.py)
+    capacity: int | None = None  # JAX's: how many entries the scratch has room for, which is more than k (passes.py)
 
 
 def gate_and_up(given: Tensor | Sequence[Tensor], name: str) -> Sequence[Tensor]:
@@ -151,7 +152,7 @@ def _with_uncompiled(xp: Backend, operation: Operation, x: Operands, options: Op
     if is_empty(*(each.shape for each in present(x).values())):
         return xp.call(operation, x, options._replace(activation=None))
     rows = {name: each.reshape(-1, each.shape[-1]) for name, each in present(x).items() if name in _OF_TOKENS}
-    (out,) = plain.forward(xp, x._replace(**rows), options)
+    (out,) = plain.forward(xp, x._replace(**rows), options, None)
     return [xp.cast(out, options.out_dtype).reshape(x.x.shape)]
 
 
@@ -181,8 +182,8 @@ def _axes(x: Operands, options: Options) -> str:
 
 
 def _forward_axes(x: Operands, options: Options) -> str:
-    width = _width_label(x, options)
-    return f"{_axes(x, options)}, m k {width}, m k {'0' if options.layout == 'ungated' else width}"
+    width, rows = _width_label(x, options), "capacity" if options.capacity else "m k"
+    return f"{_axes(x, options)}, {rows} {width}, {rows} {'0' if options.layout == 'ungated' else width}"
 
 
 def _work(x: Operands, sizes: Mapping[str, Extent]) -> Extent:
@@ -202,7 +203,7 @@ MOE = Operation(
     arrange=_arrange,
     typical_integers=lambda x: {"experts": range(x.w_out.shape[-3])},
     indices=("experts",),
-    split="... m e n",
+    split=lambda options: "... n" if options.capacity else "... m e n",
     separable=lambda x, options: "m n" if _width_label(x, options) == "n" and x.b_out is None else "m",
     work=_work,
 )

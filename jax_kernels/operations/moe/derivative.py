@@ -14,6 +14,7 @@ from jax_kernels.operations.core.operation import (
 )
 from jax_kernels.operations.moe import layouts
 from jax_kernels.operations.moe.definition import DERIVATIVE
+from jax_kernels.operations.moe.passes import Pass
 from jax_kernels.operations.moe.plain import SortedEntries
 from jax_kernels.operations.quantized.fp8_activations import rounded, unrounded
 from jax_kernels.runtime import dtypes
@@ -21,7 +22,7 @@ from jax_kernels.runtime.shapes import Tensor
 
 
 def _pre_activations(order: SortedEntries, x: Operands) -> list[Tensor]:
-    return [order.from_entries(each) for each in (x.gate_value, x.up_value) if each is not None]
+    return [order.from_slots(each) for each in (x.gate_value, x.up_value) if each is not None]
 
 
 def _activated(xp: Backend, x: Operands, options: Options, pre_activations: Results) -> Tensor:
@@ -30,8 +31,8 @@ def _activated(xp: Backend, x: Operands, options: Options, pre_activations: Resu
     return rounded(xp, xp.cast(activated, dtypes.of(x.x))) if options.compute_dtype else activated
 
 
-def jvp(xp: Backend, x: Operands, options: Options) -> Results:
-    order = SortedEntries.of(xp, x, unrounded(options))
+def jvp(xp: Backend, x: Operands, options: Options, part: Pass | None) -> Results:
+    order = SortedEntries.of(xp, x, unrounded(options), part)
     rows, rows_tangent, pre_activations = (
         order.from_tokens(x.x),
         order.from_tokens(x.x_tangent),
@@ -56,8 +57,8 @@ def jvp(xp: Backend, x: Operands, options: Options) -> Results:
     return [product_rule(order.sum_by_token, (terms, x.weights), (terms_tangent, x.weights_tangent))]
 
 
-def vjp(xp: Backend, x: Operands, options: Options) -> Results:
-    order, wanted, found = SortedEntries.of(xp, x, unrounded(options)), options.wanted, {}
+def vjp(xp: Backend, x: Operands, options: Options, part: Pass | None) -> Results:
+    order, wanted, found = SortedEntries.of(xp, x, unrounded(options), part), options.wanted, {}
     pre_activations, weights = _pre_activations(order, x), order.from_entries(x.weights.reshape(-1, 1))
     cotangent = order.from_tokens(xp.cast(x.out_cotangent, dtypes.of(x.x)))
     activated = _activated(xp, x, options, pre_activations)
@@ -65,7 +66,7 @@ def vjp(xp: Backend, x: Operands, options: Options) -> Results:
     unweighted = order.multiply(cotangent, x.w_out, not options.transpose_out, rounds=False)
     through_activation = calls.gradients(xp, options.activation, pre_activations, unweighted * weights)
     pairs = zip(through_activation, (x.gate_value_cotangent, x.up_value_cotangent), strict=False)
-    parts = [total([gradient, order.from_entries(own)]) for gradient, own in pairs]
+    parts = [total([gradient, order.from_slots(own)]) for gradient, own in pairs]
     # For each of the first matrices and its bias, the gradient of their product.
     if x.up is None:
         of_products = {("w_in", "b_in"): layouts.joined(xp, parts, options.layout)}

@@ -26,7 +26,7 @@ from jax_kernels.kernels.moe.planning.routing import RoutingMaps
 from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands as AnyOperands
-from jax_kernels.operations.core.operation import Operation, Results, Step
+from jax_kernels.operations.core.operation import Operation, Results
 from jax_kernels.operations.core.operation import Options as AnyOptions
 from jax_kernels.operations.core.rules import (
     Plan,
@@ -34,6 +34,7 @@ from jax_kernels.operations.core.rules import (
 )
 from jax_kernels.operations.moe import flat, padding, quantized
 from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, Operands, Options
+from jax_kernels.operations.moe.passes import FlatStep, Pass
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor
@@ -54,10 +55,16 @@ def _multiply(
     return xp.launch(tunable, list(present.values()), product)
 
 
-def _route(xp: Backend, layer: Operands, *, ranks_experts: bool = False) -> RoutingMaps:
-    """Sorts a layer's entries by expert."""
+def _route(
+    xp: Backend, layer: Operands, part: Pass | None, *, ranks_experts: bool = False
+) -> tuple[RoutingMaps, Tensor | None]:
+    """Sorts the entries of a layer, or of one pass, by expert. For a pass it also gives the slot in each row."""
     options = routing.RouteOptions(layer.w_out.shape[0], ranks_experts)
-    return RoutingMaps(*xp.launch(routing.ROUTE, [layer.experts.reshape(-1)], options))
+    maps = RoutingMaps(*xp.launch(routing.ROUTE, [part.experts if part else layer.experts.reshape(-1)], options))
+    if not part:
+        return maps, None
+    slots = maps.entries.clip(0, maps.entries.shape[0] - 1)  # The rows past the last expert's are undefined.
+    return maps._replace(entries=xp.take(part.entries, slots, 0), rows=xp.take(maps.rows, part.slots, 0)), slots
 
 
 def _combine(
@@ -75,11 +82,14 @@ def _has_few_tokens(layer: Operands) -> bool:
     return tokens <= MAX_UNSORTED_TOKENS and tokens * k <= MAX_UNSORTED_ENTRIES
 
 
-def forward(xp: Backend, x: Operands, options: Options, *, saves_pre_activations: bool = False) -> Results:
+def forward(
+    xp: Backend, x: Operands, options: Options, part: Pass | None = None, *, saves_pre_activations: bool = False
+) -> Results:
     layer, layout = padding.for_kernels(xp, x, options)
-    if is_sorted := saves_pre_activations or not _has_few_tokens(layer):
-        maps = _route(xp, layer)
-        only_first, grouping = {"entries": maps.entries}, {"tables": maps.tables}
+    if is_sorted := saves_pre_activations or bool(part) or not _has_few_tokens(layer):
+        maps, slots = _route(xp, layer, part)
+        only_first = {"entries": maps.entries, "slots": slots if saves_pre_activations else None}
+        grouping = {"tables": maps.tables}
     else:
         only_first, grouping = {"next_b": layer.w_out}, {"experts": layer.experts}
     biases = {"bias": layer.b_in, "up_bias": layer.b_up}
@@ -110,10 +120,10 @@ forward_with_residuals = functools.partial(forward, saves_pre_activations=True)
 
 
 def _padded_gradients(
-    xp: Backend, layer: Operands, options: AnyOptions, cotangent: Tensor, residuals: Results
+    xp: Backend, layer: Operands, options: AnyOptions, cotangent: Tensor, residuals: Results, part: Pass | None
 ) -> dict[str, Tensor]:
     """Gives a padded layer's wanted gradients. Those of the routing weights and the biases are float32."""
-    maps, wanted, gradients = _route(xp, layer, ranks_experts=True), options.wanted, {}
+    (maps, slots), wanted, gradients = _route(xp, layer, part, ranks_experts=True), options.wanted, {}
     routed, saved = {"entries": maps.entries, "tables": maps.tables}, dict(zip(("gate", "up"), residuals, strict=False))
     partial_sums = []  # of the routing weights' gradients
     if layer.b_out is not None and ("b_out" in wanted or "weights" in wanted):
@@ -121,11 +131,12 @@ def _padded_gradients(
         gradients["b_out"], *partial_sums = xp.launch(BIAS_GRADIENT, gathered, None)
     if wanted == ("b_out",):
         return gradients
+    weights = xp.take(layer.weights.reshape(-1), part.entries, 0) if part else layer.weights
     weighted_activations, weight_gradient_sums, *pre_activation_gradients = _multiply(
         xp,
         products.GATE_BACKWARD,
         layer,
-        {"a": cotangent[None], "b": layer.w_out, **saved, "weights": layer.weights, **routed},
+        {"a": cotangent[None], "b": layer.w_out, **saved, "weights": weights, **routed, "slots": slots},
         gathered="a",
         transpose_b=not options.transpose_out,
         activation=options.activation,
@@ -139,7 +150,8 @@ def _padded_gradients(
         return _multiply(xp, products.WEIGHT_GRADIENT, layer, inputs, gathered="a" if tokens_first else "b")[0]
 
     if "weights" in wanted:
-        sums = total(each.sum(-1) for each in (weight_gradient_sums, *partial_sums))
+        of_slots = weight_gradient_sums.sum(-1)
+        sums = total([xp.take(of_slots, part.slots, 0) if part else of_slots, *(x.sum(-1) for x in partial_sums)])
         gradients["weights"] = xp.where(maps.rows >= 0, sums, 0).reshape(layer.weights.shape)
     if "w_out" in wanted:
         gradients["w_out"] = matrix_gradient(cotangent, weighted_activations, "w_out" in options.transposed_gradients)
@@ -156,12 +168,13 @@ def _padded_gradients(
     return {name: gradients[name] for name in wanted}
 
 
-def backward(xp: Backend, x: AnyOperands, options: AnyOptions) -> Results:
+def backward(xp: Backend, x: AnyOperands, options: AnyOptions, part: Pass | None = None) -> Results:
     layer, layout = padding.for_kernels(xp, x, options)
     cotangent = xp.dense(padding.with_zeros(xp, xp.cast(x.out_cotangent, dtypes.of(x.x))))
     residuals = [xp.dense(padding.with_repeats(xp, each)) for each in (x.gate_value, x.up_value) if each is not None]
     padded_options = options._replace(layout=layout, wanted=padding.wanted_of_padded(x, options))
-    gradients = padding.unpadded(xp, x, options, _padded_gradients(xp, layer, padded_options, cotangent, residuals))
+    padded = _padded_gradients(xp, layer, padded_options, cotangent, residuals, part)
+    gradients = padding.unpadded(xp, x, options, padded)
     return [gradients.get(name) for name in DERIVATIVE.differentiable]
 
 
@@ -178,8 +191,8 @@ def _refusal(types: Operands, groups: Extent, entries: Extent) -> str | None:
     return None
 
 
-def planner(operation: Operation, launch: Step) -> Planner:
-    """The planner of an operation, given the function that launches its kernels on a flat layer."""
+def planner(operation: Operation, launch: FlatStep, forward: FlatStep | None = None) -> Planner:
+    """The planner of an operation, given the functions that `flat.on_flat_layer` takes."""
 
     def plan(types: Operands, options: Options, devices: int) -> Plan | str:
         tokens, batch_shape = flat.Flattening.of(operation, types, options)
@@ -190,7 +203,7 @@ def planner(operation: Operation, launch: Step) -> Planner:
         matrices = {name: array for name, array in flat.of_experts(types).items() if name in MATRICES}
         copies = [f"{name} (padded)" for name in matrices if is_padded]
         copies += [f"{name} (broadcast)" for name, array in matrices.items() if array.shape[:-3] != batch_shape]
-        return Plan(lambda xp, x: flat.on_flat_layer(operation, launch)(xp, x, options), copies)
+        return Plan(lambda xp, x: flat.on_flat_layer(operation, launch, forward)(xp, x, options), copies)
 
     return plan
 
@@ -198,4 +211,4 @@ def planner(operation: Operation, launch: Step) -> Planner:
 def plan_backward(types: AnyOperands, options: AnyOptions, devices: int) -> Plan | str:
     if types.gate_value_cotangent or types.up_value_cotangent:
         return "no kernel takes cotangents of the pre-activations"
-    return planner(DERIVATIVE.vjp, backward)(types, options, devices)
+    return planner(DERIVATIVE.vjp, backward, forward_with_residuals)(types, options, devices)

@@ -1,6 +1,7 @@
 """The plain version of moe, on a flat layer. It is also the specification.
 
 It sorts the entries by expert, gathers a row for each, and calls ragged_dot. So its memory follows tokens times k.
+In a pass (passes.py) it follows the slots. A layer without passes has a slot for each entry.
 Rows go back to their tokens by another gather, never by a scatter, and sums have the same order on every run.
 """
 
@@ -15,6 +16,7 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands, Options, Results
 from jax_kernels.operations.core.rows import sum_rows, take_rows
 from jax_kernels.operations.moe import layouts
+from jax_kernels.operations.moe.passes import Pass
 from jax_kernels.operations.ragged_dot import definition as ragged_dot
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor
@@ -28,29 +30,39 @@ class SortedEntries:
     options: Options
     dtype: str  # of the products' operands
     shape: tuple[Extent, ...]  # tokens, k
-    entries: Tensor  # the entry in each row, as [rows, 1]
-    rows: Tensor  # the row of each entry
     experts: Tensor  # the expert of each row, or the last one in place of one that does not exist
     exists: Tensor  # whether each row's expert does
     sizes: Tensor  # the number of rows that each expert has
+    entries: Tensor  # the entry in each row, as [rows, 1]
+    rows: Tensor  # the row of each entry
+    slots: Tensor  # the slot in each row, as [rows, 1]
+    rows_of_slots: Tensor
 
     @classmethod
-    def of(cls, xp: Backend, x: Operands, options: Options) -> Self:
-        experts, groups = x.experts.reshape(-1), x.w_out.shape[0]
+    def of(cls, xp: Backend, x: Operands, options: Options, part: Pass | None) -> Self:
+        experts, groups = part.experts if part else x.experts.reshape(-1), x.w_out.shape[0]
         keys = xp.cast(xp.where((experts >= 0) & (experts < groups), experts, groups), "int32")
-        sizes, entries = xp.scatter(keys * 0 + 1, xp.cast(keys, "int64"), 0, groups + 1)[:-1], xp.argsort(keys)
+        sizes, slots = xp.scatter(keys * 0 + 1, xp.cast(keys, "int64"), 0, groups + 1)[:-1], xp.argsort(keys)
         dtype = dtypes.common(dtypes.of(x.x), dtypes.common(dtypes.of(x.w_in), dtypes.of(x.w_out)))
-        rows, keys = xp.argsort(entries)[:, None], xp.take(keys, entries, 0)
-        experts, exists = xp.cast(keys.clip(0, groups - 1), dtypes.of(entries)), keys[:, None] < groups
-        return cls(xp, options, dtype, tuple(x.experts.shape), entries[:, None], rows, experts, exists, sizes)
+        rows_of_slots, keys = xp.argsort(slots), xp.take(keys, slots, 0)
+        experts, exists = xp.cast(keys.clip(0, groups - 1), dtypes.of(slots)), keys[:, None] < groups
+        entries, rows = slots, rows_of_slots
+        if part:
+            entries, rows = xp.take(part.entries, slots, 0), xp.take(rows_of_slots, part.slots, 0)
+        maps = (each[:, None] for each in (entries, rows, slots, rows_of_slots))
+        return cls(xp, options, dtype, tuple(x.experts.shape), experts, exists, sizes, *maps)
 
     def from_tokens(self, x: Tensor) -> Tensor:
         """Gives each row its token's vector. None stays None."""
         return None if x is None else take_rows(self.xp, x, self.entries[:, 0] // self.shape[1])
 
     def from_entries(self, x: Tensor) -> Tensor:
-        """Gives each row its entry's vector, in float32 at least. None stays None."""
-        return None if x is None else widened(self.xp, self.where_exists(self.xp.take(x, self.entries, 0)))
+        """Gives each row its entry's vector, in float32 at least."""
+        return widened(self.xp, self.where_exists(self.xp.take(x, self.entries, 0)))
+
+    def from_slots(self, x: Tensor) -> Tensor:
+        """Gives each row its slot's vector, in float32 at least. None stays None."""
+        return None if x is None else widened(self.xp, self.where_exists(self.xp.take(x, self.slots, 0)))
 
     def from_experts(self, bias: Tensor) -> Tensor:
         """Gives each row its expert's vector, in float32 at least. None stays None."""
@@ -67,6 +79,10 @@ class SortedEntries:
     def to_entries(self, x: Tensor) -> Tensor:
         """Gives each entry its row's vector."""
         return self.xp.take(x, self.rows, 0)
+
+    def to_slots(self, x: Tensor) -> Tensor:
+        """Gives each slot its row's vector."""
+        return self.xp.take(x, self.rows_of_slots, 0)
 
     def sum_by_token(self, terms: Tensor, weights: Tensor = None) -> Tensor:
         """Sums the rows of each token's entries, times their weights if there are any."""
@@ -106,12 +122,12 @@ def _layer(order: SortedEntries, x: Operands) -> tuple[Tensor, Results]:
     return order.sum_by_token(order.project_out(activated, x.w_out, x.b_out), x.weights), pre_activations
 
 
-def forward(xp: Backend, x: Operands, options: Options) -> Results:
-    return _layer(SortedEntries.of(xp, x, options), x)[:1]
+def forward(xp: Backend, x: Operands, options: Options, part: Pass | None) -> Results:
+    return _layer(SortedEntries.of(xp, x, options, part), x)[:1]
 
 
-def forward_with_residuals(xp: Backend, x: Operands, options: Options) -> Results:
-    order = SortedEntries.of(xp, x, options)
+def forward_with_residuals(xp: Backend, x: Operands, options: Options, part: Pass | None) -> Results:
+    order = SortedEntries.of(xp, x, options, part)
     out, pre_activations = _layer(order, x)
-    gate, *up = (order.to_entries(xp.cast(each, dtypes.of(x.x))) for each in pre_activations)
+    gate, *up = (order.to_slots(xp.cast(each, dtypes.of(x.x))) for each in pre_activations)
     return [out, gate, up[0] if up else None]

@@ -38,9 +38,10 @@ def merge_forward(operation: Operation, xp: Backend, shard: Shard, part: Operand
     part, wide = _with_local_experts(shard, part), dtypes.common(options.out_dtype, "float32")
     part = part._replace(b_out=_on_first_of_width(xp, shard, part.b_out))
     share, *residuals = xp.call(operation, part, options._replace(out_dtype=wide))
-    is_local = ((part.experts >= 0) & (part.experts < part.w_out.shape[-3]))[..., None]
-    shares = [share, *(xp.where(is_local, x, 0) for x in residuals)]
-    out, *residuals = sum_over_devices(operation, shard, part, options, shares)
+    if shard.count("e") > 1:
+        is_local = ((part.experts >= 0) & (part.experts < part.w_out.shape[-3]))[..., None]
+        residuals = [xp.where(is_local, x, 0) for x in residuals]
+    out, *residuals = sum_over_devices(operation, shard, part, options, [share, *residuals])
     return [xp.cast(out, options.out_dtype), *residuals]
 
 

@@ -1,6 +1,7 @@
 """The launch arguments of a layer of experts' kernels.
 
 An entry is one of a token's k choices, numbered `token * k + j`. Its row is its position once sorted by expert.
+What the products save for an entry is in its slot, which has the entry's number unless the layer runs in passes.
 """
 
 from typing import NamedTuple
@@ -36,16 +37,17 @@ class ExpertGemmArguments(NamedTuple):
     tables: Slot  # the address of the routing's tables of groups
     groups: Slot  # the number of experts
     entries: Slot  # the address of the entry in each row
+    slots: Slot  # the address of the slot in each row
     experts_per_token: Slot
     order: Slot  # the address of the experts' numbers, with the busiest first
     second_a: Slot  # the address of the `a` of a second product, which is added to the first
     second_b: Slot  # the address of that product's `b`, or of up's matrices where they are not in `b`
-    gate: Slot  # the address of the gate's pre-activations, [entries, n]
-    up: Slot  # the address of up's pre-activations, [entries, n]
-    weights: Slot  # the address of each entry's routing weight
+    gate: Slot  # the address of the gate's pre-activations, [slots, n]
+    up: Slot  # the address of up's pre-activations, [slots, n]
+    weights: Slot  # the address of each slot's routing weight
     gate_gradient: Slot  # the address of [rows, n], or of [rows, 2n] with up's gradient too, if `up_gradient` is null
     up_gradient: Slot
-    weight_gradient_sums: Slot  # the address of the partial sums of each entry's routing weight's gradient
+    weight_gradient_sums: Slot  # the address of the partial sums of each slot's routing weight's gradient
     up_bias: Slot  # the address of up's bias, where that is not in the product's own
     experts: Slot  # the address of each entry's expert, in a layer that is not sorted and so has no tables
     tokens: Slot  # the number of tokens in such a layer

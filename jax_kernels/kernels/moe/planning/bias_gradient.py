@@ -5,6 +5,8 @@ experts' results it takes a row for each token instead, and after the tables, th
 [tokens, k] and that bias. It then also gives the partial sums of what the bias adds to the weights' gradients.
 """
 
+import math
+
 import numpy as np
 
 from jax_kernels.kernels.moe.planning import routing
@@ -27,7 +29,7 @@ def _results(call: Call) -> list[Array]:
     sums = Array((_expert_count(call), width), "float32")
     if not _is_gathered(call):
         return [sums]
-    return [sums, Array((call.inputs[2].shape[0], -(-width // COLUMNS_PER_SUM)), "float32")]
+    return [sums, Array((math.prod(call.inputs[3].shape), -(-width // COLUMNS_PER_SUM)), "float32")]
 
 
 def _static(call: Call, config: Fixed) -> dict[str, Scalar]:
@@ -40,7 +42,7 @@ def _arguments(call: Call, config: Fixed, target: Target) -> BiasGradientArgumen
     if not _is_gathered(call):
         return BiasGradientArguments(*shared, Pointer(None), 0, 0, Pointer(None), Pointer(None), Pointer(None))
     vectors = Pointer(3, align=1), Pointer(4, align=1)
-    return BiasGradientArguments(*shared, Pointer(2), Size(2), Size.of(3, 1), *vectors, Pointer(6))
+    return BiasGradientArguments(*shared, Pointer(2), Size(3), Size.of(3, 1), *vectors, Pointer(6))
 
 
 def _examples(call: Call) -> dict[int, np.ndarray]:

@@ -135,7 +135,8 @@ def _examples(call: Call) -> dict[int, np.ndarray]:
         like = _inputs_by_name(call)["experts"]
         return {call.options.inputs.index("experts"): experts.reshape(like.shape).astype(like.dtype)}
     maps = routing.reference_maps(experts, _expert_count(call))
-    return {i: getattr(maps, name) for i, name in enumerate(call.options.inputs) if name in maps._fields}
+    named = maps._asdict() | {"slots": maps.entries}
+    return {i: named[name] for i, name in enumerate(call.options.inputs) if name in named}
 
 
 def _epilogue_needs(call: Call, *, is_gated: bool) -> EpilogueNeeds:
@@ -220,6 +221,7 @@ def _expert_gemm(
         return ExpertGemmArguments(**pointers)._replace(
             product=product._replace(bias=dense_gemm.vector(buffers.get("bias"))),
             groups=_expert_count(call),
+            slots=pointers["slots" if "slots" in buffers else "entries"],
             experts_per_token=call.options.experts_per_token,
             tokens=_unsorted_tokens(call),
         )

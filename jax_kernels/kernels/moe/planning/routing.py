@@ -1,7 +1,7 @@
 """The `Tunable`s of the kernels that sort the entries by expert, and that sum each token's rows afterwards.
 
 - ROUTE takes each entry's expert, [entries], and gives the four arrays of `Maps`.
-- COMBINE takes the rows to sum [1, entries, width], each entry's row [tokens, k], and perhaps each entry's weight.
+- COMBINE takes the rows to sum [1, rows, width], each entry's row [tokens, k], and perhaps each entry's weight.
   It gives [tokens, width].
 """
 
@@ -151,7 +151,8 @@ def _combine_arguments(call: Call, config: Fixed, target: Target) -> CombineArgu
 
 def _combine_examples(call: Call) -> dict[int, np.ndarray]:
     shape = call.inputs[1].shape
-    return {1: np.random.default_rng(0).permutation(shape[0] * shape[1]).astype(np.int32).reshape(shape)}
+    rows = np.random.default_rng(0).permutation(shape[0] * shape[1]).astype(np.int32).reshape(shape)
+    return {1: np.where(rows < call.inputs[0].shape[1], rows, -1)}
 
 
 COMBINE = Tunable(

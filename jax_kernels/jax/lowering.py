@@ -11,10 +11,10 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.jax import alignment, custom_call, partitioning, private, programs, symbolic
+from jax_kernels.jax import alignment, auto_expert_parallel, custom_call, partitioning, private, programs, symbolic
 from jax_kernels.jax.backend import ArrayBackend
+from jax_kernels.jax.meshes import Shard
 from jax_kernels.jax.scope import Recorder, Scope, current, local_target
-from jax_kernels.operations.core.backend import Shard
 from jax_kernels.operations.core.decision import Conditions, KernelCall, Request, Verdict, choose_kernels, inside_plain
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
@@ -190,14 +190,18 @@ class LoweringBackend(ArrayBackend):
             # A dry run finds the kernels that this part needs, so that they can be listed, or compiled in parallel.
             scope = dataclasses.replace(self.scope, recorder=(decisions := Recorder()), target=device_backend.target())
             dry_run = functools.partial(
-                rules.on_part, dataclasses.replace(device_backend, scope=scope), shard, options=options
+                auto_expert_parallel.on_part,
+                rules,
+                dataclasses.replace(device_backend, scope=scope),
+                shard,
+                options=options,
             )
             results = jax.eval_shape(dry_run, part)
             if recorder is not None and recorder.per_device is not None:
                 recorder.per_device.setdefault(call_text, {})[tuple(decisions)] = None
                 return [self.zeros(x.shape, x.dtype) for x in results]
             pool.warm(choice.kernel for choice in Explanation(decisions).choices())
-            return rules.on_part(device_backend, shard, part, options)
+            return auto_expert_parallel.on_part(rules, device_backend, shard, part, options)
 
         target = self.target() if self.is_cuda else False
         # A recorded program must miss JAX's compilation cache, or XLA would never call `on_part`.

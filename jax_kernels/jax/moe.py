@@ -84,8 +84,8 @@ def moe(
     )
     options = with_precision(operands, options, precision)
 
-    def layer(operands: Operands, out_dtype: str) -> jax.Array:
-        own = options._replace(out_dtype=out_dtype)
+    def layer(operands: Operands, out_dtype: str, capacity: int | None) -> jax.Array:
+        own = options._replace(out_dtype=out_dtype, capacity=capacity)
         run = functools.partial(binding.run, MOE, options=own, implementation=implementation)
         if isinstance(option, Uncompiled) and meshes.explicit_mesh(jax.tree.leaves(operands)):
             # The layer is then a sort, gathers and ragged products, whose shardings an explicit mesh cannot infer.
@@ -95,7 +95,7 @@ def moe(
     if axis_name is not None:
         return expert_parallel.over_axes(layer, operands, options.out_dtype, axis_name)
     exchanged = expert_parallel.on_explicit_mesh(layer, operands, options.out_dtype)
-    return layer(operands, options.out_dtype) if exchanged is None else exchanged
+    return layer(operands, options.out_dtype, None) if exchanged is None else exchanged
 
 
 binding.bind(RULES)

@@ -23,10 +23,9 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jax_kernels.jax import meshes, private
+from jax_kernels.jax import auto_expert_parallel, meshes, private
 from jax_kernels.jax.custom_call import result_aval
-from jax_kernels.jax.meshes import Split
-from jax_kernels.operations.core.backend import Shard
+from jax_kernels.jax.meshes import Shard, Split
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.runtime.cache import kernel_cache, key
 from jax_kernels.runtime.cache.folder import cache_folder
@@ -231,13 +230,16 @@ def call(
         result_tiles = _tile_indices(results[0], device_count) if results else ()
         preferred = [label for label, indices in zip(result_labels, result_tiles, strict=False) if indices.any()]
         splits = meshes.choose_splits(operation, operand_types, options, operand_splits, grid.mesh, preferred)
+        splits = auto_expert_parallel.with_split_experts(
+            operation, operand_types, options, operand_splits, splits, grid.mesh
+        )
         specs = meshes.partition_specs(operation, operand_types, options, splits)
         operand_shardings, result_shardings = jax.tree.map(lambda spec: grid.sharding(spec, mesh.devices), specs)
         input_shardings = operand_shardings, [probe.sharding for probe in probe_types]
 
         def on_device(part: Operands, _: object) -> Results:
             with xla.check_vma(False):  # The check is still on where a shard_map runs eagerly.
-                return _without_explicit_axes(on_part, meshes.Shard(splits), part)
+                return _without_explicit_axes(on_part, Shard(splits), part)
 
         return grid.mesh, on_device, result_shardings, input_shardings
 

@@ -40,10 +40,11 @@ def kinds_of(function, *inputs):
     return {kind for kind, _ in collectives(function, *inputs)}
 
 
-@pytest.mark.parametrize("is_manual", [False, True], ids=["explicit", "axis_name"])
-def test_any_routing_gives_one_devices_results_and_gradients(double, is_manual):
-    mesh, layer = mesh_of(AxisType.Explicit), functools.partial(jk.moe, implementation="cute")
-    if is_manual:
+@pytest.mark.parametrize("way", ["explicit", "axis_name", "automatic"])
+def test_any_routing_gives_one_devices_results_and_gradients(double, way):
+    mesh = mesh_of(AxisType.Auto if way == "automatic" else AxisType.Explicit)
+    layer = functools.partial(jk.moe, implementation="cute")
+    if way == "axis_name":
         layer = jax.shard_map(functools.partial(layer, axis_name=BOTH), mesh=mesh, in_specs=P(BOTH), out_specs=P(BOTH))
     step, launches = with_gradients(layer), []
     for routing in ROUTINGS:
@@ -58,8 +59,9 @@ def test_any_routing_gives_one_devices_results_and_gradients(double, is_manual):
         assert got[0].sharding.spec[0] == got[3].sharding.spec[0] == BOTH
     assert launches[0] == launches[2] < launches[1] / 3
     with jax.set_mesh(mesh):
-        # The only sum across devices is of the number of rounds.
-        assert {each for each in collectives(step, *inputs) if each[0] != "all-to-all"} == {("all-reduce", 1)}
+        # The only sums across devices are of the number of rounds, which XLA may take once for each pass.
+        others = {each for each in collectives(step, *inputs) if each[0] != "all-to-all"}
+        assert others in ({("all-reduce", 1)}, {("all-reduce", 2)})
 
 
 @pytest.mark.parametrize(
@@ -72,8 +74,11 @@ def test_any_routing_gives_one_devices_results_and_gradients(double, is_manual):
     ],
     ids=["data parallel", "reduced", "FSDP", "a split width"],
 )
-def test_other_axes(double, tokens, w_in, w_out):
-    given, mesh = given_for("every token on one device", n=192), mesh_of(AxisType.Explicit)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_other_axes(double, tokens, w_in, w_out, kind):
+    if kind == AxisType.Auto and w_in.reduced:
+        pytest.skip("only an explicit mesh has reduced specs")
+    given, mesh = given_for("every token on one device", n=192), mesh_of(kind)
     # Only one half of the data needs further rounds.
     given = given._replace(
         experts=np.where(np.arange(TOKENS)[:, None] < TOKENS // 2, given.experts, given_for("even").experts)
@@ -88,13 +93,16 @@ def test_other_axes(double, tokens, w_in, w_out):
     )
     *routed, w_out, cotangent = place(mesh, [*given[:3], given.w_out, g], [*[P(tokens)] * 3, w_out, P(tokens)])
     with jax.set_mesh(mesh):
-        *got, of_pair, of_out = jax.reshard(with_gradients(layer)(*routed, pair, w_out, cotangent), P())
+        *got, of_pair, of_out = with_gradients(layer)(*routed, pair, w_out, cotangent)
+        if w_in.reduced:
+            of_pair, of_out = jax.reshard((of_pair, of_out), P())
         assert "all-to-all" in kinds_of(layer, *routed, pair, w_out)
     layers.assert_near([*got, np.concatenate(of_pair, 2), of_out], layers.exact(given, g), "bfloat16")
 
 
-def test_options_quantised_weights_checkpoint_scan_and_forward_mode(double):
-    given, mesh = given_for("every token on one device", d=64, n=128), mesh_of(AxisType.Explicit)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_options_quantised_weights_checkpoint_scan_and_forward_mode(double, kind):
+    given, mesh = given_for("every token on one device", d=64, n=128), mesh_of(kind)
     biases = data.normal((GROUPS, 256)), data.normal((GROUPS, 64))
     inputs = (
         *(x.reshape(8, -1, x.shape[-1]) for x in given[:3]),
@@ -128,8 +136,8 @@ def test_options_quantised_weights_checkpoint_scan_and_forward_mode(double):
 def test_whichever_is_fewer_bytes_is_sent(double, tokens, n, kind):
     given, mesh = layers.layer(layers.routing(tokens, 2, GROUPS), GROUPS, n=n), mesh_of(AxisType.Explicit)
     by_hand = jax.shard_map(functools.partial(jk.moe, axis_name=BOTH), mesh=mesh, in_specs=P(BOTH), out_specs=P(BOTH))
-    inputs = place(mesh, given, [P(BOTH)] * 5)
-    for layer in (jk.moe, by_hand):
+    for layer, axis_type in ((jk.moe, AxisType.Explicit), (by_hand, AxisType.Explicit), (jk.moe, AxisType.Auto)):
+        inputs = place(mesh_of(axis_type), given, [P(BOTH)] * 5)
         assert kinds_of(layer, *inputs) == {kind}
         layers.assert_near([jax.jit(layer)(*inputs)], layers.exact(given, given.x)[:1], "bfloat16")
 

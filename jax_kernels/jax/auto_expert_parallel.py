@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jax_kernels.jax.backend import ArrayBackend
-from jax_kernels.jax.exchange import OF_TOKENS, Shares, exchange, of_experts, sends_tokens
-from jax_kernels.jax.meshes import Shard, Split
+from jax_kernels.jax.collectives import Split
+from jax_kernels.jax.exchange import OF_TOKENS, Devices, Shares, exchange, of_experts, sends_tokens
+from jax_kernels.jax.meshes import Shard
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import Rules
@@ -47,7 +48,8 @@ def with_split_experts(
     token_shards, devices = (math.prod(mesh.shape[axis] for axis in each) for each in (of_tokens, axes))
     # Under vmap, the members of a batch may have their own experts, or their own gradients of those.
     batches = [x.shape[: len(labels.batch)] for x in of_experts(layer).values()]
-    batches += [[labels.sizes[label] for label in labels.batch]] if _base(operation) is DERIVATIVE.vjp else []
+    if _base(operation) is DERIVATIVE.vjp:
+        batches.append(tuple(labels.sizes[label] for label in labels.batch))
     if devices == 1 or not of_tokens.issuperset(axes) or any(math.prod(shape) != 1 for shape in batches):
         return splits
     if labels.sizes["e"] % devices or any(x.size == 0 for x in present(layer).values()):
@@ -74,7 +76,7 @@ class _ExchangingBackend(ArrayBackend):
             own = options._replace(out_dtype=received.x.dtype.name, capacity=capacity)
             return Shares(list(self._call_as(MOE, operation, received, own)), [])
 
-        return exchange(on_device, layer, self.axes).of_tokens
+        return exchange(on_device, layer, Devices(self.axes)).of_tokens
 
     def _pre_activations(self, operation: Operation, layer: Operands, options: Options) -> Results:
         """XLA drops this exchange unless forward mode, or a VJP that it has split in another way, reads them."""
@@ -84,7 +86,7 @@ class _ExchangingBackend(ArrayBackend):
             found = (jnp.where(is_local[..., None], x, 0) for x in self.xp.call(operation, received, options)[1:])
             return Shares([x.reshape(len(x), -1) for x in found], [])
 
-        return exchange(on_device, layer, self.axes).of_tokens
+        return exchange(on_device, layer, Devices(self.axes)).of_tokens
 
     def _gradients(self, operation: Operation, layer: Operands, options: Options) -> Results:
         of_tokens = [name for name in options.wanted if name in OF_TOKENS]
@@ -97,7 +99,9 @@ class _ExchangingBackend(ArrayBackend):
             found = dict(zip(DERIVATIVE.differentiable, self.xp.call(operation, saved, own), strict=True))
             return Shares([found[name] for name in of_tokens], [found[name] for name in of_matrices])
 
-        shares = exchange(on_device, layer._replace(out_cotangent=layer.out_cotangent.astype(layer.x.dtype)), self.axes)
+        shares = exchange(
+            on_device, layer._replace(out_cotangent=layer.out_cotangent.astype(layer.x.dtype)), Devices(self.axes)
+        )
         gradients = dict(zip([*of_tokens, *of_matrices], [*shares.of_tokens, *shares.of_experts], strict=True))
         return [gradients.get(name, jnp.zeros(0)) for name in DERIVATIVE.differentiable]
 

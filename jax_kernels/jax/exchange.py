@@ -31,6 +31,26 @@ _MARGIN, _DEVIATIONS = 1.25, 6
 _FEW_TOKENS, _MOST = 128, 0.75
 
 
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """The devices along some manual mesh axes, as one of them sees the others."""
+
+    axes: Axes
+
+    def count(self) -> int:
+        return lax.axis_size(self.axes)
+
+    def index(self) -> jax.Array:
+        return lax.axis_index(self.axes)
+
+    def all_to_all(self, x: jax.Array) -> jax.Array:
+        return lax.all_to_all(x, self.axes, 0, 0, tiled=True)
+
+    def largest(self, x: jax.Array) -> jax.Array:
+        """Devices along other axes must agree too, since a round may hold collectives over those."""
+        return lax.pmax(x, tuple({*self.axes, *jax.typeof(x).manual_axis_type.varying}))
+
+
 class Shares(NamedTuple):
     """What a device computes from the tokens that it has received."""
 
@@ -107,15 +127,14 @@ class _Routes:
 
 
 def _round(
-    on_device: Callable[[Operands], Shares], operands: Operands, slot_of_copy: jax.Array, slots: int, axes: Axes
+    on_device: Callable[[Operands], Shares], operands: Operands, slot_of_copy: jax.Array, slots: int, devices: Devices
 ) -> Shares:
     """Sends the copies that have a slot, and gives the sum of each token's partial results in float32."""
-    (tokens, m), size = slot_of_copy.shape, lax.axis_size(axes) * slots
+    (tokens, m), size = slot_of_copy.shape, devices.count() * slots
     copies = jnp.arange(tokens * m)
     copy_in_slot = (
         (tokens * m + jnp.arange(size)).at[slot_of_copy.ravel()].set(copies, mode="drop", unique_indices=True)
     )
-    exchanged = functools.partial(lax.all_to_all, axis_name=axes, split_axis=0, concat_axis=0, tiled=True)
 
     def sent(x: jax.Array, fill: int) -> jax.Array:
         # The gradient of the broadcast is a sum, which the casts put into float32. XLA stores none of these steps.
@@ -123,14 +142,14 @@ def _round(
         rows = (
             jnp.broadcast_to(source[:, None], (tokens, m, x.shape[1])).astype(x.dtype).reshape(tokens * m, x.shape[1])
         )
-        return exchanged(rows.at[copy_in_slot].get(mode="fill", fill_value=fill, unique_indices=True))
+        return devices.all_to_all(rows.at[copy_in_slot].get(mode="fill", fill_value=fill, unique_indices=True))
 
     def returned(x: jax.Array) -> jax.Array:
-        partial = _wide(exchanged(x).at[slot_of_copy].get(mode="fill", fill_value=0, unique_indices=True))
+        partial = _wide(devices.all_to_all(x).at[slot_of_copy].get(mode="fill", fill_value=0, unique_indices=True))
         return functools.reduce(operator.add, jnp.unstack(partial, axis=1))
 
     received = {name: sent(x, -(name == "experts")) for name, x in present(operands).items() if name in OF_TOKENS}
-    received["experts"] -= lax.axis_index(axes) * operands.w_out.shape[0]
+    received["experts"] -= devices.index() * operands.w_out.shape[0]
     shares = on_device(operands._replace(**received))
     return shares._replace(of_tokens=list(map(returned, shares.of_tokens)))
 
@@ -141,21 +160,20 @@ def _as_int32(experts: jax.Array) -> jax.Array:
     return jnp.maximum(experts.astype(jnp.int32) if experts.dtype.kind == "u" else experts, -1).astype(jnp.int32)
 
 
-def exchange(on_device: OnDevice, operands: Operands, axes: Axes) -> Shares:
+def exchange(on_device: OnDevice, operands: Operands, devices: Devices) -> Shares:
     """Computes on tokens [t, d] that are split over the same axes as the experts. Their results are in float32."""
     operands = operands._replace(experts=_as_int32(operands.experts))
-    (tokens, k), count = operands.experts.shape, lax.axis_size(axes)
+    (tokens, k), count = operands.experts.shape, devices.count()
     routes, slots = _Routes.of(operands.experts, operands.w_out.shape[0], count), _slots(tokens, k, count)
 
     def round_(number: jax.Array | int, operands: Operands) -> Shares:
         slot_of_copy, capacity = routes.slots_in(number, slots, count), _capacity(tokens, k, count)
-        return _round(lambda received: on_device(received, capacity), operands, slot_of_copy, slots, axes)
+        return _round(lambda received: on_device(received, capacity), operands, slot_of_copy, slots, devices)
 
     total = round_(0, operands)
     if slots == tokens:
         return total
-    # All devices must agree, those along other axes too, since a round may hold collectives over those.
-    last = lax.pmax(routes.ranks.max() // slots, tuple({*axes, *jax.typeof(routes.ranks).manual_axis_type.varying}))
+    last = devices.largest(routes.ranks.max() // slots)
 
     def further_rounds(total: Shares, operands: Operands) -> Shares:
         @jax.checkpoint

@@ -12,7 +12,8 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_kernels.jax import meshes
-from jax_kernels.jax.exchange import OF_TOKENS, Axes, Shares, exchange, of_experts, sends_tokens
+from jax_kernels.jax.collectives import made_by, splits_in
+from jax_kernels.jax.exchange import OF_TOKENS, Axes, Devices, Shares, exchange, of_experts, sends_tokens
 from jax_kernels.operations.core.operation import Operands, present
 
 # One device's `moe`, given the dtype of its result and its capacity.
@@ -26,7 +27,7 @@ def _in_shard_map(layer: Layer, operands: Operands, out_dtype: str, axes: Axes) 
     flat = {name: x.reshape(-1, x.shape[-1]) if name in OF_TOKENS else x for name, x in present(operands).items()}
     # The casts' transposes are sums across devices, which must stay outside the rounds.
     alike = meshes.vary_alike([*flat.values(), lax.axis_index(axes)])
-    (out,) = exchange(on_device, operands._replace(**dict(zip(flat, alike, strict=False))), axes).of_tokens
+    (out,) = exchange(on_device, operands._replace(**dict(zip(flat, alike, strict=False))), Devices(axes)).of_tokens
     return out.astype(out_dtype).reshape(operands.x.shape)
 
 
@@ -36,15 +37,16 @@ def over_axes(layer: Layer, operands: Operands, out_dtype: str, axis_name: Hasha
     operands = jax.tree.map(meshes.without_reductions, operands)
     if lax.axis_size(axes) == 1 or 0 in (*operands.x.shape, *operands.experts.shape, operands.w_out.shape[0]):
         return layer(operands, out_dtype, None)
-    if sends_tokens(operands, 1, 1, lax.axis_size(axes)):
-        return _in_shard_map(layer, operands, out_dtype, axes)
-    gathered = {name: lax.all_gather(x, axes, tiled=True) for name, x in of_experts(operands).items()}
+    with made_by("moe"):
+        if sends_tokens(operands, 1, 1, lax.axis_size(axes)):
+            return _in_shard_map(layer, operands, out_dtype, axes)
+        gathered = {name: lax.all_gather(x, axes, tiled=True) for name, x in of_experts(operands).items()}
     return layer(operands._replace(**gathered), out_dtype, None)
 
 
 def on_explicit_mesh(layer: Layer, operands: Operands, out_dtype: str) -> jax.Array | None:
     """Sends the tokens if the experts' mesh axes split those too, and they are fewer bytes. Otherwise it gives None."""
-    splits = {name: meshes.splits_in(jax.typeof(x).sharding.spec) for name, x in present(operands).items()}
+    splits = {name: splits_in(jax.typeof(x).sharding.spec) for name, x in present(operands).items()}
     of_tokens, axes = splits["x"][:-1], splits["w_out"][0]
     manual, mesh = {axis for split in of_tokens for axis in split}, jax.typeof(operands.x).sharding.mesh
     if not axes or not manual.issuperset(axes) or any(0 in x.shape for x in present(operands).values()):
@@ -62,7 +64,7 @@ def on_explicit_mesh(layer: Layer, operands: Operands, out_dtype: str) -> jax.Ar
     tokens_spec = PartitionSpec(*(split or None for split in of_tokens))
     specs = {name: tokens_spec if name in OF_TOKENS else PartitionSpec(axes) for name in splits}
     on_device = functools.partial(_in_shard_map, layer, out_dtype=out_dtype, axes=axes)
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh), made_by("moe"):
         inputs = operands._replace(**{name: placed(name, x) for name, x in present(operands).items()})
         mapped = jax.shard_map(
             on_device, in_specs=(operands._replace(**specs),), out_specs=tokens_spec, axis_names=manual

@@ -1,14 +1,13 @@
 """jk.explain and jk.precompile, which list and compile the kernels that a function would run."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_kernels.jax import dimensions, programs, scope
+from jax_kernels.jax import collectives, dimensions, programs, scope
 from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.decisions import Decision, Explanation
 from jax_kernels.runtime.progress import track
@@ -47,10 +46,14 @@ def list_decisions(
     recorder = scope.Recorder()
     with scope.targeting(target), scope.recording(recorder), jax.disable_jit(False):
         platforms = ("cuda",) if scope.current(None).target else None
-        module = jax.jit(call).trace(arrays).lower(lowering_platforms=platforms).compiler_ir()
+        traced = jax.jit(call).trace(arrays)
+        module, sent = (
+            traced.lower(lowering_platforms=platforms).compiler_ir(),
+            collectives.in_program(traced.jaxpr.jaxpr, {}),
+        )
         decisions = [recorder[number] for number in programs.markers(module)]
         if not any(decision.pending_call for decision in decisions) or any(map(_is_on_abstract_mesh, arrays.values())):
-            return Explanation(decisions)
+            return Explanation(decisions, sent)
         compile_recorder = scope.Recorder()
         compile_recorder.per_device = {}
         with scope.recording(compile_recorder):
@@ -58,10 +61,12 @@ def list_decisions(
     resolved: list[Decision] = []
     for decision in decisions:
         if decision.pending_call:
-            resolved.extend(itertools.chain(*compile_recorder.per_device.get(decision.pending_call, ())))
+            for of_part, sent_by_part in compile_recorder.per_device.get(decision.pending_call, ()):
+                resolved += of_part
+                sent += sent_by_part
         else:
             resolved.append(decision)
-    return Explanation(resolved)
+    return Explanation(resolved, sent)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
@@ -69,6 +74,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
 
     A line also gives the call's results, and the operands that are transposed or copied. A call in the body of a
     loop is listed once. Under automatic sharding XLA compiles the program, and a line shows one device's part.
+    On a mesh, further lines give the calls' collectives, with the bytes that each device receives.
 
     Args:
       args: arrays, `jax.ShapeDtypeStruct`s, or other values. So are `kwargs`.

@@ -11,17 +11,27 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.jax import alignment, auto_expert_parallel, custom_call, partitioning, private, programs, symbolic
+from jax_kernels.jax import (
+    alignment,
+    auto_expert_parallel,
+    collectives,
+    custom_call,
+    partitioning,
+    private,
+    programs,
+    symbolic,
+)
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.meshes import Shard
 from jax_kernels.jax.scope import Recorder, Scope, current, local_target
 from jax_kernels.operations.core.decision import Conditions, KernelCall, Request, Verdict, choose_kernels, inside_plain
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
+from jax_kernels.operations.moe.definition import PRE_ACTIVATIONS
 from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.choice import INVARIANT, Choice, choose, no_kernel_error
 from jax_kernels.runtime.compile import pool
-from jax_kernels.runtime.decisions import Decision, Explanation, format_types
+from jax_kernels.runtime.decisions import Collective, Decision, Explanation, format_types
 from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.shapes import Extent
 from jax_kernels.runtime.target import Target
@@ -60,6 +70,13 @@ def _list_launches(plan: Plan, types: Operands) -> list[KernelCall]:
     xp = _ListingBackend([])
     _trace_without_mesh(lambda operands: list(plan.run(xp, operands)), types)
     return xp.launches
+
+
+def _collectives_of_part(operation: Operation, program: jax.extend.core.Jaxpr, shard: Shard) -> list[Collective]:
+    """Leaves out those for the pre-activations of `moe`, which XLA drops because the VJP computes its own."""
+    sizes = {axis: jax.lax.axis_size(axis) for split in shard.splits.values() for axis in split}
+    used = [name not in PRE_ACTIVATIONS for name in operation.results]
+    return collectives.in_program(program, sizes, operation.part_of or operation.name, used)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +203,7 @@ class LoweringBackend(ArrayBackend):
         is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
         device_backend = dataclasses.replace(self, devices=1, mesh=None, is_cuda=is_cuda)
 
-        def on_part(shard: Shard, part: Operands) -> Results:
+        def on_part(reshards: Sequence[Collective], shard: Shard, part: Operands) -> Results:
             # A dry run finds the kernels that this part needs, so that they can be listed, or compiled in parallel.
             scope = dataclasses.replace(self.scope, recorder=(decisions := Recorder()), target=device_backend.target())
             dry_run = functools.partial(
@@ -196,9 +213,10 @@ class LoweringBackend(ArrayBackend):
                 shard,
                 options=options,
             )
-            results = jax.eval_shape(dry_run, part)
+            program, results = jax.make_jaxpr(dry_run, return_shape=True)(part)
             if recorder is not None and recorder.per_device is not None:
-                recorder.per_device.setdefault(call_text, {})[tuple(decisions)] = None
+                sent = (*reshards, *_collectives_of_part(operation, program.jaxpr, shard))
+                recorder.per_device.setdefault(call_text, {})[tuple(decisions), sent] = None
                 return [self.zeros(x.shape, x.dtype) for x in results]
             pool.warm(choice.kernel for choice in Explanation(decisions).choices())
             return auto_expert_parallel.on_part(rules, device_backend, shard, part, options)

@@ -10,12 +10,11 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_kernels.jax.collectives import Split, made_by, splits_in
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import Rules
 from jax_kernels.runtime.shapes import is_empty
-
-Split = tuple[str, ...]  # the mesh axes that one axis of an array is split over
 
 
 def _widened_for_psum(x: jax.Array) -> jax.Array:
@@ -45,11 +44,6 @@ class Shard:
         # Only shard_map tracks the axes that an array varies over, so only there can the result be marked invariant.
         kind = "invarying" if jax.typeof(x).manual_axis_type.varying else "varying"
         return lax.all_gather(x, self.splits[label], axis=x.ndim - 1, tiled=True, to=kind)
-
-
-def splits_in(spec: PartitionSpec) -> list[Split]:
-    entries = spec.update(reduced=frozenset(), unreduced=frozenset())
-    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
 
 def _splits_of(x: jax.Array) -> list[Split]:
@@ -140,7 +134,7 @@ def on_shards(xp: Backend, rules: Rules, operands: Operands, options: Options) -
     splits = choose_splits(operation, operands, options, operand_splits, mesh)
     in_specs, out_specs = partition_specs(operation, operands, options, splits)
     on_device: Callable[[Operands], Results] = functools.partial(rules.on_part, xp, Shard(splits), options=options)
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh), made_by(operation.part_of or operation.name):
         placed = jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), operands, in_specs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.
         if not (used_axes := {name for split in splits.values() for name in split}):

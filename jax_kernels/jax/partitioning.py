@@ -10,6 +10,7 @@ operand for each of those other axes, which is sharded along it. These operands 
 """
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import math
@@ -23,12 +24,14 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jax_kernels.jax import auto_expert_parallel, meshes, private
+from jax_kernels.jax import auto_expert_parallel, collectives, meshes, private
+from jax_kernels.jax.collectives import Split, splits_in
 from jax_kernels.jax.custom_call import result_aval
-from jax_kernels.jax.meshes import Shard, Split
+from jax_kernels.jax.meshes import Shard
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.runtime.cache import kernel_cache, key
 from jax_kernels.runtime.cache.folder import cache_folder
+from jax_kernels.runtime.decisions import Collective
 from jax_kernels.runtime.tuning import results as tuning_results
 
 # This primitive stands for a call that is not yet partitioned. JAX only evaluates it abstractly, so it has no lowering.
@@ -121,7 +124,7 @@ class _DeviceGrid(NamedTuple):
 
     def sharding(self, spec: PartitionSpec, devices: Sequence[Any]) -> jax.sharding.Sharding:
         """Converts a PartitionSpec over the grid's axes to a sharding over XLA's numbered devices."""
-        splits = meshes.splits_in(spec)
+        splits = splits_in(spec)
         used = [self.axes.index(axis) for split in splits for axis in split]
         counts = [math.prod(self.mesh.shape[axis] for axis in split) for split in splits]
         tiling = np.moveaxis(self.device_ids, used, range(len(used))).reshape(*counts, -1)
@@ -208,12 +211,13 @@ def call(
     operation: Operation,
     operands: Operands,
     options: Options,
-    on_part: Callable[[Shard, Operands], Results],
+    on_part: Callable[[Sequence[Collective], Shard, Operands], Results],
     cache_key: object,
 ) -> Results:
     """Gives the results of running `on_part` on each device's part of the operands.
 
     Args:
+      on_part: is also given the collectives by which XLA brings the operands into their parts.
       cache_key: everything else that decides what `on_part` does. Its `repr` goes into JAX's compilation cache key.
     """
     types, probes, xla = operation.result_types(operands, options), _make_probes(mesh), private.partitioner()
@@ -236,10 +240,21 @@ def call(
         specs = meshes.partition_specs(operation, operand_types, options, splits)
         operand_shardings, result_shardings = jax.tree.map(lambda spec: grid.sharding(spec, mesh.devices), specs)
         input_shardings = operand_shardings, [probe.sharding for probe in probe_types]
+        reshards = [
+            found
+            for name, x in present(operand_types).items()
+            for found in collectives.of_reshard(
+                operation.part_of or operation.name,
+                x,
+                operand_splits[name],
+                splits_in(getattr(specs[0], name)),
+                grid.mesh.shape,
+            )
+        ]
 
         def on_device(part: Operands, _: object) -> Results:
             with xla.check_vma(False):  # The check is still on where a shard_map runs eagerly.
-                return _without_explicit_axes(on_part, Shard(splits), part)
+                return _without_explicit_axes(functools.partial(on_part, reshards), Shard(splits), part)
 
         return grid.mesh, on_device, result_shardings, input_shardings
 

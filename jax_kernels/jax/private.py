@@ -7,7 +7,7 @@ speed where a docstring says so.
 import contextlib
 import pkgutil
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -101,3 +101,8 @@ def program_state(context: Any) -> dict[Any, Any]:
     If JAX has no such dictionary, each call gets an empty one, which costs only speed.
     """
     return getattr(context.module_context, "cached_primitive_lowerings", {})
+
+
+def without_dead_code(program: core.Jaxpr, used: Sequence[bool]) -> core.Jaxpr:
+    """The equations that the results which are `used` need."""
+    return _find("jax.interpreters.partial_eval:dce_jaxpr", "jk.explain")(program, list(used))[0]

@@ -12,7 +12,7 @@ import jax
 
 from jax_kernels import invariance
 from jax_kernels.runtime.choice import check_implementation
-from jax_kernels.runtime.decisions import Decision
+from jax_kernels.runtime.decisions import Collective, Decision
 from jax_kernels.runtime.target import Target, device_target, environment_target, parse_target
 from jax_kernels.runtime.tuning import results as tuning_results
 
@@ -21,9 +21,9 @@ class Recorder(list[Decision]):
     """Collects decisions. While one is set, lowering compiles no kernel, and the lowered program cannot run."""
 
     # This is None while a program is only lowered. It is a dictionary while the program is compiled too, and then each
-    # call that XLA partitions adds the decisions for a device's part. The keys are the calls' `pending_call`, and
-    # the inner dictionaries serve as ordered sets.
-    per_device: dict[str, dict[tuple[Decision, ...], None]] | None = None
+    # call that XLA partitions adds the decisions and the collectives for a device's part. The keys are the calls'
+    # `pending_call`, and the inner dictionaries serve as ordered sets.
+    per_device: dict[str, dict[tuple[tuple[Decision, ...], tuple[Collective, ...]], None]] | None = None
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -77,11 +77,45 @@ class Decision:
         return f"{self.operation}({self.operands}) -> {'; '.join(parts)}"
 
 
+class Collective(NamedTuple):
+    """One exchange between devices that a call makes.
+
+    Attributes:
+      operation: the public function that makes it, in its forward or its backward pass.
+      kind: "all-to-all", "all-gather", "all-reduce" or "reduce-scatter".
+      array: the dtype and the shape on one device, as text.
+      devices: how many devices take part.
+      received: the bytes that each of them receives.
+      is_further_round: whether it runs only for tokens that did not fit in the first round of `moe`.
+    """
+
+    operation: str
+    kind: str
+    array: str
+    devices: int
+    received: int
+    is_further_round: bool = False
+
+    def __str__(self) -> str:
+        when = " in each further round" if self.is_further_round else ""
+        size = f"{self.received:,}" if isinstance(self.received, int) else self.received
+        return (
+            f"{self.operation}: {self.kind} of {self.array} on {self.devices} devices; each receives {size} bytes{when}"
+        )
+
+
 class Explanation(tuple[Decision, ...]):
-    """The decisions for all calls of a program. It prints as one line for each call."""
+    """The decisions for all calls of a program. It prints as one line for each call, and for each of `collectives`."""
+
+    collectives: tuple[Collective, ...]
+
+    def __new__(cls, decisions: Iterable[Decision] = (), collectives: Iterable[Collective] = ()) -> Self:
+        made = super().__new__(cls, decisions)
+        made.collectives = tuple(collectives)
+        return made
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no call of jax-kernels needs a kernel"
+        return "\n".join(map(str, (*self, *self.collectives))) or "no call of jax-kernels needs a kernel"
 
     def choices(self, *, include_slower: bool = False) -> list[Choice]:
         """The choice of each call that a kernel serves. Raises ValueError if a call fails or is still undecided.

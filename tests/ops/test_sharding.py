@@ -285,11 +285,17 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         got = whole(jk.moe)(*placed).addressable_data(0)
         layers.assert_near([got], layers.exact(layer, layers.cotangent(layer))[:1], "bfloat16")
 launches, layer = len(double.launches), layers.layer(layers.routing(4 * 160, 1, 2), 8, n=96)
-with scope.targeting(double.TARGET):  # Every token goes to the first device, in several rounds.
-    placed = [place(np.asarray(each), "n") for each in layer]
-    assert {kind for kind, _ in meshes.collectives(jk.moe, *placed)} == {"all-to-all", "all-reduce"}
-    got = whole(jk.moe)(*placed).addressable_data(0)
-    layers.assert_near([got], layers.exact(layer, layers.cotangent(layer))[:1], "bfloat16")
+g = layers.cotangent(layer)
+def step(x, experts, weights, w_in, w_out, g):
+    out, pull_back = jax.vjp(lambda x, *floats: jk.moe(x, experts, *floats), x, weights, w_in, w_out)
+    return out, *pull_back(g)
+for kind in (AxisType.Auto, AxisType.Explicit):  # Every token goes to the first device, in several rounds and passes.
+    mesh = jax.make_mesh((4,), ("n",), (kind,))
+    with scope.targeting(double.TARGET), jax.set_mesh(mesh):
+        placed = [place(np.asarray(each), "n") for each in (*layer, g)]
+        assert {kind for kind, _ in meshes.collectives(step, *placed)} == {"all-to-all", "all-reduce"}
+        got = [each.addressable_data(0) for each in whole(step)(*placed)]
+    layers.assert_near(got, layers.exact(layer, g), "bfloat16")
 print(launches)
 """
 

@@ -1,12 +1,14 @@
 """A language model with experts in Flax, at Qwen3-30B-A3B's widths on two layers, in four ways.
 
-    python benchmarks/moe_model.py    # needs flax; compiles for an H100 if there is no GPU
+    python benchmarks/moe_model.py             # needs flax; compiles for an H100 if there is no GPU
+    python benchmarks/moe_model.py --cpus 8    # trains a small one, with its tokens and experts split over CPU devices
 
 `plain` has `lax.top_k` and `lax.ragged_dot`, and no call of ours. `accelerated` is that under `jk.accelerate`. `padded`
 is the fastest plain version, which drops the tokens past each expert's capacity. `written` calls `jk.moe`,
 `jk.linear_cross_entropy` and `jk.sample`. The weights and the tokens are random.
 """
 
+import argparse
 import concurrent.futures
 import functools
 import sys
@@ -19,6 +21,7 @@ import numpy as np
 from common import precompiled_instead
 from flax import nnx
 from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_kernels as jk
 from jax_kernels import timing
@@ -142,6 +145,25 @@ def losses(step: Callable[..., Any], model: Model, tokens: jax.Array) -> np.ndar
     return np.array(found)
 
 
+def train_in_parallel(count: int) -> None:
+    """Trains a small model with its rows and its experts split over the same CPU devices, and on one device."""
+    sizes = Sizes(4096, 64, 4, 2, 16, experts=2 * count, chosen=2, expert_width=128)
+    model, tokens = Model(sizes, nnx.Rngs(0)), np.random.default_rng(0).integers(0, sizes.vocabulary, (count, 160))
+    mesh = jax.make_mesh((count,), ("experts",), (AxisType.Auto,), devices=jax.devices("cpu")[:count])
+    split, whole = (NamedSharding(mesh, spec) for spec in (PartitionSpec("experts"), PartitionSpec()))
+    shardings = jax.tree.map_with_path(lambda path, _: split if ".w_" in jax.tree_util.keystr(path) else whole, model)
+    step, inputs = functools.partial(train, WAYS["written"]), jax.device_put((model, tokens), (shardings, split))
+    sent = [each for each in jk.explain(step, *inputs).collectives if each.operation == "moe"]
+    print(*dict.fromkeys(sent), sep="\n")
+    curve, alone = (
+        losses(jax.jit(step, out_shardings=(whole, shardings)), *inputs),
+        losses(jax.jit(step), model, tokens),
+    )
+    print(f"Losses on {count} devices: {curve.round(4)}, and on one: {alone.round(4)}")
+    if not np.allclose(curve, alone, rtol=2e-3) or "all-to-all" not in {each.kind for each in sent}:
+        sys.exit("The losses are more than 0.2% apart, or the tokens were not sent to their experts.")
+
+
 def _measured(program: Any, *inputs: Any) -> str:
     memory = program.memory_analysis()
     peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
@@ -150,6 +172,13 @@ def _measured(program: Any, *inputs: Any) -> str:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cpus", type=int, help="train with expert parallelism on this many CPU devices")
+    if count := parser.parse_args().cpus:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", count)
+        train_in_parallel(count)
+        return
     make, random = lambda: Model(Sizes(), nnx.Rngs(0)), np.random.default_rng(0)
     many, few, prompts = (
         jnp.asarray(random.integers(0, Sizes().vocabulary, shape, np.int32))

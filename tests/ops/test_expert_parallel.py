@@ -1,7 +1,7 @@
 """`moe` with its tokens and its experts on the same mesh axes, on 8 CPU devices and through the GPU's lowering."""
 
 import functools
-import math
+import importlib
 import re
 
 import jax
@@ -12,9 +12,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
-from tests.support import data, layers, oracle
+from tests.support import data, layers, oracle, processes
 from tests.support import double as the_double
-from tests.support.meshes import collectives, mesh_of, place
+from tests.support.meshes import collectives, elements, mesh_of, place
 
 BOTH, GROUPS, TOKENS = ("x", "y"), 16, 8 * 160
 ROUTINGS = {
@@ -151,7 +151,46 @@ def test_the_gigabytes_that_a_device_receives_for_large_models(d, n, groups, dev
     shapes = [(tokens, d), (tokens, 8), (tokens, 8), (groups, d, 2 * n), (groups, n, d)]
     dtypes = ["bfloat16", "int32", "float32", "bfloat16", "bfloat16"]
     inputs = [jax.ShapeDtypeStruct(*x, sharding=NamedSharding(mesh, P("x"))) for x in zip(shapes, dtypes, strict=True)]
-    program = str(jax.make_jaxpr(jk.moe)(*inputs))
-    first_round = re.findall(r":(?:bf|f|i)(\d+)\[([\d,]+)\]\S* = all_to_all", program)[:4]
-    received = sum(int(bits) // 8 * math.prod(map(int, shape.split(","))) for bits, shape in first_round)
-    assert "all_gather" not in program and most / 2 < received * (1 - 1 / devices) / 1e9 < most
+    sent = [each for each in jk.explain(jk.moe, *inputs, target="h100").collectives if not each.is_further_round]
+    assert "all-gather" not in {each.kind for each in sent}
+    assert most / 2 < sum(each.received for each in sent) / 1e9 < most
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(
+    ("tokens", "n", "specs"),
+    [
+        (64, 24, [P(BOTH)] * 5),
+        (TOKENS, 8, [P(BOTH)] * 5),
+        (64, 24, [P(), P(), P(), P("y"), P("y")]),
+        (64, 24, [P("x"), P("x"), P("x"), P(None, "x"), P(None, None, "x")]),
+    ],
+    ids=["tokens", "experts", "a sum", "FSDP"],
+)
+def test_explain_lists_the_collectives_that_xla_compiles(double, kind, tokens, n, specs):
+    inputs = place(mesh_of(kind), layers.layer(layers.routing(tokens, 2, GROUPS), GROUPS, n=n), specs)
+    found = jk.explain(jk.moe, *inputs)
+    listed = [(each.kind, elements(re.search(r"\[(.*)\]", each.array)[1])) for each in found.collectives]
+    assert listed and sorted(listed) == sorted(collectives(jk.moe, *inputs))
+    assert f"moe: {listed[-1][0]} of " in repr(found).splitlines()[-1]
+
+
+def test_explain_lists_a_backward_pass_and_not_the_users_own_collectives():
+    def step(x, *others):
+        return jax.lax.psum(jax.grad(lambda x: jk.moe(x, *others, axis_name=BOTH).sum())(x), BOTH)
+
+    mesh = mesh_of(AxisType.Explicit)
+    inputs = place(mesh, layers.layer(layers.routing(64, 2, GROUPS), GROUPS), [P(BOTH)] * 5)
+    found = jk.explain(jax.shard_map(step, mesh=mesh, in_specs=P(BOTH), out_specs=P()), *inputs)
+    rows = [each for each in found.collectives if each.array == "bfloat16[64,40]"]
+    assert {each.kind for each in found.collectives} == {"all-to-all"}
+    # The tokens and the cotangent go out, and x's gradient comes back. Nothing needs the layer's result.
+    assert [each.received for each in rows] == [7 * 8 * 40 * 2] * 3
+
+
+def test_the_benchmark_of_one_share_computes_every_entry(monkeypatch):
+    monkeypatch.syspath_prepend(processes.ROOT / "benchmarks")
+    program, given = importlib.import_module("expert_parallel"), layers.layer(layers.routing(300, 2, 16), 2)
+    operands = program.Operands(*map(jnp.asarray, (given.x, given.w_in, given.w_out, given.experts, given.weights)))
+    got = jax.jit(functools.partial(program.share, program.Alone((), 8, 2, [])))(operands)
+    layers.assert_near([got], layers.exact(given._replace(experts=given.experts % 2), given.x)[:1], "bfloat16")

@@ -50,6 +50,12 @@ def test_it_trains_and_generates_as_the_plain_model_does(double, monkeypatch, wa
     assert kernels <= {name for name, *_ in the_double.launches}
 
 
+def test_it_trains_with_its_tokens_sent_to_their_experts(double, monkeypatch):
+    monkeypatch.syspath_prepend(processes.ROOT / "benchmarks")
+    importlib.import_module("moe_model").train_in_parallel(8)  # It exits unless the losses are those of one device.
+    assert {"moe_up", "moe_weight_gradient"} <= {name for name, *_ in the_double.launches}
+
+
 @pytest.mark.parametrize("order", ["eager", "outside", "inside"])
 def test_a_flax_model_may_be_updated_in_place(order):
     def step(model, x):

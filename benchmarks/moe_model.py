@@ -137,7 +137,7 @@ def generate(way: Way, model: Model, tokens: jax.Array) -> jax.Array:
     return way.around(lambda model: way.draw(jax.random.key(0), model(way, tokens)[:, -1], model.table[...]))(model)
 
 
-def losses(step: Callable[..., Any], model: Model, tokens: jax.Array) -> np.ndarray:
+def losses(step: Callable[..., Any], model: Model, tokens: jax.typing.ArrayLike) -> np.ndarray:
     found = []
     for _ in range(STEPS):
         value, model = step(model, tokens)

@@ -58,6 +58,8 @@ def excess(narrow: str, wide: str) -> int:
 
     The caller subtracts it, either with `without_excess` or together with a zero point.
     """
+    if narrow == "uint8":
+        return excess("int8", wide) - 128
     if narrow == "int4":
         return _INTEGER_BASE[wide] + 8
     if (narrow, wide) == ("int8", "float16"):
@@ -116,6 +118,8 @@ def from_bytes(word: Uint32, narrow: str, wide: str, positions: tuple[int, int] 
 
     fp8 is converted through float16, which keeps its NaN, as moving its bits would not.
     """
+    if narrow == "uint8":  # With its top bit flipped, it is the int8 that is 128 less.
+        return from_bytes(word ^ Uint32(0x80808080), "int8", wide, positions)
     if narrow != "int8" and not ptx.has_fp8():
         return _fp8_pair_by_bits(word, narrow, wide, positions)
     if narrow != "int8":

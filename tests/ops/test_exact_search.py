@@ -127,6 +127,8 @@ def test_a_row_far_from_the_origin_finds_itself(backend, dtype):
         (3, 40_000, 100, 1024, ("float32", "float32")),
         (300, 5003, 264, 20, ("float32", "bfloat16")),
         (5, 2000, 40, 300, ("float16", "bfloat16")),
+        (150, 5003, 72, 20, ("float32", "float16")),
+        (2, 140_000, 16, 4096, ("float32", "float32")),
     ],
 )
 def test_shapes_and_types(backend, name, m, n, d, k, dtypes):
@@ -148,11 +150,37 @@ def test_nan_and_infinities_rank_as_in_top_k(backend):
         assert (search(bias=few)[1][:, 3:] == np.arange(K - 3)).all()
 
 
-def test_float32_is_read_in_place():
-    types = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(8, 384), (1 << 22, 384)])
+@every_search
+@pytest.mark.parametrize("length", [1e-7, 1e-4, 1, 1e5])
+def test_float32_queries_that_float16_cannot_hold(backend, name, length):
+    """The winners and their rivals differ only by what the queries lose, or the queries overflow."""
+    queries, database = past_the_11th_bit(data.normal((M, D), seed=1), data.normal((N, D)))
+    rows = np.where(database > 0, 1, -1) * np.sign(data.normal((N, D), seed=2) + 2)
+    check(backend, name, (database[:M] * length).astype(np.float32), rows.astype(np.float16))
+    check(backend, name, (queries * length).astype(np.float32), data.normal((N, D), "float16"))
+
+
+@pytest.mark.parametrize("metric", ["l2", "dot"])
+@pytest.mark.parametrize("dtypes", [("uint8", "uint8"), ("int8", "int8"), ("int8", "uint8"), ("float32", "uint8")])
+def test_bytes_are_searched_exactly(backend, metric, dtypes):
+    random = np.random.default_rng(0)
+    queries, database = (
+        random.integers(0, 256, (rows, 128)).astype(dtype) for rows, dtype in zip((M, N), dtypes, strict=True)
+    )
+    got = jk.knn(queries, database, K, metric=metric, implementation=backend.implementation)
+    scores, indices = oracle.nearest(oracle.search_scores(queries, database, metric), K, True)
+    np.testing.assert_array_equal(got.indices, indices)
+    np.testing.assert_array_equal(got.scores, -scores if metric == "l2" else scores)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float32", "float32"), ("float32", "float16"), ("float16", "bfloat16"), ("uint8", "uint8")]
+)
+def test_the_database_is_read_in_place(dtypes):
+    types = map(jax.ShapeDtypeStruct, [(8, 384), (1 << 22, 384)], dtypes)
     found = jk.explain(functools.partial(jk.matmul_top_k, k=10), *types, target="h100")
     assert [choice.tunable.name for choice in found.choices()] == ["gemm_summaries", "top_k", "search_verify"]
-    assert "copies" not in str(found)
+    assert "database (" not in str(found)
 
 
 @pytest.mark.parametrize("name", ["cosine", "dot"])

@@ -8,7 +8,9 @@ The bound. Let q be a query and x a row, both of width d, and let u = 2**-24.
 
 1. The tensor cores read a float32 as TF32, which changes it by less than 2**-10 of itself, whether they round or
    truncate. So a product of two changes by at most 2**-9 + 2**-20 of itself. (Where float32 queries meet bfloat16 rows
-   they are rounded to bfloat16, which changes a product by at most 2**-8.) Products of what they have read are exact.
+   they are rounded to bfloat16, which changes a product by at most 2**-8. Where they meet float16 rows, rounding moves
+   them by at most 2**-11 |q| + 2**-25 sqrt(d). That is under 2**-10 |q| once d 2**-28 is added to their squared norm,
+   and a query whose norm float16 cannot hold gives no bound.) Products of what they have read are exact.
    Rows of 8 bits are widened exactly, and never meet an fp8 MMA, whose sums may keep only 14 bits. A row's scale
    multiplies its product there and its entries in `score`, which differ by two roundings.
 2. wgmma and mma.sync add g products at a time to the accumulator. They align these g + 1 terms to the largest exponent,
@@ -44,7 +46,7 @@ a row whose approximate score is at most a:
 - L2: a is `q.x - |x|**2 / 2`, so the distance is at least `|q|**2 - 2 (a + error |q| N) - rounding (|q|**2 + N**2)`.
   A row longer than |q| plus the root of the k-th distance has lost already, so N need not count it.
 - cosine: a is `q.x / |x|`, so the cosine is at most `a / |q| + error`. Here norms whose squares are under 2**-70, or
-  2**-28 in float16, give no bound either, unless they are zero.
+  what 1 and 5 add in float16, give no bound either, unless they are zero.
 
 All sums are in float32, because most cards are slow in float64. Cosines are still right for any magnitudes. Where a
 vector's squared norm comes out under 2**-70 or over 2**120, it is summed again with its entries times 2**90 or 2**-80,
@@ -82,6 +84,7 @@ from jax_kernels.runtime.dtypes import bits
 KNN_METRICS = ("l2", "cosine", "dot")
 # These are the limits on squared norms, and the margins added to them, that the proof above explains.
 LARGEST_SQUARE, _SMALLEST_SQUARE, _UNDERFLOW, _FLOAT16_SUBNORMAL = 2.0**120, 2.0**-70, 2.0**-100, 2.0**-28
+_LARGEST_FLOAT16_SQUARE = 65000.0**2
 # These bring a vector into the range in which its squares can be summed. The proof explains them too.
 _SCALE_UP, _SCALE_DOWN = 2.0**90, 2.0**-80
 # Every row that may be returned reaches this rank. The others have a key of zero.
@@ -277,9 +280,12 @@ class Scorer(Traced):
         factor = _range_factor(square)
         sum_scaled = functools.partial(_totals, self, _Vector(address).times(factor), None, Boolean(True))
         (scaled_square,) = _replace_if_any(factor != 1.0, [square], sum_scaled)
-        min_square = smallest_square(self.query_dtype) if self.metric == "cosine" else 0.0
-        is_bounded = (square <= LARGEST_SQUARE) & (square >= min_square)
+        min_square, max_square = smallest_square(self.query_dtype), LARGEST_SQUARE
         margin = _FLOAT16_SUBNORMAL if self.query_dtype == "float16" else _UNDERFLOW
+        if (self.query_dtype, self.database_dtype) == ("float32", "float16"):
+            min_square = margin = Float32(self.d) * _FLOAT16_SUBNORMAL
+            max_square = _LARGEST_FLOAT16_SQUARE
+        is_bounded = (square <= max_square) & (square >= (min_square if self.metric == "cosine" else 0.0))
         norm = ptx.select(scaled_square == 0.0, 0.0, ptx.select(is_bounded, _root(square + margin), math.inf))
         bias = self.bias.row_address(number) if self.bias else Int64(0)
         # The other metrics depend on the query's length. They need the second sum only to tell a tiny query from zero.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.planning.dense import EIGHT_BIT_DTYPES
+from jax_kernels.kernels.search.planning.summaries import NARROW_DTYPES
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import (
     Operands,
@@ -33,7 +33,7 @@ def _plan(types: Mapping[str, Any], options: Options, metric: str | None, bias_n
             return "the kernels search a quantised database of int8 or fp8, with no zero points and one scale in a row"
         inputs["database"] = OperandType(database.shape, database.values.dtype, database.values.is_dense)
         inputs["scales"] = OperandType((*database.shape[:-1], 1), "float32")
-    if inputs["database"].dtype in EIGHT_BIT_DTYPES:  # The caller's norms may be from before it was quantised.
+    if inputs["database"].dtype in NARROW_DTYPES:  # The caller's norms may be from before it was quantised.
         inputs.pop("norms", None)
     strided = [name for name, operand in inputs.items() if not operand.is_dense]
     if isinstance(search := pipeline.search_for(inputs, strided, options.k, metric, options.index_dtype), str):

@@ -36,7 +36,7 @@ from jax_kernels.operations.search.preparation import PreparedSearch
 from jax_kernels.runtime.shapes import Extent, Tensor
 from jax_kernels.runtime.tunable import Array, Tunable
 
-MAX_K = 1024
+MAX_K = top_k_heuristic.MAX_K
 # One block of queries may take this much memory for its summaries and candidates, or for its stored scores.
 BLOCK_BYTES, _STORED_BLOCK_BYTES = 576 << 20, 256 << 20
 # Copies of the database and the bias may be this large together. A search then still takes under 1 GB.
@@ -237,9 +237,7 @@ def _refusal(
         prepared.is_narrow or all(ITEM_BYTES.get(prepared.steps[name].dtype, 0) > 1 for name in ("queries", "database"))
     ):
         dtypes = f"{operands['database'].dtype} with queries of {operands['queries'].dtype}"
-        return (
-            f"no kernel searches {dtypes}; there are kernels for float32, bfloat16 and float16, and rows of fp8 or int8"
-        )
+        return f"no kernel searches {dtypes}; there are kernels for float32, bfloat16, float16, fp8, int8 and uint8"
     if p.metric and p.d > verify_tunables.MAX_WIDTH:
         return f"the error bound holds for rows of up to {verify_tunables.MAX_WIDTH} entries, and these have {p.d}"
     reasons = {name: prepared.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}

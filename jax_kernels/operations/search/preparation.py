@@ -11,8 +11,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jax_kernels.kernels.gemm.planning.dense import EIGHT_BIT_DTYPES, FP8
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
+from jax_kernels.kernels.search.planning.summaries import NARROW_DTYPES
 from jax_kernels.operations.core.preparation import Preparation, row_unit, vector_dtype
 from jax_kernels.runtime.shapes import Extent, Shape, broadcast, is_one
 from jax_kernels.runtime.tunable import Array
@@ -32,7 +32,7 @@ class PreparedSearch:
     @property
     def is_narrow(self) -> bool:
         """Whether the database has 8-bit entries, which the kernels widen to 16 bits."""
-        return self.steps["database"].dtype in EIGHT_BIT_DTYPES and ITEM_BYTES.get(self.steps["queries"].dtype, 0) > 1
+        return self.steps["database"].dtype in NARROW_DTYPES and ITEM_BYTES.get(self.steps["queries"].dtype, 0) > 1
 
     @property
     def product_dtype(self) -> str:
@@ -46,19 +46,13 @@ class PreparedSearch:
         return [f"{name} ({change})" for name, steps in self.steps.items() if (change := steps.changes(operands[name]))]
 
 
-def _kernel_dtypes(queries: str, database: str) -> tuple[str, str]:
-    """The types in which the kernels take the queries and the database, which hold both exactly.
-
-    If the two differ, the queries are the wider: float32 beside bfloat16, or any beside 8 bits. Types that no kernel
-    takes are left as they are.
-    """
-    if queries == database or (queries, database) == ("float32", "bfloat16"):
-        return queries, database
-    if queries not in ITEM_BYTES or database not in ITEM_BYTES or (database in EIGHT_BIT_DTYPES and queries not in FP8):
-        return queries, database
-    non_fp8 = {queries, database} - set(FP8)
-    common = "float32" if len(non_fp8) == 2 else next(iter(non_fp8), database)
-    return common, common
+def _query_dtype(queries: str, database: str) -> str:
+    """The type in which the kernels take the queries, which holds them exactly. Any that none takes stays as it is."""
+    if queries == database and queries not in NARROW_DTYPES:
+        return queries
+    if queries in NARROW_DTYPES:  # Every 16-bit type holds them.
+        return "float16" if database in NARROW_DTYPES else database
+    return "float32" if queries in ITEM_BYTES and ITEM_BYTES.get(database, 0) > 1 else queries
 
 
 def _varying_rank(shape: Shape) -> int:
@@ -96,10 +90,10 @@ def prepare(operands: Mapping[str, Array]) -> PreparedSearch:
             (math.prod(batch_shape), *tail),
         )
 
-    (n, d), (query_dtype, dtype) = database.shape[-2:], _kernel_dtypes(queries.dtype, database.dtype)
+    (n, d), dtype = database.shape[-2:], database.dtype
     pad = -d % row_unit(dtype)
     steps = {
-        "queries": for_each_query(queries, query_dtype, pad),
+        "queries": for_each_query(queries, _query_dtype(queries.dtype, dtype), pad),
         "database": for_each_database(database, dtype, pad, (n, d + pad)),
     }
     if bias:

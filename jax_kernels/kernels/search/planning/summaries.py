@@ -24,6 +24,8 @@ from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
+# The first pass widens rows of these types to 16 bits.
+NARROW_DTYPES = (*dense_gemm.EIGHT_BIT_DTYPES, "uint8")
 # A row of maxima is padded to a multiple of this many chunks, which is whole 16-byte vectors.
 _CHUNKS_PER_VECTOR = 4
 # This share of the SMs may stay idle, so that each of the others keeps the same queries in its stages.
@@ -70,7 +72,7 @@ def as_gemm(call: Call) -> Call:
 
 def _is_narrow(call: Call) -> bool:
     """Whether the database has 8-bit entries."""
-    return call.inputs[1].dtype in dense_gemm.EIGHT_BIT_DTYPES
+    return call.inputs[1].dtype in NARROW_DTYPES
 
 
 def chunk_count(n: int, chunk: int) -> int:

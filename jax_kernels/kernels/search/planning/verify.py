@@ -32,6 +32,8 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 MAX_WIDTH = 1 << 16
 # Rounding a row's entries to each type changes its squared norm by at most this share, apart from underflow.
 _SQUARED_NORM_ERRORS = {"float32": 0, "bfloat16": 2**-7 + 2**-12, "float16": 2**-10 + 2**-18}
+# The list of exact scores has room for at most this many beyond k, so that it fits every card's shared memory.
+_MAX_SPARE_RANKS = 2048
 _THREADS = (32, 64, 128, 256, 512)
 
 
@@ -58,6 +60,8 @@ def error_bounds(query_dtype: str, database_dtype: str, d: int, has_norms: bool 
     """
     if database_dtype == "float32":
         operand_error = 2**-9 + 2**-20  # Both operands are read as TF32.
+    elif (query_dtype, database_dtype) == ("float32", "float16"):
+        operand_error = 2**-10  # The queries are rounded to float16, and some entries may be subnormal there.
     elif query_dtype == "float32":
         operand_error = 2**-8  # The queries are rounded to bfloat16.
     else:
@@ -108,7 +112,7 @@ def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
         rounding=rounding,
     )
     scores, indices, scored = (Pointer(first_result + i, align=4) for i in range(3))
-    exact_list_limit = options.k + max(options.k, 64)
+    exact_list_limit = options.k + min(max(options.k, 64), _MAX_SPARE_RANKS)
     return VerifyArguments(
         scoring=scoring,
         summaries=SummaryTables(

@@ -7,6 +7,7 @@ from jax_kernels.jax.custom_call import EXPORT_CHECKS
 from jax_kernels.jax.dot_general import dot_general, einsum
 from jax_kernels.jax.elementwise import elementwise
 from jax_kernels.jax.explain import explain, precompile
+from jax_kernels.jax.index import Index
 from jax_kernels.jax.knn import knn
 from jax_kernels.jax.linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from jax_kernels.jax.load_checkpoint import load_checkpoint
@@ -28,6 +29,7 @@ __all__ = [
     "EXPORT_CHECKS",
     "CacheWarning",
     "FallbackWarning",
+    "Index",
     "KernelError",
     "Quantized",
     "accelerate",

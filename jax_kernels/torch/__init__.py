@@ -4,6 +4,7 @@ from jax_kernels.bridge import to_jax, to_torch
 from jax_kernels.invariance import batch_invariant
 from jax_kernels.torch.elementwise import elementwise
 from jax_kernels.torch.explain import explain, precompile
+from jax_kernels.torch.index import Index
 from jax_kernels.torch.knn import knn
 from jax_kernels.torch.linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from jax_kernels.torch.load_checkpoint import load_checkpoint
@@ -18,6 +19,7 @@ from jax_kernels.torch.tune import autotune
 from jax_kernels.wrapping import wrap
 
 __all__ = [
+    "Index",
     "Quantized",
     "TopK",
     "autotune",

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from jax_kernels.checkpoints import reading
 from jax_kernels.checkpoints.layer import Leaves, Parts
+from jax_kernels.torch import host_arrays
 from jax_kernels.torch.quantized import Quantized
 
 Device: TypeAlias = torch.device | str | int | None
 
 
 def _tensor(x: np.ndarray, device: Device) -> Tensor:
-    """It goes through bytes, because torch does not know NumPy's narrow floating-point types."""
-    data = torch.from_numpy(x.reshape(-1).view(np.uint8))
-    return data.view(getattr(torch, x.dtype.name)).reshape(x.shape).to(device)
+    return host_arrays.from_numpy(x).to(device)
 
 
 def converted(x: reading.Stored, device: Device) -> Tensor | Quantized:

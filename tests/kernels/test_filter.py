@@ -1,12 +1,19 @@
 """The premises of the search's proof (kernels/search/exact.py), on the card, and how few rows it leaves to score."""
 
+import jax
 import numpy as np
 import pytest
 
+import jax_kernels as jk
 from jax_kernels.kernels.gemm.planning.tiling import Config
+from jax_kernels.kernels.search.planning import index_queries
 from jax_kernels.kernels.search.planning import verify as verify_tunables
 from jax_kernels.kernels.search.planning.summaries import SUMMARIES, Options
-from tests.support import data, direct, double, oracle
+from jax_kernels.operations.core.rules import OperandType
+from jax_kernels.operations.index import launches
+from jax_kernels.operations.index.definition import INDEX_SEARCH
+from jax_kernels.operations.search.definition import KnnOptions
+from tests.support import data, direct, double, oracle, search_models
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -54,3 +61,30 @@ def test_few_rows_are_scored(gpu, metric, m, n, k):
     if gpu.target != double.TARGET:
         assert np.median(scored) <= 2 * k + 128
         assert scored.max() <= 40 * k + 256
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+def test_an_index_prepares_its_queries_as_the_proof_says(gpu, metric):
+    queries = (data.normal((40, 777), seed=1) + 2) * np.exp2(np.linspace(-70, 70, 40, dtype=np.float32))[:, None]
+    queries[0], frame = 0, np.r_[data.normal((777,)) / 100, 0.25 if metric == "l2" else 1, 0.01].astype(np.float32)
+    options = index_queries.Options(metric, 784)
+    (scaled,), (lines,) = direct.launch(gpu.target, index_queries.INDEX_QUERIES, None, [queries[None], frame], options)
+    with np.errstate(all="ignore"):
+        wanted_scaled, wanted_lines = search_models.index_lines(queries, frame, metric)
+    np.testing.assert_allclose(scaled, np.pad(wanted_scaled, ((0, 0), (0, 7))), rtol=2**-10)
+    np.testing.assert_allclose(lines, wanted_lines, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scan_dtype", ["float16", "int8"])
+@pytest.mark.parametrize("metric", ["l2", "dot"])
+def test_an_index_scores_few_rows(gpu, metric, scan_dtype):
+    """Neither an offset, nor rows that are far from the rest or hold NaN, may defeat its filter."""
+    queries, rows = data.normal((16, 64), seed=1) + 30, data.normal((50_000, 64)) + 30
+    rows[3::100], rows[7::100] = rows[3::100] * -1000, np.nan
+    rows, scan, *vectors = map(np.asarray, jax.tree.leaves(jk.Index(rows, metric, scan_dtype)))
+    operands = INDEX_SEARCH.operands(queries, rows, None, None, None, scan, *(x[None] for x in vectors))
+    types = jax.tree.map(lambda x: OperandType(x.shape, x.dtype.name), operands)
+    search = launches.search_for(types, KnnOptions(10, "int32", metric))
+    *found, scored = search.run(direct.NumPy(gpu.target), launches.pipeline_operands(operands))
+    oracle.assert_nearest(found, queries, rows, metric)
+    assert gpu.target == double.TARGET or np.median(scored) <= 60

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from jax_kernels.kernels.search.planning import index_queries
 from jax_kernels.kernels.search.planning.arguments import (
     FinalistsArguments,
+    IndexQueriesArguments,
     RescoreArguments,
     SummariesArguments,
     VerifyArguments,
@@ -30,7 +32,7 @@ def _bias(table, dtype, queries):
 
 def _scores(queries, database, metric, bias):
     """All scores, as float32 [queries, n]. The largest is the best, and every NaN is the GPU's positive one."""
-    assert queries.ctypes.data % 16 == database.ctypes.data % 16 == database[0, 0].nbytes % 16 == 0
+    assert queries.ctypes.data % 16 == database.ctypes.data % 16 == 0
     with np.errstate(all="ignore"):
         scores = oracle.search_scores(queries.reshape(len(database), -1, queries.shape[2]), database, metric)
         scores = scores.reshape(-1, database.shape[1])
@@ -44,6 +46,7 @@ def _chunked_scores(static, arguments):
         matrix(arguments.product.a, static["a_dtype"]),
         matrix(arguments.product.b, static.get("narrow_dtype") or static["b_dtype"]),
     )
+    assert b[0, 0].nbytes % 16 == 0
     bias = _bias(arguments.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
     if bias is not None and not static.get("per_query", True):
         bias = np.repeat(bias[:: a.shape[1]], a.shape[1], 0)
@@ -114,6 +117,7 @@ def search_verify(static, slots):
         matrix(scoring.queries, static["query_dtype"]),
         matrix(scoring.database, static["database_dtype"]),
     )
+    assert static["is_aligned"] == (database[0, 0].nbytes % 16 == 0)
     if scoring.scales:
         database = database.astype(np.float32) * view(scoring.scales, (*database.shape[:2], 1), np.float32)
     bias = _bias(scoring.bias, static["bias_dtype"], count := queries.shape[0] * queries.shape[1])
@@ -128,6 +132,39 @@ def search_verify(static, slots):
     return _write_winners(winners, 0 - best if metric == "l2" else best, indices, scores.shape[1])
 
 
+def index_lines(queries, frame, metric):
+    """The first pass's queries, and each query's slope and offset, by the formulas in search/index_queries.py."""
+    d, q, (*centre, unit, ratio) = queries.shape[1], oracle.wide(queries), oracle.wide(frame)
+    z, rounding = (q - centre) / unit if metric == "l2" else q, index_queries.rounding(d)
+    peak, norm = abs(z).max(1), np.linalg.norm(z, axis=1)
+    if metric == "l2":
+        is_bounded, factor, slope = peak <= index_queries.LARGEST_QUERY_ENTRY, np.ones(len(q)), 2 * unit**2
+        offset = unit**2 * ((ratio + 2 * rounding - 1) * norm**2 + ratio * d * 2.0**-19) + 2.0**-120
+    else:
+        is_bounded = (peak >= 1 / index_queries.LARGEST_ENTRY) & (peak <= index_queries.LARGEST_ENTRY)
+        slope = norm / (index_queries.QUERY_LENGTH - 1)
+        factor, offset = (
+            1 / slope,
+            z @ centre + rounding * norm * np.hypot(np.linalg.norm(centre), 2.0**-50) + 2.0**-120,
+        )
+        slope, offset = (slope / norm, offset / norm + rounding) if metric == "cosine" else (slope, offset)
+    without_bound = np.where((peak == 0) & (metric != "l2"), 0, np.inf)
+    lines = np.stack([np.where(is_bounded, slope, 0), np.where(is_bounded, offset, without_bound)], 1)
+    return np.where(is_bounded[:, None], z * factor[:, None], 0).astype(np.float16), lines.astype(np.float32)
+
+
+def search_index_queries(static, slots):
+    args = unflatten(IndexQueriesArguments, slots)
+    queries, frame = (
+        view(args.queries, (args.count, args.width), np.float32),
+        view(args.frame, (args.width + 2,), np.float32),
+    )
+    with np.errstate(all="ignore"):
+        scaled, view(args.lines, (args.count, 2), np.float32)[:] = index_lines(queries, frame, static["metric"])
+    padding = (0, 0), (0, args.padded_width - args.width)
+    view(args.scaled, (args.count, args.padded_width), np.float16)[:] = np.pad(scaled, padding)
+
+
 def search_nearest(static, slots):
     if static["metric"]:
         return search_verify(static, slots)
@@ -138,4 +175,7 @@ def search_nearest(static, slots):
     return _write_winners(winners, best, chosen * chunk + columns, 0)
 
 
-KERNELS = {x.__name__: x for x in (gemm_summaries, gemm_rescore, top_k_finalists, search_verify, search_nearest)}
+KERNELS = {
+    x.__name__: x
+    for x in (gemm_summaries, gemm_rescore, top_k_finalists, search_verify, search_nearest, search_index_queries)
+}

@@ -27,6 +27,7 @@ from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.swizzle import swizzled_rows
 from jax_kernels.kernels.search import exact
 from jax_kernels.kernels.search.bias import Bias, is_filtered
+from jax_kernels.kernels.search.planning.arguments import INDEX_METRIC
 
 # The sections of a table, and then their number. Each section has 32 bits for every column.
 _TERMS, _FACTORS, _SQUARES, _SECTIONS = range(4)
@@ -66,7 +67,7 @@ class ColumnTerms(Part):
     bias: Bias | None  # the bias, if all of a tile's queries share one row of it
     norms: Int64 | None  # the address of the rows' squared norms, [norms_batch, n], if the caller gave them
     norms_batch: Uint32
-    scales: Int64 | None  # the address of the scales of 8-bit rows
+    scales: Int64 | None  # the address of the rows' scales
     max_squares: Int64  # the address of the result that has each chunk's largest squared norm, [batch, chunks]
     tiles_down: Divisor  # the number of tiles along the queries
     queries: Uint32  # the number of queries in each member of the batch
@@ -111,6 +112,8 @@ class ColumnTerms(Part):
         `term` is its bias, and `square` is its row's squared norm before scaling. Where the kernel has summed that norm
         itself, `magnitude_bits` is zero only if the whole row is zero.
         """
+        if self.metric == INDEX_METRIC:  # `square` is then the row's own term, and the bound needs no norms.
+            return {_TERMS: ptx.select(is_filtered(term), term, square), _FACTORS: scale, _SQUARES: Float32(0)}
         # Rows of 8 bits are widened to normal numbers, whatever their scales.
         min_square = exact.smallest_square("float32" if self.traits.has_helper else self.traits.b_dtype)
         if scale is not None:

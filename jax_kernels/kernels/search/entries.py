@@ -53,7 +53,7 @@ class Summaries(_SearchTraits):
     has_norms: bool  # whether the rows' squared norms are an input
     columns_only: bool  # whether the table of runners-up holds only the columns of the maxima
     narrow_dtype: str | None = None  # the stored type of an 8-bit database, which is widened to `b_dtype`
-    has_scales: bool = False  # whether the rows of an 8-bit database have scales
+    has_scales: bool = False  # whether the rows have scales
     keeps_a: bool = False  # whether stages keep their queries from tile to tile (kept_queries.py)
 
     @property

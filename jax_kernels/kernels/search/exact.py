@@ -54,6 +54,8 @@ which changes no cosine. Every finite vector but zero then has a squared norm fr
 overflows, and as the CUDA cores keep subnormals, underflow costs under d u / 256 of the product of the norms. A
 vector's factor depends on that vector alone.
 
+index_queries.py has the bound for a first pass over the narrow copy of an Index.
+
 A key is an unsigned integer that is ordered as the scores are, with NaN highest; an L2 score is minus the distance.
 A rank is a key and a complemented index in 64 bits, so no two are equal, and the larger is the better.
 """
@@ -179,6 +181,7 @@ class Query(NamedTuple):
     factor: Float32  # the power of two that its entries are multiplied by, which is 1 except for cosines
     square: Float32  # its squared norm after that
     norm: Float32  # its norm with the proof's margin; zero only if the query is zero, and infinite if it gives no bound
+    line: list[Float32]  # its slope and its offset if the first pass read an Index's copy, and otherwise empty
 
 
 class _Vector(NamedTuple):
@@ -192,6 +195,19 @@ class _Vector(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class ScorerTraits:
+    """The static arguments of a kernel that scores rows exactly."""
+
+    metric: str | None  # It is None where the first pass's scores are final, and nothing is scored.
+    query_dtype: str
+    database_dtype: str
+    bias_dtype: str | None
+    has_lines: bool  # whether the first pass read an Index's copy
+    is_aligned: bool  # whether a row is a whole multiple of 16 bytes
+    threads: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Scorer(Traced):
     """Scores rows of the database exactly, and bounds their scores from the first pass's approximations.
 
@@ -201,6 +217,7 @@ class Scorer(Traced):
     metric: str
     query_dtype: str
     database_dtype: str
+    is_aligned: bool
     queries: Int64
     database: Int64
     scales: Int64  # the address of the scales of 8-bit rows, or null
@@ -213,25 +230,29 @@ class Scorer(Traced):
     exclude_bytes: Uint32  # the size of one such index
     error: Float32  # The proof above defines this and `rounding`.
     rounding: Float32
+    lines: Int64 | None  # the address of each query's slope and offset (index_queries.py)
 
     @classmethod
-    def of(cls, arguments: ScoreArguments, metric: str, dtypes: tuple[str, str], bias_dtype: str | None) -> Self:
+    def of(cls, arguments: ScoreArguments, traits: ScorerTraits) -> Self:
         query_count = arguments.queries.batch * arguments.queries.rows
         return cls(
-            metric,
-            *dtypes,
+            metric=traits.metric or "",
+            query_dtype=traits.query_dtype,
+            database_dtype=traits.database_dtype,
+            is_aligned=traits.is_aligned,
             queries=arguments.queries.address,
             database=arguments.database.address,
             scales=arguments.scales,
             queries_per_database=Uint32(query_count // arguments.database.batch),
             n=Uint32(arguments.database.rows),
             d=Uint32(arguments.database.columns),
-            bias=Bias.of(arguments.bias, bias_dtype, query_count),
+            bias=Bias.of(arguments.bias, traits.bias_dtype, query_count),
             exclude=arguments.exclude,
             excluded=Uint32(arguments.excluded),
             exclude_bytes=Uint32(arguments.exclude_bytes),
             error=arguments.error,
             rounding=arguments.rounding,
+            lines=arguments.lines if traits.has_lines else None,
         )
 
     @property
@@ -249,14 +270,20 @@ class Scorer(Traced):
         item_bytes, per_load = bits(dtype) // 8, self.entries_per_load
         start, words = x.address + Int64(first) * item_bytes, []
         for offset in range(0, _LOADS_IN_FLIGHT * LANES_PER_ROW * per_load, LANES_PER_ROW * per_load):
-            is_inside = when & (first + offset < self.d)
-            load = functools.partial(ptx.load_vector, space, words=2 if item_bytes == 1 else 4, when=is_inside)
-            for i in range(0, per_load * item_bytes, 16):
-                words += load(start + (offset * item_bytes + i))
+            if self.is_aligned:
+                is_inside = when & (first + offset < self.d)
+                load = functools.partial(ptx.load_vector, space, words=2 if item_bytes == 1 else 4, when=is_inside)
+                for i in range(0, per_load * item_bytes, 16):
+                    words += load(start + (offset * item_bytes + i))
+            else:  # Each entry gets a word of its own.
+                for i in range(offset, offset + per_load):
+                    is_inside = when & (first + i < self.d)
+                    words.append(ptx.load(space, start + i * item_bytes, bits=8 * item_bytes, when=is_inside))
         if item_bytes == 1:
             entries = [entry for word in words for entry in widening.widen_to_floats(word, dtype)]
         else:
             entries = ptx.widened(dtype, words)
+        entries = entries if self.is_aligned else entries[:: 4 // item_bytes]
         return [functools.reduce(_multiply, x.factors, entry) for entry in entries]
 
     def accumulate(
@@ -290,7 +317,10 @@ class Scorer(Traced):
         bias = self.bias.row_address(number) if self.bias else Int64(0)
         # The other metrics depend on the query's length. They need the second sum only to tell a tiny query from zero.
         factor, square = (factor, scaled_square) if self.metric == "cosine" else (Float32(1), square)
-        return Query(number, address, self.database + offset, scales, bias, factor, square, norm)
+        line = (
+            [] if self.lines is None else ptx.load_vector("global.nc", self.lines + Int64(number) * 8, Float32, words=2)
+        )
+        return Query(number, address, self.database + offset, scales, bias, factor, square, norm, line)
 
     def score(self, query: Query, row: Uint32, when: Boolean) -> Float32:
         """The exact score of a row of the database, without the bias. The row is read only if `when` is true."""
@@ -321,12 +351,23 @@ class Scorer(Traced):
             when &= ~is_nan(score) & ~_is_excluded(self, query.number, row, when)
         return ptx.select(when, rank, 0)
 
+    def _bound_by_line(self, query: Query, approximate: Float32) -> Uint32:
+        """The bound in index_queries.py. It allows for the rounding of the approximate score, and rounds upward."""
+        unrounded = ptx.fma(ptx.compute("abs.f32 $0, $1;", Float32, approximate), Float32(2.0**-22), approximate)
+        max_score = ptx.compute("fma.rp.f32 $0, $1, $2, $3;", Float32, unrounded, *query.line)
+        if self.metric == "l2":
+            max_score = ptx.select(max_score > 0.0, 0.0, max_score)
+        key = ptx.key_of(_without_negative_zero(max_score))
+        return ptx.select(is_filtered(approximate) | is_nan(query.square), 0, key)
+
     def bound(self, query: Query, approximate: Float32, max_square: Float32, threshold: Uint64) -> Uint32:
         """An upper bound on the exact keys of a chunk's rows whose approximate score is at most `approximate`.
 
         `max_square` is the largest squared norm in the chunk. The bound need not cover rows that cannot reach
         `threshold`.
         """
+        if query.line:
+            return self._bound_by_line(query, approximate)
         norm = _root(max_square + _UNDERFLOW)
         if self.metric == "l2":  # A row whose norm is above `max_norm` cannot reach the threshold.
             max_norm = (query.norm + _root(0.0 - score_of_rank(threshold))) * (self.rounding + 1.001) + math.sqrt(

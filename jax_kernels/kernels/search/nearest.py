@@ -5,14 +5,13 @@ the result. After a filtering pass they score that row, the seed, exactly. Then 
 (exact.py) beats the best score so far: a chunk's best row, or all its rows if the runner-up's bound does too.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.search import exact
-from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, rank_of
+from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, ScorerTraits, rank_of
 from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, VerifyArguments
 from jax_kernels.kernels.search.planning.verify_memory import RESIDENT_THREADS
 
@@ -95,14 +94,7 @@ def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: U
     return _BestRow(ptx.select(best.rank == exact.LOWEST_RANK, 0, best.rank), best.scored)
 
 
-@dataclasses.dataclass(frozen=True)
-class Nearest:
-    metric: str | None
-    query_dtype: str
-    database_dtype: str
-    bias_dtype: str | None
-    threads: int
-
+class Nearest(ScorerTraits):
     @cute.kernel
     def select(self, scorer: Scorer, arguments: VerifyArguments, query_count: Uint32) -> None:
         lane_group = ptx.block() * (self.threads // LANES_PER_ROW) + ptx.thread() // LANES_PER_ROW
@@ -120,7 +112,7 @@ class Nearest:
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         named, queries_per_block = ptx.named_arguments(VerifyArguments, arguments), self.threads // LANES_PER_ROW
-        scorer = Scorer.of(named.scoring, self.metric or "", (self.query_dtype, self.database_dtype), self.bias_dtype)
+        scorer = Scorer.of(named.scoring, self)
         query_count = Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows)
         ptx.name_kernel(self.select, f"search_nearest_{self.metric or 'summaries'}")
         self.select(scorer, named, query_count).launch(

@@ -11,7 +11,6 @@ cut back to k, which raises the threshold. So data that defeats the filter costs
 every row.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -19,7 +18,15 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64, cute
 
 from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.search import exact
-from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, index_of_rank, key_of_rank, rank_of
+from jax_kernels.kernels.search.exact import (
+    Query,
+    QuerySummaries,
+    Scorer,
+    ScorerTraits,
+    index_of_rank,
+    key_of_rank,
+    rank_of,
+)
 from jax_kernels.kernels.search.planning import verify_memory
 from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, VerifyArguments
 from jax_kernels.kernels.top_k import ranks
@@ -213,14 +220,7 @@ def _initialize(scorer: Scorer, arguments: VerifyArguments, threads: int) -> _Bl
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Verify:
-    metric: str
-    query_dtype: str
-    database_dtype: str
-    bias_dtype: str | None
-    threads: int
-
+class Verify(ScorerTraits):
     @cute.kernel
     def verify(self, scorer: Scorer, arguments: VerifyArguments) -> None:
         dependent_launch.wait_for_previous(leads=False)
@@ -258,7 +258,7 @@ class Verify:
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         named = ptx.named_arguments(VerifyArguments, arguments)
-        scorer = Scorer.of(named.scoring, self.metric, (self.query_dtype, self.database_dtype), self.bias_dtype)
+        scorer = Scorer.of(named.scoring, self)
         ptx.name_kernel(self.verify, f"search_verify_{self.metric}")
         self.verify(scorer, named).launch(
             grid=(Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows), 1, 1),

@@ -1,5 +1,7 @@
 """Searches. matmul_top_k gives the top k of `queries @ database.T + bias`, and knn each query's nearest rows."""
 
+import functools
+
 from jax_kernels.operations.core.rules import Rules
 from jax_kernels.operations.quantized.operation import quantized_rules
 from jax_kernels.operations.search import derivative, launches, sharding
@@ -32,8 +34,8 @@ KNN_RULES = _with_quantized(
     Rules(
         operation=KNN,
         plan=launches.plan_knn,
-        merge=sharding.merge_knn,
-        jvp=derivative.knn_jvp,
+        merge=functools.partial(sharding.merge_knn, KNN),
+        jvp=functools.partial(derivative.knn_jvp, KNN),
         vjp=derivative.knn_vjp,
         saves=("queries", "database", "indices"),
     )

@@ -77,10 +77,14 @@ def _check_knn_sizes(xp: Backend, k: Extent, n: Extent) -> None:
     checks.k_among(xp, 0, n)
 
 
-def _check_knn(xp: Backend, x: KnnOperands, k: int, metric: str) -> KnnOptions:
-    n, queries = _check_operands(x.queries, x.database), x.queries.shape[:-1]
+def check_metric(metric: object) -> None:
     if not isinstance(metric, str) or metric not in METRICS:
         raise ValueError(f"metric must be one of {', '.join(METRICS)}, got {metric!r}")
+
+
+def _check_knn(xp: Backend, x: KnnOperands, k: int, metric: str) -> KnnOptions:
+    n, queries = _check_operands(x.queries, x.database), x.queries.shape[:-1]
+    check_metric(metric)
     if x.mask is not None:
         if dtypes.of(x.mask) != "bool":
             raise TypeError(

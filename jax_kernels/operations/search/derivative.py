@@ -10,6 +10,7 @@ from jax_kernels.operations.core.arrays import (
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import (
     Operands,
+    Operation,
     Options,
     Results,
     present,
@@ -22,7 +23,6 @@ from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.search import plain
 from jax_kernels.operations.search.definition import (
     DERIVATIVE,
-    KNN,
     MATMUL_TOP_K,
     KnnOperands,
     KnnOptions,
@@ -146,9 +146,11 @@ def _knn_winners(x: KnnOperands, indices: Tensor) -> Winners:
     return Winners(x.queries, x.database, indices.clip(0), indices >= 0)
 
 
-def knn_jvp(xp: Backend, x: KnnOperands, options: KnnOptions, tangents: KnnOperands) -> tuple[Results, Results]:
+def knn_jvp(
+    operation: Operation, xp: Backend, x: KnnOperands, options: KnnOptions, tangents: KnnOperands
+) -> tuple[Results, Results]:
     """The norms only speed up the search, so nothing depends on them."""
-    scores, indices = xp.call(KNN, x, options)
+    scores, indices = xp.call(operation, x, options)
     if is_empty(x.database.shape):
         return [scores, indices], [None, None]
     return [scores, indices], [_tangent(xp, _knn_winners(x, indices), options.metric, tangents), None]

@@ -63,7 +63,7 @@ def is_worthwhile(xp: Backend, x: KnnOperands, k: Extent) -> bool:
     return bool(is_wide and differences >= _MIN_DIFFERENCES and n >= _MIN_ROWS_PER_CANDIDATE * candidate_count(k))
 
 
-def _centre(xp: Backend, rows: Tensor) -> Tensor:
+def centre(xp: Backend, rows: Tensor) -> Tensor:
     """The median of three rows in each entry, so that one stray row does not move it. It is always finite."""
     chosen = (rows[..., i * rows.shape[-2] // 4 :, :][..., :1, :] for i in (1, 2, 3))
     a, b, c = (xp.where(row == row, row, math.inf) for row in chosen)
@@ -78,8 +78,8 @@ def ranking_keys(
     """For each query and row, minus a lower bound on their squared distance, or -inf if the row may not be returned."""
     dtype = dtypes.of(queries)
     if not (xp.is_on_accelerator() and dtype == dtypes.of(rows) and dtype in ("bfloat16", "float16")):
-        centre = _centre(xp, rows := widened(xp, rows))
-        queries, rows = widened(xp, queries) - centre, rows - centre
+        origin = centre(xp, rows := widened(xp, rows))
+        queries, rows = widened(xp, queries) - origin, rows - origin
     error = (queries.shape[-1] + _FURTHER_TERMS) * _ERROR_PER_TERM
     least_norm = _LEAST_FLOAT16_NORM if dtypes.of(queries) == "float16" else _LEAST_NORM
 

@@ -5,6 +5,7 @@ import functools
 from jax_kernels.operations.core.backend import Backend, Shard
 from jax_kernels.operations.core.operation import (
     Operands,
+    Operation,
     Options,
     Results,
 )
@@ -14,7 +15,6 @@ from jax_kernels.operations.core.rules import (
 from jax_kernels.operations.search import plain
 from jax_kernels.operations.search.definition import (
     DERIVATIVE,
-    KNN,
     MATMUL_TOP_K,
     KnnOperands,
     KnnOptions,
@@ -34,12 +34,12 @@ def merge_matmul_top_k(xp: Backend, shard: Shard, part: MatmulTopKOperands, opti
     return best_of_candidates(xp, select, candidates, None, size, top_k.Options(options.k, options.index_dtype))
 
 
-def merge_knn(xp: Backend, shard: Shard, part: KnnOperands, options: KnnOptions) -> Results:
+def merge_knn(operation: Operation, xp: Backend, shard: Shard, part: KnnOperands, options: KnnOptions) -> Results:
     if shard.count("n") == 1:
-        return xp.call(KNN, part, options)
+        return xp.call(operation, part, options)
     first = shard.index("n") * part.database.shape[-2]
     local = part if part.exclude is None else part._replace(exclude=part.exclude.clip(-1) - first)
-    scores, indices = xp.call(KNN, local, options)
+    scores, indices = xp.call(operation, local, options)
     scores, indices = (shard.gather(each, "n") for each in (scores, xp.where(indices < 0, -1, indices + first)))
     _, places = top_k.select(xp, plain.ranking_keys(xp, scores, indices >= 0, options.metric), options.k)
     return [xp.take(each, places, -1) for each in (scores, indices)]

@@ -11,6 +11,8 @@ from jax_kernels.runtime.launch import Slot
 MAX_CHUNK = 128
 # This many neighbouring lanes score one row exactly.
 LANES_PER_ROW = 8
+# The metric of a first pass over an Index's copy. In place of the rows' squared norms it takes a term to add to each.
+INDEX_METRIC = "index"
 
 
 class BiasTable(NamedTuple):
@@ -80,6 +82,20 @@ class ScoreArguments(NamedTuple):
     excluded: Slot  # how many such indices each query has
     exclude_bytes: Slot  # the size of one such index
     error: Slot  # The proof in exact.py defines this and `rounding`.
+    rounding: Slot
+    lines: Slot  # the address of each query's slope and offset if the first pass read an Index's copy, or null
+
+
+class IndexQueriesArguments(NamedTuple):
+    """The arguments of the kernel in search/index_queries.py."""
+
+    queries: Slot  # the address of float32 [count, width]
+    frame: Slot  # the address of the centre, the unit and the ratio, float32 [width + 2]
+    scaled: Slot  # the address of the result for the first pass, float16 [count, padded_width]
+    lines: Slot  # the address of the result that has each query's slope and offset, float32 [count, 2]
+    count: Slot
+    width: Slot
+    padded_width: Slot
     rounding: Slot
 
 

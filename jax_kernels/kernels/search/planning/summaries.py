@@ -49,7 +49,7 @@ class Options:
     has_norms: bool = False  # whether the rows' squared norms are an input
     metric: str | None = None  # one of exact.py's if the pass only filters, and None if its scores are final
     columns_only: bool = False  # whether the packed words hold only the columns, which is enough where k is 1
-    has_scales: bool = False  # whether the scales of 8-bit rows are an input
+    has_scales: bool = False  # whether the scales of 8-bit rows, or of an Index's, are an input
 
     @property
     def inputs(self) -> list[str]:
@@ -109,8 +109,10 @@ def static_traits(call: Call, config: Config) -> dict[str, Scalar]:
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     from_options = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
     bias_length_is_even = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
-    if _is_narrow(call):
-        from_options |= {"narrow_dtype": call.inputs[1].dtype, "has_scales": call.options.has_scales}
+    from_options |= {
+        "narrow_dtype": call.inputs[1].dtype if _is_narrow(call) else None,
+        "has_scales": call.options.has_scales,
+    }
     derived = {"bias_length_is_even": bias_length_is_even, "keeps_a": config.keeps_a}
     return static_traits(call, config) | from_options | derived
 

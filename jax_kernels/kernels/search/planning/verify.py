@@ -3,7 +3,8 @@
 The options name their inputs. Those are the first pass's operands; its results `maxima`, `runners_up` and `longest`
 (the chunks' largest squared norms); perhaps `exclude` [batch, m, e]; and for VERIFY each query's largest maxima `best`
 and the numbers of their chunks `chosen`, both [batch * m, seeds]. They give scores and indices [batch, m, k], and the
-number of rows that were scored exactly, [batch, m, 1].
+number of rows that were scored exactly, [batch, m, 1]. After a pass over an Index's copy, the queries and the database
+are the original ones, of any width, and `lines` is a further input (search/index_queries.py).
 """
 
 import dataclasses
@@ -13,8 +14,8 @@ import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
+from jax_kernels.kernels.search.planning import index_queries, verify_memory
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
-from jax_kernels.kernels.search.planning import verify_memory
 from jax_kernels.kernels.search.planning.arguments import (
     LANES_PER_ROW,
     ScoreArguments,
@@ -24,6 +25,7 @@ from jax_kernels.kernels.search.planning.arguments import (
 )
 from jax_kernels.kernels.search.planning.summaries import pointer
 from jax_kernels.kernels.top_k.planning.heuristic import next_power_of_two
+from jax_kernels.runtime.dtypes import bits
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
@@ -66,7 +68,7 @@ def error_bounds(query_dtype: str, database_dtype: str, d: int, has_norms: bool 
         operand_error = 2**-8  # The queries are rounded to bfloat16.
     else:
         operand_error = 0
-    rounding = (4 * d + 256) * 2**-24
+    rounding = index_queries.rounding(d)
     norm_error = _SQUARED_NORM_ERRORS[database_dtype] if has_norms else 0
     margin = 1 + 2 * (rounding + norm_error)  # This makes up for norms that are too low.
     return (operand_error + rounding) * margin, rounding + norm_error
@@ -86,7 +88,9 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     types = _input_types(call)
     dtypes = {"query_dtype": types["queries"].dtype, "database_dtype": types["database"].dtype}
     bias_dtype = types["bias"].dtype if "bias" in types and call.options.metric else None
-    return {"metric": call.options.metric, "bias_dtype": bias_dtype, "threads": config.threads} | dtypes
+    row_bits = types["database"].shape[2] * bits(types["database"].dtype)
+    for_index = {"has_lines": "lines" in types, "is_aligned": row_bits % 128 == 0}
+    return {"metric": call.options.metric, "bias_dtype": bias_dtype, "threads": config.threads} | dtypes | for_index
 
 
 def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
@@ -110,6 +114,7 @@ def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
         exclude_bytes=np.dtype(types["exclude"].dtype).itemsize if "exclude" in names else 4,
         error=error,
         rounding=rounding,
+        lines=pointer(names, "lines", 8),
     )
     scores, indices, scored = (Pointer(first_result + i, align=4) for i in range(3))
     exact_list_limit = options.k + min(max(options.k, 64), _MAX_SPARE_RANKS)

@@ -1,4 +1,4 @@
-"""Exact search over float32 sentence embeddings, beside plain JAX: by each metric, as a kNN graph, and as k-means.
+"""Exact search over float32 sentence embeddings, beside plain JAX: in an Index, as a kNN graph, and as k-means.
 
     python benchmarks/semantic_search.py                    # needs transformers and torch, to embed the text
     python benchmarks/semantic_search.py --save inputs.npz  # also compiles for an H100 if there is no GPU
@@ -24,7 +24,11 @@ from common import inputs_from, microseconds, pack_texts, precompiled_instead, u
 import jax_kernels as jk
 from jax_kernels.jax import custom_call, scope
 from jax_kernels.jax.backend import ArrayBackend
+from jax_kernels.operations.core.rules import OperandType
+from jax_kernels.operations.index import launches
+from jax_kernels.operations.index.definition import INDEX_SEARCH
 from jax_kernels.operations.search import pipeline
+from jax_kernels.operations.search.definition import KnnOptions
 from jax_kernels.runtime.choice import Choice
 from jax_kernels.runtime.tunable import Array, Tunable, call_of
 
@@ -59,6 +63,8 @@ def embed() -> dict[str, Any]:
 
 
 def ours(queries: Any, database: Any, filters: dict[str, Any], *, k: int, metric: str) -> Any:
+    if isinstance(database, jk.Index):
+        return database.search(queries, k, implementation="cute", **filters)
     return jk.knn(queries, database, k, metric=metric, implementation="cute", **filters)
 
 
@@ -84,6 +90,21 @@ class _Launching(ArrayBackend):
 
 def rows_scored(queries: Any, database: Any, filters: dict[str, Any], *, k: int, metric: str) -> jax.Array:
     """For each query, the rows that were scored again in float32. The kernels count them, and knn drops the count."""
+    if isinstance(database, jk.Index):
+        arrays = (
+            queries,
+            database.rows,
+            filters.get("mask"),
+            filters.get("exclude"),
+            None,
+            *jax.tree.leaves(database)[1:],
+        )
+        x = INDEX_SEARCH.aligned(
+            _Launching(), INDEX_SEARCH.operands(*arrays), options := KnnOptions(k, "int32", metric)
+        )
+        of_index = launches.search_for(jax.tree.map(lambda x: OperandType(x.shape, x.dtype.name), x), options)
+        assert isinstance(of_index, pipeline.Search)
+        return of_index.run(_Launching(), launches.pipeline_operands(x))[2]
     operands = {"queries": queries, "database": database}
     operands |= {"bias": filters["mask"][None]} if "mask" in filters else filters
     search = pipeline.search_for(
@@ -96,12 +117,13 @@ def rows_scored(queries: Any, database: Any, filters: dict[str, Any], *, k: int,
 def report(title: str, inputs: Sequence[Any], k: int, metric: str) -> np.ndarray:
     """Checks and times one search, and gives its indices."""
     mine, theirs, count = (jax.jit(functools.partial(f, k=k, metric=metric)) for f in (ours, plain, rows_scored))
-    indices, (queries, database, filters) = np.asarray(mine(*inputs).indices), jax.device_get(list(inputs))
+    with_rows = [inputs[0], getattr(inputs[1], "rows", inputs[1]), inputs[2]]
+    indices, (queries, database, filters) = np.asarray(mine(*inputs).indices), jax.device_get(with_rows)
     exact = all_scores(np, queries.astype(np.float64), database.astype(np.float64), filters, metric)
     best = -np.sort(np.partition(-exact, k - 1)[:, :k])
     if not np.allclose(np.take_along_axis(exact, indices, 1), best, rtol=1e-6, atol=1e-5):
         sys.exit(f"{title}: the neighbours are not those of float64.")
-    times, scored = microseconds((mine, inputs), (theirs, inputs)), count(*inputs)
+    times, scored = microseconds((mine, inputs), (theirs, with_rows)), count(*inputs)
     print(f"{title}: {len(queries)} queries, {len(database)} rows, k = {k}. The neighbours are those of float64.")
     print("  jax-kernels {:.1f} us, plain JAX {:.1f} us".format(*times))
     print(f"  Rows scored again for a query: {scored.mean():.1f} on average, {scored.max()} at most.")
@@ -131,8 +153,8 @@ def main() -> None:
     queries = jnp.concatenate([vectors[: len(QUESTIONS)], database[:: len(database) // QUERIES]])[:QUERIES]
     centres, is_prose = database[:: len(database) // CLUSTERS][:CLUSTERS], np.array(["(" not in x for x in texts])
     searches: dict[str, tuple[list[Any], int, str]] = {
-        f"By {metric}, among sentences without brackets": (
-            [queries, database, {"mask": jnp.array(is_prose)}],
+        f"An Index by {metric}, among sentences without brackets": (
+            [queries, jk.Index(database, metric), {"mask": jnp.array(is_prose)}],
             K,
             metric,
         )

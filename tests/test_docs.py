@@ -131,6 +131,6 @@ def test_docstrings(compiler, cache_dir):
         names |= {"torch": importlib.import_module("torch"), "jkt": importlib.import_module("jax_kernels.torch")}
         modules.append(names["jkt"])
     runner = doctest.DocTestRunner()
-    for function in (getattr(module, name) for module in modules for name in module.__all__ if name.islower()):
-        runner.run(doctest.DocTestParser().get_doctest(function.__doc__, dict(names), function.__name__, None, 0))
+    for function in (getattr(module, name) for module in modules for name in module.__all__ if not name.isupper()):
+        runner.run(doctest.DocTestParser().get_doctest(function.__doc__ or "", dict(names), function.__name__, None, 0))
     assert runner.failures == 0 < runner.tries

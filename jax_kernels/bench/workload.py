@@ -17,7 +17,8 @@ from jax_kernels.bench.saved import SUFFIXES, load_array
 SUITE = Path(__file__).with_name("suite.toml")
 MAX_SIZE = 2**31 - 1  # The kernels count rows and columns in 32 bits.
 
-_DTYPES = {name: name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32", "uint32")}
+_DTYPES = {name: name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")}
+_DTYPES |= {name: name for name in ("int32", "uint32", "int8", "uint8")}
 _DTYPES |= {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
 _DTYPES |= {"fp8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 

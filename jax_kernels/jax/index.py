@@ -41,7 +41,7 @@ def _placed(leaves: Leaves, device: jax.Device | jax.sharding.Sharding | None) -
     if not isinstance(device, NamedSharding):
         return jax.device_put(leaves, device)
     by_rows, whole = (device.update(spec=PartitionSpec(*device.spec[:rank])) for rank in (1, 0))
-    return jax.device_put(leaves, Leaves(*[by_rows] * 4, whole))
+    return jax.device_put(leaves, Leaves(by_rows, by_rows, by_rows, by_rows, whole))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -88,8 +88,9 @@ class Index(IndexBase):
         added = jax.device_put(added, sharding) if is_on_mesh else added
         if len(self) == 0:
             return Index(added, self.metric, self.scan_dtype)
-        *new, frame = added, *_converted(added, self._leaves.frame, self.metric, self.scan_dtype)
-        leaves = Leaves(*map(jnp.concatenate, zip(self._leaves, new, strict=False)), frame)
+        *old, frame = self._leaves
+        new = added, *_converted(added, frame, self.metric, self.scan_dtype)
+        leaves = Leaves._make([*map(jnp.concatenate, zip(old, new, strict=False)), frame])
         return self._of(self.metric, _placed(leaves, sharding) if is_on_mesh else leaves)
 
     def save(self, path: str | os.PathLike[str]) -> None:

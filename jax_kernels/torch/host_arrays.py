@@ -12,7 +12,7 @@ def from_numpy(x: np.ndarray) -> Tensor:
     dtype = getattr(torch, x.dtype.name)
     if x.size == 0:
         return torch.empty(x.shape, dtype=dtype, device="cpu")
-    data = np.require(x, x.dtype.newbyteorder("="), "CW").reshape(-1).view(np.uint8)
+    data = np.require(x, x.dtype.newbyteorder("="), ["C", "W"]).reshape(-1).view(np.uint8)
     return torch.from_numpy(data).view(dtype).reshape(x.shape)
 
 

@@ -30,7 +30,7 @@ def _extended(leaves: list[Tensor], rows: Tensor, frame: Tensor, metric: str, sc
     xp, pieces = TorchBackend(rows.device, None), [leaves] if leaves else []
     for piece in rows.split(max(1, _PIECE_ENTRIES // rows.shape[1])):
         pieces.append([piece, *scan_of(xp, piece, frame, metric, scan_dtype)])
-    return Leaves(*(torch.cat(each).contiguous() for each in zip(*pieces, strict=True)), frame)
+    return Leaves._make([*(torch.cat(each).contiguous() for each in zip(*pieces, strict=True)), frame])
 
 
 class Index(IndexBase):

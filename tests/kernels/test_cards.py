@@ -42,6 +42,7 @@ WORKLOADS = [
     ("matmul_top_k", {"m": 256, **ROWS}),
     ("matmul_top_k", {"m": 1, **ROWS, "weights": "int8"}),
     ("knn", {"m": 1024, **ROWS, "dtype": "float32"}),
+    ("knn", {"m": 256, **ROWS, "dtype": "float32", "index": "float16"}),
     ("knn", {"m": 1 << 20, "n": 1000, "d": 128, "k": 1}),
 ]
 # tests/kernels/test_plans.py compiles the selections for every architecture, and test_activation.py that kernel.

@@ -42,7 +42,7 @@ def check(settings: Mapping[str, Any]) -> None:
     for key in ("block", "zero_points", "quantize_a"):
         if settings.get(key) and not settings["weights"]:
             raise ValueError(f"{key} needs weights too")
-    for key in ("backward", "k_first"):
+    for key in ("backward", "k_first", "index"):
         if settings.get(key) and settings.get("weights"):
             raise ValueError(f"{key} is not timed with weights")
 

@@ -60,11 +60,13 @@ def in_blocks(workload: WorkloadView, search: Callable[..., Any]) -> Callable[..
 
 
 def xla_products(queries: jax.Array, database: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(queries.dtype, jnp.floating):
+        queries, database = queries.astype(jnp.float32), database.astype(jnp.float32)
     return jnp.matmul(queries, database.T, precision="highest", preferred_element_type=jnp.float32)
 
 
 def torch_products(torch: Any, queries: Any, database: Any) -> Any:
-    if queries.is_cuda and queries.dtype != torch.float32:
+    if queries.is_cuda and queries.dtype == database.dtype and queries.dtype in (torch.bfloat16, torch.float16):
         return torch.mm(queries, database.T, out_dtype=torch.float32)
     return queries.float() @ database.T.float()
 

@@ -5,7 +5,7 @@ whose approximate score is at most a has an exact score (exact.py) of at most `A
 
 The index has a centre c, a unit t and a ratio eps, which affect only the time. A row x stands for the vector
 y = (x - c) / t, where x is first normalised for cosines, and t is 1 but for L2. The copy holds a scale s and narrow
-entries v, with s v near y. Let u = 2**-24 and `rounding` = (4 d + 256) u, and let |p|' be the root of |p|**2 + d 2**-20.
+entries v, with s v near y. Let u = 2**-24, `rounding` = (4 d + 256) u, and |p|' = sqrt(|p|**2 + d 2**-20).
 
 1. Rounding p to float16 moves it by at most 2**-11 |p| + 2**-25 sqrt(d), which is under `QUERY_ERROR` |p|'. By steps 2
    and 5 in exact.py, the tensor cores lose at most 2.5 d u |p|' (|v| + 1). The rest of `rounding` covers the roundings

@@ -16,15 +16,30 @@ from jax_kernels.jax.knn import Neighbours
 from jax_kernels.operations.index import RULES, files
 from jax_kernels.operations.index.base import IndexBase, Leaves, checked_scan_dtype
 from jax_kernels.operations.index.definition import INDEX_SEARCH
-from jax_kernels.operations.index.scan import frame_of, scan_of
+from jax_kernels.operations.index.scan import frame_of, piece_rows, scan_of
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _converted(rows: jax.Array, frame: jax.Array | None, metric: str, scan_dtype: str) -> tuple[jax.Array, ...]:
-    """All leaves but the rows. Without a frame, it makes one."""
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _convert(
+    rows: jax.Array, frame: jax.Array | None, metric: str, scan_dtype: str, piece: int
+) -> tuple[jax.Array, ...]:
     xp, rows = binding.TracingBackend(scope.current(None)), lax.stop_gradient(rows)
     frame = frame_of(xp, rows, metric, scan_dtype) if frame is None else frame
-    return *scan_of(xp, rows, frame, metric, scan_dtype), frame
+    convert = functools.partial(scan_of, xp, frame=frame, metric=metric, scan_dtype=scan_dtype)
+    if len(rows) <= piece:
+        return *convert(rows), frame
+
+    def step(number: jax.Array, whole: list[jax.Array]) -> list[jax.Array]:
+        parts = convert(xp.block(rows, number * piece, piece, 0))
+        return [xp.with_block(*pair, number * piece, 0) for pair in zip(whole, parts, strict=True)]
+
+    return *xp.loop(0, -(-len(rows) // piece), step, list(map(jnp.zeros_like, jax.eval_shape(convert, rows)))), frame
+
+
+def _converted(rows: jax.Array, frame: jax.Array | None, metric: str, scan_dtype: str) -> tuple[jax.Array, ...]:
+    """All leaves but the rows. Without a frame, it makes one. Rows that may be sharded are not cut into pieces."""
+    is_on_one_device = not isinstance(rows, jax.core.Tracer) and len(rows.devices()) == 1
+    return _convert(rows, frame, metric, scan_dtype, piece_rows(rows.shape[1]) if is_on_one_device else len(rows))
 
 
 def _own_array(value: ArrayLike, name: str) -> jax.Array:

@@ -10,13 +10,10 @@ from torch.types import Device
 from jax_kernels.operations.index import RULES, files
 from jax_kernels.operations.index.base import IndexBase, Leaves, checked_scan_dtype
 from jax_kernels.operations.index.definition import INDEX_SEARCH
-from jax_kernels.operations.index.scan import frame_of, scan_of
+from jax_kernels.operations.index.scan import frame_of, piece_rows, scan_of
 from jax_kernels.torch import binding, host_arrays, launcher, replay
 from jax_kernels.torch.custom_op import TorchBackend
 from jax_kernels.torch.knn import Neighbours
-
-# Rows are converted in pieces of about this many entries, since each step writes a float32 array of that size.
-_PIECE_ENTRIES = 1 << 24
 
 
 def _as_tensor(value: Tensor | np.ndarray, name: str, device: Device) -> Tensor:
@@ -28,7 +25,7 @@ def _as_tensor(value: Tensor | np.ndarray, name: str, device: Device) -> Tensor:
 def _extended(leaves: list[Tensor], rows: Tensor, frame: Tensor, metric: str, scan_dtype: str) -> Leaves:
     """Joins any earlier leaves and those of the new rows. All are in memory of their own."""
     xp, pieces = TorchBackend(rows.device, None), [leaves] if leaves else []
-    for piece in rows.split(max(1, _PIECE_ENTRIES // rows.shape[1])):
+    for piece in rows.split(piece_rows(rows.shape[1])):
         pieces.append([piece, *scan_of(xp, piece, frame, metric, scan_dtype)])
     return Leaves._make([*(torch.cat(each).contiguous() for each in zip(*pieces, strict=True)), frame])
 

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
+from jax_kernels.operations.index import scan
 from tests.ops import test_exact_search
 from tests.support import data, indexes, oracle, processes
 from tests.support import double as the_double
@@ -116,6 +117,13 @@ def test_it_gives_faiss_neighbours_after_adds_a_save_and_a_load(backend, tmp_pat
     scores, indices = theirs.search(for_faiss(queries), 10)
     np.testing.assert_array_equal(got.indices, indices)
     np.testing.assert_allclose(got.scores, scores, rtol=1e-4)
+
+
+def test_rows_in_pieces_get_the_same_copy(monkeypatch):
+    whole = jk.Index(rows := data.normal((301, 8)), "cosine", "int8")
+    monkeypatch.setattr(scan, "_PIECE_ENTRIES", 8 * 64)
+    for a, b in zip(jax.tree.leaves(jk.Index(rows, "cosine", "int8")), jax.tree.leaves(whole), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4)
 
 
 def test_add_keeps_the_old_rows_copy_and_the_old_index():

@@ -7,7 +7,7 @@ import torch
 
 import jax_kernels as jk
 import jax_kernels.torch as jkt
-from jax_kernels.torch import index as index_module
+from jax_kernels.operations.index import scan
 from tests.support import data, indexes, oracle
 from tests.torch.tensors import array, tensor
 
@@ -15,7 +15,7 @@ from tests.torch.tensors import array, tensor
 @pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
 @pytest.mark.parametrize("scan_dtype", [torch.float16, "int8"])
 def test_no_score_is_above_its_bound(device, monkeypatch, tmp_path, metric, scan_dtype):
-    monkeypatch.setattr(index_module, "_PIECE_ENTRIES", 50_000)
+    monkeypatch.setattr(scan, "_PIECE_ENTRIES", 50_000)
     for spoil in indexes.CASES.values():
         queries, rows = indexes.make(spoil, n=2000)
         jkt.Index(tensor(rows[:1500], device), metric, scan_dtype).add(rows[1500:]).save(tmp_path / "index")

@@ -13,6 +13,8 @@ from jax_kernels.runtime.shapes import Tensor
 # For each dtype of the copy, the least ratio of a row's radius to its length that the frame expects.
 SCAN_DTYPES = {"float16": 2.0**-11, "int8": 2.0**-8}
 
+# A piece has about this many entries, since converting it may store a few float32 arrays of that size.
+_PIECE_ENTRIES = 1 << 24
 # The frame comes from this many first rows, without those whose squared distance is this many times the median.
 _SAMPLE_ROWS, _FAR = 1024, 16
 # In units, a row's entries are about this large. A query in float16 then has room for thousands of times more or less.
@@ -91,6 +93,11 @@ def frame_of(xp: Backend, rows: Tensor, metric: str, scan_dtype: str) -> Tensor:
 
 def padded_width(d: int, scan_dtype: str) -> int:
     return d + -d % row_unit(scan_dtype)
+
+
+def piece_rows(d: int) -> int:
+    """How many rows to convert at a time."""
+    return max(1, _PIECE_ENTRIES // d)
 
 
 def scan_of(xp: Backend, rows: Tensor, frame: Tensor, metric: str, scan_dtype: str) -> Scan:

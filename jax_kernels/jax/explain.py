@@ -72,8 +72,8 @@ def list_decisions(
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
     """For each call in `fn(*args, **kwargs)`, its kernel, or why XLA serves it. Nothing is run.
 
-    A line also gives the call's results, and the operands that are transposed or copied. A call in the body of a
-    loop is listed once. Under automatic sharding XLA compiles the program, and a line shows one device's part.
+    It prints as a short line for each call, and its `details()` has all that is known of each launch. A call in a loop
+    is listed once. Under automatic sharding XLA compiles the program, and a line shows one device's part.
     On a mesh, further lines give the calls' collectives, with the bytes that each device receives.
 
     Args:
@@ -81,7 +81,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
       target: a GPU to lower for. By default, the current target, or else this host.
 
     >>> print(jk.explain(jk.top_k, jnp.zeros((2, 64), jnp.int8), k=5, target="h100"))  # doctest: +ELLIPSIS
-    top_k(int8[2,64]) -> XLA: no kernel selects among int8; ... gives int8[2,5], int32[2,5]
+    top_k(int8[2,64]) -> XLA: no kernel selects among int8; ...
     """
     return list_decisions(fn, args, None if target is None else parse_target(target), kwargs)
 

@@ -257,7 +257,7 @@ class _LaunchingBackend(ArrayBackend):
             if recorder is None and not kernel_cache.is_ready(*needed.kernel):
                 _compile_program_kernels(self.outer, needed)
             if recorder is not None and needed != self.first_choice:
-                recorder.append(Decision(self.name, format_types(inputs), needed))
+                recorder.append(Decision(self.name, format_types(inputs), needed, is_further_launch=True))
         row_axes = inputs[0].ndim - 1 if self.splits_rows else 0
         emit = functools.partial(custom_call.emit, inputs=inputs, row_axes=row_axes, is_dry_run=recorder is not None)
         return symbolic.switch(emit, row_ranges, choice, inputs[0])

@@ -11,6 +11,8 @@ from jax_kernels.runtime.choice import Choice, compile_choices, no_kernel_error
 from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.tunable import Array
 
+_NO_CALLS = "no call of jax-kernels needs a kernel"
+
 Rounds = Sequence[list[float]]  # the microseconds of each round, first for the kernel and then for the framework
 
 
@@ -47,6 +49,7 @@ class Decision:
       comparison: what the tuner needs to time the kernel against a framework that is expected to win.
       framework: whose version of the operation runs where no kernel does.
       pending_call: text that identifies the call, if it can be decided only once XLA has partitioned it; or empty.
+      is_further_launch: whether it is another kernel of the call that the decision before it belongs to.
     """
 
     operation: str
@@ -59,6 +62,7 @@ class Decision:
     comparison: FrameworkComparison | None = dataclasses.field(default=None, compare=False, repr=False)
     framework: str = dataclasses.field(default="XLA", repr=False)
     pending_call: str = dataclasses.field(default="", repr=False)
+    is_further_launch: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def served_by(self) -> str:
@@ -75,6 +79,22 @@ class Decision:
         notes = {"gives": self.results, "transposes": ", ".join(self.transposed), "copies": ", ".join(self.copies)}
         parts = [self.served_by, *(f"{verb} {what}" for verb, what in notes.items() if what)]
         return f"{self.operation}({self.operands}) -> {'; '.join(parts)}"
+
+
+def _kernel_text(choice: Choice) -> str:
+    """A kernel's name, with its tile's size if it has tiles."""
+    tile = "x".join(str(getattr(choice.config, name)) for name in ("tile_m", "tile_n") if hasattr(choice.config, name))
+    notes = ", ".join(filter(None, (tile, "tuned" if choice.is_tuned else "")))
+    return f"{choice.tunable.name} ({notes})" if notes else choice.tunable.name
+
+
+def _short_line(launches: Sequence[Decision]) -> str:
+    """The line of a call, given the decision for each of its launches."""
+    first = launches[0]
+    kernels = dict.fromkeys(_kernel_text(x.outcome) for x in launches if isinstance(x.outcome, Choice))
+    served_by = f"kernel{'s' if len(kernels) > 1 else ''} {', '.join(kernels)}" if kernels else first.served_by
+    copies = f"; copies {', '.join(first.copies)}" if first.copies else ""
+    return f"{first.operation}({first.operands}) -> {served_by}{copies}"
 
 
 class Collective(NamedTuple):
@@ -105,7 +125,7 @@ class Collective(NamedTuple):
 
 
 class Explanation(tuple[Decision, ...]):
-    """The decisions for all calls of a program. It prints as one line for each call, and for each of `collectives`."""
+    """The decisions for all calls of a program. It prints as a short line for each call and each collective."""
 
     collectives: tuple[Collective, ...]
 
@@ -115,7 +135,17 @@ class Explanation(tuple[Decision, ...]):
         return made
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, (*self, *self.collectives))) or "no call of jax-kernels needs a kernel"
+        calls: list[list[Decision]] = []
+        for decision in self:
+            if decision.is_further_launch and calls:
+                calls[-1].append(decision)
+            else:
+                calls.append([decision])
+        return "\n".join([*map(_short_line, calls), *map(str, self.collectives)]) or _NO_CALLS
+
+    def details(self) -> str:
+        """A line for each launch, with its target, its whole configuration, its results and what it transposes."""
+        return "\n".join(map(str, (*self, *self.collectives))) or _NO_CALLS
 
     def choices(self, *, include_slower: bool = False) -> list[Choice]:
         """The choice of each call that a kernel serves. Raises ValueError if a call fails or is still undecided.

@@ -83,13 +83,14 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
 
     `fn` runs on meta tensors, which also stand in for the parameters and any other tensors that it reads. So nothing is
     compiled or computed, and `fn` cannot read a tensor's values. A backward pass is listed if `fn` makes one.
+    It prints as a short line for each call, and its `details()` has all that is known of each launch.
 
     Args:
       args: tensors on any device, or other values. So are `kwargs`.
       target: a GPU, as `jk.target` names it. By default, that of `JAX_KERNELS_TARGET`, or else torch's current one.
 
     >>> print(jkt.explain(jkt.top_k, torch.zeros(2, 64, dtype=torch.int8), 5, target="h100"))  # doctest: +ELLIPSIS
-    top_k(int8[2,64]) -> torch: no kernel selects among int8; ... gives int8[2,5], int64[2,5]
+    top_k(int8[2,64]) -> torch: no kernel selects among int8; ...
     """
     return list_decisions(
         fn, args, kwargs, (environment_target() or local_target()) if target is None else parse_target(target)

@@ -79,7 +79,9 @@ class DryRun(NamedTuple):
         """Notes a launch. It adds no decision for a plan's first launch, which the operation's decision names."""
         outcome = choice_for(tunable, call, self.target, is_invariant)
         if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
-            self.decisions.append(Decision(tunable.name, format_types(call.inputs), outcome, isinstance(outcome, str)))
+            is_error, is_ours = isinstance(outcome, str), tunable.entry.startswith("jax_kernels.")
+            decision = Decision(tunable.name, format_types(call.inputs), outcome, is_error)
+            self.decisions.append(dataclasses.replace(decision, is_further_launch=is_ours and not is_error))
         if isinstance(outcome, Choice):
             pairs = zip(inputs, _input_alignments(outcome), strict=True)
             self.read_in_place.update(x.untyped_storage() for x, alignment in pairs if is_dense(x, alignment))

@@ -139,7 +139,7 @@ def test_a_small_card_states_its_limit_on_experts():
     ]
     arguments = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
     assert "serve up to 4096 experts, and here are 5000" in str(jk.explain(jk.moe, *arguments, target="l4"))
-    assert "kernel moe_route" in str(jk.explain(jk.moe, *arguments, target="b200"))
+    assert "kernels moe_route" in str(jk.explain(jk.moe, *arguments, target="b200"))
 
 
 def test_a_call_with_symbolic_rows_that_the_framework_wins_is_explained():

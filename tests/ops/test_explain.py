@@ -1,6 +1,7 @@
 """Which of a kernel and XLA serves a call, and how users find out."""
 
 import functools
+import re
 import threading
 
 import jax
@@ -46,8 +47,23 @@ X, HALF = jax.ShapeDtypeStruct((8, 8192), jnp.float32), jax.ShapeDtypeStruct((51
     ],
 )
 def test_explain(fn, args, target, words, cache_dir):
-    assert words in str(jk.explain(fn, *args, target=target))
+    assert words in jk.explain(fn, *args, target=target).details()
     assert not cache_dir.exists()
+
+
+@pytest.mark.parametrize("front_end", ["jax_kernels", "jax_kernels.torch"])
+def test_a_call_has_one_short_line_however_many_kernels_it_takes(front_end):
+    module, queries, rows = (
+        pytest.importorskip(front_end),
+        np.zeros((256, 64), "float32"),
+        np.zeros((9999, 64), "float32"),
+    )
+    inputs = (queries, rows) if module is jk else map(pytest.importorskip("torch").from_numpy, (queries, rows))
+    found = module.explain(lambda *pair: module.top_k(module.knn(*pair, 10).scores, 3), *inputs, target="h100")
+    search, selection = str(found).splitlines()
+    assert re.fullmatch(r"knn\(.*\) -> kernels gemm_summaries \(\d+x\d+\), top_k, search_verify", search)
+    assert selection == "top_k(float32[256,10]) -> kernel top_k"
+    assert found.details().count("Config(") == len(found) == 4
 
 
 def test_explain_lists_every_call_every_time():
@@ -69,22 +85,22 @@ def test_a_target_set_inside_a_jitted_function_holds():
         with jk.target("a100"):
             return jk.top_k(x, 8)
 
-    assert "for a100" in str(jk.explain(inner, X, target="h100"))
+    assert "for a100" in jk.explain(inner, X, target="h100").details()
 
 
 def test_a_target_is_per_thread():
     seen = []
     with jk.target("a100"):
-        thread = threading.Thread(target=lambda: seen.append(str(jk.explain(jk.top_k, X, 8))))
+        thread = threading.Thread(target=lambda: seen.append(jk.explain(jk.top_k, X, 8).details()))
         thread.start()
         thread.join()
-        assert "for a100" in str(jk.explain(jk.top_k, X, 8))
+        assert "for a100" in jk.explain(jk.top_k, X, 8).details()
     assert "a100" not in seen[0]
 
 
 def test_target_from_the_environment(monkeypatch):
     monkeypatch.setenv("JAX_KERNELS_TARGET", "L40S")
-    assert "for l40s" in str(jk.explain(jk.top_k, X, 8))
+    assert "for l40s" in jk.explain(jk.top_k, X, 8).details()
     monkeypatch.setenv("JAX_KERNELS_TARGET", "h1000")
     with pytest.raises(ValueError, match=r"JAX_KERNELS_TARGET must be one of a100.* got 'h1000'"):
         jk.explain(jk.top_k, X, 8)
@@ -119,13 +135,14 @@ def test_explain_counts_equal_calls():
 
 def test_explain_shows_results_transposes_and_copies():
     odd = HALF.update(shape=(512, 1001))
-    line = str(jk.explain(jk.matmul, HALF, odd, transpose_a=True, preferred_element_type="float32", target="h100"))
-    assert "; gives float32[512,1001]; transposes a; copies b" in line
+    found = jk.explain(jk.matmul, HALF, odd, transpose_a=True, preferred_element_type="float32", target="h100")
+    assert "; copies b (" in str(found)
+    assert "; gives float32[512,1001]; transposes a; copies b" in found.details()
     assert "copies" not in str(jk.explain(jk.matmul, HALF, HALF, target="h100"))
 
 
 def test_keyword_arguments_and_a_numpy_k(compiler):
-    assert "gives float32[8,5]" in str(jk.explain(jk.top_k, X, np.int64(5), largest=False, target="h100"))
+    assert "gives float32[8,5]" in jk.explain(jk.top_k, X, np.int64(5), largest=False, target="h100").details()
     compiled = jk.precompile(lambda *, x, k: jk.top_k(x, k), x=X, k=np.int32(5))
     assert len(compiled.built + compiled.cached) == 1
 

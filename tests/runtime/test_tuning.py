@@ -104,8 +104,9 @@ def test_winners_are_used_at_once_and_by_nearby_shapes(instant):
     the_double.specs.clear()
     oracle.assert_selects(select(x), oracle.top_k(x, 20))
     assert the_double.specs == {tuned.choice.launch.spec}
-    assert "tuned Config(method='" in str(jk.explain(select, x[:33, :2900]))
-    assert "default Config" in str(jk.explain(select, x[:3]))
+    assert "tuned Config(method='" in jk.explain(select, x[:33, :2900]).details()
+    assert "-> kernel top_k (tuned)" in str(jk.explain(select, x[:33, :2900]))
+    assert "default Config" in jk.explain(select, x[:3]).details()
 
 
 def test_a_winner_that_is_no_longer_valid_is_ignored(cache_dir):

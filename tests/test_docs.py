@@ -107,6 +107,13 @@ def test_help_describes_every_argument_of_every_operation(reference, front_end):
         assert list(reference.sections(function)[1]) == list(inspect.signature(function).parameters)
 
 
+@pytest.mark.parametrize("package", ["", ".torch", ".transformers", ".authoring", ".checkpoint_policies"])
+def test_the_manual_has_every_public_name(package):
+    module = jk.checkpoint_policies if "policies" in package else pytest.importorskip(f"jax_kernels{package}")
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in processes.ROOT.glob("docs/*.md"))))
+    assert set(module.__all__) - words == set()
+
+
 def test_rms_norm_from_the_manual(gpu, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rms_norm")
     examples(processes.ROOT / "docs/writing-a-kernel.md", folder)

@@ -1,4 +1,4 @@
-"""Widens pairs of 8-bit or 4-bit numbers to bfloat16 or float16. Both hold every such number exactly.
+"""Widens pairs of 8-bit or 4-bit numbers to bfloat16 or float16. Both hold every such number exactly, but NF4's.
 
 A word of eight 4-bit numbers has its i-th pair in nibbles i and i + 4, so that one mask picks out a pair.
 """
@@ -7,6 +7,7 @@ import numpy as np
 from cutlass import Float32, Uint32
 
 from jax_kernels.kernels import ptx
+from jax_kernels.kernels.quantized.planning.nf4 import NF4_VALUES
 
 # The power of two at which a type's last bit is worth 1. Putting a small integer in its mantissa adds it to that.
 _INTEGER_BASE = {"bfloat16": 128, "float16": 1024}
@@ -81,10 +82,32 @@ def _e2m1(word: Uint32, nibble: int, wide: str) -> Uint32:
     return _times(wide, unscaled, 2.0**exponent_correction)
 
 
+def _nf4_bytes(codes: Uint32, wide: str, byte: int) -> Uint32:
+    """Looks up the low or the high byte of the numbers of four NF4 codes, which are in a word's low nibbles.
+
+    A permutation picks among eight bytes, so each half of the table takes one, and a third picks between their results.
+    """
+    table = np.array([_bits(wide, x) >> 8 * byte & 0xFF for x in NF4_VALUES], np.uint8).view("<u4").reshape(2, 2)
+    below, above = (ptx.permute_bytes(Uint32(int(a)), Uint32(int(b)), codes & 0x7777) for a, b in table)
+    return ptx.permute_bytes(below, above, codes >> 1 & 0x4444 | 0x3210)
+
+
+def _nf4(word: Uint32, wide: str) -> list[Uint32]:
+    pairs = {}
+    for first in (0, 1):
+        # These are the codes of pair `first`, and then those of the pair that is two further on.
+        codes = word >> 4 * first & 0x0F0F | word >> 12 + 4 * first & 0xF0F0
+        low, high = (_nf4_bytes(codes, wide, byte) for byte in (0, 1))
+        pairs[first], pairs[first + 2] = (ptx.permute_bytes(low, high, Uint32(x)) for x in (0x5140, 0x7362))
+    return [pairs[i] for i in range(4)]
+
+
 def from_nibbles(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
     """Widens a word of eight 4-bit numbers to four pairs, which are too large by `excess`."""
     if narrow == "int4":
         return [_masked_and_flipped(word >> 4 * i, 0xF, _bits(wide, excess(narrow, wide))) for i in range(4)]
+    if narrow == "nf4":
+        return _nf4(word, wide)
     return [_e2m1(word >> 8 * (i // 2), i % 2, wide) for i in range(4)]
 
 

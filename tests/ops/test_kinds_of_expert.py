@@ -238,3 +238,25 @@ def test_each_bias_counts_once_on_a_mesh(axis_type, split, is_compiled):
         placed = jax.device_put(arrays, specs)
         got = with_gradients(functools.partial(jk.moe, **kind.keywords()), placed, placed["x"])
     functions.assert_near(got, functions.exact(kind, arrays, arrays["x"]), "float32")
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "block", "is_pair"),
+    [
+        ("gpt_oss", "float4_e2m1fn", (1, 32), False),
+        ("openai_privacy_filter", "nf4", (1, 64), True),
+        ("openai_privacy_filter", "float4_e2m1fn", (1, 16), False),
+        ("ungated with biases", "float8_e4m3fn", (128, 128), False),
+    ],
+)
+def test_quantised_experts_of_each_kind_are_fused(backend, family, dtype, block, is_pair):
+    kind = KINDS[family]._replace(transpose_w=True)
+    arrays = functions.layer(kind, routing(90, 3, 6) - 1, 4, d=96, n=160)
+    matrices = {name: jk.quantize(arrays[name], dtype, block=block) for name in ("w_in", "w_out")}
+    wanted = functions.exact(kind, arrays | {name: w.dequantize() for name, w in matrices.items()}, arrays["x"])
+    if is_pair:
+        matrices["w_in"] = [jk.quantize(w, dtype, block=block) for w in np.split(arrays["w_in"], 2, 1)]
+    moe = functools.partial(jk.moe, **kind.keywords())
+    functions.assert_near({"out": moe(**arrays | matrices, implementation=backend.implementation)}, wanted)
+    launches = [choice.tunable.name for choice in jk.explain(moe, **arrays | matrices, target="h100").choices()]
+    assert launches == ["moe_route", "gemm_quantized", "gemm_quantized", "moe_combine"]

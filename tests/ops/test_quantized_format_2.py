@@ -58,7 +58,14 @@ def test_products_and_their_gradients(backend, make):
 
 
 @pytest.mark.parametrize(
-    ("given", "reason"), [(nvfp4(72, 256), "a multiple of 32"), (parts((72, 256), "nf4", (1, 64)), "widens nf4")]
+    ("given", "reason"),
+    [
+        (nvfp4(72, 256, block=8), "blocks whose length along k is a multiple of 16"),
+        (
+            parts((72, 256), "int4", (1, 16), "float32", "int8"),
+            "with zero points whose length along k is a multiple of 32",
+        ),
+    ],
 )
 def test_formats_that_take_the_plain_version(given, reason):
     x, product = activations((9, 256)), functools.partial(jk.matmul, transpose_b=True)

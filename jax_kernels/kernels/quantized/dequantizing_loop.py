@@ -1,8 +1,9 @@
 """The main loop for weights of 8 or 4 bits and 16-bit activations. The tiling is swapped: weights are the MMA's rows.
 
 A warp reads its 16 rows of a stage in chunks along K, and widens each chunk in registers. The widened values are exact,
-and are never scaled. Instead, each group along K that shares a scale is summed in a second set of accumulators, which
-is scaled in float32 and added to the total. Scales that do not vary along K are applied once, at the end.
+but for NF4's, which are rounded once, and they are never scaled. Instead, each group along K that shares a scale is
+summed in a second set of accumulators, which is scaled in float32 and added to the total. Scales that do not vary along
+K are applied once, at the end.
 
 With mma.sync, ptxas interleaves the widening with the products. wgmma multiplies a chunk while the next is widened, and
 where scaling takes long, two consumers start their groups in strict turns, so that one multiplies while the other
@@ -37,29 +38,32 @@ def _strip_address(traits: QuantizedTraits, stage: Uint32, index: int) -> Uint32
     return pipeline.b_tile(traits, stage) + strip * (64 * traits.b_row_bytes)
 
 
-def _load_pairs(traits: QuantizedTraits, strip_address: Uint32, first: int) -> list[Uint32]:
+def _weights_row(traits: QuantizedTraits, stage: Uint32, strip: int, warp_row: Uint32) -> tuple[Uint32, Uint32]:
+    """Finds one of this warp's 16 rows in a strip, as the address of some swizzled rows and its number among them."""
+    if traits.is_interleaved:
+        return pipeline.b_tile(traits, stage), scales.interleaved_row(traits, strip, warp_row)
+    return _strip_address(traits, stage, strip), pipeline.consumer_warp() % 4 * 16 + warp_row
+
+
+def _load_pairs(traits: QuantizedTraits, stage: Uint32, strip: int, first: int) -> list[Uint32]:
     """Loads and widens a chunk of this warp's rows, which begins `first` entries into the stage.
 
     The numbers are still too large by `widening.excess`.
     """
-    lane, warp, dtypes = ptx.lane(), pipeline.consumer_warp() % 4, (traits.b_dtype, traits.a_dtype)
-    if traits.b_row_bytes < ROW_BYTES:
-        words = sm80.ldmatrix(
-            swizzled_64(strip_address, warp * 16 + lane % 16, first // 2 + lane // 16 * 16), traits.chunk_k // 16
-        )
+    lane, dtypes = ptx.lane(), (traits.b_dtype, traits.a_dtype)
+    if traits.b_row_bytes < ROW_BYTES:  # A word serves 32 entries along K, so a chunk of 16 takes half of its pairs.
+        address = swizzled_64(*_weights_row(traits, stage, strip, lane % 16), first // 32 * 16 + lane // 16 * 16)
+        words = sm80.ldmatrix(address, max(2, traits.chunk_k // 16))
         upper, lower = ([x for word in words[half::2] for x in widening.from_nibbles(word, *dtypes)] for half in (0, 1))
-        return [x for pair in zip(upper, lower, strict=True) for x in pair]
+        return [x for pair in zip(upper, lower, strict=True) for x in pair][first % 32 // 4 :][: traits.chunk_k // 4]
     if not traits.b_k_major:
-        starts = (
-            swizzled_64(strip_address + 64 * k, lane, warp * 16) for k in range(first, first + traits.chunk_k, 32)
-        )
+        address, warp = _strip_address(traits, stage, strip), pipeline.consumer_warp() % 4
+        starts = (swizzled_64(address + 64 * k, lane, warp * 16) for k in range(first, first + traits.chunk_k, 32))
         words = [x for start in starts for x in sm80.ldmatrix(start, 4, transposed=True)]
         return [widening.from_bytes(word, *dtypes, positions) for word in words for positions in ((0, 2), (1, 3))]
-    rows = [
-        swizzled(strip_address, warp * 16 + lane // 4, k + lane % 4 * 2)
-        for k in range(first, first + traits.chunk_k, 16)
-    ]
-    addresses = [row + k + half * 8 * ROW_BYTES for row in rows for k in (0, 8) for half in (0, 1)]
+    row, below = _weights_row(traits, stage, strip, lane // 4), (16 if traits.is_interleaved else 8) * ROW_BYTES
+    starts = (swizzled(*row, k + lane % 4 * 2) for k in range(first, first + traits.chunk_k, 16))
+    addresses = [start + k + half * below for start in starts for k in (0, 8) for half in (0, 1)]
     return [
         widening.from_bytes(word, *dtypes) for word in [ptx.load("shared", address, bits=16) for address in addresses]
     ]
@@ -69,7 +73,7 @@ def _widen_chunk(traits: QuantizedTraits, stage: Uint32, first: int) -> Fragment
     """The exact fragments of the chunk that begins `first` entries into a stage, less any zero points."""
     fragments = []
     for strip in range(traits.strips):
-        pairs = _load_pairs(traits, _strip_address(traits, stage, strip), first)
+        pairs = _load_pairs(traits, stage, strip, first)
         if traits.zero_points_dtype:
             zero_points = scales.load_weight_scales(
                 traits, stage, first * traits.groups_per_stage // TILE_K, strip, word=1

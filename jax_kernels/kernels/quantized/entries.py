@@ -13,8 +13,10 @@ from cutlass import Uint32, cute
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm, GroupTableKernel
-from jax_kernels.kernels.gemm.operands import GateAndUp
-from jax_kernels.kernels.gemm.parts import Parts, Scheduler
+from jax_kernels.kernels.gemm.epilogues.elementwise import Gated
+from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput, StoreTransposed
+from jax_kernels.kernels.gemm.operands import GateAndUp, InterleavedColumns, Operand
+from jax_kernels.kernels.gemm.parts import Epilogue, Parts, Scheduler
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, SlicedGemmArguments
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRowTiles
 from jax_kernels.kernels.moe.entries import routed_group_table
@@ -39,16 +41,29 @@ class QuantizedGemm(QuantizedTraits, Gemm):
             table = GroupTableKernel(self.tile_m).launch(stream, ragged)
         return RaggedRowTiles.of(self, ragged.product, self.width, table)
 
+    def _epilogue(self, args: QuantizedGemmArguments) -> Epilogue:
+        """Only a layer of experts has a gated product with a bias, and its tilings are swapped."""
+        product = args.ragged.product
+        if not isinstance(steps := self.elementwise(product), Gated) or not steps.bias:
+            return self.epilogue(product)
+        up_bias = dataclasses.replace(steps.bias, address=args.up_bias)
+        steps = dataclasses.replace(steps, up_bias=up_bias, up_start=Uint32(args.up_start))
+        out = DirectOutput.of(product.out, self.out_dtype)
+        return StoreTransposed(self, steps, out, self.aligned_out, bias_stride=2 if self.is_interleaved else 1)
+
     def _parts(self, stream: Any, args: QuantizedGemmArguments) -> Parts:
         product = args.ragged.product
         a, b = self.operands(product)
+        b = b.starting_at(GateAndUp(Uint32(args.up_start)))
+        if self.is_interleaved:
+            b = Operand.b(self, product.b).starting_at(InterleavedColumns())
         if self.gathers_a:
             a = a.gathered(args.entries, Uint32(args.experts_per_token))
         sources = [ScaleSource.of(args.a, None)] if self.a_scales_dtype else []
         if self.b_scales_dtype:
             sources += [ScaleSource.of(args.b, 0), ScaleSource.of(args.up, 1, args.up_start)][: len(b.matrices)]
         scheduler = self._scheduler(stream, args)
-        a_loader, b_loader = driver.loaders(self, a, b.starting_at(GateAndUp(Uint32(args.up_start))))
+        a_loader, b_loader = driver.loaders(self, a, b)
         tables = ScaleTables(self, sources)
         if sources and not self.has_helper:  # They go with the first loader in a step that all threads run.
             if b_loader.is_cooperative:
@@ -60,7 +75,7 @@ class QuantizedGemm(QuantizedTraits, Gemm):
             a=a_loader,
             b=b_loader,
             main_loop=(DequantizingLoop if self.widens_weights else BlockScaledLoop)(self),
-            epilogue=self.epilogue(product),
+            epilogue=self._epilogue(args),
             helper=ScaleHelper(self, tables) if self.has_helper else None,
         )
 

@@ -40,9 +40,18 @@ def b_scale_address(traits: QuantizedTraits, stage: Uint32, group: int, column: 
     return pipeline.table(traits, stage) + _b_scale_offset(traits, group, column // traits.b_rows_per_scale)
 
 
+def interleaved_row(traits: QuantizedTraits, strip: int, warp_row: Uint32) -> Uint32:
+    """Which of a tile's interleaved weights is one of this warp's 16 rows in a strip. The later strips are up's."""
+    is_up, gate_strip = divmod(strip, traits.strips // 2)
+    return 2 * (pipeline.first_row(traits, gate_strip) + warp_row) + is_up
+
+
 def load_weight_scales(traits: QuantizedTraits, stage: Uint32, group: int, strip: int, word: int = 0) -> list[Uint32]:
     """Loads the scales of this thread's two rows in a swapped strip or, with `word=1`, their zero points."""
-    rows = pipeline.thread_rows(traits, strip)[: 1 if traits.b_rows_per_scale > 1 else 2]
+    rows = pipeline.thread_rows(traits, strip)
+    if traits.is_interleaved:
+        rows = [interleaved_row(traits, strip, ptx.lane() // 4 + 8 * half) for half in (0, 1)]
+    rows = rows[: 1 if traits.b_rows_per_scale > 1 else 2]
     loaded = [
         ptx.load("shared", b_scale_address(traits, stage, group, row) + 4 * word, Uint32 if word else Float32)
         for row in rows
@@ -106,7 +115,7 @@ class ScaleSource(Traced):
         return [(first + x, Boolean(True) if x + offsets.step <= count else first + x < count) for x in offsets]
 
     def _entries_per_piece(self, traits: QuantizedTraits) -> int:
-        return traits.b_scale_count // (1 + traits.gated)
+        return traits.b_scale_count // traits.b_pieces
 
     def _dtype(self, traits: QuantizedTraits) -> str:
         return str(traits.a_scales_dtype if self.piece is None else traits.b_scales_dtype)
@@ -118,7 +127,8 @@ class ScaleSource(Traced):
             k + _thread(traits) % traits.scales_per_fetch * (TILE_K // traits.groups_per_stage),
             [],
         )
-        batch, corner = (tile.a_batch, tile.row) if is_a else (tile.b_batch, tile.column + self.start)
+        first_weight = 2 * tile.column if traits.is_interleaved else tile.column + self.start
+        batch, corner = (tile.a_batch, tile.row) if is_a else (tile.b_batch, first_weight)
         first = Int64(batch) * Int64(self.rows) * Int64(self.columns) + Int64(self.block_k.divide(k)[0])
         arrays = [(self.scales, self._dtype(traits)), (self.zero_points, traits.zero_points_dtype)]
         starts = [

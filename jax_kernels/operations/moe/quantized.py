@@ -28,8 +28,6 @@ def refusal(x: Operands, options: Options) -> str | None:
         return None
     if options.compute_dtype:
         return "the layer's kernels do not round their activations"
-    if options.layout != "halves" or x.b_in is not None or x.b_out is not None:
-        return "the kernels take quantised matrices only in halves, and without biases"
     if all(isinstance(w, QuantizedView) and w.shape[-1] % (8 if w.format.has_nibbles else 16) == 0 for w in matrices):
         return None
     return "the kernels take matrices that are all quantised, with rows of whole multiples of 16 bytes"
@@ -38,7 +36,8 @@ def refusal(x: Operands, options: Options) -> str | None:
 def multiply(xp: Backend, inputs: Mapping[str, Tensor], product: moe_products.Options) -> Results:
     """Launches the quantised kernel in place of the layer's UP or DOWN, given the inputs and the options of that."""
     a, b, is_up = inputs["a"], inputs["b"], bool(product.gathered)
-    leaves = products.leaves({"a": a, "b": b, "up": inputs.get("second_b"), "tables": inputs["tables"]})
+    others = {name: inputs.get(name) for name in ("tables", "bias", "up_bias")}
+    leaves = products.leaves({"a": a, "b": b, "up": inputs.get("second_b"), **others})
     if is_up:
         leaves["entries"] = inputs["entries"]
     options = tunables.Options(
@@ -46,7 +45,8 @@ def multiply(xp: Backend, inputs: Mapping[str, Tensor], product: moe_products.Op
         transpose_b=True,
         activation=product.activation,
         extras=tuple(leaves)[2:],
-        is_halved=is_up and not product.is_pair,
+        is_halved=is_up and not product.is_pair and product.arity == 2,
+        is_interleaved=is_up and product.layout == "interleaved",
         experts_per_token=product.experts_per_token if is_up else 0,
         **products.kernel_formats(a, b),
     )

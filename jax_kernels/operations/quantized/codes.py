@@ -2,16 +2,11 @@
 
 import itertools
 
+from jax_kernels.kernels.quantized.planning.nf4 import NF4_VALUES
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
-# The numbers that NF4's codes stand for. They are from QLoRA (Dettmers et al., 2023), as bitsandbytes has them.
-NF4_VALUES = (
-    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
-    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
-    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
-)
 # The midpoints between neighbouring magnitudes of e2m1. A tie goes to the even code.
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 # Adding this rounds a float32 to an integer, which its low bits then hold.

@@ -166,7 +166,12 @@ class Gated(Elementwise):
         return [*super().fetch_bias(tile, first, width), *of_up]
 
     def pre_activations(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> PreActivations:
-        return [self._group(accumulators, terms, strip, first + group) for first in (0, len(accumulators) // 8)]
+        # In a swapped tiling the group does not say which entries of the bias apply, so up's are put first.
+        of_up = (
+            terms._replace(bias=terms.bias[len(terms.bias) // 2 :]) if self.traits.swapped and self.up_bias else terms
+        )
+        up_group = len(accumulators) // 8 + group
+        return [self._group(accumulators, terms, strip, group), self._group(accumulators, of_up, strip, up_group)]
 
 
 class Interleaved(Elementwise):

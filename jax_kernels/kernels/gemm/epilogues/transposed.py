@@ -51,6 +51,7 @@ class StoreTransposed(Epilogue):
     elementwise: Elementwise
     out: DirectOutput
     is_aligned: bool  # whether the result's rows are whole multiples of 16 bytes
+    bias_stride: int = 1  # It is 2 where the gate's bias and up's are interleaved.
 
     @property
     def _result_strips(self) -> int:
@@ -65,8 +66,13 @@ class StoreTransposed(Epilogue):
             for strip in range(self._result_strips)
             for column in pipeline.thread_rows(self.traits, strip)
         ]
-        vectors = (elementwise.a_scale, rows), (elementwise.b_scale, columns), (elementwise.bias, columns)
-        return Terms(*(elementwise.fetch(tile, vector, positions) for vector, positions in vectors))
+        in_bias = [self.bias_stride * column for column in columns]
+        vectors = (elementwise.a_scale, rows), (elementwise.b_scale, columns), (elementwise.bias, in_bias)
+        terms = Terms(*(elementwise.fetch(tile, vector, positions) for vector, positions in vectors))
+        if not (isinstance(elementwise, Gated) and elementwise.up_bias):
+            return terms
+        of_up = elementwise.fetch(tile, elementwise.up_bias, [x + elementwise.up_start for x in in_bias])
+        return terms._replace(bias=[*terms.bias, *of_up])
 
     def _values(self, accumulators: Accumulators, terms: Terms, strip: int, group: int) -> list[Float32]:
         """This thread's four results in a group of 8 rows."""

@@ -22,8 +22,17 @@ class QuantizedGemmArguments(NamedTuple):
     a: BlockScales
     b: BlockScales
     up: BlockScales
-    up_start: Slot  # the row at which up begins, if it lies in the gate's matrix
+    up_start: Slot  # up's first row, if it lies in the gate's matrix
+    up_bias: Slot  # the address of up's bias, which may be that of the gate's
     slice_sums: Slot  # the address of float32 scratch, [batch, slices, m, n], or null if K is not sliced
     slices: Slot
     entries: Slot  # in a layer of experts whose `a` has a row for each token, the address of the entry in each row
     experts_per_token: Slot
+
+
+class QuantizeArguments(NamedTuple):
+    x: Slot  # the address of [rows, k]
+    values: Slot  # the address of the fp8 result, [rows, k]
+    scales: Slot  # the address of the float32 result, [rows, blocks in a row]
+    blocks: Slot  # the number of blocks in all
+    k: Slot

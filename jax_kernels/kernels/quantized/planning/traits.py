@@ -33,6 +33,7 @@ class QuantizedTraits(GemmTraits):
         fp8 activations it is always 0, and each stage has its own scales.
       b_rows_per_scale: how many of the weights' rows one scale in a stage's table covers.
       b_has_single_row_blocks: whether a block of the weights has one row, as a block of `a` always has.
+      is_interleaved: whether the weights' even rows are the gate's, and the odd ones up's.
     """
 
     out_dtype: str
@@ -43,6 +44,7 @@ class QuantizedTraits(GemmTraits):
     group_size: int = 0
     b_rows_per_scale: int = 1
     b_has_single_row_blocks: bool = True
+    is_interleaved: bool = False
 
     @property
     def widens_weights(self) -> bool:
@@ -125,17 +127,20 @@ class QuantizedTraits(GemmTraits):
         return -(-(4 * self.a_scale_count + self.groups_per_stage * self.b_scale_count * self.b_scale_bytes) // 16) * 16
 
     @property
+    def b_pieces(self) -> int:
+        """How many separate runs of the weights' rows a tile has."""
+        return 2 if self.gated and not self.is_interleaved else 1
+
+    def _fetch_fits(self, per_fetch: int) -> bool:
+        """Whether a thread has the registers for its share of so many neighbouring scales of every row."""
+        sources = [self.a_scale_count, *[self.b_scale_count // self.b_pieces] * self.b_pieces]
+        scales = sum(-(-count * per_fetch // self.scale_threads) for count in sources)
+        return scales * self.b_scale_bytes // 4 <= _HELPER_REGISTERS
+
+    @property
     def scales_per_fetch(self) -> int:
         """How many neighbouring scales of a row are fetched at once, which is as many as there is room for."""
-        if self.gated:
-            sources = [self.a_scale_count, self.b_scale_count // 2, self.b_scale_count // 2]
-        else:
-            sources = [self.a_scale_count, self.b_scale_count]
-
-        def registers(per_fetch: int) -> int:
-            return sum(-(-count * per_fetch // self.scale_threads) for count in sources) * self.b_scale_bytes // 4
-
-        return next((per_fetch for per_fetch in (32, 16, 8) if registers(per_fetch) <= _HELPER_REGISTERS), 4)
+        return next(filter(self._fetch_fits, (32, 16, 8)), 4)
 
     @property
     def buffers(self) -> int:
@@ -174,6 +179,8 @@ class QuantizedTraits(GemmTraits):
 
     @property
     def fits_in_registers(self) -> bool:
+        if self.scales_per_fetch < self.groups_per_stage:
+            return False
         if self.widens_weights:
             sets = 2 if self.promotes else 1
             return self._has_registers(sets * self.accumulators + self._fragment_registers)

@@ -4,7 +4,7 @@ The inputs are those of the dense GEMM or of the ragged one, as the options' ext
 of 8 bits, or bytes with two of 4 bits. Any of `a`, `b` and `up` may have `<name>_scales` and the last two also
 `<name>_zero_points`, each [batch, rows, columns] with the batch of its values. A block of `a` has one row. In a layer
 of experts, the routing's `tables` stand in place of the sizes. If its `entries` follow them, `a` has a row for each
-token, and is gathered.
+token, and is gathered. A gated product's `bias` is laid out as the rows of `b` are, and `up` may have an `up_bias`.
 """
 
 import dataclasses
@@ -33,8 +33,8 @@ Block = tuple[int | None, int | None]
 
 _WHOLE_AXIS = 1 << 30  # the size that a kernel is given for a block that spans a whole axis
 _16_BIT_DTYPES = ("bfloat16", "float16")
-# The tensor cores take 16 entries along K at a time, and a word of 4-bit values serves two of those.
-_MIN_GROUP_SIZE = 32
+# The tensor cores take 16 entries along K at a time.
+_MIN_GROUP_SIZE = 16
 # With mma.sync, a main loop that widens and scales is taken to reach this share of the usual one's rate.
 _EFFICIENCY = 0.8
 
@@ -46,6 +46,7 @@ class Options(gemm.Options):
     b_block: Block = (None, None)
     is_halved: bool = False  # whether `b` holds the gate's rows and then up's
     experts_per_token: int = 0  # how many entries share a row of `a`, if it is gathered
+    is_interleaved: bool = False  # whether the gate's rows and up's alternate in `b` instead, if `is_halved` is set
 
 
 def _inputs_by_name(call: Call) -> dict[str, Array]:
@@ -94,11 +95,13 @@ def format_refusal(a_dtype: str, b_dtype: str, group_sizes: Iterable[int], has_z
     if not (a_dtype in _16_BIT_DTYPES or (a_dtype in gemm.FP8 and b_dtype in gemm.FP8)):
         pairs = "bfloat16 or float16 by any quantised weights, and fp8 by fp8"
         return f"no kernel multiplies {a_dtype} by {b_dtype}; there are kernels for {pairs}"
-    if b_dtype == "nf4":
-        return "no kernel widens nf4"
-    unit = _MIN_GROUP_SIZE if a_dtype in _16_BIT_DTYPES else TILE_K
+    if a_dtype not in _16_BIT_DTYPES:
+        unit = TILE_K
+    else:  # The threads that fetch scales have no registers for as many zero points.
+        unit = 2 * _MIN_GROUP_SIZE if has_zero_points else _MIN_GROUP_SIZE
     if any(size % unit for size in group_sizes):
-        return f"beside {a_dtype} activations, the kernels take blocks whose length along k is a multiple of {unit}"
+        kind = "blocks with zero points" if has_zero_points else "blocks"
+        return f"beside {a_dtype} activations, the kernels take {kind} whose length along k is a multiple of {unit}"
     if has_zero_points and a_dtype not in _16_BIT_DTYPES:
         return "no kernel takes zero points beside fp8 activations"
     return None
@@ -118,7 +121,9 @@ def _untiled_traits(call: Call) -> QuantizedTraits:
     inputs, options, (out,) = _inputs_by_name(call), call.options, _results(call)
     input_dtypes = {name: x.dtype for name, x in inputs.items()}
     block_rows = options.b_block[0] or _WHOLE_AXIS
-    strips_share_scales = block_rows % 64 == 0 and not (options.is_halved and out.shape[2] % 64)
+    strips_share_scales = block_rows % 64 == 0 and (
+        options.is_interleaved or not (options.is_halved and out.shape[2] % 64)
+    )
     return QuantizedTraits(
         0,
         0,
@@ -130,6 +135,7 @@ def _untiled_traits(call: Call) -> QuantizedTraits:
         gathers_a="entries" in inputs,
         out_dtype=out.dtype,
         gated=_is_gated(call),
+        is_interleaved=options.is_interleaved,
         group_size=_group_size(call, "b") if call.inputs[0].dtype in _16_BIT_DTYPES else 0,
         b_has_single_row_blocks=block_rows == 1 or "b_scales" not in inputs,
         b_rows_per_scale=64 if strips_share_scales and "b_scales" in inputs else 1,
@@ -204,13 +210,15 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArgum
         groups=problem(call).groups if sizes is None else Size.of(sizes, 1),
         table=Pointer(buffers.get("tables") if sizes is None else out + 1),
     )
-    up, start = ("b", Size.of(out, 2)) if options.is_halved else ("up", 0)
+    start: Size | int = 1 if options.is_interleaved else Size.of(out, 2)
+    up, up_bias, start = ("b", "bias", start) if options.is_halved else ("up", "up_bias", 0)
     return QuantizedGemmArguments(
         ragged,
         block_scales("a", options.a_block),
         block_scales("b", options.b_block),
         block_scales(up, options.b_block),
         start,
+        up_bias=Pointer(buffers.get(up_bias), align=1),
         slice_sums=Pointer(out + 1 if config.slices > 1 else None),
         slices=config.slices,
         entries=Pointer(buffers.get("entries")),

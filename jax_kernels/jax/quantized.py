@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kernels.jax import binding, flax_interop
+from jax_kernels.jax import binding, flax_interop, scope
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.operations.quantized import array as quantized
+from jax_kernels.operations.quantized import quantize as rounding
 from jax_kernels.operations.quantized import stacks
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedLeaves
 
@@ -182,7 +183,10 @@ def _zero_tangent(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -
 
 @functools.partial(jax.jit, static_argnums=1)
 def _quantize(x: jax.Array, format_: Format) -> Quantized:
-    result = quantized.quantize(_BACKEND, lax.stop_gradient(x), format_)
+    quantized.check_quantizable(x)
+    # The kernel takes whole rows, so an explicit mesh would gather those that it splits.
+    rounded = quantized.quantize if jax.typeof(x).sharding.spec[-1] else rounding.quantize
+    result = rounded(binding.TracingBackend(scope.current(None)), lax.stop_gradient(x), format_)
     return Quantized(result.values, _with_tangent_marker(result.scales, x), None, result.format)
 
 
@@ -209,3 +213,6 @@ def quantize(x: ArrayLike, dtype: DTypeLike, *, block: Block = (1, None)) -> Qua
     [8.0, -0.5]
     """
     return _quantize(binding.as_array(x, "x"), quantized.format_of(dtype, block))
+
+
+binding.bind(rounding.RULES)

@@ -90,6 +90,7 @@ class Tunable(Generic[Config]):
       tuned_as: the call whose tuning results a call shares, if that is another.
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
+      prepares: whether it only prepares an operand for a plan's next kernel, which then speaks for the plan's speed.
       overwrites: for each of the first results, an input whose memory it may take. XLA allows that where it can.
       updates: the index, perhaps negative, of an input that the first result starts as. It is copied if the
         caller may still read it. Only within one of our plans does torch change that very tensor.
@@ -111,6 +112,7 @@ class Tunable(Generic[Config]):
     tuned_as: Callable[[Call], Call] = lambda call: call
     examples: Callable[[Call], Mapping[int, Any]] = lambda call: {}
     exact: bool = False
+    prepares: bool = False
     overwrites: tuple[int, ...] = ()
     updates: int | None = None
     row_counts: tuple[int, ...] = ()

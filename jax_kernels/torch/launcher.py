@@ -78,7 +78,8 @@ class DryRun(NamedTuple):
     def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor], is_invariant: bool) -> None:
         """Notes a launch. It adds no decision for a plan's first launch, which the operation's decision names."""
         outcome = choice_for(tunable, call, self.target, is_invariant)
-        if not (self.decisions and self.decisions[-1].outcome == outcome and self.decisions[-1].results):
+        of_call = next((x for x in reversed(self.decisions) if not x.is_further_launch), None)
+        if not (of_call and of_call.outcome == outcome and of_call.results):
             is_error, is_ours = isinstance(outcome, str), tunable.entry.startswith("jax_kernels.")
             decision = Decision(tunable.name, format_types(call.inputs), outcome, is_error)
             self.decisions.append(dataclasses.replace(decision, is_further_launch=is_ours and not is_error))

@@ -9,6 +9,7 @@ from torch import Tensor
 from jax_kernels.operations.core.operation import Operation
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.operations.quantized import format_code, stacks
+from jax_kernels.operations.quantized import quantize as rounding
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedBase, QuantizedLeaves
 from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
 from jax_kernels.torch import binding, launcher, private, replay
@@ -248,7 +249,7 @@ def quantize(x: Tensor, dtype: torch.dtype | str, *, block: Block = (1, None)) -
     [8.0, -0.5]
     """
     launcher.check_tensors({"x": x})
-    leaves = quantized.quantize(TorchBackend(x.device, None), x.detach(), quantized.format_of(dtype, block))
+    leaves = rounding.quantize(TorchBackend(x.device, None), x.detach(), quantized.format_of(dtype, block))
     return _as_module(leaves, [x])
 
 
@@ -277,3 +278,6 @@ def _detached_leaves(x: Quantized) -> list[Tensor | None]:
     """All of `LEAVES`, detached from autograd. They are read from the buffers, since a module's attributes are slow."""
     buffers = x._buffers
     return [leaf.detach() if (leaf := buffers[name]) is not None and leaf.requires_grad else leaf for name in LEAVES]
+
+
+binding.bind(rounding.RULES)

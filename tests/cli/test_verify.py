@@ -75,7 +75,7 @@ def test_the_checks_launch_every_family_method_and_format():
     statics = [dict(choice.launch.spec.static) for choice in choices if choice.tunable.name == "gemm_quantized"]
     for is_ragged in (False, True):
         checked = {static["b_dtype"] for static in statics if bool(static["ragged"]) == is_ragged}
-        assert checked == set(LARGEST_VALUE) - {"nf4"}  # No kernel takes that.
+        assert checked == set(LARGEST_VALUE)
 
 
 def test_right_kernels_pass(command):

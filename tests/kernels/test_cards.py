@@ -31,6 +31,7 @@ WORKLOADS = [
     ("matmul", {"m": 16, "n": 4096, "k": 14336, "weights": "fp8"}),
     ("matmul", {"m": 4096, "n": 4096, "k": 4096, **INT4}),
     ("matmul", {"m": 4096, "n": 4096, "k": 4096, **FP8_BLOCKS, "quantize_a": True}),
+    ("matmul", {"m": 64, "n": 4096, "k": 4096, **FP8_BLOCKS, "fp8": True}),
     ("gated_matmul", {"m": 8192, "n": 14336, "k": 4096, "backward": True}),
     ("ragged_dot", {"m": 32768, "n": 768, "k": 2048, "groups": 128}),
     ("moe", {"tokens": 8192, **LAYER, "backward": True}),

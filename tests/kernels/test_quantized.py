@@ -7,9 +7,10 @@ import pytest
 
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
+from jax_kernels.kernels.quantized.planning.quantize import QUANTIZE
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED, Options
 from tests.support import data, direct, layers, oracle
-from tests.support.quantized import FORMATS, FP4, FP8, Parts, activations, parts
+from tests.support.quantized import FORMATS, FP4, FP8, NIBBLES, Parts, activations, parts
 
 
 def swapped(*tile, **others):
@@ -59,25 +60,32 @@ def check(gpu, config, a, b, out_dtype=None):
 @pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_format_at_edges_and_in_many_tiles(gpu, name, format_):
+    if format_ == "blocks of 16" and CONFIGS[name].tile_n > 128:
+        pytest.skip("a thread has no registers for so many scales")
     for m, n, k in [(1, 8, 512), (17, 576, 2880), (300, 9000, 528), (5, 136, 14352)]:
         check(gpu, CONFIGS[name], activations((1, m, k)), parts((1, n, k), *FORMATS[format_]))
 
 
 @pytest.mark.parametrize("wide", ["bfloat16", "float16"])
-@pytest.mark.parametrize("dtype", [FP8, "float8_e5m2", "int8", "int4", FP4])
+@pytest.mark.parametrize("dtype", [FP8, "float8_e5m2", "int8", "int4", FP4, "nf4"])
 def test_every_code_is_widened_exactly(gpu, dtype, wide):
-    """Row i of the weights holds byte i in one place, and each token picks one entry."""
-    width = 64 if dtype in ("int4", FP4) else 128
+    """Row i of the weights holds byte i in one place, and each token picks one entry. NF4 is rounded once."""
+    width = 64 if dtype in NIBBLES else 128
     values = (np.arange(256)[:, None] * (np.arange(256)[:, None] % width == np.arange(width))).astype(np.uint8)[None]
     b = Parts(values if width == 64 else values.view(dtype), np.ones((1, 256, 1), np.float32), None, dtype, (1, None))
     a = np.eye(128, dtype=wide)[None]
     got = launch(gpu, CONFIGS["few tokens"], a, b, "float32")
-    np.testing.assert_array_equal(got, oracle.matmul(a, b.real, transpose_b=True))
+    np.testing.assert_array_equal(got, oracle.matmul(a, b.real.astype(wide), transpose_b=True))
 
 
 @pytest.mark.parametrize(
     "format_",
-    [("int8", (1, 96), "float32", "uint8"), ("int4", (3, 256), "float32", "bfloat16"), (FP4, (None, 32), "bfloat16")],
+    [
+        ("int8", (1, 48)),
+        ("int8", (1, 96), "float32", "uint8"),
+        ("int4", (3, 256), "float32", "bfloat16"),
+        (FP4, (None, 32), "bfloat16"),
+    ],
     ids=str,
 )
 def test_batches_odd_n_and_unusual_blocks(gpu, format_):
@@ -189,3 +197,41 @@ def test_a_layers_tokens_are_gathered(gpu, config, format_):
 def test_split_sums_repeat(gpu):
     a, b = activations((1, 16, 8192)), parts((1, 512, 8192), *FORMATS["int4 groups"])
     assert len({check(gpu, CONFIGS["split"], a, b).tobytes() for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("config", [swapped(16, 128, 1, blocks=2), swapped(64, 256, 2)], ids=["one", "two"])
+@pytest.mark.parametrize("format_", ["mxfp4", "fp8 blocks", "int4 groups with zero points"])
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_a_layers_biases_and_layouts(gpu, config, format_, is_interleaved):
+    experts, n = layers.routing(200, 3, 6).reshape(-1) - 1, 200
+    maps, x, w = (
+        routing.reference_maps(experts, 4),
+        activations((1, 200, 416)),
+        parts((4, 2 * n, 416), *FORMATS[format_]),
+    )
+    bias = data.normal((4, 2 * n), "bfloat16")
+    named = {"b": w.stored, "tables": maps.tables, "bias": bias, "b_scales": w.scales, "b_zero_points": w.zero_points}
+    named = {name: x for name, x in named.items() if x is not None} | {"entries": maps.entries}
+    options = Options("bfloat16", False, True, "silu", tuple(named)[1:], False, str(w.dtype), b_block=w.block)
+    options = dataclasses.replace(options, is_halved=True, is_interleaved=is_interleaved, experts_per_token=3)
+    (got,) = direct.launch(gpu.target, QUANTIZED, config, [x, *named.values()], options)
+    sizes = np.bincount(experts + 1)[1:5]
+    both = oracle.ragged_dot(x[0, maps.entries // 3], w.real.mT, sizes, 0, bias)[: sizes.sum()]
+    gate, up = (both[:, ::2], both[:, 1::2]) if is_interleaved else np.split(both, 2, 1)
+    oracle.assert_rounded_once(got[0, : sizes.sum()], oracle.ACTIVATIONS["silu"](gate) * up, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(3, 8), (70, 2880), (2, 3, 512)])
+def test_activations_are_rounded_to_the_nearest_fp8(gpu, dtype, shape):
+    magnitudes = np.exp2(np.random.default_rng(0).integers(-14, 4, shape))
+    x = (data.normal(shape) * magnitudes).astype(dtype)
+    x[0, ..., :128], x[1, ..., 1] = 0, np.nan
+    values, scales = direct.launch(gpu.target, QUANTIZE, None, [x], None)
+    blocks = np.split(oracle.wide(x), range(128, shape[-1], 128), -1)
+    np.testing.assert_allclose(scales, np.stack([abs(each).max(-1) / 448 for each in blocks], -1), rtol=2e-7)
+    exact = oracle.wide(x) / np.where(scales > 0, scales, 1).repeat(128, -1)[..., : shape[-1]]
+    # A quotient that lies within float32's rounding of a tie may go either way.
+    low, high = (oracle.wide((exact * factor).clip(-448, 448).astype(FP8)) for factor in (1 - 3e-7, 1 + 3e-7))
+    got = oracle.wide(values)
+    assert ((got == low) | (got == high) | (np.isnan(got) & np.isnan(exact))).all()

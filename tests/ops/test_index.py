@@ -92,7 +92,7 @@ def test_the_first_pass_reads_the_copy_and_nothing_is_copied():
     )
     found = jk.explain(lambda index, x: index.search(x, 10), index, jnp.zeros((8, 50)), target="h100")
     inputs = {choice.tunable.name: choice.call.inputs for choice in found.choices()}
-    assert list(inputs) == ["search_index_queries", "gemm_summaries", "top_k", "search_verify"]
+    assert list(inputs) == ["gemm_summaries", "search_index_queries", "top_k", "search_verify"]
     assert inputs["gemm_summaries"][1].dtype == "int8" and inputs["search_verify"][1].shape == (1, 1 << 22, 50)
 
 

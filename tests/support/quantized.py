@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
+from jax_kernels.kernels.quantized.planning.arguments import QuantizeArguments, QuantizedGemmArguments
 from jax_kernels.runtime.launch import unflatten
 from tests.support import data, expressions, oracle
 from tests.support.models import matrix, vector, view
@@ -114,6 +114,7 @@ FORMATS = {
     "int4 groups": ("int4", (1, 128)),
     "int4 groups with zero points": ("int4", (1, 64), "float16", "float32"),
     "mxfp4": (FP4, (1, 32), "uint8"),
+    "blocks of 16": (FP4, (1, 16)),
 }
 
 
@@ -130,7 +131,7 @@ def reordered(*shape, seed=0):
     return parts(shape, "int4", (1, 64), "float16", "int8", seed=seed)._replace(order=order)
 
 
-# The parts of arrays in format 2, by their shape. The kernels take all but the first.
+# The parts of arrays in format 2, by their shape.
 FORMAT_2 = {"nvfp4": nvfp4, "a global scale": functools.partial(nvfp4, block=32), "an order": reordered}
 
 
@@ -160,18 +161,19 @@ def gemm_quantized(static, slots):
     a, b = (_dequantized_operand(static, getattr(product, x), static[f"{x}_dtype"], getattr(args, x), x) for x in "ab")
     if static["gathers_a"]:  # Rows of no expert hold any entry.
         a = a[:, (view(args.entries, out.shape[1:2], np.int32) // args.experts_per_token).clip(0, a.shape[1] - 1)]
-    k, n, up = min(a.shape[2], b.shape[2]), out.shape[2], None
+    k, n, up, step = min(a.shape[2], b.shape[2]), out.shape[2], None, 1 + static["is_interleaved"]
     if static["gated"]:
         up = _dequantized_operand(static, product.b._replace(address=product.up), static["b_dtype"], args.up, "b")
-        up = up[:, args.up_start :][:, :n, :k]
-    a, b, terms = a[..., :k], b[:, :n, :k], {"transpose_b": True}
+        up = up[:, args.up_start :: step][:, :n, :k]
+    a, b, terms = a[..., :k], b[:, ::step][:, :n, :k], {"transpose_b": True}
     for name in (name for name in ("a_scale", "b_scale", "bias") if f"{name}_dtype" in static):
         terms[name] = np.expand_dims(
             vector(getattr(product, name), static[f"{name}_dtype"]), 2 if name == "a_scale" else 1
         )
 
-    def result(a, *weights, **bias):
-        products = [oracle.matmul(a, w, **terms, **bias) for w in weights if w is not None]
+    def result(a, *weights, biases=({}, {})):
+        pairs = zip(weights, biases, strict=True)
+        products = [oracle.matmul(a, w, **terms, **bias) for w, bias in pairs if w is not None]
         return expressions.value(static["function"], *products)
 
     if not static["ragged"]:
@@ -187,10 +189,24 @@ def gemm_quantized(static, slots):
             + rows_per_set * np.arange(ragged.sets)[:, None]
         )
         out[:] = 0
-    bias = np.pad(terms.pop("bias", np.zeros((len(b), 1, n))), [(0, 0), (0, 0), (0, n)])[..., :n]
+    bias = up_bias = np.pad(terms.pop("bias", np.zeros((len(b), 1, n))), [(0, 0), (0, 0), (0, 2 * n)])
+    if static["gated"] and args.up_bias:
+        up_bias = vector(product.bias._replace(address=args.up_bias), static["bias_dtype"])[:, None, args.up_start :]
     for number, rows in enumerate(map(slice, edges[:, :-1].flat, edges[:, 1:].flat)):
         i = number % len(b)
-        out[0, rows] = result(a[0, rows], b[i], None if up is None else up[i], bias=bias[i])
+        biases = [{"bias": each[i, :, ::step][:, :n]} for each in (bias, up_bias)]
+        out[0, rows] = result(a[0, rows], b[i], None if up is None else up[i], biases=biases)
 
 
-KERNELS = {"gemm_quantized": gemm_quantized}
+@np.errstate(all="ignore")
+def quantize(static, slots):
+    args = unflatten(QuantizeArguments, slots)
+    per_row = -(-args.k // 128)
+    shape = args.blocks // per_row, args.k
+    x = view(args.x, shape, static["dtype"]).astype(np.float32)
+    scales = view(args.scales, (shape[0], per_row), np.float32)
+    scales[:] = np.maximum.reduceat(abs(x), range(0, args.k, 128), 1) * np.float32(1 / 448)
+    view(args.values, shape, FP8)[:] = (x / np.where(scales > 0, scales, 1).repeat(128, 1)[:, : args.k]).clip(-448, 448)
+
+
+KERNELS = {"gemm_quantized": gemm_quantized, "quantize": quantize}

@@ -60,7 +60,8 @@ class Verdict(NamedTuple):
     Attributes:
       plan: their plan if they do, and otherwise None.
       reason: why they do not. It is empty if they do, and if the call has too few entries to need them.
-      first: the choice for the plan's first launch, if kernels serve or were passed over only for being slower.
+      first: the choice for the plan's first launch that does more than prepare an operand, if kernels serve or were
+        passed over only for being slower.
     """
 
     plan: Plan | None
@@ -85,7 +86,7 @@ def choose_kernels(planner: Callable[[Operands], Plan | str], types: Operands, c
         return Verdict(
             None, f"XLA partitions this over {devices} devices automatically; use shard_map or an explicit mesh"
         )
-    (tunable, call), *others = conditions.list_launches(plan, types)
+    (tunable, call), *others = sorted(conditions.list_launches(plan, types), key=lambda x: x.tunable.prepares)
     if isinstance(first := choose(tunable, call, target), str):
         return Verdict(None, first)
     for launch in others:

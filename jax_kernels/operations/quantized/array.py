@@ -178,7 +178,7 @@ def _reduced_size(size: Extent, block: int | None) -> int:
     return size if size <= block else block + size % block
 
 
-def _new_array(x: QuantizedLeaves) -> QuantizedLeaves:
+def new_array(x: QuantizedLeaves) -> QuantizedLeaves:
     """A new array, whose format has the lowest version that holds it, and records where its blocks end."""
     (n, k), version = x.shape[-2:], 1 if x.global_scale is None and x.order is None else 2
     reduced = _reduced_size(n, x.block[0]), _reduced_size(k, x.block[1] if x.order is None else k)
@@ -322,15 +322,19 @@ def _quantize_in_pieces(xp: Backend, x: Tensor, format_: Format, entries: int) -
     return QuantizedLeaves(values, scales, None, done[0].format)
 
 
-def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
+def check_quantizable(x: Tensor) -> None:
     if not dtypes.is_float(dtypes.of(x)):
         raise TypeError(f"x must hold real floating-point numbers, got {dtypes.of(x)}")
     if len(x.shape) < 2:
         raise ValueError(f"x must be [..., n, k], got shape {tuple(x.shape)}")
+
+
+def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
+    """Quantises an array that `check_quantizable` accepts, by array steps alone."""
     # Activations are quantised on every call, where the launches of many pieces would cost more than the memory does.
     if xp.conventions.fuses_steps or format_ == ACTIVATION_FORMAT or any(map(xp.is_symbolic, x.shape)):
-        return _new_array(_quantize_piece(xp, x, format_))
-    return _new_array(_quantize_in_pieces(xp, x, format_, max(_MIN_PIECE_ENTRIES, math.prod(x.shape) // _PIECES)))
+        return new_array(_quantize_piece(xp, x, format_))
+    return new_array(_quantize_in_pieces(xp, x, format_, max(_MIN_PIECE_ENTRIES, math.prod(x.shape) // _PIECES)))
 
 
 def _as_stored_scales(xp: Backend, x: Tensor, shape: Shape, block: Block, kept: Sequence[str]) -> Tensor:
@@ -430,7 +434,7 @@ def from_parts(xp: Backend, given: QuantizedLeaves) -> QuantizedLeaves:
         checks.integers(given.order, "order")
         further["order"] = _for_each_matrix(xp, given.order, "order", shape[:-2], shape[-1:], "int32")
     check_fit(made := QuantizedLeaves(values, scales, zero_points, format_, **further), "the array")
-    return _new_array(made)
+    return new_array(made)
 
 
 def named_leaves(leaves: object) -> dict[str, object]:
@@ -467,7 +471,7 @@ def from_leaves(leaves: Mapping[str, Tensor], format_: Format, shape: object) ->
             f"the values of {format_.dtype} of shape {shape} must have shape {expected}, got shape {actual}"
         )
     check_fit(array, "the array")
-    return _new_array(array)
+    return new_array(array)
 
 
 def parts(xp: Backend, x: QuantizedBase) -> tuple[Tensor, Tensor, Tensor]:

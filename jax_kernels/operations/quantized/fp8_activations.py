@@ -6,10 +6,11 @@ rounding.
 
 from collections.abc import Mapping
 
+from jax_kernels.kernels.quantized.planning.quantize import BLOCK_LENGTH, refusal
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results
 from jax_kernels.operations.core.rules import OperandType, Plan, Planner
-from jax_kernels.operations.quantized import array
+from jax_kernels.operations.quantized import array, quantize
 from jax_kernels.operations.quantized.array import ACTIVATION_FORMAT
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.operations.quantized.products import values_dtype
@@ -17,7 +18,7 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor, is_one
 from jax_kernels.runtime.tunable import dtype_name
 
-_FP8, _BLOCK_LENGTH = ACTIVATION_FORMAT.dtype, 128
+_FP8 = ACTIVATION_FORMAT.dtype
 
 
 def name_of(compute_dtype: object) -> str | None:
@@ -38,14 +39,14 @@ def checked(compute_dtype: str | None, activations: Tensor, weights: Mapping[str
         elif (
             w.format.dtype != _FP8
             or w.zero_points is not None
-            or (not is_one(w.scales.shape[-1]) and (w.block[1] or 0) % _BLOCK_LENGTH)
+            or (not is_one(w.scales.shape[-1]) and (w.block[1] or 0) % BLOCK_LENGTH)
         ):
             actual = array.description(w)
         else:
             continue
         raise ValueError(
             f"compute_dtype={_FP8} needs {name} to be a Quantized of that dtype with no zero points, in blocks of "
-            f"{_BLOCK_LENGTH} entries or of all of k, got {actual}"
+            f"{BLOCK_LENGTH} entries or of all of k, got {actual}"
         )
     return compute_dtype
 
@@ -69,14 +70,17 @@ def call_rounded(xp: Backend, operation: Operation, x: Operands, options: Option
 def plan_rounded(planner: Planner, x: Operands, options: Options, devices: int) -> Plan | str:
     """The plan that quantises the activations, and then follows the plan for operands that are both fp8."""
     name, (*rows, k), dtype = x._fields[0], x[0].shape, dtypes.of(x[0])
-    leaves = OperandType((*rows, k), _FP8), OperandType((*rows, -(-k // _BLOCK_LENGTH)), "float32"), None
+    leaves = OperandType((*rows, k), _FP8), OperandType((*rows, -(-k // BLOCK_LENGTH)), "float32"), None
     types = x._replace(**{name: QuantizedView(*leaves, ACTIVATION_FORMAT, dtype)})
     if isinstance(plan := planner(types, unrounded(options), devices), str):
         return plan
 
     def run(xp: Backend, views: Operands) -> Results:
-        quantized = array.quantize(xp, views[0], ACTIVATION_FORMAT)
-        view = QuantizedView(quantized.values, quantized.scales, None, ACTIVATION_FORMAT, dtype)
+        if refusal(x[0]):
+            values, scales, _ = array.quantize(xp, views[0], ACTIVATION_FORMAT).leaves
+        else:
+            values, scales = quantize.launch(xp, views[0])
+        view = QuantizedView(values, scales, None, ACTIVATION_FORMAT, dtype)
         return plan.run(xp, views._replace(**{name: view}))
 
     return plan._replace(run=run, copies=[*plan.copies, f"{name} (quantised)"])

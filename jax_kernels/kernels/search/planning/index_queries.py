@@ -59,4 +59,5 @@ INDEX_QUERIES = Tunable(
     arguments=_arguments,
     examples=lambda call: {1: np.ones(call.inputs[1].shape, np.float32)},
     exact=True,
+    prepares=True,
 )

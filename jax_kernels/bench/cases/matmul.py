@@ -98,7 +98,8 @@ def _case(workload: WorkloadView) -> Case:
     quantized_case = quantized.quantize_case(
         workload, unquantized, weights=[1], activations=[0] if workload["quantize_a"] else []
     )
-    return dataclasses.replace(quantized_case, torch_peer=_quantized_torch_peer(workload))
+    with_peer = dataclasses.replace(quantized_case, torch_peer=_quantized_torch_peer(workload))
+    return quantized.with_product_options(workload, with_peer)
 
 
 BENCHMARK = Benchmark(
@@ -110,7 +111,7 @@ BENCHMARK = Benchmark(
         "bias": Setting(False, "add a bias"),
         "activation": Setting("", ", ".join(activations.NAMES)),
         "invariant": Setting(False, "under batch_invariant"),
-        **quantized.OPTIONS,
+        **quantized.PRODUCT_OPTIONS,
         "quantize_a": Setting(False, "beside `weights`, a is fp8 in blocks of 1x128"),
     },
     case=_case,

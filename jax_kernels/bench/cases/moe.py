@@ -149,9 +149,9 @@ def _case(workload: WorkloadView) -> Case:
             return [x, weights.astype(x.dtype), *rest, experts]
         return [x, router, *rest]
 
-    def ours(frontend: Any, *inputs: Any, implementation: str | None) -> Any:
+    def ours(frontend: Any, *inputs: Any, implementation: str | None, **options: Any) -> Any:
         route = functools.partial(_our_routing, workload, frontend, implementation=implementation)
-        apply = functools.partial(_ours, workload, frontend, implementation=implementation)
+        apply = functools.partial(_ours, workload, frontend, implementation=implementation, **options)
         return _run_layer(workload, route, apply, *inputs)
 
     def xla(*inputs: jax.Array) -> Any:
@@ -178,7 +178,7 @@ def _case(workload: WorkloadView) -> Case:
         reference=functools.partial(ours, jax_kernels, implementation="xla"),
         script_peers={"sonicmoe": [str(Path(__file__).with_name("sonic_moe.py")), settings]} if suits_sonic_moe else {},
     )
-    return quantized.quantize_case(workload, unquantized, weights=[2, 3])
+    return quantized.with_product_options(workload, quantized.quantize_case(workload, unquantized, weights=[2, 3]))
 
 
 BENCHMARK = Benchmark(
@@ -196,7 +196,7 @@ BENCHMARK = Benchmark(
         "k_first": Setting(False, "the matrices are [E, k, n], and not as transformers holds them"),
         "routed": Setting(False, "the tokens' experts and weights are given, and no router runs"),
         "kind": activations.KIND,
-        **quantized.OPTIONS,
+        **quantized.PRODUCT_OPTIONS,
     },
     case=_case,
     k_at_most="experts",

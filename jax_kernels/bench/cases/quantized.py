@@ -3,6 +3,7 @@
 Its XLA peer is our own operation with `implementation="xla"`.
 """
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_kernels
-from jax_kernels.bench.case import Case, Setting, WorkloadView, random_key
+from jax_kernels.bench.case import Case, Setting, WorkloadView, agree_by_norm, random_key
 from jax_kernels.operations.quantized import Format
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.runtime import dtypes
@@ -25,6 +26,10 @@ OPTIONS = {
     ),
     "block": Setting("", "the rows and entries that share a scale, such as 1x128; by default a row"),
     "zero_points": Setting(False, "each block also has a zero point"),
+}
+PRODUCT_OPTIONS = OPTIONS | {
+    "fp8": Setting(False, "round the activations to fp8, by compute_dtype"),
+    "frozen": Setting(False, "time the activations' gradient too"),
 }
 _LARGEST_ZERO_POINT = 3  # It is well within the range of every format's values.
 
@@ -39,7 +44,7 @@ def block_text(value: object) -> str:
 
 def check(settings: Mapping[str, Any]) -> None:
     """Raises ValueError if a setting needs quantized weights and there are none, or cannot be used with them."""
-    for key in ("block", "zero_points", "quantize_a"):
+    for key in ("block", "zero_points", "quantize_a", "fp8", "frozen"):
         if settings.get(key) and not settings["weights"]:
             raise ValueError(f"{key} needs weights too")
     for key in ("backward", "k_first", "index"):
@@ -98,4 +103,33 @@ def quantize_case(
         flops=unquantized.flops,
         unread_bytes=unquantized.unread_bytes * quantized_bits // dtypes.bits(workload["dtype"]),
         peak_bytes=unquantized.peak_bytes + sum(6 * types[i].size for i in formats),
+    )
+
+
+def with_product_options(workload: WorkloadView, product: Case) -> Case:
+    """Applies the further settings in PRODUCT_OPTIONS to a quantised product, whose first input is the activations."""
+    if not (workload["fp8"] or workload["frozen"]):
+        return product
+
+    def ours(frontend: Any, x: Any, *others: Any, **options: Any) -> Any:
+        options |= {"compute_dtype": "float8_e4m3fn"} if workload["fp8"] else {}
+
+        def layer(x: Any) -> Any:
+            return product.ours(frontend, x, *others, **options)
+
+        if not workload["frozen"]:
+            return layer(x)
+        if frontend is jax_kernels:  # The result stands in for its own cotangent.
+            out, pull_back = jax.vjp(layer, x)
+            return out, *pull_back(out)
+        (out := layer(leaf := x.detach().requires_grad_())).backward(out.detach())
+        return out.detach(), leaf.grad
+
+    return dataclasses.replace(
+        product,
+        ours=ours,
+        xla_peers={"xla": functools.partial(ours, jax_kernels, implementation="xla")},
+        torch_peer=None,
+        agrees=agree_by_norm,
+        flops=product.flops * ((0.5 if workload["fp8"] else 1) + workload["frozen"]),
     )

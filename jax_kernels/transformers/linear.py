@@ -25,7 +25,6 @@ class _Dequantized(Tensor):
 
     quantized: jkt.Quantized
     _is_hf_initialized = True
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, weight: jkt.Quantized, dtype: torch.dtype) -> "_Dequantized":
         stand_in = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype, device=weight.device)

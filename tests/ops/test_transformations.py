@@ -9,14 +9,14 @@ import pytest
 from jax import lax
 
 import jax_kernels as jk
-from tests.support.operations import OPERATIONS, assert_same, loss
+from tests.support.operations import OPERATIONS, SECOND_DERIVATIVE_TOLERANCE, assert_same, loss
 
 pytestmark = pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATIONS.keys())
 
 
-def compare(backend, op, transform, inputs=None):
+def compare(backend, op, transform, inputs=None, tolerance=1e-2):
     inputs = inputs or op.make()
-    assert_same(jax.jit(transform(op.on(backend)))(*inputs), jax.jit(transform(op.plain))(*inputs))
+    assert_same(jax.jit(transform(op.on(backend)))(*inputs), jax.jit(transform(op.plain))(*inputs), tolerance)
 
 
 def of_floats(op, function, inputs):
@@ -48,7 +48,12 @@ def test_grad(backend, op):
 
 def test_second_derivatives(backend, op):
     compare(backend, op, lambda f: tangent_of(op, jax.grad(loss(f), op.floats)))
-    compare(backend, op, lambda f: jax.grad(loss(jax.grad(loss(f), op.floats[-1])), op.floats))
+    compare(
+        backend,
+        op,
+        lambda f: jax.grad(loss(jax.grad(loss(f), op.floats[-1])), op.floats),
+        tolerance=SECOND_DERIVATIVE_TOLERANCE,
+    )
 
 
 def test_checkpoint(backend, op):

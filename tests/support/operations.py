@@ -229,7 +229,11 @@ OPERATIONS = {
 }
 
 
-def assert_same(got, wanted):
+# A second derivative rounds its cotangents to 16 bits in both backward passes, and its terms may cancel.
+SECOND_DERIVATIVE_TOLERANCE = 2e-2
+
+
+def assert_same(got, wanted, tolerance=1e-2):
     """Integers and infinities exactly; all else to the precision of bfloat16."""
     for mine, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
@@ -238,7 +242,7 @@ def assert_same(got, wanted):
         mine, wide = oracle.wide(mine), oracle.wide(theirs)
         exact = ~np.isfinite(wide) | (theirs.dtype.kind == "i")
         np.testing.assert_array_equal(mine[exact], wide[exact])
-        assert oracle.error(mine[~exact], wide[~exact]) < 1e-2
+        assert oracle.error(mine[~exact], wide[~exact]) < tolerance
 
 
 def loss(function):

@@ -14,7 +14,7 @@ from jax_kernels.authoring import run_tunable
 from jax_kernels.torch import launcher
 from tests.ops.test_transformations import of_floats, stacked, tangent_of
 from tests.support import scale
-from tests.support.operations import OPERATIONS, assert_same, loss
+from tests.support.operations import OPERATIONS, SECOND_DERIVATIVE_TOLERANCE, assert_same, loss
 from tests.torch.tensors import CALLS, tensor
 from tests.torch.test_operations import Calls, arrays, every_operation, prepared, torch_loss
 
@@ -47,7 +47,11 @@ def test_grad_and_second_derivatives(place, name):
     ours, plain = func.grad(lambda *x: torch_loss(call(*x)), op.floats), jax.grad(loss(op.plain), op.floats)
     assert_same(arrays(torch_tangent_of(op, ours)(*inputs)), jax.jit(tangent_of(op, plain))(*op.make()))
     again = func.grad(lambda *x: torch_loss(ours(*x)[-1]), op.floats)(*inputs)
-    assert_same(arrays(again), jax.jit(jax.grad(loss(lambda *x: plain(*x)[-1]), op.floats))(*op.make()))
+    assert_same(
+        arrays(again),
+        jax.jit(jax.grad(loss(lambda *x: plain(*x)[-1]), op.floats))(*op.make()),
+        SECOND_DERIVATIVE_TOLERANCE,
+    )
 
 
 @every_operation

@@ -95,6 +95,11 @@ def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: U
 
 
 class Nearest(ScorerTraits):
+    @property
+    def _name(self) -> str:
+        """It is made outside the traced code, where some versions of the compiler take no `or` of strings."""
+        return f"search_nearest_{self.metric or 'summaries'}"
+
     @cute.kernel
     def select(self, scorer: Scorer, arguments: VerifyArguments, query_count: Uint32) -> None:
         lane_group = ptx.block() * (self.threads // LANES_PER_ROW) + ptx.thread() // LANES_PER_ROW
@@ -114,7 +119,7 @@ class Nearest(ScorerTraits):
         named, queries_per_block = ptx.named_arguments(VerifyArguments, arguments), self.threads // LANES_PER_ROW
         scorer = Scorer.of(named.scoring, self)
         query_count = Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows)
-        ptx.name_kernel(self.select, f"search_nearest_{self.metric or 'summaries'}")
+        ptx.name_kernel(self.select, self._name)
         self.select(scorer, named, query_count).launch(
             grid=((query_count + (queries_per_block - 1)) // queries_per_block, 1, 1),
             block=(self.threads, 1, 1),

@@ -6,7 +6,7 @@ qualifiers, such as "shared" or "global.nc". A word is 32 bits. All 32 lanes mus
 reduction together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -132,6 +132,15 @@ def float_maximum(a: Float32, b: Float32) -> Float32:
     return compute("max.f32 $0, $1, $2;", Float32, a, b)
 
 
+def nan_maximum(a: Float32, b: Float32) -> Float32:
+    """Gives the larger of two floats, or NaN if either is NaN."""
+    return compute("max.NaN.f32 $0, $1, $2;", Float32, a, b)
+
+
+def magnitude(x: Float32) -> Float32:
+    return compute("abs.f32 $0, $1;", Float32, x)
+
+
 def fma(a: Any, b: Any, c: Any) -> Any:
     return compute(f"fma.rn.f{a.dtype.width} $0, $1, $2, $3;", a.dtype, a, b, c)
 
@@ -189,6 +198,13 @@ def _shuffle(mode: str, clamp: int, value: Any, source: Any) -> Any:
 
 def shuffle_xor(value: Any, mask: int) -> Any:
     return _shuffle("bfly", 31, value, mask)
+
+
+def reduce_lanes(combine: Callable[[Any, Any], Any], value: Any, lanes: int = 32) -> Any:
+    """Reduces over each group of `lanes` neighbouring lanes, a power of two. Every lane gets its group's result."""
+    for bit in range(lanes.bit_length() - 1):
+        value = combine(value, shuffle_xor(value, 1 << bit))
+    return value
 
 
 def shuffle_from(value: Any, source_lane: Any) -> Any:

@@ -29,24 +29,16 @@ class _Share(NamedTuple):
     words: list[Uint32]
 
 
-def _larger(a: Float32, b: Float32) -> Float32:
-    return ptx.compute("max.NaN.f32 $0, $1, $2;", Float32, a, b)
-
-
-def _magnitude(x: Float32) -> Float32:
-    return ptx.compute("abs.f32 $0, $1;", Float32, x)
-
-
 def _e4m3_by_bits(x: Float32) -> Uint32:
     """Rounds to the nearest e4m3, with ties to even, on a GPU that has no instruction for it.
 
     Under 2**-6 the numbers are multiples of 2**-9, as those of float32 are from 2**14 on.
     """
-    magnitude = ptx.compute("min.f32 $0, $1, $2;", Float32, _magnitude(x), Float32(_LARGEST))
+    magnitude = ptx.compute("min.f32 $0, $1, $2;", Float32, ptx.magnitude(x), Float32(_LARGEST))
     word = ptx.bitcast(magnitude, Uint32)
     normal = (word + 0x7FFFF + (word >> 20 & 1) >> 20) - (120 << 3)
     code = ptx.select(magnitude < 2.0**-6, ptx.bitcast(magnitude + 2.0**14, Uint32) & 15, normal)
-    return ptx.select(_magnitude(x) >= 0.0, code | ptx.bitcast(x, Uint32) >> 24 & 0x80, 0x7F)
+    return ptx.select(ptx.magnitude(x) >= 0.0, code | ptx.bitcast(x, Uint32) >> 24 & 0x80, 0x7F)
 
 
 def _e4m3_word(values: list[Float32]) -> Uint32:
@@ -72,9 +64,7 @@ class Quantize:
 
     def _store(self, args: QuantizeArguments, share: _Share) -> None:
         entries = ptx.widened(self.dtype, share.words)
-        peak = functools.reduce(_larger, map(_magnitude, entries))
-        for bit in range(_LANES.bit_length() - 1):
-            peak = _larger(peak, ptx.shuffle_xor(peak, 1 << bit))
+        peak = ptx.reduce_lanes(ptx.nan_maximum, functools.reduce(ptx.nan_maximum, map(ptx.magnitude, entries)), _LANES)
         scale = peak * (1 / _LARGEST)
         divisor = ptx.select(scale > 0.0, scale, 1.0)
         scaled = [ptx.compute("div.full.f32 $0, $1, $2;", Float32, x, divisor) for x in entries]

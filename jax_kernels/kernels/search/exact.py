@@ -165,9 +165,7 @@ def runner_up_at_most(word: Uint32) -> Float32:
 
 def reduce_lane_group(combine: Any, value: Any) -> Any:
     """Reduces over a lane group, the `LANES_PER_ROW` lanes that score one row. Each of them gets the result."""
-    for bit in range(LANES_PER_ROW.bit_length() - 1):
-        value = combine(value, ptx.shuffle_xor(value, 1 << bit))
-    return value
+    return ptx.reduce_lanes(combine, value, LANES_PER_ROW)
 
 
 class Query(NamedTuple):
@@ -353,7 +351,7 @@ class Scorer(Traced):
 
     def _bound_by_line(self, query: Query, approximate: Float32) -> Uint32:
         """The bound in index_queries.py. It allows for the rounding of the approximate score, and rounds upward."""
-        unrounded = ptx.fma(ptx.compute("abs.f32 $0, $1;", Float32, approximate), Float32(2.0**-22), approximate)
+        unrounded = ptx.fma(ptx.magnitude(approximate), Float32(2.0**-22), approximate)
         max_score = ptx.compute("fma.rp.f32 $0, $1, $2, $3;", Float32, unrounded, *query.line)
         if self.metric == "l2":
             max_score = ptx.select(max_score > 0.0, 0.0, max_score)
@@ -385,7 +383,7 @@ class Scorer(Traced):
         elif self.metric == "cosine":
             max_score = ptx.select(query.norm == 0.0, 0.0, approximate * inverse_root(square) + self.error)
         else:
-            magnitude = ptx.compute("abs.f32 $0, $1;", Float32, approximate)
+            magnitude = ptx.magnitude(approximate)
             is_rounded_away = (norm_product < magnitude * 2.0**-27) | (norm_product == 0.0)
             max_score = ptx.select(
                 is_rounded_away, approximate, approximate + (self.error * norm_product + magnitude * 2.0**-22)

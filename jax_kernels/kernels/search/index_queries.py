@@ -24,7 +24,6 @@ entries v, with s v near y. Let u = 2**-24, `rounding` = (4 d + 256) u, and |p|'
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -60,10 +59,6 @@ def _root(x: Float32) -> Float32:
     return ptx.compute("sqrt.rn.f32 $0, $1;", Float32, x)
 
 
-def _larger(a: Float32, b: Float32) -> Float32:
-    return ptx.compute("max.NaN.f32 $0, $1, $2;", Float32, a, b)
-
-
 def _columns(first: Uint32) -> list[Uint32]:
     """This lane's columns in the step that begins at `first`. They come in pairs of neighbours."""
     return [first + 2 * ptx.lane() + (64 * pair + i) for pair in range(_PAIRS_IN_FLIGHT) for i in (0, 1)]
@@ -95,15 +90,12 @@ class IndexQueries:
         self, args: IndexQueriesArguments, query: Uint32, first: Uint32, sums: list[Float32]
     ) -> list[Float32]:
         for z, c in self._entries(args, query, first):
-            peak = _larger(sums[0], ptx.compute("abs.f32 $0, $1;", Float32, z))
+            peak = ptx.nan_maximum(sums[0], ptx.magnitude(z))
             sums = [peak, ptx.fma(z, z, sums[1]), ptx.fma(z, c, sums[2]), ptx.fma(c, c, sums[3])]
         return sums
 
     def _line(self, args: IndexQueriesArguments, of_lane: list[Float32]) -> _Line:
-        def of_warp(x: Float32, combine: Any) -> Float32:
-            return functools.reduce(lambda x, bit: combine(x, ptx.shuffle_xor(x, 1 << bit)), range(5), x)
-
-        sums = _Sums(*map(of_warp, of_lane, [_larger, *[Float32.__add__] * 3]))
+        sums = _Sums(*map(ptx.reduce_lanes, [ptx.nan_maximum, *[Float32.__add__] * 3], of_lane))
         if self.metric == "l2":
             unit, ratio = _frame_number(args, 0), _frame_number(args, 1)
             offset = (ratio + 2.0 * args.rounding - 1.0) * sums.square + ratio * Float32(args.width) * 2.0**-19

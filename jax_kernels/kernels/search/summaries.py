@@ -32,11 +32,6 @@ def _bits(score: Float32) -> Uint32:
     return ptx.bitcast(score, Uint32)
 
 
-def _better(a: Float32, b: Float32) -> Float32:
-    """The larger of two scores, where NaN ranks highest."""
-    return ptx.compute("max.NaN.f32 $0, $1, $2;", Float32, a, b)
-
-
 def _worse(a: Float32, b: Float32) -> Float32:
     """The smaller of two scores, where NaN ranks highest."""
     return ptx.compute("min.f32 $0, $1, $2;", Float32, a, b)
@@ -47,10 +42,10 @@ def _merge(a: Summary, b: Summary, *, is_ordered: bool = True) -> Summary:
 
     A single score has None for its runner-up. `is_ordered` says that all of a's columns come before b's.
     """
-    best = _better(a[0], b[0])
+    best = ptx.nan_maximum(a[0], b[0])
     if len(a) == 1:
         return [best]
-    runner_up = functools.reduce(_better, [x for x in (a[1], b[1], _worse(a[0], b[0])) if x is not None])
+    runner_up = functools.reduce(ptx.nan_maximum, [x for x in (a[1], b[1], _worse(a[0], b[0])) if x is not None])
     a_wins = _bits(best) == _bits(a[0])
     if not is_ordered:
         a_wins &= (_bits(best) != _bits(b[0])) | (a[2] < b[2])
@@ -77,7 +72,7 @@ def _add_group(running: _RunningSummary | None, first: int, scores: list[Float32
 
     Only the best group is searched for the runner-up and the column, at the end, which saves the ALU half its work.
     """
-    group = [functools.reduce(_better, scores), None, Uint32(first)]
+    group = [functools.reduce(ptx.nan_maximum, scores), None, Uint32(first)]
     if not running:
         return _RunningSummary(group, scores)
     groups = _merge(running.groups, group)
@@ -94,7 +89,7 @@ def _final_summary(running: _RunningSummary) -> Summary:
     (best, second_group_maximum, first), (_, runner_up, column) = running.groups, _summarize(running.scores)
     return [
         best,
-        runner_up if second_group_maximum is None else _better(second_group_maximum, runner_up),
+        runner_up if second_group_maximum is None else ptx.nan_maximum(second_group_maximum, runner_up),
         first + column + 2 * (ptx.lane() % 4),
     ]
 
@@ -206,7 +201,7 @@ class WriteSummaries(Epilogue):
         for number, rows in enumerate(itertools.islice(scores, max(1, self.chunk // 16))):
             pairs = list(itertools.zip_longest(summaries, rows))
             if self.runners_up is None:
-                summaries = [[functools.reduce(_better, row + (so_far or []))] for so_far, row in pairs]
+                summaries = [[functools.reduce(ptx.nan_maximum, row + (so_far or []))] for so_far, row in pairs]
             else:
                 summaries = [_add_group(so_far, 16 * number, row) for so_far, row in pairs]
         if self.runners_up is None:

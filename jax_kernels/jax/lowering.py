@@ -76,7 +76,7 @@ def _collectives_of_part(operation: Operation, program: jax.extend.core.Jaxpr, s
     """Leaves out those for the pre-activations of `moe`, which XLA drops because the VJP computes its own."""
     sizes = {axis: jax.lax.axis_size(axis) for split in shard.splits.values() for axis in split}
     used = [name not in PRE_ACTIVATIONS for name in operation.results]
-    return collectives.in_program(program, sizes, operation.part_of or operation.name, used)
+    return collectives.in_program(program, sizes, operation.public_name, used)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -134,7 +134,7 @@ def on_shards(xp: Backend, rules: Rules, operands: Operands, options: Options) -
     splits = choose_splits(operation, operands, options, operand_splits, mesh)
     in_specs, out_specs = partition_specs(operation, operands, options, splits)
     on_device: Callable[[Operands], Results] = functools.partial(rules.on_part, xp, Shard(splits), options=options)
-    with jax.sharding.use_abstract_mesh(mesh), made_by(operation.part_of or operation.name):
+    with jax.sharding.use_abstract_mesh(mesh), made_by(operation.public_name):
         placed = jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), operands, in_specs)
         # Only the axes in use are named, because shard_map refuses one that vmap has mapped away.
         if not (used_axes := {name for split in splits.values() for name in split}):

@@ -244,7 +244,7 @@ def call(
             found
             for name, x in present(operand_types).items()
             for found in collectives.of_reshard(
-                operation.part_of or operation.name,
+                operation.public_name,
                 x,
                 operand_splits[name],
                 splits_in(getattr(specs[0], name)),

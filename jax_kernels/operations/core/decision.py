@@ -164,7 +164,7 @@ class Request:
         operation, conditions = self.rules.operation, self.conditions
         if conditions.implementation == "cute" and not self.rules.is_composite:
             raise no_kernel_error(operation.name, verdict.reason)
-        name = operation.part_of or operation.name
+        name = operation.public_name
         if conditions.demands_invariance:
             remedy = f"{self._cast_that_helps()}To accept results that depend on the batch, pass implementation='xla'."
             raise ValueError(f"{name} cannot be batch invariant in this call: {verdict.reason}. {remedy}")

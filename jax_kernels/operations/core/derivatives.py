@@ -115,7 +115,7 @@ class FusedDerivative:
         return {name: list(each) for name, each in labels.items()}
 
     def _derived(self, suffix: str, **fields: object) -> Operation:
-        name, part_of = f"{self.primal.name}_{suffix}", self.primal.part_of or self.primal.name
+        name, part_of = f"{self.primal.name}_{suffix}", self.primal.public_name
         return Operation(name=name, part_of=part_of, typical_integers=self.primal.typical_integers, **fields)  # type: ignore[arg-type]
 
     @functools.cached_property

@@ -106,6 +106,11 @@ class Operation:
     separable: Callable[[Operands, Options], str] = lambda operands, options: ""
     work: Callable[[Operands, Mapping[str, Extent]], Extent] = lambda operands, sizes: 0
 
+    @property
+    def public_name(self) -> str:
+        """The name of the function that users call, which messages and `explain` show."""
+        return self.part_of or self.name
+
     def given(self, arrays: Sequence[object]) -> dict[str, Any]:
         """The public function's arrays by its own names, without the optional ones that are None."""
         named = zip(self.arguments or self.operands._fields, self.operands._fields, arrays, strict=False)

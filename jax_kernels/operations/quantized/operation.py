@@ -244,7 +244,7 @@ def _quantized_operation(
 
     changes: dict[str, Any] = {
         "name": f"quantized_{base.name}",
-        "part_of": base.part_of or base.name,
+        "part_of": base.public_name,
         "operands": extended(base.operands, "QuantizedOperands", dict.fromkeys(leaves, (Tensor, None))),
         "options": extended(base.options, "QuantizedOptions", {"formats": (Formats, ())}),
         "dtypes": lambda operands, options: base.dtypes(*operation.base_call(operands, options)),

@@ -18,7 +18,7 @@ from jax_kernels.runtime.errors import KernelError
 from jax_kernels.runtime.tunable import Array
 from jax_kernels.runtime.tuning import tuner
 from jax_kernels.runtime.tuning.tuner import DEFAULT_BUDGET, Tuning
-from jax_kernels.torch import launcher
+from jax_kernels.torch import host_arrays, launcher
 from jax_kernels.torch.explain import list_decisions, local_target
 
 
@@ -42,8 +42,7 @@ def _inputs(types: Sequence[Array], examples: Mapping[int, np.ndarray], device: 
     generator = torch.Generator(device).manual_seed(0)
     inputs = [_random(x, generator) for x in types]
     for i, x in examples.items():
-        bits = torch.from_numpy(x.astype(types[i].dtype).reshape(-1).view("uint8"))
-        inputs[i] = bits.view(inputs[i].dtype).reshape(x.shape).to(device)
+        inputs[i] = host_arrays.from_numpy(x.astype(types[i].dtype)).to(device)
     return inputs
 
 

@@ -44,11 +44,7 @@ def _converted(rows: jax.Array, frame: jax.Array | None, metric: str, scan_dtype
 
 def _own_array(value: ArrayLike, name: str) -> jax.Array:
     """JAX may share a NumPy array's memory, and a later change to that would leave the copy out of date."""
-    return (
-        jnp.array(value)
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
-        else jnp.asarray(binding.as_array(value, name), copy=isinstance(value, np.ndarray))
-    )
+    return jnp.array(value) if isinstance(value, np.ndarray) else binding.as_array(value, name)
 
 
 def _placed(leaves: Leaves, device: jax.Device | jax.sharding.Sharding | None) -> Leaves:

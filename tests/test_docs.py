@@ -38,7 +38,8 @@ def examples(page, folder):
 
 
 @on_every_page
-def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir):
+def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Examples save files.
     program, on_gpu = examples(page, tmp_path)
     compile(on_gpu, page.name, "exec")
     if "import torch" in program:

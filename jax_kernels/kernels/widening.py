@@ -27,26 +27,36 @@ def constant(dtype: str, value: float) -> Uint32:
     return _in_both_halves(_bits(dtype, value))
 
 
-def _fma(dtype: str, a: Uint32, b: Uint32, c: Uint32) -> Uint32:
+def fma(dtype: str, a: Uint32, b: Uint32, c: Uint32) -> Uint32:
     """Gives `a * b + c` for pairs of 16-bit numbers. Before Hopper, bfloat16 has no other arithmetic."""
     return ptx.compute(f"fma.rn.{ptx.TYPES[dtype]}x2 $0, $1, $2, $3;", Uint32, a, b, c)
 
 
-def _times(dtype: str, pair: Uint32, factor: float) -> Uint32:
+def multiply(dtype: str, a: Uint32, b: Uint32) -> Uint32:
+    """Multiplies two pairs of 16-bit numbers."""
     if not ptx.is_hopper_or_later():
-        return _fma(dtype, pair, constant(dtype, factor), constant(dtype, -0.0))
-    return ptx.compute(f"mul.rn.{ptx.TYPES[dtype]}x2 $0, $1, $2;", Uint32, pair, constant(dtype, factor))
+        return fma(dtype, a, b, constant(dtype, -0.0))
+    return ptx.compute(f"mul.rn.{ptx.TYPES[dtype]}x2 $0, $1, $2;", Uint32, a, b)
+
+
+def _times(dtype: str, pair: Uint32, factor: float) -> Uint32:
+    return multiply(dtype, pair, constant(dtype, factor))
 
 
 def minus(dtype: str, a: Uint32, b: Uint32) -> Uint32:
     """Subtracts two pairs of 16-bit numbers."""
     if not ptx.is_hopper_or_later():
-        return _fma(dtype, b, constant(dtype, -1.0), a)
+        return fma(dtype, b, constant(dtype, -1.0), a)
     return ptx.compute(f"sub.rn.{ptx.TYPES[dtype]}x2 $0, $1, $2;", Uint32, a, b)
 
 
 def permuted(word: Uint32, selector: int) -> Uint32:
     return ptx.compute(f"prmt.b32 $0, $1, 0, {selector:#x};", Uint32, word)
+
+
+def high_half_twice(word: Uint32) -> Uint32:
+    """A word's high half in both halves. Arithmetic on pairs can read an operand so, at no cost."""
+    return ptx.compute("{ .reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, {h, h}; }", Uint32, word)
 
 
 def _masked_and_flipped(word: Uint32, mask: int, flips: int) -> Uint32:
@@ -82,24 +92,24 @@ def _e2m1(word: Uint32, nibble: int, wide: str) -> Uint32:
     return _times(wide, unscaled, 2.0**exponent_correction)
 
 
-def _nf4_bytes(codes: Uint32, wide: str, byte: int) -> Uint32:
-    """Looks up the low or the high byte of the numbers of four NF4 codes, which are in a word's low nibbles.
+def _nf4_bytes(wide: str, byte: int, entries: Uint32, halves: Uint32) -> Uint32:
+    """Looks up the low or the high byte of the numbers of four NF4 codes.
 
-    A permutation picks among eight bytes, so each half of the table takes one, and a third picks between their results.
+    A permutation picks among eight bytes. So each half of the table takes one, by the codes' low three bits in
+    `entries`, and a third picks between their results by `halves`.
     """
     table = np.array([_bits(wide, x) >> 8 * byte & 0xFF for x in NF4_VALUES], np.uint8).view("<u4").reshape(2, 2)
-    below, above = (ptx.permute_bytes(Uint32(int(a)), Uint32(int(b)), codes & 0x7777) for a, b in table)
-    return ptx.permute_bytes(below, above, codes >> 1 & 0x4444 | 0x3210)
+    below, above = (ptx.permute_bytes(Uint32(int(a)), Uint32(int(b)), entries) for a, b in table)
+    return ptx.permute_bytes(below, above, halves)
 
 
 def _nf4(word: Uint32, wide: str) -> list[Uint32]:
-    pairs = {}
-    for first in (0, 1):
-        # These are the codes of pair `first`, and then those of the pair that is two further on.
-        codes = word >> 4 * first & 0x0F0F | word >> 12 + 4 * first & 0xF0F0
-        low, high = (_nf4_bytes(codes, wide, byte) for byte in (0, 1))
-        pairs[first], pairs[first + 2] = (ptx.permute_bytes(low, high, Uint32(x)) for x in (0x5140, 0x7362))
-    return [pairs[i] for i in range(4)]
+    codes, pairs = permuted(word, 0x3120), []  # Each half then has the codes of two pairs.
+    selectors = codes & 0x77777777, _masked_and_flipped(codes >> 1, 0x4444, 0x3210)
+    for entries, halves in (selectors, (x >> 16 for x in selectors)):
+        low, high = (_nf4_bytes(wide, byte, entries, halves) for byte in (0, 1))
+        pairs += [ptx.permute_bytes(low, high, Uint32(x)) for x in (0x6240, 0x7351)]
+    return pairs
 
 
 def from_nibbles(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
@@ -133,7 +143,7 @@ def _fp8_pair_by_bits(word: Uint32, narrow: str, wide: str, positions: tuple[int
     with_signs = permuted(word, 0x8080 | low * 0x0011 | high * 0x1100)  # Each byte is extended with its sign.
     value = _times(wide, (with_signs << shift) & _in_both_halves(0x8000 | 0x7F << shift), 2.0 ** (largest_exponent - 7))
     overflowed = _times(wide, value, 1.125 * 2.0 ** (largest_exponent - 8))
-    return _fma(wide, overflowed, constant(wide, 0.0), value)
+    return fma(wide, overflowed, constant(wide, 0.0), value)
 
 
 def from_bytes(word: Uint32, narrow: str, wide: str, positions: tuple[int, int] = (0, 1)) -> Uint32:
@@ -157,6 +167,13 @@ def from_bytes(word: Uint32, narrow: str, wide: str, positions: tuple[int, int] 
 
 def without_excess(pair: Uint32, narrow: str, wide: str) -> Uint32:
     return minus(wide, pair, constant(wide, amount)) if (amount := excess(narrow, wide)) else pair
+
+
+def scaled_without_excess(pair: Uint32, powers: Uint32, narrow: str, wide: str) -> Uint32:
+    """Takes the excess from a pair and multiplies it by powers of two, in one exact instruction."""
+    if amount := excess(narrow, wide):
+        return fma(wide, pair, powers, _times(wide, powers, -amount))
+    return multiply(wide, pair, powers)
 
 
 def widen_to_pairs(word: Uint32, narrow: str, wide: str) -> list[Uint32]:

@@ -7,6 +7,7 @@ import pytest
 
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
+from jax_kernels.kernels.quantized.planning.layer import ROUNDING_UP
 from jax_kernels.kernels.quantized.planning.quantize import QUANTIZE
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED, Options
 from tests.support import data, direct, layers, oracle
@@ -24,10 +25,17 @@ CONFIGS = {
     "both splits": swapped(16, 64, 2, split_k=2, split_steps=2),
     "two strips": swapped(48, 256, 2),
     "turns": swapped(128, 128, 2),
+    "mma.sync": swapped(16, 128, 4, split_steps=2, uses_mma_sync=True),
+}
+SCALING_CONFIGS = {
+    "few tokens": swapped(16, 128, 2, split_k=2, split_steps=2, scales_weights=True),
+    "mma.sync": swapped(8, 128, 1, blocks=2, scales_weights=True, uses_mma_sync=True),
+    "largest": swapped(128, 256, 2, scales_weights=True),
 }
 FP8_CONFIGS = {
     "waves": Config(256, 128, cluster_n=2),
     "one strip": Config(128, 192),
+    "halves": Config(128, 256),
     "swapped": swapped(64, 128, 2, split_k=2),
 }
 
@@ -64,6 +72,42 @@ def test_every_format_at_edges_and_in_many_tiles(gpu, name, format_):
         pytest.skip("a thread has no registers for so many scales")
     for m, n, k in [(1, 8, 512), (17, 576, 2880), (300, 9000, 528), (5, 136, 14352)]:
         check(gpu, CONFIGS[name], activations((1, m, k)), parts((1, n, k), *FORMATS[format_]))
+
+
+@pytest.mark.parametrize("format_", [name for name, (_, *block) in FORMATS.items() if block and block[0][1]])
+@pytest.mark.parametrize("name", SCALING_CONFIGS)
+def test_scaling_the_weights_rounds_none_of_them(gpu, name, format_):
+    if format_ == "blocks of 16" and SCALING_CONFIGS[name].tile_n > 128:
+        pytest.skip("a thread has no registers for so many scales")
+    for m, n, k in [(1, 8, 512), (17, 576, 2880), (300, 1000, 528)]:
+        check(gpu, SCALING_CONFIGS[name], activations((1, m, k)), parts((1, n, k), *FORMATS[format_]))
+
+
+@pytest.mark.parametrize("name", SCALING_CONFIGS)
+def test_neighbouring_scales_may_be_far_apart_or_zero_or_nan(gpu, name):
+    """Each token reads one group, so no larger group hides an error in it."""
+    b, rng = parts((1, 200, 1024), "int4", (1, 128)), np.random.default_rng(0)
+    b.scales[:] *= rng.choice([0, 1, -1, 2.0**-90, 2.0**90], b.scales.shape)
+    b.scales[0, 5, 3] = np.nan
+    a = activations((1, 8, 1024)) * np.eye(8, dtype="bfloat16").repeat(128, 1)
+    sizes = 2 ** np.round(np.log2(np.where(abs(b.scales) > 0, abs(b.scales), 1))).mT
+    got = (launch(gpu, SCALING_CONFIGS[name], a, b) / sizes).astype("bfloat16")
+    oracle.assert_rounded_once(got, oracle.matmul(a, b.real.mT) / sizes)
+    assert not np.nan_to_num(oracle.wide(got))[b.scales.mT == 0].any()
+
+
+@pytest.mark.parametrize("format_", [*FORMATS.values(), ("nf4", (1, 64)), ("int4", (3, 96), "bfloat16")], ids=str)
+@pytest.mark.parametrize("config", [swapped(16, 128, 2, split_k=2), swapped(128, 256, 2)], ids=["few", "many"])
+def test_contracting_the_rows_rounds_each_weight_once(gpu, config, format_):
+    if config.tile_n > 128 and (format_[1:2] == ((1, 16),) or (format_[0] == "int4" and len(format_) > 3)):
+        config = swapped(128, 128, 2)
+    b = parts((2, 264, 608), *format_)
+    got = launch(gpu, config, np.eye(264, dtype="bfloat16")[None], b, transpose_b=False)
+    roundings = 2.01 if format_[0] == "nf4" else 1.01
+    np.testing.assert_allclose(oracle.wide(got), b.real, rtol=roundings * 2**-8)
+    a = activations((2, 150, 264))
+    wanted = oracle.matmul(a, got)
+    oracle.assert_rounded_once(launch(gpu, config, a, b, "float32", transpose_b=False).astype("bfloat16"), wanted)
 
 
 @pytest.mark.parametrize("wide", ["bfloat16", "float16"])
@@ -134,7 +178,7 @@ def test_gated_fp8(gpu, config):
 @pytest.mark.parametrize("b_block", [(128, 128), (1, 256)], ids=str)
 @pytest.mark.parametrize("name", FP8_CONFIGS)
 def test_block_scaled_fp8(gpu, name, b_block):
-    config = FP8_CONFIGS["swapped"] if b_block[0] == 1 and name == "waves" else FP8_CONFIGS[name]
+    config = FP8_CONFIGS["swapped"] if b_block[0] == 1 and name in ("waves", "halves") else FP8_CONFIGS[name]
     for m, n, k in [(1, 8, 256), (300, 576, 2880), (2100, 2312, 400)]:
         a, b = parts((1, m, k), FP8, (1, 128), seed=1), parts((1, n, k), FP8, b_block)
         # The tensor cores' error follows the size of an entry's own terms, which the scales spread widely.
@@ -192,6 +236,50 @@ def test_a_layers_tokens_are_gathered(gpu, config, format_):
     sizes = np.bincount(experts + 1)[1:5]
     gate, up = np.split(oracle.ragged_dot(x[0, maps.entries // 3], w.real.mT, sizes)[: sizes.sum()], 2, 1)
     oracle.assert_rounded_once(got[0, : sizes.sum()], oracle.ACTIVATIONS["silu"](gate) * up, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [swapped(48, 64, 1), swapped(128, 256, 2, scales_weights=True), Config(128, 128)],
+    ids=["one", "two", "fp8"],
+)
+@pytest.mark.parametrize(("tiles", "k"), [(3, 512), (133, 128), (150, 656), (301, 384)])
+def test_stream_k_is_right_and_repeats(gpu, config, tiles, k):
+    """The tiles are fewer than the blocks, have one step, or make two waves or three. Their second row is short."""
+    config, m, n = dataclasses.replace(config, stream_k=True), config.tile_m + 5, (tiles + 1) // 2 * config.tile_n - 8
+    a = activations((1, m, k)) if config.swapped else parts((1, m, k), FP8, (1, 128), seed=1)
+    b = parts((1, n, k), *FORMATS["int4 groups" if config.swapped else "fp8 blocks"])
+    if config.scales_weights and k == 128:
+        pytest.skip("one group has no scales along k")
+    first, second = (launch(gpu, config, a, b, "bfloat16", {"bias": data.normal((1, n))}) for _ in range(2))
+    wanted = oracle.matmul(real(a), b.real.mT, bias=data.normal((1, n)))
+    oracle.assert_rounded_once(first, wanted, 3e-6 if config.swapped else 1e-3)
+    assert first.tobytes() == second.tobytes()
+
+
+def test_the_first_product_rounds_alike_in_its_epilogue_and_in_a_kernel_of_its_own(gpu):
+    if not gpu.target.has_wgmma:
+        pytest.skip("only Hopper has the tile whose epilogue rounds")
+    experts = layers.routing(200, 3, 6).reshape(-1) - 1
+    maps, x, w = (
+        routing.reference_maps(experts, 4),
+        parts((1, 200, 400), FP8, (1, 128), seed=1),
+        parts((4, 768, 400), FP8, (128, 128)),
+    )
+    named = {
+        "tables": maps.tables,
+        "a_scales": x.scales[:, maps.entries // 3],
+        "b_scales": w.scales,
+        "entries": maps.entries,
+    }
+    options = Options("bfloat16", False, True, "silu", tuple(named), False, FP8, x.block, w.block, True, 3)
+    inputs, rows = [x.values, w.values, *named.values()], (experts >= 0).sum() - (experts == 4).sum()
+    fused, apart = (direct.launch(gpu.target, ROUNDING_UP, Config(128, n), inputs, options) for n in (256, 128))
+    for got, wanted in zip(fused, apart, strict=True):
+        assert got[0, :rows].tobytes() == wanted[0, :rows].tobytes()
+    gate, up = np.split(oracle.ragged_dot(x.real[0, maps.entries // 3], w.real.mT, np.bincount(experts + 1)[1:5]), 2, 1)
+    real = Parts(fused[0][0, :rows], fused[1][0, :rows], None, FP8, (1, 128)).real
+    assert oracle.error(real, (oracle.ACTIVATIONS["silu"](gate) * up)[:rows]) < 2**-5
 
 
 def test_split_sums_repeat(gpu):

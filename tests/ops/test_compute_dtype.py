@@ -44,8 +44,9 @@ def test_ragged_dot_and_the_gradient_passes_straight_through(backend, format_):
     assert_near(pull_back(g)[0], oracle.matmul(g, real[0]), 1.5)
 
 
-def test_moe_rounds_before_each_product(backend):
-    given, w_in, w_out = layer_with("fp8 blocks", layers.routing(8, 2, 4), 4, 128, 256)
+@pytest.mark.parametrize("tokens", [8, 300])
+def test_moe_rounds_before_each_product(backend, tokens):
+    given, w_in, w_out = layer_with("fp8 blocks", layers.routing(tokens, 2, 4), 4, 128, 256)
     options = {"transpose_w": True, "compute_dtype": FP8, "implementation": backend.implementation}
     out, pull_back = jax.vjp(lambda x, shares: jk.moe(x, given.experts, shares, w_in, w_out, **options), *given[:3:2])
     gate, up = np.split(np.einsum("md,mkdn->mkn", rounded(given.x), given.w_in[given.experts]), 2, -1)
@@ -53,7 +54,10 @@ def test_moe_rounds_before_each_product(backend):
     wanted = np.einsum("mk,mkn,mknd->md", oracle.wide(given.weights), gated, given.w_out[given.experts])
     unrounded = layers.exact(given, g := layers.cotangent(given))
     # A gated value that is near a midpoint of fp8 may go either way.
-    for got in (out, jk.moe(*given[:3], w_in, w_out, **options)):
+    layer = functools.partial(jk.moe, *given[:3], w_in, w_out, **options)
+    fused = jk.explain(functools.partial(layer, implementation=None), target="h100")
+    assert "moe_combine" in [choice.tunable.name for choice in fused.choices()]
+    for got in (out, layer()):
         assert oracle.error(got, wanted) < 0.02 < oracle.error(unrounded[0], wanted) / 1.5
     assert all(oracle.error(*pair) < 0.06 for pair in zip(pull_back(g), unrounded[1:3], strict=True))
 

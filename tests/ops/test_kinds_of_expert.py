@@ -249,14 +249,26 @@ def test_each_bias_counts_once_on_a_mesh(axis_type, split, is_compiled):
         ("ungated with biases", "float8_e4m3fn", (128, 128), False),
     ],
 )
-def test_quantised_experts_of_each_kind_are_fused(backend, family, dtype, block, is_pair):
+@pytest.mark.parametrize("tokens", [5, 90, 900])
+def test_quantised_experts_of_each_kind_are_fused(backend, tokens, family, dtype, block, is_pair):
     kind = KINDS[family]._replace(transpose_w=True)
-    arrays = functions.layer(kind, routing(90, 3, 6) - 1, 4, d=96, n=160)
+    arrays = functions.layer(kind, routing(tokens, 3, 6) - 1, 4, d=96, n=160)
     matrices = {name: jk.quantize(arrays[name], dtype, block=block) for name in ("w_in", "w_out")}
     wanted = functions.exact(kind, arrays | {name: w.dequantize() for name, w in matrices.items()}, arrays["x"])
     if is_pair:
         matrices["w_in"] = [jk.quantize(w, dtype, block=block) for w in np.split(arrays["w_in"], 2, 1)]
-    moe = functools.partial(jk.moe, **kind.keywords())
-    functions.assert_near({"out": moe(**arrays | matrices, implementation=backend.implementation)}, wanted)
-    launches = [choice.tunable.name for choice in jk.explain(moe, **arrays | matrices, target="h100").choices()]
-    assert launches == ["moe_route", "gemm_quantized", "gemm_quantized", "moe_combine"]
+    moe, arrays = functools.partial(on(backend, kind), **matrices), {k: arrays[k] for k in arrays.keys() - matrices}
+    functions.assert_near({"out": moe(**arrays)}, wanted)
+    got = with_gradients(moe, arrays, arrays["x"])
+    # A pre-activation that is rounded across a clamp gets another gradient.
+    assert all(oracle.error(x, wanted[name]) < 0.04 for name, x in got.items())
+    functions.assert_near({name: got[name] for name in ("out", "weights")}, wanted)
+
+    def launches(function, *arguments):
+        return [choice.tunable.name for choice in jk.explain(function, *arguments, target="h100").choices()]
+
+    fused = functools.partial(moe, implementation=None)
+    products = ["moe_quantized_few_tokens"] * 2 if tokens == 5 else ["moe_route", *["gemm_quantized"] * 2]
+    assert launches(lambda arrays: fused(**arrays), arrays) == [*products, "moe_combine"]
+    training = launches(functools.partial(with_gradients, fused), arrays, arrays["x"])
+    assert {"moe_quantized_saving_up", "moe_quantized_gate_backward"} < set(training)

@@ -122,7 +122,9 @@ def test_moe(backend, case, format_):
     got = jk.moe(*given[:3], w_in, w_out, transpose_w=True, implementation=backend.implementation)
     layers.assert_near([got], layers.exact(given, given.x)[:1], "bfloat16")
     if backend.target == the_double.TARGET:
-        assert [name for name, *_ in the_double.launches] == ["moe_route", *["gemm_quantized"] * 2, "moe_combine"]
+        is_sorted = given.experts.size > 32
+        products = ["moe_route", *["gemm_quantized"] * 2] if is_sorted else ["moe_quantized_few_tokens"] * 2
+        assert [name for name, *_ in the_double.launches] == [*products, "moe_combine"]
 
 
 def test_moe_with_a_pair_or_one_wide_matrix_and_its_gradients(backend):
@@ -198,6 +200,22 @@ def test_gradients_flow_to_the_other_operands(backend, format_):
     with jax.default_matmul_precision("highest"):
         wanted = jax.grad(total, (4, 5))(real, real[0], real[1], "xla", x.astype("float32"), bias)
     assert max(oracle.error(mine, np.asarray(theirs)) for mine, theirs in zip(got, wanted, strict=True)) < 2**-7
+
+
+@every_format
+def test_the_activations_gradient_reads_the_weights_in_place(backend, format_):
+    (w, real), g, sizes = weights(format_, 3, 136, 288), activations((150, 136)), [20, 0, 120]
+    products = [
+        (lambda x, w: linear(backend)(x, w[1]), oracle.matmul(g, real[1])),
+        (lambda x, w: jk.ragged_dot(x, w, np.array(sizes), transpose_rhs=True), oracle.ragged_dot(g, real, sizes)),
+    ]
+    for product, wanted in products:
+
+        def gradient(x, w, product=product):
+            return jax.vjp(lambda x: product(x, w), x)[1](g)[0]
+
+        assert_near(gradient(x := activations((150, 288)), w), wanted, 1.5)
+        assert not any(decision.copies for decision in jk.explain(gradient, x, w, target="h100"))
 
 
 def test_a_quantized_gets_no_gradient_and_is_all_that_a_gradient_keeps():

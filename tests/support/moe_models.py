@@ -12,8 +12,13 @@ from jax_kernels.kernels.moe.planning.arguments import (
     ExpertGemmArguments,
     RouteArguments,
 )
+from jax_kernels.kernels.quantized.planning.arguments import (
+    FewTokensArguments,
+    QuantizedTrainingArguments,
+    RoundingArguments,
+)
 from jax_kernels.runtime.launch import unflatten
-from tests.support import expressions, oracle
+from tests.support import expressions, oracle, quantized
 from tests.support.models import matrix, vector, view
 
 
@@ -38,6 +43,19 @@ def _groups(tables, count):
     """Each expert's number, and its slice of the rows."""
     edges = view(tables, (count + 3, 2), np.int32)[1:-1, 0]
     return list(enumerate(itertools.starmap(slice, itertools.pairwise(edges))))
+
+
+def _unsorted_groups(static, args, k, count):
+    """Each chosen expert has a row for every token, at the place of the first entry that chooses it."""
+    tokens = args.tokens
+    assert tokens <= static["tile_m"]
+    assert tokens * k <= 32
+    experts = view(args.experts, (tokens * k,), f"int{static['index_bits']}").tolist()
+    starts = {e: experts.index(e) * tokens for e in experts if 0 <= e < count}
+    if args.rows:
+        rows = [starts[e] + entry // k if e in starts else -1 for entry, e in enumerate(experts)]
+        view(args.rows, (tokens * k,), np.int32)[:] = rows
+    return [(e, slice(start, start + tokens)) for e, start in starts.items()]
 
 
 def _parted(x, layout):
@@ -71,24 +89,12 @@ class _ExpertGemm:
         assert all(x.columns % 8 == 0 and x.address % 16 == 0 for x in self.product[:3])
         self.out = matrix(self.product.out, self.dtype)
         if static["index_bits"]:
-            self.groups, self.entries = self._unsorted_groups(), None
+            self.groups = _unsorted_groups(static, self.args, self.args.experts_per_token, self.product.b.batch)
+            self.entries, self.out[:] = None, np.nan
             return
         self.groups = _groups(self.args.tables, self.args.groups)
         self.entries = view(self.args.entries, (self.groups[-1][1].stop,), np.int32) if self.args.entries else None
-        self.slots = view(self.args.slots, (self.groups[-1][1].stop,), np.int32) if self.args.slots else None
-
-    def _unsorted_groups(self):
-        """Each chosen expert has a row for every token, at the place of the first entry that chooses it."""
-        tokens, k = self.args.tokens, self.args.experts_per_token
-        assert tokens <= self.static["tile_m"]
-        assert tokens * k <= 32
-        experts = view(self.args.experts, (tokens * k,), f"int{self.static['index_bits']}").tolist()
-        starts = {e: experts.index(e) * tokens for e in experts if 0 <= e < self.product.b.batch}
-        if self.args.rows:
-            rows = [starts[e] + entry // k if e in starts else -1 for entry, e in enumerate(experts)]
-            view(self.args.rows, (tokens * k,), np.int32)[:] = rows
-        self.out[:] = np.nan
-        return [(e, slice(start, start + tokens)) for e, start in starts.items()]
+        self.slots = view(slots, (self.groups[-1][1].stop,), np.int32) if (slots := self.args.training.slots) else None
 
     def bias(self, group, address=None):
         bias = self.product.bias._replace(address=address or self.product.bias.address)
@@ -111,7 +117,7 @@ class _ExpertGemm:
 
 def moe_up(static, slots):
     call = _ExpertGemm(static, slots)
-    saved = [call.view_like_out(address) for address in (call.args.gate, call.args.up) if address]
+    saved = [call.view_like_out(address) for address in (call.args.training.gate, call.args.training.up) if address]
     for array in saved:
         array[:] = np.nan  # They are undefined for an entry whose expert does not exist.
     for group, rows in call.groups:
@@ -135,25 +141,73 @@ def moe_down(static, slots):
         call.out[0, rows] = call.multiply(group, rows) + second + call.bias(group)
 
 
-def moe_gate_backward(static, slots):
-    call = _ExpertGemm(static, slots)
-    args, (_, count, n) = call.args, call.out.shape
+def _gate_backward(static, args, shape, groups, product, weighted=None):
+    """`product` gives one expert's, from its number and its slice of the rows."""
+    (count, n), dtype = shape, static["a_dtype"]
     sums = view(args.weight_gradient_sums, (count, -(-n // COLUMNS_PER_SUM)), np.float32)
     if args.up_gradient:
-        gradients = [call.view_like_out(address) for address in (args.gate_gradient, args.up_gradient)]
+        gradients = [view(address, shape, dtype) for address in (args.gate_gradient, args.up_gradient)]
     else:
-        gradients = _parted(call.view_like_out(args.gate_gradient, 2 if args.up else 1), static["layout"])
+        gradients = _parted(view(args.gate_gradient, (count, 2 * n if args.up else n), dtype), static["layout"])
     sums[:] = np.nan
-    for group, rows in call.groups:
-        entries, cotangent = call.slots[rows], oracle.wide(call.multiply(group, rows).astype(call.dtype))
-        inputs = [call.view_like_out(address)[entries] for address in (args.gate, args.up) if address]
+    for group, rows in groups:
+        entries, cotangent = (
+            view(args.slots, (rows.stop,), np.int32)[rows],
+            oracle.wide(product(group, rows).astype(dtype)),
+        )
+        inputs = [view(address, shape, dtype)[entries] for address in (args.gate, args.up) if address]
         weights = oracle.wide(view(args.weights, (count, 1), static["weights_dtype"])[entries])
         activated = expressions.value(static["function"], *inputs)
-        call.out[0, rows] = activated * weights
+        if weighted is not None:
+            weighted[rows] = activated * weights
         sums[entries] = np.add.reduceat(cotangent * activated, range(0, n, COLUMNS_PER_SUM), 1)
         found = expressions.gradients(static["function"], cotangent * weights, *inputs)
         for array, gradient in zip(gradients, found, strict=True):
             array[rows] = gradient
+
+
+def moe_gate_backward(static, slots):
+    call = _ExpertGemm(static, slots)
+    _gate_backward(static, call.args.training, call.out.shape[1:], call.groups, call.multiply, call.out[0])
+
+
+def moe_quantized_gate_backward(static, slots):
+    gemm, training = unflatten(QuantizedTrainingArguments, slots)
+    call, groups = quantized.Product(static, gemm), _groups(gemm.ragged.table, gemm.ragged.groups)
+    _gate_backward(static, training, call.out.shape[1:], groups, lambda *group: call.pre_activations(*group)[0])
+
+
+def moe_quantized_saving_up(static, slots):
+    gemm, training = unflatten(QuantizedTrainingArguments, slots)
+    call = quantized.Product(static, gemm)
+    saved = [
+        view(address, call.out.shape[1:], static["a_dtype"]) for address in (training.gate, training.up) if address
+    ]
+    for array in saved:
+        array[:] = np.nan
+    for group, rows in _groups(gemm.ragged.table, gemm.ragged.groups):
+        inputs = call.pre_activations(group, rows)
+        call.out[0, rows] = expressions.value(static["function"], *inputs)
+        for array, value in zip(saved, inputs, strict=True):
+            array[view(training.slots, (rows.stop,), np.int32)[rows]] = value
+
+
+def moe_quantized_rounding_up(static, slots):
+    args = unflatten(RoundingArguments, slots)
+    call = quantized.Product(static, args.gemm)
+    wide, (_, count, n) = np.full(call.out.shape, np.nan, call.out.dtype), call.out.shape
+    for group, rows in _groups(args.gemm.ragged.table, args.gemm.ragged.groups):
+        wide[0, rows] = expressions.value(static["function"], *call.pre_activations(group, rows))
+    quantized.quantize({"dtype": wide.dtype}, [wide.ctypes.data, args.values, args.scales, count * -(-n // 128), n])
+
+
+def moe_quantized_few_tokens(static, slots):
+    args = unflatten(FewTokensArguments, slots)
+    call = quantized.Product(static, args.gemm)
+    call.out[:] = np.nan
+    for group, rows in _unsorted_groups(static, args, args.gemm.experts_per_token, len(call.b)):
+        inputs = call.pre_activations(group, slice(None) if static["is_first"] else rows)
+        call.out[0, rows] = expressions.value(static["function"], *inputs)
 
 
 def moe_weight_gradient(static, slots):
@@ -164,5 +218,17 @@ def moe_weight_gradient(static, slots):
 
 KERNELS = {
     x.__name__: np.errstate(all="ignore")(x)
-    for x in (moe_route, moe_combine, moe_up, moe_down, moe_gate_backward, moe_weight_gradient, moe_bias_gradient)
+    for x in (
+        moe_route,
+        moe_combine,
+        moe_up,
+        moe_down,
+        moe_gate_backward,
+        moe_weight_gradient,
+        moe_bias_gradient,
+        moe_quantized_saving_up,
+        moe_quantized_gate_backward,
+        moe_quantized_few_tokens,
+        moe_quantized_rounding_up,
+    )
 }

@@ -60,10 +60,14 @@ class Parts(NamedTuple):
 
     @property
     def real(self):
-        """The dequantised array."""
+        return self.dequantized()
+
+    def dequantized(self, wide="float64"):
+        """The real array, with its values rounded to a dtype before they are scaled, which changes only NF4's."""
         numbers = (
             NIBBLES[self.dtype][_unpack_nibbles(self.values)] if self.dtype in NIBBLES else oracle.wide(self.values)
         )
+        numbers = oracle.wide(numbers.astype(wide))
         scales = self.scales.view(ml_dtypes.float8_e8m0fnu) if self.scales.dtype == np.uint8 else self.scales
         if self.zero_points is not None:
             numbers = numbers - _per_entry(oracle.wide(self.zero_points), numbers.shape, self.block)
@@ -139,45 +143,72 @@ def activations(shape, dtype="bfloat16", seed=0):
     return data.normal(shape, dtype, seed=100 + seed)
 
 
-def _dequantized_operand(static, operand, dtype, blocks, name):
+def _dequantized_operand(static, operand, dtype, blocks, name, rows=slice(None)):
     assert operand.address % 16 == 0 and operand.columns * (2 if dtype in ("bfloat16", "float16") else 1) % 16 == 0
     if dtype in NIBBLES:
         codes = _unpack_nibbles(matrix(operand, np.uint8))
         values = _pack_nibbles(codes.reshape(*codes.shape[:-1], -1, 32)[..., np.argsort(_ORDER)].reshape(codes.shape))
     else:
-        values = matrix(operand, dtype) if static[f"{name}_k_major"] else matrix(operand, dtype).mT
-    if not blocks.scales:
+        values = matrix(operand, dtype)[:, rows]
+    if not blocks.arrays.scales:
         return oracle.wide(values)
     shape = operand.batch, blocks.rows, blocks.columns
-    zero_points = view(blocks.zero_points, shape, static["zero_points_dtype"]) if blocks.zero_points else None
-    scales = view(blocks.scales, shape, static[f"{name}_scales_dtype"])
-    return Parts(values, scales, zero_points, dtype, (blocks.block_rows, blocks.block_k)).real
+    scales, zero_points, global_scale = blocks.arrays
+    zero_points = view(zero_points, shape, static["zero_points_dtype"]) if zero_points else None
+    global_scale = view(global_scale, shape[:1], np.float32) if global_scale else None
+    scales = view(scales, shape, static[f"{name}_scales_dtype"])
+    given = Parts(values, scales, zero_points, dtype, (blocks.block_rows, blocks.block_k), global_scale)
+    real = given.dequantized(static["a_dtype"] if dtype == "nf4" else "float64")
+    return real if static["b_k_major"] else oracle.wide(real.astype(static["a_dtype"]))
+
+
+class Product:
+    """The dequantised operands of a launch, and its result."""
+
+    def __init__(self, static, args):
+        product, self.static, self.args = args.ragged.product, static, args
+        self.out = matrix(product.out, static["out_dtype"])
+        rows = slice(None)
+        if static["gathers_a"]:  # Rows of no expert hold any entry.
+            rows = (view(args.entries, self.out.shape[1:2], np.int32) // args.experts_per_token).clip(
+                0, product.a.rows - 1
+            )
+        a = _dequantized_operand(static, product.a, static["a_dtype"], args.a, "a", rows)
+        b = _dequantized_operand(static, product.b, static["b_dtype"], args.b, "b")
+        b = b if static["b_k_major"] else b.mT
+        k, n, step = min(a.shape[2], b.shape[2]), self.out.shape[2], 1 + static["is_interleaved"]
+        self.a, self.b, self.up, self.terms = a[..., :k], b[:, ::step][:, :n, :k], None, {"transpose_b": True}
+        if static["gated"]:
+            up = _dequantized_operand(
+                static, product.b._replace(address=product.up), static["b_dtype"], args.b._replace(arrays=args.up), "b"
+            )
+            self.up = up[:, args.up_start :: step][:, :n, :k]
+        for name in (name for name in ("a_scale", "b_scale", "bias") if f"{name}_dtype" in static):
+            values = vector(getattr(product, name), static[f"{name}_dtype"])
+            self.terms[name] = np.expand_dims(values, 2 if name == "a_scale" else 1)
+
+    def pre_activations(self, group, rows):
+        """Those of one group of a ragged product."""
+        args, terms, n, step = self.args, dict(self.terms), self.out.shape[2], 1 + self.static["is_interleaved"]
+        bias = up_bias = np.pad(terms.pop("bias", np.zeros((len(self.b), 1, n))), [(0, 0), (0, 0), (0, 2 * n)])
+        if self.static["gated"] and args.up_bias:
+            up_bias = vector(args.ragged.product.bias._replace(address=args.up_bias), self.static["bias_dtype"])
+            up_bias = up_bias[:, None, args.up_start :]
+        return [
+            oracle.matmul(self.a[0, rows], w[group], **terms, bias=each[group, :, ::step][:, :n])
+            for w, each in ((self.b, bias), (self.up, up_bias))
+            if w is not None
+        ]
 
 
 @np.errstate(all="ignore")
 def gemm_quantized(static, slots):
     args = unflatten(QuantizedGemmArguments, slots)
-    product, ragged, out = args.ragged.product, args.ragged, matrix(args.ragged.product.out, static["out_dtype"])
-    a, b = (_dequantized_operand(static, getattr(product, x), static[f"{x}_dtype"], getattr(args, x), x) for x in "ab")
-    if static["gathers_a"]:  # Rows of no expert hold any entry.
-        a = a[:, (view(args.entries, out.shape[1:2], np.int32) // args.experts_per_token).clip(0, a.shape[1] - 1)]
-    k, n, up, step = min(a.shape[2], b.shape[2]), out.shape[2], None, 1 + static["is_interleaved"]
-    if static["gated"]:
-        up = _dequantized_operand(static, product.b._replace(address=product.up), static["b_dtype"], args.up, "b")
-        up = up[:, args.up_start :: step][:, :n, :k]
-    a, b, terms = a[..., :k], b[:, ::step][:, :n, :k], {"transpose_b": True}
-    for name in (name for name in ("a_scale", "b_scale", "bias") if f"{name}_dtype" in static):
-        terms[name] = np.expand_dims(
-            vector(getattr(product, name), static[f"{name}_dtype"]), 2 if name == "a_scale" else 1
-        )
-
-    def result(a, *weights, biases=({}, {})):
-        pairs = zip(weights, biases, strict=True)
-        products = [oracle.matmul(a, w, **terms, **bias) for w, bias in pairs if w is not None]
-        return expressions.value(static["function"], *products)
-
+    call, ragged = Product(static, args), args.ragged
+    a, out = call.a, call.out
     if not static["ragged"]:
-        out[:] = result(a, b, up)
+        products = [oracle.matmul(a, w, **call.terms) for w in (call.b, call.up) if w is not None]
+        out[:] = expressions.value(static["function"], *products)
         return
     if static["is_routed"]:
         edges = view(ragged.table, (ragged.groups + 3, 2), np.int32)[None, 1:-1, 0]
@@ -189,13 +220,8 @@ def gemm_quantized(static, slots):
             + rows_per_set * np.arange(ragged.sets)[:, None]
         )
         out[:] = 0
-    bias = up_bias = np.pad(terms.pop("bias", np.zeros((len(b), 1, n))), [(0, 0), (0, 0), (0, 2 * n)])
-    if static["gated"] and args.up_bias:
-        up_bias = vector(product.bias._replace(address=args.up_bias), static["bias_dtype"])[:, None, args.up_start :]
     for number, rows in enumerate(map(slice, edges[:, :-1].flat, edges[:, 1:].flat)):
-        i = number % len(b)
-        biases = [{"bias": each[i, :, ::step][:, :n]} for each in (bias, up_bias)]
-        out[0, rows] = result(a[0, rows], b[i], None if up is None else up[i], biases=biases)
+        out[0, rows] = expressions.value(static["function"], *call.pre_activations(number % len(call.b), rows))
 
 
 @np.errstate(all="ignore")

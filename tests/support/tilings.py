@@ -22,6 +22,7 @@ def ported(config, tunable, call, target):
         split_k=1,
         slices=config.slices * config.split_k if takes_slices else 1,
         keeps_a=False,
+        uses_mma_sync=False,
         epilogue_buffers=tunable.default(call, target).epilogue_buffers,
     )
     if tiling.consumers == 3:

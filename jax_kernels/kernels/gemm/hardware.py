@@ -28,8 +28,12 @@ class Mma(Protocol):
         stage: Uint32,
         strips: list[Uint32],
         accumulate: Boolean | bool,
+        first_column: int = 0,
     ) -> Accumulators:
-        """Starts to multiply a stage's two tiles for some strips. Without `accumulate`, the old sums are dropped."""
+        """Starts to multiply a stage's two tiles for some strips. Without `accumulate`, the old sums are dropped.
+
+        The accumulators may be for only some of the columns, from a multiple of 64 on.
+        """
 
     def start_from_registers(
         self,

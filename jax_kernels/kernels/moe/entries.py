@@ -24,6 +24,7 @@ from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTiles
 from jax_kernels.kernels.moe.epilogues import StoreAndSavePreActivations, StoreExpertGradients
 from jax_kernels.kernels.moe.few_tokens import ChosenExpertTiles, Handover
+from jax_kernels.kernels.moe.gradients import ExpertGradients, pre_activation_addresses
 from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS, ExpertGemmArguments
 from jax_kernels.kernels.ptx import ceil_div
 
@@ -117,9 +118,11 @@ class UpProjection(_ExpertGemm):
         a, (b, elementwise) = Operand.a(self, args.product.a), self._weights_and_steps(args)
         output = dataclasses.replace(self.output(args, elementwise.width), is_interleaved=self.layout == "interleaved")
         store = DeferredStore(self, elementwise, output)
-        addresses = [args.gate] if self.layout == "ungated" else [args.gate, args.up]
+        addresses = pre_activation_addresses(args.training, self.layout)
         saved = [dataclasses.replace(output, descriptor=None, address=x) for x in addresses]
-        epilogue = StoreAndSavePreActivations(self, args.slots, store, saved) if self.saves_pre_activations else store
+        epilogue = (
+            StoreAndSavePreActivations(self, args.training.slots, store, saved) if self.saves_pre_activations else store
+        )
         loaders = self.loaders(args, a.starting_at(FirstRow()) if self.index_bits else a, b)
         handover = Handover(args.rows, args.next_b, args.product.out.columns * args.product.a.columns * 2)
         scheduler = self.row_scheduler(args, elementwise.width, handover)
@@ -156,25 +159,10 @@ class GateBackward(_ExpertGemm):
     weights_dtype: str
 
     def parts(self, args: ExpertGemmArguments) -> Parts:
-        product, width, n, is_pair = args.product, self.tile_n, args.product.out.columns, args.up_gradient != 0
-        pre_activations, gradients = (
-            [args.gate] if self.layout == "ungated" else [args.gate, args.up],
-            [args.gate_gradient],
-        )
-        if self.layout == "halves":
-            gradients.append(ptx.select(is_pair, args.up_gradient, args.gate_gradient + 2 * n))
-        epilogue = StoreExpertGradients(
-            self,
-            entries=args.slots,
-            function=self.function,
-            n=Uint32(n),
-            pre_activations=pre_activations,
-            gradients=gradients,
-            pitch=Uint32(ptx.select(is_pair, n, len(pre_activations) * n)),
-            weights=Vector(self.weights_dtype, args.weights, Uint32(1), Uint32(product.out.rows), None),
-            weighted_activations=product.out.address,
-            weight_gradient_sums=args.weight_gradient_sums,
-        )
+        product, width, out = args.product, self.tile_n, args.product.out
+        kinds = self.a_dtype, self.function, self.layout, self.weights_dtype
+        gradients = ExpertGradients(*kinds, args.training, Uint32(out.rows), Uint32(out.columns), out.address)
+        epilogue = StoreExpertGradients(self, args.training.slots, gradients)
         a, b = self.loaders(args, Operand.a(self, product.a), Operand.b(self, product.b))
         return Parts(self.row_scheduler(args, width), a, b, PlainLoop(self, peels_first_step=True), epilogue)
 

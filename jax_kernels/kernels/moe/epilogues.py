@@ -8,19 +8,18 @@ layer that runs in passes, an entry's number here is that of its slot.
 import dataclasses
 from typing import Any, NamedTuple, Self
 
-from cutlass import Boolean, Float32, Int64, Uint32, cute, range_constexpr
+from cutlass import Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.activation import arithmetic
 from jax_kernels.kernels.gemm import driver, output
-from jax_kernels.kernels.gemm.epilogues.elementwise import Terms, Vector
+from jax_kernels.kernels.gemm.epilogues.elementwise import Terms
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Tile
 from jax_kernels.kernels.gemm.planning.tiling import EPILOGUE_BUFFER_BYTES
 from jax_kernels.kernels.gemm.swizzle import swizzled
-from jax_kernels.kernels.moe.planning.arguments import COLUMNS_PER_SUM
-from jax_kernels.kernels.ptx import ceil_div, sm80
+from jax_kernels.kernels.moe.gradients import ExpertGradients, RowVector
+from jax_kernels.kernels.ptx import sm80
 
 _NO_ENTRY = 2**32 - 1  # what a row past its group's end has in place of an entry
 
@@ -121,36 +120,17 @@ class _HeldTile(NamedTuple):
     words: list[Uint32]  # the rounded product, without its first 64 columns, which are staged at once
 
 
-class _RowVector(NamedTuple):
-    """Eight neighbouring numbers in a row, which one lane works on. A warp's vectors cover 4 rows of 64 columns."""
-
-    warp_row: Uint32  # its row among the warp's 16
-    column: Uint32
-    entry: Uint32
-    exists: Boolean
-
-
 @dataclasses.dataclass(frozen=True)
 class StoreExpertGradients(_EntryEpilogue):
     """Stores the gradients of the pre-activations and of the routing weights, and the weighted activation.
 
-    The product, times the entry's routing weight, is the gradient of the activation. So the product's dot product
-    with that activation is the weight's gradient, and the experts' results need not be kept.
-
     The product is rounded, and passes through the warp's first epilogue buffer, which gives each lane whole vectors of
-    a row. Piece i stores each lane's vector i - 2, and starts to fetch the pre-activations of its vector i into the
-    second buffer. It fetches with cp.async, because ptxas would wait for an ordinary load before it starts the next
-    step.
+    a row. A warp's vectors cover 4 rows of 64 columns. Piece i stores each lane's vector i - 2, and starts to fetch the
+    pre-activations of its vector i into the second buffer. It fetches with cp.async, because ptxas would wait for an
+    ordinary load before it starts the next step.
     """
 
-    function: str  # the text of the activation or the gating, with its gradients
-    n: Uint32
-    pre_activations: list[Int64]  # the addresses of the gate's pre-activations, and of up's if there are any
-    gradients: list[Int64]  # the addresses of their gradients, or of one array in whose columns those alternate
-    pitch: Uint32  # the length of a row of those gradients
-    weights: Vector  # the routing weights
-    weighted_activations: Int64  # the address of activation times weight, for the down matrices' gradient
-    weight_gradient_sums: Int64  # the address of the partial sums of the routing weights' gradients
+    gradients: ExpertGradients
 
     def pieces(self) -> int:
         return self.traits.tile_n // 16 + 2
@@ -161,71 +141,35 @@ class StoreExpertGradients(_EntryEpilogue):
         ptx.sync_warp()
 
     def hold_strip(self, tile: Tile, row: Uint32, entry: Uint32, words: list[Uint32]) -> list[Any]:
-        (weight,) = self.weights.fetch(Uint32(0), [entry])
+        (weight,) = self.gradients.weights.fetch(Uint32(0), [entry])
         self._stage(words, 0)
         return list(_HeldTile(row, tile.column, entry, weight, words[16:]))
 
-    def _row_vector(self, held: _HeldTile, number: Uint32) -> _RowVector:
+    def _row_vector(self, held: _HeldTile, number: Uint32) -> tuple[Uint32, RowVector]:
+        """One of this lane's vectors, and before it its row among the warp's 16."""
         warp_row, column = ptx.lane() // 8 + number % 4 * 4, held.column + number // 4 * 64 + ptx.lane() % 8 * 8
         entry = ptx.shuffle_from(held.entry, warp_row)
-        exists = (number < self.traits.tile_n // 16) & (entry != Uint32(_NO_ENTRY)) & (column < self.n)
-        return _RowVector(warp_row, column, entry, exists)
+        exists = (number < self.traits.tile_n // 16) & (entry != Uint32(_NO_ENTRY)) & (column < self.gradients.n)
+        return warp_row, RowVector(held.row + warp_row, column, entry, exists)
 
     def _fetch_addresses(self, number: Uint32) -> list[Uint32]:
         """The addresses in shared memory at which the pre-activations of one of this lane's vectors arrive."""
-        return [
-            output.warp_buffers(self.traits) + EPILOGUE_BUFFER_BYTES + number % 2 * 1024 + ptx.lane() * 16 + half
-            for half in (0, 512)[: len(self.pre_activations)]
-        ]
+        first = output.warp_buffers(self.traits) + EPILOGUE_BUFFER_BYTES + number % 2 * 1024 + ptx.lane() * 16
+        return [first] if self.gradients.layout == "ungated" else [first, first + 512]
 
     def _fetch(self, held: _HeldTile, number: Uint32) -> None:
-        vector = self._row_vector(held, number)
-        offset = (Int64(vector.entry) * Int64(self.n) + Int64(vector.column)) * 2
-        for destination, array in zip(self._fetch_addresses(number), self.pre_activations, strict=True):
-            sm80.cp_async(destination, array + offset, Uint32(16), vector.exists)
+        _, vector = self._row_vector(held, number)
+        for addresses in zip(self._fetch_addresses(number), self.gradients.pre_activations(vector), strict=True):
+            sm80.cp_async(*addresses, Uint32(16), vector.exists)
         sm80.cp_async_commit()
 
-    def _store_values(
-        self, array: Int64, row: Uint32, pitch: Uint32, column: Uint32, values: list[Float32], when: Boolean
-    ) -> None:
-        address, words = (
-            array + (Int64(row) * Int64(pitch) + Int64(column)) * 2,
-            ptx.packed(self.traits.a_dtype, values),
-        )
-        for first in range(0, len(words), 4):
-            ptx.store_vector("global.cs", address + 4 * first, words[first : first + 4], when=when)
-
     def _store(self, held: _HeldTile, number: Uint32) -> None:
-        vector, dtype, dot = self._row_vector(held, number), self.traits.a_dtype, Float32(0)
-        weight = self.weights.to_float(ptx.shuffle_from(held.weight, vector.warp_row))
+        warp_row, vector = self._row_vector(held, number)
+        weight = self.gradients.weights.to_float(ptx.shuffle_from(held.weight, warp_row))
         sm80.cp_async_wait(1)
-        addresses = (
-            swizzled(output.warp_buffers(self.traits), vector.warp_row, ptx.lane() % 8 * 16),
-            *self._fetch_addresses(number),
-        )
-        weighted, gradients = [], []
-        for cotangent, *inputs in zip(
-            *(ptx.unpacked(dtype, ptx.load_vector("shared", x)) for x in addresses), strict=True
-        ):
-            activated, of_inputs = arithmetic.value_and_gradients(self.function, inputs, cotangent * weight)
-            dot = ptx.fma(cotangent, activated, dot)
-            weighted.append(activated * weight)
-            gradients.append(of_inputs)
-        row = held.row + vector.warp_row
-        if len(self.gradients) < len(self.pre_activations):
-            alternating = [x for pair in gradients for x in pair]
-            self._store_values(self.gradients[0], row, self.pitch, 2 * vector.column, alternating, vector.exists)
-        else:
-            for address, values in zip(self.gradients, zip(*gradients, strict=True), strict=True):
-                self._store_values(address, row, self.pitch, vector.column, list(values), vector.exists)
-        self._store_values(self.weighted_activations, row, self.n, vector.column, weighted, vector.exists)
-        dot = ptx.select(vector.exists, dot, 0.0)
-        for distance in (1, 2, 4):
-            dot += ptx.shuffle_xor(dot, distance)
-        element = Int64(vector.entry) * Int64(ceil_div(self.n, COLUMNS_PER_SUM)) + Int64(
-            vector.column // COLUMNS_PER_SUM
-        )
-        ptx.store("global", self.weight_gradient_sums + element * 4, dot, when=vector.exists & (ptx.lane() % 8 == 0))
+        staged = swizzled(output.warp_buffers(self.traits), warp_row, ptx.lane() % 8 * 16)
+        product, *inputs = (ptx.load_vector("shared", x) for x in (staged, *self._fetch_addresses(number)))
+        self.gradients.store(vector, weight, product, inputs)
 
     @cute.jit
     def piece(self, number: Uint32, held: list[Any]) -> list[Any]:

@@ -15,24 +15,28 @@ from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm, GroupTableKernel
 from jax_kernels.kernels.gemm.epilogues.elementwise import Gated
 from jax_kernels.kernels.gemm.epilogues.transposed import DirectOutput, StoreTransposed
-from jax_kernels.kernels.gemm.operands import GateAndUp, InterleavedColumns, Operand
+from jax_kernels.kernels.gemm.operands import GateAndUp, InterleavedColumns, Operand, Origins
 from jax_kernels.kernels.gemm.parts import Epilogue, Parts, Scheduler
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments, SlicedGemmArguments
 from jax_kernels.kernels.gemm.schedulers.ragged import RaggedRowTiles
+from jax_kernels.kernels.gemm.stream_k import StreamKEpilogue, StreamKTiles
 from jax_kernels.kernels.moe.entries import routed_group_table
 from jax_kernels.kernels.quantized.block_scaled_loop import BlockScaledLoop
 from jax_kernels.kernels.quantized.dequantizing_loop import DequantizingLoop
 from jax_kernels.kernels.quantized.planning.arguments import QuantizedGemmArguments
 from jax_kernels.kernels.quantized.planning.traits import QuantizedTraits
 from jax_kernels.kernels.quantized.scales import LoaderWithScales, ScaleHelper, ScaleSource, ScaleTables
+from jax_kernels.kernels.quantized.transposed_scales import TransposedScaleSource
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedGemm(QuantizedTraits, Gemm):
     is_routed: bool  # whether the routing of a layer of experts has already made the table of groups
 
-    def _scheduler(self, stream: Any, args: QuantizedGemmArguments) -> Scheduler:
+    def scheduler(self, stream: Any, args: QuantizedGemmArguments) -> Scheduler:
         ragged = args.ragged
+        if self.stream_k:
+            return StreamKTiles.of(self, ragged.product, self.width)
         if not self.ragged:
             return self.dense_scheduler(ragged.product)
         if self.is_routed:
@@ -41,7 +45,7 @@ class QuantizedGemm(QuantizedTraits, Gemm):
             table = GroupTableKernel(self.tile_m).launch(stream, ragged)
         return RaggedRowTiles.of(self, ragged.product, self.width, table)
 
-    def _epilogue(self, args: QuantizedGemmArguments) -> Epilogue:
+    def storing_epilogue(self, args: QuantizedGemmArguments) -> Epilogue:
         """Only a layer of experts has a gated product with a bias, and its tilings are swapped."""
         product = args.ragged.product
         if not isinstance(steps := self.elementwise(product), Gated) or not steps.bias:
@@ -51,18 +55,24 @@ class QuantizedGemm(QuantizedTraits, Gemm):
         out = DirectOutput.of(product.out, self.out_dtype)
         return StoreTransposed(self, steps, out, self.aligned_out, bias_stride=2 if self.is_interleaved else 1)
 
-    def _parts(self, stream: Any, args: QuantizedGemmArguments) -> Parts:
+    def quantized_parts(
+        self, args: QuantizedGemmArguments, scheduler: Scheduler, epilogue: Epilogue, a_origins: Origins | None = None
+    ) -> Parts:
         product = args.ragged.product
         a, b = self.operands(product)
+        a = a.starting_at(a_origins) if a_origins else a
         b = b.starting_at(GateAndUp(Uint32(args.up_start)))
         if self.is_interleaved:
             b = Operand.b(self, product.b).starting_at(InterleavedColumns())
         if self.gathers_a:
             a = a.gathered(args.entries, Uint32(args.experts_per_token))
         sources = [ScaleSource.of(args.a, None)] if self.a_scales_dtype else []
-        if self.b_scales_dtype:
-            sources += [ScaleSource.of(args.b, 0), ScaleSource.of(args.up, 1, args.up_start)][: len(b.matrices)]
-        scheduler = self._scheduler(stream, args)
+        if self.is_transposed:
+            sources = [TransposedScaleSource.of(args.b, 0)]
+        elif self.b_scales_dtype:
+            sources += [ScaleSource.of(args.b, 0), ScaleSource.of(args.b._replace(arrays=args.up), 1, args.up_start)][
+                : len(b.matrices)
+            ]
         a_loader, b_loader = driver.loaders(self, a, b)
         tables = ScaleTables(self, sources)
         if sources and not self.has_helper:  # They go with the first loader in a step that all threads run.
@@ -75,9 +85,14 @@ class QuantizedGemm(QuantizedTraits, Gemm):
             a=a_loader,
             b=b_loader,
             main_loop=(DequantizingLoop if self.widens_weights else BlockScaledLoop)(self),
-            epilogue=self._epilogue(args),
+            epilogue=epilogue,
             helper=ScaleHelper(self, tables) if self.has_helper else None,
         )
+
+    def _parts(self, stream: Any, args: QuantizedGemmArguments) -> Parts:
+        epilogue = self.storing_epilogue(args)
+        epilogue = StreamKEpilogue(self, epilogue, args.partial_sums) if self.stream_k else epilogue
+        return self.quantized_parts(args, self.scheduler(stream, args), epilogue)
 
     def _launch(self, stream: Any, args: QuantizedGemmArguments) -> None:
         def parts_of(kernel: QuantizedGemm, product: GemmArguments) -> Parts:
@@ -85,7 +100,7 @@ class QuantizedGemm(QuantizedTraits, Gemm):
 
         name, product = f"gemm_quantized_{self.b_dtype}", args.ragged.product
         if self.slices > 1:
-            self.launch_sliced(stream, name, SlicedGemmArguments(product, args.slice_sums, args.slices), parts_of)
+            self.launch_sliced(stream, name, SlicedGemmArguments(product, args.partial_sums, args.slices), parts_of)
         else:
             driver.launch(name, stream, product.resident_clusters, self._parts(stream, args))
 

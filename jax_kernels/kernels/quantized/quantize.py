@@ -50,6 +50,15 @@ def _e4m3_word(values: list[Float32]) -> Uint32:
     return ptx.compute(text, Uint32, *values)
 
 
+def rounded_block(entries: list[Float32], lanes: int) -> tuple[list[Uint32], Float32]:
+    """Gives this lane's entries in e4m3, and the scale of the block that it shares with its neighbours."""
+    peak = ptx.reduce_lanes(ptx.nan_maximum, functools.reduce(ptx.nan_maximum, map(ptx.magnitude, entries)), lanes)
+    scale = peak * (1 / _LARGEST)
+    divisor = ptx.select(scale > 0.0, scale, 1.0)
+    scaled = [ptx.compute("div.full.f32 $0, $1, $2;", Float32, x, divisor) for x in entries]
+    return [_e4m3_word(scaled[first:][:4]) for first in range(0, len(entries), 4)], scale
+
+
 @dataclasses.dataclass(frozen=True)
 class Quantize:
     dtype: str
@@ -64,11 +73,7 @@ class Quantize:
 
     def _store(self, args: QuantizeArguments, share: _Share) -> None:
         entries = ptx.widened(self.dtype, share.words)
-        peak = ptx.reduce_lanes(ptx.nan_maximum, functools.reduce(ptx.nan_maximum, map(ptx.magnitude, entries)), _LANES)
-        scale = peak * (1 / _LARGEST)
-        divisor = ptx.select(scale > 0.0, scale, 1.0)
-        scaled = [ptx.compute("div.full.f32 $0, $1, $2;", Float32, x, divisor) for x in entries]
-        words = [_e4m3_word(scaled[first:][:4]) for first in range(0, ENTRIES_PER_LANE, 4)]
+        words, scale = rounded_block(entries, _LANES)
         ptx.store_vector("global", args.values + share.first, words, when=share.exists)
         is_first_lane = ptx.lane() % _LANES == 0
         ptx.store("global", args.scales + Int64(share.block) * 4, scale, when=share.exists & is_first_lane)
@@ -82,9 +87,11 @@ class Quantize:
     def kernel(self, args: QuantizeArguments) -> None:
         self._round_blocks(args)
 
-    @cute.jit
-    def __call__(self, stream: Any, *arguments: Any) -> None:
-        args = ptx.named_arguments(QuantizeArguments, arguments)
+    def launch(self, stream: Any, args: QuantizeArguments) -> None:
         grid = ptx.ceil_div(Uint32(args.blocks), _BLOCKS_IN_FLIGHT * _BLOCKS_PER_STEP)
         ptx.name_kernel(self.kernel, f"quantize_{self.dtype}")
         self.kernel(args).launch(grid=(grid, 1, 1), block=(_THREADS, 1, 1), stream=stream)
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        self.launch(stream, ptx.named_arguments(QuantizeArguments, arguments))

@@ -25,7 +25,7 @@ from jax_kernels.kernels.traced import Traced
 from jax_kernels.runtime import dtypes
 
 
-def _thread(traits: QuantizedTraits) -> Uint32:
+def fetching_thread(traits: QuantizedTraits) -> Uint32:
     """This thread's number among those that fetch the scales."""
     return pipeline.helper_thread() if traits.has_helper else ptx.thread()
 
@@ -61,13 +61,15 @@ def load_weight_scales(traits: QuantizedTraits, stage: Uint32, group: int, strip
 
 def _decode_scale(dtype: str, bits: Uint32) -> Float32:
     """Converts a scale's bits to float32. The dtype uint8 stands for e8m0."""
+    if dtypes.is_fp8(dtype):
+        return widening.widen_to_floats(bits, dtype)[0]
     if dtype != "uint8":
         return ptx.widened(dtype, [bits])[0]
     power = ptx.bitcast(ptx.larger(bits << 23, Uint32(1 << 22)), Float32)
     return ptx.fma(power, Float32(0), power)  # The code 255 stands for NaN, and this turns its infinity into that.
 
 
-def _encode_zero_point(traits: QuantizedTraits, bits: Uint32) -> Uint32:
+def encode_zero_point(traits: QuantizedTraits, bits: Uint32) -> Uint32:
     """Packs a zero point plus `widening.excess` as two 16-bit numbers: that sum rounded, and the remainder."""
     dtype, excess = str(traits.zero_points_dtype), float(widening.excess(traits.b_dtype, traits.a_dtype))
     if dtypes.is_integer(dtype):
@@ -78,7 +80,7 @@ def _encode_zero_point(traits: QuantizedTraits, bits: Uint32) -> Uint32:
     return ptx.packed(traits.a_dtype, [first, value - (first - excess)])[0]
 
 
-class _TableEntry(NamedTuple):
+class TableEntry(NamedTuple):
     """A float32 scale, and perhaps its zero point, with the offset in a table at which they belong."""
 
     offset: Uint32
@@ -93,6 +95,7 @@ class ScaleSource(Traced):
     piece: int | None  # which piece of `b` it is, 0 for the gate or the only one and 1 for up; None for `a`
     scales: Int64
     zero_points: Int64
+    global_scale: Int64
     rows: Uint32
     columns: Uint32
     block_rows: Divisor
@@ -103,13 +106,13 @@ class ScaleSource(Traced):
     def of(cls, block_scales: BlockScales, piece: int | None, start: Int64 | int = 0) -> Self:
         block_rows, block_k = (Divisor.of(Uint32(size)) for size in (block_scales.block_rows, block_scales.block_k))
         sizes = Uint32(block_scales.rows), Uint32(block_scales.columns)
-        return cls(piece, block_scales.scales, block_scales.zero_points, *sizes, block_rows, block_k, Uint32(start))
+        return cls(piece, *block_scales.arrays, *sizes, block_rows, block_k, Uint32(start))
 
     def _thread_entries(self, traits: QuantizedTraits) -> list[tuple[Uint32, Boolean]]:
         """The numbers of the table's entries that this thread fetches, each with whether it exists."""
         count, first = (
             traits.a_scale_count if self.piece is None else self._entries_per_piece(traits),
-            _thread(traits) // traits.scales_per_fetch,
+            fetching_thread(traits) // traits.scales_per_fetch,
         )
         offsets = range(0, count, traits.scale_threads // traits.scales_per_fetch)
         return [(first + x, Boolean(True) if x + offsets.step <= count else first + x < count) for x in offsets]
@@ -121,10 +124,10 @@ class ScaleSource(Traced):
         return str(traits.a_scales_dtype if self.piece is None else traits.b_scales_dtype)
 
     def fetch(self, traits: QuantizedTraits, tile: Tile, k: Uint32) -> list[list[Uint32]]:
-        """Loads the bits of the scale, and of any zero point, for each of this thread's entries."""
+        """Loads the bits of any global scale, and then for each of this thread's entries, its scale and zero point."""
         is_a, k, fetched = (
             self.piece is None,
-            k + _thread(traits) % traits.scales_per_fetch * (TILE_K // traits.groups_per_stage),
+            k + fetching_thread(traits) % traits.scales_per_fetch * (TILE_K // traits.groups_per_stage),
             [],
         )
         first_weight = 2 * tile.column if traits.is_interleaved else tile.column + self.start
@@ -148,25 +151,31 @@ class ScaleSource(Traced):
                     for scale_address, bits in addresses
                 ]
             )
-        return fetched
+        return [self.fetch_global_scale(traits, tile), *fetched]
 
-    def table_entries(self, traits: QuantizedTraits, fetched: list[list[Uint32]]) -> list[_TableEntry]:
-        group, entries = _thread(traits) % traits.groups_per_stage, []
-        for (entry, exists), (scale, *zero_point) in zip(self._thread_entries(traits), fetched, strict=True):
+    def fetch_global_scale(self, traits: QuantizedTraits, tile: Tile) -> list[Uint32]:
+        return [ptx.load("global.nc", self.global_scale + Int64(tile.b_batch) * 4)] if traits.has_global_scale else []
+
+    def decoded(self, traits: QuantizedTraits, bits: Uint32, global_scale: list[Uint32]) -> Float32:
+        return math.prod(ptx.widened("float32", global_scale), start=_decode_scale(self._dtype(traits), bits))
+
+    def table_entries(self, traits: QuantizedTraits, fetched: list[list[Uint32]]) -> list[TableEntry]:
+        group, entries = fetching_thread(traits) % traits.groups_per_stage, []
+        for (entry, exists), (scale, *zero_point) in zip(self._thread_entries(traits), fetched[1:], strict=True):
             offset = (
                 entry * 4
                 if self.piece is None
                 else _b_scale_offset(traits, group, self.piece * self._entries_per_piece(traits) + entry)
             )
             words = [
-                ptx.bitcast(_decode_scale(self._dtype(traits), scale), Uint32),
-                *(_encode_zero_point(traits, x) for x in zero_point),
+                ptx.bitcast(self.decoded(traits, scale, fetched[0]), Uint32),
+                *(encode_zero_point(traits, x) for x in zero_point),
             ]
-            entries.append(_TableEntry(offset, exists, words))
+            entries.append(TableEntry(offset, exists, words))
         return entries
 
 
-# The raw bits that one thread has fetched: for each source, for each of its entries, a scale and any zero point.
+# The raw bits that one thread has fetched: for each source, what its `fetch` gave.
 _Fetched = list[list[list[Uint32]]]
 
 
@@ -184,16 +193,18 @@ class ScaleTables(Part):
     def fetch(self, tile: Tile, step: Uint32) -> _Fetched:
         return [source.fetch(self.traits, tile, tile.first_k + step * TILE_K) for source in self.sources]
 
-    def entries(self, fetched: _Fetched) -> list[_TableEntry]:
+    def entries(self, fetched: _Fetched) -> list[TableEntry]:
         pairs = zip(self.sources, fetched, strict=True)
         return [entry for source, bits in pairs for entry in source.table_entries(self.traits, bits)]
 
     def is_due(self, step: Uint32) -> Boolean:
         """Whether the entries that this thread has fetched belong to a step."""
         traits = self.traits
-        return _thread(traits) % traits.scales_per_fetch // traits.groups_per_stage == step % self.steps_per_fetch
+        return (
+            fetching_thread(traits) % traits.scales_per_fetch // traits.groups_per_stage == step % self.steps_per_fetch
+        )
 
-    def write(self, entries: list[_TableEntry], stage: Uint32, is_due: Boolean) -> None:
+    def write(self, entries: list[TableEntry], stage: Uint32, is_due: Boolean) -> None:
         """Writes this thread's entries of a free stage's table, and arrives at the stage's `full` barrier."""
         for offset, exists, words in entries:
             ptx.store_vector("shared", pipeline.table(self.traits, stage) + offset, words, when=exists & is_due)
@@ -207,7 +218,7 @@ class ScaleHelper(Helper):
     traits: QuantizedTraits
     tables: ScaleTables
 
-    def _write(self, entries: list[_TableEntry], state: PipelineState, step: Uint32) -> None:
+    def _write(self, entries: list[TableEntry], state: PipelineState, step: Uint32) -> None:
         is_due = self.tables.is_due(step)
         pipeline.wait_until_empty(self.traits, state._replace(phase=state.phase ^ 1))
         self.tables.write(entries, state.stage, is_due)

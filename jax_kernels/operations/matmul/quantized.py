@@ -1,5 +1,6 @@
 """matmul where an operand is a Quantized. Its functions take views (quantized/operation.py)."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
@@ -59,11 +60,14 @@ def _contracts_last_axes(x: Operands, options: Options) -> bool:
 def plan(x: Operands, options: Options, devices: int) -> Plan | str:
     if options.compute_dtype:
         return fp8_activations.plan_rounded(plan, x, options, devices)
-    if not _contracts_last_axes(x, options):
+    is_transposed = not (options.transpose_b or options.summed) and products.reads_transposed(x.a, x.b)
+    if not (is_transposed or _contracts_last_axes(x, options)):
         return products.plan_dequantized(launches.plan, x, options, devices)
     views = present(x)
     values = {name: products.values_type(each) for name, each in views.items()}
     prepared = products.with_scales(launches.prepare(values, options, products.kernel_formats(x.a, x.b)), views)
+    if is_transposed:  # A byte may hold two columns.
+        prepared = dataclasses.replace(prepared, result_shape=(*prepared.result_shape[:-1], x.b.shape[-1]))
     return prepared.plan(QUANTIZED, products.leaves(views), lambda xp, x: products.leaves(present(x)).values())
 
 

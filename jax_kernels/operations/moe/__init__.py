@@ -37,5 +37,5 @@ RULES = (
     *_TRAINING,
     # Its plain version calls the quantised ragged_dot, which has kernels for more cases.
     quantized_rules(_INFERENCE, MATRICES, check=quantized.check, plan=_INFERENCE.plan, is_composite=True),
-    *(quantized_rules(rules, MATRICES, plan=None) for rules in _TRAINING),
+    *(quantized_rules(rules, MATRICES, plan=rules.plan) for rules in _TRAINING),
 )

@@ -11,7 +11,7 @@ No gathered copy of x or of the cotangent is written: the products gather rows a
 routes again, which takes under a hundredth of its time, so it needs only the operands and the pre-activations. For a
 few tokens, a forward pass that saves nothing has no ROUTE: its products read the experts by themselves.
 
-If the matrices are quantised, they are views (quantized/operation.py), and UP and DOWN are the quantised kernel.
+If the matrices are quantised, they are views (quantized/operation.py), and quantised kernels stand in for the products.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _multiply(
     present = {name: x for name, x in inputs.items() if x is not None}
     product = products.Options(tuple(present), layer.experts.shape[1], **options)
     if isinstance(present["b"], QuantizedView):
-        return quantized.multiply(xp, present, product)
+        return quantized.multiply(xp, tunable, present, product)
     return xp.launch(tunable, list(present.values()), product)
 
 
@@ -77,27 +77,28 @@ def _combine(
 
 def _has_few_tokens(layer: Operands) -> bool:
     tokens, k = layer.experts.shape
-    if not isinstance(tokens, int) or isinstance(layer.w_in, QuantizedView):
-        return False
-    return tokens <= MAX_UNSORTED_TOKENS and tokens * k <= MAX_UNSORTED_ENTRIES
+    return isinstance(tokens, int) and tokens <= MAX_UNSORTED_TOKENS and tokens * k <= MAX_UNSORTED_ENTRIES
 
 
 def forward(
     xp: Backend, x: Operands, options: Options, part: Pass | None = None, *, saves_pre_activations: bool = False
 ) -> Results:
     layer, layout = padding.for_kernels(xp, x, options)
-    if is_sorted := saves_pre_activations or bool(part) or not _has_few_tokens(layer):
+    if is_sorted := saves_pre_activations or bool(part or options.compute_dtype) or not _has_few_tokens(layer):
         maps, slots = _route(xp, layer, part)
         only_first = {"entries": maps.entries, "slots": slots if saves_pre_activations else None}
         grouping = {"tables": maps.tables}
     else:
         only_first, grouping = {"next_b": layer.w_out}, {"experts": layer.experts}
     biases = {"bias": layer.b_in, "up_bias": layer.b_up}
+    tokens = layer.x[None]
+    if options.compute_dtype:
+        tokens = quantized.rounded_tokens(xp, tokens, maps.entries, layer.experts.shape[1])
     activated, *others = _multiply(
         xp,
         products.UP,
         layer,
-        {"a": layer.x[None], "b": layer.w_in, "second_b": layer.up, **only_first, **grouping, **biases},
+        {"a": tokens, "b": layer.w_in, "second_b": layer.up, **only_first, **grouping, **biases},
         gathered="a" if is_sorted else None,
         transpose_b=options.transpose_in,
         activation=options.activation,
@@ -105,7 +106,12 @@ def forward(
         saves_pre_activations=saves_pre_activations,
         layout=layout,
     )
-    inputs = {"a": activated, "b": layer.w_out, **grouping, "bias": layer.b_out}
+    inputs = {
+        "a": activated,
+        "b": layer.w_out,
+        **grouping,
+        "bias": layer.b_out,
+    }
     (terms,) = _multiply(xp, products.DOWN, layer, inputs, transpose_b=options.transpose_out)
     dtype = options.out_dtype if options.out_dtype in padding.KERNEL_DTYPES else "float32"
     rows, summing = maps.rows if is_sorted else others[0], routing.CombineOptions(dtype, follows=not is_sorted)
@@ -117,6 +123,20 @@ def forward(
 
 
 forward_with_residuals = functools.partial(forward, saves_pre_activations=True)
+
+
+def _tokens_gradient(xp: Backend, layer: Operands, maps: RoutingMaps, gradients: Results, transpose_b: bool) -> Tensor:
+    """x's gradient, from those of the pre-activations. The quantised kernel takes one matrix of a pair at a time."""
+
+    def through(dtype: str, **inputs: Tensor) -> Tensor:
+        (terms,) = _multiply(xp, products.DOWN, layer, inputs | {"tables": maps.tables}, transpose_b=transpose_b)
+        return _combine(xp, layer, maps.rows, terms, None, routing.CombineOptions(dtype))
+
+    if layer.up is None:
+        return through(dtypes.of(layer.x), a=gradients[0], b=layer.w_in)
+    if isinstance(layer.up, QuantizedView):
+        return through("float32", a=gradients[0], b=layer.w_in) + through("float32", a=gradients[1], b=layer.up)
+    return through(dtypes.of(layer.x), a=gradients[0], b=layer.w_in, second_a=gradients[1], second_b=layer.up)
 
 
 def _padded_gradients(
@@ -161,10 +181,7 @@ def _padded_gradients(
         if bias in wanted:
             (gradients[bias],) = xp.launch(BIAS_GRADIENT, [rows, maps.tables], None)
     if "x" in wanted:
-        second = {} if layer.up is None else {"second_a": pre_activation_gradients[1], "second_b": layer.up}
-        inputs = {"a": pre_activation_gradients[0], "b": layer.w_in, "tables": maps.tables, **second}
-        (terms,) = _multiply(xp, products.DOWN, layer, inputs, transpose_b=not options.transpose_in)
-        gradients["x"] = _combine(xp, layer, maps.rows, terms, None, routing.CombineOptions(dtypes.of(layer.x)))
+        gradients["x"] = _tokens_gradient(xp, layer, maps, pre_activation_gradients, not options.transpose_in)
     return {name: gradients[name] for name in wanted}
 
 
@@ -197,7 +214,7 @@ def planner(operation: Operation, launch: FlatStep, forward: FlatStep | None = N
     def plan(types: Operands, options: Options, devices: int) -> Plan | str:
         tokens, batch_shape = flat.Flattening.of(operation, types, options)
         groups, entries = math.prod(batch_shape) * types.w_out.shape[-3], math.prod(tokens) * types.experts.shape[-1]
-        if reason := quantized.refusal(types, options) or _refusal(types, groups, entries):
+        if reason := quantized.refusal(types, options, operation) or _refusal(types, groups, entries):
             return reason
         is_padded = any(size % padding.ALIGNMENT for size in types.w_out.shape[-2:])
         matrices = {name: array for name, array in flat.of_experts(types).items() if name in MATRICES}

@@ -4,8 +4,8 @@ A variant's operands are the operation's, with values where a Quantized stands, 
 Its last option has their formats. So a front end binds it as it does any operation. Its checks, axes, sharding and
 derivatives are the operation's own, which see each Quantized as a view, through a backend that knows views.
 
-The leaves of version 2 get no further than a public call's `arrange`. A global scale is multiplied into the scales, and
-an order is applied to the activations.
+The leaves of version 2 get no further than a public call's `arrange`, but for NVFP4's global scale, which the kernels
+read. Any other is multiplied into the scales, and an order is applied to the activations.
 """
 
 import dataclasses
@@ -100,7 +100,7 @@ class _ViewBackend:
     def _picked_rows(self, x: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         if not isinstance(x, QuantizedLeaves):
             return pick(x)
-        x = array.with_single_row_blocks(self.xp, x)
+        x = array.with_single_row_blocks(self.xp, array.without_global_scale(self.xp, x))
         x = self.broadcast(dataclasses.replace(x, values=self.xp.bitcast(x.values, "uint8")), x.shape).mapped(pick)
         values = x.values if x.format.has_nibbles else self.xp.bitcast(x.values, x.format.dtype)
         return array.dequantize(self.xp, dataclasses.replace(x, values=values))
@@ -118,6 +118,13 @@ def _with_views(xp: Backend) -> Backend:
 
 def _all_leaves(x: QuantizedBase) -> Sequence[Tensor]:
     return x.values, x.scales, x.zero_points, x.global_scale, x.order
+
+
+def _as_kernels_take(xp: Backend, x: Tensor) -> Tensor:
+    if not isinstance(x, QuantizedView):
+        return x
+    is_nvfp4 = x.format.has_nibbles and dtypes.is_fp8(dtypes.of(x.scales)) and x.order is None
+    return x if is_nvfp4 else array.without_global_scale(xp, x)
 
 
 def _owner(name: str) -> str:
@@ -235,7 +242,7 @@ def _quantized_operation(
 
     def arrange(xp: Backend, _: Operation, operands: Operands, options: Options) -> Results:
         views, base_options = operation.base_call(operands, options)
-        views = views._make([array.without_global_scale(xp, x) if isinstance(x, QuantizedView) else x for x in views])
+        views = views._make([_as_kernels_take(xp, x) for x in views])
         return base.arrange(_with_views(xp), base, simplify(xp, views, base_options), base_options)
 
     def separable(operands: Operands, options: Options) -> str:

@@ -1,8 +1,7 @@
 """What the products with a quantised operand share: their checks, their kernel's inputs, and dequantising.
 
 A view is a `QuantizedView`, the form in which an operation sees a quantised operand. Where no kernel serves, a product
-dequantises its operands. So does the product that gives the activations' gradient, because it contracts the weights'
-rows, and the kernels scale along K alone.
+dequantises its operands. So does the product that gives the activations' gradient, unless it `reads_transposed`.
 """
 
 import dataclasses
@@ -11,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax_kernels.kernels.gemm.planning.dense import FP8
+from jax_kernels.kernels.quantized.planning import tunables
+from jax_kernels.kernels.quantized.planning.arguments import ScaleArrays
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import (
     Operands,
@@ -88,13 +89,21 @@ def leaves(views: Mapping[str, Tensor]) -> dict[str, Tensor]:
     inputs = {name: x.values if isinstance(x, QuantizedView) else x for name, x in views.items()}
     for name, x in views.items():
         if isinstance(x, QuantizedView):
-            inputs |= {f"{name}_scales": x.scales, f"{name}_zero_points": x.zero_points}
+            inputs |= {f"{name}_{part}": getattr(x, part) for part in ScaleArrays._fields}
     return {name: x for name, x in inputs.items() if x is not None}
 
 
 def values_type(x: Tensor) -> Array:
     """The type of a view's values, with the batch of all its leaves; or that of a plain array."""
     return OperandType((*x.shape[:-2], *x.values.shape[-2:]), x.values.dtype) if isinstance(x, QuantizedView) else x
+
+
+def reads_transposed(a: Tensor, b: Tensor) -> bool:
+    """Whether the kernel multiplies plain activations by the rows of a view, in place."""
+    if isinstance(a, QuantizedView) or not isinstance(b, QuantizedView):
+        return False
+    group_size = tunables.group_size_of(b.scales, b.block)
+    return tunables.transposes(dtypes.of(a), b.format.dtype, b.shape[-1], group_size, b.zero_points is not None)
 
 
 def kernel_formats(a: Tensor, b: Tensor) -> dict[str, Any]:

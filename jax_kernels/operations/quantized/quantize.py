@@ -19,7 +19,7 @@ class Options(NamedTuple):
     blocks: int  # in a row
 
 
-_OPERATION = Operation(
+QUANTIZATION = Operation(
     name="quantize",
     operands=Operands,
     options=Options,
@@ -45,13 +45,13 @@ def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
     array.check_quantizable(x)
     if format_ != ACTIVATION_FORMAT or not isinstance(k := x.shape[-1], int) or k == 0:
         return array.quantize(xp, x, format_)
-    values, scales = xp.call(_OPERATION, Operands(x), Options(-(-k // BLOCK_LENGTH)))
+    values, scales = xp.call(QUANTIZATION, Operands(x), Options(-(-k // BLOCK_LENGTH)))
     return array.new_array(QuantizedLeaves(values, scales, None, format_))
 
 
 RULES = (
     Rules(
-        operation=_OPERATION,
+        operation=QUANTIZATION,
         plain=_plain,
         is_composite=True,
         plan=lambda types, options, devices: Plan(lambda xp, x: launch(xp, x.x)),

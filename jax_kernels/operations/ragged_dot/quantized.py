@@ -38,7 +38,8 @@ def with_order(xp: Backend, operation: Operation, x: Operands, options: Options)
 def plan(x: Operands, options: Options, devices: int) -> Plan | str:
     if options.compute_dtype:
         return fp8_activations.plan_rounded(plan, x, options, devices)
-    if is_outer(x) or (isinstance(x.rhs, QuantizedView) and not options.transpose_rhs):
+    contracts_rows = isinstance(x.rhs, QuantizedView) and not options.transpose_rhs
+    if is_outer(x) or (contracts_rows and not products.reads_transposed(x.lhs, x.rhs)):
         return products.plan_dequantized(launches.plan, x, options, devices)
     (out,), views = RAGGED_DOT.result_types(x, options), _by_kernel_names(x)
     values = x._replace(lhs=products.values_type(x.lhs), rhs=products.values_type(x.rhs))

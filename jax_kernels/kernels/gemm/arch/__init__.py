@@ -66,7 +66,8 @@ def hardware(tiling: Tiling) -> "Hardware":
     from jax_kernels.kernels.gemm.arch.sm80.hardware import AMPERE
     from jax_kernels.kernels.gemm.arch.sm90.hardware import HOPPER
 
-    return {"wgmma": HOPPER, "mma.sync": AMPERE}[tiling.features.mma]
+    instructions = {"wgmma": HOPPER, "mma.sync": AMPERE}[tiling.features.mma]
+    return instructions._replace(mma=AMPERE.mma) if tiling.uses_mma_sync else instructions
 
 
 def clusters(tiling: Tiling) -> "Clusters":

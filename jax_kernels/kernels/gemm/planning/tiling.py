@@ -34,6 +34,11 @@ FEW_SLICES = 8
 HELPER_THREADS = 96
 
 
+def entries_across(bits: int) -> int:
+    """The entries in a row of a tile whose contiguous axis is M or N. No swizzle is narrower than 64 bytes here."""
+    return 128 if bits == 4 else 64
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """How a product is divided among blocks and warpgroups.
@@ -55,6 +60,10 @@ class Tiling:
       step_bytes: the bytes along K in a stage. With 64, a card that has little shared memory still holds large tiles.
       epilogue_buffers: the most epilogue buffers that a warp has. One is enough where no bulk store reads them.
       may_promote: whether a float32 result of 16-bit operands is summed in short runs where registers allow it.
+      scales_weights: whether quantised weights are scaled as they are widened (quantized/dequantizing_loop.py).
+      uses_mma_sync: whether Hopper multiplies widened weights with mma.sync. For a few tokens, that holds up the
+        widening less than wgmma does.
+      stream_k: whether the blocks share the steps of the last tiles evenly (gemm/stream_k.py).
       arch: the name of the architecture whose instructions and shared memory the kernel is written for.
     """
 
@@ -73,6 +82,9 @@ class Tiling:
     step_bytes: int = dataclasses.field(default=ROW_BYTES, kw_only=True)
     epilogue_buffers: int = dataclasses.field(default=BUFFERS_PER_WARP, kw_only=True, repr=False)
     may_promote: bool = dataclasses.field(default=True, kw_only=True, repr=False)
+    scales_weights: bool = dataclasses.field(default=False, kw_only=True, repr=False)
+    uses_mma_sync: bool = dataclasses.field(default=False, kw_only=True, repr=False)
+    stream_k: bool = dataclasses.field(default=False, kw_only=True, repr=False)
     arch: str = dataclasses.field(default=HOPPER.name, kw_only=True, repr=False)
 
     @property
@@ -102,12 +114,17 @@ class Tiling:
     @property
     def sums_in_order(self) -> bool:
         """Whether one consumer sums all of K for a result, from its start to its end."""
-        return self.splits == self.slices == 1
+        return self.splits == self.slices == 1 and not self.stream_k
 
     @property
     def warp_accumulator_bytes(self) -> int:
         """The size of all accumulators of one warp."""
         return self.strips * self.accumulators * 128
+
+    @property
+    def stream_k_bytes(self) -> int:
+        """The scratch in which a warp hands its accumulators to another block, with a flag after them."""
+        return self.warp_accumulator_bytes + 128
 
     @property
     def split_bytes(self) -> int:

@@ -30,6 +30,18 @@ class RouteArguments(NamedTuple):
     block_counts: Slot  # the address of scratch for each block's count of each expert
 
 
+class TrainingArguments(NamedTuple):
+    """The addresses of what the forward pass saves, and of what the backward pass makes of it."""
+
+    slots: Slot  # the slot in each row
+    gate: Slot  # the gate's pre-activations, [slots, n]
+    up: Slot  # up's pre-activations, [slots, n]
+    weights: Slot  # each slot's routing weight
+    gate_gradient: Slot  # [rows, n], or [rows, 2n] with up's gradient too, if `up_gradient` is null
+    up_gradient: Slot
+    weight_gradient_sums: Slot  # the partial sums of each slot's routing weight's gradient
+
+
 class ExpertGemmArguments(NamedTuple):
     """The arguments of any of the layer's products. Addresses that a product has no use for are null."""
 
@@ -37,17 +49,11 @@ class ExpertGemmArguments(NamedTuple):
     tables: Slot  # the address of the routing's tables of groups
     groups: Slot  # the number of experts
     entries: Slot  # the address of the entry in each row
-    slots: Slot  # the address of the slot in each row
     experts_per_token: Slot
     order: Slot  # the address of the experts' numbers, with the busiest first
     second_a: Slot  # the address of the `a` of a second product, which is added to the first
     second_b: Slot  # the address of that product's `b`, or of up's matrices where they are not in `b`
-    gate: Slot  # the address of the gate's pre-activations, [slots, n]
-    up: Slot  # the address of up's pre-activations, [slots, n]
-    weights: Slot  # the address of each slot's routing weight
-    gate_gradient: Slot  # the address of [rows, n], or of [rows, 2n] with up's gradient too, if `up_gradient` is null
-    up_gradient: Slot
-    weight_gradient_sums: Slot  # the address of the partial sums of each slot's routing weight's gradient
+    training: TrainingArguments
     up_bias: Slot  # the address of up's bias, where that is not in the product's own
     experts: Slot  # the address of each entry's expert, in a layer that is not sorted and so has no tables
     tokens: Slot  # the number of tokens in such a layer

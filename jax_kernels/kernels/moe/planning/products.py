@@ -18,7 +18,7 @@ is gathered, their results have `entries * tokens` rows, and UP also gives each 
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -29,7 +29,12 @@ from jax_kernels.kernels.gemm.planning.problem import EpilogueNeeds, Problem
 from jax_kernels.kernels.gemm.planning.ragged_heuristic import RowDistributions
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
-from jax_kernels.kernels.moe.planning.arguments import COLUMNS_PER_SUM, TILE_HEIGHTS, ExpertGemmArguments
+from jax_kernels.kernels.moe.planning.arguments import (
+    COLUMNS_PER_SUM,
+    TILE_HEIGHTS,
+    ExpertGemmArguments,
+    TrainingArguments,
+)
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.launch import Pointer, Scalar, Slot
 from jax_kernels.runtime.shapes import Extent
@@ -164,6 +169,12 @@ def _suits_largest_tile(call: Call, even: Problem) -> bool:
     return rows in _FEW_TILES_OF_ROWS and -even.columns % 256 <= _MAX_PADDING * even.columns
 
 
+def training_arguments(buffers: Mapping[str, int]) -> TrainingArguments:
+    """Those arguments, from the numbers of a call's buffers by their names. Without passes, a slot is an entry."""
+    pointers = TrainingArguments(*(Pointer(buffers.get(name)) for name in TrainingArguments._fields))
+    return pointers if "slots" in buffers else pointers._replace(slots=Pointer(buffers.get("entries")))
+
+
 def _expert_gemm(
     name: str,
     entry: str,
@@ -221,7 +232,7 @@ def _expert_gemm(
         return ExpertGemmArguments(**pointers)._replace(
             product=product._replace(bias=dense_gemm.vector(buffers.get("bias"))),
             groups=_expert_count(call),
-            slots=pointers["slots" if "slots" in buffers else "entries"],
+            training=training_arguments(buffers),
             experts_per_token=call.options.experts_per_token,
             tokens=_unsorted_tokens(call),
         )

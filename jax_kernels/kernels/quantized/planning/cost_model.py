@@ -31,6 +31,7 @@ class Problem:
     is_routed: bool  # whether the routing of a layer of experts makes the table of groups
     is_aligned: bool  # whether the result's rows are whole multiples of 16 bytes
     is_symbolic: bool = False  # whether any of the result's sizes is only a guess
+    least_groups: int = 1  # the fewest groups that have rows; in a layer of experts, each token has several
 
     @property
     def columns(self) -> int:
@@ -46,7 +47,7 @@ class Problem:
 
     def tiles(self, tiling: Tiling) -> float:
         """The number of tiles in all, which for a ragged product is an estimate."""
-        if self.groups and self.batch > 1:
+        if self.groups and self.batch > self.least_groups:
             tiles_down = _mean_tiles_per_group(self.m, tiling.tile_m)
         else:
             tiles_down = math.ceil(self.m / tiling.tile_m)
@@ -84,22 +85,36 @@ class Costs:
 
 COSTS = Costs()
 
+# The timings of that fit have none of the following, so these come from single products on an H100, in the same units.
+_WIDEN_NF4 = 0.19  # the time to widen a strip of NF4 weights
+_SCALE_WEIGHTS = 0.05  # the time for a consumer to scale its weights as they are widened
+_SCALE_TRANSPOSED = 0.09  # that for a strip, where each position along K has a scale of its own
+_LOAD_TOKENS = 0.04  # the time for a consumer to load a step's tokens for mma.sync
+_MMA_SYNC_SHARE = 0.8  # the share of the time for widening and scaling that is left without wgmma
+_STREAM_K_SUM = 2.6  # the time to hand over a strip and to add it
+_RAGGED_TILE_START = 0.7  # what a ragged product's tile adds to a dense one's start
+
 
 def _step_time(problem: Problem, traits: QuantizedTraits, blocks: int, busy_share: float, costs: Costs) -> float:
     """The time for each of `blocks` blocks on an SM to take a step, while `busy_share` of the SMs are at work."""
     hundreds_of_tokens = 2 * traits.accumulators / 100
     multiply = costs.multiply * hundreds_of_tokens / (1 if traits.widens_weights else 2)
     if traits.widens_weights:
-        widening_times = {"int4": costs.widen_int4, "float4_e2m1fn": costs.widen_fp4}
+        widening_times = {"int4": costs.widen_int4, "float4_e2m1fn": costs.widen_fp4, "nf4": _WIDEN_NF4}
         widen_and_scale = widening_times.get(traits.b_dtype, costs.widen_8_bits)
-        if traits.promotes:
-            widen_and_scale += costs.scale * hundreds_of_tokens * traits.groups_per_stage
+        if traits.promotes or traits.rescales:
+            widen_and_scale += costs.scale * hundreds_of_tokens * traits.runs_per_stage
+        widen_and_scale += (
+            _SCALE_WEIGHTS * traits.scales_weights / traits.strips + _SCALE_TRANSPOSED * traits.is_transposed
+        )
+        if traits.uses_mma_sync:
+            widen_and_scale = _MMA_SYNC_SHARE * widen_and_scale + _LOAD_TOKENS / traits.strips
     elif traits.swapped or traits.b_rows_per_scale == 1:
         widen_and_scale = costs.scale_by_column * hundreds_of_tokens
     else:
         widen_and_scale = costs.scale * hundreds_of_tokens
     strip_time = widen_and_scale + costs.exposed * multiply
-    one_consumer = costs.wgmma_wait * traits.groups_per_stage + traits.strips * strip_time
+    one_consumer = costs.wgmma_wait * (traits.runs_per_stage if traits.uses_wgmma else 1) + traits.strips * strip_time
     unused_a_bytes = traits.a_bytes * (1 - min(1, problem.m / traits.tile_m))
     kilobytes = blocks * (traits.stage_bytes - unused_a_bytes) / 1024
     strips = blocks * traits.tile_consumers * traits.strips
@@ -118,7 +133,9 @@ class SynchronousCosts:
 
     widen_int4: float = 100  # the instructions to load and widen a step of a warp's 16 rows of int4 weights
     widen_fp4: float = 160  # those for fp4 weights
+    widen_nf4: float = 200  # those for NF4 weights
     widen_8_bits: float = 200  # those for int8 or fp8 weights
+    scale_weights: float = 40  # those to scale them as they are widened
     step: float = 40  # those to wait for a stage, load its scales and release it
     issue: float = 0.66  # the instructions that a quarter of an SM issues in a cycle, from several warps
     lone_issue: float = 0.28  # those that one warp issues
@@ -135,8 +152,10 @@ def _synchronous_step_time(
     strips = blocks * traits.tile_consumers * traits.strips
     multiply = strips * 2 * 64 * columns * TILE_K * target.sms * target.rates.cycles / target.rates.mma_sync
     if traits.widens_weights:
-        widening = {"int4": costs.widen_int4, "float4_e2m1fn": costs.widen_fp4}.get(traits.b_dtype, costs.widen_8_bits)
-        per_strip = widening + columns * traits.promotes * traits.groups_per_stage / 2
+        of_nibbles = {"int4": costs.widen_int4, "float4_e2m1fn": costs.widen_fp4, "nf4": costs.widen_nf4}
+        widening = of_nibbles.get(traits.b_dtype, costs.widen_8_bits)
+        per_strip = widening + columns * (traits.promotes or traits.rescales) * traits.runs_per_stage / 2
+        per_strip += costs.scale_weights * (traits.scales_weights or traits.is_transposed)
         loaded = 4 * blocks * traits.tile_consumers * traits.a_bytes
     elif traits.features.has_fp8:
         multiply, per_strip, loaded = multiply / 2, columns, 4 * strips * columns * TILE_K
@@ -169,7 +188,7 @@ def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs 
     split_k_time = costs.split_start + costs.split_sum * area if tiling.split_k > 1 else 0
     split_steps_time = costs.split_steps_sum if tiling.split_steps > 1 else 0
     tile_time += costs.epilogue * area + split_k_time
-    tile_time += costs.tile_start + split_steps_time
+    tile_time += costs.tile_start + split_steps_time + (_RAGGED_TILE_START if problem.is_routed else 0)
     if tiling.blocks > 1 and tiling.cluster > 1:
         tile_time *= 1 + costs.crowding
 
@@ -178,4 +197,6 @@ def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs 
     waves = blocks / (target.sms * blocks_per_sm)
     memory *= 1 + costs.uneven * (1 - waves / math.ceil(waves))
     slice_sum = arch.slice_sum(problem.batch * problem.m * problem.n, tiling, target)
+    if tiling.stream_k:
+        return costs.launch + _STREAM_K_SUM * area + soft_maximum(waves * tile_time, memory)
     return costs.launch + slice_sum + soft_maximum(tiles_per_sm / blocks_per_sm * tile_time, memory)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jax_kernels.kernels.gemm.planning import ragged_heuristic
-from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, Config
+from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, Config, entries_across
 from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS
 from jax_kernels.kernels.quantized.planning.cost_model import Problem, microseconds
 from jax_kernels.kernels.quantized.planning.traits import TILE_K
@@ -14,7 +14,7 @@ from jax_kernels.runtime.architectures import Arch
 from jax_kernels.runtime.target import Target
 
 # The values of tile_m in swapped tilings.
-_HEIGHTS = (8, *range(16, 193, 16))
+_HEIGHTS = (8, *range(16, 193, 16), 256)
 # The swapped tiles, as (tile_n, consumers, split_steps, blocks). With few tokens, a warp mostly waits for its own
 # instructions' results, so an SM needs many warps.
 _SWAPPED_TILES = (
@@ -26,11 +26,15 @@ _SWAPPED_TILES = (
 _SPLITS_OF_K, _SLICES_OF_K = (1, 2, 3, 6), (1, 2, 3, 4, 6, 8)
 # Only products with fp8 activations can use these. They are by the instruction that multiplies.
 _UNSWAPPED_TILINGS = {
-    "wgmma": (Config(256, 128, cluster_n=2), Config(256, 128), Config(128, 192), Config(128, 128)),
+    "wgmma": (Config(256, 128, cluster_n=2), Config(256, 128), Config(128, 256), Config(128, 192), Config(128, 128)),
     "mma.sync": (Config(128, 128, epilogue_buffers=1), Config(128, 64, epilogue_buffers=1)),
 }
 # The bytes of weights that an SM keeps in flight while it streams them. More, or far fewer, take up to 2 us longer.
 _STREAMING_BYTES = 64 * 1024
+# Stream-K has scratch for this many blocks, which is one for each SM of the largest Hopper.
+MAX_STREAM_K_BLOCKS = 144
+# The limits within which `_for_hopper` adds its tilings.
+_MAX_TILE_M_FOR_MMA_SYNC, _MIN_TILE_M_FOR_STREAM_K, _MAX_STREAM_K_WAVES = 16, 96, 4
 
 
 def _heights(problem: Problem) -> list[int]:
@@ -68,6 +72,8 @@ def _is_valid(problem: Problem, config: Config) -> bool:
     traits = problem.tiled(config)
     if not traits.fits_in_registers or traits.stages < 3 * config.split_steps or (traits.gated and not config.can_gate):
         return False
+    if traits.has_nibbles and config.tile_n % (1 if traits.b_k_major else entries_across(4)):
+        return False
     if problem.groups and config.cluster * config.split_steps > 1:
         return False
     if problem.groups and problem.is_routed and config.tile_m not in TILE_HEIGHTS:
@@ -87,9 +93,45 @@ def _may_be_fastest(problem: Problem, config: Config, sms: int) -> bool:
     blocks = problem.tiles(config) * parts
     if config.blocks > 1 and blocks <= sms and not problem.groups:
         return False
+    if problem.is_routed and config.is_asynchronous and config.blocks == config.consumers == 2:
+        return False  # One consumer with both strips is 3 to 10% faster.
     if not config.swapped and problem.m <= config.tile_m // 2:
         return False
     return (parts == 1 or blocks <= sms * config.blocks) and (config.split_steps == 1 or blocks <= 4 * sms)
+
+
+def _scaling_weights(problem: Problem, configs: list[Config]) -> list[Config]:
+    """The same tilings with `scales_weights`, where that costs no accuracy.
+
+    float16 lacks the range for it. And a float32 result would show the tensor cores' rounding of a long sum.
+    """
+    traits = problem.untiled_traits
+    if not traits.group_size or traits.a_dtype != "bfloat16" or traits.out_dtype == "float32":
+        return []
+    # Elsewhere a second set of accumulators costs no more, and has the registers.
+    least_area = 64 * 128 if traits.groups_per_stage > 1 else 128 * 256
+    worthwhile = (x for x in configs if x.swapped and x.tile_m * x.tile_n >= least_area)
+    return [dataclasses.replace(config, scales_weights=True) for config in worthwhile]
+
+
+def _for_hopper(problem: Problem, configs: list[Config], sms: int) -> list[Config]:
+    """The same tilings with mma.sync, or with stream-K, where that has been seen to gain.
+
+    mma.sync gains up to 9% for a few tokens and 4-bit weights, but loses 5% for int4 in small groups. Stream-K gains
+    only where the last of a few waves is far from full.
+    """
+    traits, found = problem.untiled_traits, []
+    suits_mma_sync = traits.has_nibbles and (traits.b_dtype != "int4" or traits.groups_per_stage == 1)
+    for config in (x for x in configs if x.is_asynchronous and traits.widens_weights):
+        if suits_mma_sync and config.tile_m <= _MAX_TILE_M_FOR_MMA_SYNC:
+            found.append(dataclasses.replace(config, uses_mma_sync=True))
+        is_large = config.tile_m >= _MIN_TILE_M_FOR_STREAM_K and config.splits == config.blocks == 1
+        has_few_waves = (
+            not (problem.groups or problem.is_symbolic) and sms < problem.tiles(config) < _MAX_STREAM_K_WAVES * sms
+        )
+        if is_large and has_few_waves and sms <= MAX_STREAM_K_BLOCKS:
+            found.append(dataclasses.replace(config, stream_k=True))
+    return found
 
 
 def _batch_invariant(configs: list[Config]) -> list[Config]:
@@ -102,11 +144,12 @@ def candidates(problem: Problem, target: Target) -> list[Config]:
     assert features
     unswapped = [dataclasses.replace(config, arch=features.name) for config in _UNSWAPPED_TILINGS[features.mma]]
     configs = [*_swapped_tilings(problem, features), *unswapped]
-    return [
-        config
-        for config in (_batch_invariant(configs) if target.is_batch_invariant else configs)
-        if _is_valid(problem, config) and _may_be_fastest(problem, config, target.sms)
-    ]
+    if target.is_batch_invariant:
+        configs = _batch_invariant(configs)
+    else:
+        configs += _scaling_weights(problem, configs)
+        configs += _for_hopper(problem, configs, target.sms)
+    return [config for config in configs if _is_valid(problem, config) and _may_be_fastest(problem, config, target.sms)]
 
 
 def spread_over(problem: Problem, groups: int) -> Problem:
@@ -120,7 +163,8 @@ def default(problem: Problem, target: Target) -> Config:
     if not problem.groups:
         return min(configs, key=lambda config: microseconds(problem, config, target))
     even_and_skewed = (
-        spread_over(problem, groups) for groups in (ragged_heuristic.used_groups(problem.m, problem.groups), 1)
+        spread_over(problem, groups)
+        for groups in (ragged_heuristic.used_groups(problem.m, problem.groups), problem.least_groups)
     )
     return ragged_heuristic.least_regret(
         *({config: microseconds(grouped, config, target) for config in configs} for grouped in even_and_skewed)

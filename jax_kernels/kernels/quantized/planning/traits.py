@@ -18,7 +18,8 @@ _REGISTERS_WITH_BUDGET = 200  # the same, where the producer gives two consumers
 _HELPER_REGISTERS = 12
 # Beside a helper only one warp is left to copy, which keeps up with tiles of at most this many tokens.
 _MAX_TILE_M_FOR_ONE_WARP = 32
-# Consumers that take strict turns gain 4% in tiles of 128 tokens, and lose 8% in tiles of 64.
+# Consumers that take strict turns gain 4% in tiles of 128 tokens, and lose 8% in tiles of 64, or 3% where they
+# scale the weights.
 _MIN_TILE_M_TO_ALTERNATE = 96
 
 
@@ -33,6 +34,7 @@ class QuantizedTraits(GemmTraits):
         fp8 activations it is always 0, and each stage has its own scales.
       b_rows_per_scale: how many of the weights' rows one scale in a stage's table covers.
       b_has_single_row_blocks: whether a block of the weights has one row, as a block of `a` always has.
+      columns_per_scale: in a transposed product, how many of a tile's columns one scale in a table covers.
       is_interleaved: whether the weights' even rows are the gate's, and the odd ones up's.
     """
 
@@ -44,6 +46,7 @@ class QuantizedTraits(GemmTraits):
     group_size: int = 0
     b_rows_per_scale: int = 1
     b_has_single_row_blocks: bool = True
+    columns_per_scale: int = 64
     is_interleaved: bool = False
 
     @property
@@ -58,6 +61,53 @@ class QuantizedTraits(GemmTraits):
     @property
     def has_scales(self) -> bool:
         return bool(self.a_scales_dtype or self.b_scales_dtype)
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return self.is_asynchronous and not self.uses_mma_sync
+
+    @property
+    def has_global_scale(self) -> bool:
+        """Whether the weights' scales are e4m3, and are multiplied by one for each matrix as they are fetched."""
+        return self.b_scales_dtype == "float8_e4m3fn"
+
+    @property
+    def partial_accumulators(self) -> int:
+        """With fp8 activations, the size of the second set of accumulators. The widest tile has it for half a strip."""
+        return self.accumulators // 2 if self.accumulators > 96 and not self.swapped else self.accumulators
+
+    @property
+    def has_nibbles(self) -> bool:
+        return dtypes.bits(self.b_dtype) == 4
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether K runs along the rows of weights that have scales, as it does in the activations' gradient."""
+        return self.has_scales and not self.b_k_major
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether the weights' scales do not vary along K, so that they are applied at the end."""
+        return self.has_scales and not self.group_size and not self.is_transposed
+
+    @property
+    def scales_groups(self) -> bool:
+        """Whether each group is summed in a second set of accumulators, and then scaled."""
+        return bool(self.group_size) and not self.scales_weights
+
+    @property
+    def rescales(self) -> bool:
+        """Whether the weights take only a part of their scales, so that the total is rescaled between groups."""
+        return self.scales_weights and self.b_scales_dtype != "uint8"
+
+    @property
+    def run_length(self) -> int:
+        """How many entries along K the tensor cores sum before the threads touch the accumulators."""
+        return self.group_size if self.scales_groups or self.rescales else TILE_K
+
+    @property
+    def runs_per_stage(self) -> int:
+        return TILE_K // self.run_length
 
     @property
     def has_helper(self) -> bool:
@@ -86,7 +136,7 @@ class QuantizedTraits(GemmTraits):
 
     @property
     def interleaves_columns(self) -> bool:
-        return not self.b_k_major
+        return not self.b_k_major and not self.has_nibbles
 
     @property
     def b_row_bytes(self) -> int:
@@ -122,8 +172,22 @@ class QuantizedTraits(GemmTraits):
         return 8 if self.zero_points_dtype else 4
 
     @property
+    def transposed_entries(self) -> int:
+        """The number of entries in a transposed product's table (transposed_scales.py)."""
+        return self.tile_n // self.columns_per_scale * TILE_K // 2
+
+    @property
+    def transposed_words(self) -> int:
+        """The size of each. It has one word where bfloat16 holds the scales exactly, and there are no zero points."""
+        if self.zero_points_dtype:
+            return 4
+        return 1 if self.b_scales_dtype in ("uint8", "bfloat16") else 2
+
+    @property
     def table_bytes(self) -> int:
         """The size of a stage's table, which has the scales of `a`, and then those of `b` for each group."""
+        if self.is_transposed:
+            return 4 * self.transposed_entries * self.transposed_words
         return -(-(4 * self.a_scale_count + self.groups_per_stage * self.b_scale_count * self.b_scale_bytes) // 16) * 16
 
     @property
@@ -140,7 +204,7 @@ class QuantizedTraits(GemmTraits):
     @property
     def scales_per_fetch(self) -> int:
         """How many neighbouring scales of a row are fetched at once, which is as many as there is room for."""
-        return next(filter(self._fetch_fits, (32, 16, 8)), 4)
+        return 1 if self.is_transposed else next(filter(self._fetch_fits, (32, 16, 8)), 4)
 
     @property
     def buffers(self) -> int:
@@ -150,26 +214,27 @@ class QuantizedTraits(GemmTraits):
     @property
     def chunk_k(self) -> int:
         """The number of entries along K that are widened while those before them are multiplied."""
-        return min(64, self.group_size or 64)
+        return min(64, self.run_length)
 
     @property
     def promotes(self) -> bool:
         """Whether widened weights are summed in a second set of accumulators, a group or a stage at a time."""
         has_room = self._has_registers(2 * self.accumulators + self._fragment_registers)
-        return bool(self.group_size) or (self.out_dtype == "float32" and self.may_promote and has_room)
+        is_wanted = self.out_dtype == "float32" and self.may_promote and not self.scales_weights
+        return self.scales_groups or (is_wanted and has_room)
 
     @property
     def _fragment_registers(self) -> int:
         """The registers for a strip's widened weights: two chunks with wgmma, and one instruction's with mma.sync."""
-        return self.chunk_k // 2 if self.is_asynchronous else 4
+        return self.chunk_k // 2 if self.uses_wgmma else 4
 
     @property
     def consumers_alternate(self) -> bool:
         """Whether two consumers take strict turns on the tensor cores (dequantizing_loop.py)."""
         return (
-            self.is_asynchronous
+            self.uses_wgmma
             and self.consumers == self.tile_consumers == 2
-            and bool(self.group_size)
+            and self.scales_groups
             and self.tile_m >= _MIN_TILE_M_TO_ALTERNATE
         )
 
@@ -181,8 +246,14 @@ class QuantizedTraits(GemmTraits):
     def fits_in_registers(self) -> bool:
         if self.scales_per_fetch < self.groups_per_stage:
             return False
+        if self.is_transposed:
+            fetched = -(-self.transposed_entries // self.scale_threads) * (4 if self.zero_points_dtype else 2)
+            if fetched > _HELPER_REGISTERS:
+                return False
         if self.widens_weights:
             sets = 2 if self.promotes else 1
-            return self._has_registers(sets * self.accumulators + self._fragment_registers)
+            for_scales = 4 if self.scales_weights else 0
+            return self._has_registers(sets * self.accumulators + self._fragment_registers + for_scales)
         column_scales = self.a_scale_count if self.swapped else self.b_scale_count
-        return self._has_registers(self.accumulators, self.accumulators + column_scales // 4)
+        fragments = 32 if self.swapped and not self.is_asynchronous else 0
+        return self._has_registers(self.accumulators, self.partial_accumulators + column_scales // 4 + fragments)

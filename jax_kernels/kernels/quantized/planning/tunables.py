@@ -2,9 +2,11 @@
 
 The inputs are those of the dense GEMM or of the ragged one, as the options' extras name them. `b` and `up` hold values
 of 8 bits, or bytes with two of 4 bits. Any of `a`, `b` and `up` may have `<name>_scales` and the last two also
-`<name>_zero_points`, each [batch, rows, columns] with the batch of its values. A block of `a` has one row. In a layer
+`<name>_zero_points`, each [batch, rows, columns] with the batch of its values. Scales in e4m3 come with a
+`<name>_global_scale`. A block of `a` has one row. In a layer
 of experts, the routing's `tables` stand in place of the sizes. If its `entries` follow them, `a` has a row for each
 token, and is gathered. A gated product's `bias` is laid out as the rows of `b` are, and `up` may have an `up_bias`.
+Without `transpose_b`, the rows of `b` are contracted, and its blocks still lie as it is stored.
 """
 
 import dataclasses
@@ -21,10 +23,12 @@ from jax_kernels.kernels.gemm.planning.arguments import RaggedGemmArguments
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.moe.planning import routing
 from jax_kernels.kernels.quantized.planning import heuristic
-from jax_kernels.kernels.quantized.planning.arguments import BlockScales, QuantizedGemmArguments
+from jax_kernels.kernels.quantized.planning.arguments import BlockScales, QuantizedGemmArguments, ScaleArrays
 from jax_kernels.kernels.quantized.planning.cost_model import Problem
 from jax_kernels.kernels.quantized.planning.traits import TILE_K, QuantizedTraits
+from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.shapes import Extent
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
@@ -45,18 +49,18 @@ class Options(gemm.Options):
     a_block: Block = (None, None)
     b_block: Block = (None, None)
     is_halved: bool = False  # whether `b` holds the gate's rows and then up's
-    experts_per_token: int = 0  # how many entries share a row of `a`, if it is gathered
+    experts_per_token: int = 0  # in a layer of experts, how many entries a token has
     is_interleaved: bool = False  # whether the gate's rows and up's alternate in `b` instead, if `is_halved` is set
 
 
-def _inputs_by_name(call: Call) -> dict[str, Array]:
+def inputs_by_name(call: Call) -> dict[str, Array]:
     return dict(zip(("a", "b", *call.options.extras), call.inputs, strict=True))
 
 
 def _without_gather(call: Call) -> Call:
     """The call that gives the same result from a gathered copy of `a`. The two share their tuning results."""
     if "entries" not in call.options.extras:
-        return call
+        return Call(call.inputs, dataclasses.replace(call.options, experts_per_token=0))
     a, *others, entries = call.inputs
     options = dataclasses.replace(call.options, extras=call.options.extras[:-1], experts_per_token=0)
     return Call((Array((1, entries.shape[0], a.shape[2]), a.dtype), *others), options)
@@ -67,23 +71,25 @@ def _is_gated(call: Call) -> bool:
 
 
 def _is_ragged(call: Call) -> bool:
-    return "sizes" in call.options.extras or "tables" in call.options.extras
+    return not {"sizes", "tables", "experts"}.isdisjoint(call.options.extras)
 
 
-def _results(call: Call) -> list[Array]:
+def results(call: Call) -> list[Array]:
     batch, m, n = gemm.results(_without_gather(call))[0].shape
+    if not call.options.transpose_b and dtypes.bits(call.options.b_dtype) == 4:
+        n *= 2
     return [
         Array((1 if _is_ragged(call) else batch, m, n // 2 if call.options.is_halved else n), call.options.out_dtype)
     ]
 
 
-def _group_size_of(scales: Array | None, block: Block) -> int:
+def group_size_of(scales: Array | None, block: Block) -> int:
     """The most entries along K within a stage over which no scale changes, or 0 if no scale varies along K."""
     return math.gcd(block[1], TILE_K) if scales and block[1] and scales.shape[-1] != 1 else 0
 
 
 def _group_size(call: Call, name: str) -> int:
-    return _group_size_of(_inputs_by_name(call).get(f"{name}_scales"), getattr(call.options, f"{name}_block"))
+    return group_size_of(inputs_by_name(call).get(f"{name}_scales"), getattr(call.options, f"{name}_block"))
 
 
 def widens(a_dtype: str, b_dtype: str) -> bool:
@@ -107,6 +113,15 @@ def format_refusal(a_dtype: str, b_dtype: str, group_sizes: Iterable[int], has_z
     return None
 
 
+def transposes(a_dtype: str, b_dtype: str, b_columns: Extent, group_size: int, has_zero_points: bool) -> bool:
+    """Whether the kernel contracts the rows of quantised weights, as the activations' gradient does.
+
+    It multiplies the weights by their scales, for which float16 lacks the range.
+    """
+    is_aligned = isinstance(b_columns, int) and b_columns * dtypes.bits(b_dtype) % 128 == 0
+    return a_dtype == "bfloat16" and is_aligned and not format_refusal(a_dtype, b_dtype, [group_size], has_zero_points)
+
+
 def _refusal(call: Call, target: Target) -> str | None:
     (a, b, *_), options = call.inputs, call.options
     group_sizes, has_zero_points = [_group_size(call, name) for name in "ab"], "b_zero_points" in options.extras
@@ -118,9 +133,9 @@ def _refusal(call: Call, target: Target) -> str | None:
 
 def _untiled_traits(call: Call) -> QuantizedTraits:
     """The kernel's traits for a call, with placeholders in the fields of the tiling."""
-    inputs, options, (out,) = _inputs_by_name(call), call.options, _results(call)
+    inputs, options, (out,) = inputs_by_name(call), call.options, results(call)
     input_dtypes = {name: x.dtype for name, x in inputs.items()}
-    block_rows = options.b_block[0] or _WHOLE_AXIS
+    block_rows, group_size = options.b_block[0] or _WHOLE_AXIS, _group_size(call, "b")
     strips_share_scales = block_rows % 64 == 0 and (
         options.is_interleaved or not (options.is_halved and out.shape[2] % 64)
     )
@@ -136,7 +151,8 @@ def _untiled_traits(call: Call) -> QuantizedTraits:
         out_dtype=out.dtype,
         gated=_is_gated(call),
         is_interleaved=options.is_interleaved,
-        group_size=_group_size(call, "b") if call.inputs[0].dtype in _16_BIT_DTYPES else 0,
+        group_size=group_size if options.transpose_b and call.inputs[0].dtype in _16_BIT_DTYPES else 0,
+        columns_per_scale=64 if options.transpose_b else math.gcd(group_size, 64),
         b_has_single_row_blocks=block_rows == 1 or "b_scales" not in inputs,
         b_rows_per_scale=64 if strips_share_scales and "b_scales" in inputs else 1,
         a_scales_dtype=input_dtypes.get("a_scales"),
@@ -146,16 +162,17 @@ def _untiled_traits(call: Call) -> QuantizedTraits:
 
 
 def problem(call: Call) -> Problem:
-    inputs, (out,) = _inputs_by_name(call), _results(call)
+    inputs, (out,) = inputs_by_name(call), results(call)
     batch, m, n, k = map(gemm.size_or_default, (*out.shape, call.inputs[0].shape[2]))
     if "tables" in inputs:
         groups = inputs["tables"].shape[1] - 3
     elif "sizes" in inputs:
         groups = math.prod(map(gemm.size_or_default, inputs["sizes"].shape))
     else:
-        groups = 0
+        groups = inputs["b"].shape[0] if "experts" in inputs else 0
+    facts = "tables" in inputs, gemm.has_aligned_rows(out), None in out.shape
     return Problem(
-        _untiled_traits(call), batch, m, n, k, groups, "tables" in inputs, gemm.has_aligned_rows(out), None in out.shape
+        _untiled_traits(call), batch, m, n, k, groups, *facts, max(1, min(groups, call.options.experts_per_token))
     )
 
 
@@ -175,31 +192,29 @@ def _slower(call: Call, target: Target) -> str | None:
     return framework.product_is_slower(work, target, _EFFICIENCY)
 
 
-def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    inputs, options = _inputs_by_name(call), call.options
+def static(call: Call, config: Config) -> dict[str, Scalar]:
+    inputs, options = inputs_by_name(call), call.options
     return {
         **dataclasses.asdict(problem(call).tiled(config)),
         **{f"{name}_dtype": inputs[name].dtype for name in gemm.VECTORS if name in inputs},
         "slices": config.compiled_slices,
-        "aligned_out": gemm.has_aligned_rows(_results(call)[0]),
+        "aligned_out": gemm.has_aligned_rows(results(call)[0]),
         "function": kernel_text(options.activation, 2 if _is_gated(call) else 1),
         "is_routed": "tables" in inputs,
     }
 
 
-def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArguments:
+def arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArguments:
     options, out = call.options, len(call.inputs)
-    buffers = {name: i for i, name in enumerate(_inputs_by_name(call))}
+    buffers = {name: i for i, name in enumerate(inputs_by_name(call))}
+
+    def scale_arrays(name: str) -> ScaleArrays:
+        return ScaleArrays(*(Pointer(buffers.get(f"{name}_{part}"), align=1) for part in ScaleArrays._fields))
 
     def block_scales(name: str, block: Block) -> BlockScales:
-        scales, zero_points = (buffers.get(f"{name}_{part}") for part in ("scales", "zero_points"))
+        scales = buffers.get(f"{name}_scales")
         sizes = (1 if scales is None else Size.of(scales, axis) for axis in (1, 2))
-        return BlockScales(
-            Pointer(scales, align=1),
-            Pointer(zero_points, align=1),
-            *sizes,
-            *(min(x or _WHOLE_AXIS, _WHOLE_AXIS) for x in block),
-        )
+        return BlockScales(scale_arrays(name), *sizes, *(min(x or _WHOLE_AXIS, _WHOLE_AXIS) for x in block))
 
     product, sizes = gemm.arguments(call, config, target), buffers.get("sizes")
     ragged = RaggedGemmArguments(
@@ -216,10 +231,10 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArgum
         ragged,
         block_scales("a", options.a_block),
         block_scales("b", options.b_block),
-        block_scales(up, options.b_block),
+        scale_arrays(up),
         start,
         up_bias=Pointer(buffers.get(up_bias), align=1),
-        slice_sums=Pointer(out + 1 if config.slices > 1 else None),
+        partial_sums=Pointer(out + 1 if config.slices > 1 or config.stream_k else None),
         slices=config.slices,
         entries=Pointer(buffers.get("entries")),
         experts_per_token=options.experts_per_token,
@@ -227,40 +242,47 @@ def _arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArgum
 
 
 def _scratch(call: Call, config: Config) -> list[Array]:
-    """The table of groups of a ragged product that has no routing, or the sums of a dense product's slices."""
-    if sizes := _inputs_by_name(call).get("sizes"):
+    """The table of groups of a ragged product that has no routing, or a dense product's partial sums."""
+    if sizes := inputs_by_name(call).get("sizes"):
         return [ragged_gemm.group_table_type(sizes)]
-    return gemm.slice_sums_type(_results(call)[0], config)
+    if config.stream_k:
+        return [Array((heuristic.MAX_STREAM_K_BLOCKS * 4 * config.consumers * config.stream_k_bytes,), "uint8")]
+    return gemm.slice_sums_type(results(call)[0], config)
 
 
-def _examples(call: Call) -> dict[int, np.ndarray]:
+def examples(call: Call) -> dict[int, np.ndarray]:
     """Gives the tuner valid groups, and e8m0 scales of 1, since random bytes would be scales of any magnitude."""
-    inputs, rows, examples = _inputs_by_name(call), _results(call)[0].shape[1], {}
+    inputs, rows, found = inputs_by_name(call), results(call)[0].shape[1], {}
     for name, x in inputs.items():
         if name.endswith("_scales") and x.dtype == "uint8":
-            examples[name] = np.full(x.shape, 127, np.uint8)
+            found[name] = np.full(x.shape, 127, np.uint8)
         elif name == "sizes":
-            examples[name] = ragged_gemm.example_sizes(x, rows)
+            found[name] = ragged_gemm.example_sizes(x, rows)
         elif name == "start":
-            examples[name] = np.zeros(x.shape, np.int32)
-        elif name in ("tables", "entries"):
+            found[name] = np.zeros(x.shape, np.int32)
+        elif name in ("tables", "entries", "slots"):
             experts = inputs["tables"].shape[1] - 3
-            examples[name] = getattr(routing.reference_maps(routing.example_experts(rows, experts), experts), name)
-    return {i: examples[name] for i, name in enumerate(inputs) if name in examples}
+            maps = routing.reference_maps(routing.example_experts(rows, experts), experts)
+            found[name] = maps.tables if name == "tables" else maps.entries
+        elif name == "experts":
+            found[name] = (
+                routing.example_experts(math.prod(x.shape), inputs["b"].shape[0]).reshape(x.shape).astype(x.dtype)
+            )
+    return {i: found[name] for i, name in enumerate(inputs) if name in found}
 
 
 QUANTIZED = Tunable(
     name="gemm_quantized",
     entry="jax_kernels.kernels.quantized.entries:QuantizedGemm",
-    results=_results,
+    results=results,
     default=lambda call, target: heuristic.default(problem(call), target),
     candidates=lambda call, target: heuristic.candidates(problem(call), target),
-    static=_static,
-    arguments=_arguments,
+    static=static,
+    arguments=arguments,
     scratch=_scratch,
     refusal=_refusal,
     slower=_slower,
     tuned_as=_without_gather,
-    examples=_examples,
+    examples=examples,
     row_counts=(8, 16, 32, 64, 128),
 )

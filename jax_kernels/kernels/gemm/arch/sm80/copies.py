@@ -2,7 +2,8 @@
 
 A tile gets the layout that TMA would give it. Where K is the operand's contiguous axis, a row of the tile is up to 128
 bytes of one row of `a` or one column of `b`. Otherwise a row is 64 entries along M or N at one position of K, and the
-tile has a strip of such rows for each 64 of its extent. A copy that lies past an edge reads nothing, and writes zeros.
+tile has a strip of such rows for each 64 of its extent, or of 4-bit entries 128. A copy that lies past an edge reads
+nothing, and writes zeros.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from jax_kernels.kernels.gemm import pipeline
 from jax_kernels.kernels.gemm.arch.cp_async import Passes, ThreadLoader
 from jax_kernels.kernels.gemm.operands import ConcatenatedK, GroupK, Operand, Origins, Role
 from jax_kernels.kernels.gemm.parts import Loader, Tile
-from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits, entries_across
 from jax_kernels.kernels.ptx import sm80
 from jax_kernels.runtime import dtypes
 
@@ -113,13 +114,13 @@ class _MnMajorLoader(_MatrixLoader):
 
     @property
     def _passes(self) -> Passes:
-        return Passes(self.traits.loader_threads, 64 * self.bits // 8)
+        return Passes(self.traits.loader_threads, entries_across(self.bits) * self.bits // 8)
 
     def locate(self, tile: Tile, history: list[Uint32]) -> list[Any]:
         """Gives, for each piece, this thread's address in row 0, and how many bytes a row has from there on."""
         located = []
         for matrix, start in self._pieces(tile):
-            offset = start * (self.bits // 8) + self._passes.thread_offset()
+            offset = (start // 2 if self.bits == 4 else start * (self.bits // 8)) + self._passes.thread_offset()
             located.append([matrix + Int64(offset), ptx.larger(self.row_bytes, offset) - offset])
         return located
 
@@ -136,7 +137,7 @@ class _MnMajorLoader(_MatrixLoader):
     def load(self, tile: Tile, located: list[Any], k: Uint32, stage: Uint32) -> None:
         passes, (distance, k) = self._passes, self._window(k)
         first_row, are_outside = self._first_row(tile, k)
-        strips, strip_bytes = self.piece_extent // 64, self.traits.tile_k * passes.row_bytes
+        strips, strip_bytes = self.piece_extent // entries_across(self.bits), self.traits.tile_k * passes.row_bytes
         for piece, (column, bytes_left) in enumerate(located):
             first = column + distance + Int64(first_row) * Int64(self.row_bytes)
             for number, is_outside in enumerate(are_outside):

@@ -98,12 +98,18 @@ def _initial(accumulators: Accumulators, accumulate: Boolean | bool) -> Accumula
 
 
 def start_stage(
-    traits: GemmTraits, accumulators: Accumulators, stage: Uint32, strips: list[Uint32], accumulate: Boolean | bool
+    traits: GemmTraits,
+    accumulators: Accumulators,
+    stage: Uint32,
+    strips: list[Uint32],
+    accumulate: Boolean | bool,
+    first_column: int = 0,
 ) -> Accumulators:
     roles = ("b", "a") if traits.swapped else ("a", "b")
     left, right = (
         _Tile(pipeline.tile_of(traits, role, stage), traits.is_k_major(role), traits.step_bytes) for role in roles
     )
+    right = right._replace(address=right.address + first_column * traits.step_bytes)
     operand_dtypes = [traits.a_dtype if role == "a" else traits.b_dtype for role in roles]
     accumulators = _initial(accumulators, accumulate)
     for index in range(traits.step_bytes // _K_BYTES):

@@ -2,7 +2,8 @@
 
 A tile in shared memory is made of boxes, each of which is one TMA copy. Where K is the operand's contiguous axis, a row
 of a box is up to 128 bytes of one row of `a` or one column of `b`, and a box can span the tile. Otherwise a row of a
-box is 64 entries along M or N at one position of K, and the tile takes a box for each 64 of its extent.
+box is 64 entries along M or N at one position of K, and the tile takes a box for each 64 of its extent. Of 4-bit
+entries it is 128.
 
 The blocks of a cluster that need the same tile each copy an equal share of it, and multicast that share to all.
 
@@ -22,7 +23,7 @@ from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps
 from jax_kernels.kernels.gemm.operands import ConcatenatedK, GroupK, Operand, Origins, Role
 from jax_kernels.kernels.gemm.parts import Loader, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits
+from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits, entries_across
 from jax_kernels.kernels.ptx import sm90
 from jax_kernels.runtime import dtypes
 
@@ -49,7 +50,7 @@ def _box_rows(traits: GemmTraits, extent: Uint32 | int, k_major: bool, sharers: 
 def _describe(traits: GemmTraits, operand: Operand, matrix: Matrix, extent: Uint32 | int) -> tensor_maps.TensorMap:
     k_major, bits = traits.is_k_major(operand.role), dtypes.bits(operand.dtype)
     rows = _box_rows(traits, extent, k_major, traits.blocks_sharing(operand.role))
-    row_bytes = min(ROW_BYTES, (traits.tile_k if k_major else 64) * bits // 8)
+    row_bytes = min(ROW_BYTES, (traits.tile_k if k_major else entries_across(bits)) * bits // 8)
     dtype = "uint8" if bits < 8 else operand.dtype
     if isinstance(operand.window, GroupK):
         overlapping = matrix._replace(batch=matrix.rows, rows=traits.tile_k)
@@ -123,7 +124,7 @@ class TmaLoader(Loader):
         """A step's batch and its position along K, as the tensor map counts them."""
         if self.ends_with_group:
             return k, ptx.smaller(tile.k_end - k, Uint32(self.traits.tile_k)) - self.traits.tile_k
-        return tile.a_batch if self.role == "a" else tile.b_batch, k // 2 if self.bits == 4 else k
+        return tile.a_batch if self.role == "a" else tile.b_batch, k
 
     def _sharing(self) -> tuple[Uint32, Uint32]:
         """This block's number among the blocks that need this tile, and the multicast mask of their ranks."""
@@ -140,7 +141,9 @@ class TmaLoader(Loader):
         k_major, sharers = traits.is_k_major(self.role), traits.blocks_sharing(self.role)
         rows = _box_rows(traits, width, k_major, sharers)
         if k_major:
-            return [_Box(share * rows, [batch, start + share * rows, k])]
+            return [_Box(share * rows, [batch, start + share * rows, k // 2 if self.bits == 4 else k])]
+        if self.bits == 4:  # The map counts bytes, and no cluster shares such a tile.
+            return [_Box(i, [batch, k, (start + i) // 2]) for i in range(0, width, entries_across(4))]
         if rows == traits.tile_k:  # The blocks take whole boxes in turn.
             return [_Box(share * 64 + i, [batch, k, start + share * 64 + i]) for i in range(0, width, 64 * sharers)]
         # Each block takes a stretch of K in every box.

@@ -20,25 +20,27 @@ def _descriptor(tile: Uint32, k_major: bool, index: int) -> Uint64:
     return ptx.compute("mov.b64 $0, {$1, $2};", Uint64, low, high)
 
 
-def _start_one(
-    traits: GemmTraits, accumulators: list[Float32], stage: Uint32, strip: Uint32, index: int, accumulate: Boolean
-) -> list[Float32]:
+def start_stage(
+    traits: GemmTraits,
+    accumulators: Accumulators,
+    stage: Uint32,
+    strips: list[Uint32],
+    accumulate: Boolean | bool,
+    first_column: int = 0,
+) -> Accumulators:
     roles = ("b", "a") if traits.swapped else ("a", "b")
-    left, right = (pipeline.tile_of(traits, role, stage) for role in roles)
     dtypes = [traits.a_dtype if role == "a" else traits.b_dtype for role in roles]
     k_major = [traits.is_k_major(role) for role in roles]
-    descriptors = _descriptor(left + strip * STRIP_BYTES, k_major[0], index), _descriptor(right, k_major[1], index)
-    return sm90.wgmma(accumulators, *descriptors, accumulate, dtypes, k_major)
 
+    def start(sums: list[Float32], strip: Uint32, index: int) -> list[Float32]:
+        left, right = (pipeline.tile_of(traits, role, stage) for role in roles)
+        tiles = left + strip * STRIP_BYTES, right + first_column * ROW_BYTES
+        a, b = (_descriptor(tile, is_k_major, index) for tile, is_k_major in zip(tiles, k_major, strict=True))
+        return sm90.wgmma(sums, a, b, Boolean(True) if index else Boolean(accumulate), dtypes, k_major)
 
-def start_stage(
-    traits: GemmTraits, accumulators: Accumulators, stage: Uint32, strips: list[Uint32], accumulate: Boolean | bool
-) -> Accumulators:
     sm90.wgmma_fence()
     for index in range(ROW_BYTES // _K_BYTES):
-        pairs = zip(accumulators, strips, strict=True)
-        accumulators = [_start_one(traits, sums, stage, strip, index, Boolean(accumulate)) for sums, strip in pairs]
-        accumulate = Boolean(True)
+        accumulators = [start(sums, strip, index) for sums, strip in zip(accumulators, strips, strict=True)]
     sm90.wgmma_commit()
     return accumulators
 

@@ -44,6 +44,7 @@ class Case:
       script_peers: peers from libraries that need a process of their own, by module name. Each is a Python script and
         its arguments. The script's last line of output is its microseconds and megabytes, as a JSON list.
       reference: computes the results that ours are checked against. By default the first of `xla_peers` does.
+      unquantized: for a quantised product, the same in 16 bits, whose XLA peer is timed on inputs of its own.
     """
 
     make_inputs: Callable[[jax.Array], list[jax.Array]]
@@ -57,6 +58,7 @@ class Case:
     libraries: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     script_peers: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     reference: Callable[..., Any] | None = None
+    unquantized: "Case | None" = None
 
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
         return list(jax.eval_shape(self.make_inputs, jax.eval_shape(random_key)))

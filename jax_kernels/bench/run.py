@@ -53,12 +53,14 @@ class _Programs:
       agrees: compares our results with the reference's.
       timed: ours and the XLA peers that were asked for, by name.
       reference: computes the results that ours are checked against.
+      unquantized: for a quantised product, what makes its 16-bit inputs, and XLA's program on those.
     """
 
     make_inputs: Any
     agrees: Any
     timed: dict[str, Any]
     reference: Any
+    unquantized: tuple[Any, Any] | None = None
 
 
 def _ours(case: Case, implementation: str | None) -> Any:
@@ -110,6 +112,10 @@ def device_name() -> str:
     return f"{model} as {target.spelling}"
 
 
+def _input_maker(case: Case) -> Any:
+    return jax.jit(case.make_inputs).lower(random_key()).compile()
+
+
 def _compile(workload: Workload, settings: Settings) -> _Programs | str:
     """Compiles a workload's programs, or returns why it is skipped."""
     case = workload.case()
@@ -124,7 +130,11 @@ def _compile(workload: Workload, settings: Settings) -> _Programs | str:
     results = jax.tree.leaves(programs[reference].out_info)
     agrees = jax.jit(case.agrees).lower(*results, *results).compile()
     timed = {name: program for name, program in programs.items() if name in ("ours", *settings.peers)}
-    return _Programs(jax.jit(case.make_inputs).lower(random_key()).compile(), agrees, timed, programs[reference])
+    compiled = _Programs(_input_maker(case), agrees, timed, programs[reference])
+    if (wide := case.unquantized) and "narrow" in settings.peers:
+        program = jax.jit(wide.xla_peers["xla"]).lower(*wide.inputs()).compile()
+        return dataclasses.replace(compiled, unquantized=(_input_maker(wide), program))
+    return compiled
 
 
 def _first_line(error: Exception) -> str:
@@ -158,6 +168,10 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
         return Row(workload, error="the result differs from XLA's")
     del actual, expected
 
+    if programs.unquantized:
+        make_inputs, program = programs.unquantized
+        wide = make_inputs(random_key())
+        contenders["narrow"] = timing.Contender(program, timing.copies_beyond_l2(wide) if on_gpu else [wide])
     notes = []
     for name, call in torch_side.peers(torch, case, settings.peers, on_gpu).items():
         # A library other than torch may raise any exception, for instance from its own compiler.
@@ -220,7 +234,7 @@ def library_versions(torch: Any = None) -> dict[str, str]:
 
 def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     target = running_target()
-    needs_torch = {settings.frontend, *settings.peers} & {"torch", "flashlib", "quack"}
+    needs_torch = {settings.frontend, *settings.peers} & {"torch", "flashlib", "quack", "humming"}
     torch = torch_side.import_torch(bool(target)) if needs_torch else None
     if settings.frontend == "torch" and not torch:
         raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")

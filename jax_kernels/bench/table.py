@@ -11,6 +11,7 @@ PEERS = {
     "flashlib": "FlashLib",
     "sonicmoe": "SonicMoE",
     "quack": "quack",
+    "humming": "humming",
 }
 # A workload's least speed-up, `must`, is measured against the fastest of these.
 _FRAMEWORK_PEERS = ("xla", "unstable", "narrow", "torch")

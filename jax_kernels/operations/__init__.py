@@ -16,6 +16,7 @@ from jax_kernels.operations.gated_matmul.definition import GATED_MATMUL
 from jax_kernels.operations.loss.definition import LOSS
 from jax_kernels.operations.matmul.definition import MATMUL
 from jax_kernels.operations.moe.definition import MOE
+from jax_kernels.operations.quantized.quantize import QUANTIZATION
 from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT
 from jax_kernels.operations.sample.definition import SAMPLE
 from jax_kernels.operations.search.definition import KNN, MATMUL_TOP_K
@@ -24,5 +25,5 @@ from jax_kernels.operations.top_k.definition import TOP_K
 # The operations that both front ends have a public function for, by that function's name.
 OPERATIONS = {
     operation.name: operation
-    for operation in (TOP_K, SAMPLE, MATMUL, GATED_MATMUL, RAGGED_DOT, MOE, MATMUL_TOP_K, KNN, LOSS)
+    for operation in (TOP_K, SAMPLE, MATMUL, GATED_MATMUL, RAGGED_DOT, MOE, MATMUL_TOP_K, KNN, LOSS, QUANTIZATION)
 } | {"linear_logprobs": LOSS}

@@ -48,6 +48,37 @@ def _quantized_torch_peer(workload: WorkloadView) -> Callable[..., Any] | None:
     return int4 if format_.dtype == "int4" and format_.block in ((1, 32), (1, 64), (1, 128)) else None
 
 
+def _humming_peer(workload: WorkloadView) -> dict[str, Callable[..., Any]]:
+    """humming's layer for the same format, if it has one. It quantises the same real weights by itself."""
+    format_ = quantized.format_of(workload)
+    if (
+        any(workload[name] for name in ("bias", "activation", "transpose_a", "zero_points", "quantize_a"))
+        or format_.dtype == "nf4"
+    ):
+        return {}
+    rows, length = format_.block
+    config: dict[str, Any] = {"dtype": format_.dtype.replace("_", "").removesuffix("fn"), "group_size": length or 0}
+    config |= {"group_size_n": rows} if rows != 1 else {}
+    if format_.dtype == "float4_e2m1fn":
+        config |= (
+            {"scale_dtype": "float8e8m0"}
+            if workload["weights"] == "mxfp4"
+            else {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+        )
+
+    @functools.cache
+    def layer(dtype: Any, values: Any, scales: Any) -> Any:
+        real = importlib.import_module("jax_kernels.torch").Quantized(values, scales, None, format_).dequantize()
+        made = (
+            importlib.import_module("humming.layer").HummingLayer(*real.shape, dict(config), torch_dtype=dtype).cuda()
+        )
+        made.load_from_unquantized(real.to(dtype))
+        made.transform()
+        return made
+
+    return {"humming": lambda humming, a, values, scales: layer(a.dtype, values, scales)(a)}
+
+
 def _case(workload: WorkloadView) -> Case:
     m, n, k = workload["m"], workload["n"], workload["k"]
     activation, has_fp8 = workload["activation"] or None, is_fp8(workload["dtype"])
@@ -98,7 +129,9 @@ def _case(workload: WorkloadView) -> Case:
     quantized_case = quantized.quantize_case(
         workload, unquantized, weights=[1], activations=[0] if workload["quantize_a"] else []
     )
-    with_peer = dataclasses.replace(quantized_case, torch_peer=_quantized_torch_peer(workload))
+    with_peer = dataclasses.replace(
+        quantized_case, torch_peer=_quantized_torch_peer(workload), libraries=_humming_peer(workload)
+    )
     return quantized.with_product_options(workload, with_peer)
 
 

@@ -1,12 +1,12 @@
 """Turns any case into one whose weights, or whose database, are `Quantized`.
 
-Its XLA peer is our own operation with `implementation="xla"`.
+Its XLA peer is our own operation with `implementation="xla"`. The peer "narrow" is XLA on 16-bit weights.
 """
 
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -103,7 +103,17 @@ def quantize_case(
         flops=unquantized.flops,
         unread_bytes=unquantized.unread_bytes * quantized_bits // dtypes.bits(workload["dtype"]),
         peak_bytes=unquantized.peak_bytes + sum(6 * types[i].size for i in formats),
+        unquantized=unquantized,
     )
+
+
+def _with_gradient(layer: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """A layer's result, and the gradient of its activations. The result stands in for its own cotangent."""
+    if isinstance(x, jax.Array):
+        out, pull_back = jax.vjp(lambda x: layer(x, *others), x)
+        return out, *pull_back(out)
+    (out := layer(leaf := x.detach().requires_grad_(), *others)).backward(out.detach())
+    return out.detach(), leaf.grad
 
 
 def with_product_options(workload: WorkloadView, product: Case) -> Case:
@@ -111,25 +121,21 @@ def with_product_options(workload: WorkloadView, product: Case) -> Case:
     if not (workload["fp8"] or workload["frozen"]):
         return product
 
-    def ours(frontend: Any, x: Any, *others: Any, **options: Any) -> Any:
+    def ours(frontend: Any, *inputs: Any, **options: Any) -> Any:
         options |= {"compute_dtype": "float8_e4m3fn"} if workload["fp8"] else {}
+        layer = functools.partial(product.ours, frontend, **options)
+        return _with_gradient(layer, *inputs) if workload["frozen"] else layer(*inputs)
 
-        def layer(x: Any) -> Any:
-            return product.ours(frontend, x, *others, **options)
-
-        if not workload["frozen"]:
-            return layer(x)
-        if frontend is jax_kernels:  # The result stands in for its own cotangent.
-            out, pull_back = jax.vjp(layer, x)
-            return out, *pull_back(out)
-        (out := layer(leaf := x.detach().requires_grad_())).backward(out.detach())
-        return out.detach(), leaf.grad
-
+    wide = product.unquantized
+    if wide and workload["frozen"]:
+        wide = dataclasses.replace(wide, xla_peers={"xla": functools.partial(_with_gradient, wide.xla_peers["xla"])})
     return dataclasses.replace(
         product,
         ours=ours,
         xla_peers={"xla": functools.partial(ours, jax_kernels, implementation="xla")},
         torch_peer=None,
+        libraries={},
+        unquantized=wide,
         agrees=agree_by_norm,
         flops=product.flops * ((0.5 if workload["fp8"] else 1) + workload["frozen"]),
     )

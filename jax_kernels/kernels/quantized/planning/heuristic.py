@@ -33,6 +33,8 @@ _UNSWAPPED_TILINGS = {
 _STREAMING_BYTES = 64 * 1024
 # Stream-K has scratch for this many blocks, which is one for each SM of the largest Hopper.
 MAX_STREAM_K_BLOCKS = 144
+# In lower tiles, scaling the accumulators costs less than scaling the weights does.
+_MIN_TILE_M_TO_SCALE_WEIGHTS = 64
 # The limits within which `_for_hopper` adds its tilings.
 _MAX_TILE_M_FOR_MMA_SYNC, _MIN_TILE_M_FOR_STREAM_K, _MAX_STREAM_K_WAVES = 16, 96, 4
 
@@ -108,10 +110,13 @@ def _scaling_weights(problem: Problem, configs: list[Config]) -> list[Config]:
     traits = problem.untiled_traits
     if not traits.group_size or traits.a_dtype != "bfloat16" or traits.out_dtype == "float32":
         return []
-    # Elsewhere a second set of accumulators costs no more, and has the registers.
-    least_area = 64 * 128 if traits.groups_per_stage > 1 else 128 * 256
-    worthwhile = (x for x in configs if x.swapped and x.tile_m * x.tile_n >= least_area)
-    return [dataclasses.replace(config, scales_weights=True) for config in worthwhile]
+    # For groups of whole steps, it is only worth it where a second set of accumulators does not fit.
+    return [
+        dataclasses.replace(config, scales_weights=True)
+        for config in configs
+        if config.swapped and config.tile_m >= _MIN_TILE_M_TO_SCALE_WEIGHTS
+        if traits.groups_per_stage > 1 or (config.tile_n == 256 and not problem.tiled(config).fits_in_registers)
+    ]
 
 
 def _for_hopper(problem: Problem, configs: list[Config], sms: int) -> list[Config]:

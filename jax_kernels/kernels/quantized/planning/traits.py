@@ -252,7 +252,7 @@ class QuantizedTraits(GemmTraits):
                 return False
         if self.widens_weights:
             sets = 2 if self.promotes else 1
-            for_scales = 4 if self.scales_weights else 0
+            for_scales = 4 if self.scales_weights or (self.group_size and not self.is_asynchronous) else 0
             return self._has_registers(sets * self.accumulators + self._fragment_registers + for_scales)
         column_scales = self.a_scale_count if self.swapped else self.b_scale_count
         fragments = 32 if self.swapped and not self.is_asynchronous else 0

@@ -63,6 +63,7 @@ CALLS = {
     "einsum": (functools.partial(jk.einsum, "md,hdk->mhk"), lambda: [weight(2, D, 64)]),
     "gated": (jk.gated_matmul, lambda: [weight(D, 256), weight(D, 256, seed=2)]),
     "int4": (_wide, lambda: [_int4(256, D)]),
+    "long int4": (lambda x, w: _wide(jnp.tile(x, 7), w), lambda: [_int4(256, 7 * D)]),
     "int8": (_wide, lambda: [jk.quantize(weight(256, D), "int8")]),
     "fp8 blocks": (
         functools.partial(_wide, compute_dtype="float8_e4m3fn"),
@@ -98,8 +99,8 @@ def test_a_row_has_the_same_bits_in_any_batch(gpu, name):
         assert rows_of(jax.jit(function)(x[rows], *weights), slice(None)) == rows_of(whole, rows), m
 
 
-@pytest.mark.parametrize("name", ["router", "fused", "gated", "int4", "ragged_dot", "moe", "logprobs"])
-@pytest.mark.parametrize("m", [2, 200])
+@pytest.mark.parametrize("name", ["router", "fused", "gated", "int4", "ragged_dot", "moe", "int4 moe", "logprobs"])
+@pytest.mark.parametrize("m", [2, 200, 600])
 def test_a_row_has_the_same_bits_where_gradients_are_taken(gpu, name, m):
     (function, make), x = CALLS[name], data.normal((m, D), "bfloat16")
 
@@ -111,7 +112,7 @@ def test_a_row_has_the_same_bits_where_gradients_are_taken(gpu, name, m):
     assert rows_of(results, slice(None)) == rows_of(jax.jit(function)(x, *weights), slice(None))
 
 
-@pytest.mark.parametrize("name", ["router", "fp8", "int4", "logprobs"])
+@pytest.mark.parametrize("name", ["router", "fp8", "int4", "long int4", "logprobs"])
 @pytest.mark.parametrize("m", [8, 200])
 def test_all_candidates_give_the_same_bits(gpu, name, m):
     function, make = CALLS[name]
@@ -134,14 +135,15 @@ def order_of_summing(config):
 @pytest.mark.parametrize("target", ["h100", "a100", "rtx4090", "b200"])
 @settings(max_examples=12)
 @given(m=st.integers(1, 20_000), name=st.sampled_from(list(CALLS)))
-def test_kernels_serve_every_batch_and_none_splits_k(target, m, name):
+def test_kernels_serve_every_batch_and_split_k_alike(target, m, name):
     function, make = CALLS[name]
     decisions = jk.explain(function, jax.ShapeDtypeStruct((m, D), "bfloat16"), *jax.eval_shape(make), target=target)
     products = [choice for choice in decisions.choices() if isinstance(choice.config, Config)]
     assert products and not any(decision.is_error for decision in decisions)
+    split_k = 3 if (name, target) == ("long int4", "h100") else 1
     for choice in products:
         configs = list(choice.tunable.candidates(choice.call, choice.target))
-        assert {order_of_summing(config) for config in (choice.config, *configs)} == {(1, 1, 1)}
+        assert {order_of_summing(config) for config in (choice.config, *configs)} == {(split_k, 1, 1)}
         assert name != "logprobs" or {config.tile_n for config in configs} == {128}
 
 

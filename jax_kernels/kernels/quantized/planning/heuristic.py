@@ -35,6 +35,8 @@ _STREAMING_BYTES = 64 * 1024
 MAX_STREAM_K_BLOCKS = 144
 # In lower tiles, scaling the accumulators costs less than scaling the weights does.
 _MIN_TILE_M_TO_SCALE_WEIGHTS = 64
+# Under batch_invariant, a part of K is at least this long, since many rows pay for the split and gain nothing.
+_MIN_INVARIANT_PART = 2048
 # The limits within which `_for_hopper` adds its tilings.
 _MAX_TILE_M_FOR_MMA_SYNC, _MIN_TILE_M_FOR_STREAM_K, _MAX_STREAM_K_WAVES = 16, 96, 4
 
@@ -139,9 +141,23 @@ def _for_hopper(problem: Problem, configs: list[Config], sms: int) -> list[Confi
     return found
 
 
-def _batch_invariant(configs: list[Config]) -> list[Config]:
+def _invariant_split(problem: Problem, target: Target) -> int:
+    """Into how many parts K is cut under `batch_invariant`. It follows from the weights' shape alone.
+
+    Widening bounds a product of a few tokens, so it needs all SMs. A gated product has the split of either of its two.
+    """
+    if problem.groups or not (target.has_wgmma and problem.untiled_traits.widens_weights):
+        return 1
+    strips = math.ceil(problem.n / 64)
+    return max(
+        x for x in (1, 2, 3) if x == 1 or (x * strips <= 2 * target.sms and problem.k >= x * _MIN_INVARIANT_PART)
+    )
+
+
+def _batch_invariant(configs: list[Config], split_k: int) -> list[Config]:
     """Keeps the tilings whose sums have the same bits. An unswapped one applies its two scales in another order."""
-    return [dataclasses.replace(x, may_promote=False) for x in configs if x.swapped and x.sums_in_order]
+    alike = (x for x in configs if x.swapped and (x.split_k, x.split_steps, x.slices) == (split_k, 1, 1))
+    return [dataclasses.replace(config, may_promote=False) for config in alike]
 
 
 def candidates(problem: Problem, target: Target) -> list[Config]:
@@ -150,7 +166,9 @@ def candidates(problem: Problem, target: Target) -> list[Config]:
     unswapped = [dataclasses.replace(config, arch=features.name) for config in _UNSWAPPED_TILINGS[features.mma]]
     configs = [*_swapped_tilings(problem, features), *unswapped]
     if target.is_batch_invariant:
-        configs = _batch_invariant(configs)
+        configs = _batch_invariant(configs, split_k := _invariant_split(problem, target))
+        if split_k > 1:
+            return [config for config in configs if _is_valid(problem, config)]
     else:
         configs += _scaling_weights(problem, configs)
         configs += _for_hopper(problem, configs, target.sms)

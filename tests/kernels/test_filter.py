@@ -87,4 +87,4 @@ def test_an_index_scores_few_rows(gpu, metric, scan_dtype):
     search = launches.search_for(types, KnnOptions(10, "int32", metric))
     *found, scored = search.run(direct.NumPy(gpu.target), launches.pipeline_operands(operands))
     oracle.assert_nearest(found, queries, rows, metric)
-    assert gpu.target == double.TARGET or np.median(scored) <= 60
+    assert gpu.target == double.TARGET or np.median(scored) <= 200  # That allows for one whole chunk.

@@ -60,7 +60,7 @@ def test_a_result_under_a_drivers_name_is_found_for_the_target_that_doctor_print
     assert not is_tuned("h100")
 
 
-NEW_FIELDS = ("arch", "step_bytes", "epilogue_buffers", "may_promote")
+NEW_FIELDS = ("arch", "step_bytes", "epilogue_buffers", "may_promote", "scales_weights", "uses_mma_sync", "stream_k")
 RESULTS = json.loads((RELEASED.parent / "0.2.0" / "tuning.json").read_text())
 
 

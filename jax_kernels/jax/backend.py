@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_kernels.expressions.function import Arithmetic
 from jax_kernels.jax import arithmetic, rows
 from jax_kernels.operations.core.backend import Backend, Conventions
-from jax_kernels.runtime.shapes import Extent, Shape
+from jax_kernels.runtime.shapes import Extent, Shape, is_one
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -152,8 +152,10 @@ class ArrayBackend(Backend):
         return jnp.take_along_axis(x, positions, axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def put(self, x: jax.Array, positions: jax.Array, values: jax.Array, axis: int) -> jax.Array:
-        places = [lax.broadcasted_iota(positions.dtype, values.shape, i) for i in range(x.ndim)]
-        places[axis] = jnp.broadcast_to(positions, values.shape)
+        """Where all entries after the axis go to one position, they are moved as a slice."""
+        rank = axis % x.ndim + 1 if all(map(is_one, positions.shape[axis % x.ndim + 1 :])) else x.ndim
+        places = [lax.broadcasted_iota(positions.dtype, values.shape[:rank], i) for i in range(rank)]
+        places[axis % x.ndim] = jnp.broadcast_to(positions.reshape(positions.shape[:rank]), values.shape[:rank])
         return x.at[tuple(places)].set(values, mode="promise_in_bounds", unique_indices=True)
 
     def put_in_rows(self, x: jax.Array, columns: jax.Array, values: jax.Array | float) -> jax.Array:

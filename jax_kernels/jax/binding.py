@@ -45,6 +45,9 @@ class TracingBackend(ArrayBackend):
         arrays = meshes.vary_alike(list(named.values()))
         return _primitives[operation].bind(*arrays, names=tuple(named), options=options, scope=self.scope)
 
+    def implementation_here(self) -> str | None:
+        return self.scope.implementation
+
     def repeat(self, count: jax.Array, most: Extent, step: Callable[[jax.Array, Any], Any], state: Any) -> Any:
         """Takes `most` steps. A plain version is traced here only to be differentiated, which needs a fixed number."""
         return self.loop(0, most, step, state)

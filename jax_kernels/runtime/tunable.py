@@ -88,6 +88,7 @@ class Tunable(Generic[Config]):
         and only until the tuner finds otherwise.
       untimed: the options that have no bearing on speed, so that calls which differ in them share tuning results.
       tuned_as: the call whose tuning results a call shares, if that is another.
+      tuned_under: the name of the family that those results belong to, if that is another.
       examples: NumPy values, by position, for those inputs that the tuner must not fill at random.
       exact: whether all configurations give the same bits, or only the same up to rounding.
       prepares: whether it only prepares an operand for a plan's next kernel, which then speaks for the plan's speed.
@@ -110,6 +111,7 @@ class Tunable(Generic[Config]):
     slower: Callable[[Call, Target], str | None] = lambda call, target: None
     untimed: tuple[str, ...] = ()
     tuned_as: Callable[[Call], Call] = lambda call: call
+    tuned_under: str | None = None
     examples: Callable[[Call], Mapping[int, Any]] = lambda call: {}
     exact: bool = False
     prepares: bool = False

@@ -53,7 +53,7 @@ def _call_plain(rules: Rules, xp: TorchBackend, operands: Operands, options: Opt
 def _call_for_training(
     rules: Rules, ordinary_call: Step, xp: TorchBackend, operands: Operands, options: Options
 ) -> Results:
-    """Calls the operation's `for_training` rule if any operand needs a gradient, and `ordinary_call` otherwise.
+    """Calls the operation's rule for training if any operand needs a gradient, and `ordinary_call` otherwise.
 
     An export takes `ordinary_call` too. It may never run a backward pass, so it saves nothing for one, and recomputes
     if it must.
@@ -61,6 +61,9 @@ def _call_for_training(
     wanted = tuple(name for name, x in present(operands).items() if x.requires_grad) if torch.is_grad_enabled() else ()
     if not wanted or torch.compiler.is_exporting():
         return ordinary_call(xp, operands, options)
+    if rules.training_options:
+        is_known = not private.is_transformed()
+        return ordinary_call(xp, operands, rules.training_options(xp, operands, options) if is_known else options)
     assert rules.for_training
     # Under torch.func a tensor does not say whether it is mapped over, or whether it will be given a gradient.
     return rules.for_training(xp, operands, options, None if private.is_transformed() else wanted)
@@ -78,7 +81,7 @@ def bind(all_rules: Iterable[Rules], plain: Step | None = None) -> None:
     for shared_rules in all_rules:
         rules = shared_rules.with_plain(plain)
         call = _Dispatcher(rules).call if rules.plan or rules.saves else functools.partial(_call_plain, rules)
-        if rules.for_training:
+        if rules.for_training or rules.training_options:
             call = functools.partial(_call_for_training, rules, call)
         call_functions[rules.operation.name] = call
 

@@ -34,6 +34,9 @@ class TorchBackend(ArrayBackend):
     def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Results:
         return launcher.run(tunable, inputs, options, self.implementation == INVARIANT)
 
+    def implementation_here(self) -> str | None:
+        return self.implementation or (None if self.is_on_accelerator() or launcher.dry_run() else "xla")
+
     def has_kernels(self, operation: Operation, types: Operands, options: Options) -> bool:
         target = dry_run.target if (dry_run := launcher.dry_run()) else launcher.target_of(self.device)
         conditions = Conditions(target, self.implementation, _list_launches)

@@ -7,7 +7,15 @@ import pytest
 
 from jax_kernels.kernels.gemm.planning.dense import Options as ProductOptions
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.loss.planning.tunables import ACCUMULATING_GEMM, EXP_LOGITS, LABEL_ROWS, Options, result_names
+from jax_kernels.kernels.loss.planning.tunables import (
+    ACCUMULATING_GEMM,
+    EXP_LOGITS,
+    LABEL_ROWS,
+    TABLE_GRADIENT,
+    TOKENS_GRADIENT,
+    Options,
+    result_names,
+)
 from jax_kernels.runtime.tunable import call_of
 from tests.kernels.test_gemm import CONFIGS, operands
 from tests.support import data, direct, losses, oracle
@@ -107,13 +115,28 @@ def test_exponentials_are_stored_with_a_linear_factor(gpu, name):
 
 
 # A transposed `a` needs tiles of 64 rows or more.
-@pytest.mark.parametrize("config", [*map(CONFIGS.get, KINDS[:3]), Config(64, 64, 1), CONFIGS["split"]], ids=str)
+@pytest.mark.parametrize("config", [*map(CONFIGS.get, KINDS[:3]), Config(64, 64, 1)], ids=str)
 def test_a_product_is_added_once_to_each_sum(gpu, config):
     for m, n, k in [(8, 8, 1), (136, 72, 17), (1096, 520, 200)]:
         (a, b), sums = operands(m, n, k, batches=(2, 2), transpose_a=True), data.normal((2, m, n), seed=2)
         options = ProductOptions("float32", transpose_a=True)
-        (got,) = direct.launch(gpu.target, ACCUMULATING_GEMM, config, [a, b, sums], options)
+        (got,) = direct.launch(gpu.target, ACCUMULATING_GEMM, config, [a, b, np.array([k], np.int32), sums], options)
         assert oracle.error(got, sums + oracle.matmul(a.mT, b)) < 1e-5
+
+
+@pytest.mark.parametrize("config", [None, *map(CONFIGS.get, KINDS[:3])], ids=str)
+@pytest.mark.parametrize("count", [0, 128, 640, 700])
+def test_the_gradients_read_only_the_tokens_that_count(gpu, config, count):
+    by_logit, x, table = (data.normal((1, *shape), "bfloat16") for shape in [(700, 1096), (700, 264), (1096, 264)])
+    by_logit[:, count:], x[:, count:], number = np.nan, np.nan, np.array([count], np.int32)
+    (of_x,) = direct.launch(gpu.target, TOKENS_GRADIENT, config, [by_logit, table, number], ProductOptions("float32"))
+    oracle.assert_rounded_once(of_x[0, :count], oracle.matmul(by_logit[0, :count], table[0]))
+    options, sums = ProductOptions("float32", transpose_a=True), data.normal((1, 1096, 264))
+    wanted = oracle.matmul(by_logit[:, :count].mT, x[:, :count])
+    (stored,) = direct.launch(gpu.target, TABLE_GRADIENT, config, [by_logit, x, number], options)
+    (added,) = direct.launch(gpu.target, ACCUMULATING_GEMM, config, [by_logit, x, number, sums], options)
+    oracle.assert_rounded_once(stored, wanted)
+    oracle.assert_rounded_once(added, sums + wanted)
 
 
 @pytest.mark.parametrize(("m", "d"), [(1, 8), (100, 264), (3000, 72)])

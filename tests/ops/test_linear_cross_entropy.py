@@ -4,13 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
+from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
+from jax_kernels.operations.loss import kept as loss_kept
 from jax_kernels.operations.loss import launches as loss_launches
 from jax_kernels.operations.loss import plain as loss_plain
-from tests.support import data, losses, oracle
+from jax_kernels.runtime.launch import unflatten
+from tests.support import data, loss_models, losses, oracle
 from tests.support import double as the_double
-from tests.support.losses import head
+from tests.support.losses import head, mostly_ignored
+from tests.support.models import view
 from tests.support.operations import assert_same, dot
 
 
@@ -169,6 +175,64 @@ def test_in_blocks(backend, monkeypatch, reduction, transposed):
     assert_same(*(jax.jit(f)(*head(53, 304)) for f in second))
 
 
+@both_ways
+@pytest.mark.parametrize(("scratch", "kept"), [(10**9, 10**9), (250_000, 0), (250_000, 320_000)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_ignored_tokens_are_skipped_and_exponentials_kept(backend, monkeypatch, dtype, reduction, scratch, kept):
+    """One program serves all labels. All exponentials are kept, or none, or five eighths."""
+    monkeypatch.setattr(loss_launches, "SCRATCH_BYTES", scratch)
+    monkeypatch.setattr(loss_kept, "KEPT_BYTES", kept)
+    jax.clear_caches()
+    cotangent = data.normal((800,)) if reduction == "none" else 1.0
+    both = jax.jit(lambda *given: with_gradients(on(backend, reduction=reduction), given, cotangent))
+    for share in (0, 0.2, 0.75, 1):
+        given = mostly_ignored(share, dtype=dtype)
+        losses.assert_near(both(*given), losses.exact(given, cotangent=cotangent, reduction=reduction), dtype)
+
+
+def counts_of_logits(monkeypatch):
+    """A list that gets, for each launch that computes logits, for how many tokens it does."""
+    counts, real = [], loss_models.loss_exp_logits
+
+    def counting(static, slots):
+        args = unflatten(ExpLogitsArguments, slots)
+        counts.append(int(view(args.count, (1,), np.int32)[0]) if args.count else args.product.out.rows)
+        real(static, slots)
+
+    monkeypatch.setitem(the_double.KERNELS, "loss_exp_logits", counting)
+    return counts
+
+
+@pytest.mark.parametrize(("share", "kept", "most"), [(0.75, 0, 512), (0, 10**9, 928), (0, 320_000, 1340)])
+def test_how_many_logits_are_computed(double, monkeypatch, share, kept, most):
+    monkeypatch.setattr(loss_kept, "KEPT_BYTES", kept)
+    jax.clear_caches()
+    counts = counts_of_logits(monkeypatch)
+    jax.block_until_ready(with_gradients(on(double, reduction="none"), mostly_ignored(share)))
+    assert 0 < sum(counts) <= most
+
+
+def test_exponentials_that_were_kept_for_other_tokens_are_not_used(backend):
+    """The forward pass has two members' tokens at once, and each backward pass those of one."""
+    given, loss = mostly_ignored(0.2, 1200), on(backend, reduction="none")
+    x, labels, weights = (each.reshape(2, 600, *each.shape[1:]) for each in (given.x, given.labels, given.weights))
+    pull_backs = jax.vmap(lambda x, *others: jax.vjp(lambda x: loss(x, given.table, *others), x)[1])(x, labels, weights)
+    got = jax.lax.map(lambda pull_back: pull_back(jnp.ones(600))[0], pull_backs)
+    assert oracle.error(got.reshape(given.x.shape), losses.exact(given, reduction="none")[1]) < 2**-7
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("rows", [None, "y"])
+def test_exponentials_are_kept_on_a_mesh(double, axis_type, rows):
+    given, mesh = mostly_ignored(0.2, 1200), jax.make_mesh((2, 4), ("x", "y"), (axis_type,) * 2)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(tuple(given), (P("x"), P(rows), P("x"), P("x")))
+        got = jax.jit(jax.grad(lambda *given: on(double, reduction="none")(*given).sum(), (0, 1)))(*placed)
+    assert all(
+        oracle.error(*pair) < 2**-7 for pair in zip(got, losses.exact(given, reduction="none")[1:], strict=False)
+    )
+
+
 @pytest.mark.parametrize(("reduction", "wanted", "products"), [("mean", (0, 1), 3), ("sum", 0, 2), ("none", (0, 1), 4)])
 def test_the_number_of_products(double, reduction, wanted, products):
     loss = on(double, reduction=reduction)
@@ -182,7 +246,7 @@ def test_scratch_is_bounded(backend, reduction, m):
     n, d, loss = 128256, 4096, on(backend, reduction=reduction)
     types = map(jax.ShapeDtypeStruct, [(m, d), (n, d), (m,), (m,)], ["bfloat16", "bfloat16", "int32", "float32"])
     program = jax.jit(jax.value_and_grad(lambda *given: loss(*given).sum(), (0, 1))).lower(*types).compile()
-    widened = 4 * n * d * (backend.target == the_double.TARGET)  # The CPU widens the table to gather from it.
+    widened = 4 * (m + n) * d * (backend.target == the_double.TARGET)  # The CPU widens an array to gather from it.
     assert program.memory_analysis().temp_size_in_bytes < 2e9 + 4 * (m + n) * d + widened
 
 

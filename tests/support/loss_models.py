@@ -2,17 +2,21 @@
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
 from jax_kernels.kernels.loss.planning.arguments import (
     HEADROOM,
     LOWEST,
     LOWEST_EXPONENT,
+    CountedGemmArguments,
     ExpLogitsArguments,
     LabelRowsArguments,
 )
 from jax_kernels.runtime.launch import unflatten
 from tests.support import oracle
-from tests.support.models import matrix, product_of, view
+from tests.support.models import matrix, product_of, vector, view
+
+
+def _count(address):
+    return int(view(address, (1,), np.int32)[0])
 
 
 @np.errstate(invalid="ignore")
@@ -44,17 +48,38 @@ def loss_exp_logits(static, slots):
     if static["gives_best"]:
         results[args.statistics.best_logits] = np.fmax.reduce(others, 2, initial=-np.inf)
         view(args.statistics.best_columns, shape, np.int32)[:] = np.fmax(others, -np.inf).argmax(2)
+    count = _count(args.count) if args.count else shape[1]
     for address, result in results.items():
-        view(address, shape, np.float32)[:] = result
+        view(address, shape, np.float32)[:] = np.where(np.arange(shape[1]) < count, result, np.nan)
     if "slopes" in given:
         factors = factors * (given["intercepts"] + given["slopes"] * (exponents + shifts[..., None]) * np.log(2))
     if static["stores_exp_logits"]:
         matrix(args.product.out, dtype)[:] = np.pad(exp_logits * factors, [(0, 0), (0, 0), (0, -args.n % 8)])
+        matrix(args.product.out, dtype)[:, count:] = np.nan
+
+
+def _over_tokens(static, product, count):
+    a, b = (matrix(x, static["a_dtype"])[:, :count] for x in product[:2])
+    scale = vector(product.a_scale, np.float32)[..., None] if "a_scale_dtype" in static else 1
+    return oracle.matmul(a.mT, b) * scale
 
 
 def gemm_accumulating(static, slots):
-    product = unflatten(GemmArguments, slots)
-    matrix(product.out, np.float32)[:] += product_of(static, product)
+    product, count = unflatten(CountedGemmArguments, slots)
+    matrix(product.out, np.float32)[:] += _over_tokens(static, product, _count(count))
+
+
+def loss_table_gradient(static, slots):
+    product, count = unflatten(CountedGemmArguments, slots)
+    matrix(product.out, np.float32)[:] = _over_tokens(static, product, _count(count))
+
+
+@np.errstate(invalid="ignore")
+def loss_tokens_gradient(static, slots):
+    product, count = unflatten(CountedGemmArguments, slots)
+    out, count = matrix(product.out, np.float32), _count(count)
+    out[:] = np.nan
+    out[0, :count] = product_of(static, product)[0, :count]
 
 
 def loss_label_rows(static, slots):
@@ -66,4 +91,7 @@ def loss_label_rows(static, slots):
     np.add.at(view(args.sums, (rows[-1] + 1, args.width), np.float32), rows[rows >= 0], factors[tokens] * x[tokens])
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (loss_exp_logits, gemm_accumulating, loss_label_rows)}
+KERNELS = {
+    kernel.__name__: kernel
+    for kernel in (loss_exp_logits, loss_tokens_gradient, loss_table_gradient, gemm_accumulating, loss_label_rows)
+}

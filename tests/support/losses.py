@@ -57,3 +57,11 @@ def assert_near(got, wanted, dtype, roundings=1):
     for mine, theirs, most in zip(got, wanted, (2e-5, limit, limit, 1e-4), strict=False):
         assert mine.shape == theirs.shape
         assert np.linalg.norm(oracle.wide(mine) - theirs) <= most * np.linalg.norm(theirs)
+
+
+def mostly_ignored(share, m=800, dtype="bfloat16"):
+    """A head with tokens enough for the kernels to skip those that are ignored, which hold NaN."""
+    given = head(m, 304, dtype=dtype)
+    is_ignored = np.random.default_rng(0).random(m) < share
+    x = np.where(is_ignored[:, None], np.nan, oracle.wide(given.x)).astype(dtype)
+    return given._replace(x=x, labels=np.where(is_ignored, -100, given.labels))

@@ -121,3 +121,33 @@ def test_autocast_narrows_x_and_the_table(place):
         got = loss(x.float(), master)
     torch.testing.assert_close(got, loss(x, table), rtol=0, atol=0)
     assert torch.autograd.grad(got, master)[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_ignored_tokens_are_skipped_and_exponentials_kept(place, monkeypatch, reduction, is_compiled):
+    monkeypatch.setattr(loss_launches, "SCRATCH_BYTES", 250_000)
+    loss = on(place, reduction=reduction)
+    loss = torch.compile(loss, fullgraph=True, backend="aot_eager") if is_compiled else loss
+    for share, m in ((0, 800), (0.75, 800), (1, 800), (0.2, 640), (0.2, 900)):
+        got = with_gradients(loss, trained(given := losses.mostly_ignored(share, m), place.device))
+        losses.assert_near(got, losses.exact(given, cotangent=3, reduction=reduction), "bfloat16")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_graph_replays_with_other_tokens_ignored(gpu, reduction):
+    gpu.or_skip()
+    inputs, graph = trained(losses.mostly_ignored(0.9), "cuda"), torch.cuda.CUDAGraph()
+
+    def step():
+        out = jkt.linear_cross_entropy(*inputs[:3], weights=inputs[3], reduction=reduction)
+        return out.detach(), *torch.autograd.grad(out.sum(), [x for x in inputs if x.requires_grad])
+
+    step()
+    with torch.cuda.graph(graph):
+        results = step()
+    for share in (0, 0.5):
+        for old, new in zip(inputs, given := losses.mostly_ignored(share), strict=True):
+            old.data.copy_(tensor(new, "cuda"))
+        graph.replay()
+        losses.assert_near(list(map(array, results)), losses.exact(given, reduction=reduction), "bfloat16")

@@ -1,20 +1,19 @@
-"""The entry points that the compiler builds for the loss's two variants of the dense GEMM."""
+"""The entry points that the compiler builds for the loss's variants of the dense GEMM."""
 
 import dataclasses
 from typing import Any
 
-from cutlass import Uint32, cute
+from cutlass import Uint32, const_expr, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.entries import Gemm
 from jax_kernels.kernels.gemm.epilogues.store import Store
 from jax_kernels.kernels.gemm.output import Output
-from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
-from jax_kernels.kernels.gemm.schedulers.dense import DisjointTiles
+from jax_kernels.kernels.loss.counted import CountedKTiles, CountedRowTiles, CountedSlicedTiles, SliceSum
 from jax_kernels.kernels.loss.exp_logits import ExpLogitsEpilogue
 from jax_kernels.kernels.loss.merge import MergeKernel
-from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments
+from jax_kernels.kernels.loss.planning.arguments import CountedGemmArguments, ExpLogitsArguments
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +25,7 @@ class ExpLogitsGemm(Gemm):
     token_inputs: str  # the fields of `TokenInputs` that are not null, with spaces between them
     gives_entropy: bool
     gives_best: bool
+    is_counted: bool
 
     def _launch(self, stream: Any, args: ExpLogitsArguments) -> None:
         product, given = args.product, self.token_inputs.split()
@@ -44,9 +44,10 @@ class ExpLogitsGemm(Gemm):
             soft_cap=args.soft_cap if self.is_capped else None,
             output=self.output(product.out) if self.stores_exp_logits else None,
         )
-        driver.launch(
-            "loss_exp_logits", stream, product.resident_clusters, self.parts(product, epilogue, peels_first_step=True)
-        )
+        parts = self.parts(product, epilogue, peels_first_step=True)
+        if self.is_counted:
+            parts = parts._replace(scheduler=CountedRowTiles.of(self, product, self.width, args.count))
+        driver.launch("loss_exp_logits", stream, product.resident_clusters, parts)
         stored_dtype = self.out_dtype if self.stores_exp_logits else None
         MergeKernel(self.tile_n, stored_dtype, self.gives_entropy, self.gives_best).launch(stream, args)
 
@@ -55,18 +56,34 @@ class ExpLogitsGemm(Gemm):
         self._launch(stream, ptx.named_arguments(ExpLogitsArguments, arguments))
 
 
-class AccumulatingGemm(Gemm):
-    """Adds a product to a float32 result. Each entry is added to once, so the sums are the same on every run."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableGradientGemm(Gemm):
+    """Sums over the tokens that count. If it `adds`, each entry is added to once, so every run gives the same sums."""
 
-    def _launch(self, stream: Any, product: GemmArguments) -> None:
-        store = Store(
-            self,
-            self.elementwise(product),
-            Output.of(self, product.out, "float32", self.width, is_aligned=True, adds=True),
-        )
-        parts = self.parts(product, store)._replace(scheduler=DisjointTiles.of(self, product, self.width))
-        driver.launch("gemm_accumulating", stream, product.resident_clusters, parts)
+    adds: bool
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
-        self._launch(stream, ptx.named_arguments(GemmArguments, arguments))
+        product, count = ptx.named_arguments(CountedGemmArguments, arguments)
+        output = Output.of(self, product.out, "float32", self.width, is_aligned=True, adds=self.adds)
+        parts = self.parts(product, Store(self, self.elementwise(product), output))
+        scheduler = CountedKTiles.of(self, product, self.width, count, self.adds)
+        name = "gemm_accumulating" if const_expr(self.adds) else "loss_table_gradient"
+        driver.launch(name, stream, product.resident_clusters, parts._replace(scheduler=scheduler))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokensGradientGemm(Gemm):
+    """Gives the rows of the tokens that count, in the first member of the result's batch. The others are scratch."""
+
+    max_slices: int
+
+    @cute.jit
+    def __call__(self, stream: Any, *arguments: Any) -> None:
+        product, count = ptx.named_arguments(CountedGemmArguments, arguments)
+        resident = Uint32(product.resident_clusters)
+        scheduler = CountedSlicedTiles.of(self, product, self.width, count, resident, self.max_slices)
+        parts = self.parts(product, self.store(product))._replace(scheduler=scheduler)
+        driver.launch("loss_tokens_gradient", stream, resident, parts)
+        if const_expr(self.max_slices > 1):
+            SliceSum().launch(stream, scheduler, product.out.address)

@@ -101,7 +101,8 @@ class MergeKernel:
     @cute.kernel
     def merge(self, args: ExpLogitsArguments) -> None:
         token = Int64(ptx.block()) * _WARPS + Int64(ptx.warp())
-        if token < args.product.out.batch * args.product.out.rows:
+        tokens = Uint32(args.product.out.batch * args.product.out.rows)
+        if token < Int64(ptx.load("global.nc", args.count, when=args.count != 0, otherwise=tokens)):
             tiles = ceil_div(Uint32(args.n), self.tile_n)
             tile_sums = args.tile_sums + token * Int64(tiles) * 8
             first, shift = Uint32(0), Float32(-math.inf)

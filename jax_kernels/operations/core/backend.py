@@ -50,6 +50,10 @@ class Backend(Protocol):
         """Whether kernels would serve a call on operands of these types, which are aligned already."""
         raise TypeError("only a plain version may ask how another call would be served")
 
+    def implementation_here(self) -> str | None:
+        """The `implementation` that `call` passes on, or "xla" where it is known that no kernel will serve."""
+        return "xla"
+
     def is_on_accelerator(self) -> bool:
         """Whether the steps are known not to run on a CPU, which widens narrow operands and prefers small blocks."""
         return False

@@ -285,11 +285,18 @@ class FusedDerivative:
         count, pull_back = len(self.primal.results), backward or self.gradients
 
         def jvp(xp: Backend, operands: Operands, options: Options, tangents: Operands) -> tuple[Results, Results]:
+            asked, options = (
+                options,
+                rules.training_options(xp, operands, options) if rules.training_options else options,
+            )
             results = xp.call(self.forward, operands, options)
             residuals = self._residuals_in(results, operands, options)
             if self.checkpoint_name:
                 residuals = [None if x is None else xp.named(x, self.checkpoint_name) for x in residuals]
             of_varying = self.tangents(xp, operands, options, residuals, tangents)
+            if options != asked:  # What only the backward pass needs is none of the caller's results.
+                pairs = zip(results, self.primal.result_types(operands, asked), strict=True)
+                results = [x if tuple(x.shape) == like.shape else xp.zeros(like.shape, like.dtype) for x, like in pairs]
             return results[:count], [*of_varying, *[None] * len(self.constant_results)]
 
         def vjp(xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:

@@ -85,6 +85,7 @@ class Rules:
       saves: the operands and results whose values `vjp` reads.
       for_training: what torch calls in place of the operation if gradients will be taken. It is also given the operands
         that need one, or None where torch cannot tell which.
+      training_options: where the operation is its own forward pass, gives its options if gradients will be taken.
     """
 
     operation: Operation
@@ -99,6 +100,7 @@ class Rules:
     vjp: VjpRule | None = None
     saves: Collection[str] = ()
     for_training: Callable[[Backend, Operands, Options, Names | None], Results] | None = None
+    training_options: Callable[[Backend, Operands, Options], Options] | None = None
 
     def with_plain(self, plain: Callable[..., Results] | None) -> "Rules":
         """These rules, with a front end's plain version if they have none of their own."""

@@ -3,7 +3,7 @@
 import functools
 
 from jax_kernels.operations.core.rules import Rules
-from jax_kernels.operations.loss import derivative, launches, plain, quantized, sharding, total
+from jax_kernels.operations.loss import derivative, kept, launches, plain, quantized, sharding, total
 from jax_kernels.operations.loss.definition import DERIVATIVE, LOSS, TOTAL, TOTAL_WITH_GRADIENTS, Operands
 from jax_kernels.operations.loss.flat import on_flat_call
 from jax_kernels.operations.quantized.operation import quantized_rules
@@ -17,6 +17,7 @@ _RULES = (
             plain=on_flat_call(LOSS, plain.forward),
             plan=launches.planner(LOSS, launches.forward),
             merge=sharding.merge_terms,
+            training_options=kept.training_options,
         )
     ),
     DERIVATIVE.jvp_rules(on_flat_call(DERIVATIVE.jvp, derivative.jvp)),

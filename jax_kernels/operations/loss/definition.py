@@ -1,7 +1,7 @@
 """The operands, options, checks and axes of linear_logprobs and linear_cross_entropy, which share two operations.
 
 LOSS gives each token's terms (terms.py), and its best logit. A result that a call does not need is empty. Its VJP
-computes the logits again, so with the forward pass that makes four products.
+computes those logits again that the forward pass has not kept (kept.py), which makes three to four products in all.
 
 TOTAL gives the weighted sum of the losses. The cotangent of a sum is one number, and can be applied last. So where the
 sum will be differentiated, TOTAL_WITH_GRADIENTS stands in for it, and also gives each token's loss and the gradients,
@@ -26,6 +26,8 @@ from jax_kernels.runtime.shapes import Extent, Tensor
 REDUCTIONS = ("none", "sum", "mean")
 # Within these, the cap, its inverse and a logit over it are all normal float32 numbers with room to spare.
 _CAPS = 1e-20, 1e20
+KEPT = ("kept_exp_logits", "kept_terms")
+KEPT_TERMS = ("stamps", "shifts", "exp_sums", "label_logits")
 
 
 class Operands(NamedTuple):
@@ -47,6 +49,8 @@ class Options(NamedTuple):
     label_smoothing: float = 0.0
     entropy: bool = False
     argmax: bool = False
+    kept: int = 0  # how many entries `kept_exp_logits` has for each token
+    kept_term_count: int = len(KEPT_TERMS)
 
 
 class Logprobs(NamedTuple):
@@ -80,8 +84,8 @@ def terms_in(results: Results, options: Options) -> Terms:
 
 
 def residuals(found: Terms) -> Results:
-    """The terms that the JVP and the VJP read."""
-    return [getattr(found, name) for name in DERIVATIVE.residuals]
+    """The residuals of a forward pass that has kept no exponentials."""
+    return [getattr(found, name, None) for name in DERIVATIVE.residuals]
 
 
 def token_labels(options: Options) -> list[str]:
@@ -203,7 +207,14 @@ def _signature(options: Options, *results: Sequence[str]) -> Signature:
 
 def _axes(x: Operands, options: Options) -> Signature:
     given = given_results(options)
-    return _signature(options, *(token_labels(options) if name in given else ["0"] for name in LOSS.results))
+    tokens = token_labels(options)
+    kept = [[*tokens, "kept"], [*tokens, "kept_term_count"]] if options.kept else [["0"]] * 2
+    return _signature(options, *(tokens if name in given else ["0"] for name in (*Terms._fields, *Best._fields)), *kept)
+
+
+def _dtypes(x: Operands, options: Options) -> list[str]:
+    others = {"best_column": "int32", "kept_exp_logits": dtypes.of(x.x) if options.kept else "float32"}
+    return [others.get(name, "float32") for name in LOSS.results]
 
 
 def _total_with_gradients_axes(x: Operands, options: AnyOptions) -> Signature:
@@ -217,9 +228,9 @@ LOSS: Operation = Operation(
     name="linear_cross_entropy",
     operands=Operands,
     options=Options,
-    results=(*Terms._fields, *Best._fields),
+    results=(*Terms._fields, *Best._fields, *KEPT),
     axes=_axes,
-    dtypes=lambda x, options: ["int32" if name == "best_column" else "float32" for name in LOSS.results],
+    dtypes=_dtypes,
     transposes={"transpose_table": ("table",)},
     check=_check,
     arrange=_arrange,
@@ -231,8 +242,8 @@ LOSS: Operation = Operation(
 DERIVATIVE: FusedDerivative = FusedDerivative(
     primal=LOSS,
     forward=LOSS,
-    residuals=("lse_without_label", "entropy_without_label"),
-    constant_results=Best._fields,
+    residuals=("lse_without_label", "entropy_without_label", *KEPT),
+    constant_results=(*Best._fields, *KEPT),
     differentiable=("x", "table", "bias", "temperature"),
     weights=("table", "bias"),
     gradient_dtype="float32",

@@ -25,6 +25,7 @@ from jax_kernels.operations.core.operation import (
 from jax_kernels.operations.loss import terms
 from jax_kernels.operations.loss.definition import (
     DERIVATIVE,
+    KEPT,
     TOTAL_WITH_GRADIENTS,
     given_results,
     losses,
@@ -66,7 +67,7 @@ def term_cotangents(xp: Backend, x: Operands, found: Terms, options: Options) ->
     return terms.zero_if_ignored(xp, x.labels, given)
 
 
-def _is_shared(name: str) -> bool:
+def is_shared(name: str) -> bool:
     """Whether an operand belongs to the table's rows, and not to the tokens."""
     return primal_name(name) in DERIVATIVE.weights
 
@@ -79,8 +80,8 @@ class Flattening(NamedTuple):
     @classmethod
     def of(cls, operation: Operation, x: Operands, options: Options) -> Self:
         axes = operation.labels(x, options)
-        rank, shared = len(axes.batch), [each for name, each in present(x).items() if _is_shared(name)]
-        kept = rank if any(map(_is_shared, wanted_gradients(options))) else varying_rank(shared, rank)
+        rank, shared = len(axes.batch), [each for name, each in present(x).items() if is_shared(name)]
+        kept = rank if any(map(is_shared, wanted_gradients(options))) else varying_rank(shared, rank)
         return cls(tuple(axes.sizes[label] for label in axes.operands["labels"]), rank, kept)
 
     @property
@@ -89,7 +90,7 @@ class Flattening(NamedTuple):
         return math.prod(self.tokens[: self.kept]), math.prod(self.tokens[self.kept :])
 
     def _flat_array(self, xp: Backend, name: str, x: Tensor) -> Tensor:
-        if not _is_shared(name):
+        if not is_shared(name):
             rest = x.shape[len(self.tokens) :]
             return xp.broadcast(x, (*self.tokens, *rest)).reshape(*self.shape, *rest)
         if all(map(is_one, x.shape[: self.rank])):
@@ -98,6 +99,9 @@ class Flattening(NamedTuple):
         return broadcast.reshape(self.shape[0], *x.shape[self.rank :])
 
     def apply(self, xp: Backend, x: Operands) -> Operands:
+        """Kept exponentials that several cotangents share are dropped, and not copied for each."""
+        if (terms := getattr(x, "kept_terms", None)) is not None and tuple(terms.shape[:-1]) != self.tokens:
+            x = x._replace(**dict.fromkeys(KEPT))
         return x._replace(**{name: self._flat_array(xp, name, each) for name, each in present(x).items()})
 
 
@@ -164,7 +168,7 @@ def over_tokens(xp: Backend, x: Operands, size: int, step: TokenStep) -> Named:
     length = x.labels.shape[1]
 
     def on_block(start: Tensor, count: Extent, sums: Named) -> tuple[Named, Named]:
-        cut = {name: each for name, each in present(x).items() if not _is_shared(name) and count is not length}
+        cut = {name: each for name, each in present(x).items() if not is_shared(name) and count is not length}
         return step(x._replace(**{name: xp.window(each, {1: (start, count)}) for name, each in cut.items()}), sums)
 
     by_token, sums = in_blocks(xp, length, size, 1, on_block, {})

@@ -10,10 +10,13 @@ scale for its token, so the two products that follow take the exponentials as th
 The label's exponential is stored as zero. Its gradient is that factor, which stays in float32. The bias's gradient is
 that of a further column of the table, which every token multiplies by 1.
 
+The kernels skip ignored tokens (compaction.py), and the exponentials may be those of the forward pass (kept.py).
+
 Label smoothing needs the mean logit. Without a cap that is the logit of the table's mean row, so its gradients are
 those of one row, and need no exponentials.
 """
 
+import functools
 import math
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
@@ -32,26 +35,30 @@ from jax_kernels.operations.core.rules import (
     Plan,
     Planner,
 )
-from jax_kernels.operations.loss import flat, terms
-from jax_kernels.operations.loss.definition import table_rows
+from jax_kernels.operations.loss import compaction, flat, kept, terms
+from jax_kernels.operations.loss.compaction import Block
+from jax_kernels.operations.loss.definition import KEPT, table_rows
 from jax_kernels.operations.loss.terms import Best, Terms
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
 # Tokens are processed in blocks, so that the temporary arrays take no more than this.
 SCRATCH_BYTES = 1_750_000_000
+_TOTAL_BYTES = 1_980_000_000  # the same, together with any kept exponentials
 # The elementwise steps between the kernels take this much for each entry of a block's x, as torch stores each result.
 _TEMPORARY_BYTES_PER_ENTRY = 20
 _SMALLEST_NORMAL = 2.0**-126  # the smallest normal float32; a smaller divisor may be flushed to zero
 
 
-def _block_size(x: Operands, options: Options) -> int:
+def _block_size(x: Operands, options: Options, kept_bytes: int = 0) -> int:
     """The number of tokens in a block: all if they fit, and otherwise a power of two, which fills whole tiles."""
     (batch, m, d), n = x.x.shape, table_rows(x, options)
     bytes_per_token = (24 if options.entropy or options.argmax else 8) * math.ceil(n / tunables.NARROWEST_TILE)
     bytes_per_token += 2 * n + _TEMPORARY_BYTES_PER_ENTRY * d if flat.wanted_gradients(options) else 2 * d
     bytes_per_token += 8 * d if options.label_smoothing else 0
-    max_tokens = max(1, SCRATCH_BYTES // bytes_per_token // (batch if isinstance(batch, int) else 1))
+    max_tokens = max(
+        1, min(SCRATCH_BYTES, _TOTAL_BYTES - kept_bytes) // bytes_per_token // (batch if isinstance(batch, int) else 1)
+    )
     return m if isinstance(m, int) and m <= max_tokens else 1 << (max_tokens.bit_length() - 1)
 
 
@@ -75,9 +82,9 @@ def _tempered(x: Operands, by_token: Tensor) -> Tensor:
     return by_token if x.temperature is None else by_token / x.temperature
 
 
-def _exp_logits(xp: Backend, x: Operands, options: Options, **token_inputs: Tensor) -> flat.Named:
-    """Launches EXP_LOGITS, and gives its results by name. It stores the exponentials if gradients are wanted."""
-    cap, stores = options.soft_cap, bool(flat.wanted_gradients(options))
+def _exp_logits(xp: Backend, block: Block, options: Options, *, stores: bool, **token_inputs: Tensor) -> flat.Named:
+    """Launches EXP_LOGITS, and gives its results by name."""
+    x, cap, is_forward = block.x, options.soft_cap, not flat.wanted_gradients(options)
     if x.temperature is not None:
         token_inputs["inverse_temperatures"] = 1 / x.temperature
     kernel_options = tunables.Options(
@@ -87,16 +94,21 @@ def _exp_logits(xp: Backend, x: Operands, options: Options, **token_inputs: Tens
         cap or 0.0,
         has_bias=x.bias is not None,
         token_inputs=tuple(token_inputs),
-        gives_entropy=options.entropy and not stores,
-        gives_best=options.argmax and not stores,
+        gives_entropy=options.entropy and is_forward,
+        gives_best=options.argmax and is_forward,
+        is_counted=block.count is not None,
     )
-    inputs = [each for each in (x.x, x.table, x.bias, x.labels, *token_inputs.values()) if each is not None]
+    inputs = [
+        each for each in (x.x, x.table, x.bias, x.labels, *token_inputs.values(), block.count) if each is not None
+    ]
     results = xp.launch(tunables.EXP_LOGITS, inputs, kernel_options)
     return dict(zip(tunables.result_names(kernel_options), results, strict=True))
 
 
-def _times_table(xp: Backend, by_logit: Tensor, x: Operands, options: Options) -> Tensor:
+def _times_table(xp: Backend, by_logit: Tensor, x: Operands, options: Options, count: Tensor = None) -> Tensor:
     product_options = dense_gemm.Options("float32", transpose_b=options.transpose_table)
+    if count is not None:
+        return xp.launch(tunables.TOKENS_GRADIENT, [by_logit, x.table, count], product_options)[0][:1]
     return xp.launch(dense_gemm.GEMM, [by_logit, x.table], product_options)[0]
 
 
@@ -129,20 +141,37 @@ def _best(xp: Backend, x: Operands, launched: flat.Named, options: Options) -> B
     label_logit, logit, column = launched["label_logits"], launched["best_logits"], launched["best_columns"]
     label_wins = (label_logit > logit) | ((label_logit == logit) & (x.labels < column))
     label_wins = label_wins & (x.labels >= 0) & (x.labels < table_rows(x, options))
-    return Best(_tempered(x, xp.where(label_wins, label_logit, logit)), xp.where(label_wins, x.labels, column))
+    best = _tempered(x, xp.where(label_wins, label_logit, logit)), xp.where(label_wins, x.labels, column)
+    return Best(*(xp.where(x.labels < 0, 0, each) for each in best))
 
 
 def forward(xp: Backend, x: Operands, options: Options) -> flat.Named:
     """Gives the results of LOSS, block by block."""
     x, options = _for_kernels(xp, x, options)
 
-    def step(block: Operands, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
-        launched = _exp_logits(xp, block, options)
+    def results_of(block: Operands, launched: flat.Named) -> flat.Named:
         found = present(_terms(xp, block, launched, _mean_row(xp, block, options)))
-        return found | present(_best(xp, block, launched, options)) if options.argmax else found, sums
+        return found | present(_best(xp, block, launched, options)) if options.argmax else found
 
-    # If XLA fused the terms with their uses, it would round them differently where gradients are taken.
-    return {name: xp.stored(each) for name, each in flat.over_tokens(xp, x, _block_size(x, options), step).items()}
+    def step(block: Block, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
+        return results_of(block.x, _exp_logits(xp, block, options, stores=False)), sums
+
+    if not (count := kept.token_count(x, options)):
+        found = compaction.over_tokens(xp, x, _block_size(x, options), step, {})
+        # If XLA fused the terms with their uses, it would round them differently where gradients are taken.
+        return {name: xp.stored(each) for name, each in found.items()}
+    split = kept.Split.of(xp, x, count)
+    block = _without_ignored(xp, split.block)
+    references = _references(xp, block.x, _label_rows(xp, block.x, options), options)
+    launched = _exp_logits(xp, block, options, stores=True, **references)
+    is_all = count == x.labels.shape[1]
+    rest = {} if is_all else compaction.over_tokens(xp, split.rest, _block_size(x, options), step, {})
+    found = {name: split.by_token(xp, each, rest.get(name, 0)) for name, each in results_of(block.x, launched).items()}
+    return found | split.residuals(xp, launched)
+
+
+def _without_ignored(xp: Backend, block: Block) -> Block:
+    return block._replace(x=block.x._replace(x=terms.without_ignored(xp, block.x.labels, block.x.x)))
 
 
 def _label_rows(xp: Backend, x: Operands, options: Options) -> Tensor:
@@ -192,7 +221,9 @@ def _with_entropy_in_factors(xp: Backend, x: Operands) -> tuple[Operands, flat.N
     return x._replace(lse_without_label_cotangent=scale, entropy_without_label_cotangent=None), factors
 
 
-def _add_block_gradient(xp: Backend, table_gradient: Tensor, exp_logits: Tensor, scaled: Tensor) -> Tensor:
+def _add_block_gradient(
+    xp: Backend, table_gradient: Tensor, exp_logits: Tensor, scaled: Tensor, count: Tensor
+) -> Tensor:
     """Adds `exp_logits.T @ scaled` to the table's gradient, which may still be None."""
     dtype, factors = dtypes.of(exp_logits), []
     if dtype == "float16":
@@ -200,9 +231,12 @@ def _add_block_gradient(xp: Backend, table_gradient: Tensor, exp_logits: Tensor,
         scaled = scaled / factors[0][:, None]
     inputs = [exp_logits, xp.cast(scaled, dtype), *factors]
     options = dense_gemm.Options("float32", transpose_a=True, extras=("a_scale",) if factors else ())
-    if table_gradient is None:
+    if table_gradient is not None:
+        count = xp.zeros((1,), "int32") + exp_logits.shape[1] if count is None else count
+        return xp.launch(tunables.ACCUMULATING_GEMM, [*inputs, xp.cast(count, "int32"), table_gradient], options)[0]
+    if count is None:
         return xp.launch(dense_gemm.GEMM, inputs, options)[0]
-    return xp.launch(tunables.ACCUMULATING_GEMM, [*inputs, table_gradient], options)[0]
+    return xp.launch(tunables.TABLE_GRADIENT, [*inputs, count], options)[0]
 
 
 def _add_label_gradients(
@@ -224,37 +258,55 @@ def _multipliers(xp: Backend, x: Operands, options: Options) -> flat.Named:
     return found
 
 
-def _block_gradients(xp: Backend, x: Operands, options: Options, sums: flat.Named) -> tuple[flat.Named, flat.Named]:
-    """Gives a block's terms, its labels' factors and x's gradient, and adds to the sums of the other gradients."""
-    x, label_rows = x._replace(x=terms.without_ignored(xp, x.labels, x.x)), _label_rows(xp, x, options)
+def _block_gradients(
+    xp: Backend, options: Options, block: Block, sums: flat.Named, launched: flat.Named | None = None
+) -> tuple[flat.Named, flat.Named]:
+    """Gives a block's terms, its labels' factors and x's gradient, and adds to the sums of the other gradients.
+
+    `launched` has the results of EXP_LOGITS, if the forward pass has kept them.
+    """
+    (x, count), label_rows = _without_ignored(xp, block), _label_rows(xp, block.x, options)
     x, entropy_factors = _with_entropy_in_factors(xp, x) if options.entropy else (x, {})
-    launched = _exp_logits(xp, x, options, **_references(xp, x, label_rows, options), **entropy_factors)
+    if launched is None:
+        references = _references(xp, x, label_rows, options)
+        launched = _exp_logits(xp, Block(x, count), options, stores=True, **references, **entropy_factors)
     exp_logits, exp_sum, n, sums = launched["exp_logits"], launched["exp_sums"], table_rows(x, options), dict(sums)
     found = _terms(xp, x, launched, mean_row := _mean_row(xp, x, options))
     g = flat.term_cotangents(xp, x, found, options)
-    scales = _tempered(x, xp.where(exp_sum == 0, 0, g.lse_without_label / exp_sum))[..., None]
+    scales = _tempered(x, xp.where((exp_sum == 0) | (x.labels < 0), 0, g.lse_without_label / exp_sum))[..., None]
     factors = terms.through_cap(launched["label_logits"], _tempered(x, g.label_logit), options.soft_cap)
     factors = xp.where((x.labels >= 0) & (x.labels < n), factors, 0)
     of_mean_row = None if mean_row is None else _tempered(x, g.mean_logit)[..., None]
     by_token = present(found) | {"factors": factors}
     if "x" in options.wanted:
-        of_x = scales * _times_table(xp, exp_logits, x, options) + factors[..., None] * label_rows
+        of_others = terms.without_ignored(xp, x.labels, _times_table(xp, exp_logits, x, options, count))
+        of_x = scales * of_others + factors[..., None] * label_rows
         by_token["x_gradient"] = of_x if mean_row is None else of_x + of_mean_row * mean_row
     for name, vectors in _multipliers(xp, x, options).items():
-        sums[name] = _add_block_gradient(xp, sums.get(name), exp_logits, scales * xp.cast(vectors, "float32"))
+        sums[name] = _add_block_gradient(xp, sums.get(name), exp_logits, scales * xp.cast(vectors, "float32"), count)
         if mean_row is not None:
             share = (of_mean_row * xp.cast(vectors, "float32")).sum(1)[:, None] / n
             sums[f"each_row_of_{name}"] = total([sums.get(f"each_row_of_{name}"), share])
     return by_token, sums
 
 
+def _over_blocks(xp: Backend, x: Operands, options: Options) -> flat.Named:
+    step = functools.partial(_block_gradients, xp, options)
+    bare = x._replace(**dict.fromkeys(KEPT)) if flat.has_cotangents(x) else x
+    if not flat.has_cotangents(x) or x.kept_terms is None or not (count := kept.token_count(x, options)):
+        return compaction.over_tokens(xp, bare, _block_size(x, options), step, {})
+    split = kept.Split.of(xp, x._replace(kept_exp_logits=None), count, x.kept_terms)
+    by_token, sums = step(split.block, {}, split.launched(x.kept_exp_logits))
+    size = _block_size(x, options, 2 * math.prod(x.kept_exp_logits.shape))
+    rest = compaction.over_tokens(xp, split.rest._replace(kept_terms=None), size, step, sums)
+    return rest | {name: split.by_token(xp, each, rest[name]) for name, each in by_token.items()}
+
+
 def gradients(xp: Backend, x: Operands, options: Options) -> flat.Named:
     """Gives the terms and the wanted gradients, for the VJP and for a total loss that comes with its gradients."""
     d, n = x.x.shape[2], table_rows(x, options)
     x, options = _for_kernels(xp, x, options)
-    found = flat.over_tokens(
-        xp, x, _block_size(x, options), lambda block, sums: _block_gradients(xp, block, options, sums)
-    )
+    found = _over_blocks(xp, x, options)
     if "x" in options.wanted:
         found["x_gradient"] = found["x_gradient"][..., :d]
     for name, vectors in _multipliers(xp, x, options).items():

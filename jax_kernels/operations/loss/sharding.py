@@ -14,6 +14,7 @@ from jax_kernels.operations.core.rules import (
 from jax_kernels.operations.loss import flat, terms
 from jax_kernels.operations.loss.definition import (
     DERIVATIVE,
+    KEPT,
     LOSS,
     TOTAL,
     TOTAL_WITH_GRADIENTS,
@@ -65,7 +66,8 @@ def merge_terms(xp: Backend, shard: Shard, part: Operands, options: Options) -> 
     """A device that has some of the table's rows finds the terms over those. Only the terms travel."""
     if shard.count("n") == 1:
         return xp.call(LOSS, part, options)
-    local = by_name(xp.call(LOSS, _with_local_labels(xp, shard, part, options), options), options)
+    own = _with_local_labels(xp, shard, part, options)
+    local = by_name(xp.call(LOSS, own, options._replace(kept=0)), options)
     merged = present(terms.zero_if_ignored(xp, part.labels, _merged_terms(xp, shard, Terms.among(local))))
     if options.argmax:
         best = Best(local["best_logit"], local["best_column"])
@@ -88,6 +90,7 @@ def merge_gradients(xp: Backend, shard: Shard, part: Operands, options: Options)
     """Each device gives what its tokens and its rows of the table add to the gradients."""
     if shard.count("n") > 1:
         part, options = _with_local_labels(xp, shard, part, options), options._replace(is_table_split=True)
+        part = part._replace(**dict.fromkeys(KEPT))
         if part.mean_logit_cotangent is not None:
             part = part._replace(mean_logit_cotangent=part.mean_logit_cotangent / shard.count("n"))
     return _sum_with_gradients(DERIVATIVE.vjp, xp, shard, part, options, xp.call(DERIVATIVE.vjp, part, options))

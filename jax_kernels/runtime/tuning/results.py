@@ -42,7 +42,7 @@ def result_key(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, A
     options = dataclasses.asdict(call.options) if call.options else {}
     return {
         "gpu": target.card,
-        "kernel": tunable.name,
+        "kernel": tunable.tuned_under or tunable.name,
         "inputs": [{"dtype": x.dtype, "shape": [_next_power_of_two(size) for size in x.shape]} for x in call.inputs],
         "options": {name: value for name, value in options.items() if name not in tunable.untimed},
     }
@@ -115,7 +115,7 @@ def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | 
         return result
     with contextlib.suppress(OSError):
         index = _index(root / "tuning", (root / "tuning").stat().st_mtime_ns)
-        for gpu, options, path in index.get((tunable.name, json.dumps(key["inputs"])), ()):
+        for gpu, options, path in index.get((key["kernel"], json.dumps(key["inputs"])), ()):
             if target.is_card(gpu) and _matches_stored(options, tunable.tuned_as(call).options, key["options"]):
                 return read_file(path)
     return None

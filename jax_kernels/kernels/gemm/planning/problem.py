@@ -25,6 +25,7 @@ class EpilogueNeeds:
       buffers: the fewest epilogue buffers that a warp needs for it.
       cluster_heights: the numbers of rows that a cluster's tile may have, or nothing if any will do.
       invariant_width: the only tile_n under `batch_invariant`, if it sums across a tile's columns; or else 0.
+      splits_k: whether the blocks of a cluster may split a tile's K.
     """
 
     cost: float = 1.0
@@ -37,6 +38,7 @@ class EpilogueNeeds:
     buffers: int = 1
     cluster_heights: Collection[int] = ()
     invariant_width: int = 0
+    splits_k: bool = True
 
     def allow(self, tiling: Tiling) -> bool:
         """Whether the epilogue can run in a tiling."""
@@ -47,6 +49,8 @@ class EpilogueNeeds:
         if self.cluster_heights and tiling.tile_m * tiling.cluster_m not in self.cluster_heights:
             return False
         if self.is_gated and not tiling.can_gate:
+            return False
+        if tiling.split_k > 1 and not self.splits_k:
             return False
         if self.reduced_columns and (tiling.split_k > 1 or tiling.tile_n % self.reduced_columns):
             return False

@@ -12,6 +12,8 @@ LOWEST = -1e38
 HEADROOM = {"float16": 14, "bfloat16": 48}
 # 2 to this power is zero in float32. An exponent is raised to it where it is a factor, so that 0 * -inf gives no NaN.
 LOWEST_EXPONENT = -200.0
+# A count of tokens is a multiple of this, or else all of them. So no step along K holds one that does not count.
+COUNT_UNIT = 128
 
 
 class TokenInputs(NamedTuple):
@@ -44,6 +46,12 @@ class ExpLogitsArguments(NamedTuple):
     label_logits: Slot  # before the temperature
     tile_sums: Slot  # the address of scratch [batch, m, tiles, 2], for each token's shift and sum in each tile
     statistics: Statistics
+    count: Slot  # the address of the number of first tokens that count, in a batch of one; or null if all do
+
+
+class CountedGemmArguments(NamedTuple):
+    product: GemmArguments
+    count: Slot  # the address of an int32, the number of first tokens that count
 
 
 class LabelRowsArguments(NamedTuple):

@@ -5,13 +5,19 @@ and then those of `TokenInputs` that its options name. `result_names` lists its 
 exponentials, which are in x's dtype, [batch, m, n] with zeros up to a multiple of 8 columns. loss/exp_logits.py defines
 all those. A label that is no row of the table has the logit 0.
 
-ACCUMULATING_GEMM is the GEMM with one more input, its last. That holds float32 sums, to which it adds the product.
+A count is int32 [1], the number of first tokens that are not ignored (loss/counted.py). Results for the others are
+undefined. EXP_LOGITS may have one as its last input.
+
+TOKENS_GRADIENT and TABLE_GRADIENT are the GEMM with a count as their last input, whose result is float32. The first
+gives its result in the first member of a batch. ACCUMULATING_GEMM is the second with one more input, which holds sums
+that it adds the product to.
 
 LABEL_ROWS takes the five arrays of `LabelRowsArguments`, and gives the first with the tokens added to it.
 """
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +26,13 @@ from jax_kernels.kernels.gemm.planning import framework, heuristic
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.problem import Problem
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.loss.planning.arguments import ExpLogitsArguments, LabelRowsArguments, Statistics, TokenInputs
+from jax_kernels.kernels.loss.planning.arguments import (
+    CountedGemmArguments,
+    ExpLogitsArguments,
+    LabelRowsArguments,
+    Statistics,
+    TokenInputs,
+)
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
@@ -36,6 +48,8 @@ _FURTHER_STEP_COST = (
 )
 # The table is read once for each raster group of tokens. So a group's height is doubled if its x then fits in this.
 _RASTER_GROUP_BYTES = 32 << 20
+# The slices of x's gradient are at most so many, and so large together. A larger gradient has tiles enough.
+_MAX_SLICES, _SLICES_BYTES = 8, 64 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +62,7 @@ class Options:
     token_inputs: tuple[str, ...] = ()  # the fields of `TokenInputs` that follow the labels
     gives_entropy: bool = False
     gives_best: bool = False
+    is_counted: bool = False
 
 
 def result_names(options: Options) -> list[str]:
@@ -115,6 +130,7 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
         "token_inputs": " ".join(call.options.token_inputs),
         "gives_entropy": call.options.gives_entropy,
         "gives_best": call.options.gives_best,
+        "is_counted": call.options.is_counted,
     }
 
 
@@ -126,7 +142,7 @@ def _scratch(call: Call, config: Config) -> list[Array]:
 
 def _arguments(call: Call, config: Config, target: Target) -> ExpLogitsArguments:
     options, scratch = call.options, ["tile_sums", "tile_records"][: len(_scratch(call, config))]
-    names = ["labels", *options.token_inputs, *result_names(options), *scratch]
+    names = ["labels", *options.token_inputs, *["count"] * options.is_counted, *result_names(options), *scratch]
     buffers = {name: buffer for buffer, name in enumerate(names, _labels_buffer(call))}
     n = Size.of(1, 2 if options.transpose_table else 1)
     columns = Size.of(buffers["exp_logits"], 2) if options.stores else n
@@ -142,6 +158,7 @@ def _arguments(call: Call, config: Config, target: Target) -> ExpLogitsArguments
         label_logits=Pointer(buffers["label_logits"]),
         tile_sums=Pointer(buffers["tile_sums"]),
         statistics=Statistics(*(Pointer(buffers.get(name)) for name in Statistics._fields)),
+        count=Pointer(buffers.get("count"), align=4),
     )
 
 
@@ -154,7 +171,16 @@ def _examples(call: Call) -> dict[int, np.ndarray]:
     examples = {labels: _random_labels(call.inputs[labels].shape, logits.shape[2])}
     if "inverse_temperatures" in (names := call.options.token_inputs):
         examples[labels + 1 + names.index("inverse_temperatures")] = np.ones(call.inputs[labels].shape, np.float32)
+    if call.options.is_counted:
+        examples[len(call.inputs) - 1] = np.array([logits.shape[1]], np.int32)
     return examples
+
+
+def _without_count(call: Call) -> Call:
+    """The call of EXP_LOGITS whose tuning results this one shares."""
+    if not call.options.is_counted:
+        return call
+    return Call(call.inputs[:-1], dataclasses.replace(call.options, is_counted=False))
 
 
 EXP_LOGITS = Tunable(
@@ -169,18 +195,66 @@ EXP_LOGITS = Tunable(
     refusal=lambda call, target: dense_gemm.refusal(_as_dense_call(call), target),
     slower=lambda call, target: framework.reduction_is_slower(_problem(call), target),
     untimed=("soft_cap", "token_inputs"),
+    tuned_as=_without_count,
     examples=_examples,
 )
 
-ACCUMULATING_GEMM = Tunable(
-    name="gemm_accumulating",
-    entry="jax_kernels.kernels.loss.entries:AccumulatingGemm",
-    results=dense_gemm.results,
-    default=lambda call, target: heuristic.default(dense_gemm.problem(call), target),
-    candidates=lambda call, target: heuristic.candidates(dense_gemm.problem(call), target),
-    static=dense_gemm.GEMM.static,
-    arguments=dense_gemm.arguments,
-    refusal=dense_gemm.refusal,
+
+def _count_buffer(call: Call) -> int:
+    return 2 + len(call.options.extras)
+
+
+def _counted_problem(call: Call) -> Problem:
+    """A block may find that it has no tile, so no blocks share one's K."""
+    return dense_gemm.problem(call).with_needs(splits_k=False)
+
+
+def _counted_gemm(name: str, entry: str, **changes: Any) -> Tunable[Config]:
+    def arguments(call: Call, config: Config, target: Target) -> CountedGemmArguments:
+        return CountedGemmArguments(dense_gemm.arguments(call, config, target), Pointer(_count_buffer(call), align=4))
+
+    shared: dict[str, Any] = {
+        "results": dense_gemm.results,
+        "tuned_as": lambda call: Call(
+            call.inputs[: _count_buffer(call)] + call.inputs[_count_buffer(call) + 1 :], call.options
+        ),
+        "tuned_under": dense_gemm.GEMM.name,
+        "default": lambda call, target: heuristic.default(_counted_problem(call), target),
+        "candidates": lambda call, target: heuristic.candidates(_counted_problem(call), target),
+        "examples": lambda call: {_count_buffer(call): np.array([call.inputs[0].shape[1]], np.int32)},
+    }
+    entry = f"jax_kernels.kernels.loss.entries:{entry}"
+    return Tunable(name=name, entry=entry, arguments=arguments, refusal=dense_gemm.refusal, **shared | changes)
+
+
+def _slices_type(call: Call) -> Array:
+    _, m, d = dense_gemm.results(call)[0].shape
+    return Array((max(1, min(_MAX_SLICES, _SLICES_BYTES // (4 * dense_gemm.size_or_default(m) * d))), m, d), "float32")
+
+
+def _sliced_problem(call: Call) -> Problem:
+    problem, slices = _counted_problem(call), _slices_type(call).shape[0]
+    return dataclasses.replace(problem, batch=slices, k=-(-problem.k // slices))
+
+
+TOKENS_GRADIENT = _counted_gemm(
+    "loss_tokens_gradient",
+    "TokensGradientGemm",
+    results=lambda call: [_slices_type(call)],
+    default=lambda call, target: heuristic.default(_sliced_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(_sliced_problem(call), target),
+    static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "max_slices": _slices_type(call).shape[0]},
+)
+TABLE_GRADIENT = _counted_gemm(
+    "loss_table_gradient",
+    "TableGradientGemm",
+    static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "adds": False},
+)
+ACCUMULATING_GEMM = _counted_gemm(
+    "gemm_accumulating",
+    "TableGradientGemm",
+    static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "adds": True},
+    tuned_under=None,
     updates=-1,
 )
 

@@ -27,10 +27,9 @@ def as_numpy(q):
     return Parts(values, scales, zero_points, q.dtype.name, q.block)
 
 
-@given(st.sampled_from(list(GRIDS)), st.integers(1, 140), st.integers(1, 140), block_sizes, block_sizes)
-def test_quantize_rounds_to_the_nearest_with_a_scale_for_each_block(dtype, n, k, rows, length):
-    x, grid = data.normal((2, n, k)), GRIDS[dtype]
-    q = jk.quantize(x, dtype, block=(rows, length))
+def assert_rounds_to_the_nearest(x, dtype, rows, length):
+    (n, k), grid = x.shape[1:], GRIDS[dtype]
+    q, x = jk.quantize(x, dtype, block=(rows, length)), x.astype(np.float32)
     found, (down, across) = as_numpy(q), (range(0, n, rows or n), range(0, k, length or k))
     peaks = np.maximum.reduceat(np.maximum.reduceat(abs(x), down, 1), across, 2)
     assert (q.shape, q.dtype, found.scales.dtype) == (x.shape, jnp.dtype(dtype), np.float32)
@@ -39,6 +38,19 @@ def test_quantize_rounds_to_the_nearest_with_a_scale_for_each_block(dtype, n, k,
     scales = found.scales.repeat(down.step, 1).repeat(across.step, 2)[:, :n, :k]
     least = abs(abs(x / scales)[..., None] - grid).min(-1)
     assert (abs(found.real[..., :k] - x) / scales <= least + 1e-4).all()
+
+
+@given(st.sampled_from(list(GRIDS)), st.integers(1, 140), st.integers(1, 140), block_sizes, block_sizes)
+def test_quantize_rounds_to_the_nearest_with_a_scale_for_each_block(dtype, n, k, rows, length):
+    assert_rounds_to_the_nearest(data.normal((2, n, k)), dtype, rows, length)
+
+
+@pytest.mark.parametrize(("k", "rows", "length"), [(128, 1, None), (1024, 1, None), (512, 1, 32), (512, 128, 128)])
+@pytest.mark.parametrize("wide", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", GRIDS)
+def test_quantize_rounds_in_the_same_way_on_a_gpu(gpu, dtype, wide, k, rows, length):
+    """XLA's GPU compiler generates other code for a row's largest entry and its uses, which depends on the shape."""
+    assert_rounds_to_the_nearest(data.normal((1, 300, k), wide), dtype, rows, length)
 
 
 def test_fp8_is_rounded_in_a_program_that_widens_it_again():

@@ -297,7 +297,7 @@ def _quantize_piece(xp: Backend, x: Tensor, format_: Format, peaks: Tensor = Non
         pairs = codes.paired(xp, codes.nearest(xp, scaled, format_.dtype))
         values, format_ = _pack_nibbles(xp, pairs, x.shape[-1], format_)
     elif format_.dtype == "int8":
-        values = xp.bitcast(codes.nearest(xp, scaled, "int8"), "int8")
+        values = xp.cast(scaled.round(), "int8")
     else:  # On a GPU, XLA would otherwise drop this cast together with one that widens the values again.
         values = xp.stored(xp.cast(scaled, format_.dtype))
     return QuantizedLeaves(values, scales, None, format_)

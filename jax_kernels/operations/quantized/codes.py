@@ -9,8 +9,6 @@ from jax_kernels.runtime.shapes import Tensor
 
 # The midpoints between neighbouring magnitudes of e2m1. A tie goes to the even code.
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
-# Adding this rounds a float32 to an integer, which its low bits then hold.
-_ROUNDER = 1.5 * 2**23
 
 
 def reorder_nibbles(xp: Backend, x: Tensor, *, packs: bool) -> Tensor:
@@ -44,9 +42,9 @@ def unpacked(xp: Backend, values: Tensor) -> Tensor:
 
 
 def nearest(xp: Backend, x: Tensor, dtype: str) -> Tensor:
-    """The codes of the numbers of an integer type, e2m1 or NF4 that are nearest to float32 x, in uint8's low bits."""
+    """The codes of the numbers of a 4-bit type that are nearest to float32 x, as uint8."""
     if dtypes.is_integer(dtype):
-        return xp.cast(xp.bitcast(x + _ROUNDER, "int32") & 255, "uint8")
+        return xp.cast(xp.cast(x.round(), "int32") & 15, "uint8")
     if dtype == "nf4":
         first, *others = (xp.cast(x > (low + high) / 2, "uint8") for low, high in itertools.pairwise(NF4_VALUES))
         return sum(others, first)

@@ -23,6 +23,7 @@ from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, 
 from jax_kernels.operations.matmul.plain import bare_product, scaled
 from jax_kernels.operations.quantized import fp8_activations
 from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.choice import INVARIANT
 from jax_kernels.runtime.shapes import Tensor, is_one
 
 
@@ -32,7 +33,9 @@ def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple
     # Where the tangent does not depend on the bare products, they are never stored.
     is_fused = not options.activation and x.up is None and tangents.a_scale is None and tangents.b_scale is None
     sums = [None] if is_fused else [bare_product(xp, x.a, weight, bare) for weight in weights(x)]
-    out = xp.call(MATMUL, x, options)[0] if is_fused else plain.epilogue(xp, sums, x, options)
+    # The framework's activation differs from the kernel's in its last bits, which batch_invariant does not allow.
+    is_called = is_fused or xp.implementation_here() == INVARIANT
+    out = xp.call(MATMUL, x, options)[0] if is_called else plain.epilogue(xp, sums, x, options)
     dtype = dtypes.common(plain.accumulator_dtype(x, options), "float32")
     terms = [(product_rule(multiply, x, tangents), x.a_scale, x.b_scale), (tangents.bias,)]
     terms += [(tangents.a_scale, sums[0], x.b_scale), (tangents.b_scale, sums[0], x.a_scale)]

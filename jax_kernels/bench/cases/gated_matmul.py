@@ -53,7 +53,6 @@ def _with_gradients(workload: WorkloadView, gated: Case) -> Case:
 def _case(workload: WorkloadView) -> Case:
     m, n, k = workload["m"], workload["n"], workload["k"]
     activation, has_fp8 = workload["activation"] or None, is_fp8(workload["dtype"])
-    multiply = functools.partial(jnp.matmul, preferred_element_type="bfloat16" if has_fp8 else None)
     weight_shape = (n, k) if workload["weights"] else (k, n)
     kind = activations.KINDS.get(workload["gating"])
 
@@ -64,6 +63,9 @@ def _case(workload: WorkloadView) -> Case:
             else {"activation": activations.activation_for(frontend, activation)}
         )
         return frontend.gated_matmul(*inputs, transpose_w=bool(workload["weights"]), **function, **options)
+
+    def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
+        return jnp.matmul(x, w.T if workload["weights"] else w, preferred_element_type="bfloat16" if has_fp8 else None)
 
     def gating(nn: ModuleType, gate: Any, up: Any) -> Any:
         return kind.function(nn, gate, up) if kind else activations.activate(activation, nn, gate) * up

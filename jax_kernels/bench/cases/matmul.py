@@ -101,7 +101,7 @@ def _case(workload: WorkloadView) -> Case:
             return frontend.matmul(a, b, bias=bias, activation=function, **transposes, **options)
 
     def oriented(a: Any, b: Any) -> tuple[Any, Any]:
-        return a.T if workload["transpose_a"] else a, b.T if workload["transpose_b"] else b
+        return a.T if workload["transpose_a"] else a, b.T if transposes["transpose_b"] else b
 
     def xla(a: jax.Array, b: jax.Array, *bias: jax.Array) -> jax.Array:
         out = jnp.matmul(*oriented(a, b), preferred_element_type=out_dtype)

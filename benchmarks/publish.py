@@ -67,6 +67,7 @@ SUMMARIES = {
         Job("moe: Mixtral, 8,192 tokens, with gradients", Place("experts", "mixtral-train")),
         Job("linear_cross_entropy: 8,192 tokens of 4,096, with gradients", Place("loss", "llama-train")),
         Job("linear_cross_entropy: 16,384 tokens of 1,024, with gradients", Place("loss", "small-train")),
+        Job("linear_cross_entropy: the same, with 75% of the tokens ignored", Place("logprobs", "mostly-ignored")),
     ],
     "narrow-weights": [
         Job("matmul: fp8, one token, 4,096 to 14,336", Place("quantized", "fp8-1"), _DECODE_1),
@@ -84,12 +85,16 @@ SUMMARIES = {
         Job("knn: 256 queries by cosine, with a mask, float32 rows of 768, k = 100", Place("search", "cosine")),
     ],
     "behind": [
-        Job('linear_cross_entropy: gradients with reduction="none"', Place("loss", "llama-each")),
+        Job('linear_cross_entropy: gradients with reduction="none"', Place("logprobs", "llama-each")),
         Job(
             "moe: Qwen3-30B-A3B with fp8 weights, 8,192 tokens",
             Place("quantized", "blocks-8192"),
             Place("experts", "qwen"),
         ),
+        Job("matmul: frozen int4, 1,024 tokens, with the gradient", Place("formats", "dense-frozen")),
+        Job("matmul: int4, 512 tokens", Place("formats", "int4-512")),
+        Job("matmul: int4, 4,096 tokens", Place("quantized", "int4-4096")),
+        Job("matmul: fp8 weights, 4,096 tokens", Place("quantized", "fp8-4096")),
         Job("top_k: 8 of 4,096, 8 rows", Place("host", "8x4096x8")),
         Job("top_k: a whole sort of one row of a million", Place("top_k-sweep", "1x1000003x1000003")),
         Job("top_k: 8 of 128, 16,384 rows", Place("suite", "route-128")),
@@ -100,6 +105,8 @@ SUMMARIES = {
 }
 SIDE_BY_SIDE = {
     "functions-in-torch": {"functions": "JAX", "functions-torch": "torch"},
+    "formats-in-torch": {"formats": "JAX", "formats-torch": "torch"},
+    "logprobs-in-torch": {"logprobs-torch": "torch", "logprobs": "JAX"},
     "cards": {
         "a100-jax": "a100, JAX",
         "a100-torch": "a100, torch",

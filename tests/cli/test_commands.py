@@ -63,6 +63,15 @@ def test_bench_without_a_gpu_compiles_and_says_what_it_did(compiler, command, ca
     assert all(words in out for words in ("There is no GPU here", "1 compiled", "XLA path on this CPU", "speed-up"))
 
 
+def test_a_quantised_product_is_timed_beside_the_same_in_16_bits(quick, command, tmp_path):
+    rows = [
+        f'{op} = [{{ m = 4, n = 16, k = 64, weights = "int8" }}]' for op in ("matmul", "gated_matmul", "ragged_dot")
+    ]
+    (tmp_path / "suite.toml").write_text("\n".join(rows))
+    status, out, _ = command("bench", "--suite", tmp_path / "suite.toml", "--peers", "narrow", "--json")
+    assert (status, ["narrow" in row["microseconds"] for row in json.loads(out)["rows"]]) == (0, [True, True, False])
+
+
 def test_every_operation_is_checked_and_timed(quick, command, tmp_path):
     names = ["sample-1", "bias-gelu", "fp8-8k", "swiglu", "experts-8", "lm-head"]
     status, out, _ = command("Bench", *names, "--json", "-o", tmp_path / "run.json", "--plot", tmp_path / "run.png")

@@ -64,9 +64,8 @@ def test_bench_without_a_gpu_compiles_and_says_what_it_did(compiler, command, ca
 
 
 def test_a_quantised_product_is_timed_beside_the_same_in_16_bits(quick, command, tmp_path):
-    rows = [
-        f'{op} = [{{ m = 4, n = 16, k = 64, weights = "int8" }}]' for op in ("matmul", "gated_matmul", "ragged_dot")
-    ]
+    extras = {"matmul": "", "gated_matmul": "", "ragged_dot": ", groups = 2"}
+    rows = [f'{op} = [{{ m = 4, n = 16, k = 64, weights = "int8"{extra} }}]' for op, extra in extras.items()]
     (tmp_path / "suite.toml").write_text("\n".join(rows))
     status, out, _ = command("bench", "--suite", tmp_path / "suite.toml", "--peers", "narrow", "--json")
     assert (status, ["narrow" in row["microseconds"] for row in json.loads(out)["rows"]]) == (0, [True, True, False])

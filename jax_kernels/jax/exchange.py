@@ -48,7 +48,8 @@ class Devices:
 
     def largest(self, x: jax.Array) -> jax.Array:
         """Devices along other axes must agree too, since a round may hold collectives over those."""
-        return lax.pmax(x, tuple({*self.axes, *jax.typeof(x).manual_axis_type.varying}))
+        # A set's order differs between processes, which must all compile the same groups of devices.
+        return lax.pmax(x, tuple(sorted({*self.axes, *jax.typeof(x).manual_axis_type.varying})))
 
 
 class Shares(NamedTuple):

@@ -304,7 +304,8 @@ def test_two_hosts(double):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    hosts = [processes.start(HOST, port, rank) for rank in range(2)]
+    # With these two seeds, a set of the mesh's axes has another order on each host.
+    hosts = [processes.start(HOST, port, rank, PYTHONHASHSEED=rank) for rank in range(2)]
     try:
         assert [processes.finish(host).splitlines()[-1] for host in hosts] == ["24", "24"]
     finally:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, normals
+from jax_kernels.kernels.quantized.planning.quantize import BLOCK_LENGTH
 from jax_kernels.operations.quantized.array import ACTIVATION_FORMAT, LARGEST_VALUE
 
-_FP8, _BLOCK_LENGTH = ACTIVATION_FORMAT.dtype, 128
+_FP8 = ACTIVATION_FORMAT.dtype
 
 
 def _ours(frontend: Any, x: Any, implementation: str | None) -> Any:
@@ -17,21 +18,21 @@ def _ours(frontend: Any, x: Any, implementation: str | None) -> Any:
 
 
 def _xla(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    blocks = x.astype(jnp.float32).reshape(len(x), -1, _BLOCK_LENGTH)
+    blocks = x.astype(jnp.float32).reshape(len(x), -1, BLOCK_LENGTH)
     scales = abs(blocks).max(-1) / LARGEST_VALUE[_FP8]
     return (blocks / scales[..., None]).astype(_FP8).reshape(x.shape), scales
 
 
 def _with_torch(torch: Any, x: Any) -> Any:
-    blocks = x.float().view(len(x), -1, _BLOCK_LENGTH)
+    blocks = x.float().view(len(x), -1, BLOCK_LENGTH)
     scales = blocks.abs().amax(-1) / LARGEST_VALUE[_FP8]
     return (blocks / scales[..., None]).to(torch.float8_e4m3fn).view(x.shape), scales
 
 
 def _case(workload: WorkloadView) -> Case:
-    if workload["block"] != f"1x{_BLOCK_LENGTH}" or workload["k"] % _BLOCK_LENGTH:
+    if workload["block"] != f"1x{BLOCK_LENGTH}" or workload["k"] % BLOCK_LENGTH:
         raise ValueError(
-            f"quantize is timed in whole blocks of 1x{_BLOCK_LENGTH}, got {workload['block']} and k={workload['k']}"
+            f"quantize is timed in whole blocks of 1x{BLOCK_LENGTH}, got {workload['block']} and k={workload['k']}"
         )
     shape = workload["m"], workload["k"]
     return Case(
@@ -44,7 +45,7 @@ BENCHMARK = Benchmark(
     options={
         "dtype": Setting("bfloat16", case.DTYPE_HELP),
         "weights": Setting(_FP8, f"only {_FP8}", (_FP8,)),
-        "block": Setting(f"1x{_BLOCK_LENGTH}", f"only 1x{_BLOCK_LENGTH}"),
+        "block": Setting(f"1x{BLOCK_LENGTH}", f"only 1x{BLOCK_LENGTH}"),
     },
     case=_case,
 )

@@ -284,11 +284,8 @@ class FusedDerivative:
         """The rules of the primal operation or of the forward pass, with this derivative added."""
         count, pull_back = len(self.primal.results), backward or self.gradients
 
-        def jvp(xp: Backend, operands: Operands, options: Options, tangents: Operands) -> tuple[Results, Results]:
-            asked, options = (
-                options,
-                rules.training_options(xp, operands, options) if rules.training_options else options,
-            )
+        def jvp(xp: Backend, operands: Operands, asked: Options, tangents: Operands) -> tuple[Results, Results]:
+            options = rules.training_options(xp, operands, asked) if rules.training_options else asked
             results = xp.call(self.forward, operands, options)
             residuals = self._residuals_in(results, operands, options)
             if self.checkpoint_name:

@@ -106,12 +106,7 @@ def forward(
         saves_pre_activations=saves_pre_activations,
         layout=layout,
     )
-    inputs = {
-        "a": activated,
-        "b": layer.w_out,
-        **grouping,
-        "bias": layer.b_out,
-    }
+    inputs = {"a": activated, "b": layer.w_out, **grouping, "bias": layer.b_out}
     (terms,) = _multiply(xp, products.DOWN, layer, inputs, transpose_b=options.transpose_out)
     dtype = options.out_dtype if options.out_dtype in padding.KERNEL_DTYPES else "float32"
     rows, summing = maps.rows if is_sorted else others[0], routing.CombineOptions(dtype, follows=not is_sorted)

@@ -17,7 +17,9 @@ from typing import Any
 import torch
 import transformers
 
+import jax_kernels.torch as jkt
 from jax_kernels.transformers import patch
+from jax_kernels.transformers.linear import QuantizedLinear
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYERS, ROUNDS = 2, 5
@@ -87,23 +89,42 @@ def measured(job: Callable[[Any, torch.Tensor], float], model: Any, tokens: torc
     return rate, (torch.cuda.max_memory_allocated() - before) / 1e9
 
 
+def compare(family: str, stock: Any, ours: Any) -> None:
+    tokens = torch.randint(stock.config.vocab_size, (1, TOKENS), device=DEVICE)
+    got, wanted = (model.train()(tokens, labels=tokens).loss.item() for model in (ours, stock))
+    assert abs(got - wanted) < 2e-3 * wanted, f"the loss is {got}, and stock transformers gives {wanted}"
+    for name, (job, implementations) in JOBS.items():
+        found = {}
+        for implementation in implementations:
+            stock.set_experts_implementation(implementation)
+            found[implementation] = measured(job, stock, tokens)
+        fastest, (rate, memory) = max(found, key=found.__getitem__), measured(job, ours, tokens)
+        print(
+            f"{family}, {name}: {rate:,.0f} tokens a second in {memory:.1f} GB; stock with {fastest}, "
+            f"{found[fastest][0]:,.0f} in {found[fastest][1]:.1f} GB"
+        )
+
+
+@torch.no_grad()
+def compare_host_times() -> None:
+    """The layers are so small that the host's time is all of their time."""
+    plain = torch.nn.Linear(1024, 1024, bias=False, device=DEVICE, dtype=torch.bfloat16)
+    quantized = QuantizedLinear(jkt.quantize(plain.weight, "int4", block=(1, 128)), None, torch.bfloat16)
+    x, calls = plain.weight.new_ones(1, 1, 1024), 500 if DEVICE == "cuda" else 1
+
+    def microseconds(layer: torch.nn.Module) -> float:
+        return seconds(lambda: [layer(x) for _ in range(calls)]) / calls * 1e6
+
+    rounds = [(microseconds(quantized), microseconds(plain)) for _ in range(ROUNDS)]
+    ours, stock = map(statistics.median, zip(*rounds, strict=True))
+    print(f"an eager int4 layer: {ours:.1f} us of the host's time; nn.Linear, {stock:.1f} us")
+
+
 def main() -> None:
+    compare_host_times()
     for family in MODELS:
-        stock = built(family)
-        patch(ours := copy.deepcopy(stock), sampler=True)
-        tokens = torch.randint(stock.config.vocab_size, (1, TOKENS), device=DEVICE)
-        got, wanted = (model.train()(tokens, labels=tokens).loss.item() for model in (ours, stock))
-        assert abs(got - wanted) < 2e-3 * wanted, f"the loss is {got}, and stock transformers gives {wanted}"
-        for name, (job, implementations) in JOBS.items():
-            found = {}
-            for implementation in implementations:
-                stock.set_experts_implementation(implementation)
-                found[implementation] = measured(job, stock, tokens)
-            fastest, (rate, memory) = max(found, key=found.__getitem__), measured(job, ours, tokens)
-            print(
-                f"{family}, {name}: {rate:,.0f} tokens a second in {memory:.1f} GB; stock with {fastest}, "
-                f"{found[fastest][0]:,.0f} in {found[fastest][1]:.1f} GB"
-            )
+        patch(ours := copy.deepcopy(stock := built(family)), sampler=True)
+        compare(family, stock, ours)
 
 
 if __name__ == "__main__":

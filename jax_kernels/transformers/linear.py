@@ -68,7 +68,7 @@ class QuantizedLinear(nn.Linear):
         return _Dequantized(self.quantized, self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return jkt.linear(x, loaded(self._modules["quantized"]), self._parameters["bias"])
+        return jkt.matmul(x, loaded(self._modules["quantized"]), transpose_b=True, bias=self._parameters["bias"])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         """Follows a change of dtype, as a layer with a plain weight would."""

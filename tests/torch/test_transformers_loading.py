@@ -118,6 +118,54 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert_same_logits(model, wanted)
 
 
+@pytest.mark.parametrize(
+    ("family", "format_"),
+    [
+        ("qwen3_moe", "awq"),
+        ("llama", "gptq with desc_act"),
+        ("qwen3_moe", "fp8"),
+        ("gpt_oss", "mxfp4"),
+        ("mixtral", "nf4"),
+    ],
+)
+def test_a_loaded_model_runs_and_trains_on_the_kernels(tmp_path, monkeypatch, device, family, format_):
+    widths = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128, "initializer_range": 0.03}
+    monkeypatch.setitem(FAMILIES, family, FAMILIES[family] | widths | {"num_hidden_layers": 1})
+    writers = {"awq": checkpoints.awq, "fp8": checkpoints.fp8, "mxfp4": checkpoints.mxfp4}
+    writers["gptq with desc_act"] = lambda shape, seed: checkpoints.gptq(shape, desc_act=True, seed=seed)
+    if format_ in writers:
+        is_quantized = re.compile("_proj$").search if family == "gpt_oss" else MATRIX.search
+        folder, _ = saved_quantized(
+            tmp_path, family, lambda shape, seed: writers[format_](shape, seed=seed), is_quantized
+        )
+    else:
+        folder = saved_plain(tmp_path / "plain", family)
+    options = {"quantize": None if format_ in writers else format_, "dtype": torch.bfloat16}
+    model, on_cpu = ours.from_pretrained(folder, device_map=device, **options), ours.from_pretrained(folder, **options)
+    tokens, mlp = TOKENS.to(device), model.model.layers[0].mlp
+    explained = jkt.explain(mlp, torch.zeros(4, 7, 256, dtype=torch.bfloat16), target="h100")
+    assert explained and not any(isinstance(decision.outcome, str) for decision in explained), explained
+
+    def logits_and_gradient(model, tokens):
+        x = model.get_input_embeddings()(tokens).detach().requires_grad_()
+        logits = model(inputs_embeds=x).logits.float()
+        return logits, *torch.autograd.grad(logits.logsumexp(2).sum(), x)
+
+    # A token whose experts nearly tie may get others, so the median token is compared.
+    for got, wanted in zip(logits_and_gradient(model, tokens), logits_and_gradient(on_cpu, TOKENS), strict=True):
+        assert ((got.cpu() - wanted).norm(dim=2) / wanted.norm(dim=2)).median() < 0.05
+    with torch.no_grad():
+        model.save_pretrained(tmp_path / "saved")
+        logits = model(tokens).logits
+        for twin in (
+            ours.from_pretrained(tmp_path / "saved", device_map=device),
+            copy.deepcopy(model).cpu().to(device),
+        ):
+            assert torch.equal(twin(tokens).logits, logits)
+    drawn = [model.generate(tokens, **cache) for cache in ({}, {"cache_implementation": "static"})]
+    assert (drawn[0] == drawn[1])[:, 7:].float().mean() > 0.7
+
+
 def test_a_model_that_transformers_saved_through_bitsandbytes(tmp_path):
     functional = pytest.importorskip("bitsandbytes.functional")
     config = transformers.BitsAndBytesConfig(

@@ -238,10 +238,10 @@ class _Kernel:
         self, scheduler: Scheduler, a: Loader, b: Loader, main_loop: MainLoop, epilogue: Epilogue, helper: Helper | None
     ) -> None:
         traits = self.traits
-        b, a, main_loop, epilogue = b.on_device(), a.on_device(), main_loop.on_device(), epilogue.on_device()
+        b, a, epilogue = b.on_device(), a.on_device(), epilogue.on_device()
         pipeline.initialize(traits, *_copying_threads(traits, [a, b]))
         dependent_launch.wait_for_previous(leads=self.leads)
-        scheduler = scheduler.on_device()
+        scheduler, main_loop = scheduler.on_device(), main_loop.on_device()
         if ptx.warp() < 4:
             _set_registers(traits, is_consumer=False)
             is_cooperative = any([a.is_cooperative, b.is_cooperative])

@@ -9,3 +9,5 @@ EPILOGUE = 1
 MAIN_LOOP_TURN = 3
 # The first of up to four barriers, each of which synchronises the four warps of one consumer.
 CONSUMER = 5
+# The first of two barriers, one for each group of consumers that shares a tile, once they have rewritten a stage.
+STAGE_REWRITTEN = 9

@@ -92,6 +92,7 @@ class Operand:
       origins: where the pieces start.
       window: which positions along K hold its entries.
       row_map: where each of its rows is stored, if they are gathered.
+      pitch: the number of entries from one row of its matrices to the next, if that is more than a row has.
       goes_to_helper: whether it is copied behind the stage's tiles, for a helper to convert into the operand's tile.
     """
 
@@ -102,6 +103,7 @@ class Operand:
     origins: Origins = dataclasses.field(default_factory=Origins)
     window: Window = dataclasses.field(default_factory=WholeK)
     row_map: RowMap | None = None
+    pitch: Int64 | None = None
     goes_to_helper: bool = False
 
     @classmethod

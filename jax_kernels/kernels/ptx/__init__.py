@@ -127,6 +127,11 @@ def ceil_div(a: Uint32, b: int) -> Uint32:
     return (a + (b - 1)) // b
 
 
+def row_address(matrix: Int64, row: Uint32 | int, pitch: Uint32) -> Int64:
+    """The address of a matrix's row, in one instruction."""
+    return compute("mad.wide.u32 $0, $1, $2, $3;", Int64, pitch, row, matrix)
+
+
 def float_maximum(a: Float32, b: Float32) -> Float32:
     """Gives the larger of two floats. A NaN loses to any number, and +0 counts as larger than -0."""
     return compute("max.f32 $0, $1, $2;", Float32, a, b)
@@ -287,6 +292,8 @@ def load_vector(
     space: str, address: Any, value_type: Any = Uint32, *, words: int = 4, when: Boolean | None = None
 ) -> list[Any]:
     """Loads `words` consecutive words with one instruction. Gives zeros if `when` is false."""
+    if words == 1:
+        return [load(space, address, value_type, when=when)]
     opcode, result_types = f"ld.{space}.v{words}.b32 {registers(0, words)}", [value_type] * words
     if when is None:
         return asm(f"{opcode}, [${words}];", result_types, address)

@@ -31,9 +31,12 @@ def cp_async(destination: Uint32, source: Int64, size: Uint32, when: Boolean) ->
     ptx.predicated("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, destination, source, size)
 
 
-def cp_async_or_zeros(destination: Uint32, source: Int64, *, is_outside: Boolean, when: Boolean | None = None) -> None:
-    """Starts to copy 16 bytes to shared memory. If `is_outside` is true, it reads nothing, and writes zeros."""
-    ptx.predicated("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", when, destination, source, is_outside)
+def cp_async_or_zeros(
+    destination: Uint32, source: Int64, *, is_outside: Boolean, size: int = 16, when: Boolean | None = None
+) -> None:
+    """Starts to copy 4, 8 or 16 bytes to shared memory. If `is_outside` is true, it reads nothing, and writes zeros."""
+    opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+    ptx.predicated(f"{opcode} [$0], [$1], {size}, $2;", when, destination, source, is_outside)
 
 
 def cp_async_arrive(barrier: Uint32, when: Boolean | None = None) -> None:

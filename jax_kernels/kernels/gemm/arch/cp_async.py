@@ -24,19 +24,20 @@ class Passes(NamedTuple):
 
     threads: int
     row_bytes: int
+    copy_bytes: int = 16
 
     @property
     def rows(self) -> int:
         """The number of rows that one pass covers."""
-        return 16 * self.threads // self.row_bytes
+        return self.copy_bytes * self.threads // self.row_bytes
 
     def thread_row(self) -> Uint32:
         """This thread's row within a pass."""
-        return ptx.thread() // (self.row_bytes // 16)
+        return ptx.thread() // (self.row_bytes // self.copy_bytes)
 
     def thread_offset(self) -> Uint32:
         """The offset in bytes of this thread's copy within its row."""
-        return ptx.thread() % (self.row_bytes // 16) * 16
+        return ptx.thread() % (self.row_bytes // self.copy_bytes) * self.copy_bytes
 
     def destination(self, tile: Uint32, first_row: int) -> Uint32:
         """This thread's address in the pass that begins at one of a tile's rows. The swizzle repeats every 8 rows."""

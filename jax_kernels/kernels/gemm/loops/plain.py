@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
@@ -17,6 +17,11 @@ from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 Observer = Callable[[list[Any], Uint32], list[Any]]
 
 
+class Observers(NamedTuple):
+    before: Observer  # It runs before a stage is multiplied, and may rewrite it.
+    after: Observer  # It runs once the stage's products have started.
+
+
 def zeros(traits: GemmTraits) -> Accumulators:
     return [[Float32(0)] * traits.accumulators for _ in range(traits.strips)]
 
@@ -29,8 +34,16 @@ def _observe_nothing(observed: list[Any], stage: Uint32) -> list[Any]:
     return observed
 
 
+_NO_OBSERVERS = Observers(_observe_nothing, _observe_nothing)
+
+
+def _run(observer: Observer, observed: list[Any], stage: Uint32) -> list[Any]:
+    """Hides a call of a field, which the compiler would take for a change to the tuple if it stood in a loop."""
+    return observer(observed, stage)
+
+
 def _next_stage(
-    traits: GemmTraits, partial: LoopResult, previous: Uint32, consumer: Uint32, accumulate: Boolean, observe: Observer
+    traits: GemmTraits, partial: LoopResult, previous: Uint32, consumer: Uint32, accumulate: Boolean, observe: Observers
 ) -> LoopResult:
     """Waits for the next stage, starts to multiply it, and releases the `previous` one.
 
@@ -38,11 +51,12 @@ def _next_stage(
     """
     (accumulators, state, observed), mma = partial, arch.hardware(traits).mma
     pipeline.wait_until_full(traits, state)
+    observed = observe.before(observed, state.stage)
     strips = [pipeline.strip_in_tile(traits, consumer, i) for i in range(traits.strips)]
     accumulators = mma.start_stage(traits, accumulators, state.stage, strips, accumulate)
     mma.wait(1)
     pipeline.release(traits, previous, accumulate)
-    return LoopResult(accumulators, pipeline.advance(traits, state), observe(observed, state.stage))
+    return LoopResult(accumulators, pipeline.advance(traits, state), observe.after(observed, state.stage))
 
 
 @cute.jit
@@ -52,7 +66,7 @@ def _sum_asynchronously(
     steps: Uint32,
     consumer: Uint32,
     ends_tile: Boolean,
-    observe: Observer,
+    observe: Observers,
     peels_first_step: bool,
 ) -> LoopResult:
     step, previous = Uint32(peels_first_step), start.state.stage
@@ -80,15 +94,16 @@ def _add_stage(traits: GemmTraits, accumulators: Accumulators, stage: Uint32, co
 
 @cute.jit
 def _sum_synchronously(
-    traits: GemmTraits, start: LoopResult, steps: Uint32, consumer: Uint32, has_rows: Boolean, observe: Observer
+    traits: GemmTraits, start: LoopResult, steps: Uint32, consumer: Uint32, has_rows: Boolean, observe: Observers
 ) -> LoopResult:
     """Each warp multiplies by itself, so one that has no rows leaves the tensor cores to the others."""
     accumulators, state, observed = zeros(traits), start.state, start.observed
     for _ in cutlass.range(Int32(steps), unroll=1):
         pipeline.wait_until_full(traits, state)
+        observed = _run(observe.before, observed, state.stage)
         if has_rows:
             accumulators = _add_stage(traits, accumulators, state.stage, consumer)
-        observed = observe(observed, state.stage)
+        observed = _run(observe.after, observed, state.stage)
         pipeline.release_after_loads(traits, state.stage)
         state = pipeline.advance(traits, state)
     return LoopResult(accumulators, state, observed)
@@ -101,7 +116,7 @@ def sum_stages(
     steps: Uint32,
     consumer: Uint32,
     ends_tile: Boolean,
-    observe: Observer = _observe_nothing,
+    observe: Observers = _NO_OBSERVERS,
     peels_first_step: bool = False,
 ) -> LoopResult:
     """Sums a tile's next `steps` stages within the tensor cores, and overwrites the accumulators with that sum."""
@@ -129,6 +144,10 @@ class PlainLoop(MainLoop):
         """Gives an `Observer`'s first values and that observer. A subclass overrides it to read the stages too."""
         return [], _observe_nothing
 
+    def rewriter(self) -> Observer:
+        """Gives an `Observer` that runs before a stage is multiplied. It shares its values with the other."""
+        return _observe_nothing
+
     def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
         return self.multiply_observing(state, tile, consumer, *self.observer(tile))
 
@@ -137,4 +156,5 @@ class PlainLoop(MainLoop):
     ) -> LoopResult:
         """Multiplies a tile, and calls `observe` after the start of each step."""
         start = LoopResult(zeros(self.traits) if self.from_zeros else uninitialized(self.traits), state, observed)
-        return sum_stages(self.traits, tile, start, tile.steps, consumer, Boolean(True), observe, self.peels_first_step)
+        both = Observers(self.rewriter(), observe)
+        return sum_stages(self.traits, tile, start, tile.steps, consumer, Boolean(True), both, self.peels_first_step)

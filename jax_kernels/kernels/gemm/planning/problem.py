@@ -64,7 +64,7 @@ class Problem:
     Attributes:
       item_bytes: the size of an operand's entry. `out_item_bytes` is that of the result's.
       ragged: "rows" or "k" if groups divide that dimension. The batch is then the groups, and m or k their mean size.
-      gathered: "a" or "b" if that operand has a row map.
+      gathered: "a" or "b" if threads must copy that operand, as it has a row map or rows that TMA cannot read.
       widens_b: whether `b` has 8 bits, and lies in each stage beside the tile that a helper widens it into.
     """
 

@@ -237,6 +237,7 @@ class GemmTraits(Tiling):
     Attributes:
       a_k_major: whether K is the contiguous axis of `a`. `b_k_major` says so of `b`.
       gathers_a: whether `a` has a row map, for which the producer needs more registers. `gathers_b` says so of `b`.
+      b_alignment: the bytes, 16 or else 8 or 4, of which the length and the pitch of `b`'s rows are multiples.
       ragged: "rows" or "k", the dimension that groups divide, in sizes that only the device knows; or None.
     """
 
@@ -246,10 +247,14 @@ class GemmTraits(Tiling):
     b_k_major: bool
     gathers_a: bool = False
     gathers_b: bool = False
+    b_alignment: int = 16
     ragged: str | None = None
 
     def is_k_major(self, role: str) -> bool:
         return self.a_k_major if role == "a" else self.b_k_major
+
+    def alignment(self, role: str) -> int:
+        return 16 if role == "a" else self.b_alignment
 
     @property
     def has_helper(self) -> bool:
@@ -278,7 +283,8 @@ class GemmTraits(Tiling):
             return None
         if self.consumers == 3:
             return RegisterBudget(32, 160)
-        producer_needs_more = self.gathers_a or self.gathers_b or self.ragged or self.has_helper or self.splits > 1
+        threads_copy = self.gathers_a or self.gathers_b or self.b_alignment < 16
+        producer_needs_more = threads_copy or self.ragged or self.has_helper or self.splits > 1
         return RegisterBudget(40, 232) if producer_needs_more else RegisterBudget(24, 240)
 
     @property

@@ -3,8 +3,8 @@
 from cutlass import Boolean, Uint32
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arch import cp_async
-from jax_kernels.kernels.gemm.arch.sm80 import copies, mma_sync
+from jax_kernels.kernels.gemm.arch import copies, cp_async
+from jax_kernels.kernels.gemm.arch.sm80 import mma_sync
 from jax_kernels.kernels.gemm.hardware import Hardware
 from jax_kernels.kernels.gemm.operands import Operand
 from jax_kernels.kernels.gemm.parts import Loader

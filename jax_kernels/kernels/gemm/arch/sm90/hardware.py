@@ -3,7 +3,7 @@
 from cutlass import Boolean, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.gemm.arch import cp_async
+from jax_kernels.kernels.gemm.arch import copies, cp_async
 from jax_kernels.kernels.gemm.arch.sm90 import tensor_maps, wgmma
 from jax_kernels.kernels.gemm.arch.sm90.tma import TmaLoader
 from jax_kernels.kernels.gemm.hardware import Hardware
@@ -73,8 +73,10 @@ def _set_registers(count: int, grows: bool) -> None:
 
 
 def _loader(traits: GemmTraits, operand: Operand) -> Loader:
-    """TMA cannot gather rows, so threads copy those."""
-    return cp_async.loader(traits, operand) if operand.row_map else TmaLoader.of(traits, operand)
+    """TMA cannot gather rows, or read those that are not aligned to 16 bytes, so threads copy those."""
+    if operand.row_map:
+        return cp_async.loader(traits, operand)
+    return TmaLoader.of(traits, operand) if traits.alignment(operand.role) == 16 else copies.loader(traits, operand)
 
 
 HOPPER = Hardware(

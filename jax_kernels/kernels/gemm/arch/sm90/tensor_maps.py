@@ -47,14 +47,16 @@ def describe(
     row_bytes: int = ROW_BYTES,
     *,
     adds: bool = False,
+    pitch: Int64 | None = None,
 ) -> TensorMap:
     """On the host: a map whose boxes are `box_rows` swizzled rows of 128 or 64 bytes.
 
     Reads past an edge give zeros, and writes past it are dropped. If the driver refuses the map, the launch returns
     its error, where the DSL's own helper would abort the process. TMA needs to know the dtype only where it `adds`.
+    `pitch` is the number of entries from one row to the next, if that is more than a row has.
     """
     item_bytes = dtypes.bits(dtype) // 8
-    pitch = matrix.columns * item_bytes
+    pitch = (matrix.columns if pitch is None else pitch) * item_bytes
     status, encoded = cuda.tensor_map_encode_tiled(
         Int32(int(tensor_map.TensorMapDataType[dtype if adds else f"uint{8 * item_bytes}"])).ir_value(),
         Int32(3).ir_value(),

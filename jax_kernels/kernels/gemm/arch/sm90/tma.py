@@ -55,7 +55,7 @@ def _describe(traits: GemmTraits, operand: Operand, matrix: Matrix, extent: Uint
     if isinstance(operand.window, GroupK):
         overlapping = matrix._replace(batch=matrix.rows, rows=traits.tile_k)
         return tensor_maps.describe(overlapping, dtype, rows, rows_between_batches=1, row_bytes=row_bytes)
-    return tensor_maps.describe(matrix, dtype, rows, row_bytes=row_bytes)
+    return tensor_maps.describe(matrix, dtype, rows, row_bytes=row_bytes, pitch=operand.pitch)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,10 +28,6 @@ class _SecondMatrix(NamedTuple):
     start: Uint32  # the position along K at which it begins
 
 
-def _rows_below(address: Int64, row_bytes: Uint32, rows: Uint32 | int) -> Int64:
-    return ptx.compute("mad.wide.u32 $0, $1, $2, $3;", Int64, row_bytes, rows, address)
-
-
 @dataclasses.dataclass(frozen=True)
 class _MatrixLoader(ThreadLoader):
     role: Role
@@ -41,9 +37,14 @@ class _MatrixLoader(ThreadLoader):
     goes_to_helper: bool
     addresses: list[Int64]  # those of each piece's matrix, or one for all pieces
     rows: Uint32  # the number of rows in a matrix, as it is stored
-    row_bytes: Uint32  # the length of those rows, which is a multiple of 16
+    row_bytes: Uint32  # the length of those rows, which is a multiple of their alignment
+    wider_pitch: Uint32 | None  # the bytes from one row to the next, if that is more than `row_bytes`
     origins: Origins
     second: _SecondMatrix | None
+
+    @property
+    def _pitch(self) -> Uint32:
+        return self.row_bytes if self.wider_pitch is None else self.wider_pitch
 
     def feeds_helper(self) -> bool:
         return self.goes_to_helper
@@ -52,7 +53,7 @@ class _MatrixLoader(ThreadLoader):
         """For each piece of a tile, the address of its matrix, and its first row of `a` or column of `b`."""
         count = self.traits.extent(self.role) // self.piece_extent
         batch, corner = (tile.a_batch, tile.row) if self.role == "a" else (tile.b_batch, tile.column)
-        matrices = [address + Int64(batch) * Int64(self.rows) * Int64(self.row_bytes) for address in self.addresses]
+        matrices = [address + Int64(batch) * Int64(self.rows) * Int64(self._pitch) for address in self.addresses]
         return list(zip(matrices * (count // len(matrices)), self.origins.starts(tile, corner, count), strict=True))
 
     def _window(self, k: Uint32) -> tuple[Int64, Uint32]:
@@ -75,7 +76,8 @@ class _KMajorLoader(_MatrixLoader):
 
     @property
     def _passes(self) -> Passes:
-        return Passes(self.traits.loader_threads, min(ROW_BYTES, self.traits.tile_k * self.bits // 8))
+        row_bytes = min(ROW_BYTES, self.traits.tile_k * self.bits // 8)
+        return Passes(self.traits.loader_threads, row_bytes, self.traits.alignment(self.role))
 
     def locate(self, tile: Tile, history: list[Uint32]) -> list[Any]:
         """Gives, for each run, the address of this thread's first row, and how many rows the matrix has from it on."""
@@ -87,7 +89,7 @@ class _KMajorLoader(_MatrixLoader):
                 first_row = number * self.piece_extent
                 start = ptx.select(passes.thread_row() >= first_row, other_start - first_row, start)
             row = start + passes.thread_row()
-            located.append([_rows_below(matrix, self.row_bytes, row), ptx.larger(self.rows, row) - row])
+            located.append([ptx.row_address(matrix, row, self._pitch), ptx.larger(self.rows, row) - row])
         return located
 
     def load(self, tile: Tile, located: list[Any], k: Uint32, stage: Uint32) -> None:
@@ -102,8 +104,9 @@ class _KMajorLoader(_MatrixLoader):
                 for below in range(0, run_extent, passes.rows):
                     sm80.cp_async_or_zeros(
                         passes.destination(destination, run * run_extent + below),
-                        _rows_below(first, self.row_bytes, below) if below else first,
+                        ptx.row_address(first, below, self._pitch) if below else first,
                         is_outside=rows_left <= below,
+                        size=passes.copy_bytes,
                         when=passes.thread_row() < run_extent - below if below + passes.rows > run_extent else None,
                     )
         self._arrive(stage)
@@ -139,9 +142,9 @@ class _MnMajorLoader(_MatrixLoader):
         first_row, are_outside = self._first_row(tile, k)
         strips, strip_bytes = self.piece_extent // entries_across(self.bits), self.traits.tile_k * passes.row_bytes
         for piece, (column, bytes_left) in enumerate(located):
-            first = column + distance + Int64(first_row) * Int64(self.row_bytes)
+            first = column + distance + Int64(first_row) * Int64(self._pitch)
             for number, is_outside in enumerate(are_outside):
-                source = _rows_below(first, self.row_bytes, number * passes.rows) if number else first
+                source = ptx.row_address(first, number * passes.rows, self._pitch) if number else first
                 destination = passes.destination(self._destination(stage), number * passes.rows)
                 for strip in range(strips):
                     sm80.cp_async_or_zeros(
@@ -168,6 +171,7 @@ def loader(traits: GemmTraits, operand: Operand) -> Loader:
         addresses=[each.address for each in operand.matrices],
         rows=Uint32(matrix.rows),
         row_bytes=Uint32(matrix.columns) * max(1, bits // 8),  # Values of 4 bits are stored as bytes.
+        wider_pitch=None if operand.pitch is None else Uint32(operand.pitch) * (bits // 8),
         origins=operand.origins,
         second=second,
     )

@@ -135,6 +135,9 @@ class ArrayBackend(Backend):
     def dense(self, x: Tensor) -> Tensor:
         return launcher.dense(x, 16)
 
+    def span(self, x: Tensor) -> Tensor:
+        return x.as_strided(((x.shape[-2] - 1) * x.stride(-2) + x.shape[-1],), (1,))
+
     def stored(self, x: Tensor) -> Tensor:
         return x
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,7 +56,10 @@ class _ListingBackend(ArrayBackend):
     launches: list[KernelCall]
 
     def empty(self, x: Array) -> Tensor:
-        return torch.empty(x.shape, dtype=getattr(torch, x.dtype), device=self.device)
+        pitch = x.pitch if isinstance(x, OperandType) else 0
+        shape = (*x.shape[:-1], pitch) if pitch else x.shape
+        whole = torch.empty(shape, dtype=getattr(torch, x.dtype), device=self.device)
+        return whole[..., : x.shape[-1]] if pitch else whole
 
     def launch(self, tunable: Tunable[Any], inputs: Sequence[Tensor], options: Any) -> Results:
         self.launches.append(KernelCall(tunable, call := call_of(inputs, options)))
@@ -64,6 +68,14 @@ class _ListingBackend(ArrayBackend):
     def loop(self, first: int, stop: int, step: Callable[[int, Any], Any], state: Any) -> Any:
         """Runs only the first iteration, since all iterations make the same launches."""
         return step(first, state) if first < stop else state
+
+
+def _type_of(x: Tensor) -> OperandType:
+    if launcher.is_dense(x, 16):
+        return OperandType(tuple(x.shape), dtypes.of(x))
+    is_matrix = x.ndim >= 2 and math.prod(x.shape[:-2]) == 1 and x.shape[-2] > 1
+    is_slice = is_matrix and x.stride(-1) == 1 and x.stride(-2) > x.shape[-1] and not x.data_ptr() % 16
+    return OperandType(tuple(x.shape), dtypes.of(x), False, x.stride(-2) if is_slice else 0)
 
 
 def _list_launches(plan: Plan, types: Operands) -> list[KernelCall]:
@@ -172,9 +184,7 @@ class CustomOp:
         operands = operation.aligned(xp, operands, options)
         operation.recheck(xp, operands, options)
         stored, stored_options = self._undo_transposes(xp, operands, options)
-        types = stored._make(
-            None if x is None else OperandType(tuple(x.shape), dtypes.of(x), launcher.is_dense(x, 16)) for x in stored
-        )
+        types = stored._make(None if x is None else _type_of(x) for x in stored)
         if dry_run := launcher.dry_run():
             plan = _dry_run_plan(dry_run, self, types, stored_options, xp.implementation)
         else:

@@ -6,8 +6,7 @@ import pytest
 
 import jax_kernels as jk
 from jax_kernels.kernels.gemm.planning.tiling import Config
-from jax_kernels.kernels.search.planning import index_queries
-from jax_kernels.kernels.search.planning import verify as verify_tunables
+from jax_kernels.kernels.search.planning import index_queries, scoring
 from jax_kernels.kernels.search.planning.summaries import SUMMARIES, Options
 from jax_kernels.operations.core.rules import OperandType
 from jax_kernels.operations.index import launches
@@ -25,7 +24,7 @@ def test_the_tensor_cores_err_within_the_bound(gpu, dtype, d):
     rows = np.concatenate([rows, np.full((1, d), 1 + 2**-10 - 2**-23)]).astype(dtype)
     inputs, options = [rows[None], np.repeat(rows, 8, 0)[None]], Options(8, False, True, metric="product")
     (maxima,), _, (longest,) = direct.launch(gpu.target, SUMMARIES, Config(64, 128, 1), inputs, options)
-    exact, (error, rounding) = oracle.matmul(rows, rows.T), verify_tunables.error_bounds(dtype, dtype, d)
+    exact, (error, rounding) = oracle.matmul(rows, rows.T), scoring.error_bounds(dtype, dtype, d)
     assert (abs(maxima[:, : len(rows)] - exact) <= (error - rounding * 3 / 8) * exact).all()
     if gpu.target != double.TARGET:
         np.testing.assert_allclose(longest[: len(rows)], exact.diagonal(), rtol=rounding / 4)

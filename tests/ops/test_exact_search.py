@@ -176,8 +176,9 @@ def test_bytes_are_searched_exactly(backend, metric, dtypes):
 @pytest.mark.parametrize(
     "dtypes", [("float32", "float32"), ("float32", "float16"), ("float16", "bfloat16"), ("uint8", "uint8")]
 )
-def test_the_database_is_read_in_place(dtypes):
-    types = map(jax.ShapeDtypeStruct, [(8, 384), (1 << 22, 384)], dtypes)
+@pytest.mark.parametrize("d", [384, 100])
+def test_the_database_is_read_in_place(dtypes, d):
+    types = map(jax.ShapeDtypeStruct, [(8, d), (1 << 22, d)], dtypes)
     found = jk.explain(functools.partial(jk.matmul_top_k, k=10), *types, target="h100")
     assert [choice.tunable.name for choice in found.choices()] == ["gemm_summaries", "top_k", "search_verify"]
     assert "database (" not in str(found)

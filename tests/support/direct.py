@@ -68,8 +68,12 @@ def launch(target, tunable, config, inputs, options, offset=0):
     return outputs[:count]
 
 
+def _pitch(x):
+    return x.strides[-2] // x.itemsize
+
+
 class NumPy:
-    """Enough of a backend for a plan that needs no copies and no blocks."""
+    """Enough of a backend for a plan that needs no blocks."""
 
     broadcast, dense = staticmethod(np.broadcast_to), staticmethod(np.ascontiguousarray)
     where, conventions = staticmethod(np.where), ArrayBackend.conventions
@@ -80,6 +84,12 @@ class NumPy:
     def cast(self, x, dtype):
         return x.astype(dtype)
 
+    def pad(self, x, rows, columns):
+        return np.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, rows), (0, columns)])
+
+    def span(self, x):
+        return np.lib.stride_tricks.as_strided(x, [(len(x) - 1) * _pitch(x) + x.shape[1]], [x.itemsize])
+
     def launch(self, tunable, inputs, options):
         return launch(self.target, tunable, None, inputs, options, self.offset - self.offset % inputs[0].itemsize)
 
@@ -87,4 +97,6 @@ class NumPy:
 def search(target, k, metric, **operands):
     """All results of a search's kernels."""
     types = {name: Array(x.shape, x.dtype.name) for name, x in operands.items()}
-    return pipeline.search_for(types, (), k, metric, "int32").run(NumPy(target), operands)
+    strided = [] if operands["database"].flags.c_contiguous else ["database"]
+    planned = pipeline.search_for(types, strided, k, metric, "int32", _pitch(operands["database"]) if strided else 0)
+    return planned.run(NumPy(target), operands)

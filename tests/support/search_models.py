@@ -1,5 +1,7 @@
 """NumPy models of the search kernels. Each takes its kernel's static and launch arguments, and works on host memory."""
 
+import math
+
 import numpy as np
 
 from jax_kernels.kernels.search.planning import index_queries
@@ -8,6 +10,7 @@ from jax_kernels.kernels.search.planning.arguments import (
     IndexQueriesArguments,
     RescoreArguments,
     SummariesArguments,
+    UnfilteredArguments,
     VerifyArguments,
 )
 from jax_kernels.runtime.launch import unflatten
@@ -32,7 +35,8 @@ def _bias(table, dtype, queries):
 
 def _scores(queries, database, metric, bias):
     """All scores, as float32 [queries, n]. The largest is the best, and every NaN is the GPU's positive one."""
-    assert queries.ctypes.data % 16 == database.ctypes.data % 16 == 0
+    assert queries.ctypes.data % 16 == database.ctypes.data % 16 == 0 and not queries[..., database.shape[2] :].any()
+    queries = queries[..., : database.shape[2]]
     with np.errstate(all="ignore"):
         scores = oracle.search_scores(queries.reshape(len(database), -1, queries.shape[2]), database, metric)
         scores = scores.reshape(-1, database.shape[1])
@@ -40,13 +44,21 @@ def _scores(queries, database, metric, bias):
     return np.where(np.isnan(scores), np.int32(0x7FFFFFFF).view(np.float32), scores + np.float32(0))
 
 
+def _rows(database, dtype, pitch):
+    """A database whose rows are `pitch` entries apart."""
+    span = view(database.address, ((database.batch * database.rows - 1) * pitch + database.columns,), dtype)
+    strides = [span.itemsize * entries for entries in (database.rows * pitch, pitch, 1)]
+    return np.lib.stride_tricks.as_strided(span, database[1:], strides)
+
+
 def _chunked_scores(static, arguments):
     """The products with their bias, as [queries, chunks, chunk]. Columns past the database's end are -inf."""
+    pitch = arguments.pitch if static.get("has_pitch") else arguments.product.b.columns
     a, b = (
         matrix(arguments.product.a, static["a_dtype"]),
-        matrix(arguments.product.b, static.get("narrow_dtype") or static["b_dtype"]),
+        _rows(arguments.product.b, static.get("narrow_dtype") or static["b_dtype"], pitch),
     )
-    assert b[0, 0].nbytes % 16 == 0
+    assert a[0, 0].nbytes % 16 == 0 and math.gcd(16, b[0, 0].nbytes, b.strides[1]) == static.get("b_alignment", 16) >= 4
     bias = _bias(arguments.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
     if bias is not None and not static.get("per_query", True):
         bias = np.repeat(bias[:: a.shape[1]], a.shape[1], 0)
@@ -112,12 +124,18 @@ def _write_winners(winners, scores, indices, scored):
 
 def search_verify(static, slots):
     """Scores every row, where the kernel would rule most of them out."""
-    (scoring, _, winners, *_), metric = unflatten(VerifyArguments, slots), static["metric"]
-    queries, database = (
-        matrix(scoring.queries, static["query_dtype"]),
-        matrix(scoring.database, static["database_dtype"]),
-    )
-    assert static["is_aligned"] == (database[0, 0].nbytes % 16 == 0)
+    scoring, _, winners, *_ = unflatten(VerifyArguments, slots)
+    _score_all(static, scoring, winners)
+
+
+def search_exhaustive(static, slots):
+    _score_all(static, *unflatten(UnfilteredArguments, slots)[:2])
+
+
+def _score_all(static, scoring, winners):
+    metric, queries = static["metric"], matrix(scoring.queries, static["query_dtype"])
+    database = _rows(scoring.database, static["database_dtype"], scoring.pitch)
+    assert static["is_aligned"] == (database[0, 0].nbytes % 16 == database.strides[1] % 16 == 0)
     if scoring.scales:
         database = database.astype(np.float32) * view(scoring.scales, (*database.shape[:2], 1), np.float32)
     bias = _bias(scoring.bias, static["bias_dtype"], count := queries.shape[0] * queries.shape[1])
@@ -177,5 +195,13 @@ def search_nearest(static, slots):
 
 KERNELS = {
     x.__name__: x
-    for x in (gemm_summaries, gemm_rescore, top_k_finalists, search_verify, search_nearest, search_index_queries)
+    for x in (
+        gemm_summaries,
+        gemm_rescore,
+        top_k_finalists,
+        search_verify,
+        search_exhaustive,
+        search_nearest,
+        search_index_queries,
+    )
 }

@@ -49,3 +49,22 @@ def test_a_large_expanded_bias_is_not_copied():
     bias = torch.empty(1 << 20, device="meta").expand(4096, -1)
     refusal = jkt.explain(jkt.matmul_top_k, queries, database, 10, bias=bias, target="h100")[0]
     assert "the bias is too large to copy" in refusal.outcome
+
+
+@pytest.mark.parametrize("columns", [slice(0, 24), slice(8, 58), slice(3, 40)], ids=str)
+def test_a_slice_of_the_columns(place, columns):
+    """The first two are read in place. The third is not aligned, and is copied."""
+    queries, whole = data.normal((9, 64), seed=1)[:, columns], np.full((5001, 64), np.nan, np.float32)
+    for turn in range(3):
+        whole[:, columns] = data.normal((5001, 64), seed=turn + 2)[:, columns]
+        operands = tensor(queries.copy(), place.device), tensor(whole, place.device)[:, columns]
+        got = jkt.knn(*operands, 10, implementation=place.implementation)
+        oracle.assert_nearest(map(array, got), queries, whole[:, columns], "l2")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("search", [jkt.knn, jkt.matmul_top_k])
+def test_a_large_slice_is_not_copied(search, dtype):
+    queries, whole = (torch.empty(shape, dtype=dtype, device="meta") for shape in [(8, 256), (1 << 22, 768)])
+    found = jkt.explain(search, queries, whole[:, :256], 10, target="h100")
+    assert found.choices()[0].call.inputs[1].shape == (1, 1, whole.numel() - 512) and not found[0].copies

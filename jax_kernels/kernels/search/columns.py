@@ -48,14 +48,14 @@ def table_bytes(traits: GemmTraits) -> int:
     return 2 * (traits.consumers // traits.tile_consumers) * _SECTIONS * traits.tile_n * 4
 
 
-def _thread_in_tile(traits: GemmTraits) -> Uint32:
+def thread_in_tile(traits: GemmTraits) -> Uint32:
     """This thread's number among the consumer threads that share its tile."""
     return (ptx.thread() - 128) % (128 * traits.tile_consumers)
 
 
 def _thread_columns(traits: GemmTraits) -> list[Uint32]:
     """The columns of a tile that this thread looks after. The last may lie past the tile."""
-    return [_thread_in_tile(traits) + first for first in range(0, traits.tile_n, 128 * traits.tile_consumers)]
+    return [thread_in_tile(traits) + first for first in range(0, traits.tile_n, 128 * traits.tile_consumers)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +138,7 @@ class ColumnTerms(Part):
 
     def _write_max_squares(self, tile: Tile, table: Uint32) -> None:
         """Writes each chunk's largest squared norm. Squares are not negative, so their bits compare as integers."""
-        first = 4 * _thread_in_tile(self.traits)
+        first = 4 * thread_in_tile(self.traits)
         address, exists = table + (_SQUARES * self.traits.tile_n + first) * 4, first < self.traits.tile_n
         largest = functools.reduce(ptx.larger, ptx.load_vector("shared", address, when=exists))
         for bit in range((self.chunk // 4).bit_length() - 1):

@@ -18,7 +18,7 @@ from jax_kernels.kernels.gemm.parts import Epilogue, Parts, Scheduler
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles
 from jax_kernels.kernels.ptx import ceil_div
-from jax_kernels.kernels.search import columns, rescore, shared_rescore, widen_database
+from jax_kernels.kernels.search import centre, columns, rescore, shared_rescore, widen_database
 from jax_kernels.kernels.search.bias import Bias
 from jax_kernels.kernels.search.kept_queries import KeptQueriesLoader
 from jax_kernels.kernels.search.planning.arguments import RescoreArguments, SummariesArguments
@@ -55,6 +55,8 @@ class Summaries(_SearchTraits):
     narrow_dtype: str | None = None  # the stored type of an 8-bit database, which is widened to `b_dtype`
     has_scales: bool = False  # whether the rows have scales
     keeps_a: bool = False  # whether stages keep their queries from tile to tile (kept_queries.py)
+    centres: bool = False  # whether it may subtract a centre from both operands (centre.py)
+    has_pitch: bool = False  # whether the database's rows lie further apart than their length
 
     @property
     def has_helper(self) -> bool:
@@ -109,10 +111,13 @@ class Summaries(_SearchTraits):
             **sizes,
         )
         main_loop = PlainLoop(self, peels_first_step=True)
-        if self.threads_read_tiles:
+        if self.centres:
+            centre.FindCentre().launch(stream, product.b, arguments.pitch, arguments.centre)
+            main_loop = centre.CentringLoop(self, peels_first_step=True, columns=column_terms, centre=arguments.centre)
+        elif self.threads_read_tiles:
             main_loop = columns.RowNormLoop(self, peels_first_step=True, columns=column_terms)
         scheduler = FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width))
-        database = Operand.b(self, product.b)
+        database = dataclasses.replace(Operand.b(self, product.b), pitch=arguments.pitch if self.has_pitch else None)
         if self.narrow_dtype:
             database = dataclasses.replace(database, dtype=self.narrow_dtype, goes_to_helper=True)
         a, b = driver.loaders(self, Operand.a(self, product.a), database)
@@ -124,7 +129,7 @@ class Summaries(_SearchTraits):
             epilogue=epilogue,
             helper=widen_database.Widener(self, self.narrow_dtype) if self.narrow_dtype else None,
         )
-        driver.launch("gemm_summaries", stream, product.resident_clusters, parts, leads=True)
+        driver.launch("gemm_summaries", stream, product.resident_clusters, parts, follows=self.centres, leads=True)
 
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:

@@ -26,7 +26,7 @@ The bound. Let q be a query and x a row, both of width d, and let u = 2**-24.
 
    The proof allows 2.5 d u S, which holds for any g >= 4 and f >= 23. That leaves room for sm_103 and sm_121, which
    MMA-Sim does not list apart from the other Blackwell cards.
-3. Each sum in `score`, and the query's squared norm, errs by at most (d / 32 + 10) u of its terms' magnitudes. The
+3. Each sum in `score`, and the query's squared norm, errs by at most (d / 8 + 12) u of its terms' magnitudes. The
    first pass's float32 sum of a row's squares errs by at most d u of itself, in any order. The plan's `rounding`,
    (4 d + 256) u, covers 2 and 3 together, with room for the few roundings in `bound` and in a cosine's quotient.
    Its `error` adds the share from 1. So the first pass's product is within `error |q| |x|` of the one in `score`.
@@ -54,6 +54,9 @@ which changes no cosine. Every finite vector but zero then has a squared norm fr
 overflows, and as the CUDA cores keep subnormals, underflow costs under d u / 256 of the product of the norms. A
 vector's factor depends on that vector alone.
 
+For L2 in float32, the first pass may subtract a centre c from both operands (centre.py). q and x above are then what
+remains. Its rounding changes a distance by at most 4 u (|q|**2 + |x|**2), for which `rounding` has room too.
+
 index_queries.py has the bound for a first pass over the narrow copy of an Index.
 
 A key is an unsigned integer that is ordered as the scores are, with NaN highest; an L2 score is minus the distance.
@@ -72,6 +75,7 @@ from jax_kernels.kernels import ptx, widening
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
 from jax_kernels.kernels.search.bias import Bias, is_filtered
 from jax_kernels.kernels.search.planning.arguments import (
+    CENTRE_OFFSET,
     LANES_PER_ROW,
     MAX_CHUNK,
     ScoreArguments,
@@ -117,14 +121,14 @@ def _multiply(a: Float32, b: Float32) -> Float32:
     return ptx.compute("mul.rn.f32 $0, $1, $2;", Float32, a, b)
 
 
-def _range_factor(square: Float32) -> Float32:
+def range_factor(square: Float32) -> Float32:
     """The power of two that brings a vector with this squared norm into range. It is 1 if none is needed."""
     return ptx.select(
         square < _SMALLEST_SQUARE, _SCALE_UP, ptx.select(square > LARGEST_SQUARE, _SCALE_DOWN, Float32(1))
     )
 
 
-def _cosine(product: Float32, row_square: Float32, query_square: Float32) -> Float32:
+def cosine_of(product: Float32, row_square: Float32, query_square: Float32) -> Float32:
     """Divides a product by two norms, given their squares. It gives 0 if either is zero, and stays within [-1, 1].
 
     One Newton step removes the error of both approximate roots, so that a row's cosine with itself is exactly 1.
@@ -177,19 +181,19 @@ class Query(NamedTuple):
     scales: Int64  # the address of that database's scales
     bias: Int64  # the address of its row of the bias
     factor: Float32  # the power of two that its entries are multiplied by, which is 1 except for cosines
-    square: Float32  # its squared norm after that
+    square: Float32  # its squared norm after that, or its squared distance from the centre
     norm: Float32  # its norm with the proof's margin; zero only if the query is zero, and infinite if it gives no bound
     line: list[Float32]  # its slope and its offset if the first pass read an Index's copy, and otherwise empty
 
 
-class _Vector(NamedTuple):
+class Vector(NamedTuple):
     """A query or a row of the database."""
 
     address: Int64
     factors: tuple[Float32, ...] = ()  # Each entry is multiplied by these in turn, and rounded each time.
 
-    def times(self, factor: Float32) -> "_Vector":
-        return _Vector(self.address, (*self.factors, factor))
+    def times(self, factor: Float32) -> "Vector":
+        return Vector(self.address, (*self.factors, factor))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,8 +205,8 @@ class ScorerTraits:
     database_dtype: str
     bias_dtype: str | None
     has_lines: bool  # whether the first pass read an Index's copy
-    is_aligned: bool  # whether a row is a whole multiple of 16 bytes
-    threads: int
+    is_aligned: bool  # whether the rows' length and their pitch are whole multiples of 16 bytes
+    has_centre: bool  # whether the first pass subtracted a centre from both operands
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,6 +226,9 @@ class Scorer(Traced):
     queries_per_database: Uint32  # This many consecutive queries search each database of the batch.
     n: Uint32  # the number of rows in a database
     d: Uint32  # the width of a row
+    query_pitch: Uint32  # the bytes from one query to the next
+    row_pitch: Uint32  # the same for the rows
+    centre: Int64 | None  # the address of that centre (centre.py)
     bias: Bias | None
     exclude: Int64  # the address of the indices of the rows that each query must not return
     excluded: Uint32  # how many such indices each query has
@@ -244,6 +251,9 @@ class Scorer(Traced):
             queries_per_database=Uint32(query_count // arguments.database.batch),
             n=Uint32(arguments.database.rows),
             d=Uint32(arguments.database.columns),
+            query_pitch=Uint32(arguments.queries.columns) * ITEM_BYTES[traits.query_dtype],
+            row_pitch=Uint32(arguments.pitch) * (bits(traits.database_dtype) // 8),
+            centre=arguments.centre + CENTRE_OFFSET * 4 if traits.has_centre else None,
             bias=Bias.of(arguments.bias, traits.bias_dtype, query_count),
             exclude=arguments.exclude,
             excluded=Uint32(arguments.excluded),
@@ -263,20 +273,24 @@ class Scorer(Traced):
         """How many entries of a row of the database a lane takes in one vector load."""
         return min(8, 16 // self.item_bytes)
 
-    def _load_entries(self, space: str, dtype: str, x: _Vector, first: Uint32, when: Boolean) -> list[Float32]:
-        """Loads this lane's next entries of a vector, from `first` on, as float32. Entries past its end are 0."""
-        item_bytes, per_load = bits(dtype) // 8, self.entries_per_load
-        start, words = x.address + Int64(first) * item_bytes, []
-        for offset in range(0, _LOADS_IN_FLIGHT * LANES_PER_ROW * per_load, LANES_PER_ROW * per_load):
-            if self.is_aligned:
-                is_inside = when & (first + offset < self.d)
-                load = functools.partial(ptx.load_vector, space, words=2 if item_bytes == 1 else 4, when=is_inside)
-                for i in range(0, per_load * item_bytes, 16):
-                    words += load(start + (offset * item_bytes + i))
-            else:  # Each entry gets a word of its own.
-                for i in range(offset, offset + per_load):
-                    is_inside = when & (first + i < self.d)
-                    words.append(ptx.load(space, start + i * item_bytes, bits=8 * item_bytes, when=is_inside))
+    def load_entries(
+        self, space: str, dtype: str, x: Vector, column: Uint32, count: int, when: Boolean | None = None
+    ) -> list[Float32]:
+        """Loads 4 or 8 entries as float32, from a vector's `column`, whose address `x` has. Those past its end are 0.
+
+        Without `when`, the column must be inside the vector.
+        """
+        item_bytes = bits(dtype) // 8
+        if self.is_aligned:
+            size, is_inside = count * item_bytes, None if when is None else when & (column < self.d)
+            load = functools.partial(ptx.load_vector, space, words=min(size, 16) // 4, when=is_inside)
+            words = [word for i in range(0, size, 16) for word in load(x.address + i)]
+        else:  # Each entry gets a word of its own.
+            are_inside = [(column + i < self.d) & (True if when is None else when) for i in range(count)]
+            words = [
+                ptx.load(space, x.address + i * item_bytes, bits=8 * item_bytes, when=is_inside)
+                for i, is_inside in enumerate(are_inside)
+            ]
         if item_bytes == 1:
             entries = [entry for word in words for entry in widening.widen_to_floats(word, dtype)]
         else:
@@ -284,27 +298,41 @@ class Scorer(Traced):
         entries = entries if self.is_aligned else entries[:: 4 // item_bytes]
         return [functools.reduce(_multiply, x.factors, entry) for entry in entries]
 
+    def _next_entries(self, space: str, dtype: str, x: Vector, first: Uint32, when: Boolean) -> list[Float32]:
+        """Loads this lane's next entries of a vector, from `first` on."""
+        item_bytes, per_load = bits(dtype) // 8, self.entries_per_load
+        start, entries = x.address + Int64(first) * item_bytes, []
+        for offset in range(0, _LOADS_IN_FLIGHT * LANES_PER_ROW * per_load, LANES_PER_ROW * per_load):
+            part = x._replace(address=start + offset * item_bytes)
+            entries += self.load_entries(space, dtype, part, first + offset, per_load, when)
+        return entries
+
+    def add_term(self, q: Float32, x: Float32, total: Float32) -> Float32:
+        """Adds one entry's term to a partial sum of a distance or of a product."""
+        return ptx.fma(q - x, q - x, total) if self.metric == "l2" else ptx.fma(q, x, total)
+
     def accumulate(
-        self, query: _Vector, row: _Vector | None, first: Uint32, when: Boolean, sums: list[Float32]
+        self, query: Vector, row: Vector | None, first: Uint32, when: Boolean, sums: list[Float32]
     ) -> list[Float32]:
-        """Adds the terms of this lane's next entries to its partial sums, of which each total has four (`_totals`)."""
-        rows = self._load_entries("global.nc.L1::no_allocate", self.database_dtype, row, first, when) if row else []
-        queries, sums = self._load_entries("global.nc", self.query_dtype, query, first, when), list(sums)
-        for i, (q, x) in enumerate(zip(queries, rows or queries, strict=True)):
-            sums[i % 4] = ptx.fma(*((q - x, q - x) if row and self.metric == "l2" else (q, x)), sums[i % 4])
+        """Adds the terms of this lane's next entries to its partial sum of each total (`_totals`)."""
+        rows = self._next_entries("global.nc.L1::no_allocate", self.database_dtype, row, first, when) if row else []
+        queries, sums = self._next_entries("global.nc", self.query_dtype, query, first, when), list(sums)
+        for q, x in zip(queries, rows or queries, strict=True):
+            sums[0] = self.add_term(q, x, sums[0]) if row else ptx.fma(q, q, sums[0])
             if row and self.metric == "cosine":
-                sums[4 + i % 4] = ptx.fma(x, x, sums[4 + i % 4])
+                sums[1] = ptx.fma(x, x, sums[1])
         return sums
 
     def query(self, number: Uint32) -> Query:
         """Finds a query's addresses, and computes its norm."""
-        address = self.queries + Int64(number) * Int64(self.d) * ITEM_BYTES[self.query_dtype]
+        address = self.queries + Int64(number) * Int64(self.query_pitch)
         first_row = Int64(number // self.queries_per_database) * Int64(self.n)
-        offset, scales = first_row * Int64(self.d) * self.item_bytes, self.scales + first_row * 4
-        (square,) = _totals(self, _Vector(address), None, Boolean(True))
-        factor = _range_factor(square)
-        sum_scaled = functools.partial(_totals, self, _Vector(address).times(factor), None, Boolean(True))
-        (scaled_square,) = _replace_if_any(factor != 1.0, [square], sum_scaled)
+        offset, scales = first_row * Int64(self.row_pitch), self.scales + first_row * 4
+        centre = None if self.centre is None else Vector(self.centre)
+        (square,) = _totals(self, Vector(address), centre, Boolean(True))
+        factor = range_factor(square)
+        sum_scaled = functools.partial(_totals, self, Vector(address).times(factor), None, Boolean(True))
+        (scaled_square,) = [Float32(1)] if centre else replace_if_any(factor != 1.0, [square], sum_scaled)
         min_square, max_square = smallest_square(self.query_dtype), LARGEST_SQUARE
         margin = _FLOAT16_SUBNORMAL if self.query_dtype == "float16" else _UNDERFLOW
         if (self.query_dtype, self.database_dtype) == ("float32", "float16"):
@@ -320,33 +348,42 @@ class Scorer(Traced):
         )
         return Query(number, address, self.database + offset, scales, bias, factor, square, norm, line)
 
+    def row_factors(self, scales: Int64, row: Uint32, when: Boolean) -> tuple[Float32, ...]:
+        """The scale of an 8-bit row. Entries are rounded as in `dequantize`, so that a row is at 0 from itself."""
+        if self.item_bytes > 1:
+            return ()
+        return (ptx.load("global.nc", scales + Int64(row) * 4, Float32, when=when & (self.scales != 0), otherwise=1),)
+
     def score(self, query: Query, row: Uint32, when: Boolean) -> Float32:
         """The exact score of a row of the database, without the bias. The row is read only if `when` is true."""
-        q, x = _Vector(query.address), _Vector(query.database + Int64(row) * Int64(self.d) * self.item_bytes)
-        if self.item_bytes == 1:  # Entries are rounded as in `dequantize`, so that a row's distance from itself is 0.
-            has_scale = when & (self.scales != 0)
-            x = x.times(ptx.load("global.nc", query.scales + Int64(row) * 4, Float32, when=has_scale, otherwise=1))
+        q = Vector(query.address)
+        x = Vector(query.database + Int64(row) * Int64(self.row_pitch), self.row_factors(query.scales, row, when))
         totals = _totals(self, q, x, when)
         if self.metric != "cosine":
             return 0.0 - totals[0] if self.metric == "l2" else totals[0]
         # The whole warp sums again if one of its lane groups must. The others' factors are 1, which changes no bit.
-        row_factor = _range_factor(totals[1])
+        row_factor = range_factor(totals[1])
         sum_scaled = functools.partial(_totals, self, q.times(query.factor), x.times(row_factor), when)
-        product, row_square = _replace_if_any(when & ((query.factor != 1.0) | (row_factor != 1.0)), totals, sum_scaled)
-        return _cosine(product, row_square, query.square)
+        product, row_square = replace_if_any(when & ((query.factor != 1.0) | (row_factor != 1.0)), totals, sum_scaled)
+        return cosine_of(product, row_square, query.square)
+
+    def key(self, score: Float32, bias_bits: Uint32 | None) -> Uint32:
+        """The key of a score with its bias, or 0 if knn may not return the row, because of its mask or of NaN."""
+        is_masked = Boolean(False)
+        if self.bias:
+            score = self.bias.add_to(score, value := self.bias.to_float(bias_bits))
+            is_masked = is_filtered(value)
+        key = ptx.key_of(_without_negative_zero(score))
+        return ptx.select(is_masked | is_nan(score), 0, key) if self.metric in KNN_METRICS else key
 
     def rank(self, query: Query, row: Uint32, when: Boolean, threshold: Uint64) -> Uint64:
         """Scores a row with its bias. Gives its rank if that reaches `threshold` and it may be returned, or else 0."""
         when &= row < self.n
         bias_bits = self.bias.fetch(query.bias, row) if self.bias else None
-        score = self.score(query, row, when)
-        if self.bias:
-            score = self.bias.add_to(score, value := self.bias.to_float(bias_bits))
-            when &= ~is_filtered(value) | (self.metric not in KNN_METRICS)
-        rank = rank_of(ptx.key_of(_without_negative_zero(score)), row)
+        rank = rank_of(self.key(self.score(query, row, when), bias_bits), row)
         when &= rank >= threshold
         if self.metric in KNN_METRICS:
-            when &= ~is_nan(score) & ~_is_excluded(self, query.number, row, when)
+            when &= ballot_lane_group(is_excluded(self, query.number, row, when, LANES_PER_ROW)) == 0
         return ptx.select(when, rank, 0)
 
     def _bound_by_line(self, query: Query, approximate: Float32) -> Uint32:
@@ -407,7 +444,7 @@ def _accumulate(scorer: Scorer, *arguments: Any) -> list[Any]:
 
 @cute.jit
 def _partial_sums(
-    scorer: Scorer, query: _Vector, row: _Vector | None, when: Boolean, sums: list[Float32]
+    scorer: Scorer, query: Vector, row: Vector | None, when: Boolean, sums: list[Float32]
 ) -> list[Float32]:
     """Adds this lane's terms of a whole row to its partial sums. The order of summing depends on the width alone."""
     per_load, start, end = scorer.entries_per_load, Uint32(0), ptx.select(ptx.warp_any(when), scorer.d, 0)
@@ -417,20 +454,19 @@ def _partial_sums(
     return sums
 
 
-def _totals(scorer: Scorer, query: _Vector, row: _Vector | None, when: Boolean) -> list[Float32]:
+def _totals(scorer: Scorer, query: Vector, row: Vector | None, when: Boolean) -> list[Float32]:
     """Sums over all entries, and gives each lane of the group the same results.
 
     Without a row, the one result is the query's squared norm. With one, it is their squared distance for L2 and
     otherwise their product, which for a cosine is followed by the row's squared norm.
     """
     count = 2 if row and scorer.metric == "cosine" else 1
-    sums = _partial_sums(scorer, query, row, when, [Float32(0)] * (4 * count))
-    in_lane = [(sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3]) for i in range(0, len(sums), 4)]
-    return [reduce_lane_group(Float32.__add__, total) for total in in_lane]
+    sums = _partial_sums(scorer, query, row, when, [Float32(0)] * count)
+    return [reduce_lane_group(Float32.__add__, total) for total in sums]
 
 
 @cute.jit
-def _replace_if_any(condition: Boolean, values: list[Float32], compute: Callable[[], list[Float32]]) -> list[Float32]:
+def replace_if_any(condition: Boolean, values: list[Float32], compute: Callable[[], list[Float32]]) -> list[Float32]:
     """Gives `values`, or the result of `compute`, which the whole warp runs, if the condition holds in any lane."""
     if ptx.warp_any(condition):
         values = compute()
@@ -438,17 +474,17 @@ def _replace_if_any(condition: Boolean, values: list[Float32], compute: Callable
 
 
 @cute.jit
-def _is_excluded(scorer: Scorer, query: Uint32, row: Uint32, when: Boolean) -> Boolean:
-    """Whether a row is among a query's excluded indices. The lanes of a group share the search through them."""
+def is_excluded(scorer: Scorer, query: Uint32, row: Uint32, when: Boolean, lanes: int) -> Boolean:
+    """Whether a row is in this lane's share of a query's excluded indices, which so many lanes divide among them."""
     index_bytes = Int64(scorer.exclude_bytes)
     first, is_found = scorer.exclude + Int64(query) * Int64(scorer.excluded) * index_bytes, Boolean(False)
-    entry, end = ptx.lane() % LANES_PER_ROW, ptx.select(when, scorer.excluded, 0)
+    entry, end = ptx.lane() % lanes, ptx.select(when, scorer.excluded, 0)
     while entry < end:
         address = first + Int64(entry) * index_bytes
         high_word = ptx.load("global.nc", address + 4, when=index_bytes == 8)
         is_found |= (ptx.load("global.nc", address) == row) & (high_word == 0)
-        entry += LANES_PER_ROW
-    return ballot_lane_group(is_found) != 0
+        entry += lanes
+    return is_found
 
 
 def ballot_lane_group(condition: Boolean) -> Uint32:

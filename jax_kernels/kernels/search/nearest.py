@@ -2,7 +2,8 @@
 
 They find the chunk with the largest maximum, whose summary names its best row. For a product of 16-bit operands that is
 the result. After a filtering pass they score that row, the seed, exactly. Then they score every row whose bound
-(exact.py) beats the best score so far: a chunk's best row, or all its rows if the runner-up's bound does too.
+(exact.py) beats the best score so far: a chunk's best row, or all its rows if the runner-up's bound does too. If
+those are too many, they give the query up to the exhaustive search (exhaustive.py), whose kernels follow this one.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int64, Uint32, Uint64, const_expr, cute
 
 from jax_kernels.kernels import ptx
-from jax_kernels.kernels.search import exact
-from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, ScorerTraits, rank_of
+from jax_kernels.kernels.search import exact, exhaustive, query_list
+from jax_kernels.kernels.search.exact import Query, QuerySummaries, Scorer, rank_of
 from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, MAX_CHUNK, VerifyArguments
 from jax_kernels.kernels.search.planning.verify_memory import RESIDENT_THREADS
 
@@ -28,7 +29,7 @@ class _BestRow(NamedTuple):
     """The best row so far."""
 
     rank: Uint64
-    scored: Uint32  # how many rows have been scored exactly
+    scored: Uint32  # how many rows have been scored exactly, or were due to be
 
 
 @cute.jit
@@ -68,21 +69,24 @@ def _rows_to_score(
     return [ptx.select(runner_up_may_win, start, best_row), end]
 
 
-def _score_row(scorer: Scorer, query: Query, best: _BestRow, row: Uint32, when: Boolean) -> _BestRow:
+def _score_row(scorer: Scorer, query: Query, best: Uint64, row: Uint32, when: Boolean) -> Uint64:
     """Scores a row exactly, and keeps it if it beats the best so far."""
-    return _BestRow(ptx.larger(best.rank, scorer.rank(query, row, when, best.rank)), best.scored + Uint32(when))
+    return ptx.larger(best, scorer.rank(query, row, when, best))
 
 
 @cute.jit
-def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: Uint32) -> _BestRow:
+def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: Uint32, max_scored: Uint32) -> _BestRow:
     """Finds the best row by exact scores, starting from the seed. The rank is zero if no row may be returned.
 
     Each lane of a group examines one chunk. The whole group then scores the rows that its lanes ask for, one by one.
+    It scores no more once those pass `max_scored`.
     """
-    best = _score_row(scorer, query, _BestRow(Uint64(exact.LOWEST_RANK), Uint32(0)), seed, Boolean(True))
+    best, scored = _score_row(scorer, query, Uint64(exact.LOWEST_RANK), seed, Boolean(True)), Uint32(1)
     lane_in_group, first = ptx.lane() % LANES_PER_ROW, Uint32(0)
     while first < chunks.count:
-        row, end = _rows_to_score(scorer, query, chunks, first + lane_in_group, seed, best.rank)
+        row, end = _rows_to_score(scorer, query, chunks, first + lane_in_group, seed, best)
+        scored += exact.reduce_lane_group(Uint32.__add__, ptx.larger(end, row) - row)
+        end = ptx.select(scored > max_scored, 0, end)
         while ptx.warp_any(row < end):
             waiting_lanes = exact.ballot_lane_group(row < end)
             served_lane = ptx.bit_length(waiting_lanes) - 1
@@ -91,10 +95,10 @@ def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: U
             )
             row += Uint32(lane_in_group == served_lane)
         first += LANES_PER_ROW
-    return _BestRow(ptx.select(best.rank == exact.LOWEST_RANK, 0, best.rank), best.scored)
+    return _BestRow(ptx.select(best == exact.LOWEST_RANK, 0, best), scored)
 
 
-class Nearest(ScorerTraits):
+class Nearest(exhaustive.FallbackTraits):
     @property
     def _name(self) -> str:
         """It is made outside the traced code, where some versions of the compiler take no `or` of strings."""
@@ -108,9 +112,12 @@ class Nearest(ScorerTraits):
             exact.summaries_of_query(summaries, number), Uint32(summaries.chunk), Uint32(summaries.maxima.columns)
         )
         best = _BestRow(_best_by_summaries(chunks), Uint32(0))
-        if const_expr(self.metric is not None):
-            best = _best_by_exact_scores(scorer, scorer.query(number), chunks, exact.index_of_rank(best.rank))
         writes = (lane_group < query_count) & (ptx.lane() % LANES_PER_ROW == 0)
+        if const_expr(self.metric is not None):
+            query, max_scored = scorer.query(number), Uint32(arguments.max_scored)
+            best = _best_by_exact_scores(scorer, query, chunks, exact.index_of_rank(best.rank), max_scored)
+            if const_expr(self.may_give_up):
+                query_list.append(scorer, arguments.exhaustive, query, writes & (best.scored > max_scored))
         exact.write_winner(arguments.winners, self.metric, Int64(number), best.rank, writes)
         ptx.store("global", arguments.winners.scored + Int64(number) * 4, best.scored, when=writes)
 
@@ -119,6 +126,8 @@ class Nearest(ScorerTraits):
         named, queries_per_block = ptx.named_arguments(VerifyArguments, arguments), self.threads // LANES_PER_ROW
         scorer = Scorer.of(named.scoring, self)
         query_count = Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows)
+        if const_expr(self.may_give_up):
+            query_list.Kernels().clear(stream, named.scoring, named.exhaustive)
         ptx.name_kernel(self.select, self._name)
         self.select(scorer, named, query_count).launch(
             grid=((query_count + (queries_per_block - 1)) // queries_per_block, 1, 1),
@@ -127,3 +136,5 @@ class Nearest(ScorerTraits):
             preferred_smem_carveout=-1,
             stream=stream,
         )
+        if const_expr(self.may_give_up):
+            exhaustive.search_listed(stream, self, named.scoring, named.winners, named.exhaustive)

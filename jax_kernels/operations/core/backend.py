@@ -124,6 +124,10 @@ class Backend(Protocol):
     def dense(self, x: Tensor) -> Tensor:
         """The same values, where a kernel can read them in place."""
 
+    def span(self, x: Tensor) -> Tensor:
+        """The memory from the first entry to the last of an operand that has a pitch, as a vector."""
+        raise TypeError("only a torch tensor has a pitch")
+
     def stored(self, x: Tensor) -> Tensor:
         """The same values, computed once and as they are laid out, and not again within each step that uses them."""
 

@@ -20,6 +20,7 @@ class OperandType(Array):
     """An operand as a plan sees it."""
 
     is_dense: bool = True  # whether it is contiguous and aligned
+    pitch: int = 0  # the entries from one row to the next, if it is an aligned slice of one matrix's columns
 
 
 class Plan(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from jax_kernels.kernels.search.planning.verify import MAX_WIDTH
+from jax_kernels.kernels.search.planning.scoring import MAX_WIDTH
 from jax_kernels.operations.index.scan import SCAN_DTYPES
 from jax_kernels.operations.search.definition import check_metric
 from jax_kernels.runtime import dtypes

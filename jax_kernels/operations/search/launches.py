@@ -36,7 +36,8 @@ def _plan(types: Mapping[str, Any], options: Options, metric: str | None, bias_n
     if inputs["database"].dtype in NARROW_DTYPES:  # The caller's norms may be from before it was quantised.
         inputs.pop("norms", None)
     strided = [name for name, operand in inputs.items() if not operand.is_dense]
-    if isinstance(search := pipeline.search_for(inputs, strided, options.k, metric, options.index_dtype), str):
+    search = pipeline.search_for(inputs, strided, options.k, metric, options.index_dtype, inputs["database"].pitch)
+    if isinstance(search, str):
         return search.replace("the bias", f"the {bias_name}")
 
     def run(xp: Backend, x: Operands) -> Results:

@@ -10,7 +10,8 @@ Where k is a large share of n, so that most chunks would be scored again, all sc
 queries at a time.
 
 For float32 operands, for a database of 8 bits and for knn, that pass only filters, and the rows that survive it are
-scored exactly (exact.py). The files named here are in kernels/search.
+scored exactly (exact.py). A query with too many survivors has all rows scored, by all SMs (exhaustive.py). So has every
+query where the rows are very narrow. The files named here are in kernels/search.
 """
 
 import dataclasses
@@ -22,15 +23,17 @@ import numpy as np
 
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
+from jax_kernels.kernels.search.planning import exhaustive, methods, scoring
 from jax_kernels.kernels.search.planning import finalists as finalists_tunable
-from jax_kernels.kernels.search.planning import methods
 from jax_kernels.kernels.search.planning import rescore as rescore_tunable
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
 from jax_kernels.kernels.search.planning import verify as verify_tunables
+from jax_kernels.kernels.search.planning.database import Database, RowLayout
 from jax_kernels.kernels.search.planning.methods import FinalKernels, Method, Problem
 from jax_kernels.kernels.top_k.planning import heuristic as top_k_heuristic
 from jax_kernels.kernels.top_k.planning import tunables as top_k_tunables
 from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.preparation import row_unit
 from jax_kernels.operations.search import preparation
 from jax_kernels.operations.search.preparation import PreparedSearch
 from jax_kernels.runtime.shapes import Extent, Tensor
@@ -41,6 +44,12 @@ MAX_K = top_k_heuristic.MAX_K
 BLOCK_BYTES, _STORED_BLOCK_BYTES = 576 << 20, 256 << 20
 # Copies of the database and the bias may be this large together. A search then still takes under 1 GB.
 _MAX_COPY_BYTES = 256 << 20
+# From this many queries on, padding a small database takes less time than the first pass would lose without TMA.
+_QUERIES_WORTH_A_COPY = 1024
+# A search with fewer products of entries than this is quick on any data, and looks for no centre.
+_MIN_PRODUCTS_TO_CENTRE = 1 << 24
+# The first pass counts the bytes from one row to the next in 32 bits.
+_MAX_PITCH = 1 << 28
 # Adding a bias to stored scores with the framework's array operations takes this many times the scores' memory.
 _UNFUSED_BIAS_MEMORY = 4
 # Where k is above this share of n, scoring the survivors one by one is slower than a float32 product of all rows.
@@ -66,6 +75,13 @@ class Search:
     method: Method
     block_size: int | None  # how many queries of each member of the batch are searched at a time, or None for all
     index_dtype: str
+    layout: RowLayout | None  # that of rows which are read in place, though they are not dense and aligned
+
+    @property
+    def _centres(self) -> bool:
+        p, database = self.problem, self.prepared.steps["database"]
+        can = p.metric == "l2" and database.dtype == "float32" and database.shape[0] == 1
+        return can and "norms" not in self.prepared.steps and p.queries * p.n * p.d >= _MIN_PRODUCTS_TO_CENTRE
 
     @property
     def fuses_bias(self) -> bool:
@@ -108,6 +124,8 @@ class Search:
             has_scales="scales" in self.prepared.steps,
             metric=metric,
             columns_only=method.ending is FinalKernels.NEAREST and not metric,
+            centres=self._centres,
+            layout=self.layout,
         )
 
     @property
@@ -141,17 +159,17 @@ class Search:
         return [result.reshape(*queries.shape[:2], k) for result in winners]
 
     def _verify(self, xp: Backend, x: Mapping[str, Tensor], summaries: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Finds the winners with the kernel of verify.py or nearest.py, which score the surviving rows exactly."""
-        p, tunable = self.problem, verify_tunables.NEAREST
-        inputs = {name: array for name, array in x.items() if name != "norms"}
-        inputs |= zip(("maxima", "runners_up", "longest"), summaries, strict=False)
+        """Finds the winners by scoring rows exactly: those that survive any first pass, whose results are given."""
+        p, inputs = self.problem, {name: array for name, array in x.items() if name != "norms"}
+        tunable: Tunable[Any] = verify_tunables.NEAREST if summaries else exhaustive.EXHAUSTIVE
+        inputs |= zip(("maxima", "runners_up", "longest", "centre"), summaries, strict=False)
         if self.method.ending is FinalKernels.VERIFIED:
             tunable, maxima = verify_tunables.VERIFY, summaries[0]
             seed_options = top_k_tunables.Options(_seed_count(self.prepared, p, self.method), follows=True, leads=True)
             seeds = xp.launch(top_k_tunables.TOP_K, [maxima.reshape(-1, maxima.shape[-1])], seed_options)
             inputs["best"], inputs["chosen"] = seeds
-        options = verify_tunables.Options(
-            p.metric, self.method.chunk, p.k, self.index_dtype, tuple(inputs), has_norms="norms" in x
+        options = scoring.Options(
+            p.metric, self.method.chunk, p.k, self.index_dtype, tuple(inputs), "norms" in x, self.layout
         )
         return xp.launch(tunable, list(inputs.values()), options)
 
@@ -160,6 +178,8 @@ class Search:
         steps = self.prepared.steps["queries"]
         queries = xp.cast(x["queries"], steps.dtype)
         x = {**x, "queries": xp.dense(xp.pad(queries, 0, steps.pad) if steps.pad else queries)}
+        if self.method.ending is FinalKernels.EXHAUSTIVE:
+            return self._verify(xp, x, ())
         inputs = [xp.cast(x["queries"], self.prepared.product_dtype), *(x[name] for name in self._input_names[1:])]
         first_results = xp.launch(self._first_kernel, inputs, self._options)
         if self.method.ending is FinalKernels.STORED:
@@ -175,6 +195,8 @@ class Search:
             operand, width = operands[name], operands[name].shape[-1]
             if name in _PER_QUERY_INPUTS:
                 x[name] = xp.broadcast(operand, (*leading_shape, width)).reshape(*folded_shape, width)
+            elif name == "database" and self.layout and self.layout.pitch != self.layout.width:
+                x[name] = xp.span(operand).reshape(1, 1, -1)
             else:
                 x[name] = xp.dense(steps.apply(xp, operand))
         if self._has_bias_rows:
@@ -185,7 +207,7 @@ class Search:
     def run(self, xp: Backend, operands: Mapping[str, Tensor]) -> Sequence[Tensor]:
         """Gives the scores and the indices.
 
-        A search that ends in verify.py or nearest.py also gives the number of rows that each query scored exactly.
+        A search that scores rows exactly, or ends in nearest.py, also gives the number of rows that each query scored.
         """
         x = self._prepared_operands(xp, operands)
         batch, m = x["queries"].shape[:2]
@@ -201,7 +223,7 @@ class Search:
 
         if block_size := self.block_size:
             result_types = [(self.problem.k, "float32"), (self.problem.k, self.index_dtype)]
-            if self.method.ending in (FinalKernels.VERIFIED, FinalKernels.NEAREST):
+            if self.method.ending not in (FinalKernels.STORED, FinalKernels.RESCORED):
                 result_types.append((1, "int32"))
             empty = [xp.zeros((batch, m, width), dtype) for width, dtype in result_types]
             results = xp.loop(0, (m + block_size - 1) // block_size, step, empty)
@@ -238,8 +260,8 @@ def _refusal(
     ):
         dtypes = f"{operands['database'].dtype} with queries of {operands['queries'].dtype}"
         return f"no kernel searches {dtypes}; there are kernels for float32, bfloat16, float16, fp8, int8 and uint8"
-    if p.metric and p.d > verify_tunables.MAX_WIDTH:
-        return f"the error bound holds for rows of up to {verify_tunables.MAX_WIDTH} entries, and these have {p.d}"
+    if p.metric and p.d > scoring.MAX_WIDTH:
+        return f"the error bound holds for rows of up to {scoring.MAX_WIDTH} entries, and these have {p.d}"
     reasons = {name: prepared.steps[name].changes(operands[name]) for name in ("database", "bias") if name in operands}
     copied = [name for name, why in reasons.items() if why or name in strided]
     if sum(_bytes(prepared.steps[name].array) for name in copied) > _MAX_COPY_BYTES:
@@ -271,14 +293,48 @@ def _block_size(m: Extent, budget: int, result_bytes: int, copy_bytes: int, is_a
     return unit * math.ceil(m / blocks / unit)
 
 
+def _layout(database: Array, pitch: int, is_strided: bool) -> RowLayout | None:
+    """The layout of rows that are not dense multiples of 16 bytes, if a filtered search can read them in place."""
+    d = database.shape[-1]
+    if is_strided:
+        return RowLayout(d, pitch) if 0 < pitch <= _MAX_PITCH else None
+    return RowLayout(d, d) if d % row_unit(database.dtype) else None
+
+
+def _route(
+    p: Problem, prepared: PreparedSearch, database: Array, layout: RowLayout | None
+) -> tuple[Problem, Method, RowLayout | None]:
+    """Chooses the method, and whether to read rows that have a layout in place, for which the search must filter."""
+    bias_rows = prepared.steps["bias"].shape[0] if "bias" in prepared.steps else 0
+    method, is_large = methods.method_for(p), _bytes(prepared.steps["database"].array) > _MAX_COPY_BYTES
+    if (
+        exhaustive.has_narrow_kernel(p.metric, database.shape[-1], bias_rows)
+        and method.ending is not FinalKernels.NEAREST
+    ):
+        return p, Method(FinalKernels.EXHAUSTIVE), layout
+    if not layout:
+        return p, method, None
+    suits_first_pass = Database(1, p.n, *layout, database.dtype).alignment >= summaries_tunable.MIN_ALIGNMENT
+    if not (is_large or (p.metric and suits_first_pass and p.queries < _QUERIES_WORTH_A_COPY)):
+        return p, method, None
+    p = p._replace(metric=p.metric or "product")
+    return p, methods.method_for(p) if suits_first_pass else Method(FinalKernels.EXHAUSTIVE), layout
+
+
 def search_for(
-    operands: Mapping[str, Array], strided: Collection[str], k: int, metric: str | None, index_dtype: str
+    operands: Mapping[str, Array],
+    strided: Collection[str],
+    k: int,
+    metric: str | None,
+    index_dtype: str,
+    pitch: int = 0,
 ) -> Search | str:
     """Plans a search, or gives the reason why the kernels do not serve it.
 
     Args:
       strided: the names of the operands that are not contiguous and aligned.
       metric: knn's metric, or None for matmul_top_k.
+      pitch: the database's, if it is a slice of a matrix's columns.
     """
     sizes = [*operands["database"].shape, *(operands["exclude"].shape[-1:] if "exclude" in operands else ())]
     if not all(isinstance(size, int) for size in (*sizes, k)):
@@ -291,10 +347,16 @@ def search_for(
     metric = metric or ("product" if queries.dtype == "float32" or prepared.is_narrow else None)
     query_count = batch * dense_gemm.size_or_default(m)
     problem = Problem(query_count, n, d, k, ITEM_BYTES.get(prepared.product_dtype, 0), metric)
+    layout = _layout(operands["database"], pitch, "database" in strided)
+    problem, method, layout = _route(problem, prepared, operands["database"], layout)
+    if layout:
+        prepared = preparation.prepare(
+            operands, pads_rows=False, pads_queries=method.ending is not FinalKernels.EXHAUSTIVE
+        )
+        queries, strided = prepared.steps["queries"], [name for name in strided if name != "database"]
     if reason := _refusal(operands, prepared, strided, problem):
         return reason
-    method = methods.method_for(problem)
-    search = Search(prepared, problem, method, None, index_dtype)
+    search = Search(prepared, problem, method, None, index_dtype, layout)
     if method.ending is not FinalKernels.STORED:
         budget = BLOCK_BYTES
     elif "bias" in operands and not search.fuses_bias:

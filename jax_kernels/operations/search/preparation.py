@@ -60,8 +60,8 @@ def _varying_rank(shape: Shape) -> int:
     return max((axis + 1 for axis, size in enumerate(shape) if not is_one(size)), default=0)
 
 
-def prepare(operands: Mapping[str, Array]) -> PreparedSearch:
-    """Works out how each operand is cast, padded, broadcast and reshaped for the kernels."""
+def prepare(operands: Mapping[str, Array], *, pads_rows: bool = True, pads_queries: bool = True) -> PreparedSearch:
+    """Works out how each operand is cast, padded to whole multiples of 16 bytes, broadcast and reshaped."""
     (queries, database), bias = (operands[name] for name in ("queries", "database")), operands.get("bias")
     leading_shape: Any = broadcast(
         [x.shape[:-1] if name == "queries" else (*x.shape[:-2], 1) for name, x in operands.items()]
@@ -91,9 +91,9 @@ def prepare(operands: Mapping[str, Array]) -> PreparedSearch:
         )
 
     (n, d), dtype = database.shape[-2:], database.dtype
-    pad = -d % row_unit(dtype)
+    query_pad, pad = (-d % row_unit(dtype) if pads else 0 for pads in (pads_queries, pads_rows))
     steps = {
-        "queries": for_each_query(queries, _query_dtype(queries.dtype, dtype), pad),
+        "queries": for_each_query(queries, _query_dtype(queries.dtype, dtype), query_pad),
         "database": for_each_database(database, dtype, pad, (n, d + pad)),
     }
     if bias:

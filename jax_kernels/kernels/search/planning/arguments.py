@@ -13,6 +13,10 @@ MAX_CHUNK = 128
 LANES_PER_ROW = 8
 # The metric of a first pass over an Index's copy. In place of the rows' squared norms it takes a term to add to each.
 INDEX_METRIC = "index"
+# search/narrow_scores.py serves rows of up to this many entries, which one lane takes in one load.
+NARROW_WIDTH = 4
+# The centre's entries (search/centre.py) start this many words into their array. The first says whether it is used.
+CENTRE_OFFSET = 4
 
 
 class BiasTable(NamedTuple):
@@ -34,6 +38,8 @@ class SummariesArguments(NamedTuple):
     norms_batch: Slot
     scales: Slot  # the address of the scales of 8-bit rows, float32 [the database's batch, n], or null
     longest: Slot  # the address of the result that has the largest squared norm in each chunk, [batch, chunks], or null
+    pitch: Slot  # the number of entries from one row of the database to the next
+    centre: Slot  # the address of the result that has the centre (centre.py), or null
 
 
 class PairLists(NamedTuple):
@@ -76,6 +82,8 @@ class ScoreArguments(NamedTuple):
 
     queries: Matrix
     database: Matrix
+    pitch: Slot  # the number of entries from one row of the database to the next
+    centre: Slot  # the address of the centre that the first pass subtracted (centre.py), or null
     scales: Slot  # the address of the scales of 8-bit rows, or null
     bias: BiasTable
     exclude: Slot  # the address of the indices of the rows that must not be returned, [queries, excluded]
@@ -116,6 +124,27 @@ class Winners(NamedTuple):
     scored: Slot  # the address of an int32 for each query, which says how many rows were scored exactly
     k: Slot
     index_bytes: Slot
+    list_limit: Slot  # Once a block's list of exact ranks is longer than this, it is cut back to its best k.
+
+
+class ExhaustiveArguments(NamedTuple):
+    """The scratch and the sizes of the exhaustive search (search/exhaustive.py)."""
+
+    counts: Slot  # the address of the length of each database's list of queries
+    entries: Slot  # the address of those lists, with four words for each query
+    summaries: Slot  # the address of the exact summaries, two words each, [queries, chunks]
+    chunk: Slot  # the number of database rows in a chunk
+    chunks: Slot
+    sms: Slot
+    shared_bytes: Slot  # of the kernel that finds the winners
+
+
+class UnfilteredArguments(NamedTuple):
+    """The arguments of an exhaustive search for all queries."""
+
+    scoring: ScoreArguments
+    winners: Winners
+    exhaustive: ExhaustiveArguments
 
 
 class VerifyArguments(NamedTuple):
@@ -124,9 +153,10 @@ class VerifyArguments(NamedTuple):
     scoring: ScoreArguments
     summaries: SummaryTables
     winners: Winners
+    exhaustive: ExhaustiveArguments
+    max_scored: Slot  # A query that needs more rows scored than this is given up to the exhaustive search.
     # The kernel in nearest.py does not read the rest.
     seed_maxima: Slot  # the address of each query's largest maxima, [queries, seeds]
     seed_chunks: Slot  # the address of the numbers of their chunks, [queries, seeds]
     seeds: Slot  # how many chunks of each query have their best row scored first, to find a threshold
-    exact_list_limit: Slot  # Once the list of exact scores is longer than this, it is cut back to its best k.
     shared_bytes: Slot

@@ -4,10 +4,9 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-from jax_kernels.kernels.search.planning.summaries import chunk_count
+from jax_kernels.kernels.search.planning import exhaustive
+from jax_kernels.kernels.search.planning.summaries import CHUNK_SIZES, chunk_count
 
-# Chunk sizes range from the 8 rows of one swizzle pattern to the width of the narrowest of the wide tiles.
-_CHUNK_SIZES = (8, 16, 32, 64, 128)
 # All scores are stored only where k is at least this share of n.
 _MIN_SHARE_TO_STORE = 1 / 128
 # Of a query's k best chunks, this share is taken to need rescoring beyond chance, as similar rows often lie together.
@@ -29,6 +28,7 @@ class FinalKernels(enum.Enum):
     RESCORED = "top_k of the maxima, a second product, and the finalists"
     VERIFIED = "top_k of the maxima, and exact scores for the survivors"
     NEAREST = "one kernel, for k = 1"
+    EXHAUSTIVE = "exact scores for all rows, with no GEMM"
 
 
 class Problem(NamedTuple):
@@ -45,16 +45,16 @@ class Problem(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Method:
     ending: FinalKernels
-    chunk: int = 0  # the number of database rows in a chunk, or 0 if all scores are stored
+    chunk: int = 0  # the number of database rows in a chunk, or 0 if the GEMM keeps no summaries
     runners_up: bool = True  # whether the first pass also writes each chunk's second largest score
 
     def bytes_per_query(self, p: Problem, seeds: int) -> int:
         """The memory that one query takes in the kernels' intermediate and final results."""
         if self.ending is FinalKernels.STORED:
             return 4 * p.n + 12 * p.k
-        summary_words = chunk_count(p.n, self.chunk) * (2 if self.runners_up else 1)
+        summary_words = chunk_count(p.n, self.chunk) * (2 if self.runners_up else 1) if self.chunk else 0
         later_words = p.k * (self.chunk + 6) if self.ending is FinalKernels.RESCORED else 2 * seeds + 3 * p.k + 1
-        return 4 * (summary_words + later_words)
+        return 4 * (summary_words + later_words) + (exhaustive.bytes_per_query(p.n, p.k) if p.metric else 0)
 
 
 def _runners_up_cost(p: Problem, chunk: int) -> float:
@@ -93,7 +93,7 @@ def _filtered_cost(p: Problem, chunk: int) -> float:
 
 def method_for(p: Problem) -> Method:
     """Gives the method that costs a query least."""
-    chunks = [chunk for chunk in _CHUNK_SIZES if p.k * chunk <= p.n]
+    chunks = [chunk for chunk in CHUNK_SIZES if p.k * chunk <= p.n]
     if p.metric:
         chunk = min(chunks, key=lambda chunk: _filtered_cost(p, chunk), default=8)
     else:

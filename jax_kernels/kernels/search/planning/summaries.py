@@ -4,7 +4,8 @@ It takes queries [batch, m, d] and a database [batch or 1, n, d], and then those
 [any, n], each query's row in it [batch, m], and the rows' scales or squared norms [batch or 1, n]. It gives the maxima
 of chunks of scores, [batch, m, chunks], and optionally their runners-up (search/summaries.py). A filtering pass, which
 is one that has a metric, also gives the largest squared norm in each chunk, [batch, chunks] (search/columns.py). Only
-such a pass takes a database of 8 bits.
+such a pass takes a database of 8 bits, or one with a `RowLayout`, beside which the queries may be wider than the rows.
+If it centres, its last result is the centre (search/centre.py).
 """
 
 import dataclasses
@@ -19,13 +20,18 @@ from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning import framework, heuristic
 from jax_kernels.kernels.gemm.planning.problem import Problem
 from jax_kernels.kernels.gemm.planning.tiling import MAX_STAGES, ROW_BYTES, Config
-from jax_kernels.kernels.search.planning.arguments import BiasTable, SummariesArguments
+from jax_kernels.kernels.search.planning.arguments import CENTRE_OFFSET, BiasTable, SummariesArguments
+from jax_kernels.kernels.search.planning.database import Database, RowLayout
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # The first pass widens rows of these types to 16 bits.
 NARROW_DTYPES = (*dense_gemm.EIGHT_BIT_DTYPES, "uint8")
+# Chunk sizes range from the 8 rows of one swizzle pattern to the width of the narrowest of the wide tiles.
+CHUNK_SIZES = (8, 16, 32, 64, 128)
+# The first pass reads rows in place if their length and their pitch are multiples of this many bytes.
+MIN_ALIGNMENT = 4
 # A row of maxima is padded to a multiple of this many chunks, which is whole 16-byte vectors.
 _CHUNKS_PER_VECTOR = 4
 # This share of the SMs may stay idle, so that each of the others keeps the same queries in its stages.
@@ -50,6 +56,8 @@ class Options:
     metric: str | None = None  # one of exact.py's if the pass only filters, and None if its scores are final
     columns_only: bool = False  # whether the packed words hold only the columns, which is enough where k is 1
     has_scales: bool = False  # whether the scales of 8-bit rows, or of an Index's, are an input
+    centres: bool = False  # whether it may subtract a centre, for L2 in one database of float32 without norms
+    layout: RowLayout | None = None
 
     @property
     def inputs(self) -> list[str]:
@@ -63,10 +71,14 @@ class Options:
         return ["queries", "database", *(name for name, is_given in optional.items() if is_given)]
 
 
+def _database(call: Call) -> Database:
+    return Database.of(call.inputs[1], call.options.layout)
+
+
 def as_gemm(call: Call) -> Call:
     """The call of the plain GEMM that would give all the products. An 8-bit database has the queries' type in it."""
-    queries, database = call.inputs[:2]
-    widened = Array(database.shape, queries.dtype) if _is_narrow(call) else database
+    queries, rows = call.inputs[0], _database(call)
+    widened = Array((rows.batch, rows.rows, queries.shape[2]), queries.dtype if _is_narrow(call) else rows.dtype)
     return Call((queries, widened), dense_gemm.Options("float32", transpose_b=True))
 
 
@@ -108,12 +120,16 @@ def static_traits(call: Call, config: Config) -> dict[str, Scalar]:
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     from_options = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
-    bias_length_is_even = call.options.per_query and call.inputs[1].shape[1] % 2 == 0
+    bias_length_is_even = call.options.per_query and _database(call).rows % 2 == 0
     from_options |= {
         "narrow_dtype": call.inputs[1].dtype if _is_narrow(call) else None,
         "has_scales": call.options.has_scales,
+        "centres": call.options.centres,
+        "has_pitch": _database(call).pitch != _database(call).width,
+        "b_alignment": _database(call).alignment,
     }
-    derived = {"bias_length_is_even": bias_length_is_even, "keeps_a": config.keeps_a}
+    # Queries that stayed in a stage would have the centre subtracted again.
+    derived = {"bias_length_is_even": bias_length_is_even, "keeps_a": config.keeps_a and not call.options.centres}
     return static_traits(call, config) | from_options | derived
 
 
@@ -125,6 +141,8 @@ def _results(call: Call) -> list[Array]:
         results.append(Array((batch, m, chunks), "int32"))
     if options.metric:
         results.append(Array((batch, chunks), "float32"))
+    if options.centres:  # It is padded to whole steps.
+        results.append(Array((CENTRE_OFFSET + _steps(problem(call)) * ROW_BYTES // 4,), "float32"))
     return results
 
 
@@ -132,7 +150,8 @@ def problem(call: Call) -> Problem:
     """The pass as the GEMM's heuristics see it."""
     options = call.options
     epilogue_cost = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
-    plain = dataclasses.replace(dense_gemm.problem(as_gemm(call)), widens_b=_is_narrow(call))
+    gathered = "b" if _database(call).alignment < 16 else None
+    plain = dataclasses.replace(dense_gemm.problem(as_gemm(call)), widens_b=_is_narrow(call), gathered=gathered)
     return plain.with_needs(
         cost=epilogue_cost, reduced_columns=options.chunk, prefetches_tile=options.per_query, buffers=1
     )
@@ -157,10 +176,12 @@ def _with_kept_queries(p: Problem, config: Config) -> Config | None:
 def _tilings(call: Call, target: Target) -> list[Config]:
     """The tilings that can serve a call.
 
-    On Hopper, the helper warps that widen an 8-bit database need registers, as many stages as fit, and a wide tile that
-    no other block shares.
+    A producer whose threads copy the rows needs more registers than three consumers leave it. On Hopper, the helper
+    warps that widen an 8-bit database need registers, as many stages as fit, and a wide tile that no other block
+    shares.
     """
-    tilings = list(arch.tilings(problem(call), target))
+    p = problem(call)
+    tilings = [c for c in arch.tilings(p, target) if not (p.gathered and c.consumers > 2)]
     if not (_is_narrow(call) and target.has_wgmma):
         return tilings
     has_registers = (c for c in tilings if c.consumers < 3 and (c.strips == 1 or call.options.chunk > 8))
@@ -215,7 +236,7 @@ def _default(call: Call, target: Target) -> Config:
 
 def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments:
     options, input_count = call.options, len(call.inputs)
-    gemm = dense_gemm.arguments(as_gemm(call), config, target, out=input_count)
+    gemm = dense_gemm.arguments(as_gemm(call), config, target, out=input_count)._replace(b=_database(call).matrix(1))
     if config.keeps_a:
         # A cluster stays on the same queries if the height of a raster group divides the number of clusters.
         heights = range(1, min(problem(call).grid(config)[0], gemm.resident_clusters) + 1)
@@ -233,6 +254,8 @@ def _arguments(call: Call, config: Config, target: Target) -> SummariesArguments
         norms_batch=Size.of(input_count - 1, 0) if options.has_norms else 1,
         scales=pointer(options.inputs, "scales", 4),
         longest=Pointer(input_count + 2 if options.metric else None),
+        pitch=_database(call).pitch,
+        centre=Pointer(input_count + 3 if options.centres else None),
     )
 
 
@@ -246,6 +269,7 @@ SUMMARIES = Tunable(
     arguments=_arguments,
     refusal=lambda call, target: dense_gemm.refusal(as_gemm(call), target, takes_tf32=call.options.metric is not None),
     slower=lambda call, target: framework.reduction_is_slower(problem(call), target),
+    untimed=("centres",),
     examples=examples,
     exact=True,
 )

@@ -1,10 +1,9 @@
 """The declarations of the two kernels that end a filtered search: search/verify.py's, and search/nearest.py's.
 
-The options name their inputs. Those are the first pass's operands; its results `maxima`, `runners_up` and `longest`
-(the chunks' largest squared norms); perhaps `exclude` [batch, m, e]; and for VERIFY each query's largest maxima `best`
-and the numbers of their chunks `chosen`, both [batch * m, seeds]. They give scores and indices [batch, m, k], and the
-number of rows that were scored exactly, [batch, m, 1]. After a pass over an Index's copy, the queries and the database
-are the original ones, of any width, and `lines` is a further input (search/index_queries.py).
+Their inputs are those in scoring.py; the first pass's results `maxima`, `runners_up`, `longest` (the chunks' largest
+squared norms) and any `centre`; and for VERIFY each query's largest maxima `best` and the numbers of their chunks
+`chosen`, both [batch * m, seeds]. After a pass over an Index's copy, the queries and the database are the original
+ones, and `lines` is a further input (search/index_queries.py).
 """
 
 import dataclasses
@@ -12,41 +11,21 @@ import math
 
 import numpy as np
 
-from jax_kernels.kernels.gemm.planning import dense as dense_gemm
-from jax_kernels.kernels.gemm.planning.arguments import Matrix
-from jax_kernels.kernels.search.planning import index_queries, verify_memory
+from jax_kernels.kernels.search.planning import exhaustive, scoring, verify_memory
 from jax_kernels.kernels.search.planning import summaries as summaries_tunable
-from jax_kernels.kernels.search.planning.arguments import (
-    LANES_PER_ROW,
-    ScoreArguments,
-    SummaryTables,
-    VerifyArguments,
-    Winners,
-)
+from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW, SummaryTables, VerifyArguments
 from jax_kernels.kernels.search.planning.summaries import pointer
 from jax_kernels.kernels.top_k.planning.heuristic import next_power_of_two
-from jax_kernels.runtime.dtypes import bits
-from jax_kernels.runtime.launch import Pointer, Scalar, Size
+from jax_kernels.runtime.launch import Scalar
 from jax_kernels.runtime.target import Target
-from jax_kernels.runtime.tunable import Array, Call, Tunable
+from jax_kernels.runtime.tunable import Call, Tunable
 
-# Up to this width the first-order error bounds hold with the margins below.
-MAX_WIDTH = 1 << 16
-# Rounding a row's entries to each type changes its squared norm by at most this share, apart from underflow.
-_SQUARED_NORM_ERRORS = {"float32": 0, "bfloat16": 2**-7 + 2**-12, "float16": 2**-10 + 2**-18}
-# The list of exact scores has room for at most this many beyond k, so that it fits every card's shared memory.
-_MAX_SPARE_RANKS = 2048
 _THREADS = (32, 64, 128, 256, 512)
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    metric: str | None  # one of exact.py's; NEAREST needs none where the first pass's scores are final
-    chunk: int  # the number of database rows in a chunk
-    k: int
-    index_dtype: str
-    inputs: tuple[str, ...]  # the names of the inputs, in order
-    has_norms: bool = False  # whether the first pass took the rows' squared norms as an input
+# One block scores this share of the rows in the time that all SMs take to read them. Many queries may have a larger
+# share, since their blocks run side by side, and the exhaustive search would take about 1 / 11 of their time for a row.
+_SHARE_OF_FEW, _SHARE_OF_MANY, _MANY_QUERIES = 1 / 96, 1 / 32, 128
+# For up to that many queries, scoring this many entries takes less time than the exhaustive search's launches do.
+_FREE_ENTRIES = 1 << 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,88 +33,54 @@ class Config:
     threads: int
 
 
-def error_bounds(query_dtype: str, database_dtype: str, d: int, has_norms: bool = False) -> tuple[float, float]:
-    """Gives the values of `error` and `rounding` in the proof (search/exact.py).
-
-    Norms that the caller gives for 16-bit rows may be those from before the rows were rounded. Callers keep such norms,
-    and XLA may skip a rounding to 16 bits if it widens the result again.
-    """
-    if database_dtype == "float32":
-        operand_error = 2**-9 + 2**-20  # Both operands are read as TF32.
-    elif (query_dtype, database_dtype) == ("float32", "float16"):
-        operand_error = 2**-10  # The queries are rounded to float16, and some entries may be subnormal there.
-    elif query_dtype == "float32":
-        operand_error = 2**-8  # The queries are rounded to bfloat16.
-    else:
-        operand_error = 0
-    rounding = index_queries.rounding(d)
-    norm_error = _SQUARED_NORM_ERRORS[database_dtype] if has_norms else 0
-    margin = 1 + 2 * (rounding + norm_error)  # This makes up for norms that are too low.
-    return (operand_error + rounding) * margin, rounding + norm_error
+def _max_scored(call: Call) -> int:
+    """The most rows that a query may need scored before it is given up. It allows each winner two whole chunks."""
+    rows, queries, chosen = (
+        scoring.database(call),
+        exhaustive.query_count(call),
+        scoring.input_types(call).get("chosen"),
+    )
+    share = _SHARE_OF_MANY if queries >= _MANY_QUERIES else _SHARE_OF_FEW
+    free_rows = _FREE_ENTRIES * min(1, _MANY_QUERIES / max(queries, 1)) / rows.width
+    seeds = chosen.shape[1] if chosen else 1
+    return int(max(share * rows.rows, free_rows)) + 2 * (seeds + 1) * call.options.chunk
 
 
-def _input_types(call: Call) -> dict[str, Array]:
-    return dict(zip(call.options.inputs, call.inputs, strict=True))
-
-
-def _results(call: Call) -> list[Array]:
-    (batch, m), options = call.inputs[0].shape[:2], call.options
-    shape = (batch, m, options.k)
-    return [Array(shape, "float32"), Array(shape, options.index_dtype), Array((batch, m, 1), "int32")]
+def _may_give_up(call: Call) -> bool:
+    return call.options.metric is not None and _max_scored(call) < scoring.database(call).rows
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    types = _input_types(call)
-    dtypes = {"query_dtype": types["queries"].dtype, "database_dtype": types["database"].dtype}
-    bias_dtype = types["bias"].dtype if "bias" in types and call.options.metric else None
-    row_bits = types["database"].shape[2] * bits(types["database"].dtype)
-    for_index = {"has_lines": "lines" in types, "is_aligned": row_bits % 128 == 0}
-    return {"metric": call.options.metric, "bias_dtype": bias_dtype, "threads": config.threads} | dtypes | for_index
+    traits = exhaustive.static_traits(call) | {"threads": config.threads, "may_give_up": _may_give_up(call)}
+    return traits if _may_give_up(call) else traits | {"selecting_threads": 0, "narrow_width": 0}
 
 
 def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
-    options, names, types, first_result = call.options, call.options.inputs, _input_types(call), len(call.inputs)
-
-    def matrix(name: str) -> Matrix:
-        return Matrix(pointer(names, name), *(Size.of(names.index(name), axis) for axis in range(3)))
-
-    def width(name: str) -> Size | int:
-        return Size.of(names.index(name), -1) if name in names else 0
-
-    queries, database = types["queries"], types["database"]
-    error, rounding = error_bounds(queries.dtype, database.dtype, database.shape[2], options.has_norms)
-    scoring = ScoreArguments(
-        queries=matrix("queries"),
-        database=matrix("database"),
-        scales=pointer(names, "scales", 4),
-        bias=summaries_tunable.bias_table(names),
-        exclude=pointer(names, "exclude", 4),
-        excluded=width("exclude"),
-        exclude_bytes=np.dtype(types["exclude"].dtype).itemsize if "exclude" in names else 4,
-        error=error,
-        rounding=rounding,
-        lines=pointer(names, "lines", 8),
-    )
-    scores, indices, scored = (Pointer(first_result + i, align=4) for i in range(3))
-    exact_list_limit = options.k + min(max(options.k, 64), _MAX_SPARE_RANKS)
+    options, names = call.options, call.options.inputs
+    tables = scoring.matrix(call, "maxima"), pointer(names, "runners_up"), pointer(names, "longest")
     return VerifyArguments(
-        scoring=scoring,
-        summaries=SummaryTables(
-            matrix("maxima"), pointer(names, "runners_up"), pointer(names, "longest"), options.chunk
-        ),
-        winners=Winners(scores, indices, scored, options.k, np.dtype(options.index_dtype).itemsize),
+        scoring=scoring.arguments(call),
+        summaries=SummaryTables(*tables, options.chunk),
+        winners=scoring.winners(call),
+        exhaustive=exhaustive.arguments(call, target, has_scratch=_may_give_up(call)),
+        max_scored=_max_scored(call) if _may_give_up(call) else 2**32 - 1,
         seed_maxima=pointer(names, "best", 4),
         seed_chunks=pointer(names, "chosen", 4),
-        seeds=width("chosen"),
-        exact_list_limit=exact_list_limit,
-        shared_bytes=verify_memory.shared_bytes(config.threads, exact_list_limit),
+        seeds=scoring.width(call, "chosen"),
+        shared_bytes=verify_memory.shared_bytes(config.threads, options.k, config.threads // LANES_PER_ROW),
     )
+
+
+def _without_centre(call: Call) -> Call:
+    """The call whose tuning results this one shares."""
+    kept = {name: x for name, x in scoring.input_types(call).items() if name != "centre"}
+    return Call(tuple(kept.values()), dataclasses.replace(call.options, inputs=tuple(kept)))
 
 
 def _default(call: Call, target: Target) -> Config:
     """A block mostly waits for memory, so it gets all the threads that it can use, if all blocks stay resident."""
-    types = _input_types(call)
-    queries, chunks = math.prod(map(dense_gemm.size_or_default, call.inputs[0].shape[:2])), types["maxima"].shape[2]
+    types = scoring.input_types(call)
+    queries, chunks = exhaustive.query_count(call), types["maxima"].shape[2]
     useful_threads = max(types["chosen"].shape[1] * LANES_PER_ROW, chunks // verify_memory.CHUNKS_PER_THREAD)
     if queries <= target.sms:  # With an SM for each block, idle threads cost nothing, and they may be needed.
         useful_threads = _THREADS[-1]
@@ -146,10 +91,12 @@ def _default(call: Call, target: Target) -> Config:
 
 def _examples(call: Call) -> dict[int, np.ndarray]:
     """Inputs for tuning. Their summaries rule out every row but the seeds, which is close to a real search."""
-    values, chunks = summaries_tunable.examples(call), -(-call.inputs[1].shape[1] // call.options.chunk)
-    for i, (name, x) in enumerate(_input_types(call).items()):
+    values, chunks = summaries_tunable.examples(call), -(-scoring.database(call).rows // call.options.chunk)
+    for i, (name, x) in enumerate(scoring.input_types(call).items()):
         if name in ("maxima", "best", "longest", "exclude"):
             values[i] = np.full(x.shape, -math.inf if name in ("maxima", "best") else 1, x.dtype)
+        elif name == "centre":
+            values[i] = np.zeros(x.shape, np.float32)
         elif name == "runners_up":
             values[i] = np.full(x.shape, -math.inf, np.float32).view(np.int32)
         elif name == "chosen":
@@ -161,12 +108,14 @@ def _examples(call: Call) -> dict[int, np.ndarray]:
 VERIFY = Tunable(
     name="search_verify",
     entry="jax_kernels.kernels.search.verify:Verify",
-    results=_results,
+    results=scoring.results,
     default=_default,
     candidates=lambda call, target: map(Config, _THREADS),
     static=_static,
     arguments=_arguments,
+    scratch=lambda call, config: exhaustive.scratch(call) if _may_give_up(call) else [],
     untimed=("index_dtype",),
+    tuned_as=_without_centre,
     examples=_examples,
     exact=True,
 )

@@ -1,15 +1,15 @@
-"""The layout of shared memory in search/verify.py, which the kernel and its declaration both need.
+"""The layout of shared memory in search/rank_lists.py, which the kernels and their declarations both need.
 
 Four counters come first, and then three lists of 64-bit ranks: rows to score, chunks to score, and exact ranks.
 """
-
-from jax_kernels.kernels.search.planning.arguments import LANES_PER_ROW
 
 # A thread takes this many chunks, or seeds, in one step of the scan.
 CHUNKS_PER_THREAD = 4
 # With this many threads on an SM, each has the registers to keep all its loads of a row in flight.
 RESIDENT_THREADS = 1024
 _COUNTER_BYTES = 16
+# The list of exact ranks has room for at most this many beyond k, so that it fits every card's shared memory.
+_MAX_SPARE_RANKS = 2048
 
 
 def list_limit(threads: int) -> int:
@@ -22,5 +22,9 @@ def list_offset(number: int, threads: int) -> int:
     return _COUNTER_BYTES + number * 8 * (list_limit(threads) + CHUNKS_PER_THREAD * threads)
 
 
-def shared_bytes(threads: int, exact_list_limit: int) -> int:
-    return list_offset(2, threads) + 8 * (exact_list_limit + threads // LANES_PER_ROW)
+def exact_list_limit(k: int) -> int:
+    return k + min(max(k, 64), _MAX_SPARE_RANKS)
+
+
+def shared_bytes(threads: int, k: int, ranks_per_step: int) -> int:
+    return list_offset(2, threads) + 8 * (exact_list_limit(k) + ranks_per_step)

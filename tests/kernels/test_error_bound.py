@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jax_kernels.kernels.search.planning.verify import error_bounds
+from jax_kernels.kernels.search.planning.scoring import error_bounds
 from tests.support import data, oracle, tensor_cores
 from tests.support.tensor_cores import GENERATIONS, Generation
 

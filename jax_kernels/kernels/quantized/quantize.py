@@ -38,7 +38,9 @@ def _e4m3_by_bits(x: Float32) -> Uint32:
     word = ptx.bitcast(magnitude, Uint32)
     normal = (word + 0x7FFFF + (word >> 20 & 1) >> 20) - (120 << 3)
     code = ptx.select(magnitude < 2.0**-6, ptx.bitcast(magnitude + 2.0**14, Uint32) & 15, normal)
-    return ptx.select(ptx.magnitude(x) >= 0.0, code | ptx.bitcast(x, Uint32) >> 24 & 0x80, 0x7F)
+    # The compiler takes a magnitude to be at least zero even if it is NaN, so this test is on the bits.
+    is_nan = ptx.bitcast(x, Uint32) & 0x7FFFFFFF > 0x7F800000
+    return ptx.select(is_nan, 0x7F, code | ptx.bitcast(x, Uint32) >> 24 & 0x80)
 
 
 def _e4m3_word(values: list[Float32]) -> Uint32:

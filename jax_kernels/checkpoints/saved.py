@@ -1,4 +1,8 @@
-"""What `save_pretrained` writes for a model that holds Quantized weights, which is their leaves."""
+"""What `save_pretrained` writes for a model that holds Quantized weights, which is their leaves.
+
+A placeholder of one entry may stand under each such weight's own name. Stock transformers refuses its shape, where it
+would initialise a missing weight at random.
+"""
 
 from jax_kernels.checkpoints.folder import Entry, Json
 from jax_kernels.checkpoints.layer import Format, Layer, Leaves
@@ -10,8 +14,13 @@ _IN_LINEAR = "quantized"  # A linear layer holds its weight under this name. Exp
 _NAMES = (*LEAVES, "format_code")
 
 
+def weight_of(owner: str) -> str:
+    """The name that a weight would have had, from that of its Quantized."""
+    return owner.removesuffix(_IN_LINEAR) + "weight" if owner.rpartition(".")[2] == _IN_LINEAR else owner
+
+
 class Saved(Format):
-    keys = tuple(f"{owner}.{name}" for owner in (_IN_LINEAR, "*") for name in _NAMES)
+    keys = ("*", *(f"{owner}.{name}" for owner in (_IN_LINEAR, "*") for name in _NAMES))
 
     def __init__(self, config: Json) -> None:
         super().__init__(config)
@@ -22,9 +31,7 @@ class Saved(Format):
 
     def weight_name(self, name: str, entry: Entry) -> str | None:
         owner, _, leaf = name.rpartition(".")
-        if leaf not in ("format_code", "scales"):
-            return None
-        return owner.removesuffix(_IN_LINEAR) + "weight" if owner.rpartition(".")[2] == _IN_LINEAR else owner
+        return weight_of(owner) if leaf in ("format_code", "scales") else None
 
     def parts(self, layer: Layer) -> Leaves:
         owner = _IN_LINEAR if layer.name.rpartition(".")[2] == "weight" else "*"

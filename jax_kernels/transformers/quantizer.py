@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -16,7 +17,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import jax_kernels.torch as jkt
-from jax_kernels.checkpoints.saved import METHOD, VERSION
+from jax_kernels.checkpoints.saved import METHOD, VERSION, weight_of
 from jax_kernels.transformers import experts
 from jax_kernels.transformers.linear import QuantizedLinear
 from jax_kernels.transformers.sources import Sources
@@ -171,6 +172,11 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: object) -> None:
         model._weight_conversions = []  # `save_pretrained` would otherwise try to cut the leaves apart again.
         self.job = self.quantization_config.job = None
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Adds the placeholders that checkpoints/saved.py describes."""
+        owners = (name for name, module in model.named_modules() if isinstance(module, jkt.Quantized))
+        return model.state_dict() | {weight_of(owner): torch.zeros(1) for owner in owners}, {}
 
     def is_serializable(self) -> bool:
         return True

@@ -243,6 +243,14 @@ def test_a_later_version_and_transformers_own_loader_are_refused(tmp_path, model
         ours.from_pretrained(folder)
 
 
+def test_transformers_refuses_a_saved_model_where_it_does_not_know_the_format(tmp_path, model, monkeypatch):
+    model.save_pretrained(folder := tmp_path / "saved")
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING, "jax_kernels")
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "jax_kernels")
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        stock(folder)
+
+
 def test_bad_input_is_refused_by_name(tmp_path):
     folder, _ = saved_quantized(tmp_path, "llama", WRITERS["awq"])
     with pytest.raises(

@@ -30,6 +30,13 @@ def fetching_thread(traits: QuantizedTraits) -> Uint32:
     return pipeline.helper_thread() if traits.has_helper else ptx.thread()
 
 
+def shared_entries(traits: QuantizedTraits, count: int, threads_per_entry: int) -> list[tuple[Uint32, Boolean]]:
+    """This thread's share of `count` entries, each with whether it exists."""
+    first = fetching_thread(traits) // threads_per_entry
+    offsets = range(0, count, traits.scale_threads // threads_per_entry)
+    return [(first + x, Boolean(True) if x + offsets.step <= count else first + x < count) for x in offsets]
+
+
 def _b_scale_offset(traits: QuantizedTraits, group: Uint32 | int, entry: Uint32 | int) -> Uint32:
     """The offset in bytes, within a stage's table, of one of a group's scales of `b`."""
     return Uint32(4 * traits.a_scale_count + (group * traits.b_scale_count + entry) * traits.b_scale_bytes)
@@ -110,12 +117,8 @@ class ScaleSource(Traced):
 
     def _thread_entries(self, traits: QuantizedTraits) -> list[tuple[Uint32, Boolean]]:
         """The numbers of the table's entries that this thread fetches, each with whether it exists."""
-        count, first = (
-            traits.a_scale_count if self.piece is None else self._entries_per_piece(traits),
-            fetching_thread(traits) // traits.scales_per_fetch,
-        )
-        offsets = range(0, count, traits.scale_threads // traits.scales_per_fetch)
-        return [(first + x, Boolean(True) if x + offsets.step <= count else first + x < count) for x in offsets]
+        count = traits.a_scale_count if self.piece is None else self._entries_per_piece(traits)
+        return shared_entries(traits, count, traits.scales_per_fetch)
 
     def _entries_per_piece(self, traits: QuantizedTraits) -> int:
         return traits.b_scale_count // traits.b_pieces

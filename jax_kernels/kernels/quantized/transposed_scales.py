@@ -20,9 +20,7 @@ _PAIRS = TILE_K // 2
 
 class TransposedScaleSource(scales.ScaleSource):
     def _thread_entries(self, traits: QuantizedTraits) -> list[tuple[Uint32, Boolean]]:
-        count, thread = traits.transposed_entries, scales.fetching_thread(traits)
-        firsts = range(0, count, traits.scale_threads)
-        return [(thread + x, Boolean(True) if x + firsts.step <= count else thread + x < count) for x in firsts]
+        return scales.shared_entries(traits, traits.transposed_entries, 1)
 
     def fetch(self, traits: QuantizedTraits, tile: Tile, k: Uint32) -> list[list[Uint32]]:
         """Loads the bits of any global scale, and then for each entry, of two scales and of any two zero points."""

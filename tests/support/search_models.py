@@ -48,7 +48,7 @@ def _rows(database, dtype, pitch):
     """A database whose rows are `pitch` entries apart."""
     span = view(database.address, ((database.batch * database.rows - 1) * pitch + database.columns,), dtype)
     strides = [span.itemsize * entries for entries in (database.rows * pitch, pitch, 1)]
-    return np.lib.stride_tricks.as_strided(span, database[1:], strides)
+    return np.ndarray(database[1:], span.dtype, span.view(np.uint8), strides=strides)
 
 
 def _chunked_scores(static, arguments):

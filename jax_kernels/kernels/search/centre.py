@@ -17,8 +17,8 @@ from cutlass import Boolean, Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.gemm import arch, named_barriers, pipeline
-from jax_kernels.kernels.gemm.loops.plain import Observer
-from jax_kernels.kernels.gemm.parts import Tile
+from jax_kernels.kernels.gemm.loops.plain import Observer, uninitialized
+from jax_kernels.kernels.gemm.parts import LoopResult, MainLoop, PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import ROW_BYTES, GemmTraits
 from jax_kernels.kernels.gemm.swizzle import swizzled_rows
@@ -103,25 +103,54 @@ def _subtract(traits: GemmTraits, entries: Int64, stage: Uint32) -> None:
     ptx.asm(f"bar.sync $0, {threads};", [], barrier)
 
 
-@cute.jit
-def _subtract_if(traits: GemmTraits, is_used: Boolean, centre: Int64, observed: list[Any], stage: Uint32) -> list[Any]:
-    """The last of `observed` is the step's offset in the centre's array."""
-    if is_used:
-        _subtract(traits, centre + Int64(observed[-1]), stage)
-    return [*observed[:-1], observed[-1] + traits.step_bytes]
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CentringLoop(RowNormLoop):
-    centre: Int64
-    is_used: Uint32 | None = None  # on the device
+class _SubtractingLoop(RowNormLoop):
+    """The last value that it observes is the step's offset in the centre's array."""
 
-    def on_device(self) -> Self:
-        return dataclasses.replace(self, is_used=ptx.load("global", self.centre))
+    centre: Int64
 
     def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
         first, observe = super().observer(tile)
         return [*first, Uint32(CENTRE_OFFSET * 4)], lambda observed, stage: [*observe(observed, stage), observed[-1]]
 
     def rewriter(self) -> Observer:
-        return functools.partial(_subtract_if, self.traits, self.is_used != 0, self.centre)
+        def subtract(observed: list[Any], stage: Uint32) -> list[Any]:
+            _subtract(self.traits, self.centre + Int64(observed[-1]), stage)
+            return [*observed[:-1], observed[-1] + self.traits.step_bytes]
+
+        return subtract
+
+
+def _multiply(loop: RowNormLoop, state: PipelineState, tile: Tile, consumer: Uint32, norms: int) -> LoopResult:
+    """Keeps only the first `norms` of the observed values, so that both loops give the same."""
+    accumulators, state, observed = loop.multiply(state, tile, consumer)
+    return LoopResult(accumulators, state, observed[:norms])
+
+
+@cute.jit
+def _multiply_either(
+    subtracts: Boolean, loops: tuple[RowNormLoop, RowNormLoop], start: LoopResult, tile: Tile, consumer: Uint32
+) -> LoopResult:
+    result = start
+    if subtracts:
+        result = _multiply(loops[0], start.state, tile, consumer, len(start.observed))
+    else:
+        result = _multiply(loops[1], start.state, tile, consumer, len(start.observed))
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class CentringLoop(MainLoop):
+    """Takes one of two loops for a tile, since a branch in each step would slow the rows that need no centre."""
+
+    plain: RowNormLoop
+    centre: Int64
+    is_used: Uint32 | None = None  # on the device
+
+    def on_device(self) -> Self:
+        return dataclasses.replace(self, is_used=ptx.load("global", self.centre))
+
+    def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
+        subtracting = _SubtractingLoop(**vars(self.plain), centre=self.centre)
+        start = LoopResult(uninitialized(self.traits), state, self.plain.observer(tile)[0])
+        return _multiply_either(self.is_used != 0, (subtracting, self.plain), start, tile, consumer)

@@ -14,7 +14,7 @@ from jax_kernels.kernels.divisor import Divisor
 from jax_kernels.kernels.gemm import driver
 from jax_kernels.kernels.gemm.loops.plain import PlainLoop
 from jax_kernels.kernels.gemm.operands import Operand
-from jax_kernels.kernels.gemm.parts import Epilogue, Parts, Scheduler
+from jax_kernels.kernels.gemm.parts import Epilogue, MainLoop, Parts, Scheduler
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, FastDivisionTiles
 from jax_kernels.kernels.ptx import ceil_div
@@ -110,12 +110,12 @@ class Summaries(_SearchTraits):
             bias_length_is_even=self.bias_length_is_even,
             **sizes,
         )
-        main_loop = PlainLoop(self, peels_first_step=True)
+        main_loop: MainLoop = PlainLoop(self, peels_first_step=True)
+        if self.threads_read_tiles:
+            main_loop = with_norms = columns.RowNormLoop(self, peels_first_step=True, columns=column_terms)
         if self.centres:
             centre.FindCentre().launch(stream, product.b, arguments.pitch, arguments.centre)
-            main_loop = centre.CentringLoop(self, peels_first_step=True, columns=column_terms, centre=arguments.centre)
-        elif self.threads_read_tiles:
-            main_loop = columns.RowNormLoop(self, peels_first_step=True, columns=column_terms)
+            main_loop = centre.CentringLoop(self, with_norms, arguments.centre)
         scheduler = FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width))
         database = dataclasses.replace(Operand.b(self, product.b), pitch=arguments.pitch if self.has_pitch else None)
         if self.narrow_dtype:

@@ -72,9 +72,9 @@ def search_listed(
     _launch(stream, call, blocks * databases, scores.threads, scores.blocks, Int32(scores.shared_bytes))
 
     selection = ExactWinners(threads := traits.selecting_threads)
-    resident = min(RESIDENT_THREADS // threads, 16)
+    resident = RESIDENT_THREADS // threads
     ptx.name_kernel(selection.kernel, f"search_exhaustive_winners_{traits.metric}")
-    blocks = ptx.smaller(scorer.queries_per_database, most)
+    blocks = ptx.smaller(scorer.queries_per_database, ptx.smaller(Uint32(arguments.sms) * resident, most))
     call = selection.kernel(scorer, arguments, winners, blocks)
     _launch(stream, call, blocks * databases, threads, resident, Int32(arguments.shared_bytes))
 

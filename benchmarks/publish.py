@@ -1,13 +1,13 @@
 """Redraws the plots in benchmarks/results, and rewrites the manual's tables of figures, from the records there.
 
 A table goes between a line `<!-- NAME -->` and the next `<!-- end -->`. NAME is a key of SUMMARIES or of
-SIDE_BY_SIDE, or else NAME.json is a record, which is then shown in full.
+OTHER_TABLES, or else NAME.json is a record, which is then shown in full.
 """
 
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,21 +98,19 @@ SUMMARIES = {
         Job("top_k: 8 of 4,096, 8 rows", Place("host", "8x4096x8")),
         Job("top_k: a whole sort of one row of a million", Place("top_k-sweep", "1x1000003x1000003")),
         Job("top_k: 8 of 128, 16,384 rows", Place("suite", "route-128")),
-        Job("matmul_top_k: one query in a million float32 rows of 768", Place("search", "float-one")),
+        Job("top_k: the largest of 4,097, 37 rows", Place("more", "maximum-37")),
         Job("matmul_top_k: 8 queries in 16,384 bfloat16 rows of 256", Place("host", "8x16384x256x8")),
+        Job("matmul: 200 tokens, 4,096 to 14,336", Place("products", "m-200")),
         Job("matmul: fp8, 8,192 cubed", Place("suite", "fp8-8k")),
     ],
 }
-SIDE_BY_SIDE = {
-    "functions-in-torch": {"functions": "JAX", "functions-torch": "torch"},
-    "formats-in-torch": {"formats": "JAX", "formats-torch": "torch"},
-    "logprobs-in-torch": {"logprobs-torch": "torch", "logprobs": "JAX"},
-    "cards": {
-        "a100-jax": "a100, JAX",
-        "a100-torch": "a100, torch",
-        "rtx4090-jax": "rtx4090, JAX",
-        "rtx4090-torch": "rtx4090, torch",
-    },
+# Each of these has a second record, NAME-torch.json.
+TIMED_FROM_TORCH = ("functions", "sampling", "search", "search-data", "logprobs", "formats")
+CARDS = {
+    "a100-jax": "a100, JAX",
+    "a100-torch": "a100, torch",
+    "rtx4090-jax": "rtx4090, JAX",
+    "rtx4090-torch": "rtx4090, torch",
 }
 
 
@@ -165,22 +163,21 @@ def _awkward() -> str:
     return markdown(ratios, left=1)
 
 
-def _side_by_side(records: Mapping[str, str]) -> str:
+def _side_by_side(records: Mapping[str, str]) -> list[dict[str, str]]:
     """Our times in several records of one suite. Each record's name comes with the heading of its column."""
-    first = record(next(iter(records)))
-    times = [
-        {
-            heading: _microseconds(row_at(Place(name, row.workload.name)).microseconds["ours"])
-            for name, heading in records.items()
+
+    def times(row: str) -> dict[str, str]:
+        return {
+            heading: _microseconds(row_at(Place(name, row)).microseconds["ours"]) for name, heading in records.items()
         }
-        for row in first.rows
-    ]
-    return markdown(
-        [
-            {"row": f"{row.workload.op}: {row.workload.name}", "shape": row.workload.shape, **own}
-            for row, own in zip(first.rows, times, strict=True)
-        ]
-    )
+
+    workloads = (row.workload for row in record(next(iter(records))).rows)
+    return [{"row": f"{each.op}: {each.name}", "shape": each.shape, **times(each.name)} for each in workloads]
+
+
+def _from_torch() -> str:
+    suites = (_side_by_side({name: "JAX", f"{name}-torch": "torch"}) for name in TIMED_FROM_TORCH)
+    return markdown([row for rows in suites for row in rows])
 
 
 def _tuning() -> str:
@@ -194,15 +191,19 @@ def _measurements(name: str, op: str) -> str:
     return markdown([{column: cell for column, cell in row.items() if column not in _THRESHOLDS} for row in rows])
 
 
+OTHER_TABLES: dict[str, Callable[[], str]] = {
+    "awkward": _awkward,
+    "cards": lambda: markdown(_side_by_side(CARDS)),
+    "from-torch": _from_torch,
+    "tuning": _tuning,
+}
+
+
 def tables(name: str) -> str:
     if name in SUMMARIES:
         return markdown([_beside_fastest_peer(job) for job in SUMMARIES[name]])
-    if name in SIDE_BY_SIDE:
-        return _side_by_side(SIDE_BY_SIDE[name])
-    if name == "tuning":
-        return _tuning()
-    if name == "awkward":
-        return _awkward()
+    if name in OTHER_TABLES:
+        return OTHER_TABLES[name]()
     return "\n".join(_measurements(name, op) for op in table.operations(record(name)))
 
 

@@ -23,7 +23,7 @@ from jax_kernels.jax.tune import autotune
 from jax_kernels.runtime.buffers import probe
 from jax_kernels.runtime.errors import CacheWarning, FallbackWarning, KernelError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EXPORT_CHECKS",

@@ -48,6 +48,7 @@ WORKLOADS = [
     ("knn", {"m": 1024, **ROWS, "dtype": "float32"}),
     ("knn", {"m": 256, **ROWS, "dtype": "float32", "index": "float16"}),
     ("knn", {"m": 1 << 20, "n": 1000, "d": 128, "k": 1}),
+    ("knn", {"m": 100_000, "n": 100_000, "d": 3, "k": 16, "dtype": "float32"}),
 ]
 # tests/kernels/test_plans.py compiles the selections for every architecture, and test_activation.py that kernel.
 FAMILIES = [

@@ -44,6 +44,8 @@ def test_the_manuals_examples_run(compiler, page, tmp_path, cache_dir, monkeypat
     compile(on_gpu, page.name, "exec")
     if "import torch" in program:
         pytest.importorskip("torch")
+    if "nnx" in program:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax may lag behind the newest jax.
     for name in re.findall(r"^# downloads (\S+)", program, re.M):
         hub.folder_or_skip(name)
     if program:

@@ -3,7 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import linen, nnx
+from flax import linen
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
@@ -101,15 +101,16 @@ def test_no_copy_is_added_in_either_pass(subscripts, is_kernel):
 
 
 @pytest.mark.parametrize(
-    ("make", "shape"),
+    ("layer_in", "shape"),
     [
-        (functools.partial(nnx.Linear, 32, 24), (2, 5, 32)),
-        (functools.partial(nnx.LinearGeneral, (4, 8), (3, 8), axis=(-2, -1)), (2, 5, 4, 8)),
-        (functools.partial(nnx.Einsum, "btd,dhk->bthk", (32, 3, 8), (3, 8)), (2, 5, 32)),
+        (lambda nnx: functools.partial(nnx.Linear, 32, 24), (2, 5, 32)),
+        (lambda nnx: functools.partial(nnx.LinearGeneral, (4, 8), (3, 8), axis=(-2, -1)), (2, 5, 4, 8)),
+        (lambda nnx: functools.partial(nnx.Einsum, "btd,dhk->bthk", (32, 3, 8), (3, 8)), (2, 5, 32)),
     ],
     ids=["Linear", "LinearGeneral", "Einsum"],
 )
-def test_layers_of_flax_nnx(double, make, shape):
+def test_layers_of_flax_nnx(double, layer_in, shape):
+    make = layer_in(nnx := pytest.importorskip("flax.nnx", exc_type=ImportError))  # flax may lag behind the newest jax.
     ours = {"einsum_op": jk.einsum} if make.func is nnx.Einsum else {"dot_general": jk.dot_general}
     x, step = data.normal(shape), nnx.value_and_grad(lambda layer, x: loss(layer)(x))
     assert_same(*(step(make(dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **own), x) for own in (ours, {})))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -17,6 +16,8 @@ from tests.support import data, processes
 from tests.support import double as the_double
 from tests.support.meshes import mesh_of
 from tests.support.operations import assert_same
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax may lag behind the newest jax.
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

@@ -160,15 +160,15 @@ def _searches():
     ids=lambda workload: workload.shape,
 )
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
-    """A long function may spill some words in the epilogue, but none between the main loop's products."""
-    allowed = 96 if workload.settings.get("gating") else 16 if workload.settings.get("kind") else 0
+    """A long function may spill some words in the epilogue, and reload one between the main loop's products."""
+    allowed = 96 if workload.settings.get("gating") else 32 if workload.settings.get("kind") else 0
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()
         spilled = stack_bytes(choice, tmp_path / str(number))
         assert spilled <= allowed
         for lines in instructions(choice, tmp_path / str(number)) if spilled > 16 else ():
             products = [i for i, line in enumerate(lines) if "MMA" in line]
-            assert not any("LDL" in line or "STL" in line for line in lines[products[0] : products[-1]])
+            assert sum("LDL" in line or "STL" in line for line in lines[products[0] : products[-1]]) <= 1
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -160,7 +160,7 @@ def _searches():
     ids=lambda workload: workload.shape,
 )
 def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
-    """A long function may spill some words in the epilogue, and reload one between the main loop's products."""
+    """A long function may spill some words in the epilogue. Only an expert's may reload one between the products."""
     allowed = 96 if workload.settings.get("gating") else 32 if workload.settings.get("kind") else 0
     for number, choice in enumerate(run.choices([workload], H100, "cute")):
         (tmp_path / str(number)).mkdir()
@@ -168,7 +168,9 @@ def test_default_kernels_do_not_spill(compiler, workload, tmp_path):
         assert spilled <= allowed
         for lines in instructions(choice, tmp_path / str(number)) if spilled > 16 else ():
             products = [i for i, line in enumerate(lines) if "MMA" in line]
-            assert sum("LDL" in line or "STL" in line for line in lines[products[0] : products[-1]]) <= 1
+            between = lines[products[0] : products[-1]]
+            assert not any("STL" in line for line in between)
+            assert sum("LDL" in line for line in between) <= (1 if workload.settings.get("kind") else 0)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

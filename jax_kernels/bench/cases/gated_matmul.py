@@ -81,7 +81,7 @@ def _case(workload: WorkloadView) -> Case:
     )
     if workload["backward"]:
         return _with_gradients(workload, unquantized)
-    return quantized.quantize_case(workload, unquantized, weights=[1, 2])
+    return quantized.quantize_case(workload, unquantized, weights=[1, 2], has_16_bit_peer=True)
 
 
 BENCHMARK = Benchmark(

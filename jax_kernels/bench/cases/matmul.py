@@ -127,7 +127,7 @@ def _case(workload: WorkloadView) -> Case:
     if not workload["weights"]:
         return unquantized
     quantized_case = quantized.quantize_case(
-        workload, unquantized, weights=[1], activations=[0] if workload["quantize_a"] else []
+        workload, unquantized, weights=[1], activations=[0] if workload["quantize_a"] else [], has_16_bit_peer=True
     )
     with_peer = dataclasses.replace(
         quantized_case, torch_peer=_quantized_torch_peer(workload), libraries=_humming_peer(workload)

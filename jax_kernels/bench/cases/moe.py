@@ -178,7 +178,8 @@ def _case(workload: WorkloadView) -> Case:
         reference=functools.partial(ours, jax_kernels, implementation="xla"),
         script_peers={"sonicmoe": [str(Path(__file__).with_name("sonic_moe.py")), settings]} if suits_sonic_moe else {},
     )
-    return quantized.with_product_options(workload, quantized.quantize_case(workload, unquantized, weights=[2, 3]))
+    layer = quantized.quantize_case(workload, unquantized, weights=[2, 3], has_16_bit_peer=True)
+    return quantized.with_product_options(workload, layer)
 
 
 BENCHMARK = Benchmark(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_kernels
-from jax_kernels.bench.case import Case, Setting, WorkloadView, agree_by_norm, random_key
+from jax_kernels.bench.case import Case, Setting, WorkloadView, agree_by_norm
 from jax_kernels.operations.quantized import Format
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.runtime import dtypes
@@ -59,17 +59,21 @@ def format_of(workload: WorkloadView) -> Format:
 
 
 def quantize_case(
-    workload: WorkloadView, unquantized: Case, weights: Sequence[int], activations: Sequence[int] = ()
+    workload: WorkloadView,
+    unquantized: Case,
+    weights: Sequence[int],
+    activations: Sequence[int] = (),
+    has_16_bit_peer: bool = False,
 ) -> Case:
     """Quantizes a case's inputs at the positions `weights` and `activations`, if the workload asks for that.
 
     Each such input is replaced by its quantized values, and its scales are appended after all the original inputs.
-    Any zero points come last.
+    Any zero points come last. With `has_16_bit_peer`, the XLA peer of `unquantized` is timed too, as "narrow".
     """
     if not workload["weights"]:
         return unquantized
     formats = dict.fromkeys(activations, quantized.ACTIVATION_FORMAT) | dict.fromkeys(weights, format_of(workload))
-    types = jax.eval_shape(unquantized.make_inputs, jax.eval_shape(random_key))
+    types = unquantized.inputs()
 
     def make_inputs(key: jax.Array) -> list[jax.Array]:
         inputs = unquantized.make_inputs(key)
@@ -103,7 +107,7 @@ def quantize_case(
         flops=unquantized.flops,
         unread_bytes=unquantized.unread_bytes * quantized_bits // dtypes.bits(workload["dtype"]),
         peak_bytes=unquantized.peak_bytes + sum(6 * types[i].size for i in formats),
-        unquantized=unquantized,
+        unquantized=unquantized if has_16_bit_peer else None,
     )
 
 
@@ -126,16 +130,21 @@ def with_product_options(workload: WorkloadView, product: Case) -> Case:
         layer = functools.partial(product.ours, frontend, **options)
         return _with_gradient(layer, *inputs) if workload["frozen"] else layer(*inputs)
 
-    wide = product.unquantized
-    if wide and workload["frozen"]:
-        wide = dataclasses.replace(wide, xla_peers={"xla": functools.partial(_with_gradient, wide.xla_peers["xla"])})
+    unquantized, flops = product.unquantized, product.flops
+    if workload["fp8"]:  # fp8 has twice the rate of 16 bits.
+        flops /= 2
+    if workload["frozen"]:  # The gradient takes the same products again, in 16 bits.
+        flops += product.flops
+    if unquantized and workload["frozen"]:
+        peer = functools.partial(_with_gradient, unquantized.xla_peers["xla"])
+        unquantized = dataclasses.replace(unquantized, xla_peers={"xla": peer})
     return dataclasses.replace(
         product,
         ours=ours,
         xla_peers={"xla": functools.partial(ours, jax_kernels, implementation="xla")},
         torch_peer=None,
         libraries={},
-        unquantized=wide,
+        unquantized=unquantized,
         agrees=agree_by_norm,
-        flops=product.flops * ((0.5 if workload["fp8"] else 1) + workload["frozen"]),
+        flops=flops,
     )

@@ -1,6 +1,5 @@
 """The benchmark of `ragged_dot`: its inputs, and how we and the peers compute it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -81,8 +80,8 @@ def _case(workload: WorkloadView) -> Case:
     flops = 2 * int(local_sizes.sum()) * n * k * (2 if workload["backward"] else 1)
     unread_bytes = int(np.sum(local_sizes == 0) * n + m - local_sizes.sum()) * k * jnp.dtype(workload["dtype"]).itemsize
     if workload["weights"]:
-        wide = Case(make_inputs, ours, {}, None, agrees, flops, unread_bytes)
-        return dataclasses.replace(quantized.quantize_case(workload, wide, weights=[2]), unquantized=None)
+        unquantized = Case(make_inputs, ours, {}, None, agrees, flops, unread_bytes)
+        return quantized.quantize_case(workload, unquantized, weights=[2])
     if local_groups < groups or 2 * groups * k * (m + n) > _MAX_XLA_BYTES:
         reference = functools.partial(ours, jax_kernels, implementation="xla")
         torch_peer = with_torch if local_groups == groups else None

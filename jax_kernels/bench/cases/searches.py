@@ -1,6 +1,5 @@
 """What the benchmarks of `matmul_top_k` and `knn` have in common."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -109,4 +108,4 @@ def make_case(
         peak_bytes=24 * min(m * n, _MAX_SCORES),
         **fields,
     )
-    return dataclasses.replace(quantized.quantize_case(workload, unquantized, weights=[1]), unquantized=None)
+    return quantized.quantize_case(workload, unquantized, weights=[1])

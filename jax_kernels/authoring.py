@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_kernels.jax import custom
 from jax_kernels.jax.tune import tune_choices, tuning_target
-from jax_kernels.runtime.choice import Choice, choose, compile_choices, no_kernel_error
+from jax_kernels.runtime.choice import Choice, choose, compile_choices, no_kernel_error, precompile_choices
 from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.launch import Argument, Pointer, Scalar, Size
 from jax_kernels.runtime.target import Target, parse_target
@@ -80,9 +80,7 @@ def precompile_many(
       calls: for each call, its inputs.
     """
     choices = [_choose_or_raise(tunable, call_of(inputs, options), parse_target(target)) for inputs in calls]
-    return compile_choices(
-        [variant for choice in choices for variant in choice.with_alternatives(candidates)], **pool
-    ).checked()
+    return precompile_choices(choices, candidates, **pool)
 
 
 def tune(

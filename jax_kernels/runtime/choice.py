@@ -77,3 +77,9 @@ def no_kernel_error(operation: str, reason: str) -> ValueError:
 def compile_choices(choices: Iterable[Choice], **pool_options: Any) -> Compiled:
     """Fills the cache with the choices' kernels. `pool_options` are the keyword arguments of `pool.fill`."""
     return fill((choice.kernel for choice in choices), **pool_options)
+
+
+def precompile_choices(choices: Iterable[Choice], candidates: bool, **pool_options: Any) -> Compiled:
+    """Fills the cache with each choice's kernel and its alternatives. Raises KernelError if any of them fails."""
+    alternatives = [other for choice in choices for other in choice.with_alternatives(candidates)]
+    return compile_choices(alternatives, **pool_options).checked()

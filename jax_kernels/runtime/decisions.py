@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jax_kernels.runtime.choice import Choice, compile_choices, no_kernel_error
+from jax_kernels.runtime.choice import Choice, no_kernel_error, precompile_choices
 from jax_kernels.runtime.compile.pool import Compiled
 from jax_kernels.runtime.tunable import Array
 
@@ -172,10 +172,7 @@ class Explanation(tuple[Decision, ...]):
 
         Raises KernelError unless all of them are in the cache at the end.
         """
-        choices = dict.fromkeys(self.choices(include_slower=candidates))
-        return compile_choices(
-            variant for choice in choices for variant in choice.with_alternatives(candidates)
-        ).checked()
+        return precompile_choices(dict.fromkeys(self.choices(include_slower=candidates)), candidates)
 
 
 def format_types(types: Sequence[Any]) -> str:

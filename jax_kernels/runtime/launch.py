@@ -96,6 +96,11 @@ class Spec:
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{key}={value}' for key, value in self.static)})"
 
+    @property
+    def module(self) -> str:
+        """The name of the module that implements the kernel."""
+        return self.entry.partition(":")[0]
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Spec":
         static = tuple((key, value) for key, value in fields["static"])

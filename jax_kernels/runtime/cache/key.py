@@ -98,12 +98,5 @@ def package_digest() -> str:
 
 
 def kernel_key(spec: Spec, arch: str, compiler: str, machine: str = THIS_MACHINE) -> str:
-    fields = [
-        BUILD_RECIPE_VERSION,
-        dataclasses.asdict(spec),
-        source_digest(spec.entry.partition(":")[0]),
-        arch,
-        compiler,
-        machine,
-    ]
+    fields = [BUILD_RECIPE_VERSION, dataclasses.asdict(spec), source_digest(spec.module), arch, compiler, machine]
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -115,15 +115,12 @@ def _send_request(request: dict[str, Any], timeout: float) -> dict[str, Any]:
 
 def compile_kernel(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS, options: Sequence[str] = ()) -> bytes:
     """Returns a kernel's object file. Raises KernelError if compiling fails, crashes or takes too long."""
-    module = spec.entry.partition(":")[0]
-    if key.read_source_digest(module) != key.source_digest(module):
+    if key.read_source_digest(spec.module) != key.source_digest(spec.module):
         raise KernelError(f"the source of kernel {spec} changed while this process ran; restart it")
-    request: dict[str, Any] = {
+    request = {
         "spec": dataclasses.asdict(spec),
-        "file": str(key.locate(module)),
+        "file": str(key.locate(spec.module)),
         "options": list(options),
-    }
-    request |= {
         "arch": target.arch,
         "kernel_arch": target.kernel_arch,
         "machine": target.machine,

@@ -66,7 +66,7 @@ def _compile(request: dict[str, Any]) -> bytes:
     sys.path[:] = request["path"]
     importlib.invalidate_caches()
     spec = Spec.from_json(request["spec"])
-    _import_entry(spec.entry.partition(":")[0], request["file"])
+    _import_entry(spec.module, request["file"])
     return compile_kernel(spec, request["kernel_arch"], request["options"], request["machine"])
 
 

@@ -184,8 +184,9 @@ def tune_call(
     default = Choice(tunable, call, target, tunable.default(call, target))
     result_key = tuning_results.result_key(tunable, call, target)
     # Timings hold only for these very shapes, and for the kernel as it is now.
-    compiler = kernel_cache.get(default.launch.spec, target).compiler
-    timings_key = json.dumps([dataclasses.asdict(call), source_digest(tunable.entry.partition(":")[0]), compiler])
+    spec = default.launch.spec
+    compiler = kernel_cache.get(spec, target).compiler
+    timings_key = json.dumps([dataclasses.asdict(call), source_digest(spec.module), compiler])
     earlier = tuning_results.read(tunable, call, target) or {"timings": {}, "overrules": False}
     stored_rounds = earlier["timings"].get(timings_key, {})
 

@@ -1,5 +1,6 @@
 """What the benchmarks of `linear_cross_entropy` and `linear_logprobs` share: settings, inputs and plain logits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax_kernels.bench import case
 from jax_kernels.bench.case import Setting, WorkloadView, normals
 
-_TABLE_SCALE = 0.02
+_TABLE_SCALE = 0.02  # the standard deviation with which language models initialise their tables
 _SEQUENCE = 2048  # Each run of this many tokens begins with its share of those that are ignored, as a prompt does.
 IGNORED_LABEL = -100
 
@@ -42,10 +43,10 @@ def run(workload: WorkloadView, head: Callable[..., Any], labels: Any, *others: 
     return case.forward_and_backward(lambda *floats: head(labels, *floats), others[:count], *others[count:])
 
 
-def our_options(workload: WorkloadView) -> dict[str, Any]:
-    return {name: workload[name] for name in ("transpose_table", "temperature")} | {
-        "soft_cap": workload["soft_cap"] or None
-    }
+def our_options(workload: WorkloadView, *further_names: str) -> dict[str, Any]:
+    """The keywords that both of our functions take from a workload, and any further settings by name."""
+    options = {name: workload[name] for name in ("transpose_table", "temperature", *further_names)}
+    return options | {"soft_cap": workload["soft_cap"] or None}
 
 
 def matrix(workload: WorkloadView, table: Any) -> Any:
@@ -53,10 +54,11 @@ def matrix(workload: WorkloadView, table: Any) -> Any:
 
 
 def logits(workload: WorkloadView, tanh: Callable[[Any], Any], product: Any, bias: Any) -> Any:
-    """The logits from their product, in either framework."""
-    found = product if bias is None else product + bias
-    found = workload["soft_cap"] * tanh(found / workload["soft_cap"]) if workload["soft_cap"] else found
-    return found if workload["temperature"] == 1 else found / workload["temperature"]
+    """Applies the bias, the soft cap and the temperature to a product, in either framework."""
+    z = product if bias is None else product + bias
+    if cap := workload["soft_cap"]:
+        z = cap * tanh(z / cap)
+    return z if workload["temperature"] == 1 else z / workload["temperature"]
 
 
 def xla_logits(workload: WorkloadView, dtype: str, x: jax.Array, table: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -65,9 +67,20 @@ def xla_logits(workload: WorkloadView, dtype: str, x: jax.Array, table: jax.Arra
     return logits(workload, jnp.tanh, product, bias)
 
 
-def logit_dtypes(workload: WorkloadView) -> dict[str, str]:
-    """For each XLA peer, the dtype in which it stores the logits."""
-    return {"xla": "float32"} | ({} if workload["dtype"] == "float32" else {"narrow": workload["dtype"]})
+def xla_peers(workload: WorkloadView, head: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """The XLA peers that run `head(workload, dtype, *inputs)`, where `dtype` is the one that stores the logits."""
+    logit_dtypes = {"xla": "float32"}
+    if workload["dtype"] != "float32":
+        logit_dtypes["narrow"] = workload["dtype"]
+    return {
+        name: functools.partial(run, workload, functools.partial(head, workload, dtype))
+        for name, dtype in logit_dtypes.items()
+    }
+
+
+def torch_peer(workload: WorkloadView, head: Callable[..., Any]) -> Callable[..., Any]:
+    """The peer that runs `head(workload, module, *inputs)` on tensors, where `module` is torch or a library on it."""
+    return lambda module, *inputs: run(workload, functools.partial(head, workload, module), *inputs)
 
 
 def flops(workload: WorkloadView) -> float:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,9 +48,7 @@ def _suits_quack(workload: WorkloadView) -> bool:
 
 def _case(workload: WorkloadView) -> Case:
     m, n = workload["m"], workload["n"]
-    options = heads.our_options(workload) | {
-        name: workload[name] for name in ("reduction", "z_loss", "label_smoothing")
-    }
+    options = heads.our_options(workload, "reduction", "z_loss", "label_smoothing")
 
     def ours(frontend: Any, *inputs: Any, implementation: str | None) -> Any:
         def loss(labels: Any, x: Any, table: Any, bias: Any = None) -> Any:
@@ -59,20 +56,15 @@ def _case(workload: WorkloadView) -> Case:
 
         return heads.run(workload, loss, *inputs)
 
-    def peer(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda module, *inputs: heads.run(workload, functools.partial(function, workload, module), *inputs)
-
     return Case(
         functools.partial(heads.make_inputs, workload, (m,) if workload["reduction"] == "none" else ()),
         ours,
-        xla_peers={
-            name: functools.partial(peer(_with_xla), dtype) for name, dtype in heads.logit_dtypes(workload).items()
-        },
-        torch_peer=None if workload["z_loss"] else peer(_with_torch),
+        xla_peers=heads.xla_peers(workload, _with_xla),
+        torch_peer=None if workload["z_loss"] else heads.torch_peer(workload, _with_torch),
         agrees=case.agree_by_norm,
         flops=heads.flops(workload),
         peak_bytes=(12 if workload["backward"] else 4) * m * n,
-        libraries={"quack": peer(_with_quack)} if _suits_quack(workload) else {},
+        libraries={"quack": heads.torch_peer(workload, _with_quack)} if _suits_quack(workload) else {},
     )
 
 

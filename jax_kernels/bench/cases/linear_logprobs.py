@@ -1,7 +1,6 @@
 """The benchmark of `linear_logprobs`: a policy's logprobs and entropies, which are added as in its objective."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,7 +33,7 @@ def _with_torch(workload: WorkloadView, torch: Any, labels: Any, x: Any, table: 
 
 
 def _case(workload: WorkloadView) -> Case:
-    options = heads.our_options(workload) | {"entropy": workload["entropy"]}
+    options = heads.our_options(workload, "entropy")
 
     def ours(frontend: Any, *inputs: Any, implementation: str | None) -> Any:
         def objective(labels: Any, x: Any, table: Any, bias: Any = None) -> Any:
@@ -43,16 +42,11 @@ def _case(workload: WorkloadView) -> Case:
 
         return heads.run(workload, objective, *inputs)
 
-    def peer(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda module, *inputs: heads.run(workload, functools.partial(function, workload, module), *inputs)
-
     return Case(
         functools.partial(heads.make_inputs, workload, (workload["m"],)),
         ours,
-        xla_peers={
-            name: functools.partial(peer(_with_xla), dtype) for name, dtype in heads.logit_dtypes(workload).items()
-        },
-        torch_peer=peer(_with_torch),
+        xla_peers=heads.xla_peers(workload, _with_xla),
+        torch_peer=heads.torch_peer(workload, _with_torch),
         agrees=case.agree_by_norm,
         flops=heads.flops(workload),
         peak_bytes=(16 if workload["backward"] else 8) * workload["m"] * workload["n"],

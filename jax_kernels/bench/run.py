@@ -9,11 +9,12 @@ import importlib
 import os
 import platform
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 from unittest import mock
 
 import jax
+from jax.stages import Compiled
 
 import jax_kernels
 from jax_kernels import timing
@@ -34,7 +35,10 @@ from jax_kernels.runtime.decisions import Explanation
 from jax_kernels.runtime.progress import track
 from jax_kernels.runtime.target import Target, environment_target
 
+Program = TypeVar("Program")
+
 MAX_INPUT_BYTES = 10**12  # No card holds as much.
+_NEED_TORCH = {"torch", "flashlib", "quack", "humming"}  # the front end and the peers that take torch tensors here
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +60,14 @@ class _Programs:
       unquantized: for a quantised product, what makes its 16-bit inputs, and XLA's program on those.
     """
 
-    make_inputs: Any
-    agrees: Any
-    timed: dict[str, Any]
-    reference: Any
-    unquantized: tuple[Any, Any] | None = None
+    make_inputs: Compiled
+    agrees: Compiled
+    timed: dict[str, Compiled]
+    reference: Compiled
+    unquantized: tuple[Compiled, Compiled] | None = None
 
 
-def _ours(case: Case, implementation: str | None) -> Any:
+def ours_in_jax(case: Case, implementation: str | None) -> Callable[..., Any]:
     return functools.partial(case.ours, jax_kernels, implementation=implementation)
 
 
@@ -72,7 +76,7 @@ def explain(workload: Workload, target: Target | None, implementation: str | Non
     inputs = case.inputs()
     if (size := sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs))) > MAX_INPUT_BYTES:
         raise ValueError(f"the inputs of {workload.shape} take {size / 1e12:,.1f} TB, and the limit for a row is 1 TB")
-    return list_decisions(_ours(case, implementation), inputs, target)
+    return list_decisions(ours_in_jax(case, implementation), inputs, target)
 
 
 def choices(workloads: Sequence[Workload], target: Target, implementation: str | None = None) -> list[Choice]:
@@ -112,7 +116,13 @@ def device_name() -> str:
     return f"{model} as {target.spelling}"
 
 
-def _input_maker(case: Case) -> Any:
+def compile_on_inputs(case: Case, function: Callable[..., Any]) -> Compiled:
+    """Compiles a function for the types of a case's inputs."""
+    return jax.jit(function).lower(*case.inputs()).compile()
+
+
+def compile_input_maker(case: Case) -> Compiled:
+    """Compiles the program that makes a case's inputs from a random key."""
     return jax.jit(case.make_inputs).lower(random_key()).compile()
 
 
@@ -123,17 +133,21 @@ def _compile(workload: Workload, settings: Settings) -> _Programs | str:
     available = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     if available and needed > available:
         return f"skipped: it needs about {needed / 1e9:.0f} GB, and JAX has {available / 1e9:.0f} GB of this card"
-    inputs, reference = case.inputs(), "reference" if case.reference else next(iter(case.xla_peers))
-    functions = {"ours": _ours(case, settings.implementation)} | ({reference: case.reference} if case.reference else {})
+    functions = {"ours": ours_in_jax(case, settings.implementation)}
+    if case.reference:
+        reference = "reference"
+        functions[reference] = case.reference
+    else:
+        reference = next(iter(case.xla_peers))
     functions |= {name: peer for name, peer in case.xla_peers.items() if name in (reference, *settings.peers)}
-    programs = {name: jax.jit(function).lower(*inputs).compile() for name, function in functions.items()}
+    programs = {name: compile_on_inputs(case, function) for name, function in functions.items()}
     results = jax.tree.leaves(programs[reference].out_info)
     agrees = jax.jit(case.agrees).lower(*results, *results).compile()
     timed = {name: program for name, program in programs.items() if name in ("ours", *settings.peers)}
-    compiled = _Programs(_input_maker(case), agrees, timed, programs[reference])
-    if (wide := case.unquantized) and "narrow" in settings.peers:
-        program = jax.jit(wide.xla_peers["xla"]).lower(*wide.inputs()).compile()
-        return dataclasses.replace(compiled, unquantized=(_input_maker(wide), program))
+    compiled = _Programs(compile_input_maker(case), agrees, timed, programs[reference])
+    if (unquantized := case.unquantized) and "narrow" in settings.peers:
+        program = compile_on_inputs(unquantized, unquantized.xla_peers["xla"])
+        return dataclasses.replace(compiled, unquantized=(compile_input_maker(unquantized), program))
     return compiled
 
 
@@ -142,8 +156,8 @@ def _first_line(error: Exception) -> str:
 
 
 def _megabytes(contenders: Mapping[str, timing.Contender], torch: Any) -> dict[str, float]:
-    def peak(contender: Any) -> float:
-        if isinstance(contender.call, jax.stages.Compiled):
+    def peak(contender: timing.Contender) -> float:
+        if isinstance(contender.call, Compiled):
             memory: Any = contender.call.memory_analysis()
             return memory.temp_size_in_bytes / 1e6
         return torch_side.peak_megabytes(torch, contender)
@@ -170,8 +184,9 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
 
     if programs.unquantized:
         make_inputs, program = programs.unquantized
-        wide = make_inputs(random_key())
-        contenders["narrow"] = timing.Contender(program, timing.copies_beyond_l2(wide) if on_gpu else [wide])
+        own_inputs = make_inputs(random_key())
+        own_copies = timing.copies_beyond_l2(own_inputs) if on_gpu else [own_inputs]
+        contenders["narrow"] = timing.Contender(program, own_copies)
     notes = []
     for name, call in torch_side.peers(torch, case, settings.peers, on_gpu).items():
         # A library other than torch may raise any exception, for instance from its own compiler.
@@ -206,19 +221,30 @@ def _measure(workload: Workload, programs: _Programs, settings: Settings, torch:
     return Row(workload, times, floor, served_by, host_times, tuple(notes), megabytes=memory)
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
+def _is_out_of_memory(error: BaseException | None) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
-def _run_row(workload: Workload, compiled: concurrent.futures.Future[Any], settings: Settings, torch: Any) -> Row:
+def result_or_compile(ahead: concurrent.futures.Future[Program] | None, compile_now: Callable[[], Program]) -> Program:
+    """Gives what was compiled ahead of time, or compiles it now if it was not or if that ran out of memory.
+
+    XLA tunes on the card as it compiles, so a program that fits alone may run out of memory beside others.
+    """
+    if ahead is None or _is_out_of_memory(ahead.exception()):
+        return compile_now()
+    return ahead.result()
+
+
+def _run_row(
+    workload: Workload, compiled: concurrent.futures.Future[_Programs | str], settings: Settings, torch: Any
+) -> Row:
     try:
-        # XLA tunes on the card as it compiles, so a row that fits alone may run out of memory beside others.
-        programs = _compile(workload, settings) if is_out_of_memory(compiled.exception()) else compiled.result()
+        programs = result_or_compile(compiled, lambda: _compile(workload, settings))
         if isinstance(programs, str):
             return Row(workload, notes=(programs,))
         return _measure(workload, programs, settings, torch)
     except (RuntimeError, ValueError, OSError) as error:
-        if is_out_of_memory(error):
+        if _is_out_of_memory(error):
             return Row(workload, notes=(f"skipped: {_first_line(error)}",))
         return Row(workload, error=_first_line(error))
 
@@ -234,7 +260,7 @@ def library_versions(torch: Any = None) -> dict[str, str]:
 
 def run(workloads: Sequence[Workload], settings: Settings) -> Record:
     target = running_target()
-    needs_torch = {settings.frontend, *settings.peers} & {"torch", "flashlib", "quack", "humming"}
+    needs_torch = _NEED_TORCH & {settings.frontend, *settings.peers}
     torch = torch_side.import_torch(bool(target)) if needs_torch else None
     if settings.frontend == "torch" and not torch:
         raise ValueError("--frontend torch needs a torch that can use this device; install the torch extra")

@@ -11,14 +11,14 @@ import functools
 import importlib.metadata
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
-import jax_kernels
 from jax_kernels import timing
 from jax_kernels.bench import isolation, run
 from jax_kernels.bench.case import random_key
@@ -68,9 +68,9 @@ class Outcome:
 class _XlaPrograms(NamedTuple):
     """The programs of a check that have none of our kernels. `reference` gives what the kernels' results must match."""
 
-    make_inputs: Any
-    plain: Any
-    reference: Any
+    make_inputs: Compiled
+    plain: Compiled
+    reference: Compiled
 
 
 def _target() -> Target:
@@ -99,11 +99,10 @@ def _describe_host(target: Target) -> Host:
     }
 
 
-def _compile_version(workload: Workload, target: Target, implementation: str) -> Any:
+def _compile_version(workload: Workload, target: Target, implementation: str) -> Compiled:
     case = workload.case()
     with scope.targeting(target):
-        version = functools.partial(case.ours, jax_kernels, implementation=implementation)
-        return jax.jit(version).lower(*case.inputs()).compile()
+        return run.compile_on_inputs(case, run.ours_in_jax(case, implementation))
 
 
 def _compile_without_kernels(workload: Workload, target: Target) -> _XlaPrograms:
@@ -111,8 +110,8 @@ def _compile_without_kernels(workload: Workload, target: Target) -> _XlaPrograms
     reference = plain
     if workload.op == "sample":  # Its two versions draw different tokens, so its reference gives bounds on them.
         assert case.reference
-        reference = jax.jit(case.reference).lower(*case.inputs()).compile()
-    return _XlaPrograms(jax.jit(case.make_inputs).lower(random_key()).compile(), plain, reference)
+        reference = run.compile_on_inputs(case, case.reference)
+    return _XlaPrograms(run.compile_input_maker(case), plain, reference)
 
 
 def _kernels(workload: Workload, target: Target) -> list[Choice]:
@@ -130,8 +129,8 @@ class _Check:
         self.workload, self.target = workload, target
         self.compile_plain = functools.partial(_compile_without_kernels, workload, target)
         self.compile_ours = functools.partial(_compile_version, workload, target, "cute")
-        self.plain: concurrent.futures.Future[Any] | None = None
-        self.ours: concurrent.futures.Future[Any] | None = None
+        self.plain: concurrent.futures.Future[_XlaPrograms] | None = None
+        self.ours: concurrent.futures.Future[Compiled] | None = None
         self.compiler_error: str | None = None
 
     def _default(self) -> str:
@@ -143,7 +142,8 @@ class _Check:
     def _compare_and_time(self) -> Outcome:
         if self.compiler_error:
             raise KernelError(self.compiler_error)
-        ours, xla = _program(self.ours, self.compile_ours), _program(self.plain, self.compile_plain)
+        ours = run.result_or_compile(self.ours, self.compile_ours)
+        xla = run.result_or_compile(self.plain, self.compile_plain)
         inputs = xla.make_inputs(random_key())
         expected = jax.device_get(jax.tree.leaves(xla.reference(*inputs)))
         deviation = worst_deviation(self.workload, inputs, jax.tree.leaves(ours(*inputs)), expected)
@@ -168,12 +168,7 @@ class _Check:
             return Outcome(self.workload, "failed", default=default, remark=f"{type(error).__name__}: {error}")
 
 
-def _program(ahead: concurrent.futures.Future[Any] | None, compile_now: Callable[[], Any]) -> Any:
-    """A program that may have been compiled ahead. XLA tunes on the card, so that may have run out of memory."""
-    return ahead.result() if ahead and not run.is_out_of_memory(ahead.exception()) else compile_now()
-
-
-def _speed_up(ours: Any, plain: Any, inputs: Sequence[jax.Array]) -> float:
+def _speed_up(ours: Compiled, plain: Compiled, inputs: Sequence[jax.Array]) -> float:
     copies = timing.copies_beyond_l2(inputs)
     rounds = timing.device_rounds([timing.Contender(program, copies) for program in (ours, plain)])
     our_time, plain_time = timing.medians(rounds)
@@ -193,7 +188,8 @@ def _compile_ahead(checks: Sequence[_Check], target: Target) -> None:
             check.compiler_error = next((errors[x.launch.spec] for x in choices if x.launch.spec in errors), None)
             if not check.compiler_error:
                 check.ours = threads.submit(check.compile_ours)
-        futures = [future for check in checks for future in (check.plain, check.ours) if future]
+        futures: list[concurrent.futures.Future[Any]] = [check.plain for check in checks if check.plain]
+        futures += [check.ours for check in checks if check.ours]
         list(track(concurrent.futures.as_completed(futures), len(futures), "compiling with XLA"))
     finally:
         threads.shutdown(cancel_futures=True)

@@ -60,14 +60,10 @@ class Workload:
         return "x".join(str(self[key]) for key in BENCHMARKS[self.op].sizes)
 
     def saved_array(self) -> np.ndarray | None:
-        """The array in the file that `distribution` names, or None if it names no file.
-
-        The file is looked for in the suite's folder, and then in the working folder, where release 0.1.0 looked.
-        """
+        """The array in the file that `distribution` names by its path from `folder`, or None if it names no file."""
         if not (name := self.settings.get("distribution", "")).lower().endswith(SUFFIXES):
             return None
-        paths = [folder / Path(name).expanduser() for folder in (self.folder, Path())]
-        return load_array(next(filter(Path.exists, paths), paths[0]))
+        return load_array(self.folder / Path(name).expanduser())
 
     def case(self) -> Case:
         return BENCHMARKS[self.op].case(self)

@@ -16,6 +16,10 @@ from jax_kernels.runtime.target import Target
 
 DTYPE_HELP = "such as float32, bf16, fp16 or e4m3"
 DISTRIBUTIONS = ("normal", "sorted", "constant", "clustered", "masked")
+# XLA may multiply float32 in TF32, and this is two units in the last place of that.
+_TF32_TOLERANCE = 2e-3
+# Whole layers and their gradients round to 16 bits several times, and each peer does so in other places.
+_NORM_TOLERANCE = 0.02
 
 
 class WorkloadView(Protocol):
@@ -130,7 +134,7 @@ def normals(key: jax.Array, shapes: Sequence[Sequence[int]], dtype: Any) -> list
 
 def is_near(actual: jax.Array, expected: jax.Array) -> jax.Array:
     """Whether each row's error, by its norm, is within a few roundings of the result's dtype or of TF32."""
-    tolerance = max(2 * float(jnp.finfo(actual.dtype).eps), 2e-3)
+    tolerance = max(2 * float(jnp.finfo(actual.dtype).eps), _TF32_TOLERANCE)
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
     row_norms = jnp.linalg.norm(expected, axis=-1)
     return jnp.all(jnp.linalg.norm(actual - expected, axis=-1) <= tolerance * jnp.maximum(row_norms, row_norms.mean()))
@@ -140,9 +144,8 @@ def agree_by_norm(*results: jax.Array) -> jax.Array:
     """Whether each result is within 2% of the reference's, by norm. It takes all of ours, then all the reference's."""
     flat, half = [x.astype(jnp.float32).reshape(-1) for x in results], len(results) // 2
     pairs = zip(flat[:half], flat[half:], strict=True)
-    return jnp.array(
-        [jnp.linalg.norm(actual - expected) <= 0.02 * jnp.linalg.norm(expected) for actual, expected in pairs]
-    ).all()
+    norm = jnp.linalg.norm
+    return jnp.array([norm(actual - expected) <= _NORM_TOLERANCE * norm(expected) for actual, expected in pairs]).all()
 
 
 def forward_and_backward(layer: Callable[..., Any], inputs: Sequence[Any], cotangent: Any = None) -> Any:
@@ -162,5 +165,6 @@ def with_unstable_top_k(xla: Callable[..., Any]) -> dict[str, Callable[..., Any]
 
     That keyword exists from jax 0.11 on. It selects a faster form, which gives up the order of ties.
     """
-    has_is_stable = "is_stable" in inspect.signature(lax.top_k).parameters
-    return {"xla": xla} | ({"unstable": functools.partial(xla, is_stable=False)} if has_is_stable else {})
+    if "is_stable" not in inspect.signature(lax.top_k).parameters:
+        return {"xla": xla}
+    return {"xla": xla, "unstable": functools.partial(xla, is_stable=False)}

@@ -41,9 +41,9 @@ class Deviation(NamedTuple):
 
     @property
     def share_of_limit(self) -> float:
-        if not self.is_within_limit:
-            return self.error / self.limit if self.limit and math.isfinite(self.error) else math.inf
-        return self.error / self.limit if self.limit else 0
+        if self.limit and math.isfinite(self.error):
+            return self.error / self.limit
+        return 0 if self.is_within_limit else math.inf
 
 
 def _run_norms(x: np.ndarray) -> np.ndarray:

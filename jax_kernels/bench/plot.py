@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
@@ -14,11 +15,18 @@ from jax_kernels.bench import table
 from jax_kernels.bench.record import Record, Row
 
 _FASTER_COLOUR, _SLOWER_COLOUR, _NEUTRAL_COLOUR = "#2b6cb0", "#c05621", "#718096"
-_NOISE = 0.02  # Two runs differ by this much, so a speed-up that is this close to 1 is a tie.
+_TIE = 0.02  # A speed-up that is this close to 1 is drawn as a tie.
+_DARK_SHARE = 0.55  # Beyond this share of the way to either end of the colour map, a cell needs white text.
+
+
+def _bar_colour(speed_up: float) -> str:
+    if abs(speed_up - 1) <= _TIE:
+        return _NEUTRAL_COLOUR
+    return _FASTER_COLOUR if speed_up > 1 else _SLOWER_COLOUR
 
 
 def _draw_bars(
-    axes: Any, rows: Sequence[Row], values: Sequence[float], label_format: str, colours: Any, base: float = 0
+    axes: Axes, rows: Sequence[Row], values: Sequence[float], label_format: str, colours: list[str], base: float = 0
 ) -> None:
     axes.barh(range(len(rows)), [value - base for value in values], left=base, color=colours)
     for position, value in enumerate(values):
@@ -33,10 +41,7 @@ def _draw_suite(figure: Figure, rows: Sequence[Row]) -> None:
     floor_shares = [row.floor_share or 0 for row in rows]
     left, *right = figure.subplots(1, 2 if any(floor_shares) else 1, sharey=True, squeeze=False)[0]
     speed_ups = [row.speed_up or 0 for row in rows]
-    colours = [
-        _NEUTRAL_COLOUR if abs(speed_up - 1) <= _NOISE else _FASTER_COLOUR if speed_up > 1 else _SLOWER_COLOUR
-        for speed_up in speed_ups
-    ]
+    colours = list(map(_bar_colour, speed_ups))
     _draw_bars(left, rows, speed_ups, "{:.2f}x", colours, base=1)
     left.set_xscale("log", base=2)
     left.set_xlim(0.8 * min(1, *speed_ups), 1.6 * max(1, *speed_ups))
@@ -46,12 +51,12 @@ def _draw_suite(figure: Figure, rows: Sequence[Row]) -> None:
     left.invert_yaxis()
     left.set_xlabel("speed-up over the fastest peer; grey is a tie")
     for axes in right:
-        _draw_bars(axes, rows, floor_shares, "{:.0%}", _NEUTRAL_COLOUR)
+        _draw_bars(axes, rows, floor_shares, "{:.0%}", [_NEUTRAL_COLOUR])
         axes.set_xlabel("floor / our time")
 
 
 def _draw_heat_map(
-    axes: Any, cells: dict[tuple[Any, Any], float], labels: tuple[str, str], colour_limit: float
+    axes: Axes, cells: dict[tuple[Any, Any], float], labels: tuple[str, str], colour_limit: float
 ) -> None:
     """Draws speed-ups that are keyed by (y, x). The colours span 1 / `colour_limit` to `colour_limit`."""
     y_values, x_values = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
@@ -59,7 +64,7 @@ def _draw_heat_map(
     axes.imshow(grid, cmap="RdBu", norm=LogNorm(1 / colour_limit, colour_limit), aspect="auto")
     for (y, x), speed_up in np.ndenumerate(grid):
         if not np.isnan(speed_up):
-            colour = "white" if abs(math.log(speed_up)) > 0.55 * math.log(colour_limit) else "black"
+            colour = "white" if abs(math.log(speed_up)) > _DARK_SHARE * math.log(colour_limit) else "black"
             label = f"{speed_up:.2f}" if speed_up < 10 else f"{speed_up:.0f}"
             axes.text(x, y, label, ha="center", va="center", color=colour, fontsize=8)
     axes.set(xticks=range(len(x_values)), xticklabels=x_values, yticks=range(len(y_values)), yticklabels=y_values)
@@ -72,8 +77,9 @@ def _draw_sweep(figure: Figure, rows: Sequence[Row]) -> None:
         op: [(row.workload, row.speed_up or np.nan) for row in rows if row.workload.op == op]
         for op in ("top_k", "matmul")
     }
-    subfigures = iter(figure.subfigures(sum(map(bool, speed_ups.values())), 1, squeeze=False)[:, 0])
-    figure.set_size_inches(12, 3.6 * sum(map(bool, speed_ups.values())))
+    op_count = sum(map(bool, speed_ups.values()))
+    subfigures = iter(figure.subfigures(op_count, 1, squeeze=False)[:, 0])
+    figure.set_size_inches(12, 3.6 * op_count)
     if speed_ups["top_k"]:
         row_counts = list(dict.fromkeys(workload["rows"] for workload, _ in speed_ups["top_k"]))
         panels = next(subfigures).subplots(1, len(row_counts), squeeze=False)[0]

@@ -88,8 +88,13 @@ def shrunk_for_cpu(workload: Workload) -> Workload:
     small = workload.with_settings(
         **{name: min(workload[name], size.value) for name, size in BENCHMARKS[workload.op].sizes.items()}
     )
-    name = small.default_name if workload.name == workload.default_name else f"{workload.name} (shrunk)"
-    return dataclasses.replace(small, name=workload.name if small == workload else name, must=None, most=None)
+    if small == workload:
+        name = workload.name
+    elif workload.name == workload.default_name:
+        name = small.default_name
+    else:
+        name = f"{workload.name} (shrunk)"
+    return dataclasses.replace(small, name=name, must=None, most=None)
 
 
 def running_target() -> Target | None:

@@ -32,7 +32,9 @@ def _min_speed_up_cell(row: Row) -> str:
 
 def _max_time_cell(row: Row) -> str:
     most = row.workload.most
-    return "" if most is None or not row.floor_share else f"{most:g}" + (" missed" if (row.ours or 0) > most else "")
+    if most is None or not row.ours or not row.floor:  # A row has no floor if it was timed on a CPU.
+        return ""
+    return f"{most:g}" + (" missed" if row.ours > most else "")
 
 
 def cells(record: Record, op: str) -> list[dict[str, str]]:

@@ -48,10 +48,13 @@ def contender(torch: Any, call: Callable[..., Any], copies: Sequence[Sequence[An
 def peak_megabytes(torch: Any, caller: Contender) -> float:
     """The peak memory that one call allocates, beside its results."""
     torch.cuda.reset_peak_memory_stats()
-    baseline_bytes = torch.cuda.memory_allocated() + sum(
-        x.nbytes for x in jax.tree.leaves(caller.call(*caller.copies[0]))
-    )
-    return float(torch.cuda.max_memory_allocated() - baseline_bytes) / 1e6
+    bytes_before = torch.cuda.memory_allocated()
+    result_bytes = sum(x.nbytes for x in jax.tree.leaves(caller.call(*caller.copies[0])))
+    return float(torch.cuda.max_memory_allocated() - bytes_before - result_bytes) / 1e6
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def run_script_peers(case: Case, requested: Collection[str]) -> Iterator[tuple[str, list[float] | str]]:
@@ -62,8 +65,10 @@ def run_script_peers(case: Case, requested: Collection[str]) -> Iterator[tuple[s
     for name, arguments in case.script_peers.items():
         if name in requested and importlib.util.find_spec(name):
             process = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True, check=False)
-            last_line = (process.stderr if process.returncode else process.stdout).strip().rpartition("\n")[2]
-            yield name, last_line if process.returncode else json.loads(last_line)
+            if process.returncode:
+                yield name, _last_line(process.stderr)
+            else:
+                yield name, json.loads(_last_line(process.stdout))
 
 
 def _host_round(caller: Contender) -> float:

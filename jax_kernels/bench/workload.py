@@ -77,11 +77,9 @@ class Workload:
 
 def _unknown_word_error(kind: str, word: str, known: Iterable[str]) -> ValueError:
     known = list(known)
-    suggestions = difflib.get_close_matches(word, known, 1)
-    return ValueError(
-        f"unknown {kind} {word!r}; "
-        + (f"did you mean {suggestions[0]!r}?" if suggestions else f"choose from {', '.join(known)}")
-    )
+    if suggestions := difflib.get_close_matches(word, known, 1):
+        return ValueError(f"unknown {kind} {word!r}; did you mean {suggestions[0]!r}?")
+    return ValueError(f"unknown {kind} {word!r}; choose from {', '.join(known)}")
 
 
 def _normalized(text: str) -> str:
@@ -140,8 +138,8 @@ def make_workload(op: str, row: Mapping[str, Any], folder: Path = Path()) -> Wor
     if len(entries) < len(row):
         raise ValueError(f"a key is given twice among {', '.join(row)}")
     name, thresholds = entries.pop("name", None), {key: entries.pop(key, None) for key in ("must", "most")}
-    for key in entries.keys() - defaults_and_sizes.keys():
-        raise _unknown_word_error(f"{op} key", key, [*defaults_and_sizes, "name", *thresholds])
+    if unknown := [key for key in entries if key not in defaults_and_sizes]:
+        raise _unknown_word_error(f"{op} key", unknown[0], [*defaults_and_sizes, "name", *thresholds])
     if missing := [key for key in sizes if key not in entries]:
         raise ValueError(f"{op} needs {', '.join(sizes)}; missing {', '.join(missing)}")
     for key, threshold in thresholds.items():
@@ -170,9 +168,8 @@ def load_suite(path: Path = SUITE) -> list[Workload]:
             for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
                 location = f"{op} row {number}: "
                 if not isinstance(row, dict):
-                    raise ValueError(
-                        f"expected a table such as {{ {next(iter(BENCHMARKS[op].sizes))} = 64, ... }}, got {row!r}"
-                    )
+                    size = BENCHMARKS[op].batch_size_name
+                    raise ValueError(f"expected a table such as {{ {size} = 64, ... }}, got {row!r}")
                 workloads.append(make_workload(op, row, path.parent))
     except ValueError as error:
         raise ValueError(f"{path}: {location}{error}") from None

@@ -33,6 +33,8 @@ class Kind(NamedTuple):
 
     Attributes:
       function: takes `jax.nn` or `torch.nn.functional`, and then the pre-activations.
+      layout: what the columns of the first matrix are, as `moe` names it.
+      has_biases: whether a bias follows each of the two products.
     """
 
     function: Callable[..., Any]
@@ -62,9 +64,10 @@ def library(frontend: ModuleType) -> ModuleType:
 
 def activate(name: str | None, nn: ModuleType, x: Any) -> Any:
     """Applies one of NAMES with a framework's own functions."""
-    if name in ("gelu_tanh", "gelu_exact"):
-        is_tanh = name == "gelu_tanh"
-        return nn.gelu(x, approximate=is_tanh if nn is jax.nn else "tanh" if is_tanh else "none")
+    if name == "gelu_tanh":
+        return nn.gelu(x, approximate=True if nn is jax.nn else "tanh")
+    if name == "gelu_exact":
+        return nn.gelu(x, approximate=False if nn is jax.nn else "none")
     if name == "relu2":
         return nn.relu(x) ** 2
     return getattr(nn, name)(x) if name else x

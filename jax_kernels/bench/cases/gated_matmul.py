@@ -57,11 +57,10 @@ def _case(workload: WorkloadView) -> Case:
     kind = activations.KINDS.get(workload["gating"])
 
     def ours(frontend: Any, *inputs: Any, **options: Any) -> Any:
-        function = (
-            activations.keywords_for(frontend, kind)
-            if kind
-            else {"activation": activations.activation_for(frontend, activation)}
-        )
+        if kind:
+            function = activations.keywords_for(frontend, kind)
+        else:
+            function = {"activation": activations.activation_for(frontend, activation)}
         return frontend.gated_matmul(*inputs, transpose_w=bool(workload["weights"]), **function, **options)
 
     def multiply(x: jax.Array, w: jax.Array) -> jax.Array:

@@ -59,17 +59,17 @@ def _with_index(workload: WorkloadView, without: Case) -> Case:
         index = frontend.Index._of(metric, Leaves(inputs[1], *inputs[count:]))
         return tuple(index.search(inputs[0], workload["k"], inputs[count - 1] if workload["mask"] else None, **options))
 
-    def on_first(function: Callable[..., Any], others: int = 0) -> Callable[..., Any]:
-        return lambda *arguments: function(*arguments[: others + count])
+    def dropping_leaves(function: Callable[..., Any], leading_arguments: int = 0) -> Callable[..., Any]:
+        return lambda *arguments: function(*arguments[: leading_arguments + count])
 
     rows = without.inputs()[1]
     return dataclasses.replace(
         without,
         make_inputs=make_inputs,
         ours=ours,
-        xla_peers={name: on_first(peer) for name, peer in without.xla_peers.items()},
-        torch_peer=without.torch_peer and on_first(without.torch_peer, 1),
-        reference=without.reference and on_first(without.reference),
+        xla_peers={name: dropping_leaves(peer) for name, peer in without.xla_peers.items()},
+        torch_peer=without.torch_peer and dropping_leaves(without.torch_peer, 1),
+        reference=without.reference and dropping_leaves(without.reference),
         flops=2 * workload["m"] * rows.size,
         unread_bytes=rows.size * rows.dtype.itemsize,
     )
@@ -96,8 +96,10 @@ def _case(workload: WorkloadView) -> Case:
         optional = dict(zip(optional_names, optional_inputs, strict=True))
         scores = products(queries[query_block], database)
         norms = optional["norms"] if "norms" in optional else _squared_norms(database)
-        if metric != "dot":
-            scores = scores - 0.5 * norms if metric == "l2" else scores * norms**-0.5
+        if metric == "l2":
+            scores = scores - 0.5 * norms
+        elif metric == "cosine":
+            scores = scores * norms**-0.5
         if (mask := optional.get("mask")) is not None:
             scores = xp.where(mask if mask.ndim == 1 else mask[query_block], scores, -math.inf)
         best, indices = select(scores)

@@ -16,6 +16,11 @@ from jax_kernels.bench.cases import activations, quantized
 from jax_kernels.runtime.dtypes import is_fp8
 
 
+def _is_bare_product(workload: WorkloadView) -> bool:
+    """Whether a workload has none of the settings that the peers' quantised kernels lack."""
+    return not any(workload[name] for name in ("bias", "activation", "transpose_a", "zero_points"))
+
+
 def _quantized_torch_peer(workload: WorkloadView) -> Callable[..., Any] | None:
     """The torch peer for quantized weights, or None if torch has no kernel for the workload.
 
@@ -41,7 +46,7 @@ def _quantized_torch_peer(workload: WorkloadView) -> Callable[..., Any] | None:
         weights, scales_and_zeros = packed(torch, values, scales)
         return torch._weight_int4pack_mm(a, weights, format_.block[1], scales_and_zeros)
 
-    if any(workload[name] for name in ("bias", "activation", "transpose_a", "zero_points")) or workload["k"] % 128:
+    if not _is_bare_product(workload) or workload["k"] % 128:
         return None
     if workload["quantize_a"]:
         return scaled if format_.block == (128, 128) else None
@@ -51,27 +56,22 @@ def _quantized_torch_peer(workload: WorkloadView) -> Callable[..., Any] | None:
 def _humming_peer(workload: WorkloadView) -> dict[str, Callable[..., Any]]:
     """humming's layer for the same format, if it has one. It quantises the same real weights by itself."""
     format_ = quantized.format_of(workload)
-    if (
-        any(workload[name] for name in ("bias", "activation", "transpose_a", "zero_points", "quantize_a"))
-        or format_.dtype == "nf4"
-    ):
+    if not _is_bare_product(workload) or workload["quantize_a"] or format_.dtype == "nf4":
         return {}
     rows, length = format_.block
     config: dict[str, Any] = {"dtype": format_.dtype.replace("_", "").removesuffix("fn"), "group_size": length or 0}
-    config |= {"group_size_n": rows} if rows != 1 else {}
-    if format_.dtype == "float4_e2m1fn":
-        config |= (
-            {"scale_dtype": "float8e8m0"}
-            if workload["weights"] == "mxfp4"
-            else {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-        )
+    if rows != 1:
+        config["group_size_n"] = rows
+    if workload["weights"] == "mxfp4":
+        config["scale_dtype"] = "float8e8m0"
+    elif format_.dtype == "float4_e2m1fn":
+        config |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
 
     @functools.cache
     def layer(dtype: Any, values: Any, scales: Any) -> Any:
         real = importlib.import_module("jax_kernels.torch").Quantized(values, scales, None, format_).dequantize()
-        made = (
-            importlib.import_module("humming.layer").HummingLayer(*real.shape, dict(config), torch_dtype=dtype).cuda()
-        )
+        layer_class = importlib.import_module("humming.layer").HummingLayer
+        made = layer_class(*real.shape, dict(config), torch_dtype=dtype).cuda()
         made.load_from_unquantized(real.to(dtype))
         made.transform()
         return made

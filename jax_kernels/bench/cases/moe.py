@@ -25,7 +25,7 @@ from jax_kernels.bench.cases import activations, quantized
 from jax_kernels.bench.cases.activations import SWIGLU, Kind
 from jax_kernels.operations.moe.layouts import parted
 
-_CAPACITY_FACTOR = 1.25
+_CAPACITY_FACTOR = 1.25  # The peer in JAX gives each expert room for this many times its even share of the tokens.
 
 
 def _our_routing(workload: WorkloadView, frontend: Any, x: Any, router: Any, **options: Any) -> tuple[Any, Any]:

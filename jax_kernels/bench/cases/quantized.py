@@ -79,7 +79,7 @@ def quantize_case(
         inputs = unquantized.make_inputs(key)
         for i, format_ in formats.items():
             inputs[i], scales, _ = jax_kernels.quantize(inputs[i], format_.dtype, block=format_.block).leaves
-            exponents = (lax.bitcast_convert_type(scales, jnp.int32) >> 23).astype(jnp.uint8)
+            exponents = (lax.bitcast_convert_type(scales, jnp.int32) >> 23).astype(jnp.uint8)  # the bits of e8m0
             inputs.append(exponents if workload["weights"] == "mxfp4" else scales)
         if workload["zero_points"]:
             limits = -_LARGEST_ZERO_POINT, _LARGEST_ZERO_POINT + 1
@@ -126,7 +126,8 @@ def with_product_options(workload: WorkloadView, product: Case) -> Case:
         return product
 
     def ours(frontend: Any, *inputs: Any, **options: Any) -> Any:
-        options |= {"compute_dtype": "float8_e4m3fn"} if workload["fp8"] else {}
+        if workload["fp8"]:
+            options["compute_dtype"] = "float8_e4m3fn"
         layer = functools.partial(product.ours, frontend, **options)
         return _with_gradient(layer, *inputs) if workload["frozen"] else layer(*inputs)
 

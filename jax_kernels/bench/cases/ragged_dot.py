@@ -47,8 +47,9 @@ def _case(workload: WorkloadView) -> Case:
         return jax.vjp(forward, *inputs[:-1])[1](inputs[-1])
 
     def ours(frontend: Any, sizes: Any, *inputs: Any, **options: Any) -> Any:
-        options |= {"group_offset": groups - local_groups} if local_groups < groups else {}
-        options |= {"transpose_rhs": bool(workload["weights"])}
+        if local_groups < groups:
+            options["group_offset"] = groups - local_groups
+        options["transpose_rhs"] = bool(workload["weights"])
         return forward_or_gradients(
             lambda lhs, rhs, bias=None: frontend.ragged_dot(lhs, rhs, group_sizes=sizes, bias=bias, **options), *inputs
         )

@@ -21,6 +21,7 @@ from jax_kernels.bench.cases.top_k import generate_rows
 
 _LOGIT_STD = 3  # the standard deviation of the logits, under the distribution "normal"
 UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_DTYPES = {int: "int32", float: "float32"}
 _MIXED_REQUESTS: Sequence[dict[str, float]] = (
     {"top_p": 0.9},
     {"top_k": 50, "top_p": 0.9},
@@ -38,7 +39,7 @@ def _parameters(workload: WorkloadView) -> dict[str, np.ndarray]:
         for overrides in (_MIXED_REQUESTS if workload["mixed"] else [{}])
     ]
     return {
-        name: np.resize([request[name] for request in requests], workload["rows"]).astype(f"{type(default).__name__}32")
+        name: np.resize([request[name] for request in requests], workload["rows"]).astype(_DTYPES[type(default)])
         for name, default in UNFILTERED.items()
         if name == "temperature" or any(request[name] != default for request in requests)
     }

@@ -52,7 +52,8 @@ def in_blocks(workload: WorkloadView, search: Callable[..., Any]) -> Callable[..
     def search_all_blocks(*inputs: Any, **options: Any) -> Any:
         parts: list[Any] = []
         for query_block in _query_blocks(workload):
-            inputs, parts = lax.optimization_barrier((inputs, parts)) if parts else (inputs, parts)
+            if parts:
+                inputs, parts = lax.optimization_barrier((inputs, parts))
             parts.append(search(query_block, *inputs, **options))
         return [jnp.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 

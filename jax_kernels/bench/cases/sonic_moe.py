@@ -32,10 +32,8 @@ def main(tokens: int, d: int, n: int, experts: int, k: int, dtype: str, backward
     def normal(*shape: int, scale: float = 1) -> Any:
         return (torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") * scale).requires_grad_(backward)
 
-    layer, stream = (
-        importlib.import_module("sonicmoe").moe_TC_softmax_topk_layer,
-        torch.cuda.current_stream().cuda_stream,
-    )
+    layer = importlib.import_module("sonicmoe").moe_TC_softmax_topk_layer
+    stream = torch.cuda.current_stream().cuda_stream
     x, cotangent, router = normal(tokens, d), normal(tokens, d), normal(experts, d, scale=d**-0.5)
     w_in, w_out = normal(experts, 2 * n, d, scale=d**-0.5), normal(experts, d, n, scale=n**-0.5)
 

@@ -14,6 +14,7 @@ from jax_kernels.bench.case import Benchmark, Case, Setting, WorkloadView, with_
 from jax_kernels.runtime.dtypes import last_value
 
 _SHORT_LENGTH = 1000  # the length of all rows but one, under the setting `uneven`
+_QUACK_MAX_N, _QUACK_MAX_K = 4096, 128  # Its top-k takes only powers of two up to these.
 
 
 def generate_rows(key: jax.Array, workload: WorkloadView) -> jax.Array:
@@ -51,7 +52,7 @@ def _with_quack(k: int, quack: Any, x: Any) -> Any:
 def _suits_quack(workload: WorkloadView) -> bool:
     is_plain = not workload["length"] and not workload["uneven"] and "float" in workload["dtype"]
     n, k = workload["n"], workload["k"]
-    return is_plain and n <= 4096 and k <= 128 and n.bit_count() == k.bit_count() == 1
+    return is_plain and n <= _QUACK_MAX_N and k <= _QUACK_MAX_K and n.bit_count() == k.bit_count() == 1
 
 
 def _case(workload: WorkloadView) -> Case:

@@ -60,15 +60,19 @@ def cache(
         store.clear(root)
     remaining = store.entry_files(root)
     faulty = [row for row in rows if row["fault"]]
-    shown = {"list": rows, "verify": faulty}.get(action, [])
     size, removed = sum(file.size for file in remaining), max(0, len(rows) - len(remaining))
+    if action == "list":
+        shown, outcome = rows, ""
+    elif action == "verify":
+        shown, outcome = faulty, f"; {len(faulty)} damaged"
+    else:
+        shown, outcome = [], f"; {removed} removed"
     if as_json:
         print_json(
             {"folder": str(root), "kernels": len(remaining), "bytes": size, "removed": removed, "entries": shown}
         )
     else:
         print_table([{key: cell for key, cell in row.items() if faulty or key != "fault"} for row in shown])
-        outcome = {"list": "", "verify": f"; {len(faulty)} damaged"}.get(action, f"; {removed} removed")
         print(f"{len(remaining)} kernels, {size / 1e6:.1f} MB, in {root}{outcome}")
     if action == "verify" and faulty:
         raise typer.Exit(1)

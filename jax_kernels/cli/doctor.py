@@ -16,6 +16,8 @@ from jax_kernels.runtime.cache import kernel_cache, store
 from jax_kernels.runtime.cache.folder import cache_folder, configured_folder
 from jax_kernels.runtime.compile import toolchain
 
+_NEWEST_CUDA_EXTRA = 13  # The package's extras are cuda12 and cuda13, and a newer driver runs the latter.
+
 
 class Finding(NamedTuple):
     check: str
@@ -36,9 +38,10 @@ def _driver() -> Finding:
 
 def _gpu() -> Finding:
     if not (target := local_target()):
-        version = driver.cuda_version()
-        extra = f"install the cuda{min(13, version[0])} extra, and check CUDA_VISIBLE_DEVICES" if version else ""
-        remedy = extra or "XLA serves every call here; `precompile --target h100` builds kernels for another host"
+        if version := driver.cuda_version():
+            remedy = f"install the cuda{min(_NEWEST_CUDA_EXTRA, version[0])} extra, and check CUDA_VISIBLE_DEVICES"
+        else:
+            remedy = "XLA serves every call here; `precompile --target h100` builds kernels for another host"
         return Finding("GPU", "missing", f"jax {jax.__version__} finds none", remedy)
     if not target.arch:
         return Finding("GPU", "missing", str(target.refusal), "XLA serves every call on it")
@@ -64,7 +67,9 @@ def _compiler() -> Finding:
 def _runtime_mismatch() -> str | None:
     """Why the runtime library can load none of the cache's kernels, if it cannot."""
     root, reason = cache_folder(), None
-    for file in store.entry_files(root) if root and not store.why_unreadable(root) else ():
+    if not root or store.why_unreadable(root):
+        return None
+    for file in store.entry_files(root):
         with contextlib.suppress(OSError, ValueError):
             if not (reason := kernel_cache.runtime_mismatch(store.load(file.path))):
                 break

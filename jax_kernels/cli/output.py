@@ -15,13 +15,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a tab
 _UNWRAPPED_WIDTH = 1000
 
 
-def print_table(rows: Sequence[Mapping[str, Any]], left_aligned: int = 1000) -> None:
-    """Prints rows under the first row's keys. The columns after the first `left_aligned` are aligned right."""
+def print_table(rows: Sequence[Mapping[str, Any]], left_aligned: int | None = None) -> None:
+    """Prints rows under the first row's keys. With `left_aligned`, the columns after that many are aligned right."""
     if not rows:
         return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, heading in enumerate(rows[0]):
-        table.add_column(Text(heading), justify="left" if number < left_aligned else "right", overflow="fold")
+        is_left = left_aligned is None or number < left_aligned
+        table.add_column(Text(heading), justify="left" if is_left else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in str(cell))) for cell in row.values()))
     Console(width=None if Console().is_terminal else _UNWRAPPED_WIDTH).print(table)

@@ -15,6 +15,7 @@ from jax_kernels.bench.workload import MAX_SIZE, SUITE, Workload, load_suite, ma
 from jax_kernels.jax.dimensions import check_combination_count
 
 _SIZE_NAMES = [size for benchmark in BENCHMARKS.values() for size in benchmark.sizes]
+_OPTION_NAMES = [option for benchmark in BENCHMARKS.values() for option in benchmark.options]
 
 
 def _option(kind: Any, text: str, *names: str) -> Any:
@@ -48,12 +49,7 @@ _PARAMETERS = {
     "ops": _positional_names(f"Operations ({', '.join(BENCHMARKS)}) or names of rows. By default, every row."),
     "suite": _option(Path | None, "A TOML file of your own rows, in place of the built-in suite."),
     "sweep": _option(bool | None, "A grid of other shapes, for top_k and matmul.", "--sweep"),
-    **{
-        name: _setting_option(name)
-        for name in dict.fromkeys(
-            [*_SIZE_NAMES, *(key for benchmark in BENCHMARKS.values() for key in benchmark.options)]
-        )
-    },
+    **{name: _setting_option(name) for name in dict.fromkeys([*_SIZE_NAMES, *_OPTION_NAMES])},
 }
 
 
@@ -78,6 +74,15 @@ def parse_sizes(text: str) -> list[int]:
     return sorted({size for first, last in ranges for size in range(first, last + 1)})
 
 
+def _overridden(workload: Workload, overrides: dict[str, Any]) -> Workload:
+    """The workload with those of the flags' values that are settings of its operation."""
+    changes = {key: value for key, value in overrides.items() if key in workload.settings}
+    if not changes:
+        return workload
+    folder = Path() if "distribution" in changes else workload.folder  # A flag's path starts at the working folder.
+    return make_workload(workload.op, {**workload.settings, "name": workload.name, **changes}, folder)
+
+
 def select(
     ops: list[str] | None, suite: Path | None, sweep: bool | None, *, has_batch_sizes: bool = False, **flags: Any
 ) -> list[Workload]:
@@ -95,26 +100,17 @@ def select(
             make_workload(op, {BENCHMARKS[op].batch_size_name: 1} | overrides if has_batch_sizes else overrides)
             for op in map(parse_op, ops)
         ]
-    workloads = (
-        [workload for op in BENCHMARKS for workload in sweeps.sweep(op)] if sweep else load_suite(suite or SUITE)
-    )
+    if sweep:
+        workloads = [workload for op in BENCHMARKS for workload in sweeps.sweep(op)]
+    else:
+        workloads = load_suite(suite or SUITE)
     if ops:
         selected_ids = {id(workload) for word in ops for workload in _matching_workloads(word, workloads)}
         workloads = [workload for workload in workloads if id(workload) in selected_ids]
     for key in overrides:
         if not any(key in workload.settings for workload in workloads):
             raise ValueError(f"--{key.replace('_', '-')} applies to none of these rows")
-    changes = [{key: value for key, value in overrides.items() if key in workload.settings} for workload in workloads]
-    return [
-        make_workload(
-            workload.op,
-            {**workload.settings, "name": workload.name, **change},
-            Path() if "distribution" in change else workload.folder,
-        )
-        if change
-        else workload
-        for workload, change in zip(workloads, changes, strict=True)
-    ]
+    return [_overridden(workload, overrides) for workload in workloads]
 
 
 def with_workloads(command: Callable[..., None]) -> Callable[..., None]:

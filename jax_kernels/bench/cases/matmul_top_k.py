@@ -39,7 +39,7 @@ BENCHMARK = Benchmark(
     sizes=searches.SIZES,
     options={
         **searches.OPTIONS,
-        "bias": Setting("", "add one bias (rows) or one for each query (queries)", ("rows", "queries")),
+        "bias": Setting("", "add a bias for the rows; a suite may say queries", ("rows", "queries")),
     },
     k_at_most="n",
     case=_case,

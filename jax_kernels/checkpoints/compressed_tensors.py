@@ -79,9 +79,7 @@ class CompressedTensors(Format):
             zero_codes = integers.unpacked(words.mT, bits)[..., :n].mT
         if "*_g_idx" in layer or scheme.get("actorder") in ("group", "dynamic", True):
             order = integers.order_of(layer.read("*_g_idx", shape=(*batch, k)), block[1])
-        if order is not None:
-            codes = np.take_along_axis(codes, order[..., None, :], -1)
-        return integers.signed_parts(codes, zero_codes, scales, bits)._replace(block=block, order=order)
+        return integers.signed_parts(codes, zero_codes, scales, bits, block, order)
 
     def parts(self, layer: Layer) -> Parts:
         scheme = self._scheme(layer)

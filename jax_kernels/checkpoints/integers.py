@@ -4,6 +4,7 @@ import numpy as np
 
 from jax_kernels.checkpoints.folder import Entry, Json
 from jax_kernels.checkpoints.layer import Format, Layer, Parts, blocks_in, group_size, setting
+from jax_kernels.operations.quantized.array import Block
 
 
 def unpacked(words: np.ndarray, bits: int) -> np.ndarray:
@@ -19,12 +20,24 @@ def paired(codes: np.ndarray) -> np.ndarray:
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
-def signed_parts(codes: np.ndarray, zero_codes: np.ndarray | None, scales: np.ndarray, bits: int) -> Parts:
-    """The parts of a weight [..., n, k] from its unsigned codes. The middle of their range is taken from each."""
+def signed_parts(
+    codes: np.ndarray,
+    zero_codes: np.ndarray | None,
+    scales: np.ndarray,
+    bits: int,
+    block: Block,
+    order: np.ndarray | None,
+) -> Parts:
+    """The parts of a weight [..., n, k] from its unsigned codes, with its columns in `order` if there is one.
+
+    The middle of the codes' range is subtracted from each, and from each zero point.
+    """
+    if order is not None:
+        codes = np.take_along_axis(codes, order[..., None, :], -1)
     middle = np.uint8(1 << bits - 1)
     values = (codes ^ middle).view(np.int8) if bits == 8 else paired(codes ^ middle)
     zero_points = None if zero_codes is None else (zero_codes - middle).view(np.int8)
-    return Parts(values, scales, f"int{bits}", (1, None), zero_points)
+    return Parts(values, scales, f"int{bits}", block, zero_points, order=order)
 
 
 def order_of(groups: np.ndarray, size: int | None) -> np.ndarray | None:
@@ -51,9 +64,7 @@ class _WithQweight(Format):
         scales, order = layer.read("scales", shape=(*batch, blocks_in(k, self.group_size), n)).mT, None
         if "g_idx" in layer or self.config.get("desc_act"):
             order = order_of(layer.read("g_idx", shape=(*batch, k)), self.group_size)
-        if order is not None:
-            codes = np.take_along_axis(codes, order[..., None, :], -1)
-        return signed_parts(codes, zero_codes, scales, bits)._replace(block=(1, self.group_size), order=order)
+        return signed_parts(codes, zero_codes, scales, bits, (1, self.group_size), order)
 
 
 class Awq(_WithQweight):

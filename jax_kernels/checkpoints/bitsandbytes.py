@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4."""
+"""Reads the NF4 weights that bitsandbytes writes."""
 
 import json
 import math

@@ -60,10 +60,10 @@ class CompressedTensors(Format):
         return name if is_narrow and not name.endswith(("_scale", "_zero_point")) else None
 
     def _scheme(self, layer: Layer) -> Json:
-        """A module's own name comes first, then a pattern, then its class, which only its name hints at."""
+        """Finds a layer's scheme by its module's name, else by a pattern, else by the class that the name suggests."""
         module = layer.name.removesuffix(".weight")
         patterns = [x for x in sorted(self.schemes) if x.startswith("re:") and re.match(x[3:], module)]
-        classes = ["Embedding"] * ("embed" in module) + ["Linear"]
+        classes = ["Embedding", "Linear"] if "embed" in module else ["Linear"]
         for target in (module, *patterns, *classes):
             if target in self.schemes:
                 return self.schemes[target]

@@ -9,6 +9,7 @@ from jax_kernels.checkpoints.layer import Format, Layer, Parts, block_size
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
 _MX_BLOCK = (1, 32)
+_DEFAULT_FP8_BLOCK = (128, 128)  # transformers assumes it where a config names none.
 
 
 class FineGrainedFp8(Format):
@@ -30,7 +31,7 @@ class FineGrainedFp8(Format):
             return Parts(values.view(np.uint8), scales, FP4, _MX_BLOCK)
         if self.block is None and scales.size == math.prod(values.shape[:-2]):
             return Parts(values, scales.reshape(values.shape[:-2]), FP8, (None, None))
-        return Parts(values, scales, FP8, self.block or (128, 128))
+        return Parts(values, scales, FP8, self.block or _DEFAULT_FP8_BLOCK)
 
 
 class Mxfp4(Format):

@@ -12,7 +12,7 @@ import numpy as np
 
 Json = dict[str, Any]
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Repositories often hold the same weights in other layouts too, which these patterns leave out.
 _DOWNLOADED = (
     "config.json",
@@ -23,9 +23,8 @@ _DOWNLOADED = (
 )
 PACKED_FP4 = "float4_e2m1fn_x2"  # It is read as uint8.
 _DTYPES = {
-    **{
-        f"{letter}{bits}": f"{name}{bits}" for letter, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
-    },
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -46,7 +45,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self) -> np.ndarray:
-        """It reads the bytes itself, because safetensors' NumPy reader fails on fp8."""
+        """Reads the tensor from the file's bytes, because safetensors' NumPy reader fails on fp8."""
         if self.dtype not in _DTYPES.values():
             raise ValueError(f"its dtype is {self.dtype}, which is not supported")
         dtype = np.dtype("uint8" if self.dtype == PACKED_FP4 else self.dtype)
@@ -98,16 +97,16 @@ def _indexed_entries(index: Path) -> dict[str, Entry]:
 
 
 def _entries_in(folder: Path) -> dict[str, Entry]:
-    if (folder / _WHOLE).exists():
-        return _entries_of(folder / _WHOLE)
+    if (folder / _SINGLE_FILE).exists():
+        return _entries_of(folder / _SINGLE_FILE)
     if (folder / _INDEX).exists():
         return _indexed_entries(folder / _INDEX)
-    # macOS leaves a hidden twin beside each file that it copies.
+    # macOS leaves a hidden file of metadata beside each file that it copies.
     files = sorted(folder.glob("[!.]*.safetensors"))
     if len(files) == 1 and "-of-" not in files[0].name:  # AutoGPTQ names its one file after its settings.
         return _entries_of(files[0])
     found = ", ".join(file.name for file in files) or "no safetensors file"
-    raise FileNotFoundError(f"{folder} must have {_WHOLE} or {_INDEX}, and has {found}")
+    raise FileNotFoundError(f"{folder} must have {_SINGLE_FILE} or {_INDEX}, and has {found}")
 
 
 def local_folder(folder_or_hub_name: str | os.PathLike[str], revision: str | None, **download: Any) -> Path:
@@ -143,6 +142,8 @@ def _quantization_in(folder: Path) -> Json | None:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose headers and config have been read, and none of whose tensors has."""
+
     entries: dict[str, Entry]
     quantization: Json | None  # the config's `quantization_config`
 

@@ -1,4 +1,4 @@
-"""Unsigned codes of 4 or 8 bits that are packed into int32 words, and the two formats that have nothing else."""
+"""Reads unsigned codes of 4 or 8 bits that are packed into int32 words, and AWQ and GPTQ, which store only those."""
 
 import numpy as np
 
@@ -43,12 +43,15 @@ def signed_parts(
 def order_of(groups: np.ndarray, size: int | None) -> np.ndarray | None:
     """From each column's group, gives the order that makes a group's columns neighbours, or None if they are."""
     order = np.argsort(groups, kind="stable").astype(np.int32)
-    if (np.take_along_axis(groups, order, -1) != np.arange(k := groups.shape[-1]) // (size or k)).any():
+    k = groups.shape[-1]
+    if (np.take_along_axis(groups, order, -1) != np.arange(k) // (size or k)).any():
         raise ValueError(f"g_idx must put {size or k} columns in each group, as the config's group_size says")
     return None if (order == np.arange(k)).all() else order
 
 
 class _WithQweight(Format):
+    """AWQ and GPTQ name their tensors alike, and differ in how they pack their codes."""
+
     keys = ("qweight", "qzeros", "scales", "g_idx")
 
     def __init__(self, config: Json) -> None:

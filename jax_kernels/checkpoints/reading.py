@@ -51,10 +51,10 @@ def weights_of(checkpoint: Checkpoint) -> tuple[dict[str, Entry], dict[str, Call
                 plain.pop(layer.full_name(key), None)
     for name, entry in plain.items():
         if _PART_OF_A_LAYER.search(name) or entry.dtype == PACKED_FP4 or name in quantized:
-            method = checkpoint.quantization and checkpoint.quantization["quant_method"]
-            cause = (
-                f"whose values are missing or not in {method}'s format" if method else "but the config names no format"
-            )
+            if checkpoint.quantization:
+                cause = f"whose values are missing or not in {checkpoint.quantization['quant_method']}'s format"
+            else:
+                cause = "but the config names no format"
             raise ValueError(f"{name} is part of a quantised layer, {cause}")
     return plain, quantized
 
@@ -68,9 +68,10 @@ def load(
     """Reads the weights one at a time, and keeps only what a front end converts each to, given its name."""
     if include is not None and not callable(include):
         raise TypeError(f"include must be a function from a name to a bool, got {include!r:.60}")
-    (plain, quantized), loaded = weights_of(Checkpoint.open(folder_or_hub_name, revision)), {}
+    plain, quantized = weights_of(Checkpoint.open(folder_or_hub_name, revision))
     readers: dict[str, Callable[[], Stored]] = {name: entry.read for name, entry in plain.items()}
     readers |= quantized
+    loaded = {}
     for name in filter(include, sorted(readers)):
         try:
             loaded[name] = convert(name, readers[name]())

@@ -48,7 +48,7 @@ def _shared_by_rows(table: np.ndarray, matrices: np.ndarray) -> np.ndarray | Non
     return table[matrices[..., 0]] if (kinds == kinds[..., :1]).all() else None
 
 
-def _real(scales: np.ndarray) -> np.ndarray:
+def _as_float32(scales: np.ndarray) -> np.ndarray:
     return (scales.view(E8M0) if scales.dtype == np.uint8 else scales).astype(np.float32)
 
 
@@ -60,8 +60,10 @@ def gathered(sources: Sequence[Parts], rows: np.ndarray) -> Parts:
         raise ValueError("it is made of several weights, which are not quantised alike")
     blocks = _numbered_through(list(map(_blocks_of_rows, sources)))[rows]
     matrices = _numbered_through([np.arange(x.values[..., 0].size) // x.values.shape[-2] for x in sources])[rows]
-    height, global_scale, zero_points, order = _block_height(blocks, first.block[0]), None, None, None
-    kept = blocks[..., :: height or blocks.shape[-1]]
+    height = _block_height(blocks, first.block[0])
+    first_rows = np.s_[..., :: height or rows.shape[-1]]  # Each block of the new weight takes its first row's scales.
+    kept = blocks[first_rows]
+    global_scale, zero_points, order = None, None, None
     values = np.concatenate([x.values.reshape(-1, x.values.shape[-1]) for x in sources])[rows]
     scales = np.concatenate([_by_block(x, x.scales) for x in sources])[kept]
     if zeros := [x.zero_points for x in sources if x.zero_points is not None]:
@@ -69,8 +71,8 @@ def gathered(sources: Sequence[Parts], rows: np.ndarray) -> Parts:
         zero_points = np.concatenate(list(map(_by_block, sources, given)))[kept]
     if global_scales := [x.global_scale for x in sources if x.global_scale is not None]:
         table = _for_each_matrix(sources, global_scales, 1)
-        if (shared := _shared_by_rows(table, matrices)) is None:
-            scales = _real(scales) * table[matrices[..., :: height or blocks.shape[-1]]]
+        if (shared := _shared_by_rows(table, matrices)) is None:  # Those that differ go into the blocks' scales.
+            scales = _as_float32(scales) * table[matrices[first_rows]]
         else:
             global_scale = shared[..., 0]
     if orders := [x.order for x in sources if x.order is not None]:

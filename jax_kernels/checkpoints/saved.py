@@ -37,9 +37,7 @@ class Saved(Format):
         owner = _IN_LINEAR if layer.name.rpartition(".")[2] == "weight" else "*"
         format_ = format_code.decode(int(layer.read(f"{owner}.format_code", "int64", ())))
         present = (name for name in LEAVES if f"{owner}.{name}" in layer or name in LEAVES[:2])
-        leaves, (*rows, width) = (
-            {name: layer.read(f"{owner}.{name}") for name in present},
-            layer.matrix_shape(f"{owner}.values"),
-        )
+        leaves = {name: layer.read(f"{owner}.{name}") for name in present}
+        *rows, width = layer.matrix_shape(f"{owner}.values")
         k = 2 * width - format_.padding if format_.has_nibbles else width
         return Leaves(leaves, format_.dtype, format_.block, (*rows, k))

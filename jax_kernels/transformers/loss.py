@@ -1,4 +1,4 @@
-"""Has a language model's head give logits that wait (logits.py), while the model is training and has labels."""
+"""Makes a language model's head give lazy logits (logits.py), while the model is training and has labels."""
 
 import functools
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from jax_kernels.transformers.linear import QuantizedLinear
-from jax_kernels.transformers.logits import Logits
+from jax_kernels.transformers.logits import LazyLogits
 
 
 def refusal(model: PreTrainedModel) -> str | None:
-    """It is asked on every call, since an adapter or a hook may come after the patch."""
+    """Why the loss cannot be fused, or None. Every call asks, since an adapter or a hook may come after the patch."""
     head = model.get_output_embeddings()
     if head is None:
         return "the model has no head for a vocabulary"
@@ -32,29 +32,30 @@ def refusal(model: PreTrainedModel) -> str | None:
 
 
 def _finished(x: Any) -> Any:
-    """Logits that went into the fused loss become None, and others a tensor."""
-    if isinstance(x, Logits):
+    """Replaces lazy logits by None if they went into the fused loss, and otherwise by their tensor."""
+    if isinstance(x, LazyLogits):
         return None if x.history.is_fused else x.tensor()
     return x
 
 
 @torch.compiler.disable(reason="torch 2.11's Dynamo overlooks a forward that is set while it traces")
-def _set_waiting(head: nn.Linear, waits: bool) -> None:
-    if waits:
-        head.forward = functools.partial(Logits.of, head)
+def _set_lazy(head: nn.Linear, is_lazy: bool) -> None:
+    if is_lazy:
+        head.forward = functools.partial(LazyLogits.of, head)
     else:
         del head.forward
 
 
 def with_fused_loss(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs a model's own `forward`, with lazy logits from its head where the loss can be fused."""
     if not model.training or kwargs.get("labels") is None or refusal(model):
         return forward(model, *args, **kwargs)
     head = model.get_output_embeddings()
-    _set_waiting(head, True)
+    _set_lazy(head, True)
     try:
         output = forward(model, *args, **kwargs)
     finally:
-        _set_waiting(head, False)
+        _set_lazy(head, False)
     if isinstance(output, ModelOutput):
         return type(output)(**{name: _finished(x) for name, x in output.items()})
     return tuple(map(_finished, output)) if isinstance(output, tuple) else _finished(output)

@@ -123,19 +123,19 @@ def _read_without_gradients(logits):
         (_read_without_gradients, False),
     ],
 )
-def test_logits_that_wait_act_as_a_tensor_does(steps, is_fused):
-    from jax_kernels.transformers.logits import Logits
+def test_lazy_logits_act_as_a_tensor_does(steps, is_fused):
+    from jax_kernels.transformers.logits import LazyLogits
 
     head, x, labels = torch.nn.Linear(8, 5), torch.randn(2, 3, 8, requires_grad=True), torch.arange(6) % 5
-    waiting = Logits.of(head, x)
+    lazy = LazyLogits.of(head, x)
     got, wanted = (
         torch.nn.functional.cross_entropy(steps(each).view(-1, 5), labels, label_smoothing=0.1)
-        for each in (waiting, head(x))
+        for each in (lazy, head(x))
     )
     torch.testing.assert_close(
         *([loss, *torch.autograd.grad(loss, (x, head.weight, head.bias))] for loss in (got, wanted))
     )
-    assert waiting.history.is_fused == is_fused == (not waiting.history.tensors)
+    assert lazy.history.is_fused == is_fused == (not lazy.history.tensors)
 
 
 @pytest.mark.parametrize("adapted", [None, ["q_proj"], ["q_proj", "lm_head"]], ids=str)

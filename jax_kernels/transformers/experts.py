@@ -17,6 +17,16 @@ def is_registered(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
 
 
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """A model's modules of experts that take their function from one of transformers' registries."""
+    return list(filter(is_registered, model.modules()))
+
+
+def is_served(module: nn.Module) -> bool:
+    """Whether a module of experts is set to take our function."""
+    return bool(module.config._experts_implementation == NAME)
+
+
 def matrix_names(module: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
@@ -31,6 +41,7 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def refusal(module: nn.Module) -> str | None:
+    """Why our function cannot compute a module of experts, or None if it can."""
     if isinstance(module.down_proj, Tensor) and module.down_proj.dtype == torch.int8:
         return "its fp4 matrices are in another order than the kernels read. Our from_pretrained reorders them"
     return None
@@ -42,7 +53,9 @@ def _unfused_reason_of_matrices(module: nn.Module) -> str | None:
     quantized = _quantized(module)
     if any(x.order is not None for x in quantized):
         return "the matrices have GPTQ's order"
-    return "only one matrix is quantised" if len(quantized) == 1 and module.is_transposed else None
+    if len(quantized) == 1 and module.is_transposed:  # `moe` transposes both matrices or neither.
+        return "only one matrix is quantised"
+    return None
 
 
 def unfused_reason(module: nn.Module) -> str | None:
@@ -94,7 +107,7 @@ def _by_ragged_dots(module: nn.Module, first: str, hidden: Tensor, experts: Tens
 
 
 def experts_forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The arguments have the names that transformers' own functions give them."""
+    """Computes a module of experts. The arguments have the names that transformers' own functions give them."""
     if reason := refusal(module):
         raise NotImplementedError(f"{NAME} does not compute this {type(module).__name__}: {reason}")
     routed, first = (hidden_states, top_k_index, top_k_weights), matrix_names(module)[0]

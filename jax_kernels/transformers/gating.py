@@ -1,7 +1,7 @@
 """Finds the entry-wise function that a module of experts applies between its two products.
 
-No flag of such a module describes its clamps. They are in its `_apply_gate`, which takes one tensor and first parts it
-into the gate and up. So that method is traced on a stand-in, which hands those two over.
+No flag of such a module describes its clamps. They are in its `_apply_gate`, which takes one tensor and first splits it
+into the gate and up. So that method is traced on a stand-in for that tensor, whose two parts are the traced inputs.
 """
 
 import dataclasses
@@ -17,17 +17,21 @@ from jax_kernels.torch.elementwise import Elementwise
 
 @dataclasses.dataclass
 class _Halves:
+    """Stands in for a tensor whose columns are the gate's and then up's."""
+
     gate: Tensor
     up: Tensor
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, Tensor]:
         if chunks != 2 or dim != -1:
-            raise TypeError("only the last axis can be parted, into two")
+            raise TypeError("only the last axis can be split, into two")
         return self.gate, self.up
 
 
 @dataclasses.dataclass
 class _Interleaved:
+    """Stands in for a tensor whose even columns are the gate's, and whose odd ones are up's."""
+
     gate: Tensor
     up: Tensor
 
@@ -63,13 +67,13 @@ _traced: weakref.WeakKeyDictionary[nn.Module, tuple[list[object], Elementwise | 
 
 
 def _traced_function(module: nn.Module) -> Elementwise | None:
-    """Traces the function again only if its settings have changed."""
+    """The module's traced function, or None if it does not compile. It is traced again only if its settings change."""
     settings = _settings(module)
     if (known := _traced.get(module)) and known[0] == settings:
         return known[1]
     try:
         function = jkt.elementwise(_bare_function(module))
-    except (AttributeError, TypeError, ValueError):  # It does more with its tensor than part it, or it mixes entries.
+    except (AttributeError, TypeError, ValueError):  # It does more with its tensor than split it, or it mixes entries.
         function = None
     _traced[module] = settings, function if function and isinstance(function.activation, str) else None
     return _traced[module][1]

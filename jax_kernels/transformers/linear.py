@@ -55,7 +55,7 @@ class _Dequantized(Tensor):
 
 
 class QuantizedLinear(nn.Linear):
-    """It is an `nn.Linear`, since PEFT adapts no other kind of layer."""
+    """A linear layer with a frozen, quantised weight. It is an `nn.Linear`, since PEFT adapts no other kind."""
 
     def __init__(self, weight: jkt.Quantized, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)

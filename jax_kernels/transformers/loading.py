@@ -1,6 +1,7 @@
-"""`from_pretrained`."""
+"""`from_pretrained`, which loads a transformers model with Quantized weights through transformers' own loader."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,11 +23,6 @@ def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     return found
 
 
-def _without_quantization(config: PreTrainedConfig) -> None:
-    for section in (config, config.get_text_config(decoder=True)):
-        vars(section).pop("quantization_config", None)
-
-
 def _load(name: str | None, config: PreTrainedConfig, job: quantizer.Job | None, **keywords: Any) -> PreTrainedModel:
     settings = {"quantization_config": quantizer.Config(job)} if job else {}
     try:
@@ -38,15 +34,28 @@ def _load(name: str | None, config: PreTrainedConfig, job: quantizer.Job | None,
             raise job.error
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the checkpoint lacks {missing[0]}, and {len(missing) - 1} more of the model's tensors")
-    modules = [module for module in model.modules() if experts.is_registered(module)]
-    if modules:
+    if modules := experts.modules_in(model):
         model.set_experts_implementation(experts.NAME)
     for module in modules:
-        if experts.is_quantized(module) and module.config._experts_implementation != experts.NAME:
+        if experts.is_quantized(module) and not experts.is_served(module):
             raise ValueError(
                 f"{type(model).__name__} does not let its experts_implementation be set, as Quantized experts need"
             )
     return model
+
+
+def _load_quantized(
+    folder: Path, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype | str, /, **keywords: Any
+) -> PreTrainedModel:
+    """Loads a quantised checkpoint as a `state_dict`, so that transformers' own quantizer for it is not used."""
+    for section in (config, config.get_text_config(decoder=True)):
+        vars(section).pop("quantization_config", None)
+    if dtype == "auto":
+        dtype = config.dtype or torch.bfloat16
+    if (folder / "generation_config.json").exists():
+        keywords.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
+    sources = Sources(checkpoint)
+    return _load(None, config, quantizer.Job(None, sources), state_dict=sources.state_dict(), dtype=dtype, **keywords)
 
 
 def from_pretrained(
@@ -64,33 +73,24 @@ def from_pretrained(
     Returns:
       A model of the class that the config names.
     """
-    if (dtype := quantize and dtype_name(quantize).removesuffix("_x2")) not in (None, *quantizer.BLOCKS):
+    quantized_dtype = None if quantize is None else dtype_name(quantize).removesuffix("_x2")
+    if quantized_dtype not in (None, *quantizer.BLOCKS):
         raise ValueError(f"quantize must be None or one of {', '.join(quantizer.BLOCKS)}, got {quantize!r}")
     for keyword in ("config", "quantization_config", "state_dict", "subfolder", "output_loading_info"):
         if keyword in keywords:
             raise TypeError(f"from_pretrained takes no {keyword}")
-    download, revision = (
-        {key: keywords.pop(key) for key in _DOWNLOAD_KEYWORDS if key in keywords},
-        keywords.pop("revision", None),
-    )
-    folder, wanted = local_folder(folder_or_hub_name, revision, **download), keywords.pop("dtype", "auto")
-    checkpoint = Checkpoint.open(folder)
+    download = {key: keywords.pop(key) for key in _DOWNLOAD_KEYWORDS if key in keywords}
+    folder = local_folder(folder_or_hub_name, keywords.pop("revision", None), **download)
+    checkpoint, dtype = Checkpoint.open(folder), keywords.pop("dtype", "auto")
     config, keywords = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **keywords)
     keywords.pop("name_or_path", None)
     if not checkpoint.quantization:
-        model = _load(str(folder), config, quantizer.Job(dtype, None) if dtype else None, dtype=wanted, **keywords)
-    elif dtype:
-        raise ValueError(
-            f"quantize is for a plain model, and this one is in {checkpoint.quantization.get('quant_method')}"
-        )
+        job = quantizer.Job(quantized_dtype, None) if quantized_dtype else None
+        model = _load(str(folder), config, job, dtype=dtype, **keywords)
+    elif quantized_dtype:
+        method = checkpoint.quantization.get("quant_method")
+        raise ValueError(f"quantize is for a plain model, and this one is in {method}")
     else:
-        _without_quantization(config)
-        job, wanted = (
-            quantizer.Job(None, sources := Sources(checkpoint)),
-            (config.dtype or torch.bfloat16) if wanted == "auto" else wanted,
-        )
-        if (folder / "generation_config.json").exists():
-            keywords.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
-        model = _load(None, config, job, state_dict=sources.state_dict(), dtype=wanted, **keywords)
+        model = _load_quantized(folder, checkpoint, config, dtype, **keywords)
     model.name_or_path = model.config.name_or_path = os.fspath(folder_or_hub_name)
     return model

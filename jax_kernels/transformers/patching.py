@@ -1,4 +1,4 @@
-"""`patch`, and its report."""
+"""`patch`, which gives a transformers model our experts, fused loss and sampler, and reports what it changed."""
 
 import dataclasses
 import functools
@@ -24,33 +24,32 @@ class Report:
 
 
 def _wrap(model: PreTrainedModel, name: str, wrapper: Callable[..., Any]) -> None:
-    """Has a method of this model, and of its copies, go through a wrapper, which also gets the method.
+    """Routes a method of this model, and of its copies, through `wrapper(model, method, *args, **kwargs)`.
 
-    The class gets the wrapper, and the model only a mark that turns it on. A hook would not do, since PEFT calls
+    The class gets the wrapper, and the model only a flag that turns it on. A hook would not do, since PEFT calls
     `forward` itself. Nor would a function that the model holds, since DataParallel's replicas would call the original.
     """
-    method, mark = getattr(type(model), name), f"_jax_kernels_wraps_{name}"
+    method, flag = getattr(type(model), name), f"_jax_kernels_wraps_{name}"
 
     @functools.wraps(method)
     def wrapped(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(self, method, *args, **kwargs) if getattr(self, mark, False) else method(self, *args, **kwargs)
+        return wrapper(self, method, *args, **kwargs) if getattr(self, flag, False) else method(self, *args, **kwargs)
 
-    if not getattr(method, mark, False):
-        setattr(wrapped, mark, True)
+    if not getattr(method, flag, False):
+        setattr(wrapped, flag, True)
         setattr(type(model), name, wrapped)
-    setattr(model, mark, True)
+    setattr(model, flag, True)
 
 
 def _patch_experts(model: PreTrainedModel, report: Report) -> None:
-    modules = [module for module in model.modules() if experts.is_registered(module)]
-    if not modules:
+    if not (modules := experts.modules_in(model)):
         report.left["experts"] = "the model has none that take their function from transformers' registry"
         return
     if reason := next(filter(None, map(experts.refusal, modules)), None):
         report.left["experts"] = reason
         return
     model.set_experts_implementation(experts.NAME)
-    if not (served := [x for x in modules if x.config._experts_implementation == experts.NAME]):
+    if not (served := list(filter(experts.is_served, modules))):
         report.left["experts"] = "the model does not let its experts_implementation be set"
         return
     reasons = sorted(set(filter(None, map(experts.unfused_reason, served))))

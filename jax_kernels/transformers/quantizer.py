@@ -37,12 +37,14 @@ class Job:
     error: Exception | None = None  # the first, which transformers would only log
 
     def __deepcopy__(self, memo: object) -> "Job":
-        """transformers copies the config that holds it."""
+        """Gives the same job, so that an error still reaches it after transformers has copied the config."""
         return self
 
 
 @register_quantization_config(METHOD)
 class Config(QuantizationConfigMixin):
+    """The model's `quantization_config`. It carries the job to the quantizer, and is saved without it."""
+
     def __init__(self, job: Job | None = None, version: int = VERSION, **ignored: object) -> None:
         self.quant_method, self.version, self.job = METHOD, version, job
 
@@ -105,7 +107,7 @@ class _Install(ConversionOps):
         return weight
 
     def _install(self, model: PreTrainedModel, name: str, x: Tensor) -> Tensor | None:
-        """Gives a plain tensor for a weight that the model cannot hold as a Quantized."""
+        """Puts a weight into the model as a Quantized. If the model cannot hold one, it gives a plain tensor."""
         (module, attribute), sources, dtype = _owner(model, name), self.job.sources, self.job.dtype
         like, is_transposed = getattr(module, attribute), _is_transposed(module)
         if sources:
@@ -144,7 +146,7 @@ class _Install(ConversionOps):
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    """To transformers, every load is one that quantises as it goes."""
+    """Installs the Quantized weights. To transformers it quantises on the fly, even from a quantised checkpoint."""
 
     is_trainable = is_compileable = True
 

@@ -1,4 +1,4 @@
-"""Has `generate` draw its tokens with `jkt.sample`."""
+"""Makes `generate` draw its tokens with `jkt.sample`."""
 
 import dataclasses
 import math

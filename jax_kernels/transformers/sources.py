@@ -22,7 +22,7 @@ from jax_kernels.torch.load_checkpoint import Device, converted
 
 @dataclasses.dataclass
 class _Unread:
-    """transformers takes `[...]` of it, as it does of a safetensors file's entry, and then calls `to`."""
+    """A tensor that is not read yet. transformers takes `[...]` of it, as of a safetensors entry, then calls `to`."""
 
     to: Callable[..., Tensor]
 
@@ -31,6 +31,8 @@ class _Unread:
 
 
 class Sources:
+    """Hands a quantised checkpoint's weights to transformers, and makes a Quantized of the rows that come back."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         assert checkpoint.quantization
         self.method = checkpoint.quantization["quant_method"]

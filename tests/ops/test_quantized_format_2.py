@@ -34,6 +34,12 @@ def test_an_array_that_needs_neither_leaf_stays_in_format_1():
     assert len(jax.tree.leaves(parts((4, 64), "nf4", (1, 16)).made(jk), lambda x: x is None)) == 3
 
 
+def test_leaves_that_have_lost_their_global_scale_are_refused():
+    w = nvfp4(8, 64).made(jk)
+    with pytest.raises(ValueError, match="scales in float8_e4m3fn, which go with a global_scale"):
+        jk.Quantized.from_leaves([w.values, w.scales], dtype=w.dtype, block=w.block, shape=w.shape)
+
+
 def test_matrices_may_share_a_global_scale_and_an_order():
     given = reordered(3, 4, 64)
     given = given._replace(order=given.order[0], global_scale=np.array(0.25, np.float32))

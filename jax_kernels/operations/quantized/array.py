@@ -228,6 +228,8 @@ def check_fit(x: QuantizedBase, name: str) -> None:
         whole = f", in rows that are whole multiples of {NIBBLES_PER_PACK // 2} bytes" if x.format.has_nibbles else ""
         actual = f"{dtypes.of(x.values)} of shape {tuple(x.values.shape)}"
         raise ValueError(f"the values of {name} must be a matrix or a stack of them in {stored}{whole}, got {actual}")
+    if dtypes.of(x.scales) == "float8_e4m3fn" and x.global_scale is None:
+        raise ValueError(f"{name} has scales in float8_e4m3fn, which go with a global_scale, and it has none")
     check_uncut(x, name)
     shape = (*x.values.shape[:-2], *x.shape[-2:])
     for part, leaf in (("scales", x.scales), ("zero_points", x.zero_points)):

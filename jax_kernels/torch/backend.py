@@ -14,6 +14,7 @@ from torch.nn import functional
 from jax_kernels.expressions.function import Arithmetic
 from jax_kernels.operations.core.backend import Backend, Conventions
 from jax_kernels.runtime import dtypes
+from jax_kernels.runtime.launch import MAX_ALIGNMENT
 from jax_kernels.runtime.shapes import Shape, is_empty, is_one
 from jax_kernels.torch import arithmetic, launcher, private
 
@@ -133,7 +134,7 @@ class ArrayBackend(Backend):
         return x if x.dtype == torch.int32 else x.long().clamp(0, 2**31 - 1).int()
 
     def dense(self, x: Tensor) -> Tensor:
-        return launcher.dense(x, 16)
+        return launcher.dense(x, MAX_ALIGNMENT)
 
     def span(self, x: Tensor) -> Tensor:
         return x.as_strided(((x.shape[-2] - 1) * x.stride(-2) + x.shape[-1],), (1,))

@@ -15,6 +15,7 @@ from jax_kernels.operations.core.operation import Operands, Operation, Options, 
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.choice import INVARIANT
+from jax_kernels.runtime.launch import MAX_ALIGNMENT
 from jax_kernels.runtime.shapes import is_empty
 from jax_kernels.runtime.tunable import Array, Tunable, call_of
 from jax_kernels.torch import launcher, private, replay
@@ -71,10 +72,10 @@ class _ListingBackend(ArrayBackend):
 
 
 def _type_of(x: Tensor) -> OperandType:
-    if launcher.is_dense(x, 16):
+    if launcher.is_dense(x, MAX_ALIGNMENT):
         return OperandType(tuple(x.shape), dtypes.of(x))
     is_matrix = x.ndim >= 2 and math.prod(x.shape[:-2]) == 1 and x.shape[-2] > 1
-    is_slice = is_matrix and x.stride(-1) == 1 and x.stride(-2) > x.shape[-1] and not x.data_ptr() % 16
+    is_slice = is_matrix and x.stride(-1) == 1 and x.stride(-2) > x.shape[-1] and not x.data_ptr() % MAX_ALIGNMENT
     return OperandType(tuple(x.shape), dtypes.of(x), False, x.stride(-2) if is_slice else 0)
 
 
@@ -110,11 +111,14 @@ def _run_noting_copies(dry_run: DryRun, plan: Plan, xp: TorchBackend, operands: 
     """Runs the plan of the dry run's last decision, and notes in it the views that no kernel could read in place."""
     index, decision = len(dry_run.decisions) - 1, dry_run.decisions[-1]
     dry_run.read_in_place.clear()
-    results, already_noted = plan.run(xp, operands), [copy.partition(" ")[0] for copy in decision.copies]
+    results = plan.run(xp, operands)
+    already_noted = [copy.partition(" ")[0] for copy in decision.copies]
     views = [
         f"{name} ({'misaligned' if x.is_contiguous() else 'strided'})"
         for name, x in present(operands).items()
-        if not (launcher.is_dense(x, 16) or x.untyped_storage() in dry_run.read_in_place or name in already_noted)
+        if name not in already_noted
+        and not launcher.is_dense(x, MAX_ALIGNMENT)
+        and x.untyped_storage() not in dry_run.read_in_place
     ]
     dry_run.decisions[index] = dataclasses.replace(decision, copies=(*decision.copies, *views))
     return results

@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from jax_kernels.checkpoints import reading
 from jax_kernels.checkpoints.layer import Leaves, Parts
 from jax_kernels.torch import host_arrays
 from jax_kernels.torch.quantized import Quantized
-
-Device: TypeAlias = torch.device | str | int | None
 
 
 def _tensor(x: np.ndarray, device: Device) -> Tensor:
@@ -21,6 +19,7 @@ def _tensor(x: np.ndarray, device: Device) -> Tensor:
 
 
 def converted(x: reading.Stored, device: Device) -> Tensor | Quantized:
+    """Makes a tensor or a Quantized of a weight that has been read, on a device or else torch's default one."""
     device = torch.get_default_device() if device is None else device
     if isinstance(x, Leaves):
         leaves = {name: _tensor(leaf, device) for name, leaf in x.leaves.items()}

@@ -12,12 +12,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.types import Device
 
 import jax_kernels.torch as jkt
 from jax_kernels.checkpoints import reading, rows
 from jax_kernels.checkpoints.folder import Checkpoint
 from jax_kernels.checkpoints.layer import Leaves, Parts
-from jax_kernels.torch.load_checkpoint import Device, converted
+from jax_kernels.torch.load_checkpoint import converted
 
 
 @dataclasses.dataclass

@@ -38,9 +38,13 @@ def _as_function(inputs: list[fx.Node], result: Any, attributes: dict[str, Any])
         known: dict[fx.Node, Any] = numbers | dict(zip(inputs, tensors, strict=True))
 
         def value(x: Any) -> Any:
-            if isinstance(x, fx.Node) and x not in known:
+            if isinstance(x, torch.device):
+                return torch.device("cpu")
+            if not isinstance(x, fx.Node):
+                return x
+            if x not in known:
                 raise CannotCompile(tracing.CLOSED_OVER)
-            return known[x] if isinstance(x, fx.Node) else torch.device("cpu") if isinstance(x, torch.device) else x
+            return known[x]
 
         for node in (node for node in nodes if node not in numbers and node.op != "placeholder"):
             arguments, keywords = fx.node.map_aggregate((node.args, node.kwargs), value)
@@ -49,9 +53,8 @@ def _as_function(inputs: list[fx.Node], result: Any, attributes: dict[str, Any])
             elif node.op == "call_method":
                 known[node] = getattr(arguments[0], str(node.target))(*arguments[1:], **keywords)
             else:
-                known[node] = (node.target if callable(node.target) else attributes[node.target])(
-                    *arguments, **keywords
-                )
+                callee = node.target if callable(node.target) else attributes[node.target]
+                known[node] = callee(*arguments, **keywords)
         return value(result)
 
     return function
@@ -77,13 +80,16 @@ def _take_outcome() -> tuple[str | None, str]:
     """Gives what `_trace_last_nodes` has just found, which is nothing if Dynamo gave up on the function."""
     outcome = _outcome.get()
     _outcome.set(None)
-    return tuple(outcome) if outcome else (None, "a step that torch.compile cannot trace")  # type: ignore[return-value]
+    if outcome is None:
+        return None, "a step that torch.compile cannot trace"
+    return outcome.text, outcome.unsupported
 
 
 def trace(function: EntryWise, arity: int, device: torch.device) -> tuple[str | None, str]:
-    """Gives what `tracing.trace` does."""
+    """Traces a function inside Dynamo. It gives its expression's text, or else None and the unsupported step."""
     with torch.enable_grad():
         inputs = [_stand_in(device) for _ in range(arity)]
         _show_to_dynamo(inputs, function(*inputs))
-    text, lacking = _take_outcome()
-    return text and f"{text}", f"{lacking}"  # These are copies, since Dynamo fails to guard on what that function gave.
+    text, unsupported = _take_outcome()
+    # These are copies, since Dynamo fails to guard on the strings that `_take_outcome` gave.
+    return text and f"{text}", f"{unsupported}"

@@ -11,6 +11,8 @@ from jax_kernels.torch.custom_op import TorchBackend
 
 
 class Elementwise(TracedFunction):
+    """A traced function, which can also be called on tensors by itself."""
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         functions.check_inputs(self, inputs)
         launcher.check_tensors({f"input {i}": x for i, x in enumerate(inputs)})
@@ -19,16 +21,16 @@ class Elementwise(TracedFunction):
 
 
 def _traced(function: EntryWise, arity: int, like: object) -> TracedFunction:
-    """`like` is the call's first operand, on whose device the function will have to work."""
+    """Traces a function unless it is traced already. It will have to work on the device of the operand `like`."""
     if isinstance(function, TracedFunction):
         return function
     if torch.compiler.is_dynamo_compiling():
         from jax_kernels.torch import dynamo_tracing  # It imports Dynamo, which takes seconds.
 
-        text, lacking = dynamo_tracing.trace(function, arity, getattr(like, "device", torch.device("cpu")))
+        text, unsupported = dynamo_tracing.trace(function, arity, getattr(like, "device", torch.device("cpu")))
     else:
-        text, lacking = tracing.trace(function, arity)
-    return TracedFunction(arity, text or Uncompiled(function, arity, lacking))
+        text, unsupported = tracing.trace(function, arity)
+    return TracedFunction(arity, text or Uncompiled(function, arity, unsupported))
 
 
 def elementwise(function: EntryWise) -> Elementwise:
@@ -52,12 +54,12 @@ def elementwise(function: EntryWise) -> Elementwise:
 
 @torch.compiler.assume_constant_result
 def _warn(arity: int, step: str) -> None:
-    """Under torch.compile this warns while the program is compiled."""
+    """Warns of a step that no kernel can be compiled with. Under torch.compile it does so during compilation."""
     functions.warn_of_uncompiled(arity, step)
 
 
 def as_option(activation: ActivationLike, gating: EntryWise | None, implementation: str | None, like: object) -> object:
-    """Traces whichever of the two is a function, and gives what an operation's `check` takes for both."""
+    """Gives the one option that stands for `activation` and `gating` in an operation. A function is traced."""
     given, arity = functions.chosen(activation, gating)
     if isinstance(given, Elementwise) and given.arity == arity and isinstance(given.activation, str):
         return given.activation  # This is the same as below, in less of the host's time.

@@ -25,8 +25,10 @@ CLOSED_OVER = "a tensor that it closes over, in place of a Python number"
 
 
 class Outcome(NamedTuple):
-    text: str | None  # that of the function's expression, if it has one
-    lacking: str = ""  # the step for which it has none
+    """The text of a traced function's expression, or else None and the step that no kernel can be compiled with."""
+
+    text: str | None
+    unsupported: str = ""
 
 
 def _clamp(x: Term, min: Term | None = None, max: Term | None = None) -> Term:
@@ -105,8 +107,9 @@ _RULES: dict[str, Callable[..., Term]] = {
 }
 # These read only the shape of a tensor, and fill their result with one number.
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero")
-# An op that has such an argument works along an axis. These others mix entries without one.
+# An op that has an argument with one of these names works along an axis.
 _AXIS_ARGUMENTS = {"dim", "dims", "dim0", "normalized_shape", "diagonal", "stride"}
+# These ops have no such argument, and still mix entries.
 _MIXING = (
     "t",
     "index",
@@ -120,7 +123,7 @@ _MIXING = (
     "native_batch_norm",
     "_local_scalar_dense",
 )
-_UNKNOWN = step("abs", INPUTS[0])  # It stands for what a step that we lack gives, so that the rest can be checked.
+_UNKNOWN = step("abs", INPUTS[0])  # It stands for an unsupported step's result, so that the rest can be checked.
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -130,13 +133,13 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 
 class _Recorder(private.DispatchMode):
-    """Keeps a term for each tensor's storage, so that views share it. It goes on past a step that we lack."""
+    """Keeps a term for each tensor's storage, so that views share it. It goes on past an unsupported step."""
 
     def __init__(self, arity: int) -> None:
         super().__init__()
         self.arity = arity
         self.terms: dict[torch.UntypedStorage, Term] = {}
-        self.lacking: list[str] = []
+        self.unsupported: list[str] = []
 
     def input(self, term: Term) -> Tensor:
         x = torch.ones(TRACED_SHAPE, dtype=torch.float32)
@@ -155,9 +158,8 @@ class _Recorder(private.DispatchMode):
     def _step(self, name: str, result: Tensor, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Term:
         if name not in _RULES:
             raise CannotCompile(f"its step {name}")
-        if (
-            result.dtype not in (torch.bool, torch.float32, torch.float64) and name != "where"
-        ):  # A choice rounds nothing.
+        # `where` only chooses between its inputs, so it rounds nothing in any dtype.
+        if result.dtype not in (torch.bool, torch.float32, torch.float64) and name != "where":
             raise CannotCompile(f"its step {name.strip('_')} in {str(result.dtype).removeprefix('torch.')}")
         term = _RULES[name](*map(self.term, arguments), **{key: self.term(x) for key, x in keywords.items()})
         return terms.as_condition(term) if result.dtype == torch.bool else terms.as_number(term)
@@ -177,7 +179,7 @@ class _Recorder(private.DispatchMode):
                 else:
                     term = self._step(name, result, arguments, keywords)
             except CannotCompile as error:
-                self.lacking.append(str(error))
+                self.unsupported.append(str(error))
                 term = _UNKNOWN if varies else math.nan
             self.terms[result.untyped_storage()] = term
         return output
@@ -214,13 +216,13 @@ class _Recorder(private.DispatchMode):
 
     def _decompose(self, op: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Follows an op through torch's own decomposition of it into simpler ops, if there is one."""
-        lacked_before = len(self.lacking)
+        count_before = len(self.unsupported)
         with self:
             output = private.decompose(op, arguments, keywords)
         if output is NotImplemented:
             return self._record(op, name, arguments, keywords)
-        if self.lacking[lacked_before:]:  # The user knows this op, and not those that it is made of.
-            self.lacking[lacked_before:] = [f"its step {name}"]
+        if self.unsupported[count_before:]:  # The user knows this op, and not those that it is made of.
+            self.unsupported[count_before:] = [f"its step {name}"]
         return output
 
 
@@ -229,8 +231,8 @@ def _trace(function: EntryWise, arity: int) -> Function:
     inputs, cotangent = list(map(recorder.input, INPUTS[:arity])), recorder.input(COTANGENT)
 
     def check_steps() -> None:
-        if recorder.lacking:
-            raise CannotCompile(recorder.lacking[0])
+        if recorder.unsupported:
+            raise CannotCompile(recorder.unsupported[0])
 
     with recorder:
         try:
@@ -253,7 +255,7 @@ def _trace(function: EntryWise, arity: int) -> Function:
 
 
 def trace(function: EntryWise, arity: int) -> Outcome:
-    """Raises ValueError for a function that mixes entries."""
+    """Traces a function of `arity` tensors, with its derivative. It raises ValueError for one that mixes entries."""
     functions.check_callable(function, arity)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         try:

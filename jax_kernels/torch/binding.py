@@ -61,12 +61,12 @@ def _call_for_training(
     wanted = tuple(name for name, x in present(operands).items() if x.requires_grad) if torch.is_grad_enabled() else ()
     if not wanted or torch.compiler.is_exporting():
         return ordinary_call(xp, operands, options)
+    # Under torch.func a tensor does not say whether it is mapped over, or whether it will be given a gradient.
+    is_known = not private.is_transformed()
     if rules.training_options:
-        is_known = not private.is_transformed()
         return ordinary_call(xp, operands, rules.training_options(xp, operands, options) if is_known else options)
     assert rules.for_training
-    # Under torch.func a tensor does not say whether it is mapped over, or whether it will be given a gradient.
-    return rules.for_training(xp, operands, options, None if private.is_transformed() else wanted)
+    return rules.for_training(xp, operands, options, wanted if is_known else None)
 
 
 def bind(all_rules: Iterable[Rules], plain: Step | None = None) -> None:
@@ -88,11 +88,12 @@ def bind(all_rules: Iterable[Rules], plain: Step | None = None) -> None:
 
 def _autocast(x: Any) -> Any:
     """Casts a floating-point tensor to autocast's dtype, if autocast is on for its device."""
-    is_eligible = isinstance(x, Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    device_type = "cuda" if is_eligible and launcher.device_of(x).type == "cuda" else "cpu"
-    if is_eligible and launcher.dry_run() and not torch.is_autocast_enabled(device_type):
+    if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return x
+    device_type = "cuda" if launcher.device_of(x).type == "cuda" else "cpu"
+    if launcher.dry_run() and not torch.is_autocast_enabled(device_type):
         device_type = "cpu"  # On a host without a GPU, a program can be explained only under the CPU's autocast.
-    return x.to(torch.get_autocast_dtype(device_type)) if is_eligible and torch.is_autocast_enabled(device_type) else x
+    return x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
 
 
 def public_body(
@@ -107,7 +108,6 @@ def public_body(
       pack: makes the public function's return value from the results.
     """
     array_count = len(operation.arguments or operation.operands._fields)
-
     is_cast = [name in autocast for name in operation.operands._fields[:array_count]]
 
     @replay.once_per_signature

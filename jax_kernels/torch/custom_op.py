@@ -184,7 +184,8 @@ class CustomOp:
 
     def compute(self, *arguments: Any) -> Any:
         """Gives the results, from the kernels or from the plain version."""
-        (xp, operands, options), rules, operation = self.parse(arguments), self.rules, self.operation
+        xp, operands, options = self.parse(arguments)
+        rules, operation = self.rules, self.operation
         operands = operation.aligned(xp, operands, options)
         operation.recheck(xp, operands, options)
         stored, stored_options = self._undo_transposes(xp, operands, options)

@@ -6,7 +6,7 @@ those of torch's built-in ops do, on one level of transforms at a time.
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -108,7 +108,8 @@ class Derivatives:
         if any_cotangent is None:
             return (None,) * len(parameters)
         values = ctx.unsaved | dict(zip(self.rules.saves, ctx.saved_tensors, strict=True))
-        needs_gradient, values["implementation"] = ctx.needs_input_grad, without_invariance(values["implementation"])
+        values["implementation"] = without_invariance(values["implementation"])
+        needs_gradient = ctx.needs_input_grad
         for name in parameters:
             if type(values[name]) is tuple:  # A tensor that was not saved gets a placeholder of one expanded element.
                 shape, dtype = values[name]
@@ -135,7 +136,9 @@ class Derivatives:
         return tuple(_conjugate(summed_to(gradients[name], getattr(operands, name).shape)) for name in pullback.wanted)
 
 
-def _autograd_function(name: str, forward: Any, backward: Any) -> type[torch.autograd.Function]:
+def _autograd_function(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> type[torch.autograd.Function]:
     return type(
         name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     )

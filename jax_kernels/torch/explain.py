@@ -92,9 +92,9 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None, **kwa
     >>> print(jkt.explain(jkt.top_k, torch.zeros(2, 64, dtype=torch.int8), 5, target="h100"))  # doctest: +ELLIPSIS
     top_k(int8[2,64]) -> torch: no kernel selects among int8; ...
     """
-    return list_decisions(
-        fn, args, kwargs, (environment_target() or local_target()) if target is None else parse_target(target)
-    )
+    if target is None:
+        return list_decisions(fn, args, kwargs, environment_target() or local_target())
+    return list_decisions(fn, args, kwargs, parse_target(target))
 
 
 def precompile(

@@ -23,7 +23,7 @@ def _as_tensor(value: Tensor | np.ndarray, name: str, device: Device) -> Tensor:
 
 
 def _extended(leaves: list[Tensor], rows: Tensor, frame: Tensor, metric: str, scan_dtype: str) -> Leaves:
-    """Joins any earlier leaves and those of the new rows. All are in memory of their own."""
+    """Converts new rows, and appends them to any earlier leaves. The result shares no memory with the rows."""
     xp, pieces = TorchBackend(rows.device, None), [leaves] if leaves else []
     for piece in rows.split(piece_rows(rows.shape[1])):
         pieces.append([piece, *scan_of(xp, piece, frame, metric, scan_dtype)])

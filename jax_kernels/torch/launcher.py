@@ -50,8 +50,8 @@ class BoundKernel:
 
     def allocate(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Allocates the results and the scratch buffers. An input that the kernel updates is the first result."""
-        updated, device = [] if self.updates is None else [inputs[self.updates]], inputs[0].device
-        new_types = self.output_types[len(updated) :]
+        updated = [] if self.updates is None else [inputs[self.updates]]
+        new_types, device = self.output_types[len(updated) :], inputs[0].device
         return updated + [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in new_types]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -78,8 +78,8 @@ class DryRun(NamedTuple):
     def launch(self, tunable: Tunable[Any], call: Call, inputs: Sequence[torch.Tensor], is_invariant: bool) -> None:
         """Notes a launch. It adds no decision for a plan's first launch, which the operation's decision names."""
         outcome = choice_for(tunable, call, self.target, is_invariant)
-        of_call = next((x for x in reversed(self.decisions) if not x.is_further_launch), None)
-        if not (of_call and of_call.outcome == outcome and of_call.results):
+        last_call = next((x for x in reversed(self.decisions) if not x.is_further_launch), None)
+        if not (last_call and last_call.outcome == outcome and last_call.results):
             is_error, is_ours = isinstance(outcome, str), tunable.entry.startswith("jax_kernels.")
             decision = Decision(tunable.name, format_types(call.inputs), outcome, is_error)
             self.decisions.append(dataclasses.replace(decision, is_further_launch=is_ours and not is_error))

@@ -67,13 +67,8 @@ def matmul(
     a_tensor = a.values if isinstance(a, Quantized) else a
     a_scale, b_scale = by_value(Float, a_scale, a_tensor), by_value(Float, b_scale, a_tensor)
     option = as_option(activation, None, implementation, a_tensor)
-    keywords = (
-        transpose_a,
-        transpose_b,
-        option,
-        None if out_dtype is None else out_dtype_name(out_dtype),
-        name_of(compute_dtype),
-    )
+    dtype = None if out_dtype is None else out_dtype_name(out_dtype)
+    keywords = transpose_a, transpose_b, option, dtype, name_of(compute_dtype)
     if a_tensor is not a or isinstance(b, Quantized):
         return _quantized_matmul(a, b, None, a_scale, b_scale, bias, *keywords, implementation)
     return replay.call(_matmul, a, b, None, a_scale, b_scale, bias, *keywords, implementation)

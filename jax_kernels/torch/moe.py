@@ -66,10 +66,8 @@ def moe(
     """
     check_gating(gating, layout)
     (gate, up), (b_gate, b_up) = gate_and_up(w_in, "w_in"), gate_and_up(b_in, "b_in")
-    option, dtype = (
-        as_option(activation, gating, implementation, x),
-        None if out_dtype is None else out_dtype_name(out_dtype),
-    )
+    option = as_option(activation, gating, implementation, x)
+    dtype = None if out_dtype is None else out_dtype_name(out_dtype)
     arguments = (
         x,
         gate,

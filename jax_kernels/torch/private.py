@@ -47,17 +47,16 @@ _forward_level = functools.partial(getattr, torch.autograd.forward_ad, "_current
 # This tells whether a transform of torch.func is active.
 is_transformed: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _assume_true)
 
-# The fallbacks `int` and `str` give a count of zero and an object that is no mode.
-_function_mode_count = _find("_C._len_torch_function_stack", int)
-_function_mode_at = _find("_C._get_function_stack_at", str)
+_function_mode_count = _find("_C._len_torch_function_stack", lambda: 0)
+_function_mode_at = _find("_C._get_function_stack_at", lambda index: None)
 without_last_mode = _find("overrides._pop_mode_temporarily", None)
 
-# Without the next two, our ops fall back on torch's autograd for custom ops, and torch.func cannot differentiate them.
+# Without `below_autograd` and `_allow_one_level`, our ops fall back on torch's autograd for custom ops, and
+# torch.func cannot differentiate them.
 below_autograd = _find("_C._AutoDispatchBelowAutograd", None)
 _allow_one_level = _find("_functorch.utils.enable_single_level_autograd_function", contextlib.nullcontext)
 
-
-# Without the next one, no function can be traced as an activation.
+# Without a dispatch mode, no function can be traced as an activation.
 DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
 
 
@@ -126,6 +125,7 @@ def register_pytree(kind: type, flatten: Callable[..., Any], unflatten: Callable
 
     Otherwise `torch.func` and `torch.export` cannot look into its instances. `flatten` gives the leaves by name.
     """
+    key, register = _find("utils._pytree.GetAttrKey", None), _find("utils._pytree.register_pytree_node", None)
 
     def with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, context = flatten(x)
@@ -135,7 +135,5 @@ def register_pytree(kind: type, flatten: Callable[..., Any], unflatten: Callable
         leaves, context = flatten(x)
         return list(leaves.values()), context
 
-    if (key := _find("utils._pytree.GetAttrKey", None)) and (
-        register := _find("utils._pytree.register_pytree_node", None)
-    ):
+    if key and register:
         register(kind, without_keys, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)

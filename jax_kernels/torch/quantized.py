@@ -100,7 +100,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def __getitem__(self, index: object) -> "Quantized":
         """Indexes the leading axes. The result shares its memory with this one where a tensor's would."""
-        part = _holding(stacks.indexed(self, index))
+        part = _sharing_leaves(stacks.indexed(self, index))
         part._hides_gradient = self._hides_gradient
         return part
 
@@ -125,7 +125,9 @@ class Quantized(QuantizedBase, torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype | str:
         """The dtype of the values, or "nf4"."""
-        return "nf4" if self.format.dtype == "nf4" else getattr(torch, self.format.dtype.replace("e2m1fn", "e2m1fn_x2"))
+        if self.format.dtype == "nf4":
+            return "nf4"
+        return getattr(torch, self.format.dtype.replace("e2m1fn", "e2m1fn_x2"))  # torch's fp4 dtype is a packed pair.
 
     @property
     def ndim(self) -> int:
@@ -152,7 +154,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def forward(self) -> "Quantized":
         """Gives a new Quantized of the same leaves. An offloaded one has leaves only while it is being called."""
-        return _holding(self)
+        return _sharing_leaves(self)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, dtype={self.format.dtype}, block={self.block}"
@@ -200,7 +202,8 @@ def _describe_leaf(leaf: Tensor | None) -> str:
 
 def _flatten(x: Quantized) -> tuple[dict[str, Tensor], str]:
     """Gives the leaves, and a text with the format. From version 2 on, that also names the leaves."""
-    return x.named_leaves, " ".join([x.format.pytree_text, *(x.named_leaves if x.format.version > 1 else ())])
+    leaves, text = x.named_leaves, x.format.pytree_text
+    return leaves, " ".join([text, *leaves]) if x.format.version > 1 else text
 
 
 def _unflatten(leaves: Iterable[Tensor], text: str) -> Quantized:
@@ -219,13 +222,14 @@ def _is_differentiated(tensors: Sequence[Tensor | None]) -> bool:
     return needs_gradient or launcher.has_tangents(tensors)
 
 
-def _holding(x: QuantizedBase) -> Quantized:
+def _sharing_leaves(x: QuantizedBase) -> Quantized:
+    """Makes a new Quantized that shares the leaves of another quantised array."""
     return Quantized(x.values, x.scales, x.zero_points, x.format, x.global_scale, x.order)
 
 
 def _as_module(x: QuantizedLeaves, sources: Sequence[Tensor] = ()) -> Quantized:
     """Makes a Quantized of some leaves, and notes whether the tensors that they came from are being differentiated."""
-    module = _holding(x.mapped(Tensor.contiguous))
+    module = _sharing_leaves(x.mapped(Tensor.contiguous))
     module._hides_gradient = _is_differentiated(sources)
     return module
 

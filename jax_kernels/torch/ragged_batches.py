@@ -32,7 +32,7 @@ Batch = Mapping[int, range]
 
 
 def _quantized_batches(groups: Sequence[range], entries: int) -> list[Batch]:
-    """Batches of the groups that have rows, largest first. Padding at most doubles a product that its rows bound."""
+    """Batches the groups that have rows, largest first. Padding at most doubles a compute-bound product's work."""
     batches: list[dict[int, range]] = []
     height = 0
     for number, rows in sorted(enumerate(groups), key=lambda pair: -len(pair[1])):
@@ -47,7 +47,7 @@ def _quantized_batches(groups: Sequence[range], entries: int) -> list[Batch]:
 
 
 def _dense_batches(groups: Sequence[range], entries: int, per_batch: int) -> list[Batch]:
-    """Batches of neighbouring groups, whose matrices are read in place, and then each group that they leave."""
+    """Batches neighbouring groups, whose matrices are read in place. A group that fits no batch is one by itself."""
     limit, batches = capacity(sum(map(len, groups)), len(groups)), []
     for first in range(0, len(groups), per_batch):
         run = dict(enumerate(groups[first : first + per_batch], first))
@@ -64,7 +64,7 @@ def _dense_batches(groups: Sequence[range], entries: int, per_batch: int) -> lis
 
 
 def _batches(xp: TorchBackend, x: Operands, groups: Sequence[range], entries: int) -> list[Batch]:
-    """`entries` is the size of one matrix."""
+    """Divides the groups that have rows into batches, of which each is one product. A matrix has `entries` entries."""
     if xp.is_on_accelerator() and isinstance(x.rhs, QuantizedView):
         return _quantized_batches(groups, entries)
     dtype = dtypes.of(x.lhs)
@@ -88,7 +88,7 @@ def _products(xp: TorchBackend, x: Operands, options: Options, rows: Tensor, cho
 
 
 def _movable(x: Tensor) -> Tensor:
-    """A view that torch can gather and scatter, as it cannot fp8."""
+    """Views a tensor of one-byte entries as uint8, since torch cannot gather or scatter fp8."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
@@ -122,7 +122,8 @@ def multiply(xp: TorchBackend, x: Operands, options: Options, out: Tensor) -> No
         if len(batch) > 1:
             _multiply_padded(xp, x, options, batch, out)
             continue
-        ((group, rows),) = ((number, slice(rows.start, rows.stop)) for number, rows in batch.items())
+        ((group, span),) = batch.items()
+        rows = slice(span.start, span.stop)
         if is_outer(x):
             out[group] = bare_product(xp, x.lhs[rows].mT, x.rhs[rows], options.out_dtype)
         else:

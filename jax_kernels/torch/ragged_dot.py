@@ -85,7 +85,7 @@ def _sizes_from_offsets(lhs: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _plain(xp: TorchBackend, x: Operands, options: Options) -> Results:
-    """It reads the sizes on the host, so it cannot be captured in a CUDA graph."""
+    """The plain version, which reads the sizes on the host, and so cannot be captured in a CUDA graph."""
     if options.compute_dtype:
         return quantized_rules.call_rounded(xp, x, options)
     if quantized_rules.dequantizes_all(xp, x, options):

@@ -94,7 +94,11 @@ def _reads_in_place(view: torch.Tensor, source: Any, alignment: int) -> bool:
 
 
 def _record_replay(function: Callable[..., Any], arguments: Sequence[Any]) -> _Replay | None:
-    """Runs a function on meta tensors to record its launches. It gives None if the call does more than launch."""
+    """Runs a function on meta tensors to record its launches. It gives None if the call does more than launch.
+
+    Another step is noticed only by the new tensor that it makes. So a plan must not have, as its only other step, one
+    that writes to a launch's buffer in place.
+    """
     stand_ins, device = list(map(_meta_stand_in, arguments)), arguments[0].device
     token = launcher.recording.set(recording := launcher.Recording(device, []))
     try:
@@ -131,11 +135,11 @@ def _record_replay(function: Callable[..., Any], arguments: Sequence[Any]) -> _R
     if scratch_bytes:
         allocations.append(((scratch_bytes,), (1,), torch.uint8))
     return_type, count = type(returned), len(results)
-    pack = (
-        operator.itemgetter(0)
-        if return_type is torch.Tensor
-        else lambda tensors: tuple.__new__(return_type, tensors[:count])
-    )
+
+    def as_tuple(tensors: list[torch.Tensor]) -> Any:
+        return tuple.__new__(return_type, tensors[:count])
+
+    pack = operator.itemgetter(0) if return_type is torch.Tensor else as_tuple
     return _Replay(device, loader.extension.Replay(steps, allocations, torch.Tensor), pack)
 
 

@@ -133,8 +133,10 @@ def _ranked_count(xp: TorchBackend, x: Operands) -> int | None:
     n = x.logits.shape[-1]
     if xp.is_on_accelerator() or launcher.dry_run():
         return n if plain.needs_order(x) else None
-    is_drawn, top_k = x.temperature.float() > 0, xp.zeros((), "int32") if x.top_k is None else xp.counts(x.top_k)
-    has_top_k, has_top_p = (top_k > 0) & (top_k < n), False if x.top_p is None else x.top_p.float() < 1
+    is_drawn = x.temperature.float() > 0
+    top_k = xp.zeros((), "int32") if x.top_k is None else xp.counts(x.top_k)
+    has_top_k = (top_k > 0) & (top_k < n)
+    has_top_p = False if x.top_p is None else x.top_p.float() < 1
     count = int(torch.where(is_drawn, torch.where(has_top_k, top_k, n), 1).max())
     return count if count < n or (is_drawn & (has_top_k | has_top_p)).any() else None
 
@@ -169,7 +171,9 @@ def _draw(xp: TorchBackend, x: Operands) -> Results:
     else:
         by_token = row.tokens.argsort()
     cumulative = (kept if count is None else xp.take(kept, by_token, -1)).cumsum(-1)
-    offsets, total = 0 if x.offsets is None else x.offsets.long()[..., None] * _GOLDEN_GAMMA, cumulative[..., -1:]
+    offsets = 0 if x.offsets is None else x.offsets.long()[..., None] * _GOLDEN_GAMMA
+    total = cumulative[..., -1:]
+    # The top 53 bits of the hash make a float64 that is uniform in [0, 1).
     fraction = _logical_shift_right(_splitmix64(_splitmix64(x.seeds + _GOLDEN_GAMMA) + offsets), 11).double() * 2**-53
     passed = (cumulative <= (fraction * total).long().minimum(total - 1)).sum(-1, keepdim=True)
     tokens, scaled = (xp.take(each, xp.take(by_token, passed, -1), -1)[..., 0] for each in (row.tokens, row.scaled))

@@ -1,4 +1,4 @@
-"""Builds a small model of any transformers family from its default config."""
+"""Builds small models of transformers' families, with random weights."""
 
 import importlib
 import inspect
@@ -8,6 +8,9 @@ import torch
 import transformers
 
 LAYERS, EXPERTS, VOCABULARY = 4, 8, 96
+TOKENS = torch.randint(2, VOCABULARY, (4, 7), generator=torch.Generator().manual_seed(0))
+_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 # The first pattern that matches a setting's name gives its size.
 _SIZES = {
     r"(num|n|moe_num|expert_num)_(local_|routed_)?experts": EXPERTS,
@@ -74,7 +77,15 @@ def _candidates(family):
     return sorted(kinds, key=lambda kind: not kind.__name__.endswith("ForCausalLM"))
 
 
+def language_model(family, settings, **options):
+    """A causal language model for TOKENS, with some settings of its config. `options` are those of `from_config`."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **_HEADS | _TOKEN_IDS | settings)
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
 def built(family):
+    """A model of any family, from its default config with all sizes shrunk."""
     torch.manual_seed(0)
     kind, settings = _candidates(family)[0], SETTINGS.get(family, {})
     config = kind.config_class(**_shrunk(kind.config_class) | settings, experts_implementation="eager")

@@ -47,3 +47,18 @@ def device(request, monkeypatch):
 @pytest.fixture
 def on_double(double, monkeypatch):
     yield from _place(double, monkeypatch)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """A list that gets each kernel that is launched by a plan, and not by a replay."""
+    from jax_kernels.torch.launcher import BoundKernel
+
+    kernels, launch = [], BoundKernel.__call__
+
+    def recording_launch(kernel, *inputs):
+        kernels.append(kernel)
+        return launch(kernel, *inputs)
+
+    monkeypatch.setattr(BoundKernel, "__call__", recording_launch)
+    return kernels

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import jax_kernels.torch as jkt
 from jax_kernels.authoring import run_tunable
 from jax_kernels.operations.search import pipeline as search_plan
+from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import data, oracle, scale
 from tests.support import double as the_double
 from tests.support.operations import OPERATIONS, assert_same, loss
@@ -102,20 +103,16 @@ def test_compile_with_dynamic_shapes(place, name):
         assert_same(*map(arrays, both))
 
 
-def test_both_front_ends_use_the_same_kernels(double, monkeypatch):
-    monkeypatch.setattr(jkt.launcher, "target_of", lambda device: the_double.TARGET)
-    monkeypatch.setattr(jkt.launcher, "current_stream", lambda device: 0)
+def test_both_front_ends_use_the_same_kernels(double, on_double):
     for name, op in ((name, OPERATIONS[name]) for name in CALLS):
         the_double.specs.clear()
-        for forget in jkt.launcher.tuning_results.on_change:  # An earlier row may have made the same launch.
+        for forget in tuning_results.on_change:  # An earlier row may have made the same launch.
             forget()
         CALLS[name](*map(tensor, op.make()), implementation="cute")
         from_torch = set(the_double.specs)
         the_double.specs.clear()
         double.needs(op.on(double), *op.make())
         assert from_torch == the_double.specs != set()
-    for forget in jkt.launcher.tuning_results.on_change:
-        forget()
 
 
 @pytest.mark.parametrize("dtype", data.TOP_K_DTYPES)

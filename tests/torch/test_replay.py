@@ -11,7 +11,7 @@ import torch
 
 import jax_kernels.torch as jkt
 from jax_kernels.operations.search import pipeline as search_plan
-from jax_kernels.torch import launcher, private, replay
+from jax_kernels.torch import private, replay
 from tests.support import data, oracle
 from tests.support.operations import OPERATIONS, assert_same
 from tests.torch.tensors import CALLS, array, tensor
@@ -20,9 +20,8 @@ from tests.torch.test_operations import arrays
 
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("name", CALLS)
-def test_later_calls_read_their_own_inputs(place, name, gradients, monkeypatch):
-    op, results, planned, real = OPERATIONS[name], [], [], launcher.BoundKernel.__call__
-    monkeypatch.setattr(launcher.BoundKernel, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
+def test_later_calls_read_their_own_inputs(place, name, gradients, planned):
+    op, results = OPERATIONS[name], []
     for seed in range(3):
         inputs = [tensor(x, place.device) for x in op.make(seed)]
         inputs[0].requires_grad_(gradients)
@@ -115,10 +114,8 @@ def test_a_search_in_blocks_is_right_each_time_and_keeps_nothing(place, monkeypa
         assert [reference() for reference in references] == [None] * 3
 
 
-def test_python_numbers_are_arguments_of_one_replay(place, monkeypatch):
+def test_python_numbers_are_arguments_of_one_replay(place, planned):
     a, x = data.normal((9, 64), "bfloat16"), data.normal((5, 3000))
-    planned, real = [], launcher.BoundKernel.__call__
-    monkeypatch.setattr(launcher.BoundKernel, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
     for scale, length in ((0.5, 100), (-3, 2), (1e-3, 2**40), (7.25, -1)):
         left, right, rows = (tensor(each, place.device) for each in (a, a, x))
         got = jkt.matmul(left, right.T, a_scale=scale, b_scale=scale + 1, implementation=place.implementation)

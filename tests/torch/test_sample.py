@@ -9,7 +9,6 @@ import torch
 
 import jax_kernels as jk
 import jax_kernels.torch as jkt
-from jax_kernels.torch import launcher
 from tests.support import data, oracle, sampling
 from tests.support.sampling import EXTREMES, LEVEL, REQUESTS
 from tests.torch.tensors import array, tensor
@@ -83,9 +82,7 @@ def test_manual_seed_and_generators(place):
     assert len(set(map(tuple, runs[0]))) == 4
 
 
-def test_a_replay_takes_new_numbers(place, monkeypatch):
-    planned, real = [], launcher.BoundKernel.__call__
-    monkeypatch.setattr(launcher.BoundKernel, "__call__", lambda *arguments: planned.append(1) or real(*arguments))
+def test_a_replay_takes_new_numbers(place, planned):
     logits, seeds = tensor(ROW[None], place.device), torch.zeros(1, dtype=torch.int64, device=place.device)
     for step in range(12):
         request = {"temperature": step / 2, "top_k": 1 + step, "top_p": 1 - step / 20, "min_p": step / 50}

@@ -109,10 +109,8 @@ def test_a_patched_model_of_every_family_trains_as_the_stock_one(part):
     for family in sorted(set(FAMILIES.values()))[part::4]:
         try:
             stock = tiny_models.built(family).train()
-            for module in filter(experts.is_registered, stock.modules()):
-                torch.nn.init.normal_(
-                    getattr(module, experts.matrix_names(module)[0]), std=1.5
-                )  # This reaches the clamps.
+            for module in experts.modules_in(stock):  # The pre-activations then reach every clamp.
+                torch.nn.init.normal_(getattr(module, experts.matrix_names(module)[0]), std=1.5)
             wanted = _loss_and_gradients(stock, tokens)
         except Exception as error:
             unbuilt[family] = error

@@ -17,15 +17,9 @@ from tests.torch.tensors import array, tensor
 
 transformers, safetensors = pytest.importorskip("transformers"), pytest.importorskip("safetensors.torch")
 ours = importlib.import_module("jax_kernels.transformers")
+tiny_models = importlib.import_module("tests.support.tiny_models")
 
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
-SIZES |= {
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
     "qwen3_moe": {"moe_intermediate_size": 32, "num_experts": 12, "num_experts_per_tok": 2},
@@ -33,14 +27,12 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
     "gpt2": {},
 }
-TOKENS = torch.randint(2, 96, (4, 7), generator=torch.Generator().manual_seed(0))
+TOKENS = tiny_models.TOKENS
 MATRIX = re.compile(r"(proj|\.w[123])\.weight$")
 
 
 def saved_plain(folder, family):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = tiny_models.language_model(family, SIZES | FAMILIES[family])
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
@@ -215,9 +207,8 @@ def model(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_saved_model_loads_again_and_in_jax(tmp_path, family):
-    (model := ours.from_pretrained(saved_plain(tmp_path / "plain", family), "int4")).save_pretrained(
-        tmp_path / "saved", max_shard_size="20KB"
-    )
+    model = ours.from_pretrained(saved_plain(tmp_path / "plain", family), "int4")
+    model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
     config = json.loads((tmp_path / "saved/config.json").read_text())
     assert config["quantization_config"] == {"quant_method": "jax_kernels", "version": 1}
     assert_same_logits(ours.from_pretrained(tmp_path / "saved"), model, 1e-9)
@@ -301,13 +292,8 @@ def test_offloading(tmp_path, model, offload_buffers):
         ["model.layers.0", "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
     )
     options = {"device_map": places, "offload_folder": tmp_path / "offloaded"}
-    assert_same_logits(
-        ours.from_pretrained(
-            tmp_path / ("saved" if offload_buffers else "plain"), None if offload_buffers else "int4", **options
-        ),
-        model,
-        1e-9,
-    )
+    folder, quantize = ("saved", None) if offload_buffers else ("plain", "int4")
+    assert_same_logits(ours.from_pretrained(tmp_path / folder, quantize, **options), model, 1e-9)
 
 
 def test_lora_trains_as_over_the_dequantised_model(tmp_path):
@@ -322,9 +308,9 @@ def test_lora_trains_as_over_the_dequantised_model(tmp_path):
         arguments = transformers.TrainingArguments(
             tmp_path, logging_steps=1, save_strategy="no", use_cpu=True, **options
         )
-        (
-            trainer := transformers.Trainer(adapted := peft.get_peft_model(base, config), arguments, train_dataset=rows)
-        ).train()
+        adapted = peft.get_peft_model(base, config)
+        trainer = transformers.Trainer(adapted, arguments, train_dataset=rows)
+        trainer.train()
         logs.append([step[name] for step in trainer.state.log_history[:2] for name in ("loss", "grad_norm")])
     assert logs[1] == pytest.approx(logs[0], rel=1e-3)
     adapted.save_pretrained(tmp_path / "adapter")

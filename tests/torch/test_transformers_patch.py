@@ -12,15 +12,9 @@ from tests.torch.tensors import array
 
 transformers = pytest.importorskip("transformers")
 patch = importlib.import_module("jax_kernels.transformers").patch
+tiny_models = importlib.import_module("tests.support.tiny_models")
 
-SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "initializer_range": 0.5}
-SIZES |= {
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "initializer_range": 0.5}
 MOE = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
 FUSED = {
     "llama": {"tie_word_embeddings": True},
@@ -30,14 +24,12 @@ FUSED = {
     "granite": {"logits_scaling": 5.0},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
 }
-TOKENS = torch.randint(2, 96, (4, 7), generator=torch.Generator().manual_seed(0))
+TOKENS = tiny_models.TOKENS
 BATCH = {"input_ids": TOKENS, "labels": TOKENS.where(TOKENS % 3 > 0, -100)}
 
 
 def stock_and_patched(family="llama", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FUSED.get(family, {}))
-    stock = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").train()
+    stock = tiny_models.language_model(family, SIZES | FUSED.get(family, {}), experts_implementation="eager").train()
     return stock, (patched := copy.deepcopy(stock)), patch(patched, **options)
 
 

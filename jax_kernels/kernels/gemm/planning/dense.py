@@ -24,6 +24,8 @@ EIGHT_BIT_DTYPES = (*FP8, "int8")  # the 8-bit dtypes that kernels widen, to mul
 UNKNOWN_SIZE = 1024
 # What unaligned rows add to an epilogue's time, in multiples of a plain store's time.
 _UNALIGNED_COST = 1.0
+# Fusing an epilogue saves writing the product and reading it back. Fusing a gating saves that for two products.
+_SAVED_ARRAYS_PER_PRODUCT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,12 +104,10 @@ def _slower(call: Call, target: Target) -> str | None:
     product, options = gemm_problem(call), call.options
     is_plain = not (options.extras or options.activation) and has_aligned_rows(results(call)[0])
     if not target.has_wgmma:
-        return slower_than_unfused(product, target, 0 if is_plain else 4 if product.epilogue.is_gated else 2)
-    if (
-        is_plain
-        and product.item_bytes == 2
-        and arch.cublas_is_faster(product, heuristic.default(product, target), target)
-    ):
+        products = 2 if product.epilogue.is_gated else 1
+        return slower_than_unfused(product, target, 0 if is_plain else products * _SAVED_ARRAYS_PER_PRODUCT)
+    cublas_competes = is_plain and product.item_bytes == 2
+    if cublas_competes and arch.cublas_is_faster(product, heuristic.default(product, target), target):
         return "our tiles fit this plain product badly, and XLA's product is faster"
     return None
 

@@ -25,11 +25,9 @@ class Work(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, saved_per_result: float) -> "Work":
         """The work of a product that saves some bytes for each entry of its result."""
-        operand_bytes = (problem.m + problem.columns) * problem.k * problem.item_bytes
-        results = problem.m * problem.n
-        result_bytes = 0 if problem.epilogue.reduced_columns else results * problem.out_item_bytes
-        operations = problem.m * problem.columns * problem.k * problem.item_bytes
-        return cls(*(problem.batch * x for x in (operations, operand_bytes + result_bytes, saved_per_result * results)))
+        operations = problem.batch * problem.m * problem.columns * problem.k * problem.item_bytes
+        results = problem.batch * problem.m * problem.n
+        return cls(operations, problem.moved_bytes, saved_per_result * results)
 
 
 def _is_slower(work: Work, target: Target, efficiency: float) -> bool:

@@ -1,12 +1,15 @@
 """A product as the heuristics see it: its sizes, and what its epilogue needs of a tiling."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
-from jax_kernels.kernels.gemm.planning.tiling import Tiling
+from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, Tiling
 
 # The bytes that an SM's shared memory moves in a cycle, and those that the SM gets from L2 while all SMs read.
 SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 28
+# One SM needs this many bytes in flight to stream at its share of the bandwidth. More make the blocks drift apart.
+_STREAMING_BYTES = 72 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +45,9 @@ class EpilogueNeeds:
 
     def allow(self, tiling: Tiling) -> bool:
         """Whether the epilogue can run in a tiling."""
-        if tiling.consumers > self.max_consumers or (
-            tiling.is_asynchronous and tiling.strips > self.max_deferred_strips
-        ):
+        if tiling.consumers > self.max_consumers:
+            return False
+        if tiling.is_asynchronous and tiling.strips > self.max_deferred_strips:
             return False
         if self.cluster_heights and tiling.tile_m * tiling.cluster_m not in self.cluster_heights:
             return False
@@ -85,6 +88,19 @@ class Problem:
         """The number of columns of accumulators, which in a gated product is twice that of results."""
         return 2 * self.n if self.epilogue.is_gated else self.n
 
+    @property
+    def moved_bytes(self) -> int:
+        """The bytes of the operands and of any stored result, over the whole batch."""
+        operand_bytes = (self.m + self.columns) * self.k * self.item_bytes
+        result_bytes = 0 if self.epilogue.reduced_columns else self.m * self.n * self.out_item_bytes
+        return self.batch * (operand_bytes + result_bytes)
+
+    @property
+    def cost_per_accumulator(self) -> float:
+        """The epilogue's time for one accumulator, as a multiple of the time to store a 16-bit result."""
+        per_result = self.epilogue.cost * self.out_item_bytes / 2
+        return per_result / 2 if self.epilogue.is_gated else per_result
+
     def with_needs(self, **changes: object) -> "Problem":
         """This problem with some fields of its `EpilogueNeeds` replaced."""
         return dataclasses.replace(self, epilogue=dataclasses.replace(self.epilogue, **changes))  # type: ignore[arg-type]
@@ -97,6 +113,20 @@ class Problem:
     def grid(self, tiling: Tiling) -> tuple[int, int]:
         """The numbers of clusters' tiles down and across one matrix of the result."""
         return -(-self.m // (tiling.tile_m * tiling.cluster_m)), -(-self.columns // (tiling.tile_n * tiling.cluster_n))
+
+    def swapped_heights(self, max_tiles_down: int, max_height: int) -> list[int]:
+        """The values of tile_m that are worth trying in a swapped tiling: the least for each number of tiles down."""
+        heights = {8 * math.ceil(self.m / tiles_down / 8) for tiles_down in range(1, max_tiles_down + 1)}
+        return sorted(height for height in heights if min(self.m / 2, MIN_SWAPPED_TILE_M) <= height <= max_height)
+
+    def streams_b(self, tiling: Tiling) -> bool:
+        """Whether a tiling reads `b` only once, past so few rows of `a` that the memory bounds it."""
+        return self.grid(tiling)[0] == 1 and tiling.tile_m <= 64
+
+
+def streaming_stages(tiling: Tiling) -> int:
+    """The number of stages with which an SM's blocks have enough of `b` in flight to stream it."""
+    return math.ceil(_STREAMING_BYTES / (tiling.blocks * tiling.tile_n * tiling.step_bytes))
 
 
 def soft_maximum(*times: float) -> float:

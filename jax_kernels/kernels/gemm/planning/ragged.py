@@ -60,10 +60,8 @@ def _results(call: Call) -> list[Array]:
 
 def row_distributions(call: Call) -> RowDistributions:
     """The problems that a call amounts to if its rows are spread evenly over the groups, and if they are skewed."""
-    rows, sets = (
-        dense_gemm.size_or_default(call.inputs[0].shape[1]),
-        dense_gemm.size_or_default(call.inputs[2].shape[0]),
-    )
+    rows = dense_gemm.size_or_default(call.inputs[0].shape[1])
+    sets = dense_gemm.size_or_default(call.inputs[2].shape[0])
     return ragged_heuristic.row_distributions(
         dense_gemm.problem(_as_dense_call(call)), call.options.ragged, rows, _total_groups(call), sets
     )
@@ -79,9 +77,11 @@ def _extra_buffers(call: Call) -> dict[str, int]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    ragged_static = {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
-    bias = {"bias_dtype": call.inputs[-1].dtype} if "bias" in _extra_buffers(call) else {}
-    return dense_gemm.static_traits(_as_dense_call(call), config) | ragged_static | bias
+    static = dense_gemm.static_traits(_as_dense_call(call), config)
+    static |= {"out_dtype": call.options.out_dtype, "ragged": call.options.ragged}
+    if (bias := _extra_buffers(call).get("bias")) is not None:
+        static["bias_dtype"] = call.inputs[bias].dtype
+    return static
 
 
 def _arguments(call: Call, config: Config, target: Target) -> RaggedGemmArguments:

@@ -16,6 +16,8 @@ EPILOGUE_BUFFER_BYTES, BUFFERS_PER_WARP = 16 * ROW_BYTES, 2
 BARRIER_BYTES = 1024
 # A ring that is deeper than this hides no more latency, and only lengthens the start.
 MAX_STAGES = 16
+# While the consumers read one stage and the producer waits for it, a third must be on its way.
+MIN_STAGES = 3
 # The accumulators that a thread can hold beside everything else, by the MMA, the consumers and the blocks on an SM.
 # Only on Hopper does the producer give its registers to the consumers.
 _MAX_ACCUMULATORS = {
@@ -97,9 +99,14 @@ class Tiling:
         return self.features.mma == "wgmma"
 
     @property
+    def multicast_blocks(self) -> int:
+        """The number of blocks in a cluster that share their tiles of the operands. It is 1 if none do."""
+        return self.cluster_m * self.cluster_n
+
+    @property
     def cluster(self) -> int:
         """The number of blocks in a cluster."""
-        return self.cluster_m * self.cluster_n * self.split_k
+        return self.multicast_blocks * self.split_k
 
     @property
     def tile_consumers(self) -> int:
@@ -149,9 +156,8 @@ class Tiling:
 
     def has_registers_for(self, sets: int) -> bool:
         """Whether a thread has registers for this many sets of accumulators."""
-        return (
-            sets * self.strips * self.accumulators <= _MAX_ACCUMULATORS[self.features.mma][self.consumers, self.blocks]
-        )
+        available = _MAX_ACCUMULATORS[self.features.mma][self.consumers, self.blocks]
+        return sets * self.strips * self.accumulators <= available
 
     def extent(self, role: str) -> int:
         """A tile's number of rows of "a", or of columns of "b"."""

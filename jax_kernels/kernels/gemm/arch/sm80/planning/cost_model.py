@@ -64,24 +64,20 @@ def slice_sum(results: int, tiling: Tiling, target: Target) -> float:
 def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs = COSTS) -> float:
     """The time that a product is expected to take in a tiling."""
     tiles_down, tiles_across = problem.grid(tiling)
-    mean_tiles_down = (
-        max(1, problem.m / tiling.tile_m + costs.ragged_padding) if problem.ragged == "rows" else tiles_down
-    )
+    mean_tiles_down: float = tiles_down
+    if problem.ragged == "rows":
+        mean_tiles_down = max(1, problem.m / tiling.tile_m + costs.ragged_padding)
     tiles = problem.batch * tiles_across * mean_tiles_down * tiling.slices
     tiles_per_sm = math.ceil(tiles / target.sms)
     blocks = min(tiles_per_sm, tiling.blocks)
     steps = math.ceil(problem.k * problem.item_bytes / (tiling.step_bytes * tiling.slices))
 
     area = min(problem.m, tiling.tile_m) * tiling.tile_n / _REFERENCE_AREA
-    epilogue = costs.epilogue * area * problem.epilogue.cost * problem.out_item_bytes / 2
-    if problem.epilogue.is_gated:
-        epilogue /= 2
+    epilogue = costs.epilogue * area * problem.cost_per_accumulator
     step = _step_time(problem, tiling, target, blocks, min(1, tiles / target.sms), costs)
     compute = tiles_per_sm / blocks * (steps * step + epilogue)
 
-    operand_bytes = (problem.m + problem.columns) * problem.k * problem.item_bytes
-    result_bytes = 0 if problem.epilogue.reduced_columns else problem.m * problem.n * problem.out_item_bytes
-    memory = problem.batch * (operand_bytes + result_bytes) / target.rates.bytes
+    memory = problem.moved_bytes / target.rates.bytes
     waves = tiles / (target.sms * blocks)
     memory *= 1 + costs.idle * (1 - waves / math.ceil(waves))
     return (

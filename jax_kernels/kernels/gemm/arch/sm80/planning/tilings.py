@@ -5,8 +5,8 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jax_kernels.kernels.gemm.planning.problem import Problem
-from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, ROW_BYTES, Config
+from jax_kernels.kernels.gemm.planning.problem import Problem, streaming_stages
+from jax_kernels.kernels.gemm.planning.tiling import MIN_STAGES, ROW_BYTES, Config
 from jax_kernels.runtime.target import Target
 
 # The unswapped tiles, as (tile_m, tile_n, consumers).
@@ -18,12 +18,10 @@ _TILES = (
 _SWAPPED_TILES = ((256, 2), (128, 2), (128, 1), (64, 1))
 # With more rows of tiles than this, the unswapped tilings waste little.
 _MAX_SWAPPED_TILES_DOWN = 4
-# While the consumers read one stage and the producer waits for it, a third must be on its way.
-MIN_STAGES = 3
+# With two consumers, each has registers for two strips of a swapped tile of up to this many rows.
+_MAX_SWAPPED_TILE_M = 128
 # A slice of K with fewer bytes than this in each row would spend most of its time starting and ending.
 _MIN_SLICE_BYTES = 4 * ROW_BYTES
-# One SM needs this many bytes in flight to stream at its share of the bandwidth. More make the blocks drift apart.
-_STREAMING_BYTES = 72 * 1024
 
 
 def _tile_shapes(problem: Problem, arch: str) -> Iterator[Config]:
@@ -31,10 +29,8 @@ def _tile_shapes(problem: Problem, arch: str) -> Iterator[Config]:
     config = functools.partial(Config, arch=arch, epilogue_buffers=problem.epilogue.buffers)
     yield from (config(*tile) for tile in _TILES)
     if problem.epilogue.is_elementwise and problem.a_k_major:
-        heights = sorted({8 * math.ceil(problem.m / count / 8) for count in range(1, _MAX_SWAPPED_TILES_DOWN + 1)})
-        for height in heights:
-            if min(problem.m / 2, MIN_SWAPPED_TILE_M) <= height <= 128:
-                yield from (config(height, *tile, swapped=True) for tile in _SWAPPED_TILES)
+        for height in problem.swapped_heights(_MAX_SWAPPED_TILES_DOWN, _MAX_SWAPPED_TILE_M):
+            yield from (config(height, *tile, swapped=True) for tile in _SWAPPED_TILES)
 
 
 def _is_valid(problem: Problem, config: Config) -> bool:
@@ -76,7 +72,6 @@ def tilings(problem: Problem, target: Target) -> Iterator[Config]:
             config = dataclasses.replace(tile, step_bytes=step_bytes, blocks=blocks)
             if not (_is_valid(problem, config) and _may_be_fastest(problem, config)):
                 continue
-            if problem.grid(config)[0] == 1 and config.tile_m <= 64:
-                streaming_stages = math.ceil(_STREAMING_BYTES / (blocks * config.tile_n * step_bytes))
-                config = dataclasses.replace(config, max_stages=max(MIN_STAGES + 1, streaming_stages))
+            if problem.streams_b(config):
+                config = dataclasses.replace(config, max_stages=max(MIN_STAGES + 1, streaming_stages(config)))
             yield from (dataclasses.replace(config, slices=x) for x in _slice_counts(problem, config, target.sms))

@@ -12,10 +12,12 @@ _SMS_PER_GPC = 16
 # Neighbouring SMs that ask for the same tile of b at once are served by one read, which saves this share of it.
 _PAIRED_READ_SAVING = 0.65
 # These are measured on an H100. With no more rows, a shorter K or fewer multiply-adds than the first three, this kernel
-# beats cuBLAS by its lower fixed costs, or by a tile that is fitted to M. Beyond them, cuBLAS wins unless one of the
-# fastest tilings reaches the given wave efficiency.
+# beats cuBLAS by its lower fixed costs, or by a tile that is fitted to M. Beyond them, cuBLAS wins unless a tiling
+# with at most two consumers reaches the given wave efficiency.
 _CUBLAS_MIN_M, _CUBLAS_MIN_K, _CUBLAS_MIN_MULTIPLY_ADDS = 2048, 2048, 4e9
 _GOOD_WAVE_EFFICIENCY = 0.96
+# The power limit slows a product in full if it multiplies for this many microseconds, and a shorter one in proportion.
+_FULLY_THROTTLED_TIME = 100
 # Costs are given for a reference tile of 128 x 256, which has this area, and loads this many rows in each step.
 _REFERENCE_AREA, _REFERENCE_ROWS = 128 * 256, 128 + 256
 
@@ -50,10 +52,6 @@ class Costs:
 
 
 COSTS = Costs()
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def resident_clusters(tiling: Tiling, sms: int) -> int:
@@ -101,14 +99,12 @@ def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs 
     tiles = problem.batch * tiles_across * mean_tiles_down * tiling.slices
     resident = resident_clusters(tiling, sms)
     waves, blocks = math.ceil(tiles / resident), min(tiles, resident) * tiling.cluster
-    steps = _ceil_div(problem.k * problem.item_bytes, ROW_BYTES * tiling.split_k * tiling.slices)
+    steps = math.ceil(problem.k * problem.item_bytes / (ROW_BYTES * tiling.split_k * tiling.slices))
     rows = min(problem.m, tiling.tile_m)
     area = rows * tiling.tile_n / _REFERENCE_AREA
 
     # The time that the SMs need for all waves.
-    epilogue_work = area * problem.epilogue.cost * problem.out_item_bytes / 2
-    if problem.epilogue.is_gated:
-        epilogue_work /= 2
+    epilogue_work = area * problem.cost_per_accumulator
     main_loop, epilogue = steps * _step_time(problem, tiling, blocks / sms, costs), costs.epilogue * epilogue_work
     if tiling.pingpong:
         compute = waves * max(main_loop, (main_loop + epilogue) / 2)
@@ -119,9 +115,7 @@ def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs 
     compute += steps * costs.past_edge * boxes_past_edge * max(1 / waves, waves / tiles_across)
 
     # The time that global memory needs to deliver the operands and to take the result.
-    operand_bytes = (problem.m + problem.columns) * problem.k * problem.item_bytes
-    result_bytes = 0 if problem.epilogue.reduced_columns else problem.m * problem.n * problem.out_item_bytes
-    memory = problem.batch * (operand_bytes + result_bytes) / target.rates.bytes
+    memory = problem.moved_bytes / target.rates.bytes
     memory *= 1 + costs.idle * (1 - tiles * tiling.cluster / waves / sms)
     if tiles_down > 1:
         memory *= 1 + costs.shared_stream
@@ -129,7 +123,7 @@ def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs 
 
     # The time at the kernel's start and end, which nothing overlaps.
     fixed = costs.launch + costs.last_epilogue * epilogue_work
-    if tiling.cluster_m * tiling.cluster_n > 1:
+    if tiling.multicast_blocks > 1:
         fixed += costs.cluster_start
     fixed += costs.first_load * (rows + tiling.tile_n) / _REFERENCE_ROWS + costs.consumer_start * tiling.consumers
     if tiling.slices > 1:
@@ -147,13 +141,13 @@ def microseconds(problem: Problem, tiling: Tiling, target: Target, costs: Costs 
     if not tiling.pingpong:
         rows_drawing_power += (tiling.strips - 1) * tiling.tile_n / 8
     throttling = costs.power * tiles * tiling.cluster * steps * rows_drawing_power / _REFERENCE_ROWS / sms
-    return fixed + (earlier_waves + last_wave) + throttling * min(1, compute / 100)
+    return fixed + (earlier_waves + last_wave) + throttling * min(1, compute / _FULLY_THROTTLED_TIME)
 
 
 def _wave_efficiency(problem: Problem, tiling: Tiling, sms: int) -> float:
     """The share of the tiles' area, over all SMs and all waves, that holds results."""
     tiles_down, tiles_across = problem.grid(tiling)
-    waves = _ceil_div(problem.batch * tiles_down * tiles_across * tiling.slices, sms // tiling.cluster)
+    waves = math.ceil(problem.batch * tiles_down * tiles_across * tiling.slices / (sms // tiling.cluster))
     useful_area = problem.batch * problem.m * problem.n * tiling.split_k * tiling.slices
     return useful_area / (waves * sms * tiling.tile_m * tiling.tile_n)
 

@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jax_kernels.kernels.gemm.planning.problem import Problem
-from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, ROW_BYTES, Config
+from jax_kernels.kernels.gemm.planning.problem import Problem, streaming_stages
+from jax_kernels.kernels.gemm.planning.tiling import MIN_STAGES, ROW_BYTES, Config
 
 # The unswapped tiles, as (tile_m, tile_n, consumers, pingpong).
 _TILES = (
@@ -20,13 +20,15 @@ _TILES = (
 _SWAPPED_TILES = ((256, 2, False), (192, 3, False), (128, 2, False), (128, 2, True), (128, 1, False), (64, 1, False))
 # With more rows of tiles than this, the unswapped tilings waste little.
 _MAX_SWAPPED_TILES_DOWN = 8
+# A swapped tile's rows are the columns of one wgmma, which has at most this many.
+_MAX_SWAPPED_TILE_M = 256
 # A slice of K with fewer steps than this would spend most of its time starting and ending.
 _MIN_STEPS_PER_SLICE = 4
 # The clusters, as (cluster_m, cluster_n, split_k). Multicast gains the swapped tilings nothing.
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 _SWAPPED_CLUSTERS = tuple((1, 1, k) for k in (1, 2, 3, 4, 6, 8))
-# One SM needs this many bytes in flight to stream at its share of the bandwidth.
-_STREAMING_BYTES = 72 * 1024
+# A portable cluster has at most this many blocks.
+_MAX_CLUSTER = 8
 
 
 def _is_valid(problem: Problem, config: Config) -> bool:
@@ -70,18 +72,15 @@ def _tile_shapes(problem: Problem) -> Iterator[Config]:
     """The tilings before clusters, splits and slices are chosen."""
     yield from itertools.starmap(Config, _TILES)
     if problem.epilogue.is_elementwise:
-        heights = sorted(
-            {8 * math.ceil(problem.m / tiles_down / 8) for tiles_down in range(1, _MAX_SWAPPED_TILES_DOWN + 1)}
-        )
-        heights = [height for height in heights if min(problem.m / 2, MIN_SWAPPED_TILE_M) <= height <= 256]
-        yield from (Config(height, *tile, swapped=True) for height in heights for tile in _SWAPPED_TILES)
+        for height in problem.swapped_heights(_MAX_SWAPPED_TILES_DOWN, _MAX_SWAPPED_TILE_M):
+            yield from (Config(height, *tile, swapped=True) for tile in _SWAPPED_TILES)
 
 
 def _sliced_tilings(problem: Problem, config: Config, sms: int) -> Iterator[Config]:
     """Gives the tiling with a slice of K for each SM, if even the largest clusters would leave SMs idle."""
     steps = problem.k * problem.item_bytes // ROW_BYTES
     slices = min(sms // (problem.batch * math.prod(problem.grid(config))), steps // _MIN_STEPS_PER_SLICE)
-    if slices > 8 and not (problem.epilogue.is_gated or config.pingpong or config.swapped):
+    if slices > _MAX_CLUSTER and not (problem.epilogue.is_gated or config.pingpong or config.swapped):
         yield dataclasses.replace(config, slices=slices)
 
 
@@ -98,7 +97,6 @@ def tilings(problem: Problem, sms: int) -> Iterator[Config]:
         for config in (*clustered, *_sliced_tilings(problem, tile, sms)):
             if _is_valid(problem, config) and _may_be_fastest(problem, config, sms):
                 yield config
-                streaming_stages = max(3, math.ceil(_STREAMING_BYTES / (config.tile_n * ROW_BYTES)))
-                streams_b = problem.grid(config)[0] == 1 and config.tile_m <= 64 and config.slices == 1
-                if streams_b and streaming_stages < config.stages:
-                    yield dataclasses.replace(config, max_stages=streaming_stages)
+                stages = max(MIN_STAGES, streaming_stages(config))
+                if problem.streams_b(config) and config.slices == 1 and stages < config.stages:
+                    yield dataclasses.replace(config, max_stages=stages)

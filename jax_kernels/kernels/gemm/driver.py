@@ -105,7 +105,7 @@ def _produce(traits: GemmTraits, scheduler: Scheduler, a: Loader, b: Loader) -> 
         a_history, b_history = a.next_history(tile, a_located), b.next_history(tile, b_located)
         tile_id += ptx.blocks() // traits.cluster
     scheduler.finish()
-    if const_expr(traits.cluster_m * traits.cluster_n > 1):
+    if const_expr(traits.multicast_blocks > 1):
         # The block must outlive its peers' last arrivals at its barriers.
         for _ in range_constexpr(traits.stages):
             pipeline.wait_until_empty(traits, state)
@@ -116,7 +116,7 @@ def _produce(traits: GemmTraits, scheduler: Scheduler, a: Loader, b: Loader) -> 
 
 @cute.jit
 def _run_helper(traits: GemmTraits, scheduler: Scheduler, helper: Helper) -> None:
-    state, tile_id, tiles = (PipelineState(Uint32(0), Uint32(0)), ptx.block() // traits.cluster, scheduler.count())
+    state, tile_id, tiles = PipelineState(Uint32(0), Uint32(0)), ptx.block() // traits.cluster, scheduler.count()
     while tile_id < tiles:
         state = helper.supply(scheduler.tile(tile_id), state)
         tile_id += ptx.blocks() // traits.cluster
@@ -224,8 +224,10 @@ def _consumer_for(traits: GemmTraits, epilogue: Epilogue) -> Callable[..., None]
 
 def _copying_threads(traits: GemmTraits, both: list[Loader]) -> tuple[int, int]:
     """How often the threads of the loaders arrive in each step at the stage's `full` barrier, and at the helper's."""
-    feed_helper = [x.feeds_helper() for x in both if x.is_cooperative for _ in range(x.arrivals)]
-    return traits.loader_threads * feed_helper.count(False), traits.loader_threads * feed_helper.count(True)
+    cooperative = [loader for loader in both if loader.is_cooperative]
+    at_full = sum(loader.arrivals for loader in cooperative if not loader.feeds_helper())
+    at_helper = sum(loader.arrivals for loader in cooperative if loader.feeds_helper())
+    return traits.loader_threads * at_full, traits.loader_threads * at_helper
 
 
 @dataclasses.dataclass(frozen=True)

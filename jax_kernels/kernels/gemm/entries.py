@@ -40,7 +40,7 @@ class Gemm(GemmTraits):
     @property
     def width(self) -> int:
         """How many columns of the result a tile gives."""
-        return self.tile_n // (1 + self.gated)
+        return self.tile_n // 2 if self.gated else self.tile_n
 
     def operands(self, product: GemmArguments) -> tuple[Operand, Operand]:
         weights = [product.b, product.b._replace(address=product.up)] if self.gated else [product.b]
@@ -74,7 +74,7 @@ class Gemm(GemmTraits):
         return FastDivisionTiles.like(DenseTiles.of(self, product, self.width))
 
     def parts(self, product: GemmArguments, epilogue: Epilogue, *, peels_first_step: bool = False) -> Parts:
-        """The dense product's parts, around a given epilogue. `peels` is described in loops/plain.py."""
+        """The dense product's parts, around a given epilogue. `PlainLoop` describes `peels_first_step`."""
         loop = loop_for_result(self, self.out_dtype, peels_first_step=peels_first_step)
         return Parts(self.dense_scheduler(product), *driver.loaders(self, *self.operands(product)), loop, epilogue)
 

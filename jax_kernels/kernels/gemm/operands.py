@@ -34,7 +34,7 @@ class GateAndUp(Origins):
     up_offset: Uint32  # how many columns after the gate's those of up begin, or 0 if up has its own matrix
 
     def starts(self, tile: Tile, corner: Uint32, pieces: int) -> list[Uint32]:
-        return [corner, corner + self.up_offset][:pieces]
+        return [corner, corner + self.up_offset] if pieces == 2 else [corner]
 
 
 class InterleavedColumns(Origins):

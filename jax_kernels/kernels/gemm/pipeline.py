@@ -54,6 +54,11 @@ def strip_in_tile(traits: GemmTraits, consumer: Uint32, index: int) -> Uint32:
     return position + index * traits.tile_consumers if traits.swapped else position * traits.strips + index
 
 
+def consumer_strips(traits: GemmTraits, consumer: Uint32) -> list[Uint32]:
+    """The numbers within the tile of all of a consumer's strips."""
+    return [strip_in_tile(traits, consumer, index) for index in range(traits.strips)]
+
+
 def first_row(traits: GemmTraits, index: int) -> Uint32:
     """The first of this warp's 16 rows in its `index`-th strip, among the rows of the tile's accumulators."""
     return strip_in_tile(traits, consumer_warp() // 4, index) * 64 + consumer_warp() % 4 * 16
@@ -176,7 +181,7 @@ def announced(traits: GemmTraits, state: PipelineState) -> Tile:
     registers for that.
     """
     wait_until_full(traits, state)
-    reader, address = ptx.block() % (traits.cluster_m * traits.cluster_n), _announcement_address(traits, state.stage)
+    reader, address = ptx.block() % traits.multicast_blocks, _announcement_address(traits, state.stage)
     all_read = traits.gathers_a and traits.ragged == "rows"
     reads = None if all_read else ptx.lane() == reader
     words = [x for half in (0, 1) for x in ptx.load_vector("shared", address + 16 * half, when=reads)]
@@ -189,7 +194,7 @@ def announced(traits: GemmTraits, state: PipelineState) -> Tile:
 
 def _arrivals_per_warp(traits: GemmTraits) -> int:
     """The arrivals at an `empty` barrier for each warp of a block: its own, and one from each other block."""
-    return (32 if traits.releases_by_lane else 1) + traits.cluster_m * traits.cluster_n - 1
+    return (32 if traits.releases_by_lane else 1) + traits.multicast_blocks - 1
 
 
 @cute.jit
@@ -217,7 +222,7 @@ def initialize(traits: GemmTraits, copying_threads: int, threads_feeding_helper:
                 for number in range_constexpr(4 * traits.tile_consumers if traits.split_k > 1 else traits.stages):
                     sm80.mbarrier_init(extra_barrier(traits, Uint32(number)), max(1, threads_feeding_helper))
     arch.hardware(traits).sync.fence_barrier_init()
-    if const_expr(traits.cluster_m * traits.cluster_n > 1):
+    if const_expr(traits.multicast_blocks > 1):
         arch.clusters(traits).sync_cluster()
     ptx.sync_block()
 
@@ -229,14 +234,14 @@ def sync_consumer() -> None:
 
 def _release_in_peers(traits: GemmTraits, stage: Uint32, when: Boolean) -> None:
     """Lane i releases a stage in the i-th of the blocks that share tiles with this one."""
-    peers = traits.cluster_m * traits.cluster_n
+    peers = traits.multicast_blocks
     rank = cluster_position(traits).split * peers + ptx.lane() % peers
     arch.clusters(traits).arrive_in(_empty(traits, stage), rank, when & (ptx.lane() < peers))
 
 
 def release_after_loads(traits: GemmTraits, stage: Uint32) -> None:
     """Releases a stage that lanes have read for themselves: each lane in its own block, and one in each other block."""
-    peers = traits.cluster_m * traits.cluster_n
+    peers = traits.multicast_blocks
     sm80.mbarrier_arrive(_empty(traits, stage))
     if peers > 1:
         ptx.sync_warp()
@@ -245,7 +250,7 @@ def release_after_loads(traits: GemmTraits, stage: Uint32) -> None:
 
 def release(traits: GemmTraits, stage: Uint32, when: Boolean) -> None:
     """Each warp tells every block that copies into this one that it is done with a stage."""
-    if traits.cluster_m * traits.cluster_n == 1:
+    if traits.multicast_blocks == 1:
         sm80.mbarrier_arrive(_empty(traits, stage), when & (ptx.lane() == 0))
     else:
         _release_in_peers(traits, stage, when)

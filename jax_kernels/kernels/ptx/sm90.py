@@ -122,8 +122,8 @@ def wgmma_from_registers(
 ) -> list[Float32]:
     """Starts one wgmma of 16-bit operands, of which `a` is in registers and `b` is a descriptor.
 
-    Each of the four words of `a` holds two neighbours along K. The first two words are from the thread's two rows at K
-    = 2 * (lane % 4), and the last two are from the same rows 8 further along K.
+    Each of the four words of `a` holds two neighbours along K. The first two words are from the thread's two rows at
+    K = 2 * (lane % 4), and the last two are from the same rows 8 further along K.
     """
     count, ptx_type = len(accumulators), ptx.TYPES[dtype]
     operands = f"{ptx.registers(0, count)}, {ptx.registers(2 * count, 4)}, ${2 * count + 4}, ${2 * count + 5}, 1, 1, 0"

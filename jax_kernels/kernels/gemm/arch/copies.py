@@ -132,7 +132,7 @@ class _MnMajorLoader(_MatrixLoader):
         passes = self._passes
         offsets = range(0, self.traits.tile_k, passes.rows)
         if self.ends_with_group:
-            first = ptx.smaller(Int32(k), Int32(tile.k_end) - self.traits.tile_k) + Int32(passes.thread_row())
+            first = passes.row_in_group(tile, k, self.traits.tile_k)
             return first, [Int32(k) - first > below for below in offsets]
         first = Int32(k + passes.thread_row())
         return first, [Int32(self.rows) - first <= below for below in offsets]

@@ -44,6 +44,10 @@ class Passes(NamedTuple):
         address = swizzled_rows(tile, self.row_bytes, self.thread_row() + first_row % 8, self.thread_offset())
         return address + first_row // 8 * 8 * self.row_bytes
 
+    def row_in_group(self, tile: Tile, k: Uint32, tile_k: int) -> Int32:
+        """This thread's first row in a step of a `GroupK` window. A short last step starts before `k`, or before 0."""
+        return ptx.smaller(Int32(k), Int32(tile.k_end) - tile_k) + Int32(self.thread_row())
+
 
 class ThreadLoader(Loader):
     """A loader whose threads copy for themselves."""
@@ -119,7 +123,7 @@ class _RowsAlongK(_GatheringLoader):
 
     def advance(self, tile: Tile, located: list[Int32], k: Uint32) -> list[Int32]:
         """Gives the row map's entry for each of this thread's rows in a step, or -1 for a row of zeros."""
-        first = ptx.smaller(Int32(k), Int32(tile.k_end) - self.traits.tile_k) + Int32(self._passes.thread_row())
+        first = self._passes.row_in_group(tile, k, self.traits.tile_k)
         rows = [first + row_offset for row_offset in range(0, self.traits.tile_k, self._passes.rows)]
         return [
             ptx.load("global.nc", self.row_map.entries + Int64(row) * 4, Int32, when=row >= Int32(k), otherwise=-1)
@@ -142,7 +146,8 @@ class _RowsAlongK(_GatheringLoader):
 
 def loader(traits: GemmTraits, operand: Operand) -> Loader:
     """On the host: the loader of an operand that has a row map."""
-    (matrix,), loader_class = operand.matrices, _RowsAlongK if isinstance(operand.window, GroupK) else _RowsAlongM
     assert operand.row_map
+    (matrix,) = operand.matrices
+    loader_class = _RowsAlongK if isinstance(operand.window, GroupK) else _RowsAlongM
     row_bytes = Uint32(matrix.columns) * ITEM_BYTES[operand.dtype]
     return loader_class(traits, operand.role, matrix.address, row_bytes, operand.row_map)

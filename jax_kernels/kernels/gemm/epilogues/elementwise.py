@@ -72,7 +72,7 @@ class Terms(NamedTuple):
 PreActivations = list[list[Float32]]
 
 
-def _lane_columns(first: Uint32, width: int) -> list[Uint32]:
+def lane_columns(first: Uint32, width: int) -> list[Uint32]:
     """The columns whose entries of a vector this lane fetches, of `width` from `first` on."""
     return [first + 2 * ptx.lane() + offset + i for offset in range(0, width, 64) for i in (0, 1)]
 
@@ -100,13 +100,13 @@ class Elementwise(Part):
 
     def fetch_bias(self, tile: Tile, first: Uint32, width: int) -> list[Uint32]:
         """Starts to load this lane's share of the bias, for some columns of the result."""
-        return self.fetch(tile, self.bias, _lane_columns(first, width))
+        return self.fetch(tile, self.bias, lane_columns(first, width))
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
         rows = [row + ptx.lane() // 4 + 64 * strip + 8 * half for strip in range(self.traits.strips) for half in (0, 1)]
         return Terms(
             self.fetch(tile, self.a_scale, rows),
-            self.fetch(tile, self.b_scale, _lane_columns(tile.column, self.width)),
+            self.fetch(tile, self.b_scale, lane_columns(tile.column, self.width)),
             self.fetch_bias(tile, tile.column, self.width),
         )
 
@@ -162,14 +162,14 @@ class Gated(Elementwise):
     up_start: Uint32 | None = None  # the position in that vector of the entry for up's first column
 
     def fetch_bias(self, tile: Tile, first: Uint32, width: int) -> list[Uint32]:
-        of_up = self.fetch(tile, self.up_bias, _lane_columns(first + self.up_start, width)) if self.up_bias else []
+        of_up = self.fetch(tile, self.up_bias, lane_columns(first + self.up_start, width)) if self.up_bias else []
         return [*super().fetch_bias(tile, first, width), *of_up]
 
     def pre_activations(self, accumulators: list[Float32], terms: Terms, strip: int, group: int) -> PreActivations:
+        of_up = terms
         # In a swapped tiling the group does not say which entries of the bias apply, so up's are put first.
-        of_up = (
-            terms._replace(bias=terms.bias[len(terms.bias) // 2 :]) if self.traits.swapped and self.up_bias else terms
-        )
+        if self.traits.swapped and self.up_bias:
+            of_up = terms._replace(bias=terms.bias[len(terms.bias) // 2 :])
         up_group = len(accumulators) // 8 + group
         return [self._group(accumulators, terms, strip, group), self._group(accumulators, of_up, strip, up_group)]
 

@@ -10,6 +10,9 @@ from jax_kernels.kernels.gemm.output import Output
 from jax_kernels.kernels.gemm.parts import Accumulators, DeferredEpilogue, Epilogue, Tile
 from jax_kernels.kernels.ptx import packed
 
+# A thread has spare registers for the packed results of this many accumulators, unless there are three consumers.
+_MAX_DEFERRED_ACCUMULATORS = 128
+
 
 @dataclasses.dataclass(frozen=True)
 class Store(Epilogue):
@@ -56,11 +59,9 @@ class DeferredStore(Store, DeferredEpilogue):
 
 
 def ragged_store(elementwise: Elementwise, output: Output) -> Store:
-    """The epilogue of a ragged product, which is deferred if the packed results fit in the spare registers.
-
-    With three consumers, they never do.
-    """
-    can_defer = (
-        output.traits.consumers < 3 and output.dtype != "float32" and output.traits.strips * output.traits.tile_n <= 256
-    )
-    return (DeferredStore if can_defer else Store)(output.traits, elementwise, output)
+    """The epilogue of a ragged product, which is deferred if the packed results fit in the spare registers."""
+    traits = output.traits
+    has_registers = traits.consumers < 3 and traits.strips * traits.tile_n // 2 <= _MAX_DEFERRED_ACCUMULATORS
+    if has_registers and output.dtype != "float32":
+        return DeferredStore(traits, elementwise, output)
+    return Store(traits, elementwise, output)

@@ -1,8 +1,8 @@
 """The epilogue of a swapped tiling, in which a thread holds two columns of the result, and a quarter of their rows.
 
-Where the results have 16 bits and their rows are aligned, each warp transposes squares of 16 x 16, side
-by side in its warpgroup's epilogue buffer, and eight lanes write the 128 bytes of each row. Other results are written
-one by one, which for float32 still fills whole 32-byte sectors.
+Where the results have 16 bits and their rows are aligned, each warp transposes squares of 16 x 16, side by side in its
+warpgroup's epilogue buffer, and eight lanes write the 128 bytes of each row. Other results are written one by one,
+which for float32 still fills whole 32-byte sectors.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from cutlass import Boolean, Float32, Int64, Uint32
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm import arch, pipeline
-from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, PreActivations, Terms
+from jax_kernels.kernels.gemm.epilogues.elementwise import Elementwise, Gated, PreActivations, Terms, lane_columns
 from jax_kernels.kernels.gemm.parts import Accumulators, Epilogue, Tile
 from jax_kernels.kernels.gemm.planning.arguments import Matrix
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, ROW_BYTES, SQUARE_BYTES, GemmTraits
@@ -107,11 +107,11 @@ class StoreTransposed(Epilogue):
     @property
     def result_strips(self) -> int:
         """The number of a consumer's strips that give results. In a gated product, as many again hold up."""
-        return self.traits.strips // (1 + isinstance(self.elementwise, Gated))
+        return self.traits.strips // 2 if isinstance(self.elementwise, Gated) else self.traits.strips
 
     def prefetch(self, tile: Tile, row: Uint32) -> Terms:
         elementwise = self.elementwise
-        rows = [row + 2 * ptx.lane() + first + i for first in range(0, self.traits.tile_m, 64) for i in (0, 1)]
+        rows = lane_columns(row, self.traits.tile_m)  # The result's rows are the accumulators' columns.
         columns = [
             tile.column + column
             for strip in range(self.result_strips)
@@ -134,10 +134,8 @@ class StoreTransposed(Epilogue):
         return self.elementwise.activated(self.pre_activations(accumulators, terms, strip, group))
 
     def _write_elements(self, tile: Tile, accumulators: Accumulators, terms: Terms, strip: int) -> None:
-        row, columns = (
-            tile.row + 2 * (ptx.lane() % 4),
-            [tile.column + offset for offset in pipeline.thread_rows(self.traits, strip)],
-        )
+        row = tile.row + 2 * (ptx.lane() % 4)
+        columns = [tile.column + offset for offset in pipeline.thread_rows(self.traits, strip)]
         addresses = [self.out.address_of(tile.batch, row, column) for column in columns]
         for group in range(self.traits.tile_m // 8):
             for i, value in enumerate(self._values(accumulators, terms, strip, group)):

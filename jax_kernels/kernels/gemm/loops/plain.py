@@ -52,7 +52,7 @@ def _next_stage(
     (accumulators, state, observed), mma = partial, arch.hardware(traits).mma
     pipeline.wait_until_full(traits, state)
     observed = observe.before(observed, state.stage)
-    strips = [pipeline.strip_in_tile(traits, consumer, i) for i in range(traits.strips)]
+    strips = pipeline.consumer_strips(traits, consumer)
     accumulators = mma.start_stage(traits, accumulators, state.stage, strips, accumulate)
     mma.wait(1)
     pipeline.release(traits, previous, accumulate)
@@ -88,7 +88,7 @@ def _sum_asynchronously(
 
 
 def _add_stage(traits: GemmTraits, accumulators: Accumulators, stage: Uint32, consumer: Uint32) -> Accumulators:
-    strips = [pipeline.strip_in_tile(traits, consumer, i) for i in range(traits.strips)]
+    strips = pipeline.consumer_strips(traits, consumer)
     return arch.hardware(traits).mma.start_stage(traits, accumulators, stage, strips, True)
 
 

@@ -13,6 +13,9 @@ from jax_kernels.kernels.gemm.loops.plain import PlainLoop
 from jax_kernels.kernels.gemm.parts import Accumulators, LoopResult, MainLoop, PipelineState, Tile
 from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES, GemmTraits
 
+# The tensor cores sum this many stages at a time. Only a float32 result of fp8 operands shows their error even then.
+_INTERVAL = 4
+
 
 def _add(total: Accumulators, partial: Accumulators) -> Accumulators:
     return [[a + b for a, b in zip(old, new, strict=True)] for old, new in zip(total, partial, strict=True)]
@@ -41,7 +44,7 @@ def loop_for_result(traits: GemmTraits, out_dtype: str, *, peels_first_step: boo
     """
     is_float32 = out_dtype == "float32"
     if ITEM_BYTES[traits.a_dtype] == 1:
-        return PromotingLoop(traits, 1 if is_float32 else 4)
+        return PromotingLoop(traits, 1 if is_float32 else _INTERVAL)
     if is_float32 and traits.may_promote and traits.has_registers_for(2):
-        return PromotingLoop(traits, 4)
+        return PromotingLoop(traits, _INTERVAL)
     return PlainLoop(traits, from_zeros=traits.split_k > 1, peels_first_step=peels_first_step and traits.split_k == 1)

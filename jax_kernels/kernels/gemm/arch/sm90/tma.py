@@ -129,7 +129,7 @@ class TmaLoader(Loader):
     def _sharing(self) -> tuple[Uint32, Uint32]:
         """This block's number among the blocks that need this tile, and the multicast mask of their ranks."""
         traits, position = self.traits, pipeline.cluster_position(self.traits)
-        first = position.split * (traits.cluster_m * traits.cluster_n)
+        first = position.split * traits.multicast_blocks
         if self.role == "a":
             same_rows = sum(1 << (n * traits.cluster_m) for n in range(traits.cluster_n))
             return position.n, Uint32(same_rows) << (first + position.m)
@@ -161,11 +161,9 @@ class TmaLoader(Loader):
     def load(self, tile: Tile, located: list[Uint32], k: Uint32, stage: Uint32) -> None:
         """Starts a step's copies. More than 128 bytes along K are stored as several tiles, one after the other."""
         tile_extent, row_bytes = self.traits.extent(self.role), min(ROW_BYTES, self._step_bytes)
-        (destination, barrier), (pieces, k), (share, mask) = (
-            self._destination(stage),
-            self._pieces(located, k),
-            self._sharing(),
-        )
+        destination, barrier = self._destination(stage)
+        pieces, k = self._pieces(located, k)
+        share, mask = self._sharing()
         multicast_mask = mask if self.traits.blocks_sharing(self.role) > 1 else None
         for part in range(self._step_bytes // row_bytes):
             batch, first_k = self._batch_and_k(tile, k + part * 8 * ROW_BYTES // self.bits)

@@ -22,22 +22,18 @@ _LOG2_E = math.log2(math.e)
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 # The hardware's tanh loses its precision near 0, and its logarithm near 1. The compiler's own functions branch there,
-# which keeps a thread from working on several entries at once. These minimax fits are good to a relative 2**-23:
-_TANH = (-0.33332622, 0.13313521, -0.052231107, 0.01564048)  # of (tanh(x) - x) / x**3 in x**2, up to |x| = 0.6
-_EXPM1 = (
-    0.5000003,
-    0.16666646,
-    0.04166173,
-    0.008334292,
-    0.0014098192,
-    0.00019855324,
-)  # of (expm1(x) - x) / x**2, to 0.7
-_ARTANH = (0.6666641, 0.400217, 0.27999142, 0.2802446)  # of 2 * (artanh(x) - x) / x**3 in x**2, up to |x| = 1/3
+# which keeps a thread from working on several entries at once. So minimax fits, good to a relative 2**-23, serve there.
+# This is the fit of (tanh(x) - x) / x**3 in x**2, and the |x| up to which it holds.
+_TANH, _TANH_LIMIT = (-0.33332622, 0.13313521, -0.052231107, 0.01564048), 0.6
+# This is the fit of (expm1(x) - x) / x**2 in x, and the |x| up to which it holds.
+_EXPM1, _EXPM1_LIMIT = (0.5000003, 0.16666646, 0.04166173, 0.008334292, 0.0014098192, 0.00019855324), 0.7
+# This is the fit of 2 * (artanh(x) - x) / x**3 in x**2. It holds up to |x| = 1/3, which gives log(1/2) to log(2).
+_ARTANH = (0.6666641, 0.400217, 0.27999142, 0.2802446)
 
 
 def _sigmoid(exponent: Float32) -> Float32:
     """Gives 1 / (1 + 2**exponent). Unlike the hardware's tanh, this keeps its precision in the negative tail."""
-    return ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, ptx.exp2(exponent) + 1.0)
+    return _instruction("rcp.approx.ftz", ptx.exp2(exponent) + 1.0)
 
 
 def _relu(x: Float32, cotangent: Float32) -> tuple[Float32, Float32]:
@@ -71,22 +67,23 @@ def _polynomial(x: Float32, coefficients: Sequence[float]) -> Float32:
 
 
 def _tanh(x: Float32) -> Float32:
-    magnitude, square = _instruction("abs", x), x * x
+    magnitude, square = ptx.magnitude(x), x * x
     far = ptx.fma(_sigmoid(magnitude * (2 * _LOG2_E)), Float32(-2), Float32(1))
     near = ptx.fma(magnitude * square, _polynomial(square, _TANH), magnitude)
-    return _instruction("copysign", x, ptx.select(magnitude < 0.6, near, far))
+    return _instruction("copysign", x, ptx.select(magnitude < _TANH_LIMIT, near, far))
 
 
 def _expm1(x: Float32) -> Float32:
     near = ptx.fma(x * x, _polynomial(x, _EXPM1), x)
-    return ptx.select(_instruction("abs", x) < 0.7, near, ptx.exp2(x * _LOG2_E) - 1.0)
+    return ptx.select(ptx.magnitude(x) < _EXPM1_LIMIT, near, ptx.exp2(x * _LOG2_E) - 1.0)
 
 
 def _logarithm(x: Float32, excess: Float32) -> Float32:
     """The logarithm of x, which is 1 plus the excess. Near 1 it is twice the inverse tanh of a small ratio."""
     ratio = excess * _instruction("rcp.approx.ftz", excess + 2.0)
     near = ratio * ptx.fma(ratio * ratio, _polynomial(ratio * ratio, _ARTANH), Float32(2))
-    return ptx.select(_instruction("abs", excess - 0.25) < 0.75, near, _instruction("lg2.approx", x) * math.log(2))
+    is_near = ptx.magnitude(excess - 0.25) < 0.75  # That is, x lies between 1/2 and 2.
+    return ptx.select(is_near, near, _instruction("lg2.approx", x) * math.log(2))
 
 
 def _activation_steps(name: str, both: Callable[..., tuple[Float32, Float32]]) -> dict[str, Callable[..., Float32]]:

@@ -22,15 +22,21 @@ class Options:
 
 
 def _input_names(call: Call) -> tuple[str, ...]:
-    return (("cotangent", "x", "up") if call.options.has_cotangent else ("x", "up"))[: len(call.inputs)]
+    """The names of a call's inputs, which include `up` only if the function is a gating."""
+    names = ("cotangent", "x", "up") if call.options.has_cotangent else ("x", "up")
+    return names[: len(call.inputs)]
 
 
 def _arity(call: Call) -> int:
     return 2 if "up" in _input_names(call) else 1
 
 
+def _result_names(call: Call) -> tuple[str, ...]:
+    return ("out", "up_gradient") if call.options.has_cotangent and _arity(call) == 2 else ("out",)
+
+
 def _results(call: Call) -> list[Array]:
-    return [Array(call.inputs[0].shape, call.options.out_dtype)] * (_arity(call) if call.options.has_cotangent else 1)
+    return [Array(call.inputs[0].shape, call.options.out_dtype) for _ in _result_names(call)]
 
 
 def _refusal(call: Call, target: Target) -> str | None:
@@ -51,7 +57,7 @@ def _static(call: Call, config: Fixed) -> dict[str, Scalar]:
 
 
 def _arguments(call: Call, config: Fixed, target: Target) -> ActivationArguments:
-    buffers = {name: i for i, name in enumerate((*_input_names(call), *("out", "up_gradient")[: len(_results(call))]))}
+    buffers = {name: i for i, name in enumerate((*_input_names(call), *_result_names(call)))}
     return ActivationArguments(Size(0), *(Pointer(buffers.get(name)) for name in ActivationArguments._fields[1:]))
 
 

@@ -1,4 +1,4 @@
-"""Widens pairs of 8-bit or 4-bit numbers to bfloat16 or float16. Both hold every such number exactly, but NF4's.
+"""Widens pairs of 8-bit or 4-bit numbers to bfloat16 or float16. That is exact for every format except NF4.
 
 A word of eight 4-bit numbers has its i-th pair in nibbles i and i + 4, so that one mask picks out a pair.
 """
@@ -12,6 +12,7 @@ from jax_kernels.kernels.quantized.planning.nf4 import NF4_VALUES
 # The power of two at which a type's last bit is worth 1. Putting a small integer in its mantissa adds it to that.
 _INTEGER_BASE = {"bfloat16": 128, "float16": 1024}
 _MANTISSA_BITS = {"bfloat16": 7, "float16": 10}
+_EXPONENT_BIAS = {"bfloat16": 127, "float16": 15}
 
 
 def _in_both_halves(bits: int) -> Uint32:
@@ -51,6 +52,7 @@ def minus(dtype: str, a: Uint32, b: Uint32) -> Uint32:
 
 
 def permuted(word: Uint32, selector: int) -> Uint32:
+    """Picks four bytes by a constant selector, as `ptx.permute_bytes` does, from a word and a word of zeros."""
     return ptx.compute(f"prmt.b32 $0, $1, 0, {selector:#x};", Uint32, word)
 
 
@@ -85,11 +87,14 @@ def _e2m1(word: Uint32, nibble: int, wide: str) -> Uint32:
     the exponent's bias. In bfloat16 a second copy of the nibble brings the sign. In float16 the copies would overlap,
     so a carry does.
     """
-    shift, exponent_correction = _MANTISSA_BITS[wide] - 1, 126 if wide == "bfloat16" else 14
-    factor, carry = ((1 << shift) + (1 << 12), 0) if wide == "bfloat16" else (1 << shift, 0x8000 - (8 << shift))
+    shift = _MANTISSA_BITS[wide] - 1
+    if wide == "bfloat16":
+        factor, carry = (1 << shift) + (1 << 12), 0
+    else:
+        factor, carry = 1 << shift, 0x8000 - (8 << shift)
     operands = word & _in_both_halves(0xF << 4 * nibble), Uint32(factor >> 4 * nibble), _in_both_halves(carry)
     unscaled = ptx.compute("mad.lo.u32 $0, $1, $2, $3;", Uint32, *operands) & _in_both_halves(0x8000 | 7 << shift)
-    return _times(wide, unscaled, 2.0**exponent_correction)
+    return _times(wide, unscaled, 2.0 ** (_EXPONENT_BIAS[wide] - 1))
 
 
 def _nf4_bytes(wide: str, byte: int, entries: Uint32, halves: Uint32) -> Uint32:
@@ -121,6 +126,11 @@ def from_nibbles(word: Uint32, narrow: str, wide: str) -> list[Uint32]:
     return [_e2m1(word >> 8 * (i // 2), i % 2, wide) for i in range(4)]
 
 
+def _from_float16(pair: Uint32, wide: str) -> Uint32:
+    """Converts a pair of float16 to the wide type."""
+    return pair if wide == "float16" else ptx.packed(wide, ptx.unpacked("float16", [pair]))[0]
+
+
 def _fp8_pair_to_float16(word: Uint32, narrow: str, positions: tuple[int, int]) -> Uint32:
     """Converts the fp8 numbers in two of a word's bytes to a pair of float16."""
     pair = word if positions in ((0, 1), (2, 3)) else permuted(word, positions[0] | positions[1] << 4)
@@ -137,12 +147,11 @@ def _fp8_pair_by_bits(word: Uint32, narrow: str, wide: str, positions: tuple[int
     """
     low, high = positions
     if narrow == "float8_e5m2":
-        halves = permuted(word, 0x0404 | low << 4 | high << 12)
-        return halves if wide == "float16" else ptx.packed(wide, ptx.unpacked("float16", [halves]))[0]
-    shift, largest_exponent = _MANTISSA_BITS[wide] - 3, 127 if wide == "bfloat16" else 15
+        return _from_float16(permuted(word, 0x0404 | low << 4 | high << 12), wide)
+    shift, bias = _MANTISSA_BITS[wide] - 3, _EXPONENT_BIAS[wide]
     with_signs = permuted(word, 0x8080 | low * 0x0011 | high * 0x1100)  # Each byte is extended with its sign.
-    value = _times(wide, (with_signs << shift) & _in_both_halves(0x8000 | 0x7F << shift), 2.0 ** (largest_exponent - 7))
-    overflowed = _times(wide, value, 1.125 * 2.0 ** (largest_exponent - 8))
+    value = _times(wide, (with_signs << shift) & _in_both_halves(0x8000 | 0x7F << shift), 2.0 ** (bias - 7))
+    overflowed = _times(wide, value, 1.125 * 2.0 ** (bias - 8))
     return fma(wide, overflowed, constant(wide, 0.0), value)
 
 
@@ -156,8 +165,7 @@ def from_bytes(word: Uint32, narrow: str, wide: str, positions: tuple[int, int] 
     if narrow != "int8" and not ptx.has_fp8():
         return _fp8_pair_by_bits(word, narrow, wide, positions)
     if narrow != "int8":
-        halves = _fp8_pair_to_float16(word, narrow, positions)
-        return halves if wide == "float16" else ptx.packed(wide, ptx.unpacked("float16", [halves]))[0]
+        return _from_float16(_fp8_pair_to_float16(word, narrow, positions), wide)
     spread, base = permuted(word, positions[0] | positions[1] << 8), _bits(wide, _INTEGER_BASE[wide])
     if wide == "float16":
         return _masked_and_flipped(spread, 0xFF, base | 0x80)
@@ -166,6 +174,7 @@ def from_bytes(word: Uint32, narrow: str, wide: str, positions: tuple[int, int] 
 
 
 def without_excess(pair: Uint32, narrow: str, wide: str) -> Uint32:
+    """Subtracts `excess` from a pair that `from_nibbles` or `from_bytes` gave."""
     return minus(wide, pair, constant(wide, amount)) if (amount := excess(narrow, wide)) else pair
 
 

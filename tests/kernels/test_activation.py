@@ -42,11 +42,11 @@ def test_a_step_is_within_a_few_roundings_at_any_argument(gpu, name):
         # The hardware's exponential is exact at a neighbouring argument, and some activations end in a difference.
         is_exponential = name.startswith(("exp", "logistic", "silu", "gelu"))
         moved = 3 * np.abs(neighbours[0] - neighbours[1]) if is_exponential else 0
-        cancelled = (
-            (2**-17 * np.abs(y) if name.endswith("_vjp") else 2**-22 * np.abs(x))
-            if name.startswith(("gelu_exact", "gelu_tanh_", "silu_"))
-            else 0
-        )
+        cancelled = 0
+        if name in ("gelu_exact_vjp", "gelu_tanh_vjp", "silu_vjp"):
+            cancelled = 2**-17 * np.abs(y)
+        elif name == "gelu_exact":
+            cancelled = 2**-22 * np.abs(x)
         shares = np.abs(got - wanted) / (2**-21 * np.abs(wanted) + moved + cancelled + 1e-35)
         assert shares[is_real].max() <= 1, x[is_real][shares[is_real].argmax()]
 

@@ -13,7 +13,7 @@ SHAPES = [(1, 8, 8), (17, 72, 136), (300, 520, 200), (1100, 4200, 72), (70, 264,
 
 
 @pytest.mark.parametrize("name", ["shared rows", "two strips", "three consumers", "split"])
-def test_saving(gpu, name):
+def test_forward_with_pre_activations(gpu, name):
     options = Options("bfloat16", activation="silu", extras=("up",))
     for m, n, k in SHAPES:
         (a, b), up = operands(m, n, k, batches=(2, 1)), data.normal((1, k, n), "bfloat16", seed=2)
@@ -45,7 +45,7 @@ def test_gate_gradients(gpu, name):
 
 
 @pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
-def test_each_activations_slope(gpu, activation):
+def test_each_activations_derivative(gpu, activation):
     check_gate_gradients(gpu, "few rows", 40, 136, 64, "float16", activation)
 
 

@@ -25,7 +25,7 @@ CONFIGS = {
     "sliced": Config(64, 64, 1, slices=21),
 }
 # The tensor cores truncate as they add: by about this much of a typical entry, for 16-bit and for fp8 operands.
-SUMS = {2: 3e-6, 1: 3e-4}
+TRUNCATION_BY_ITEM_BYTES = {2: 3e-6, 1: 3e-4}
 
 
 def operands(m, n, k, dtype="bfloat16", batches=(1, 1), transpose_a=False, transpose_b=False):
@@ -33,15 +33,21 @@ def operands(m, n, k, dtype="bfloat16", batches=(1, 1), transpose_a=False, trans
     return [a, data.normal((batches[1], *((n, k) if transpose_b else (k, n))), dtype, seed=1)]
 
 
+def broadcastable(name, x):
+    """Gives a kernel's [batch, length] vector the axes of the product. `up` is a matrix, and stays as it is."""
+    if name == "up":
+        return x
+    return x[:, :, None] if name == "a_scale" else x[:, None]
+
+
 def check(gpu, config, a, b, out_dtype="bfloat16", extras=None, **options):
     extras = extras or {}
     (got,) = direct.launch(
         gpu.target, GEMM, config, [a, b, *extras.values()], Options(out_dtype, **options, extras=tuple(extras))
     )
-    terms = {
-        name: x if name == "up" else x[:, :, None] if name == "a_scale" else x[:, None] for name, x in extras.items()
-    }
-    oracle.assert_rounded_once(got, oracle.matmul(a, b, **options, **terms), SUMS[a.itemsize] * (1 + 3 * bool(extras)))
+    terms = {name: broadcastable(name, x) for name, x in extras.items()}
+    tolerance = TRUNCATION_BY_ITEM_BYTES[a.itemsize] * (4 if extras else 1)
+    oracle.assert_rounded_once(got, oracle.matmul(a, b, **options, **terms), tolerance)
     return got
 
 
@@ -105,7 +111,7 @@ def test_fp8(gpu, name, dtypes):
     assert (check(gpu, CONFIGS[name], *ones, "bfloat16", transpose_b=True) == 32768).all()
 
 
-def test_short_chains_in_ping_pong(gpu):
+def test_promoting_loop_in_ping_pong(gpu):
     check(gpu, Config(64, 128, 2, True), *operands(2100, 2200, 584), "float32")
 
 

@@ -25,7 +25,7 @@ CONFIGS = {
 
 
 def poisoned(x, sizes):
-    """With NaN in the rows that no group has."""
+    """Fills the rows that belong to no group with NaN, and gives the array."""
     x[:, int(np.sum(np.maximum(sizes, 0), dtype=np.int64)) :] = np.nan
     return x
 

@@ -33,10 +33,14 @@ def _release_when_finished(array: jax.Array, stream: Any) -> None:
 
 
 def _release_finished() -> None:
+    """Lets go of each held array that torch's work no longer uses."""
     if not _awaiting_release or torch.cuda.is_current_stream_capturing():  # A query would spoil the capture.
         return
     for _ in range(len(_awaiting_release)):
-        array, stream_or_event = _awaiting_release.popleft()
+        try:
+            array, stream_or_event = _awaiting_release.popleft()
+        except IndexError:  # A tensor's finalizer, perhaps in another thread, has released the rest meanwhile.
+            return
         if not stream_or_event.query():
             if isinstance(stream_or_event, torch.cuda.Stream):  # Work that is queued later need not be waited for.
                 stream_or_event = stream_or_event.record_event()

@@ -19,7 +19,7 @@ def _from_environment() -> bool:
 
 
 class _Setting(threading.local):
-    """torch.compile can read this, and guards on it."""
+    """Whether this thread is under `batch_invariant`. torch.compile can read a thread-local, and guards on it."""
 
     is_on = _from_environment()
 

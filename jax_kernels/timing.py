@@ -24,7 +24,11 @@ NO_DEVICE_WORK_MESSAGE = "the profiler saw no device work; CUPTI may be missing,
 # Inputs are copied until they are several times the L2 cache, so that no call finds them there.
 _L2_OVERFLOW_BYTES, _MAX_COPIES = 200 << 20, 32
 # A round is a short burst, after a rest: under steady load the clock drops, which slows whatever is timed last.
-_BURST_SECONDS, _MAX_CALLS, _REST_SECONDS = 0.004, 16, 0.02
+_BURST_SECONDS, _MIN_CALLS, _MAX_CALLS = 0.004, 2, 16
+# The rest is a multiple of the burst's time on the device, up to a limit.
+_REST_PER_BUSY_SECOND, _MAX_REST_SECONDS = 4, 0.02
+# About this much of a call's wall-clock time is the host's, during which the GPU is idle.
+_HOST_SECONDS = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +97,9 @@ def _wall_seconds(contender: Contender) -> float:
 def calls_and_rest(contender: Contender) -> tuple[int, float]:
     """How many calls to time in one round, and for how many seconds to let the GPU rest before it."""
     seconds = _wall_seconds(contender)
-    calls = max(2, min(_MAX_CALLS, int(_BURST_SECONDS / seconds)))
-    return calls, min(_REST_SECONDS, 4 * calls * max(0, seconds - 1e-4))
+    calls = max(_MIN_CALLS, min(_MAX_CALLS, int(_BURST_SECONDS / seconds)))
+    busy_seconds = calls * max(0, seconds - _HOST_SECONDS)
+    return calls, min(_MAX_REST_SECONDS, _REST_PER_BUSY_SECOND * busy_seconds)
 
 
 def device_rounds(contenders: Sequence[Contender]) -> list[list[float]]:

@@ -155,10 +155,10 @@ def wrap(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     donates: dict[Any, bool] = {}  # whether `jax_fn` may donate, by the pytree structure of its arguments
 
     def may_donate(tree: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if not isinstance(jax_fn, jax.stages.Wrapped):
+            return True
         if tree not in donates:
-            donates[tree] = not isinstance(jax_fn, jax.stages.Wrapped) or bool(
-                jax_fn.trace(*args, **kwargs).donate_argnums
-            )
+            donates[tree] = bool(jax_fn.trace(*args, **kwargs).donate_argnums)
         return donates[tree]
 
     @functools.wraps(jax_fn, updated=())

@@ -35,8 +35,12 @@ class Card(NamedTuple):
 
     def rates(self, sms: int) -> Rates:
         """The throughput of this model, or of a slice or a variant of it that has another number of SMs."""
-        figures = self.terabytes, self.teraflops, self.mma_sync_teraflops or self.teraflops
-        return Rates._make([*(1e6 * figure * sms / self.sms for figure in figures), 1e3 * self.gigahertz])
+        return Rates(
+            bytes=1e6 * self.terabytes * sms / self.sms,
+            operations=1e6 * self.teraflops * sms / self.sms,
+            mma_sync=1e6 * (self.mma_sync_teraflops or self.teraflops) * sms / self.sms,
+            cycles=1e3 * self.gigahertz,
+        )
 
 
 # The H100's rates are the best that kernels reach on it, and mma.sync's is fitted to our kernels' times. The H200 has

@@ -25,12 +25,15 @@ class FrameworkComparison(NamedTuple):
     call: Callable[..., Any]  # makes the call again, given an `implementation` and then those operands
 
     def examples(self) -> dict[int, np.ndarray]:
-        """Values for the operands that hold indices or sizes, by position. The others may be filled at random."""
+        """Values for the operands that hold indices or sizes, by position. The others may be filled at random.
+
+        The first operand is never among them: it holds data, even if those are integers.
+        """
         random = np.random.default_rng(0)
         return {
             i: random.integers(values.start, values.stop, x.shape, x.dtype)
             for i, (x, values) in enumerate(zip(self.operands, self.ranges, strict=True))
-            if i and x.dtype in ("int32", "int64")
+            if i > 0 and x.dtype in ("int32", "int64")
         }
 
 

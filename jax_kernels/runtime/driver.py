@@ -5,6 +5,8 @@ import functools
 
 Version = tuple[int, int]
 
+_OLDEST_CUDA = (12, 8)  # the oldest that CuTeDSL's runtime library runs on
+
 
 @functools.cache
 def cuda_version() -> Version | None:
@@ -20,7 +22,7 @@ def cuda_version() -> Version | None:
 def refusal() -> str | None:
     """Why CuTeDSL's runtime library cannot run on this host's driver, if it cannot."""
     version = cuda_version()
-    if not version or version >= (12, 8):
+    if not version or version >= _OLDEST_CUDA:
         return None
     return (
         f"the driver is for CUDA {version[0]}.{version[1]}, and the kernels need one for CUDA 12.8 or later "

@@ -16,6 +16,7 @@ def of(x: Tensor) -> str:
 
 
 def bits(dtype: str) -> int:
+    """The width of a dtype, which is the first number in its name. A bool takes 8 bits."""
     return _USUAL_BITS.get(dtype) or int(dtype.partition("_")[0].lstrip("abcdefghijklmnopqrstuvwxyz") or 8)
 
 

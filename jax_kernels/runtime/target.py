@@ -12,6 +12,13 @@ from jax_kernels.runtime.cards import CARDS, Rates, typical_card
 MACHINES = ("x86_64", "aarch64")
 THIS_MACHINE = platform.machine()
 
+_GPU_NAME = re.compile(
+    r"(?:(\w+)-(?=sm_))?"  # a model that is not in CARDS, which stands before its architecture
+    r"(\w+)"  # a model in CARDS, or an architecture
+    r"(?:-([1-9]\d{0,3})sms?)?"  # the number of SMs
+    rf"(?:-({'|'.join(MACHINES)}))?"  # the host's machine type
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -70,7 +77,7 @@ class Target:
 
     @property
     def rates(self) -> Rates:
-        """The card's throughput. One that has no kernels gets an H100's."""
+        """The card's throughput. A card that has no kernels is given an H100's."""
         card = CARDS.get(self.name) or typical_card(self.arch or "sm_90a")
         return card.rates(self.sms or card.sms)
 
@@ -138,7 +145,8 @@ def _usual_sms(model: str, arch: str) -> int:
 
 
 def _usual_machine(model: str, otherwise: str) -> str:
-    return (model in CARDS and CARDS[model].machine) or otherwise
+    card = CARDS.get(model)
+    return card.machine if card and card.machine else otherwise
 
 
 def _model_name(driver_name: str) -> str:
@@ -149,14 +157,13 @@ def _model_name(driver_name: str) -> str:
 
 
 def _parse_gpu(text: str) -> Target | None:
-    pattern = rf"(?:(\w+)-(?=sm_))?(\w+)(?:-([1-9]\d{{0,3}})sms?)?(?:-({'|'.join(MACHINES)}))?"
-    if not (parts := re.fullmatch(pattern, text)):
+    if not (parts := _GPU_NAME.fullmatch(text)):
         return None
-    other_model, model_or_arch, sms, machine = parts.groups()
+    unlisted_model, model_or_arch, sms, machine = parts.groups()
     if model_or_arch in CARDS:
         model, arch = model_or_arch, CARDS[model_or_arch].arch
     elif known := _known_architecture(model_or_arch):
-        model, arch = other_model or known, known
+        model, arch = unlisted_model or known, known
     else:
         return Target(model_or_arch, None) if re.fullmatch(r"sm_\d+[af]?", model_or_arch) else None
     return Target(model, arch, int(sms or _usual_sms(model, arch)), machine or _usual_machine(model, THIS_MACHINE))

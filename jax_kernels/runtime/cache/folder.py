@@ -16,6 +16,9 @@ TEMPORARY_PREFIX = ".jax-kernels-partial-"
 # A lock only saves duplicate work. Past this long its holder is taken to hang, and we go on without it.
 LOCK_TIMEOUT_SECONDS = 120
 
+# The permissions that a subfolder takes from the cache's root. Write access for other users is never among them.
+_INHERITED_MODE = stat.S_ISGID | stat.S_IRWXG | stat.S_IROTH | stat.S_IXOTH
+
 _warned: set[str] = set()
 
 
@@ -93,7 +96,7 @@ def subfolder(root: Path, name: str) -> Path:
     with contextlib.suppress(PermissionError):  # It belongs to another user.
         if root_status.st_mode & stat.S_IRWXG and status.st_gid != root_status.st_gid:
             os.chown(folder, -1, root_status.st_gid)
-        if missing_bits := root_status.st_mode & 0o2075 & ~status.st_mode:
+        if missing_bits := root_status.st_mode & _INHERITED_MODE & ~status.st_mode:
             folder.chmod(stat.S_IMODE(status.st_mode) | missing_bits)
     return folder
 
@@ -104,7 +107,7 @@ def _file_mode(root: Path) -> int:
     It is the folders that keep other users out. So once the owner opens them, or a copy of them, the files are readable
     with no further step.
     """
-    return 0o644 | root.stat().st_mode & stat.S_IWGRP
+    return 0o644 | (root.stat().st_mode & stat.S_IWGRP)
 
 
 def publish(root: Path, name: str, content: bytes) -> None:

@@ -43,17 +43,20 @@ def runtime_mismatch(entry: Entry) -> str | None:
 
 
 def _matching_entries(spec: Spec, target: Target, root: Path | None, *, disk_only: bool = False) -> Iterator[Entry]:
+    """Yields the kernel as each usable compiler built it, whether or not this host's runtime library can load it."""
     for compiler in compilers(root):
         key = kernel_key(spec, target.kernel_arch, compiler, target.machine)
-        if entry := (not disk_only and _memory.get((root, key))) or (root and store.read(root, key)):
+        if not disk_only and (entry := _memory.get((root, key))):
+            yield entry
+        elif root and (entry := store.read(root, key)):
             yield entry
 
 
 def _find(spec: Spec, target: Target, root: Path | None, *, disk_only: bool = False) -> Entry | None:
-    return next(
-        (entry for entry in _matching_entries(spec, target, root, disk_only=disk_only) if not runtime_mismatch(entry)),
-        None,
-    )
+    for entry in _matching_entries(spec, target, root, disk_only=disk_only):
+        if not runtime_mismatch(entry):
+            return entry
+    return None
 
 
 def is_stored(spec: Spec, target: Target) -> bool:
@@ -68,7 +71,7 @@ def is_ready(spec: Spec, target: Target) -> bool:
 
 def _not_found_error(spec: Spec, target: Target, root: Path | None) -> KernelError:
     """The error for a kernel that a host without a compiler cannot get from its cache."""
-    for entry in _matching_entries(spec, target, root):
+    if entry := next(_matching_entries(spec, target, root), None):
         return KernelError(runtime_mismatch(entry))
     if root and (denied := store.why_unreadable(root)):
         return KernelError(f"kernel {spec} cannot be read, and this host has no compiler: {denied}")
@@ -137,14 +140,15 @@ def prepare_to_fill() -> None:
     """Readies the cache for `put_on_disk`. Raises KernelError if there is no cache."""
     if not (root := cache_folder()):
         raise KernelError(f"there is no cache to fill: {folder.why_unused()}")
-    store.max_bytes()
+    store.max_bytes()  # This raises if the setting is wrong.
     with contextlib.suppress(OSError):  # A read-only cache that already has every kernel is no failure.
         store.propagate_permissions(root)
 
 
 def put_on_disk(spec: Spec, target: Target, timeout: float = TIMEOUT_SECONDS) -> None:
     """Puts a kernel on disk. Raises KernelError if it cannot be built or stored."""
-    if problem := _build_and_store(spec, target, cache_folder(), timeout)[1]:
+    _, problem = _build_and_store(spec, target, cache_folder(), timeout)
+    if problem:
         raise KernelError(f"kernel {spec} was compiled, but not stored: {problem}")
 
 

@@ -35,9 +35,8 @@ def locate(module: str) -> Path | None:
         while not module_spec and (finder := next(finders, None)):
             module_spec = finder.find_spec(name, search_path)
         search_path = list(module_spec.submodule_search_locations or ()) if module_spec else None
-    return (
-        Path(module_spec.origin) if module_spec and module_spec.origin and module_spec.origin.endswith(".py") else None
-    )
+    origin = module_spec.origin if module_spec else None
+    return Path(origin) if origin and origin.endswith(".py") else None
 
 
 def _imports(source: str, package: str) -> Iterator[str]:

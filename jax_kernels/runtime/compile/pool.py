@@ -68,9 +68,8 @@ def _run_in_parallel(
 def warm(kernels: Iterable[SpecAndTarget]) -> dict[Spec, str]:
     """Makes kernels ready for this process, whether or not the cache can keep them. Returns the errors."""
     missing = [kernel for kernel in dict.fromkeys(kernels) if not kernel_cache.is_ready(*kernel)]
-    return {
-        spec: error for (spec, _), error in _run_in_parallel(kernel_cache.get, missing, None, TIMEOUT_SECONDS).items()
-    }
+    errors = _run_in_parallel(kernel_cache.get, missing, None, TIMEOUT_SECONDS)
+    return {spec: error for (spec, _), error in errors.items()}
 
 
 def fill(kernels: Iterable[SpecAndTarget], *, workers: int | None = None, timeout: float = TIMEOUT_SECONDS) -> Compiled:
@@ -88,10 +87,9 @@ def fill(kernels: Iterable[SpecAndTarget], *, workers: int | None = None, timeou
     was_stored = {kernel: kernel_cache.is_stored(*kernel) for kernel in dict.fromkeys(kernels)}
     missing = [kernel for kernel, is_stored in was_stored.items() if not is_stored]
     errors = _run_in_parallel(kernel_cache.put_on_disk, missing, workers, timeout)
-    evicted = [
-        kernel for kernel in was_stored if missing and kernel not in errors and not kernel_cache.is_stored(*kernel)
-    ]
-    errors |= {(spec, target): kernel_cache.eviction_message(spec) for spec, target in evicted}
+    if missing:  # Storing those may have evicted any of the others.
+        evicted = [kernel for kernel in was_stored if kernel not in errors and not kernel_cache.is_stored(*kernel)]
+        errors |= {(spec, target): kernel_cache.eviction_message(spec) for spec, target in evicted}
     return Compiled(
         cached=tuple(kernel[0] for kernel, is_stored in was_stored.items() if is_stored and kernel not in errors),
         built=tuple(kernel[0] for kernel in missing if kernel not in errors),

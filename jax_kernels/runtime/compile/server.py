@@ -81,18 +81,22 @@ def _kernel_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
         return []
     modules = runtime, sys.modules["cutlass"], multiprocessing, importlib
     skipped_folders = {Path(module.__file__ or "").parent for module in modules}
-    frames = [
-        x
-        for x in traceback.extract_tb(error.__traceback__)
-        if x.line and skipped_folders.isdisjoint(Path(x.filename).parents)
-    ]
-    return [x for x in frames if Path(x.filename).parent != Path(os.__file__).parent] + _kernel_frames(error.__cause__)
+    standard_library = Path(os.__file__).parent
+    frames = []
+    for frame in traceback.extract_tb(error.__traceback__):
+        file = Path(frame.filename)
+        if frame.line and file.parent != standard_library and skipped_folders.isdisjoint(file.parents):
+            frames.append(frame)
+    return frames + _kernel_frames(error.__cause__)
 
 
 def _describe_error(error: Exception) -> str:
     """The compiler's message without its colours, and the line of the kernel where it arose."""
-    locations = [f"\n  at {x.filename}:{x.lineno}, in {x.name}: {x.line}" for x in _kernel_frames(error)[-1:]]
-    return "".join([re.sub(r"\x1b\[[\d;]*m", "", str(error).rstrip() or repr(error)), *locations])
+    message = re.sub(r"\x1b\[[\d;]*m", "", str(error).rstrip() or repr(error))
+    if not (frames := _kernel_frames(error)):
+        return message
+    innermost = frames[-1]
+    return f"{message}\n  at {innermost.filename}:{innermost.lineno}, in {innermost.name}: {innermost.line}"
 
 
 def _worker_main(caller: socket.socket) -> None:
@@ -135,7 +139,8 @@ def serve(control: socket.socket) -> None:
         if control.fileno() in ready:
             _, descriptors, *_ = socket.recv_fds(control, 1, 1)
             is_open = bool(descriptors)
-            for caller in (socket.socket(fileno=descriptor) for descriptor in descriptors):
+            for descriptor in descriptors:
+                caller = socket.socket(fileno=descriptor)
                 running[caller] = multiprocessing.get_context("fork").Process(target=_worker_main, args=(caller,))
                 running[caller].start()
 

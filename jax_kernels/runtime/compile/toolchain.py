@@ -28,8 +28,9 @@ class Compiler:
 
 def _installed_library() -> Path | None:
     """The runtime library of the build that CuTeDSL loads, which is the newest that the driver supports."""
-    package = importlib.util.find_spec("nvidia_cutlass_dsl")
-    folders = package.submodule_search_locations or () if package else ()
+    if not (package := importlib.util.find_spec("nvidia_cutlass_dsl")):
+        return None
+    folders = package.submodule_search_locations or ()
     libraries = sorted(file for folder in folders for file in Path(folder).glob("cu*/lib/libcute_dsl_runtime.so"))
     version = driver.cuda_version() if len(libraries) > 1 else None
     supported = [file for file in libraries if not version or file.parts[-3] <= f"cu{version[0]}"]

@@ -75,11 +75,9 @@ def _matches_stored(stored: Any, value: Any, fields: Mapping[str, Any]) -> bool:
     current = json.loads(json.dumps(fields))
     if not isinstance(stored, dict) or any(key not in current or current[key] != stored[key] for key in stored):
         return False
-    added = (
-        [field for field in dataclasses.fields(value) if field.name in current.keys() - stored.keys()]
-        if current
-        else []
-    )
+    if not (added_names := current.keys() - stored.keys()):
+        return True
+    added = [field for field in dataclasses.fields(value) if field.name in added_names]
     defaults = [field.default_factory() if callable(field.default_factory) else field.default for field in added]
     return [getattr(value, field.name) for field in added] == defaults
 
@@ -107,11 +105,12 @@ def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | 
     the kernel's expectation that the framework's own version is faster.
     """
     key, root = result_key(tunable, call, target), cache_folder()
-    if (
-        (result := _unstored.get(_file_name(key)))
-        or not root
-        or (result := read_file(root / "tuning" / _file_name(key)))
-    ):
+    name = _file_name(key)
+    if result := _unstored.get(name):
+        return result
+    if not root:
+        return None
+    if result := read_file(root / "tuning" / name):
         return result
     with contextlib.suppress(OSError):
         index = _index(root / "tuning", (root / "tuning").stat().st_mtime_ns)
@@ -122,13 +121,14 @@ def read(tunable: Tunable[Any], call: Call, target: Target) -> dict[str, Any] | 
 
 
 def write(key: dict[str, Any], config: Any, timings: dict[str, Any], overrules: bool = False) -> None:
-    """Stores a result under the key that `subject` gives. `read` describes its fields."""
-    result = {"format": FORMAT, **key, "config": config and dataclasses.asdict(config), "timings": timings}
-    _unstored[_file_name(key)] = result = result | {"overrules": overrules}
+    """Stores a result under the key that `result_key` gives. `read` describes its fields."""
+    name, winner = _file_name(key), dataclasses.asdict(config) if config else None
+    result = {"format": FORMAT, **key, "config": winner, "timings": timings, "overrules": overrules}
+    _unstored[name] = result
     if root := cache_folder():
         try:
-            publish(root, f"tuning/{_file_name(key)}", json.dumps(result, indent=1).encode())
-            del _unstored[_file_name(key)]
+            publish(root, f"tuning/{name}", json.dumps(result, indent=1).encode())
+            _unstored.pop(name, None)
         except OSError as error:
             warn_once(root, f"{describe_error(root, 'write to', error)}; tuning results are not kept")
     for callback in on_change:
@@ -152,6 +152,7 @@ def tuned(tunable: Tunable[Config], call: Call, target: Target) -> Config | None
     if not result or not result["config"]:
         return None
     candidates: Any = tunable.candidates(call, target)
-    return next(
-        (config for config in candidates if _matches_stored(result["config"], config, dataclasses.asdict(config))), None
-    )
+    for config in candidates:
+        if _matches_stored(result["config"], config, dataclasses.asdict(config)):
+            return config
+    return None

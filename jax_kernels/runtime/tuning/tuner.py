@@ -70,10 +70,10 @@ class Tuned:
         types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.choice.call.inputs)
         verdict = f"{self.gain:.2f}x the default with {self.choice.config}" if self.choice.is_tuned else "the default"
         counts = f"{self.timed} timed, {len(self.rejected)} rejected"
-        comparison = {None: "", True: "; it beats XLA, and now serves", False: "; XLA still serves"}[
-            self.beats_framework
-        ]
-        return f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts}){comparison}"
+        line = f"{self.choice.tunable.name}({types}): {self.microseconds:.1f} us, {verdict} ({counts})"
+        if self.beats_framework is None:
+            return line
+        return f"{line}; it beats XLA, and now serves" if self.beats_framework else f"{line}; XLA still serves"
 
 
 class Tuning(tuple[Tuned, ...]):
@@ -127,7 +127,10 @@ class _Search:
         self.rounds[config] = self.stored_rounds[_config_key(config)]
 
     def try_configs(self, configs: list[Any]) -> None:
-        """Compiles and measures the untried configurations, in batches, until the deadline passes."""
+        """Compiles and measures the untried configurations, in batches, until the deadline passes.
+
+        A first batch that was started in time is measured whole, even if compiling it used up the budget.
+        """
         untried = [config for config in configs if config not in self.rounds and config not in self.rejected]
         for start in range(0, len(untried), MAX_WORKERS):
             if time.monotonic() >= self.deadline:
@@ -135,13 +138,21 @@ class _Search:
             specs = {config: self.choice(config).launch.spec for config in untried[start : start + MAX_WORKERS]}
             failed = warm((spec, self.default.target) for spec in specs.values())
             for config, spec in specs.items():
-                try:
-                    if spec in failed:
-                        raise KernelError(failed[spec])
-                    if time.monotonic() < self.deadline or not start:
+                if spec in failed:
+                    self.rejected[config] = failed[spec]
+                elif start == 0 or time.monotonic() < self.deadline:
+                    try:
                         self.measure(config)
-                except RuntimeError as error:
-                    self.rejected[config] = str(error)
+                    except RuntimeError as error:
+                        self.rejected[config] = str(error)
+
+    def descend(self, candidates: list[Any]) -> None:
+        """Coordinate descent: varies each field of the best configuration in turn, until a whole pass gains nothing."""
+        start = None
+        while start != self.best():
+            start = self.best()
+            for field in dataclasses.fields(start):
+                self.try_configs(_neighbours(self.best(), field.name, candidates))
 
     def winner(self) -> Any:
         """The fastest configuration, or the default if that is within the noise of it."""
@@ -196,23 +207,21 @@ def tune_call(
     state.try_configs([current.config])
     if search == "all":
         state.try_configs(candidates)
-    start = None
-    while search == "descent" and start != state.best():
-        start = state.best()
-        for field in dataclasses.fields(start):
-            state.try_configs(_neighbours(state.best(), field.name, candidates))
+    else:
+        state.descend(candidates)
 
     winner = state.choice(state.winner())
     kernel_cache.restore_to_disk(*winner.kernel)
     store = functools.partial(
         tuning_results.write, result_key, winner.config if winner.is_tuned else None, {timings_key: stored_rounds}
     )
-    store(earlier["overrules"])
+    store(earlier["overrules"])  # The comparison below runs the whole operation, which must find the winner stored.
     tuned = Tuned(winner, state.median(default.config), state.median(winner.config), len(state.rounds), state.rejected)
     if not time_against_framework:
         return tuned
     our_rounds, framework_rounds = time_against_framework()
-    store(overrules := _is_faster(our_rounds, framework_rounds))
+    overrules = _is_faster(our_rounds, framework_rounds)
+    store(overrules)
     return dataclasses.replace(tuned, beats_framework=overrules)
 
 

@@ -6,7 +6,7 @@ Options hold an activation as None, as one of NAMED, or as the text of a functio
 import functools
 
 from jax_kernels.expressions.function import Function
-from jax_kernels.expressions.terms import COTANGENT, INPUTS, WHOLE_ACTIVATIONS, Node, Term, step, steps_in
+from jax_kernels.expressions.terms import COTANGENT, FUSED_ACTIVATIONS, INPUTS, Node, Term, step, steps_in
 from jax_kernels.expressions.text import from_text, to_text
 
 _X, _UP = INPUTS
@@ -17,9 +17,9 @@ def _squared_relu() -> Function:
     return Function(1, step("mul", relu, relu), (step("mul", COTANGENT, step("add", relu, relu)),))
 
 
-NAMED = {name: Function(1, step(name, _X), (step(f"{name}_vjp", _X, COTANGENT),)) for name in WHOLE_ACTIVATIONS}
+NAMED = {name: Function(1, step(name, _X), (step(f"{name}_vjp", _X, COTANGENT),)) for name in FUSED_ACTIVATIONS}
 NAMED["relu2"] = _squared_relu()
-# What transformers calls them.
+# The names that transformers has for those activations.
 ALIASES = {
     "linear": None,
     "swish": "silu",
@@ -28,7 +28,7 @@ ALIASES = {
 }
 _IDENTITY = Function(1, _X, (COTANGENT,))
 
-# The time that a step adds to an epilogue, as a share of a plain store's. Any other is one instruction.
+# The time that a step adds to an epilogue, as a share of a plain store's. A step not listed is one instruction.
 _STEP_COSTS = {
     **dict.fromkeys(("div", "exp", "sqrt", "rsqrt"), 0.5),
     **dict.fromkeys(("logistic", "silu", "gelu_tanh"), 1.0),
@@ -55,7 +55,10 @@ def _gated(activation: Function) -> Function:
 @functools.lru_cache(maxsize=1024)
 def function_of(activation: str | None, arity: int) -> Function:
     """The function that an epilogue applies to one product, or with an arity of 2, to the gate's and up's."""
-    function = _IDENTITY if activation is None else NAMED.get(activation) or from_text(activation)
+    if activation is None:
+        function = _IDENTITY
+    else:
+        function = NAMED.get(activation) or from_text(activation)
     return _gated(function) if function.arity < arity else function
 
 

@@ -13,7 +13,7 @@ MAX_STEPS = 256
 
 
 class CannotCompile(Exception):
-    """A function that is right as it is has no expression. The message is a noun phrase for the step at fault."""
+    """A function is valid, but no kernel can be compiled from it. The message is a noun phrase for what is at fault."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,8 +20,8 @@ ARITIES = {
 }
 # These activations are single steps, because kernels and frameworks alike have faster forms for them than their parts
 # would give. For each, `<name>_vjp(x, cotangent)` is the cotangent times its derivative at x.
-WHOLE_ACTIVATIONS = ("relu", "silu", "gelu_tanh", "gelu_exact")
-ARITIES |= dict.fromkeys(WHOLE_ACTIVATIONS, 1) | {f"{name}_vjp": 2 for name in WHOLE_ACTIVATIONS}
+FUSED_ACTIVATIONS = ("relu", "silu", "gelu_tanh", "gelu_exact")
+ARITIES |= dict.fromkeys(FUSED_ACTIVATIONS, 1) | {f"{name}_vjp": 2 for name in FUSED_ACTIVATIONS}
 CONDITIONS = ("lt", "le", "eq", "and", "or", "not")  # the steps that give truth values
 
 _COMMUTATIVE = ("add", "mul", "min", "max", "eq", "and", "or")
@@ -31,7 +31,7 @@ _FOLDED: dict[str, Callable[..., np.generic]] = {
     **{"neg": np.negative, "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
     **{"min": np.minimum, "max": np.maximum, "lt": np.less, "le": np.less_equal, "eq": np.equal, "not": np.logical_not},
 }
-# A whole power up to this is a few multiplications, which are as exact as the general step and far faster.
+# An integer power up to this is a few multiplications, which are as exact as the general step and far faster.
 _MAX_MULTIPLIED_POWER = 16
 # A step is folded into selects between constants only while they have this few, since it copies them.
 _MAX_FOLDED_SELECTS = 3
@@ -92,8 +92,10 @@ def _selects_between_constants(term: Term) -> float:
 
 def _folded_into_selects(name: str, operands: list[Term]) -> Term:
     """Carries out a step on each choice among constants. JAX's derivative of `min` divides two such choices."""
-    position, (condition, *choices) = next((i, x.operands) for i, x in enumerate(operands) if isinstance(x, Node))
-    return step("select", condition, *(step(name, *operands[:position], x, *operands[position + 1 :]) for x in choices))
+    position, select = next((i, x) for i, x in enumerate(operands) if isinstance(x, Node))
+    condition, yes, no = select.operands
+    before, after = operands[:position], operands[position + 1 :]
+    return step("select", condition, step(name, *before, yes, *after), step(name, *before, no, *after))
 
 
 def _power(x: Term, exponent: float) -> Term:
@@ -101,8 +103,10 @@ def _power(x: Term, exponent: float) -> Term:
         return step("sqrt" if exponent > 0 else "rsqrt", x)
     if not exponent.is_integer() or abs(exponent) > _MAX_MULTIPLIED_POWER:
         return _node("pow", x, exponent)
-    if exponent <= 0:
-        return step("div", 1.0, _power(x, -exponent)) if exponent else 1.0
+    if exponent == 0:
+        return 1.0
+    if exponent < 0:
+        return step("div", 1.0, _power(x, -exponent))
     root = _power(x, exponent // 2)
     return step("mul", step("mul", root, root), x if exponent % 2 else 1.0)
 
@@ -127,6 +131,7 @@ def _as_comparison(extreme: Term, operand: Term) -> Term | None:
 
 
 def _simplified(name: str, operands: list[Term]) -> Term:
+    """The term for a step, after algebraic identities. A commutative step must come with any constant last."""
     first, last = operands[0], operands[-1]
     if name == "eq" and (comparison := _as_comparison(first, last) or _as_comparison(last, first)):
         return comparison
@@ -135,7 +140,8 @@ def _simplified(name: str, operands: list[Term]) -> Term:
     if isinstance(last, Node):
         return _node(name, *operands)
     if name in ("and", "or"):
-        return first if last == (name == "and") else last
+        is_identity = last if name == "and" else not last
+        return first if is_identity else last
     if (name in ("mul", "div") and last == 1) or (name in ("add", "sub") and last == 0):
         return first
     return _power(first, last) if name == "pow" else _node(name, *operands)

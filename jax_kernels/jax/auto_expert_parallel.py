@@ -7,12 +7,13 @@ axes are left to the operation's own `merge`.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
+from jax_kernels.jax import meshes, partitioning
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.collectives import Split
 from jax_kernels.jax.exchange import OF_TOKENS, Devices, Shares, exchange, of_experts, sends_tokens
@@ -32,15 +33,16 @@ def _without_residuals(operands: Operands) -> Operands:
     return operands._replace(**{name: None for name in PRE_ACTIVATIONS if name in operands._fields})
 
 
-def with_split_experts(
+def _choose_splits(
     operation: Operation,
     operands: Operands,
     options: Options,
     operand_splits: Mapping[str, Sequence[Split]],
-    splits: dict[str, Split],
     mesh: AbstractMesh,
+    preferred: Collection[str],
 ) -> dict[str, Split]:
     """Lets the experts of `moe` stay split over axes that the tokens have taken, if those are fewer bytes to send."""
+    splits = meshes.choose_splits(operation, operands, options, operand_splits, mesh, preferred)
     if _base(operation) not in (MOE, FORWARD, DERIVATIVE.vjp) or options.capacity:
         return splits
     labels, axes, layer = operation.labels(operands, options), operand_splits["w_out"][-3], _without_residuals(operands)
@@ -126,10 +128,14 @@ class _ExchangingBackend(ArrayBackend):
         return [x.astype(like.dtype).reshape(like.shape) for x, like in zip(found, types, strict=True)]
 
 
-def on_part(rules: Rules, xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
-    """As `rules.on_part`, but with an exchange where `with_split_experts` has given two labels the same axes."""
+def _on_part(rules: Rules, xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
+    """Computes one device's part of the results, with an exchange if the experts share mesh axes with the tokens."""
     axes = shard.splits.get("e", ())
     if not any(set(axes) & set(split) for label, split in shard.splits.items() if label != "e"):
         return rules.on_part(xp, shard, part, options)
     others = {label: tuple(axis for axis in split if axis not in axes) for label, split in shard.splits.items()}
     return rules.on_part(_ExchangingBackend(xp, axes), Shard(others), part, options)
+
+
+# The VJP computes its own pre-activations, so nothing reads those of the forward pass.
+STRATEGY = partitioning.Strategy(_choose_splits, _on_part, unread_results=PRE_ACTIVATIONS)

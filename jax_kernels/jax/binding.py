@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_kernels.jax import lowering, meshes, private
+from jax_kernels.jax import lowering, meshes, partitioning, private
 from jax_kernels.jax import scope as scopes
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.custom_call import result_aval
@@ -131,15 +131,21 @@ def _define(rules: Rules) -> None:
     batching.primitive_batchers[primitive] = batch
 
 
-def bind(all_rules: Iterable[Rules], plain: Plain | None = None) -> None:
+def bind(
+    all_rules: Iterable[Rules],
+    plain: Plain | None = None,
+    strategy: partitioning.Strategy = partitioning.DEFAULT_STRATEGY,
+) -> None:
     """Registers an operation, with the parts of its derivative and its quantised variant.
 
     Args:
       all_rules: the `RULES` that the operation's package in jax_kernels/operations exports.
       plain: its plain version in JAX, unless it has one that both front ends share.
+      strategy: how it is computed under automatic sharding.
     """
     for rules in all_rules:
         _define(rules.with_plain(plain))
+        partitioning.strategies[rules.operation] = strategy
 
 
 def as_array(value: Any, name: str, *, saturates: bool = False) -> jax.Array:

@@ -11,23 +11,13 @@ import jax
 import jax.extend
 from jax.interpreters import mlir
 
-from jax_kernels.jax import (
-    alignment,
-    auto_expert_parallel,
-    collectives,
-    custom_call,
-    partitioning,
-    private,
-    programs,
-    symbolic,
-)
+from jax_kernels.jax import alignment, collectives, custom_call, partitioning, private, programs, symbolic
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.jax.meshes import Shard
 from jax_kernels.jax.scope import Recorder, Scope, current, local_target
 from jax_kernels.operations.core.decision import Conditions, KernelCall, Request, Verdict, choose_kernels, inside_plain
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.rules import OperandType, Plan, Rules
-from jax_kernels.operations.moe.definition import PRE_ACTIVATIONS
 from jax_kernels.runtime.cache import kernel_cache
 from jax_kernels.runtime.choice import INVARIANT, Choice, choose, no_kernel_error
 from jax_kernels.runtime.compile import pool
@@ -73,9 +63,9 @@ def _list_launches(plan: Plan, types: Operands) -> list[KernelCall]:
 
 
 def _collectives_of_part(operation: Operation, program: jax.extend.core.Jaxpr, shard: Shard) -> list[Collective]:
-    """Leaves out those for the pre-activations of `moe`, which XLA drops because the VJP computes its own."""
+    """The collectives in the program of one device's part, without those that only unread results need."""
     sizes = {axis: jax.lax.axis_size(axis) for split in shard.splits.values() for axis in split}
-    used = [name not in PRE_ACTIVATIONS for name in operation.results]
+    used = [name not in partitioning.strategies[operation].unread_results for name in operation.results]
     return collectives.in_program(program, sizes, operation.public_name, used)
 
 
@@ -190,11 +180,8 @@ class LoweringBackend(ArrayBackend):
 
         The decision is left until XLA compiles the program, since only then is each device's part known.
         """
-        operation, recorder, types = (
-            rules.operation,
-            self.scope.recorder,
-            format_types(list(present(operands).values())),
-        )
+        operation, recorder = rules.operation, self.scope.recorder
+        types = format_types(list(present(operands).values()))
         call_text = f"{operation.name}({types}, {options})"
         if recorder is not None and recorder.per_device is None:
             recorder.append(Decision(operation.name, types, _UNDECIDED_REASON, pending_call=call_text))
@@ -202,24 +189,21 @@ class LoweringBackend(ArrayBackend):
         # `explain` compiles for this host, whichever GPU it is asked about.
         is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
         device_backend = dataclasses.replace(self, devices=1, mesh=None, is_cuda=is_cuda)
+        compute_part = functools.partial(partitioning.strategies[operation].on_part, rules)
 
         def on_part(reshards: Sequence[Collective], shard: Shard, part: Operands) -> Results:
             # A dry run finds the kernels that this part needs, so that they can be listed, or compiled in parallel.
-            scope = dataclasses.replace(self.scope, recorder=(decisions := Recorder()), target=device_backend.target())
-            dry_run = functools.partial(
-                auto_expert_parallel.on_part,
-                rules,
-                dataclasses.replace(device_backend, scope=scope),
-                shard,
-                options=options,
-            )
-            program, results = jax.make_jaxpr(dry_run, return_shape=True)(part)
+            decisions = Recorder()
+            scope = dataclasses.replace(self.scope, recorder=decisions, target=device_backend.target())
+            dry_run = dataclasses.replace(device_backend, scope=scope)
+            trace = jax.make_jaxpr(lambda arrays: compute_part(dry_run, shard, arrays, options), return_shape=True)
+            program, results = trace(part)
             if recorder is not None and recorder.per_device is not None:
                 sent = (*reshards, *_collectives_of_part(operation, program.jaxpr, shard))
                 recorder.per_device.setdefault(call_text, {})[tuple(decisions), sent] = None
                 return [self.zeros(x.shape, x.dtype) for x in results]
             pool.warm(choice.kernel for choice in Explanation(decisions).choices())
-            return auto_expert_parallel.on_part(rules, device_backend, shard, part, options)
+            return compute_part(device_backend, shard, part, options)
 
         target = self.target() if self.is_cuda else False
         # A recorded program must miss JAX's compilation cache, or XLA would never call `on_part`.

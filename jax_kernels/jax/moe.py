@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kernels.jax import binding, expert_parallel, meshes
+from jax_kernels.jax import auto_expert_parallel, binding, expert_parallel, meshes
 from jax_kernels.jax.elementwise import as_option
 from jax_kernels.jax.matmul import result_dtype, with_precision
 from jax_kernels.jax.quantized import Quantized
@@ -98,4 +98,4 @@ def moe(
     return layer(operands, options.out_dtype, None) if exchanged is None else exchanged
 
 
-binding.bind(RULES)
+binding.bind(RULES, strategy=auto_expert_parallel.STRATEGY)

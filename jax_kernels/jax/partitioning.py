@@ -24,11 +24,13 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jax_kernels.jax import auto_expert_parallel, collectives, meshes, private
+from jax_kernels.jax import collectives, meshes, private
 from jax_kernels.jax.collectives import Split, splits_in
 from jax_kernels.jax.custom_call import result_aval
 from jax_kernels.jax.meshes import Shard
-from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
+from jax_kernels.operations.core.backend import Backend
+from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, present
+from jax_kernels.operations.core.rules import Rules
 from jax_kernels.runtime.cache import kernel_cache, key
 from jax_kernels.runtime.cache.folder import cache_folder
 from jax_kernels.runtime.decisions import Collective
@@ -38,6 +40,24 @@ from jax_kernels.runtime.tuning import results as tuning_results
 _unpartitioned_p = jax.extend.core.Primitive("jax_kernels_whole")
 _unpartitioned_p.multiple_results = True
 _unpartitioned_p.def_abstract_eval(lambda x, *, results: [result_aval(x, out.shape, out.dtype) for out in results])
+
+
+class Strategy(NamedTuple):
+    """How an operation is computed under automatic sharding. By default, that is as on an explicit mesh.
+
+    Attributes:
+      choose_splits: chooses the mesh axes that split each label. It has the signature of `meshes.choose_splits`.
+      on_part: computes one device's part of the results, under those splits.
+      unread_results: the results that XLA will drop as dead code, so that `explain` leaves out their collectives.
+    """
+
+    choose_splits: Callable[..., dict[str, Split]] = meshes.choose_splits
+    on_part: Callable[[Rules, Backend, Shard, Operands, Options], Results] = Rules.on_part
+    unread_results: Names = ()
+
+
+DEFAULT_STRATEGY = Strategy()
+strategies: dict[Operation, Strategy] = {}  # that of each operation that `binding.bind` has registered
 
 
 class Mesh(NamedTuple):
@@ -221,6 +241,7 @@ def call(
       cache_key: everything else that decides what `on_part` does. Its `repr` goes into JAX's compilation cache key.
     """
     types, probes, xla = operation.result_types(operands, options), _make_probes(mesh), private.partitioner()
+    strategy = strategies[operation]
 
     def partition(_: object, inputs: tuple[Operands, Sequence[Any]], results: Sequence[Any]) -> tuple[Any, ...]:
         (operand_types, probe_types), device_count = inputs, math.prod(mesh.partitioned_axes.values())
@@ -233,10 +254,7 @@ def call(
         result_labels = operation.labels(operand_types, options).results[0]
         result_tiles = _tile_indices(results[0], device_count) if results else ()
         preferred = [label for label, indices in zip(result_labels, result_tiles, strict=False) if indices.any()]
-        splits = meshes.choose_splits(operation, operand_types, options, operand_splits, grid.mesh, preferred)
-        splits = auto_expert_parallel.with_split_experts(
-            operation, operand_types, options, operand_splits, splits, grid.mesh
-        )
+        splits = strategy.choose_splits(operation, operand_types, options, operand_splits, grid.mesh, preferred)
         specs = meshes.partition_specs(operation, operand_types, options, splits)
         operand_shardings, result_shardings = jax.tree.map(lambda spec: grid.sharding(spec, mesh.devices), specs)
         input_shardings = operand_shardings, [probe.sharding for probe in probe_types]

@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+from jax_kernels.operations.core.arrays import insert_batch_axes
 from jax_kernels.operations.core.backend import Backend, Shard
 from jax_kernels.operations.core.operation import (
     Axes,
@@ -138,8 +139,9 @@ WithOrder = Callable[[Backend, Operation, Operands, Options], Results]
 
 def reorder_first_operand(xp: Backend, operation: Operation, x: Operands, options: Options) -> Results:
     """Gives the last axis of the first operand the order of the second, whose batch axes broadcast with its own."""
-    x = operation.aligned(xp, x, options)
-    first = xp.take(x[0], xp.cast(x[1].order, "int64"), -1)
+    rank = max(len(x[0].shape), len(x[1].shape))
+    first, order = (insert_batch_axes(each, 0, rank - len(each.shape)) for each in (x[0], x[1].order))
+    first = xp.take(first, xp.cast(order, "int64"), -1)
     return xp.call(operation, x._replace(**{x._fields[0]: first, x._fields[1]: array.without_order(x[1])}), options)
 
 

@@ -16,8 +16,9 @@ from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles, DisjointTiles
 from jax_kernels.kernels.ptx import ceil_div
 
 _THREADS = 256
-# A wave of whole tiles costs the first, which any number of slices divides, and each slice adds the second.
-_WAVE_COST, _SLICE_COST = 840, 16
+_WAVE_COST = 840  # the cost of a wave of unsliced tiles, which is a multiple of every number of slices
+_SLICE_COST = 16  # the cost of adding up one more slice
+_SLICES_RADIX = 16  # A cost and its number of slices share one integer, so that one minimum finds both.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class CountedKTiles(DisjointTiles):
     Without any, a product that adds has no tiles. One that stores gets a step that lies outside both operands.
     """
 
-    tokens: Int64
+    tokens: Int64  # the address of their number
     adds: bool
     first_k: Uint32 | None = None  # on the device
 
@@ -64,8 +65,8 @@ class CountedSlicedTiles(CountedRowTiles):
         for slices in range(1, self.max_slices + 1):
             waves = (whole.count() * slices + self.resident - 1) // self.resident
             cost = waves * (_WAVE_COST // slices) + _SLICE_COST * slices
-            best = ptx.select(steps >= slices, ptx.smaller(best, cost * 16 + slices), best)
-        return dataclasses.replace(whole, batch=best % 16)
+            best = ptx.select(steps >= slices, ptx.smaller(best, cost * _SLICES_RADIX + slices), best)
+        return dataclasses.replace(whole, batch=best % _SLICES_RADIX)
 
     def tile(self, number: Uint32) -> Tile:
         tile = super().tile(number)

@@ -74,7 +74,7 @@ class TableGradientGemm(Gemm):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokensGradientGemm(Gemm):
-    """Gives the rows of the tokens that count, in the first member of the result's batch. The others are scratch."""
+    """Gives x's gradient for the tokens that count, in the first member of a batch whose other members are scratch."""
 
     max_slices: int
 

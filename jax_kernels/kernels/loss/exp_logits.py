@@ -20,6 +20,7 @@ and the largest is above -1, so nothing cancels however large the logits are.
 import dataclasses
 import functools
 import math
+import operator
 from typing import NamedTuple, Self
 
 from cutlass import Boolean, Float32, Int64, Uint32, cute
@@ -33,6 +34,7 @@ from jax_kernels.kernels.ptx import ceil_div
 
 _LOG2_E = math.log2(math.e)
 _NO_COLUMN = 2**32 - 1
+_LANES_PER_TOKEN = 4  # Neighbouring lanes share a row of accumulators.
 # A reference is lowered by this share of itself, which covers its own rounding errors where logits are huge.
 _REFERENCE_MARGIN = 2.0**-18
 
@@ -58,7 +60,7 @@ class _Shift(NamedTuple):
     """How a token's values in one tile become exponents."""
 
     to_exponent: Float32  # A value times this is its logit times log2(e).
-    largest: Float32  # of the values
+    largest: Float32  # the largest of the token's values
     shift: Float32
 
 
@@ -77,22 +79,13 @@ def _column_offset(i: int) -> int:
     return i // 4 * 8 + i % 2
 
 
-def _sum_over_quad(x: Float32) -> Float32:
-    """The sum over the four lanes that hold a token's row."""
-    for distance in (1, 2):
-        x += ptx.shuffle_xor(x, distance)
-    return x
-
-
 def _first_column_of(largest: Float32, values: list[Float32], tile: Tile) -> Uint32:
     """The first column at which a token has its largest value in a tile. `values` are this thread's share."""
     first, column = tile.column + 2 * (ptx.lane() % 4), Uint32(_NO_COLUMN)
     for i in reversed(range(len(values))):
         column = ptx.select(values[i] == largest, Uint32(i // 2 * 8 + i % 2), column)
     column = ptx.select(column == _NO_COLUMN, column, first + column)
-    for distance in (1, 2):
-        column = ptx.smaller(column, ptx.shuffle_xor(column, distance))
-    return column
+    return ptx.reduce_lanes(ptx.smaller, column, _LANES_PER_TOKEN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,17 +186,13 @@ class ExpLogitsEpilogue(Epilogue):
         to_exponent = self._in_logits(Float32(_LOG2_E))
         if self.inverse_temperatures is not None:
             to_exponent *= token.inverse_temperature
-        largest = functools.reduce(ptx.float_maximum, values)
-        for distance in (1, 2):
-            largest = ptx.float_maximum(largest, ptx.shuffle_xor(largest, distance))
+        largest = ptx.reduce_lanes(ptx.float_maximum, functools.reduce(ptx.float_maximum, values), _LANES_PER_TOKEN)
         ceiling = ptx.compute("cvt.rpi.f32.f32 $0, $1;", Float32, _multiply_unfused(largest, to_exponent))
         headroom = Float32(HEADROOM[self.output.dtype] if self.output else 0)
         shift = ptx.compute("sub.rp.f32 $0, $1, $2;", Float32, ceiling, headroom)
         if self.references is not None:
-            factor = (
-                ptx.select(token.reference > 0.0, Float32(1 - _REFERENCE_MARGIN), Float32(1 + _REFERENCE_MARGIN))
-                * _LOG2_E
-            )
+            margin = ptx.select(token.reference > 0.0, Float32(1 - _REFERENCE_MARGIN), Float32(1 + _REFERENCE_MARGIN))
+            factor = margin * _LOG2_E
             shift = ptx.float_maximum(shift, ptx.compute("cvt.rmi.f32.f32 $0, $1;", Float32, token.reference * factor))
         return _Shift(to_exponent, largest, ptx.float_maximum(shift, Float32(LOWEST)))
 
@@ -240,8 +229,10 @@ class ExpLogitsEpilogue(Epilogue):
         def exp_logits(strip: int, group: int) -> list[Float32]:
             results = []
             for i, x in enumerate(values[strip][4 * group :][:4]):
-                shift = shifts[key := (strip, i // 2)]
-                exponential = ptx.exp2(exponent := _multiply_unfused(x, shift.to_exponent) - shift.shift)
+                key = strip, i // 2
+                shift = shifts[key]
+                exponent = _multiply_unfused(x, shift.to_exponent) - shift.shift
+                exponential = ptx.exp2(exponent)
                 exp_sums[key] += exponential
                 if self.gives_entropy:
                     weight = ptx.float_maximum(exponent, Float32(LOWEST_EXPONENT))
@@ -256,8 +247,9 @@ class ExpLogitsEpilogue(Epilogue):
                 for group in range(self.traits.tile_n // 8):
                     exp_logits(strip, group)
         for (strip, half), shift in shifts.items():
-            exp_sum, exponent_sum = _sum_over_quad(exp_sums[strip, half]), exponent_sums[strip, half]
+            exp_sum = ptx.reduce_lanes(operator.add, exp_sums[strip, half], _LANES_PER_TOKEN)
+            exponent_sum = exponent_sums[strip, half]
             if self.gives_entropy:
-                exponent_sum = _sum_over_quad(exponent_sum)
+                exponent_sum = ptx.reduce_lanes(operator.add, exponent_sum, _LANES_PER_TOKEN)
             record = [exponent_sum, self._in_logits(shift.largest), best_columns[strip, half]]
             self._write_tile(tile, tokens[strip][half], [shift.shift, exp_sum], record)

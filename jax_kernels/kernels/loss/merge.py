@@ -7,6 +7,7 @@ It merges the tiles' `Statistics` too, if any are wanted.
 
 import dataclasses
 import math
+import operator
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int64, Uint32, const_expr, cute
@@ -17,7 +18,6 @@ from jax_kernels.kernels.ptx import ceil_div
 
 _WARPS, _LOADS_IN_FLIGHT = 4, 8
 _COLUMNS_PER_LOAD = 256  # Each lane of a warp loads 8 columns.
-_SHUFFLE_DISTANCES = (1, 2, 4, 8, 16)
 
 
 def _load_shift_and_sum(tile_sums: Int64, tile: Uint32, tiles: Uint32) -> list[Float32]:
@@ -28,15 +28,11 @@ def _load_shift_and_sum(tile_sums: Int64, tile: Uint32, tiles: Uint32) -> list[F
 
 
 def _warp_maximum(x: Float32) -> Float32:
-    for distance in _SHUFFLE_DISTANCES:
-        x = ptx.float_maximum(x, ptx.shuffle_xor(x, distance))
-    return x
+    return ptx.reduce_lanes(ptx.float_maximum, x)
 
 
 def _warp_sum(x: Float32) -> Float32:
-    for distance in _SHUFFLE_DISTANCES:
-        x += ptx.shuffle_xor(x, distance)
-    return x
+    return ptx.reduce_lanes(operator.add, x)
 
 
 class _Merged(NamedTuple):

@@ -17,7 +17,6 @@ LABEL_ROWS takes the five arrays of `LabelRowsArguments`, and gives the first wi
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -43,9 +42,8 @@ _INVARIANT_TILE = 128  # the widest tile_n that every architecture has for every
 # The costs of the epilogue's steps, in multiples of a plain store's time. They decide between ping-pong and the widest
 # tile, which wins where d is large.
 _EXPONENTIALS_COST, _STORE_COST, _TANH_COST = 1.0, 1.5, 3.5
-_FURTHER_STEP_COST = (
-    0.5  # for each of a bias, the entropy, the best column and the slopes, which take two or three steps
-)
+# A bias, the entropy, the best column and the slopes take two or three instructions each, and each adds this cost.
+_FURTHER_STEP_COST = 0.5
 # The table is read once for each raster group of tokens. So a group's height is doubled if its x then fits in this.
 _RASTER_GROUP_BYTES = 32 << 20
 # The slices of x's gradient are at most so many, and so large together. A larger gradient has tiles enough.
@@ -134,15 +132,21 @@ def _static(call: Call, config: Config) -> dict[str, Scalar]:
     }
 
 
-def _scratch(call: Call, config: Config) -> list[Array]:
+def _scratch_by_name(call: Call, config: Config) -> dict[str, Array]:
     batch, m, n = dense_gemm.results(_as_dense_call(call))[0].shape
-    record_words = (2, 4) if call.options.gives_entropy or call.options.gives_best else (2,)
-    return [Array((batch, m, -(-n // config.tile_n), words), "float32") for words in record_words]
+    tiles = -(-n // config.tile_n)
+    scratch = {"tile_sums": Array((batch, m, tiles, 2), "float32")}
+    if call.options.gives_entropy or call.options.gives_best:
+        scratch["tile_records"] = Array((batch, m, tiles, 4), "float32")
+    return scratch
 
 
 def _arguments(call: Call, config: Config, target: Target) -> ExpLogitsArguments:
-    options, scratch = call.options, ["tile_sums", "tile_records"][: len(_scratch(call, config))]
-    names = ["labels", *options.token_inputs, *["count"] * options.is_counted, *result_names(options), *scratch]
+    options = call.options
+    names = ["labels", *options.token_inputs]
+    if options.is_counted:
+        names.append("count")
+    names += [*result_names(options), *_scratch_by_name(call, config)]
     buffers = {name: buffer for buffer, name in enumerate(names, _labels_buffer(call))}
     n = Size.of(1, 2 if options.transpose_table else 1)
     columns = Size.of(buffers["exp_logits"], 2) if options.stores else n
@@ -191,7 +195,7 @@ EXP_LOGITS = Tunable(
     candidates=lambda call, target: heuristic.candidates(_problem(call), target),
     static=_static,
     arguments=_arguments,
-    scratch=_scratch,
+    scratch=lambda call, config: list(_scratch_by_name(call, config).values()),
     refusal=lambda call, target: dense_gemm.refusal(_as_dense_call(call), target),
     slower=lambda call, target: framework.reduction_is_slower(_problem(call), target),
     untimed=("soft_cap", "token_inputs"),
@@ -209,27 +213,20 @@ def _counted_problem(call: Call) -> Problem:
     return dense_gemm.problem(call).with_needs(splits_k=False)
 
 
-def _counted_gemm(name: str, entry: str, **changes: Any) -> Tunable[Config]:
-    def arguments(call: Call, config: Config, target: Target) -> CountedGemmArguments:
-        return CountedGemmArguments(dense_gemm.arguments(call, config, target), Pointer(_count_buffer(call), align=4))
+def _counted_arguments(call: Call, config: Config, target: Target) -> CountedGemmArguments:
+    return CountedGemmArguments(dense_gemm.arguments(call, config, target), Pointer(_count_buffer(call), align=4))
 
-    shared: dict[str, Any] = {
-        "results": dense_gemm.results,
-        "tuned_as": lambda call: Call(
-            call.inputs[: _count_buffer(call)] + call.inputs[_count_buffer(call) + 1 :], call.options
-        ),
-        "tuned_under": dense_gemm.GEMM.name,
-        "default": lambda call, target: heuristic.default(_counted_problem(call), target),
-        "candidates": lambda call, target: heuristic.candidates(_counted_problem(call), target),
-        "examples": lambda call: {_count_buffer(call): np.array([call.inputs[0].shape[1]], np.int32)},
-    }
-    entry = f"jax_kernels.kernels.loss.entries:{entry}"
-    return Tunable(name=name, entry=entry, arguments=arguments, refusal=dense_gemm.refusal, **shared | changes)
+
+def _as_uncounted_gemm(call: Call) -> Call:
+    """The call without its count, which has the same tuning results."""
+    count = _count_buffer(call)
+    return Call(call.inputs[:count] + call.inputs[count + 1 :], call.options)
 
 
 def _slices_type(call: Call) -> Array:
     _, m, d = dense_gemm.results(call)[0].shape
-    return Array((max(1, min(_MAX_SLICES, _SLICES_BYTES // (4 * dense_gemm.size_or_default(m) * d))), m, d), "float32")
+    slice_bytes = 4 * dense_gemm.size_or_default(m) * d
+    return Array((max(1, min(_MAX_SLICES, _SLICES_BYTES // slice_bytes)), m, d), "float32")
 
 
 def _sliced_problem(call: Call) -> Problem:
@@ -237,22 +234,31 @@ def _sliced_problem(call: Call) -> Problem:
     return dataclasses.replace(problem, batch=slices, k=-(-problem.k // slices))
 
 
-TOKENS_GRADIENT = _counted_gemm(
-    "loss_tokens_gradient",
-    "TokensGradientGemm",
+TABLE_GRADIENT = Tunable(
+    name="loss_table_gradient",
+    entry="jax_kernels.kernels.loss.entries:TableGradientGemm",
+    results=dense_gemm.results,
+    default=lambda call, target: heuristic.default(_counted_problem(call), target),
+    candidates=lambda call, target: heuristic.candidates(_counted_problem(call), target),
+    static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "adds": False},
+    arguments=_counted_arguments,
+    refusal=dense_gemm.refusal,
+    tuned_as=_as_uncounted_gemm,
+    tuned_under=dense_gemm.GEMM.name,
+    examples=lambda call: {_count_buffer(call): np.array([call.inputs[0].shape[1]], np.int32)},
+)
+TOKENS_GRADIENT = dataclasses.replace(
+    TABLE_GRADIENT,
+    name="loss_tokens_gradient",
+    entry="jax_kernels.kernels.loss.entries:TokensGradientGemm",
     results=lambda call: [_slices_type(call)],
     default=lambda call, target: heuristic.default(_sliced_problem(call), target),
     candidates=lambda call, target: heuristic.candidates(_sliced_problem(call), target),
     static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "max_slices": _slices_type(call).shape[0]},
 )
-TABLE_GRADIENT = _counted_gemm(
-    "loss_table_gradient",
-    "TableGradientGemm",
-    static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "adds": False},
-)
-ACCUMULATING_GEMM = _counted_gemm(
-    "gemm_accumulating",
-    "TableGradientGemm",
+ACCUMULATING_GEMM = dataclasses.replace(
+    TABLE_GRADIENT,
+    name="gemm_accumulating",
     static=lambda call, config: {**dense_gemm.GEMM.static(call, config), "adds": True},
     tuned_under=None,
     updates=-1,

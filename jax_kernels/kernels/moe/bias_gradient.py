@@ -9,6 +9,7 @@ weights. The same pass gives each entry's dot product of that cotangent with the
 """
 
 import dataclasses
+import operator
 from typing import Any
 
 from cutlass import Boolean, Float32, Int64, Uint32, cute
@@ -39,8 +40,7 @@ class BiasGradient:
         self, args: BiasGradientArguments, entry: Uint32, column: Uint32, dot: Float32, when: Boolean
     ) -> None:
         """Adds up the dot products of the eight lanes that share a row, and stores that."""
-        for distance in (1, 2, 4):
-            dot += ptx.shuffle_xor(dot, distance)
+        dot = ptx.reduce_lanes(operator.add, dot, 8)
         element = Int64(entry) * Int64(ceil_div(args.width, COLUMNS_PER_SUM)) + Int64(column // COLUMNS_PER_SUM)
         ptx.store("global", args.weight_gradient_sums + element * 4, dot, when=when & (ptx.lane() % 8 == 0))
 
@@ -55,7 +55,8 @@ class BiasGradient:
     ) -> list[Float32]:
         """Adds to the sums this thread's rows of the next few passes, which begin at row `first`."""
         rows = [first + ptx.thread() // 8 + i * _ROWS_PER_PASS for i in range(_ROWS_IN_FLIGHT)]
-        exists, entries, factors = [(row < end) & (column < args.width) for row in rows], rows, [Float32(1)] * len(rows)
+        exists = [(row < end) & (column < args.width) for row in rows]
+        entries, factors = rows, [Float32(1)] * len(rows)
         if self.weights_dtype:
             entries = [ptx.load("global.nc", args.entries + Int64(row) * 4, when=row < end) for row in rows]
             weights = Vector(self.weights_dtype, args.weights, Uint32(1), Uint32(args.count), None)
@@ -94,10 +95,8 @@ class BiasGradient:
     def kernel(self, args: BiasGradientArguments) -> None:
         blocks_across = ceil_div(args.width, COLUMNS_PER_SUM)
         expert, first_column = ptx.block() // blocks_across, ptx.block() % blocks_across * COLUMNS_PER_SUM
-        table, column = (
-            GroupTable(args.tables, Uint32(args.groups), Uint32(args.groups + 1)),
-            first_column + ptx.lane() % 8 * 8,
-        )
+        table = GroupTable(args.tables, Uint32(args.groups), Uint32(args.groups + 1))
+        column = first_column + ptx.lane() % 8 * 8
         first, end = table.segment(expert + 1).first_row, table.segment(expert + 2).first_row
         sums, bias = [Float32(0)] * 8, self._bias(args, expert, column)
         while first < end:

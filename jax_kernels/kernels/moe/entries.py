@@ -17,7 +17,7 @@ from jax_kernels.kernels.gemm.epilogues.store import DeferredStore
 from jax_kernels.kernels.gemm.loops.plain import PlainLoop
 from jax_kernels.kernels.gemm.operands import FirstRow, GateAndUp, InterleavedColumns, Operand
 from jax_kernels.kernels.gemm.output import Output
-from jax_kernels.kernels.gemm.parts import Loader, Parts, Tile
+from jax_kernels.kernels.gemm.parts import Epilogue, Loader, Parts, Tile
 from jax_kernels.kernels.gemm.planning.tiling import GemmTraits
 from jax_kernels.kernels.gemm.schedulers.dense import DenseTiles
 from jax_kernels.kernels.gemm.schedulers.groups import GroupTable
@@ -25,7 +25,7 @@ from jax_kernels.kernels.gemm.schedulers.ragged import RaggedKTiles, RaggedRowTi
 from jax_kernels.kernels.moe.epilogues import StoreAndSavePreActivations, StoreExpertGradients
 from jax_kernels.kernels.moe.few_tokens import ChosenExpertTiles, Handover
 from jax_kernels.kernels.moe.gradients import ExpertGradients, pre_activation_addresses
-from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS, ExpertGemmArguments
+from jax_kernels.kernels.moe.planning.arguments import EXTRA_TABLE_ROWS, TILE_HEIGHTS, ExpertGemmArguments
 from jax_kernels.kernels.ptx import ceil_div
 
 
@@ -47,7 +47,8 @@ class _BusiestFirstTiles(RaggedKTiles):
 
 def routed_group_table(height: int, tables: Int64, groups: Int64) -> GroupTable:
     """The table of groups that the routing has made for tiles of `height` rows."""
-    return GroupTable(tables + (groups + 3) * (8 * TILE_HEIGHTS.index(height)), Uint32(groups), Uint32(groups + 1))
+    address = tables + (groups + EXTRA_TABLE_ROWS) * (8 * TILE_HEIGHTS.index(height))
+    return GroupTable(address, Uint32(groups), Uint32(groups + 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,9 +58,8 @@ class _ExpertGemm(GemmTraits):
     index_bits: int  # in a layer that is not sorted, the width of the integers that name the experts, and otherwise 0
 
     def table(self, args: ExpertGemmArguments) -> GroupTable:
-        return routed_group_table(
-            self.tile_m * self.cluster_m if self.ragged == "rows" else TILE_HEIGHTS[0], args.tables, args.groups
-        )
+        height = self.tile_m * self.cluster_m if self.ragged == "rows" else TILE_HEIGHTS[0]
+        return routed_group_table(height, args.tables, args.groups)
 
     def row_scheduler(self, args: ExpertGemmArguments, width: int, handover: Handover | None = None) -> DenseTiles:
         """The scheduler of a product whose groups divide the rows. `handover` is for `ChosenExpertTiles`."""
@@ -95,7 +95,7 @@ class UpProjection(_ExpertGemm):
     """Gathers each expert's tokens, multiplies them by its first matrices, and applies the activation or the gating."""
 
     name = "moe_up"
-    function: str  # the text of that
+    function: str  # the text of the activation or the gating
     layout: str
     saves_pre_activations: bool
 
@@ -118,11 +118,11 @@ class UpProjection(_ExpertGemm):
         a, (b, elementwise) = Operand.a(self, args.product.a), self._weights_and_steps(args)
         output = dataclasses.replace(self.output(args, elementwise.width), is_interleaved=self.layout == "interleaved")
         store = DeferredStore(self, elementwise, output)
-        addresses = pre_activation_addresses(args.training, self.layout)
-        saved = [dataclasses.replace(output, descriptor=None, address=x) for x in addresses]
-        epilogue = (
-            StoreAndSavePreActivations(self, args.training.slots, store, saved) if self.saves_pre_activations else store
-        )
+        epilogue: Epilogue = store
+        if self.saves_pre_activations:
+            addresses = pre_activation_addresses(args.training, self.layout)
+            saved = [dataclasses.replace(output, descriptor=None, address=x) for x in addresses]
+            epilogue = StoreAndSavePreActivations(self, args.training.slots, store, saved)
         loaders = self.loaders(args, a.starting_at(FirstRow()) if self.index_bits else a, b)
         handover = Handover(args.rows, args.next_b, args.product.out.columns * args.product.a.columns * 2)
         scheduler = self.row_scheduler(args, elementwise.width, handover)

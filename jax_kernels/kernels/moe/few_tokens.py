@@ -61,7 +61,7 @@ class ChosenExpertTiles(DenseTiles):
         return ptx.count_bits(self.first_entries) * self.tiles_across()
 
     def _first_entry_and_expert(self, position: Uint32) -> tuple[Uint32, Uint32]:
-        """Those of the chosen expert at a position in the order of their first entries."""
+        """Finds the `position`-th chosen expert, and gives the first entry that chooses it, and its number."""
         first = ptx.compute("fns.b32 $0, $1, 0, $2;", Uint32, self.first_entries, position + 1)
         return first, ptx.load("global.nc", self.experts + Int64(first) * (self.index_bits // 8), when=first < 32)
 
@@ -69,10 +69,8 @@ class ChosenExpertTiles(DenseTiles):
         if self.handover is not None:
             size = Uint32(ptx.smaller(self.handover.matrix_bytes, Int64(1 << 30)))
             shares = ceil_div(size, _PREFETCHED_BYTES)
-            (first, expert), offset = (
-                self._first_entry_and_expert(ptx.block() // shares),
-                ptx.block() % shares * _PREFETCHED_BYTES,
-            )
+            first, expert = self._first_entry_and_expert(ptx.block() // shares)
+            offset = ptx.block() % shares * _PREFETCHED_BYTES
             address = self.handover.next_matrices + Int64(expert) * self.handover.matrix_bytes + Int64(offset)
             share = ptx.smaller(size - offset, Uint32(_PREFETCHED_BYTES))
             dependent_launch.prefetch_for_next(address, share, when=(first < 32) & (ptx.thread() == 0))

@@ -40,7 +40,7 @@ class ExpertGradients(Traced):
     layout: str  # that of the gradients
     weights_dtype: str
     arrays: TrainingArguments
-    slots: Uint32  # their number
+    slots: Uint32  # the number of slots
     n: Uint32
     weighted_activations: Int64 | None  # the address of activation times weight, for the down matrices' gradient
 
@@ -61,15 +61,13 @@ class ExpertGradients(Traced):
             ptx.store_vector("global.cs", address + 4 * first, words[first : first + 4], when=vector.exists)
 
     def _store_gradients(self, vector: RowVector, gradients: list[list[Float32]]) -> None:
-        """`gradients` has those of the function's inputs for each of the vector's columns."""
+        """Stores the gradients of a vector's pre-activations. For each column, `gradients` has one for each input."""
         of_gate, of_up, n = self.arrays.gate_gradient, self.arrays.up_gradient, self.n
         if self.layout != "halves":
             self._store_values(of_gate, len(gradients[0]) * n, vector, [x for column in gradients for x in column])
             return
-        pitch, addresses = (
-            ptx.select(of_up != 0, n, 2 * n),
-            (of_gate, ptx.select(of_up != 0, of_up, of_gate + 2 * Int64(n))),
-        )
+        pitch = ptx.select(of_up != 0, n, 2 * n)
+        addresses = of_gate, ptx.select(of_up != 0, of_up, of_gate + 2 * Int64(n))
         for address, values in zip(addresses, zip(*gradients, strict=True), strict=True):
             self._store_values(address, pitch, vector, list(values))
 

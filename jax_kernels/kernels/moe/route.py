@@ -14,7 +14,7 @@ from cutlass import Boolean, Int64, Uint32, Uint64, const_expr, cute, range_cons
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.gemm.schedulers import groups
-from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, TILE_HEIGHTS, RouteArguments
+from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, EXTRA_TABLE_ROWS, TILE_HEIGHTS, RouteArguments
 from jax_kernels.kernels.ptx import ceil_div
 
 # A lane loads this many entries before it uses any. One block serves as many entries as its lanes load at once.
@@ -119,10 +119,8 @@ class Route:
     def _scan_warps(self, expert: Uint32) -> None:
         """Turns each warp's count of an expert into the number of its entries in all earlier warps and blocks."""
         counts = [ptx.load("shared", self._counter(warp, expert)) for warp in range(self.warps)]
-        before, total = (
-            ptx.load("shared", self._offset_counter(expert)),
-            ptx.load("shared", self._total_counter(expert)),
-        )
+        before = ptx.load("shared", self._offset_counter(expert))
+        total = ptx.load("shared", self._total_counter(expert))
         for warp, count in enumerate(counts):
             ptx.store("shared", self._counter(warp, expert), before)
             before += count
@@ -160,9 +158,8 @@ class Route:
         """Writes a table of groups for each height. The last warps do it, as they are the first to lack entries."""
         height_index = ptx.blocks() * self.warps - 1 - (ptx.block() * self.warps + ptx.warp())
         while height_index < len(TILE_HEIGHTS):
-            table = groups.GroupTable(
-                args.tables + Int64(height_index * (args.groups + 3)) * 8, args.groups, args.groups + 2
-            )
+            address = args.tables + Int64(height_index * (args.groups + EXTRA_TABLE_ROWS)) * 8
+            table = groups.GroupTable(address, args.groups, args.groups + 2)
             groups.tabulate(table, Uint32(TILE_HEIGHTS[0]) << height_index, args.count, self._segment_size)
             height_index += ptx.blocks() * self.warps
 

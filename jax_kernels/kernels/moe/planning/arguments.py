@@ -11,6 +11,9 @@ from jax_kernels.runtime.launch import Slot
 
 # The routing makes a table of groups (gemm/schedulers/groups.py) for each of these heights of a cluster's tile.
 TILE_HEIGHTS = (16, 32, 64, 128, 256)
+# Such a table has a row for each expert and this many more: for an empty segment before the experts, for the entries
+# whose experts do not exist, and to mark the end.
+EXTRA_TABLE_ROWS = 3
 # Each block of the counting sort adds up the other blocks' counts, and each of its warps takes this many blocks.
 BLOCKS_PER_WARP = 8
 # The gradient of an entry's routing weight is left as partial sums, each over this many columns.
@@ -25,7 +28,7 @@ class RouteArguments(NamedTuple):
     groups: Slot  # the number of experts
     entries: Slot  # the address of int32 [count]: the entry in each row, once they are sorted by expert
     rows: Slot  # the address of int32 [count]: each entry's row, or -1 if its expert does not exist
-    tables: Slot  # the address of int32 [len(TILE_HEIGHTS), groups + 3, 2]: a table of groups for each height
+    tables: Slot  # the address of int32 [heights, groups + EXTRA_TABLE_ROWS, 2]: a table of groups for each height
     order: Slot  # the address of int32 [groups]: the experts, with the busiest first if they are ranked
     block_counts: Slot  # the address of scratch for each block's count of each expert
 

@@ -21,7 +21,7 @@ def _is_gathered(call: Call) -> bool:
 
 
 def _expert_count(call: Call) -> int:
-    return int(call.inputs[1].shape[1] - 3)
+    return routing.expert_count(call.inputs[1])
 
 
 def _results(call: Call) -> list[Array]:

@@ -43,6 +43,7 @@ from jax_kernels.runtime.tunable import Array, Call, Tunable
 
 # Most of an epilogue runs during the next tile's steps, so it costs this share of a plain store.
 _DEFERRED_EPILOGUE_COST = 0.5
+_LARGEST_TILE_M, _LARGEST_TILE_N = 128, 256  # Hopper's largest tile
 # With this many rows for each expert, the largest tile is some 3% faster, even if it pads the columns by this share.
 _FEW_TILES_OF_ROWS, _MAX_PADDING = range(192, 448), 0.11
 
@@ -77,7 +78,7 @@ def _is_sorted(call: Call) -> bool:
 
 
 def _expert_count(call: Call) -> int:
-    return int(_inputs_by_name(call)["tables"].shape[1] - 3 if _is_sorted(call) else call.inputs[1].shape[0])
+    return routing.expert_count(_inputs_by_name(call)["tables"]) if _is_sorted(call) else int(call.inputs[1].shape[0])
 
 
 def _entry_count(call: Call) -> Extent:
@@ -151,11 +152,9 @@ def _epilogue_needs(call: Call, *, is_gated: bool) -> EpilogueNeeds:
     """
     buffers = 2 if "weights" in call.options.inputs else 1  # The gradients' epilogue fetches into a second.
     needs = EpilogueNeeds(_DEFERRED_EPILOGUE_COST, is_gated, max_consumers=2, buffers=buffers)
-    return (
-        needs
-        if _is_weight_gradient(call)
-        else dataclasses.replace(needs, max_deferred_strips=1, cluster_heights=TILE_HEIGHTS)
-    )
+    if _is_weight_gradient(call):
+        return needs
+    return dataclasses.replace(needs, max_deferred_strips=1, cluster_heights=TILE_HEIGHTS)
 
 
 def _suits_largest_tile(call: Call, even: Problem) -> bool:
@@ -163,14 +162,14 @@ def _suits_largest_tile(call: Call, even: Problem) -> bool:
 
     That tile hides a gather best. And where a matrix serves only a few tiles of rows, it gains more than padding costs.
     """
-    if call.options.gathered == "a" and even.n % 256 == 0 and even.m >= 256:
+    if call.options.gathered == "a" and even.n % _LARGEST_TILE_N == 0 and even.m >= 2 * _LARGEST_TILE_M:
         return True
     rows = even.k if _is_weight_gradient(call) else even.m
-    return rows in _FEW_TILES_OF_ROWS and -even.columns % 256 <= _MAX_PADDING * even.columns
+    return rows in _FEW_TILES_OF_ROWS and -even.columns % _LARGEST_TILE_N <= _MAX_PADDING * even.columns
 
 
 def training_arguments(buffers: Mapping[str, int]) -> TrainingArguments:
-    """Those arguments, from the numbers of a call's buffers by their names. Without passes, a slot is an entry."""
+    """Points each training argument at the call's buffer of that name. Without passes, a slot is an entry."""
     pointers = TrainingArguments(*(Pointer(buffers.get(name)) for name in TrainingArguments._fields))
     return pointers if "slots" in buffers else pointers._replace(slots=Pointer(buffers.get("entries")))
 
@@ -209,7 +208,8 @@ def _expert_gemm(
     def default(call: Call, target: Target) -> Config:
         distributions, configs = row_distributions(call), tilings(call, target)
         if target.has_wgmma and _suits_largest_tile(call, distributions.even):
-            configs = tuple(config for config in configs if (config.tile_m, config.tile_n) == (128, 256)) or configs
+            largest = tuple(x for x in configs if (x.tile_m, x.tile_n) == (_LARGEST_TILE_M, _LARGEST_TILE_N))
+            configs = largest or configs
         return ragged_heuristic.best(distributions, configs, target)
 
     def candidates(call: Call, target: Target) -> Iterator[Config]:

@@ -1,6 +1,6 @@
 """The `Tunable`s of the kernels that sort the entries by expert, and that sum each token's rows afterwards.
 
-- ROUTE takes each entry's expert, [entries], and gives the four arrays of `Maps`.
+- ROUTE takes each entry's expert, [entries], and gives the four arrays of `RoutingMaps`.
 - COMBINE takes the rows to sum [1, rows, width], each entry's row [tokens, k], and perhaps each entry's weight.
   It gives [tokens, width].
 """
@@ -12,7 +12,13 @@ import numpy as np
 
 from jax_kernels.kernels.gemm.planning import framework
 from jax_kernels.kernels.gemm.planning.dense import size_or_default
-from jax_kernels.kernels.moe.planning.arguments import BLOCKS_PER_WARP, TILE_HEIGHTS, CombineArguments, RouteArguments
+from jax_kernels.kernels.moe.planning.arguments import (
+    BLOCKS_PER_WARP,
+    EXTRA_TABLE_ROWS,
+    TILE_HEIGHTS,
+    CombineArguments,
+    RouteArguments,
+)
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.launch import Pointer, Scalar, Size
 from jax_kernels.runtime.shapes import Tensor
@@ -21,7 +27,7 @@ from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
 # With four warps, the sort has six counters for each expert, and those of this many fill an H100's shared memory.
 MAX_EXPERTS = 8192
-# Those of this many fit every card's.
+# The counters of this many experts fit in the shared memory of every card.
 _EXPERTS_ON_ANY_CARD = 4096
 # Up to this many experts there is room for 16 warps' counters, and ranking them pair by pair takes no time.
 _FEW_EXPERTS = 1024
@@ -41,7 +47,7 @@ class RoutingMaps(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class RouteOptions:
     groups: int  # the number of experts
-    ranks_experts: bool = False  # whether `Maps.order` should have the busiest experts first
+    ranks_experts: bool = False  # whether `RoutingMaps.order` should have the busiest experts first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +64,11 @@ def reference_maps(experts: np.ndarray, groups: int) -> RoutingMaps:
     tables = [np.stack([segment_sizes.cumsum(), (-(-segment_sizes // height)).cumsum()], 1) for height in TILE_HEIGHTS]
     rows, order = np.where(keys < groups, np.argsort(entries), -1), np.argsort(-sizes[:-1], kind="stable")
     return RoutingMaps(*(np.asarray(x, np.int32) for x in (entries, rows, tables, order)))
+
+
+def expert_count(tables: Array) -> int:
+    """The number of experts that the routing's tables of groups are for."""
+    return int(tables.shape[1] - EXTRA_TABLE_ROWS)
 
 
 def example_experts(count: int, groups: int) -> np.ndarray:
@@ -87,18 +98,17 @@ def _layer_is_slower(call: Call, target: Target) -> str | None:
 
 def _route_results(call: Call) -> list[Array]:
     shape, groups = call.inputs[0].shape, call.options.groups
-    return [
-        Array(result_shape, "int32") for result_shape in (shape, shape, (len(TILE_HEIGHTS), groups + 3, 2), (groups,))
-    ]
+    tables = len(TILE_HEIGHTS), groups + EXTRA_TABLE_ROWS, 2
+    return [Array(result_shape, "int32") for result_shape in (shape, shape, tables, (groups,))]
 
 
 def _route_static(call: Call, config: Fixed) -> dict[str, Scalar]:
-    has_few_experts = call.options.groups <= _FEW_EXPERTS
-    sizes = {
+    return {
         "index_bits": dtypes.bits(call.inputs[0].dtype),
         "max_experts": _counters(call),
+        "warps": _warps(call),
+        "ranks_experts": call.options.ranks_experts and call.options.groups <= _FEW_EXPERTS,
     }
-    return {**sizes, "warps": _warps(call), "ranks_experts": call.options.ranks_experts and has_few_experts}
 
 
 def _route_arguments(call: Call, config: Fixed, target: Target) -> RouteArguments:

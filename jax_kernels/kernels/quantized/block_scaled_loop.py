@@ -57,10 +57,8 @@ def _step(traits: QuantizedTraits, accumulators: Accumulators, stage: Uint32, co
     (*total, partial), mma = accumulators, arch.hardware(traits).mma
     total, size = [list(strip) for strip in total], len(partial)
     for i, first in itertools.product(range(traits.strips), range(0, traits.accumulators, size)):
-        factors, strips = (
-            _factors(traits, stage, i, range(first, first + size)),
-            [pipeline.strip_in_tile(traits, consumer, i)],
-        )
+        factors = _factors(traits, stage, i, range(first, first + size))
+        strips = [pipeline.strip_in_tile(traits, consumer, i)]
         (partial,) = mma.start_stage(traits, [partial], stage, strips, False, 2 * first)
         mma.wait(0)
         if (i, first + size) == (traits.strips - 1, traits.accumulators):
@@ -79,8 +77,6 @@ class BlockScaledLoop(MainLoop):
         accumulators = [*plain.zeros(self.traits), [Float32(0)] * self.traits.partial_accumulators]
         for _ in cutlass.range(Int32(tile.steps), unroll=1):
             pipeline.wait_until_full(self.traits, state)
-            accumulators, state = (
-                _step(self.traits, accumulators, state.stage, consumer),
-                pipeline.advance(self.traits, state),
-            )
+            accumulators = _step(self.traits, accumulators, state.stage, consumer)
+            state = pipeline.advance(self.traits, state)
         return LoopResult(accumulators[:-1], state, [])

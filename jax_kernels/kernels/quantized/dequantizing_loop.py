@@ -93,12 +93,8 @@ def _step(traits: QuantizedTraits, start: _LoopState, state: PipelineState, has_
     (total, units, _, fragments), stage, run = start, state.stage, traits.run_length
     sums, consumer = start.group_sums or total, pipeline.consumer_warp() // 4
     mma = arch.hardware(traits).mma
-    next_state = PipelineState(
-        *(
-            ptx.select(has_more, *pair)
-            for pair in zip(pipeline.advance(traits, state, traits.split_steps), state, strict=True)
-        )
-    )
+    advanced = pipeline.advance(traits, state, traits.split_steps)
+    next_state = PipelineState(*(ptx.select(has_more, *pair) for pair in zip(advanced, state, strict=True)))
     for first in range(0, TILE_K, traits.chunk_k):
         end = first + traits.chunk_k
         if first % run == 0:
@@ -161,8 +157,8 @@ class DequantizingLoop(MainLoop):
         row_scales = _load_scales(traits, state.stage, 0, traits.has_row_scales)
         loop_state = _LoopState(plain.zeros(traits), _load_units(traits, state.stage, 0), [], [])
         if const_expr(traits.uses_wgmma):
-            group_sums = plain.zeros(traits)[: traits.strips * traits.promotes]
-            loop_state = _LoopState(*loop_state[:2], group_sums, widen_chunk(traits, state.stage, 0))
+            group_sums = plain.zeros(traits) if const_expr(traits.promotes) else []
+            loop_state = _LoopState(loop_state.total, loop_state.units, group_sums, widen_chunk(traits, state.stage, 0))
             for step in cutlass.range(Int32(steps), unroll=1):
                 loop_state = _step(traits, loop_state, state, Uint32(step) + 1 < steps)
                 state = pipeline.advance(traits, state, traits.split_steps)

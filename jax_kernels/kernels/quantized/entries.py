@@ -46,7 +46,7 @@ class QuantizedGemm(QuantizedTraits, Gemm):
         return RaggedRowTiles.of(self, ragged.product, self.width, table)
 
     def storing_epilogue(self, args: QuantizedGemmArguments) -> Epilogue:
-        """Only a layer of experts has a gated product with a bias, and its tilings are swapped."""
+        """The epilogue that stores the result. A gated product with a bias is an expert's, whose tiling is swapped."""
         product = args.ragged.product
         if not isinstance(steps := self.elementwise(product), Gated) or not steps.bias:
             return self.epilogue(product)
@@ -70,9 +70,9 @@ class QuantizedGemm(QuantizedTraits, Gemm):
         if self.is_transposed:
             sources = [TransposedScaleSource.of(args.b, 0)]
         elif self.b_scales_dtype:
-            sources += [ScaleSource.of(args.b, 0), ScaleSource.of(args.b._replace(arrays=args.up), 1, args.up_start)][
-                : len(b.matrices)
-            ]
+            sources.append(ScaleSource.of(args.b, 0))
+            if len(b.matrices) > 1:
+                sources.append(ScaleSource.of(args.b._replace(arrays=args.up), 1, args.up_start))
         a_loader, b_loader = driver.loaders(self, a, b)
         tables = ScaleTables(self, sources)
         if sources and not self.has_helper:  # They go with the first loader in a step that all threads run.

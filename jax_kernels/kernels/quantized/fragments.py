@@ -121,10 +121,11 @@ def widen_chunk(traits: QuantizedTraits, stage: Uint32, first: int) -> Fragments
     fragments, group_length = [], TILE_K // traits.groups_per_stage
     for strip in range(traits.strips):
         loaded, pairs = _load_pairs(traits, stage, strip, first), []
-        for k in range(0, traits.chunk_k, 8 if traits.is_transposed else group_length):
-            if traits.is_transposed:
+        if traits.is_transposed:
+            for k in range(0, traits.chunk_k, 8):
                 pairs += transposed_scales.dequantized(traits, loaded[k // 4 :][:2], stage, first + k, strip)
-            else:
+        else:
+            for k in range(0, traits.chunk_k, group_length):
                 of_group = loaded[k // 4 :][: group_length // 4]
                 pairs += _finish_group(traits, of_group, stage, (first + k) // group_length, strip)
         fragments.append(ptx.opaque(pairs) if traits.uses_wgmma else pairs)

@@ -48,10 +48,8 @@ class _StoreAndSave(Epilogue):
             self.store.write_strip(tile, accumulators, terms, strip)
             vectors = RowVectors(self.traits, tile, strip, out.n)
             for number, array in enumerate(self.saved):
-                saved, values = (
-                    dataclasses.replace(out, address=array),
-                    functools.partial(self._input, accumulators, terms, strip, number),
-                )
+                saved = dataclasses.replace(out, address=array)
+                values = functools.partial(self._input, accumulators, terms, strip, number)
                 for slot, (offset, words) in zip(slots, vectors.of(out.dtype, values), strict=True):
                     address = saved.address_of(Uint32(0), slot, vectors.column)
                     ptx.store_vector("global.cs", address, words, when=vectors.exists(offset))

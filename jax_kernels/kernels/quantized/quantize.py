@@ -15,7 +15,8 @@ from jax_kernels.kernels.quantized.planning.arguments import QuantizeArguments
 from jax_kernels.kernels.quantized.planning.quantize import BLOCK_LENGTH, ENTRIES_PER_LANE
 from jax_kernels.runtime.dtypes import bits
 
-_THREADS, _BLOCKS_IN_FLIGHT, _LARGEST = 256, 4, 448.0
+_THREADS, _BLOCKS_IN_FLIGHT = 256, 4
+_LARGEST = 448.0  # the largest finite e4m3
 _LANES = BLOCK_LENGTH // ENTRIES_PER_LANE
 _BLOCKS_PER_STEP = _THREADS // _LANES
 

@@ -53,8 +53,17 @@ class RoundingUpProjection(QuantizedGemm):
 
     def _rounding_epilogue(self, args: RoundingArguments) -> Epilogue:
         product = args.gemm.ragged.product
-        sizes = Uint32(product.out.rows), Uint32(product.out.columns)
-        values = Output(self, self.a_dtype, BLOCK_LENGTH, True, True, None, args.values, *sizes)
+        values = Output(
+            self,
+            self.a_dtype,
+            BLOCK_LENGTH,
+            rows_may_end_early=True,
+            is_aligned=True,
+            descriptor=None,
+            address=args.values,
+            m=Uint32(product.out.rows),
+            n=Uint32(product.out.columns),
+        )
         return _StoreRounded(self, self.elementwise(product), self.out_dtype, values, args.scales)
 
     @cute.jit

@@ -128,11 +128,8 @@ class ScaleSource(Traced):
 
     def fetch(self, traits: QuantizedTraits, tile: Tile, k: Uint32) -> list[list[Uint32]]:
         """Loads the bits of any global scale, and then for each of this thread's entries, its scale and zero point."""
-        is_a, k, fetched = (
-            self.piece is None,
-            k + fetching_thread(traits) % traits.scales_per_fetch * (TILE_K // traits.groups_per_stage),
-            [],
-        )
+        is_a, fetched = self.piece is None, []
+        k += fetching_thread(traits) % traits.scales_per_fetch * (TILE_K // traits.groups_per_stage)
         first_weight = 2 * tile.column if traits.is_interleaved else tile.column + self.start
         batch, corner = (tile.a_batch, tile.row) if is_a else (tile.b_batch, first_weight)
         first = Int64(batch) * Int64(self.rows) * Int64(self.columns) + Int64(self.block_k.divide(k)[0])
@@ -141,19 +138,13 @@ class ScaleSource(Traced):
             (address + first * (dtypes.bits(dtype) // 8), dtypes.bits(dtype)) for address, dtype in arrays if dtype
         ]
         for entry, exists in self._thread_entries(traits):
-            row = (
-                corner + entry
-                if is_a or traits.b_has_single_row_blocks
-                else self.block_rows.divide(corner + entry * traits.b_rows_per_scale)[0]
-            )
+            if is_a or traits.b_has_single_row_blocks:
+                row = corner + entry
+            else:
+                row = self.block_rows.divide(corner + entry * traits.b_rows_per_scale)[0]
             row, when = ptx.smaller(row, self.rows - 1), exists & (k < tile.k_end)
             addresses = [(start + Int64(row) * Int64(self.columns * (bits // 8)), bits) for start, bits in starts]
-            fetched.append(
-                [
-                    ptx.load("global.nc.L2::128B", scale_address, bits=bits, when=when)
-                    for scale_address, bits in addresses
-                ]
-            )
+            fetched.append([ptx.load("global.nc.L2::128B", x, bits=bits, when=when) for x, bits in addresses])
         return [self.fetch_global_scale(traits, tile), *fetched]
 
     def fetch_global_scale(self, traits: QuantizedTraits, tile: Tile) -> list[Uint32]:
@@ -165,11 +156,10 @@ class ScaleSource(Traced):
     def table_entries(self, traits: QuantizedTraits, fetched: list[list[Uint32]]) -> list[TableEntry]:
         group, entries = fetching_thread(traits) % traits.groups_per_stage, []
         for (entry, exists), (scale, *zero_point) in zip(self._thread_entries(traits), fetched[1:], strict=True):
-            offset = (
-                entry * 4
-                if self.piece is None
-                else _b_scale_offset(traits, group, self.piece * self._entries_per_piece(traits) + entry)
-            )
+            if self.piece is None:
+                offset = entry * 4
+            else:
+                offset = _b_scale_offset(traits, group, self.piece * self._entries_per_piece(traits) + entry)
             words = [
                 ptx.bitcast(self.decoded(traits, scale, fetched[0]), Uint32),
                 *(encode_zero_point(traits, x) for x in zero_point),

@@ -25,6 +25,7 @@ class TransposedScaleSource(scales.ScaleSource):
     def fetch(self, traits: QuantizedTraits, tile: Tile, k: Uint32) -> list[list[Uint32]]:
         """Loads the bits of any global scale, and then for each entry, of two scales and of any two zero points."""
         arrays = (self.scales, traits.b_scales_dtype), (self.zero_points, traits.zero_points_dtype)
+        widths = [(array, dtypes.bits(dtype)) for array, dtype in arrays if dtype]
         matrix, fetched = Int64(tile.b_batch) * Int64(self.rows) * Int64(self.columns), []
         for entry, exists in self._thread_entries(traits):
             block = self.block_k.divide(tile.column + entry // _PAIRS * traits.columns_per_scale)[0]
@@ -35,11 +36,8 @@ class TransposedScaleSource(scales.ScaleSource):
                 places.append((element, exists & (position < tile.k_end)))
             fetched.append(
                 [
-                    ptx.load(
-                        "global.nc", array + element * (dtypes.bits(dtype) // 8), bits=dtypes.bits(dtype), when=when
-                    )
-                    for array, dtype in arrays
-                    if dtype
+                    ptx.load("global.nc", array + element * (bits // 8), bits=bits, when=when)
+                    for array, bits in widths
                     for element, when in places
                 ]
             )

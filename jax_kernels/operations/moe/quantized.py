@@ -17,9 +17,6 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.tunable import Tunable
 
-# The quantised kernels' names for some of the inputs of the layer's products.
-_KERNEL_NAMES = {"second_b": "up", "gate": "gate_value", "up": "up_value"}
-
 
 def check(x: Operands, options: Options, names: Mapping[str, str]) -> None:
     for name in MATRICES:
@@ -29,14 +26,20 @@ def check(x: Operands, options: Options, names: Mapping[str, str]) -> None:
     products.check_weights(x, names, "transpose_w", options.transpose_in)
 
 
+def _has_aligned_rows(w: QuantizedView) -> bool:
+    """Whether the rows of the values, and those of the activations, are whole multiples of 16 bytes.
+
+    Rows of 4-bit values are stored with padding, so there only the activations matter.
+    """
+    return bool(w.shape[-1] % (8 if w.format.has_nibbles else 16) == 0)
+
+
 def refusal(x: Operands, options: Options, operation: Operation) -> str | None:
     """Says why the kernels cannot serve an operation of a layer that has a quantised matrix, if they cannot."""
     matrices = x.w_in, x.w_out
     if not any(isinstance(w, QuantizedView) for w in matrices):
         return None
-    if not all(
-        isinstance(w, QuantizedView) and w.shape[-1] % (8 if w.format.has_nibbles else 16) == 0 for w in matrices
-    ):
+    if not all(isinstance(w, QuantizedView) and _has_aligned_rows(w) for w in matrices):
         return "the kernels take matrices that are all quantised, with rows of whole multiples of 16 bytes"
     if options.compute_dtype and (operation is not MOE or x.b_in is not None or options.layout == "interleaved"):
         return "the layer's kernels round their activations only in inference, with no b_in and no interleaved layout"
@@ -57,7 +60,7 @@ def multiply(
 ) -> Results:
     """Launches a quantised kernel in place of one of the layer's products, and gives what that would give."""
     a, b, is_up = inputs["a"], inputs["b"], tunable is moe_products.UP
-    renamed = {_KERNEL_NAMES.get(name, name): x for name, x in inputs.items() if name not in ("entries", "next_b")}
+    renamed = {layer.INPUT_NAMES.get(name, name): x for name, x in inputs.items() if name not in ("entries", "next_b")}
     leaves = products.leaves(renamed)
     if "next_b" in inputs:
         leaves["next_b"] = inputs["next_b"].values

@@ -85,14 +85,19 @@ class Costs:
 
 COSTS = Costs()
 
-# The timings of that fit have none of the following, so these come from single products on an H100, in the same units.
+# The timings that `Costs` is fitted to cover none of these, so they come from single products on an H100.
 _WIDEN_NF4 = 0.19  # the time to widen a strip of NF4 weights
 _SCALE_WEIGHTS = 0.05  # the time for a consumer to scale its weights as they are widened
-_SCALE_TRANSPOSED = 0.09  # that for a strip, where each position along K has a scale of its own
+_SCALE_TRANSPOSED = 0.09  # the time to scale a strip in which each position along K has a scale of its own
 _LOAD_TOKENS = 0.04  # the time for a consumer to load a step's tokens for mma.sync
 _MMA_SYNC_SHARE = 0.8  # the share of the time for widening and scaling that is left without wgmma
 _STREAM_K_SUM = 2.6  # the time to hand over a strip and to add it
 _RAGGED_TILE_START = 0.7  # what a ragged product's tile adds to a dense one's start
+
+
+def _copied_bytes(problem: Problem, traits: QuantizedTraits) -> float:
+    """The bytes that a block copies in a step, which leave out the tile's rows past the last token."""
+    return traits.stage_bytes - traits.a_bytes * (1 - min(1, problem.m / traits.tile_m))
 
 
 def _step_time(problem: Problem, traits: QuantizedTraits, blocks: int, busy_share: float, costs: Costs) -> float:
@@ -104,9 +109,10 @@ def _step_time(problem: Problem, traits: QuantizedTraits, blocks: int, busy_shar
         widen_and_scale = widening_times.get(traits.b_dtype, costs.widen_8_bits)
         if traits.promotes or traits.rescales:
             widen_and_scale += costs.scale * hundreds_of_tokens * traits.runs_per_stage
-        widen_and_scale += (
-            _SCALE_WEIGHTS * traits.scales_weights / traits.strips + _SCALE_TRANSPOSED * traits.is_transposed
-        )
+        if traits.scales_weights:
+            widen_and_scale += _SCALE_WEIGHTS / traits.strips
+        if traits.is_transposed:
+            widen_and_scale += _SCALE_TRANSPOSED
         if traits.uses_mma_sync:
             widen_and_scale = _MMA_SYNC_SHARE * widen_and_scale + _LOAD_TOKENS / traits.strips
     elif traits.swapped or traits.b_rows_per_scale == 1:
@@ -115,8 +121,7 @@ def _step_time(problem: Problem, traits: QuantizedTraits, blocks: int, busy_shar
         widen_and_scale = costs.scale * hundreds_of_tokens
     strip_time = widen_and_scale + costs.exposed * multiply
     one_consumer = costs.wgmma_wait * (traits.runs_per_stage if traits.uses_wgmma else 1) + traits.strips * strip_time
-    unused_a_bytes = traits.a_bytes * (1 - min(1, problem.m / traits.tile_m))
-    kilobytes = blocks * (traits.stage_bytes - unused_a_bytes) / 1024
+    kilobytes = blocks * _copied_bytes(problem, traits) / 1024
     strips = blocks * traits.tile_consumers * traits.strips
     return soft_maximum(
         one_consumer / traits.split_steps,
@@ -153,16 +158,18 @@ def _synchronous_step_time(
     multiply = strips * 2 * 64 * columns * TILE_K * target.sms * target.rates.cycles / target.rates.mma_sync
     if traits.widens_weights:
         of_nibbles = {"int4": costs.widen_int4, "float4_e2m1fn": costs.widen_fp4, "nf4": costs.widen_nf4}
-        widening = of_nibbles.get(traits.b_dtype, costs.widen_8_bits)
-        per_strip = widening + columns * (traits.promotes or traits.rescales) * traits.runs_per_stage / 2
-        per_strip += costs.scale_weights * (traits.scales_weights or traits.is_transposed)
+        per_strip = of_nibbles.get(traits.b_dtype, costs.widen_8_bits)
+        if traits.promotes or traits.rescales:
+            per_strip += columns * traits.runs_per_stage / 2
+        if traits.scales_weights or traits.is_transposed:
+            per_strip += costs.scale_weights
         loaded = 4 * blocks * traits.tile_consumers * traits.a_bytes
     elif traits.features.has_fp8:
         multiply, per_strip, loaded = multiply / 2, columns, 4 * strips * columns * TILE_K
     else:
         per_strip, loaded = costs.widen_8_bits * (1 + columns / 16) + columns, 4 * strips * columns * TILE_K
     instructions = costs.step + columns / 2 + traits.strips * per_strip  # those of one warp, other than mma.sync
-    copied = blocks * (traits.stage_bytes - traits.a_bytes * (1 - min(1, problem.m / traits.tile_m)))
+    copied = blocks * _copied_bytes(problem, traits)
     cycles = soft_maximum(
         multiply + instructions * blocks * traits.tile_consumers / costs.issue,  # The two overlap little.
         instructions / traits.split_steps / costs.lone_issue,

@@ -24,13 +24,17 @@ _SWAPPED_TILES = (
 )
 # The numbers of parts that K may be cut into: over a cluster on Hopper, and elsewhere in slices.
 _SPLITS_OF_K, _SLICES_OF_K = (1, 2, 3, 6), (1, 2, 3, 4, 6, 8)
-# Only products with fp8 activations can use these. They are by the instruction that multiplies.
+# The tilings that only products with fp8 activations can use, for each instruction that multiplies.
 _UNSWAPPED_TILINGS = {
     "wgmma": (Config(256, 128, cluster_n=2), Config(256, 128), Config(128, 256), Config(128, 192), Config(128, 128)),
     "mma.sync": (Config(128, 128, epilogue_buffers=1), Config(128, 64, epilogue_buffers=1)),
 }
 # The bytes of weights that an SM keeps in flight while it streams them. More, or far fewer, take up to 2 us longer.
 _STREAMING_BYTES = 64 * 1024
+# Tiles of at most this many tokens are bound by the memory, and so count as streaming.
+_MAX_STREAMING_TILE_M = 32
+# The pipeline needs this many stages for each of the consumers that take turns with the steps.
+_MIN_STAGES = 3
 # Stream-K has scratch for this many blocks, which is one for each SM of the largest Hopper.
 MAX_STREAM_K_BLOCKS = 144
 # In lower tiles, scaling the accumulators costs less than scaling the weights does.
@@ -63,9 +67,9 @@ def _swapped_tilings(problem: Problem, features: Arch) -> Iterator[Config]:
             config = Config(
                 height, tile_n, consumers, swapped=True, blocks=blocks, split_steps=split_steps, arch=features.name
             )
-            stages = max(3 * split_steps, _STREAMING_BYTES // (blocks * tile_n * problem.untiled_traits.b_row_bytes))
-            if height <= 32:
-                config = dataclasses.replace(config, max_stages=stages)
+            if height <= _MAX_STREAMING_TILE_M:
+                stages = _STREAMING_BYTES // (blocks * tile_n * problem.untiled_traits.b_row_bytes)
+                config = dataclasses.replace(config, max_stages=max(_MIN_STAGES * split_steps, stages))
             if config.is_asynchronous:
                 yield from (dataclasses.replace(config, split_k=split_k) for split_k in _SPLITS_OF_K)
             else:
@@ -74,9 +78,11 @@ def _swapped_tilings(problem: Problem, features: Arch) -> Iterator[Config]:
 
 def _is_valid(problem: Problem, config: Config) -> bool:
     traits = problem.tiled(config)
-    if not traits.fits_in_registers or traits.stages < 3 * config.split_steps or (traits.gated and not config.can_gate):
+    if not traits.fits_in_registers or traits.stages < _MIN_STAGES * config.split_steps:
         return False
-    if traits.has_nibbles and config.tile_n % (1 if traits.b_k_major else entries_across(4)):
+    if traits.gated and not config.can_gate:
+        return False
+    if traits.has_nibbles and not traits.b_k_major and config.tile_n % entries_across(4):
         return False
     if problem.groups and config.cluster * config.split_steps > 1:
         return False
@@ -166,7 +172,8 @@ def candidates(problem: Problem, target: Target) -> list[Config]:
     unswapped = [dataclasses.replace(config, arch=features.name) for config in _UNSWAPPED_TILINGS[features.mma]]
     configs = [*_swapped_tilings(problem, features), *unswapped]
     if target.is_batch_invariant:
-        configs = _batch_invariant(configs, split_k := _invariant_split(problem, target))
+        split_k = _invariant_split(problem, target)
+        configs = _batch_invariant(configs, split_k)
         if split_k > 1:
             return [config for config in configs if _is_valid(problem, config)]
     else:

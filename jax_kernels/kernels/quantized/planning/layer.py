@@ -34,6 +34,9 @@ from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call
 
 _ENTRIES = "jax_kernels.kernels.quantized.layer"
+# The names that these kernels have for some inputs of the layer's own products. In the quantised product `up` is a
+# matrix, and in the layer's it is a pre-activation. Tuning results hold both sets of names.
+INPUT_NAMES = {"second_b": "up", "gate": "gate_value", "up": "up_value"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class BackwardOptions(tunables.Options):
 
 def _buffers(call: Call, results: dict[str, Array]) -> dict[str, int]:
     """The numbers of a call's buffers, by the names that the layer's own products give them."""
-    names = {"gate_value": "gate", "up_value": "up", "up": "second_b"}
+    names = {own: of_layer for of_layer, own in INPUT_NAMES.items()}
     return {name: i for i, name in enumerate([*(names.get(x, x) for x in inputs_by_name(call)), *results])}
 
 
@@ -65,9 +68,13 @@ def _saving_arguments(call: Call, config: Config, target: Target) -> QuantizedTr
 
 def _backward_results(call: Call) -> dict[str, Array]:
     (out,), options = tunables.results(call), call.options
-    (_, rows, n), is_joined = out.shape, not options.is_pair and options.layout != "ungated"
-    gradients = {"gate_gradient": Array((1, rows, 2 * n), out.dtype) if is_joined else out}
-    gradients |= {"up_gradient": out} if options.is_pair else {}
+    _, rows, n = out.shape
+    if options.is_pair:
+        gradients = {"gate_gradient": out, "up_gradient": out}
+    elif options.layout == "ungated":
+        gradients = {"gate_gradient": out}
+    else:
+        gradients = {"gate_gradient": Array((1, rows, 2 * n), out.dtype)}
     return gradients | {"weight_gradient_sums": Array((rows, -(-n // COLUMNS_PER_SUM)), "float32")}
 
 
@@ -97,6 +104,11 @@ def _rounds_in_epilogue(call: Call, config: Config) -> bool:
         problem.untiled_traits.gated and config.tile_n == 2 * BLOCK_LENGTH and problem.n % BLOCK_LENGTH == 0
     )
     return has_whole_blocks and not config.swapped
+
+
+def _rounding_scratch(call: Call, config: Config) -> list[Array]:
+    """The result before it is rounded, or a placeholder if the epilogue rounds it."""
+    return [Array((16,), "uint8")] if _rounds_in_epilogue(call, config) else tunables.results(call)
 
 
 def _rounding_arguments(call: Call, config: Config, target: Target) -> RoundingArguments:
@@ -139,12 +151,11 @@ def _few_tokens_static(call: Call, config: Config) -> dict[str, Scalar]:
 def _few_tokens_arguments(call: Call, config: Config, target: Target) -> FewTokensArguments:
     gemm, buffers = tunables.arguments(call, config, target), _buffers(call, {})
     experts, next_b = buffers["experts"], buffers.get("next_b")
-    handover = (
-        (Pointer(None), Pointer(None), 0)
-        if next_b is None
-        else (Pointer(len(buffers) + 1), Pointer(next_b), Size(next_b, 1))
-    )
-    return FewTokensArguments(gemm, Pointer(experts), Size.of(experts, 0), *handover)
+    shared = gemm, Pointer(experts), Size.of(experts, 0)
+    if next_b is None:
+        return FewTokensArguments(*shared, rows=Pointer(None), next_b=Pointer(None), next_matrix_bytes=0)
+    rows = Pointer(len(call.inputs) + 1)
+    return FewTokensArguments(*shared, rows=rows, next_b=Pointer(next_b), next_matrix_bytes=Size(next_b, 1))
 
 
 SAVING_UP = dataclasses.replace(
@@ -173,9 +184,7 @@ ROUNDING_UP = dataclasses.replace(
         tunables.static(call, config) | {"rounds_in_epilogue": _rounds_in_epilogue(call, config)}
     ),
     arguments=_rounding_arguments,
-    scratch=lambda call, config: (
-        [Array((16,), "uint8")] if _rounds_in_epilogue(call, config) else tunables.results(call)
-    ),
+    scratch=_rounding_scratch,
 )
 FEW_TOKENS = dataclasses.replace(
     SAVING_UP,

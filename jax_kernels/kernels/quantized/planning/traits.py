@@ -178,7 +178,7 @@ class QuantizedTraits(GemmTraits):
 
     @property
     def transposed_words(self) -> int:
-        """The size of each. It has one word where bfloat16 holds the scales exactly, and there are no zero points."""
+        """The words in an entry of a transposed product's table. One is enough for scales that bfloat16 holds."""
         if self.zero_points_dtype:
             return 4
         return 1 if self.b_scales_dtype in ("uint8", "bfloat16") else 2
@@ -188,7 +188,8 @@ class QuantizedTraits(GemmTraits):
         """The size of a stage's table, which has the scales of `a`, and then those of `b` for each group."""
         if self.is_transposed:
             return 4 * self.transposed_entries * self.transposed_words
-        return -(-(4 * self.a_scale_count + self.groups_per_stage * self.b_scale_count * self.b_scale_bytes) // 16) * 16
+        size = 4 * self.a_scale_count + self.groups_per_stage * self.b_scale_count * self.b_scale_bytes
+        return size + -size % 16
 
     @property
     def b_pieces(self) -> int:
@@ -204,7 +205,9 @@ class QuantizedTraits(GemmTraits):
     @property
     def scales_per_fetch(self) -> int:
         """How many neighbouring scales of a row are fetched at once, which is as many as there is room for."""
-        return 1 if self.is_transposed else next(filter(self._fetch_fits, (32, 16, 8)), 4)
+        if self.is_transposed:
+            return 1
+        return next((count for count in (32, 16, 8) if self._fetch_fits(count)), 4)
 
     @property
     def buffers(self) -> int:

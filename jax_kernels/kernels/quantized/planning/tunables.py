@@ -3,10 +3,12 @@
 The inputs are those of the dense GEMM or of the ragged one, as the options' extras name them. `b` and `up` hold values
 of 8 bits, or bytes with two of 4 bits. Any of `a`, `b` and `up` may have `<name>_scales` and the last two also
 `<name>_zero_points`, each [batch, rows, columns] with the batch of its values. Scales in e4m3 come with a
-`<name>_global_scale`. A block of `a` has one row. In a layer
-of experts, the routing's `tables` stand in place of the sizes. If its `entries` follow them, `a` has a row for each
-token, and is gathered. A gated product's `bias` is laid out as the rows of `b` are, and `up` may have an `up_bias`.
-Without `transpose_b`, the rows of `b` are contracted, and its blocks still lie as it is stored.
+`<name>_global_scale`. A block of `a` has one row. Without `transpose_b`, the rows of `b` are contracted, and its blocks
+still lie as it is stored.
+
+In a layer of experts, the routing's `tables` stand in place of the sizes. If its `entries` follow them, `a` has a row
+for each token, and is gathered. A gated product's `bias` is laid out as the rows of `b` are, and `up` may have an
+`up_bias`.
 """
 
 import dataclasses
@@ -78,9 +80,9 @@ def results(call: Call) -> list[Array]:
     batch, m, n = gemm.results(_without_gather(call))[0].shape
     if not call.options.transpose_b and dtypes.bits(call.options.b_dtype) == 4:
         n *= 2
-    return [
-        Array((1 if _is_ragged(call) else batch, m, n // 2 if call.options.is_halved else n), call.options.out_dtype)
-    ]
+    if call.options.is_halved:
+        n //= 2
+    return [Array((1 if _is_ragged(call) else batch, m, n), call.options.out_dtype)]
 
 
 def group_size_of(scales: Array | None, block: Block) -> int:
@@ -165,14 +167,22 @@ def problem(call: Call) -> Problem:
     inputs, (out,) = inputs_by_name(call), results(call)
     batch, m, n, k = map(gemm.size_or_default, (*out.shape, call.inputs[0].shape[2]))
     if "tables" in inputs:
-        groups = inputs["tables"].shape[1] - 3
+        groups = routing.expert_count(inputs["tables"])
     elif "sizes" in inputs:
         groups = math.prod(map(gemm.size_or_default, inputs["sizes"].shape))
     else:
         groups = inputs["b"].shape[0] if "experts" in inputs else 0
-    facts = "tables" in inputs, gemm.has_aligned_rows(out), None in out.shape
     return Problem(
-        _untiled_traits(call), batch, m, n, k, groups, *facts, max(1, min(groups, call.options.experts_per_token))
+        _untiled_traits(call),
+        batch,
+        m,
+        n,
+        k,
+        groups,
+        is_routed="tables" in inputs,
+        is_aligned=gemm.has_aligned_rows(out),
+        is_symbolic=None in out.shape,
+        least_groups=max(1, min(groups, call.options.experts_per_token)),
     )
 
 
@@ -225,14 +235,17 @@ def arguments(call: Call, config: Config, target: Target) -> QuantizedGemmArgume
         groups=problem(call).groups if sizes is None else Size.of(sizes, 1),
         table=Pointer(buffers.get("tables") if sizes is None else out + 1),
     )
-    start: Size | int = 1 if options.is_interleaved else Size.of(out, 2)
-    up, up_bias, start = ("b", "bias", start) if options.is_halved else ("up", "up_bias", 0)
+    up_start: Size | int = 0
+    up, up_bias = "up", "up_bias"
+    if options.is_halved:  # Up's rows and its bias lie in the gate's arrays.
+        up, up_bias = "b", "bias"
+        up_start = 1 if options.is_interleaved else Size.of(out, 2)
     return QuantizedGemmArguments(
         ragged,
         block_scales("a", options.a_block),
         block_scales("b", options.b_block),
         scale_arrays(up),
-        start,
+        up_start,
         up_bias=Pointer(buffers.get(up_bias), align=1),
         partial_sums=Pointer(out + 1 if config.slices > 1 or config.stream_k else None),
         slices=config.slices,
@@ -261,13 +274,12 @@ def examples(call: Call) -> dict[int, np.ndarray]:
         elif name == "start":
             found[name] = np.zeros(x.shape, np.int32)
         elif name in ("tables", "entries", "slots"):
-            experts = inputs["tables"].shape[1] - 3
+            experts = routing.expert_count(inputs["tables"])
             maps = routing.reference_maps(routing.example_experts(rows, experts), experts)
             found[name] = maps.tables if name == "tables" else maps.entries
         elif name == "experts":
-            found[name] = (
-                routing.example_experts(math.prod(x.shape), inputs["b"].shape[0]).reshape(x.shape).astype(x.dtype)
-            )
+            chosen = routing.example_experts(math.prod(x.shape), inputs["b"].shape[0])
+            found[name] = chosen.reshape(x.shape).astype(x.dtype)
     return {i: found[name] for i, name in enumerate(inputs) if name in found}
 
 

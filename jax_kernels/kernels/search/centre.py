@@ -25,7 +25,9 @@ from jax_kernels.kernels.gemm.swizzle import swizzled_rows
 from jax_kernels.kernels.search.columns import RowNormLoop, thread_in_tile
 from jax_kernels.kernels.search.planning.arguments import CENTRE_OFFSET
 
-_THREADS, _SAMPLES = 512, 9
+_THREADS = 512
+# The centre is found from this many rows, which are evenly spaced. `_median` needs a power of three.
+_SAMPLES = 9
 # The centre is used if its squared norm is this many times the sum of the entries' median squared deviations. For
 # normal rows that is about 16 times their variance, beyond which the filter leaves several times as many rows.
 _FAR = 48
@@ -35,13 +37,15 @@ _LOADS_IN_FLIGHT = 4
 
 def _median(values: list[Float32]) -> Float32:
     """The median of three values, or the median of the medians of each three. A NaN counts as one of the others."""
-    a, b, c = values if len(values) == 3 else [_median(values[i : i + 3]) for i in range(0, len(values), 3)]
+    if len(values) > 3:
+        return _median([_median(values[i : i + 3]) for i in range(0, len(values), 3)])
+    a, b, c = values
     smaller = functools.partial(ptx.compute, "min.f32 $0, $1, $2;", Float32)
     return ptx.float_maximum(smaller(a, b), smaller(ptx.float_maximum(a, b), c))
 
 
 def _write_entry(database: Matrix, pitch: Int64, entries: Int64, column: Uint32) -> Float32:
-    """Writes one entry of the centre, and gives what it adds to the reasons for using the centre."""
+    """Writes one entry of the centre, and gives its square less `_FAR` times its median squared deviation."""
     rows = [(database.rows - 1) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
     load = functools.partial(ptx.load, "global.nc", value_type=Float32, when=column < Uint32(database.columns))
     samples = [load(database.address + (row * pitch + Int64(column)) * 4) for row in rows]
@@ -62,15 +66,17 @@ def _block_sum(value: Float32) -> Float32:
 
 @dataclasses.dataclass(frozen=True)
 class FindCentre:
+    """The kernel that writes the centre, or zeros if it is not worth subtracting, after a flag that says which."""
+
     @cute.kernel
     def kernel(self, database: Matrix, pitch: Int64, centre: Int64) -> None:
         dependent_launch.wait_for_previous(leads=True)
         entries, step = centre + CENTRE_OFFSET * 4, ROW_BYTES // 4
-        column, end, reasons = ptx.thread(), ptx.ceil_div(Uint32(database.columns), step) * step, Float32(0)
+        column, end, excess = ptx.thread(), ptx.ceil_div(Uint32(database.columns), step) * step, Float32(0)
         while column < end:
-            reasons += _write_entry(database, pitch, entries, column)
+            excess += _write_entry(database, pitch, entries, column)
             column += _THREADS
-        column, is_used = ptx.thread(), _block_sum(reasons) > 0.0
+        column, is_used = ptx.thread(), _block_sum(excess) > 0.0
         ptx.store_vector("global", centre, [Uint32(is_used)] * CENTRE_OFFSET, when=ptx.thread() == 0)
         while (column < end) & ~is_used:
             ptx.store("global", entries + Int64(column) * 4, Float32(0))
@@ -85,15 +91,13 @@ def _subtract(traits: GemmTraits, entries: Int64, stage: Uint32) -> None:
     """Subtracts a step's entries of the centre from a stage. Its two tiles lie together, like the rows of one."""
     threads, per_row, rows = 128 * traits.tile_consumers, traits.step_bytes // 16, traits.tile_m + traits.tile_n
     row, offset = thread_in_tile(traits) // per_row, thread_in_tile(traits) % per_row * 16
-    first, passes = (
-        swizzled_rows(pipeline.a_tile(traits, stage), traits.step_bytes, row, offset),
-        range(0, rows, threads // per_row),
-    )
+    first = swizzled_rows(pipeline.a_tile(traits, stage), traits.step_bytes, row, offset)
+    row_offsets = range(0, rows, threads // per_row)
     centre = ptx.load_vector("global", entries + Int64(offset), Float32)
-    for start in range(0, len(passes), _LOADS_IN_FLIGHT):
+    for start in range(0, len(row_offsets), _LOADS_IN_FLIGHT):
         places = [
-            (first + below * traits.step_bytes, None if below + passes.step <= rows else row < rows - below)
-            for below in passes[start:][:_LOADS_IN_FLIGHT]
+            (first + below * traits.step_bytes, None if below + row_offsets.step <= rows else row < rows - below)
+            for below in row_offsets[start : start + _LOADS_IN_FLIGHT]
         ]
         vectors = [ptx.load_vector("shared", address, Float32, when=when) for address, when in places]
         for (address, when), vector in zip(places, vectors, strict=True):
@@ -105,7 +109,10 @@ def _subtract(traits: GemmTraits, entries: Int64, stage: Uint32) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _SubtractingLoop(RowNormLoop):
-    """The last value that it observes is the step's offset in the centre's array."""
+    """A main loop that subtracts the centre from each stage, and then multiplies it and sums its rows' squares.
+
+    From step to step it carries one value after `RowNormLoop`'s, which is the step's offset in the centre's array.
+    """
 
     centre: Int64
 
@@ -120,22 +127,25 @@ class _SubtractingLoop(RowNormLoop):
 
         return subtract
 
+    def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
+        accumulators, state, (*norms, _offset) = super().multiply(state, tile, consumer)
+        return LoopResult(accumulators, state, norms)
 
-def _multiply(loop: RowNormLoop, state: PipelineState, tile: Tile, consumer: Uint32, norms: int) -> LoopResult:
-    """Keeps only the first `norms` of the observed values, so that both loops give the same."""
-    accumulators, state, observed = loop.multiply(state, tile, consumer)
-    return LoopResult(accumulators, state, observed[:norms])
+
+def _multiply(loop: MainLoop, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
+    """Hides a method call, which the compiler would take for a change to `loop` if it stood in a branch."""
+    return loop.multiply(state, tile, consumer)
 
 
 @cute.jit
 def _multiply_either(
-    subtracts: Boolean, loops: tuple[RowNormLoop, RowNormLoop], start: LoopResult, tile: Tile, consumer: Uint32
+    subtracts: Boolean, subtracting: MainLoop, plain: MainLoop, start: LoopResult, tile: Tile, consumer: Uint32
 ) -> LoopResult:
     result = start
     if subtracts:
-        result = _multiply(loops[0], start.state, tile, consumer, len(start.observed))
+        result = _multiply(subtracting, start.state, tile, consumer)
     else:
-        result = _multiply(loops[1], start.state, tile, consumer, len(start.observed))
+        result = _multiply(plain, start.state, tile, consumer)
     return result
 
 
@@ -145,7 +155,7 @@ class CentringLoop(MainLoop):
 
     plain: RowNormLoop
     centre: Int64
-    is_used: Uint32 | None = None  # on the device
+    is_used: Uint32 | None = None  # the centre's flag, which `on_device` loads
 
     def on_device(self) -> Self:
         return dataclasses.replace(self, is_used=ptx.load("global", self.centre))
@@ -153,4 +163,4 @@ class CentringLoop(MainLoop):
     def multiply(self, state: PipelineState, tile: Tile, consumer: Uint32) -> LoopResult:
         subtracting = _SubtractingLoop(**vars(self.plain), centre=self.centre)
         start = LoopResult(uninitialized(self.traits), state, self.plain.observer(tile)[0])
-        return _multiply_either(self.is_used != 0, (subtracting, self.plain), start, tile, consumer)
+        return _multiply_either(self.is_used != 0, subtracting, self.plain, start, tile, consumer)

@@ -112,10 +112,11 @@ class Summaries(_SearchTraits):
         )
         main_loop: MainLoop = PlainLoop(self, peels_first_step=True)
         if self.threads_read_tiles:
-            main_loop = with_norms = columns.RowNormLoop(self, peels_first_step=True, columns=column_terms)
+            main_loop = columns.RowNormLoop(self, peels_first_step=True, columns=column_terms)
         if self.centres:
+            assert isinstance(main_loop, columns.RowNormLoop), "the norms must be summed once the centre is subtracted"
             centre.FindCentre().launch(stream, product.b, arguments.pitch, arguments.centre)
-            main_loop = centre.CentringLoop(self, with_norms, arguments.centre)
+            main_loop = centre.CentringLoop(self, main_loop, arguments.centre)
         scheduler = FastDivisionTiles.like(DenseTiles.of(self, product._replace(out=scores), width))
         database = dataclasses.replace(Operand.b(self, product.b), pitch=arguments.pitch if self.has_pitch else None)
         if self.narrow_dtype:

@@ -8,6 +8,7 @@ winner. It is scored whole if its runner-up may reach the threshold.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from cutlass import Boolean, Uint32, Uint64, cute
 
@@ -21,6 +22,7 @@ from jax_kernels.kernels.search.rank_lists import BlockState
 
 
 def _read_step(arguments: ExhaustiveArguments, block: BlockState, first: Uint32) -> list[tuple[Uint64, Uint32]]:
+    """Reads the summaries of this thread's chunks, in the step of a scan that begins at chunk `first`."""
     return exact_summaries.read_four(arguments, block.query.number, first + ptx.thread() * CHUNKS_PER_THREAD)
 
 
@@ -39,6 +41,7 @@ def _best_ranks(arguments: ExhaustiveArguments, block: BlockState, first: Uint32
 
 @cute.jit
 def _first_threshold(scorer: Scorer, arguments: ExhaustiveArguments, block: BlockState, threads: int) -> Uint64:
+    """Gives the k-th best rank among the threads' best rows, and leaves the list of exact ranks empty."""
     best, first = Uint64(0), Uint32(0)
     while first < block.chunks:
         best = functools.reduce(ptx.larger, _best_ranks(arguments, block, first), best)
@@ -52,47 +55,69 @@ def _first_threshold(scorer: Scorer, arguments: ExhaustiveArguments, block: Bloc
 
 
 @cute.jit
-def _keep_best_rows(
-    scorer: Scorer, arguments: ExhaustiveArguments, block: BlockState, threshold: Uint64, threads: int
+def _scan(
+    chunks: Uint32,
+    list_step: Callable[[Uint32, Uint64], Boolean],
+    flush: Callable[[Uint64], Uint64],
+    threshold: Uint64,
+    threads: int,
 ) -> Uint64:
+    """Scans all summaries with the whole block, and gives the last threshold.
+
+    `list_step(first, threshold)` lists what it finds in one step, and says whether a list passed its limit. If one did,
+    and at the end, `flush(threshold)` makes room in the lists and gives a new threshold.
+    """
     first = Uint32(0)
-    while first < block.chunks:
-        is_over_limit = _offer(scorer, block, _best_ranks(arguments, block, first), threshold)
+    while first < chunks:
+        is_over_limit = list_step(first, threshold)
         first += CHUNKS_PER_THREAD * threads
-        if ptx.sync_block_any(is_over_limit) | (first >= block.chunks):
-            threshold = rank_lists.keep_best(block, threshold, threads)
-            ptx.sync_block()
+        if ptx.sync_block_any(is_over_limit) | (first >= chunks):
+            threshold = flush(threshold)
     return threshold
 
 
-def _list_chunks(arguments: ExhaustiveArguments, block: BlockState, first: Uint32, threshold: Uint64) -> Boolean:
-    is_over_limit = Boolean(False)
-    for best, bound in _read_step(arguments, block, first):
-        row = index_of_rank(best)
-        may_win = (best >= threshold) & (rank_of(bound, row & (0 - block.chunk)) >= threshold)
-        is_over_limit |= rank_lists.append(block.chunk_list, rank_of(bound, row), may_win)
-    return is_over_limit
+def _keep_best_rows(
+    scorer: Scorer, arguments: ExhaustiveArguments, block: BlockState, threshold: Uint64, threads: int
+) -> Uint64:
+    """Keeps the best k of the chunks' best rows in the list of exact ranks, and gives the new threshold."""
+
+    def list_rows(first: Uint32, threshold: Uint64) -> Boolean:
+        return _offer(scorer, block, _best_ranks(arguments, block, first), threshold)
+
+    def keep_best(threshold: Uint64) -> Uint64:
+        threshold = rank_lists.keep_best(block, threshold, threads)
+        ptx.sync_block()
+        return threshold
+
+    return _scan(block.chunks, list_rows, keep_best, threshold, threads)
 
 
-@cute.jit
 def _score_contested_chunks(
     scorer: Scorer, arguments: ExhaustiveArguments, block: BlockState, threshold: Uint64, threads: int
 ) -> None:
-    first = Uint32(0)
-    while first < block.chunks:
-        is_over_limit = _list_chunks(arguments, block, first, threshold)
-        first += CHUNKS_PER_THREAD * threads
-        if ptx.sync_block_any(is_over_limit) | (first >= block.chunks):
-            threshold = rank_lists.score_listed(scorer, block, threshold, threads)
+    """Scores all rows of each chunk whose best row reaches the threshold, and whose runner-up may."""
+
+    def list_chunks(first: Uint32, threshold: Uint64) -> Boolean:
+        is_over_limit = Boolean(False)
+        for best, bound in _read_step(arguments, block, first):
+            row = index_of_rank(best)
+            may_win = (best >= threshold) & (rank_of(bound, row & (0 - block.chunk)) >= threshold)
+            is_over_limit |= rank_lists.append(block.chunk_list, rank_of(bound, row), may_win)
+        return is_over_limit
+
+    score_listed = functools.partial(rank_lists.score_listed, scorer, block, threads=threads)
+    _scan(block.chunks, list_chunks, score_listed, threshold, threads)
 
 
 def _serve(
     scorer: Scorer, arguments: ExhaustiveArguments, winners: Winners, listed: QueryList, place: Uint32, threads: int
 ) -> None:
+    """Finds and writes the winners of the query at a place in the list."""
     query = scorer.query(query_list.entry(listed, place).number)
     block = rank_lists.initialize(query, winners, arguments.chunk, arguments.chunks, threads)
     ptx.sync_block()
-    threshold = _keep_best_rows(scorer, arguments, block, _first_threshold(scorer, arguments, block, threads), threads)
+    threshold = _first_threshold(scorer, arguments, block, threads)
+    threshold = _keep_best_rows(scorer, arguments, block, threshold, threads)
     _score_contested_chunks(scorer, arguments, block, threshold, threads)
     rank_lists.write_winners(block, winners, scorer.metric, scorer.n, threads)
     ptx.sync_block()
@@ -100,6 +125,8 @@ def _serve(
 
 @dataclasses.dataclass(frozen=True)
 class ExactWinners:
+    """The kernel, of which each database has `blocks` blocks that take its listed queries in turn."""
+
     threads: int
 
     @cute.kernel

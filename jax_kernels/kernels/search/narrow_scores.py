@@ -34,10 +34,12 @@ Point = Sequence[Float32]
 
 
 def _buffer() -> Uint32:
+    """The address of this warp's copy of a chunk."""
     return ptx.shared_base() + ptx.warp() * _WARP_BYTES
 
 
 def _copy_chunk(scorer: Scorer, first_row: Int64, start: Uint32, size: Uint32) -> None:
+    """Copies the `size` rows from `start` on to this warp's buffer. `first_row` is where their database begins."""
     for first in range(0, MAX_CHUNK, 32):
         column = first + ptx.lane()
         row, is_in_chunk = start + column, column < size
@@ -64,7 +66,7 @@ def _distance_bits(scorer: Scorer, query: Point, row: Point) -> Uint32:
 
 
 def _add_group(scorer: Scorer, queries: list[Point], offset: Uint32, summaries: list[Summary]) -> list[Summary]:
-    """These summaries have complemented distances for keys, and groups' offsets for columns."""
+    """Adds a group of rows to each query's summary, which has complemented distances as keys and offsets as columns."""
     rows = _read_group(offset)
     least = [functools.reduce(ptx.smaller, [_distance_bits(scorer, query, row) for row in rows]) for query in queries]
     return [exact_summaries.with_key(summary, ~bits, offset) for summary, bits in zip(summaries, least, strict=True)]
@@ -80,11 +82,13 @@ def _summarize_groups(scorer: Scorer, queries: list[Point], size: Uint32) -> lis
 
 
 def _summary_of_rows(scorer: Scorer, query: Point, of_groups: Summary) -> Summary:
+    """Scores a query's best group again, and turns the summary of a chunk's groups into that of its rows."""
     found = exact_summaries.empty()
     for i, row in enumerate(_read_group(of_groups.column)):
         found = exact_summaries.with_key(found, ~_distance_bits(scorer, query, row), i)
     complements = found.best, ptx.larger(found.runner_up, of_groups.runner_up)
-    best, runner_up = (scorer.key(0.0 - ptx.bitcast(~bits, Float32), Uint32(1)) for bits in complements)
+    unmasked = Uint32(1)  # Masked rows have become NaN already.
+    best, runner_up = (scorer.key(0.0 - ptx.bitcast(~bits, Float32), unmasked) for bits in complements)
     return Summary(best, runner_up, of_groups.column // _GROUP_BYTES * _GROUP_ROWS + found.column)
 
 
@@ -121,7 +125,9 @@ def _load_queries(
 class NarrowScores:
     width: int
 
-    threads, blocks, shared_bytes = 128, 5, 4 * _WARP_BYTES
+    threads = 128
+    blocks_per_sm = 5
+    shared_bytes = threads // 32 * _WARP_BYTES
 
     @cute.kernel
     def kernel(self, scorer: Scorer, arguments: ExhaustiveArguments, blocks: Uint32) -> None:

@@ -98,11 +98,8 @@ def _best_by_exact_scores(scorer: Scorer, query: Query, chunks: _Chunks, seed: U
     return _BestRow(ptx.select(best == exact.LOWEST_RANK, 0, best), scored)
 
 
-class Nearest(exhaustive.FallbackTraits):
-    @property
-    def _name(self) -> str:
-        """It is made outside the traced code, where some versions of the compiler take no `or` of strings."""
-        return f"search_nearest_{self.metric or 'summaries'}"
+class Nearest(exhaustive.AfterFilter):
+    """The entry point that ends a search for one winner, with eight lanes for each query."""
 
     @cute.kernel
     def select(self, scorer: Scorer, arguments: VerifyArguments, query_count: Uint32) -> None:
@@ -121,20 +118,13 @@ class Nearest(exhaustive.FallbackTraits):
         exact.write_winner(arguments.winners, self.metric, Int64(number), best.rank, writes)
         ptx.store("global", arguments.winners.scored + Int64(number) * 4, best.scored, when=writes)
 
-    @cute.jit
-    def __call__(self, stream: Any, *arguments: Any) -> None:
-        named, queries_per_block = ptx.named_arguments(VerifyArguments, arguments), self.threads // LANES_PER_ROW
-        scorer = Scorer.of(named.scoring, self)
-        query_count = Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows)
-        if const_expr(self.may_give_up):
-            query_list.Kernels().clear(stream, named.scoring, named.exhaustive)
-        ptx.name_kernel(self.select, self._name)
-        self.select(scorer, named, query_count).launch(
-            grid=((query_count + (queries_per_block - 1)) // queries_per_block, 1, 1),
+    def launch(self, stream: Any, scorer: Scorer, arguments: VerifyArguments) -> None:
+        query_count = Uint32(arguments.summaries.maxima.batch * arguments.summaries.maxima.rows)
+        ptx.name_kernel(self.select, f"search_nearest_{self.metric or 'summaries'}")
+        self.select(scorer, arguments, query_count).launch(
+            grid=(ptx.ceil_div(query_count, self.threads // LANES_PER_ROW), 1, 1),
             block=(self.threads, 1, 1),
             min_blocks_per_mp=RESIDENT_THREADS // self.threads,
             preferred_smem_carveout=-1,
             stream=stream,
         )
-        if const_expr(self.may_give_up):
-            exhaustive.search_listed(stream, self, named.scoring, named.winners, named.exhaustive)

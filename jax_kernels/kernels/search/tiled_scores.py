@@ -33,7 +33,7 @@ class _Side(NamedTuple):
     matrix: Int64
     pitch: Uint32
     numbers: list[Uint32]
-    factors: list[tuple[Float32, ...]]  # those of each `Vector`
+    factors: list[tuple[Float32, ...]]  # the `Vector.factors` of each of them
 
 
 def _load_step(scorer: Scorer, dtype: str, side: _Side, number: int, column: Uint32) -> list[Float32]:
@@ -55,9 +55,11 @@ def _add_step(scorer: Scorer, queries: _Side, rows: _Side, column: Uint32, sums:
 
 
 def _next_column(per_load: int, column: Uint32) -> Uint32:
-    """Where `Scorer` takes eight entries in a load, they make two steps."""
+    """The first column of this lane's next step. Where `Scorer` takes eight entries in a load, they make two steps."""
     stride = LANES_PER_ROW * per_load
-    return column + (stride if per_load == _STEP else ptx.select(column % per_load == 0, Uint32(_STEP), stride - _STEP))
+    if per_load == _STEP:
+        return column + stride
+    return column + ptx.select(column % per_load == 0, Uint32(_STEP), stride - _STEP)
 
 
 @cute.jit
@@ -73,7 +75,8 @@ def _partial_sums(scorer: Scorer, queries: _Side, rows: _Side, sums: list[Float3
 def _totals(scorer: Scorer, queries: _Side, rows: _Side) -> list[Float32]:
     """The totals of this lane's query with each row. For cosines, the rows' squared norms follow."""
     count = _QUERIES * _ROWS
-    sums = _partial_sums(scorer, queries, rows, [Float32(0)] * (count + _ROWS * (scorer.metric == "cosine")))
+    squares = _ROWS if scorer.metric == "cosine" else 0
+    sums = _partial_sums(scorer, queries, rows, [Float32(0)] * (count + squares))
     by_query, bit = [sums[first : first + _ROWS] for first in range(0, count, _ROWS)], 1
     while len(by_query) > 1:
         is_upper = (ptx.lane() & bit) != 0
@@ -89,6 +92,7 @@ def _totals(scorer: Scorer, queries: _Side, rows: _Side) -> list[Float32]:
 
 
 def _of_each_query(own: Uint32 | Float32) -> list[Uint32 | Float32]:
+    """Collects a value of each of the tile's queries, from the lane that owns that query."""
     return [ptx.shuffle_from(own, i) for i in range(_QUERIES)]
 
 
@@ -140,7 +144,8 @@ def _summarize(scorer: Scorer, arguments: ExhaustiveArguments, listed: QueryList
 class TiledScores:
     has_factors: bool  # whether vectors may be multiplied by factors, which take more registers
 
-    blocks, shared_bytes = 1, 0
+    blocks_per_sm = 1
+    shared_bytes = 0
 
     @property
     def threads(self) -> int:

@@ -29,10 +29,8 @@ def _list_seeds(
 
     A seed's bound is the highest key, so it is always scored.
     """
-    slots, is_over_limit = (
-        [first + ptx.thread() + i * threads for i in range(verify_memory.CHUNKS_PER_THREAD)],
-        Boolean(False),
-    )
+    slots = [first + ptx.thread() + i * threads for i in range(verify_memory.CHUNKS_PER_THREAD)]
+    is_over_limit = Boolean(False)
     numbers = [ptx.load("global.nc", seed_chunks + Int64(slot) * 4, when=slot < seeds) for slot in slots]
     words = [ptx.load("global.nc", tables.runners_up + Int64(number) * 4) for number in numbers]
     for slot, number, word in zip(slots, numbers, words, strict=True):
@@ -57,7 +55,8 @@ def _bound_chunks(
 ) -> list[_ChunkBound]:
     """Bounds the four chunks from `first` on. `last_seed` is the rank of the lowest maximum that gave a seed."""
     exists, offset, chunks = first < block.chunks, Int64(first) * 4, []
-    maxima, max_squares = (ptx.load_vector("global.nc", x + offset, Float32, when=exists) for x in tables[::2])
+    maxima = ptx.load_vector("global.nc", tables.maxima + offset, Float32, when=exists)
+    max_squares = ptx.load_vector("global.nc", tables.max_squares + offset, Float32, when=exists)
     for i, (maximum, max_square) in enumerate(zip(maxima, max_squares, strict=True)):
         start, bound = (first + i) * block.chunk, scorer.bound(block.query, maximum, max_square, threshold)
         is_seed = rank_of(ptx.key_of(maximum), first + i) >= last_seed
@@ -107,17 +106,17 @@ def _scan_chunks(
     return is_over_limit
 
 
-class Verify(exhaustive.FallbackTraits):
+class Verify(exhaustive.AfterFilter):
+    """The entry point that ends a filtered search, with a block for each query."""
+
     @cute.kernel
     def verify(self, scorer: Scorer, arguments: VerifyArguments) -> None:
         dependent_launch.wait_for_previous(leads=self.may_give_up)
         threads, seeds, summaries = self.threads, Uint32(arguments.seeds), arguments.summaries
         offset, step = Int64(ptx.block()) * arguments.seeds * 4, verify_memory.CHUNKS_PER_THREAD * threads
         last_offset = offset + arguments.seeds * 4 - 4
-        last_maximum, last_chunk = (
-            ptx.load("global.nc", arguments.seed_maxima + last_offset, Float32),
-            ptx.load("global.nc", arguments.seed_chunks + last_offset),
-        )
+        last_maximum = ptx.load("global.nc", arguments.seed_maxima + last_offset, Float32)
+        last_chunk = ptx.load("global.nc", arguments.seed_chunks + last_offset)
         query, tables = scorer.query(ptx.block()), exact.summaries_of_query(summaries, ptx.block())
         block = rank_lists.initialize(query, arguments.winners, summaries.chunk, summaries.maxima.columns, threads)
         last_seed = rank_of(ptx.key_of(last_maximum), last_chunk)
@@ -141,21 +140,14 @@ class Verify(exhaustive.FallbackTraits):
             query_list.append(scorer, arguments.exhaustive, query, gives_up & (ptx.thread() == 0))
         rank_lists.write_winners(block, arguments.winners, self.metric, ptx.load("shared", block.scored), threads)
 
-    @cute.jit
-    def __call__(self, stream: Any, *arguments: Any) -> None:
-        named = ptx.named_arguments(VerifyArguments, arguments)
-        scorer = Scorer.of(named.scoring, self)
-        if const_expr(self.may_give_up):
-            query_list.Kernels().clear(stream, named.scoring, named.exhaustive)
+    def launch(self, stream: Any, scorer: Scorer, arguments: VerifyArguments) -> None:
         ptx.name_kernel(self.verify, f"search_verify_{self.metric}")
-        self.verify(scorer, named).launch(
-            grid=(Uint32(named.summaries.maxima.batch * named.summaries.maxima.rows), 1, 1),
+        self.verify(scorer, arguments).launch(
+            grid=(Uint32(arguments.summaries.maxima.batch * arguments.summaries.maxima.rows), 1, 1),
             block=(self.threads, 1, 1),
-            smem=Int32(named.shared_bytes),
+            smem=Int32(arguments.shared_bytes),
             min_blocks_per_mp=min(verify_memory.RESIDENT_THREADS // self.threads, 16),
             preferred_smem_carveout=-1,  # The driver chooses. If this is unset, the compiler asks this host's GPU.
             use_pdl=dependent_launch.use_pdl(),
             stream=stream,
         )
-        if const_expr(self.may_give_up):
-            exhaustive.search_listed(stream, self, named.scoring, named.winners, named.exhaustive)

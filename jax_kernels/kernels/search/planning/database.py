@@ -10,13 +10,18 @@ from jax_kernels.runtime.tunable import Array
 
 
 class RowLayout(NamedTuple):
-    """Both count entries. If they differ, the kernel's input is [1, 1, the span from the first entry to the last]."""
+    """The length of a database's rows, and the distance from one row to the next, both in entries.
+
+    If they differ, the kernel's input is [1, 1, the span from the first entry to the last].
+    """
 
     width: int
     pitch: int
 
 
 class Database(NamedTuple):
+    """The rows that a kernel searches, whatever the shape of the input that holds them."""
+
     batch: int
     rows: int
     width: int

@@ -16,10 +16,13 @@ _MANY_QUERIES, _WARP, _BLOCK = 2048, 32, 256
 
 
 def _chunk(n: int, k: int) -> int:
-    return max((size for size in summaries.CHUNK_SIZES if k * size <= _MAX_RESCORED_SHARE * n), default=8)
+    """The number of rows that one exact summary stands for."""
+    sizes = summaries.CHUNK_SIZES
+    return max((size for size in sizes if k * size <= _MAX_RESCORED_SHARE * n), default=sizes[0])
 
 
 def bytes_per_query(n: int, k: int) -> int:
+    """The scratch that one query takes, for its exact summaries and for its entry in a list."""
     return 8 * summaries.chunk_count(n, _chunk(n, k)) + 16
 
 
@@ -44,14 +47,16 @@ def static_traits(call: Call) -> dict[str, Scalar]:
 
 
 def scratch(call: Call) -> list[Array]:
+    """The types of the `counts`, the `entries` and the `summaries` of `ExhaustiveArguments`."""
     rows, queries = scoring.database(call), call.inputs[0].shape[:2]
     chunks = summaries.chunk_count(rows.rows, _chunk(rows.rows, call.options.k))
     return [Array((rows.batch,), "int32"), Array((*queries, 4), "int32"), Array((*queries, chunks, 2), "int32")]
 
 
 def arguments(call: Call, target: Target, *, has_scratch: bool = True) -> ExhaustiveArguments:
-    n, k, threads, first = scoring.database(call).rows, call.options.k, _selecting_threads(call), len(call.inputs) + 3
-    counts, entries, exact_summaries = (Pointer(first + i if has_scratch else None) for i in range(3))
+    n, k, threads = scoring.database(call).rows, call.options.k, _selecting_threads(call)
+    first_scratch = len(call.inputs) + len(scoring.results(call))
+    counts, entries, exact_summaries = (Pointer(first_scratch + i if has_scratch else None) for i in range(3))
     return ExhaustiveArguments(
         counts=counts,
         entries=entries,

@@ -15,8 +15,11 @@ from jax_kernels.runtime.launch import Pointer, Size
 from jax_kernels.runtime.target import Target
 from jax_kernels.runtime.tunable import Array, Call, Fixed, Tunable
 
+# Rounding a query to float16 moves it by less than this share of its length.
 QUERY_ERROR = 2.0**-11 * 1.01
+# For dot products and cosines, a query is scaled to at most this length.
 QUERY_LENGTH = 1024.0
+# Nothing overflows while the entries of the vectors, and those of the float16 queries, are within these limits.
 LARGEST_ENTRY, LARGEST_QUERY_ENTRY = 2.0**50, 2.0**15
 
 

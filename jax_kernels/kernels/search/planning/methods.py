@@ -13,8 +13,9 @@ _MIN_SHARE_TO_STORE = 1 / 128
 _CLUSTERED_SHARE = 0.05
 # The cost of multiplying one pair of 16-bit entries, and the cost for each score of finding runners-up in long chunks.
 _PRODUCT_COST, _RUNNER_UP_COST = 0.0075, 1.5
-# The fastest tile is 192 rows wide. A chunk size that does not divide 192 slows the product by this share.
-_UNEVEN_SLOWDOWN = 0.04
+# With more than so many queries, the fastest tile has this many rows of the database. A chunk size that does not divide
+# that number slows the product by this share.
+_FEW_QUERIES, _FASTEST_TILE_ROWS, _UNEVEN_SLOWDOWN = 128, 192, 0.04
 # On normally distributed data, about this many times k rows survive a filtering pass.
 _SURVIVORS_PER_WINNER = 1.25
 # nearest.py gives each query eight lanes, which keep the GPU busy if there are this many queries for each chunk.
@@ -86,7 +87,7 @@ def _filtered_cost(p: Problem, chunk: int) -> float:
     survivors = _SURVIVORS_PER_WINNER * p.k
     whole_chunks = (survivors - 1) / 2 * (_CLUSTERED_SHARE + survivors * chunk / p.n)
     uneven = 0.0
-    if 192 % chunk != 0 and p.queries > 128:
+    if _FASTEST_TILE_ROWS % chunk != 0 and p.queries > _FEW_QUERIES:
         uneven = _UNEVEN_SLOWDOWN * _PRODUCT_COST * p.n * p.d * p.item_bytes / 2
     return 16 * p.n / chunk + whole_chunks * chunk * p.d * p.item_bytes + _runners_up_cost(p, chunk) + uneven
 
@@ -95,9 +96,9 @@ def method_for(p: Problem) -> Method:
     """Gives the method that costs a query least."""
     chunks = [chunk for chunk in CHUNK_SIZES if p.k * chunk <= p.n]
     if p.metric:
-        chunk = min(chunks, key=lambda chunk: _filtered_cost(p, chunk), default=8)
+        chunk = min(chunks, key=lambda chunk: _filtered_cost(p, chunk), default=CHUNK_SIZES[0])
     else:
-        chunk = max(chunks, default=8)
+        chunk = max(chunks, default=CHUNK_SIZES[0])
     if p.k == 1 and p.queries >= _NEAREST_QUERIES_PER_CHUNK * chunk_count(p.n, chunk):
         return Method(FinalKernels.NEAREST, chunk)
     if p.metric:

@@ -43,6 +43,8 @@ _MIN_STEPS_TO_SHARE_NORMS, _MIN_NORM_TILE_SHARE = 8, 1 / 4
 _LONG_LOOP_STEPS = 16
 # Stages keep their queries only with this many tiles for each SM. With fewer, they would seldom need the same again.
 _MIN_TILES_TO_KEEP_QUERIES = 8
+# An epilogue that finds only the maxima costs this share of one that also finds the runners-up.
+_MAXIMA_ONLY_COST = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,18 +121,21 @@ def static_traits(call: Call, config: Config) -> dict[str, Scalar]:
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
-    from_options = {name: getattr(call.options, name) for name in ("per_query", "metric", "has_norms", "columns_only")}
-    bias_length_is_even = call.options.per_query and _database(call).rows % 2 == 0
-    from_options |= {
-        "narrow_dtype": call.inputs[1].dtype if _is_narrow(call) else None,
-        "has_scales": call.options.has_scales,
-        "centres": call.options.centres,
-        "has_pitch": _database(call).pitch != _database(call).width,
-        "b_alignment": _database(call).alignment,
+    options, database = call.options, _database(call)
+    return static_traits(call, config) | {
+        "per_query": options.per_query,
+        "metric": options.metric,
+        "has_norms": options.has_norms,
+        "columns_only": options.columns_only,
+        "narrow_dtype": database.dtype if _is_narrow(call) else None,
+        "has_scales": options.has_scales,
+        "centres": options.centres,
+        "has_pitch": database.pitch != database.width,
+        "b_alignment": database.alignment,
+        "bias_length_is_even": options.per_query and database.rows % 2 == 0,
+        # Queries that stayed in a stage would have the centre subtracted again.
+        "keeps_a": config.keeps_a and not options.centres,
     }
-    # Queries that stayed in a stage would have the centre subtracted again.
-    derived = {"bias_length_is_even": bias_length_is_even, "keeps_a": config.keeps_a and not call.options.centres}
-    return static_traits(call, config) | from_options | derived
 
 
 def _results(call: Call) -> list[Array]:
@@ -149,7 +154,7 @@ def _results(call: Call) -> list[Array]:
 def problem(call: Call) -> Problem:
     """The pass as the GEMM's heuristics see it."""
     options = call.options
-    epilogue_cost = (1 + 8 / options.chunk) * (1 if options.runners_up else 0.3)
+    epilogue_cost = (1 + 8 / options.chunk) * (1 if options.runners_up else _MAXIMA_ONLY_COST)
     gathered = "b" if _database(call).alignment < 16 else None
     plain = dataclasses.replace(dense_gemm.problem(as_gemm(call)), widens_b=_is_narrow(call), gathered=gathered)
     return plain.with_needs(

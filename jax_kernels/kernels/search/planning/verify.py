@@ -35,11 +35,9 @@ class Config:
 
 def _max_scored(call: Call) -> int:
     """The most rows that a query may need scored before it is given up. It allows each winner two whole chunks."""
-    rows, queries, chosen = (
-        scoring.database(call),
-        exhaustive.query_count(call),
-        scoring.input_types(call).get("chosen"),
-    )
+    rows = scoring.database(call)
+    queries = exhaustive.query_count(call)
+    chosen = scoring.input_types(call).get("chosen")
     share = _SHARE_OF_MANY if queries >= _MANY_QUERIES else _SHARE_OF_FEW
     free_rows = _FREE_ENTRIES * min(1, _MANY_QUERIES / max(queries, 1)) / rows.width
     seeds = chosen.shape[1] if chosen else 1
@@ -47,12 +45,15 @@ def _max_scored(call: Call) -> int:
 
 
 def _may_give_up(call: Call) -> bool:
+    """Whether a query can need so many rows scored that the exhaustive search must take it over."""
     return call.options.metric is not None and _max_scored(call) < scoring.database(call).rows
 
 
 def _static(call: Call, config: Config) -> dict[str, Scalar]:
     traits = exhaustive.static_traits(call) | {"threads": config.threads, "may_give_up": _may_give_up(call)}
-    return traits if _may_give_up(call) else traits | {"selecting_threads": 0, "narrow_width": 0}
+    if not _may_give_up(call):  # Calls that differ only in the exhaustive search's traits then share a kernel.
+        traits |= {"selecting_threads": 0, "narrow_width": 0}
+    return traits
 
 
 def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
@@ -72,7 +73,7 @@ def _arguments(call: Call, config: Config, target: Target) -> VerifyArguments:
 
 
 def _without_centre(call: Call) -> Call:
-    """The call whose tuning results this one shares."""
+    """The same call without a centre, whose tuning results it shares."""
     kept = {name: x for name, x in scoring.input_types(call).items() if name != "centre"}
     return Call(tuple(kept.values()), dataclasses.replace(call.options, inputs=tuple(kept)))
 

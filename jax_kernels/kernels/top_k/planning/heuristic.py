@@ -41,6 +41,12 @@ FILTER_SAMPLE_SIZES = (1024, 2048, 4096, 8192)
 # With `lengths`, one row may be far longer than the rest. From this many vectors on, it pays to spread the reading of
 # each row over all SMs, in a separate kernel.
 UNEVEN_FROM_VECTORS = 1 << 17
+# A cluster must lie within one GPC, so clusters can count on only about this share of the SMs.
+CLUSTER_SM_SHARE = 0.75
+# Searching the maxima and rereading k chunks cost the same with about this many times sqrt(n k) chunks.
+BALANCED_CHUNKS_FACTOR = 0.55
+# CUDA reserves this many bytes of an SM's shared memory for each resident block.
+RESERVED_SHARED_BYTES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,11 +170,8 @@ def _max_lanes(problem: Problem) -> int:
 
 
 def _max_cluster_size(problem: Problem, target: Target) -> int:
-    """The largest cluster size with which the clusters of all rows run at once.
-
-    A cluster must lie within one GPC, so only some three quarters of the SMs can be counted on.
-    """
-    return min(8, _floor_power_of_two(0.75 * target.sms / problem.rows)) if target.has_clusters else 1
+    """The largest cluster size with which the clusters of all rows run at once."""
+    return min(8, _floor_power_of_two(CLUSTER_SM_SHARE * target.sms / problem.rows)) if target.has_clusters else 1
 
 
 def _has_uneven_rows(problem: Problem, target: Target) -> bool:
@@ -208,7 +211,8 @@ def _default_filter(problem: Problem, target: Target) -> Config | None:
         needed_bytes = shared_memory.filter_bytes(
             threads, _likely_survivors(problem, sample_size), sample_size, problem.sorted
         )
-        if blocks_per_sm <= max_blocks_per_sm and blocks_per_sm * (needed_bytes + 1024) <= problem.shared_limit + 1024:
+        fits = blocks_per_sm * (needed_bytes + RESERVED_SHARED_BYTES) <= problem.shared_limit + RESERVED_SHARED_BYTES
+        if blocks_per_sm <= max_blocks_per_sm and fits:
             prefetches = problem.rows > 4 * target.sms and problem.n < 64 * problem.k
             return Config("filter", threads, cluster, table=sample_size, prefetches=prefetches)
     return Config("filter", 1024, cluster, table=FILTER_SAMPLE_SIZES[-1]) if problem.k > MAX_K else None
@@ -221,8 +225,7 @@ def default(problem: Problem, target: Target) -> Config:
 def _default_chunks(problem: Problem, target: Target) -> Config:
     rows, k, vectors = problem.rows, problem.k, problem.vectors
     table_sizes = _table_sizes(problem)
-    # Searching the maxima and rereading k chunks cost the same at about this many chunks.
-    balanced_chunks = next_power_of_two(math.sqrt(problem.n * k) * 0.55)
+    balanced_chunks = next_power_of_two(math.sqrt(problem.n * k) * BALANCED_CHUNKS_FACTOR)
     table = _clamp(balanced_chunks, table_sizes[0], table_sizes[-1])
     if rows >= ENOUGH_BLOCKS_PER_SM * target.sms and _has_uneven_rows(problem, target):
         return Config("split", 1024 if rows <= 2 * target.sms else 512, table=table)

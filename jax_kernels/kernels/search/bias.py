@@ -60,10 +60,8 @@ class Bias(Traced):
         """
         if not is_aligned:
             return [self.fetch(row, column, offset + i) for i in (0, 1)]
-        address, exists = (
-            row + Int64(column) * self.item_bytes + offset * self.item_bytes,
-            column + offset < self.length,
-        )
+        address = row + Int64(column) * self.item_bytes + offset * self.item_bytes
+        exists = column + offset < self.length
         if self.item_bytes == 4:
             return ptx.load_vector(_GLOBAL_WITH_PREFETCH, address, words=2, when=exists)
         return [ptx.load(_GLOBAL_WITH_PREFETCH, address, bits=16 * self.item_bytes, when=exists)]
@@ -76,7 +74,9 @@ class Bias(Traced):
 
     def pair_to_floats(self, words: list[Uint32]) -> list[Float32]:
         """Converts the words that `fetch_pair` gave, which may be one word that holds both entries, to two values."""
-        return list(map(self.to_float, words if len(words) == 2 else [words[0], words[0] >> 8 * self.item_bytes]))
+        if len(words) == 1:
+            words = [words[0], words[0] >> 8 * self.item_bytes]
+        return [self.to_float(word) for word in words]
 
     def add_to(self, score: Float32, value: Float32) -> Float32:
         """Adds a value of the bias to a score. A value of -inf gives -inf, even if the score is NaN or inf."""

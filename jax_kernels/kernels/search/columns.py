@@ -14,6 +14,7 @@ exactly.
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int64, Uint32, cute
@@ -117,10 +118,8 @@ class ColumnTerms(Part):
         # Rows of 8 bits are widened to normal numbers, whatever their scales.
         min_square = exact.smallest_square("float32" if self.traits.has_helper else self.traits.b_dtype)
         if scale is not None:
-            square, magnitude_bits = (
-                square * scale * scale,
-                ptx.select((ptx.bitcast(scale, Uint32) << 1) == 0, 0, magnitude_bits),
-            )
+            square = square * scale * scale
+            magnitude_bits = ptx.select((ptx.bitcast(scale, Uint32) << 1) == 0, 0, magnitude_bits)
         is_bounded, reported_square, entries = square <= exact.LARGEST_SQUARE, square, {}
         if self.metric == "cosine":
             is_bounded &= (square >= min_square) | (magnitude_bits == 0)
@@ -152,8 +151,8 @@ class ColumnTerms(Part):
     ) -> ColumnTable:
         """Writes this thread's columns to the table, and waits until all threads that share the tile have done so.
 
-        `observed` is what `RowNormLoop` summed. `done` counts this warpgroup's earlier tiles, and picks one of its two
-        tables.
+        `observed` is what `RowNormLoop` summed. `tiles_done` counts this warpgroup's earlier tiles, and picks one of
+        its two tables.
         """
         traits, (biases, norms, scales), columns = self.traits, prefetched, _thread_columns(self.traits)
         group, has_filtered = pipeline.consumer_warp() // (4 * traits.tile_consumers), Boolean(False)
@@ -203,7 +202,7 @@ class ColumnTerms(Part):
 
 
 @cute.jit
-def _run_if(condition: Boolean, action: Any) -> None:
+def _run_if(condition: Boolean, action: Callable[[], None]) -> None:
     if condition:
         action()
 
@@ -215,14 +214,13 @@ def _accumulate_row(
 
     The swizzle spreads a warp's rows over all banks.
     """
+    without_signs = 0x7FFFFFFF if traits.b_dtype == "float32" else 0x7FFF7FFF
     for offset in range(0, traits.step_bytes, 16):
         address = swizzled_rows(pipeline.b_tile(traits, stage), traits.step_bytes, row, Uint32(offset))
         words = ptx.load_vector("shared", address)
         for x in ptx.widened(traits.b_dtype, words):
             square = ptx.fma(x, x, square)
-        magnitude_bits |= functools.reduce(Uint32.__or__, words) & (
-            0x7FFFFFFF if traits.b_dtype == "float32" else 0x7FFF7FFF
-        )
+        magnitude_bits |= functools.reduce(Uint32.__or__, words) & without_signs
     return [square, magnitude_bits]
 
 
@@ -255,6 +253,5 @@ class RowNormLoop(PlainLoop):
 
     def observer(self, tile: Tile) -> tuple[list[Any], Observer]:
         is_wanted = Boolean(True) if self.columns.metric in exact.KNN_METRICS else self.columns.writes_norms(tile)
-        return [Float32(0), Uint32(0)] * len(_thread_columns(self.traits)), functools.partial(
-            _accumulate_stage, self.traits, is_wanted
-        )
+        zeros = [Float32(0), Uint32(0)] * len(_thread_columns(self.traits))
+        return zeros, functools.partial(_accumulate_stage, self.traits, is_wanted)

@@ -167,7 +167,7 @@ def runner_up_at_most(word: Uint32) -> Float32:
     return ptx.bitcast(ptx.select(Int32(word) < 0, word & ~Uint32(MAX_CHUNK - 1), word | MAX_CHUNK - 1), Float32)
 
 
-def reduce_lane_group(combine: Any, value: Any) -> Any:
+def reduce_lane_group(combine: Callable[[Any, Any], Any], value: Any) -> Any:
     """Reduces over a lane group, the `LANES_PER_ROW` lanes that score one row. Each of them gets the result."""
     return ptx.reduce_lanes(combine, value, LANES_PER_ROW)
 
@@ -227,8 +227,8 @@ class Scorer(Traced):
     n: Uint32  # the number of rows in a database
     d: Uint32  # the width of a row
     query_pitch: Uint32  # the bytes from one query to the next
-    row_pitch: Uint32  # the same for the rows
-    centre: Int64 | None  # the address of that centre (centre.py)
+    row_pitch: Uint32  # the bytes from one row of the database to the next
+    centre: Int64 | None  # the address of the centre that the first pass subtracted (centre.py)
     bias: Bias | None
     exclude: Int64  # the address of the indices of the rows that each query must not return
     excluded: Uint32  # how many such indices each query has
@@ -331,8 +331,11 @@ class Scorer(Traced):
         centre = None if self.centre is None else Vector(self.centre)
         (square,) = _totals(self, Vector(address), centre, Boolean(True))
         factor = range_factor(square)
-        sum_scaled = functools.partial(_totals, self, Vector(address).times(factor), None, Boolean(True))
-        (scaled_square,) = [Float32(1)] if centre else replace_if_any(factor != 1.0, [square], sum_scaled)
+        if centre:  # Only L2 has a centre. A query that lies on it counts as tiny, and not as zero.
+            scaled_square = Float32(1)
+        else:
+            sum_scaled = functools.partial(_totals, self, Vector(address).times(factor), None, Boolean(True))
+            (scaled_square,) = replace_if_any(factor != 1.0, [square], sum_scaled)
         min_square, max_square = smallest_square(self.query_dtype), LARGEST_SQUARE
         margin = _FLOAT16_SUBNORMAL if self.query_dtype == "float16" else _UNDERFLOW
         if (self.query_dtype, self.database_dtype) == ("float32", "float16"):
@@ -341,11 +344,14 @@ class Scorer(Traced):
         is_bounded = (square <= max_square) & (square >= (min_square if self.metric == "cosine" else 0.0))
         norm = ptx.select(scaled_square == 0.0, 0.0, ptx.select(is_bounded, _root(square + margin), math.inf))
         bias = self.bias.row_address(number) if self.bias else Int64(0)
-        # The other metrics depend on the query's length. They need the second sum only to tell a tiny query from zero.
-        factor, square = (factor, scaled_square) if self.metric == "cosine" else (Float32(1), square)
-        line = (
-            [] if self.lines is None else ptx.load_vector("global.nc", self.lines + Int64(number) * 8, Float32, words=2)
-        )
+        # Only cosines ignore the query's length. Other metrics need the second sum just to tell a tiny query from zero.
+        if self.metric == "cosine":
+            square = scaled_square
+        else:
+            factor = Float32(1)
+        line = []
+        if self.lines is not None:
+            line = ptx.load_vector("global.nc", self.lines + Int64(number) * 8, Float32, words=2)
         return Query(number, address, self.database + offset, scales, bias, factor, square, norm, line)
 
     def row_factors(self, scales: Int64, row: Uint32, when: Boolean) -> tuple[Float32, ...]:
@@ -371,7 +377,8 @@ class Scorer(Traced):
         """The key of a score with its bias, or 0 if knn may not return the row, because of its mask or of NaN."""
         is_masked = Boolean(False)
         if self.bias:
-            score = self.bias.add_to(score, value := self.bias.to_float(bias_bits))
+            value = self.bias.to_float(bias_bits)
+            score = self.bias.add_to(score, value)
             is_masked = is_filtered(value)
         key = ptx.key_of(_without_negative_zero(score))
         return ptx.select(is_masked | is_nan(score), 0, key) if self.metric in KNN_METRICS else key
@@ -405,9 +412,8 @@ class Scorer(Traced):
             return self._bound_by_line(query, approximate)
         norm = _root(max_square + _UNDERFLOW)
         if self.metric == "l2":  # A row whose norm is above `max_norm` cannot reach the threshold.
-            max_norm = (query.norm + _root(0.0 - score_of_rank(threshold))) * (self.rounding + 1.001) + math.sqrt(
-                _UNDERFLOW
-            )
+            max_norm = query.norm + _root(0.0 - score_of_rank(threshold))
+            max_norm = max_norm * (self.rounding + 1.001) + math.sqrt(_UNDERFLOW)
             norm = ptx.select((max_norm < math.sqrt(LARGEST_SQUARE) / 2) & ~(norm <= max_norm), max_norm, norm)
         if self.database_dtype == "float16":
             norm = _root(norm * norm + Float32(self.d) * _FLOAT16_SUBNORMAL)

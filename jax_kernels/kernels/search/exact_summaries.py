@@ -14,9 +14,9 @@ from jax_kernels.kernels.search.planning.arguments import MAX_CHUNK, ExhaustiveA
 
 
 class Summary(NamedTuple):
-    best: Uint32
-    runner_up: Uint32
-    column: Uint32
+    best: Uint32  # the largest key so far
+    runner_up: Uint32  # the second largest key
+    column: Uint32  # where the largest key is in its chunk
 
 
 def empty() -> Summary:

@@ -9,7 +9,7 @@ that list overflows, and sorts the list.
 import dataclasses
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import dependent_launch, ptx
 from jax_kernels.kernels.search.planning.arguments import FinalistsArguments
@@ -27,7 +27,7 @@ class ChunkTables(NamedTuple):
 
 
 class ChunkScores(NamedTuple):
-    """The scores in a query's best chunks, as a source for `sources.walk`. An item is a vector of four scores."""
+    """The scores in a query's best chunks, as a `sources.VectorSource`. An item is a vector of four scores."""
 
     selection: TopKArguments  # Its `x` has room for all scores of each of these chunks.
     tables: ChunkTables
@@ -41,7 +41,7 @@ class ChunkScores(NamedTuple):
     def length(self) -> Uint32:
         return self.selection.n
 
-    def entry(self, table: Int64, slot: Uint32, when: Any = None) -> Uint32:
+    def entry(self, table: Int64, slot: Uint32, when: Boolean | None = None) -> Uint32:
         """Loads one of the tables' entries for this block's query."""
         return ptx.load(
             "global.nc", table + (Int64(ptx.block()) * Int64(self.selection.k) + Int64(slot)) * 4, when=when
@@ -91,10 +91,8 @@ class Finalists:
     @cute.jit
     def __call__(self, stream: Any, *arguments: Any) -> None:
         named = ptx.named_arguments(FinalistsArguments, arguments)
-        selection, tables = (
-            rows.narrow_arguments(named.selection),
-            ChunkTables(named.maxima, named.chosen, named.columns),
-        )
+        selection = rows.narrow_arguments(named.selection)
+        tables = ChunkTables(named.maxima, named.chosen, named.columns)
         ptx.name_kernel(self.select, "top_k_finalists")
         self.select(selection, tables, Uint32(named.shift), Uint32(named.capacity)).launch(
             grid=(selection.rows, 1, 1),

@@ -37,6 +37,8 @@ _WARPS = 4
 # A lane loads this many pairs of entries before it uses any.
 _PAIRS_IN_FLIGHT = 4
 _ENTRIES_PER_STEP = 64 * _PAIRS_IN_FLIGHT
+# The places of the unit and the ratio in an index's frame, counted from the end of its centre.
+_UNIT, _RATIO = 0, 1
 
 
 class _Sums(NamedTuple):
@@ -49,6 +51,8 @@ class _Sums(NamedTuple):
 
 
 class _Line(NamedTuple):
+    """A query's slope A and offset B, which hold only if it `is_bounded`."""
+
     is_bounded: Boolean
     factor: Float32  # It turns z into p.
     slope: Float32
@@ -65,7 +69,7 @@ def _columns(first: Uint32) -> list[Uint32]:
 
 
 def _frame_number(args: IndexQueriesArguments, place: int) -> Float32:
-    """The unit is at place 0, and the ratio at place 1."""
+    """Loads the index's `_UNIT` or its `_RATIO`."""
     return ptx.load("global.nc", args.frame + (args.width + place) * 4, Float32)
 
 
@@ -83,7 +87,7 @@ class IndexQueries:
         pairs = list(zip(load(args.queries + Int64(query) * args.width * 4), load(args.frame), strict=True))
         if self.metric != "l2":
             return pairs
-        inverse_unit = 1.0 / _frame_number(args, 0)
+        inverse_unit = 1.0 / _frame_number(args, _UNIT)
         return [((q - c) * inverse_unit, c) for q, c in pairs]
 
     def _add_step(
@@ -95,9 +99,11 @@ class IndexQueries:
         return sums
 
     def _line(self, args: IndexQueriesArguments, of_lane: list[Float32]) -> _Line:
-        sums = _Sums(*map(ptx.reduce_lanes, [ptx.nan_maximum, *[Float32.__add__] * 3], of_lane))
+        """Reduces the lanes' `_Sums`, and computes the query's line as steps 3 to 5 of the proof describe."""
+        peak = ptx.reduce_lanes(ptx.nan_maximum, of_lane[0])
+        sums = _Sums(peak, *(ptx.reduce_lanes(Float32.__add__, x) for x in of_lane[1:]))
         if self.metric == "l2":
-            unit, ratio = _frame_number(args, 0), _frame_number(args, 1)
+            unit, ratio = _frame_number(args, _UNIT), _frame_number(args, _RATIO)
             offset = (ratio + 2.0 * args.rounding - 1.0) * sums.square + ratio * Float32(args.width) * 2.0**-19
             return _Line(
                 sums.peak <= LARGEST_QUERY_ENTRY, Float32(1), 2.0 * unit * unit, unit * unit * offset + 2.0**-120
@@ -106,10 +112,10 @@ class IndexQueries:
         is_bounded = is_zero | ((sums.peak >= 1 / LARGEST_ENTRY) & (sums.peak <= LARGEST_ENTRY))
         slope = norm / (QUERY_LENGTH - 1)
         offset = sums.with_centre + args.rounding * norm * _root(sums.centre_square + 2.0**-100) + 2.0**-120
-        line = [1.0 / slope, slope, offset]
+        factor = 1.0 / slope
         if self.metric == "cosine":
-            line[1:] = slope / norm, offset / norm + args.rounding
-        return _Line(is_bounded, *(ptx.select(is_zero, 0.0, x) for x in line))
+            slope, offset = slope / norm, offset / norm + args.rounding
+        return _Line(is_bounded, *(ptx.select(is_zero, 0.0, x) for x in (factor, slope, offset)))
 
     def _store_step(self, args: IndexQueriesArguments, query: Uint32, first: Uint32, line: _Line) -> None:
         entries = [ptx.select(line.is_bounded, z * line.factor, 0.0) for z, _ in self._entries(args, query, first)]

@@ -17,6 +17,8 @@ _THREADS = 128
 
 
 class Entry(NamedTuple):
+    """The fields of a listed query's `Query` that have these names."""
+
     number: Uint32
     factor: Float32
     square: Float32
@@ -26,10 +28,9 @@ class QueryList(NamedTuple):
     """The list that a block serves, together with other blocks."""
 
     first_row: Int64  # the number of its database's first row, among the rows of all databases
-    entries: Int64
-    count: Uint32
+    entries: Int64  # the address of its entries
+    count: Uint32  # the number of its entries
     block: Uint32  # this block's number among those that serve it
-    blocks: Uint32
 
 
 def of_block(scorer: Scorer, arguments: ExhaustiveArguments, blocks: Uint32) -> QueryList:
@@ -37,7 +38,7 @@ def of_block(scorer: Scorer, arguments: ExhaustiveArguments, blocks: Uint32) -> 
     database = Int64(ptx.block() // blocks)
     entries = arguments.entries + database * Int64(scorer.queries_per_database) * 16
     count = ptx.load("global", arguments.counts + database * 4)
-    return QueryList(database * Int64(scorer.n), entries, count, ptx.block() % blocks, blocks)
+    return QueryList(database * Int64(scorer.n), entries, count, ptx.block() % blocks)
 
 
 def entry(listed: QueryList, place: Uint32) -> Entry:
@@ -52,6 +53,7 @@ def _write(arguments: ExhaustiveArguments, place: Uint32, query: Query, when: Bo
 
 
 def append(scorer: Scorer, arguments: ExhaustiveArguments, query: Query, when: Boolean) -> None:
+    """Adds a query to its database's list."""
     database = query.number // scorer.queries_per_database
     place = ptx.fetch_add(arguments.counts + Int64(database) * 4, 1, when)
     _write(arguments, database * scorer.queries_per_database + place, query, when)

@@ -156,10 +156,7 @@ class WriteScores(Epilogue):
         address = self.address + (Int64(tile.batch) * Int64(self.n) + Int64(column)) * 4
         for group in range(self.traits.tile_n // 8):
             scores = accumulators[0][4 * group :][:2]
-            scores = (
-                list(map(self.bias.add_to, scores, self.bias.pair_to_floats(prefetched[group])))
-                if self.bias
-                else scores
-            )
+            if self.bias:
+                scores = list(map(self.bias.add_to, scores, self.bias.pair_to_floats(prefetched[group])))
             is_inside = (ptx.lane() < 4) & (column + 8 * group < self.n)
             ptx.store_vector("global", address + 32 * group, scores, when=is_inside)

@@ -36,6 +36,16 @@ def _chunk_counter(lists: PairLists, chunk: Uint32) -> Int64:
     return lists.counters + _CHUNK_COUNTERS + Int64(chunk) * 4
 
 
+def _launch(stream: Any, kernel: Any, name: str, threads: Uint32, *arguments: Any) -> None:
+    ptx.name_kernel(kernel, name)
+    kernel(*arguments).launch(
+        grid=(ceil_div(threads, _THREADS), 1, 1),
+        block=(_THREADS, 1, 1),
+        use_pdl=dependent_launch.use_pdl(),
+        stream=stream,
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class PairSortKernels:
     """The four kernels that sort the pairs by chunk, and cut the sorted list into tiles of `tile_m` pairs."""
@@ -90,21 +100,11 @@ class PairSortKernels:
 
     def launch(self, stream: Any, lists: PairLists, chosen: ChosenChunks, tables: RunnerUpTables) -> None:
         """On the host: launches the four kernels in order, with a thread for each chunk or for each pair."""
-        by_chunk, by_pair = (
-            (tables.chunks + _CHUNK_COUNTERS, tables.chunks),
-            (chosen.queries * chosen.k, chosen, tables),
-        )
-        for name, (threads, *arguments) in {
-            "clear": by_chunk,
-            "count": by_pair,
-            "place": by_chunk,
-            "fill": by_pair,
-        }.items():
-            ptx.name_kernel(kernel := getattr(self, name), f"gemm_rescore_{name}")
-            grid = ceil_div(threads, _THREADS), 1, 1
-            kernel(lists, *arguments).launch(
-                grid=grid, block=(_THREADS, 1, 1), use_pdl=dependent_launch.use_pdl(), stream=stream
-            )
+        chunk_threads, pair_threads = tables.chunks + _CHUNK_COUNTERS, chosen.queries * chosen.k
+        _launch(stream, self.clear, "gemm_rescore_clear", chunk_threads, lists, tables.chunks)
+        _launch(stream, self.count, "gemm_rescore_count", pair_threads, lists, chosen, tables)
+        _launch(stream, self.place, "gemm_rescore_place", chunk_threads, lists, tables.chunks)
+        _launch(stream, self.fill, "gemm_rescore_fill", pair_threads, lists, chosen, tables)
 
 
 @dataclasses.dataclass(frozen=True)

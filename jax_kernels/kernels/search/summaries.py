@@ -181,9 +181,8 @@ class WriteSummaries(Epilogue):
         """Yields this lane's scores in each of its rows, 16 columns at a time, or 8 if a chunk has only 8."""
         for first in range(0, self.traits.tile_n, 16):
             values = [accumulators[strip][first // 2 :][:8] for strip in strips]
-            values = (
-                self.columns.scores(prefetched.columns, first, values) if self.columns and self._has_terms else values
-            )
+            if self.columns and self._has_terms:
+                values = self.columns.scores(prefetched.columns, first, values)
             rows = [
                 strip_values[2 * half :][:2] + strip_values[4 + 2 * half :][:2]
                 for strip_values in values
@@ -193,7 +192,11 @@ class WriteSummaries(Epilogue):
                 pairs = (prefetched.biases[2 * strips[0] + i][first // 8 :][:2] for i in range(len(rows)))
                 biases = (self.bias.pair_to_floats(left) + self.bias.pair_to_floats(right) for left, right in pairs)
                 rows = [list(map(self.bias.add_to, *operands)) for operands in zip(rows, biases, strict=True)]
-            yield from [rows] if self.chunk > 8 else ([row[i : i + 2] for row in rows] for i in (0, 2))
+            if self.chunk > 8:
+                yield rows
+            else:
+                yield [row[:2] for row in rows]
+                yield [row[2:] for row in rows]
 
     def _summarize_in_lane(self, scores: Iterator[list[list[Float32]]]) -> list[Summary]:
         """Takes the next chunk from `scores`, and summarises this lane's quarter of it in each of the lane's rows."""
@@ -248,8 +251,7 @@ class WriteSummaries(Epilogue):
         # Strips that are processed together share their loads from the table of terms. But with short chunks, the
         # summaries of all strips would take too many registers.
         strips_at_a_time = self.traits.strips if self.chunk >= 32 else 1
-        for strips in (
-            range(first, first + strips_at_a_time) for first in range(0, self.traits.strips, strips_at_a_time)
-        ):
+        for first in range(0, self.traits.strips, strips_at_a_time):
+            strips = range(first, first + strips_at_a_time)
             rows = [query for strip in strips for query in self._thread_rows(row, strip)]
             self._write_rows(tile, rows, self._scores(strips, accumulators, prefetched))

@@ -30,10 +30,8 @@ class Widener(Helper):
         traits, wide_tile = self.traits, pipeline.b_tile(self.traits, stage)
         row, offset = pipeline.helper_thread() // 4, pipeline.helper_thread() % 4 * 16
         source = swizzled_64(wide_tile + traits.tile_n * ROW_BYTES, row, offset)
-        destinations, row_offsets = (
-            [swizzled(wide_tile, row, 2 * offset + i) for i in (0, 16)],
-            range(0, traits.tile_n, HELPER_THREADS // 4),
-        )
+        destinations = [swizzled(wide_tile, row, 2 * offset + i) for i in (0, 16)]
+        row_offsets = range(0, traits.tile_n, HELPER_THREADS // 4)
         for first in range(0, len(row_offsets), _LOADS_IN_FLIGHT):
             predicates = {
                 x: None if x + row_offsets.step <= traits.tile_n else row + x < traits.tile_n

@@ -122,10 +122,8 @@ def fill_table(row: logits.Row, table: ChunkTable, log2_scale: Float32, threads:
         _prefetch(row, table, first_chunk, first_chunk < table.count)
         _sync(cluster, "relaxed")  # A block must have started before another writes to it.
     while first_chunk < table.count:
-        keys, sums = (
-            [ptx.key_of(Float32(float("-inf"))) for _ in range(CHUNKS_PER_GROUP)],
-            [Float32(0) for _ in range(CHUNKS_PER_GROUP)],
-        )
+        keys = [ptx.key_of(Float32(float("-inf"))) for _ in range(CHUNKS_PER_GROUP)]
+        sums = [Float32(0) for _ in range(CHUNKS_PER_GROUP)]
         offset = Uint32(0)
         while offset >> table.shift == 0:
             loaded = logits.load(row, _group_vectors(table, first_chunk, offset))
@@ -197,10 +195,8 @@ def restrict_sums(
     _sync(cluster)
     first_chunk = _first_chunk(cluster)
     while first_chunk < table.count:
-        keys, sums = (
-            ptx.load_vector("shared", table.keys + first_chunk * 4),
-            [Float32(0) for _ in range(CHUNKS_PER_GROUP)],
-        )
+        keys = ptx.load_vector("shared", table.keys + first_chunk * 4)
+        sums = [Float32(0) for _ in range(CHUNKS_PER_GROUP)]
         offset = ptx.select(functools.reduce(ptx.larger, keys) >= low_key, 0, Uint32(1) << table.shift)
         while offset >> table.shift == 0:
             added = _restricted_sums(row, _group_vectors(table, first_chunk, offset), keys, low, log2_scale)

@@ -29,8 +29,8 @@ from jax_kernels.kernels.sampling.planning import shared_memory
 from jax_kernels.kernels.sampling.planning.arguments import Parameter, SamplerArguments
 from jax_kernels.kernels.top_k import ranks, sources, threshold
 from jax_kernels.kernels.top_k.planning import shared_memory as top_k_shared_memory
+from jax_kernels.runtime import dtypes
 
-_INFINITY = math.inf
 # top_p is lowered by one rounding, so that a cumulative probability of exactly 0.1 reaches the float32 nearest to 0.1.
 _TOP_P_SCALE = 2.0**64 * (1 - 2.0**-23)
 
@@ -69,10 +69,8 @@ def _load_float(parameter: Parameter, row_index: Uint32) -> Float32:
 
 
 def _row_parameters(sampling: SamplerArguments, row_index: Uint32) -> _RowParameters:
-    temperature, (top_k, top_k_high_word) = (
-        _load_float(sampling.temperature, row_index),
-        _load_words(sampling.top_k, row_index),
-    )
+    temperature = _load_float(sampling.temperature, row_index)
+    top_k, top_k_high_word = _load_words(sampling.top_k, row_index)
     top_k = ptx.select(top_k_high_word == 0, top_k, 0)
     is_random = temperature > 0
     log2_scale = ptx.select(is_random, Float32(math.log2(math.e)) / temperature, math.log2(math.e))
@@ -149,18 +147,16 @@ class Sampler:
     cluster: int
 
     def _sort_best(
-        self, row: logits.Row, table: chunks.ChunkTable, k: Uint32, bounds: Any, capacity: Uint32
+        self, row: logits.Row, table: chunks.ChunkTable, k: Uint32, bounds: tuple[Uint32, Uint32], capacity: Uint32
     ) -> sources.RankList:
         """Lists the row's best k entries in shared memory, in descending order. Entries of -inf are left out.
 
         `bounds` is the table's `threshold.key_bounds`.
         """
         address, smem, ranking = table.sums + table.count * 4, threshold.workspace(), sources.ranking_for(row.length)
-        spare, chunk_ranking, high = (
-            address + capacity * 8,
-            sources.ranking_for(table.count),
-            ranking.highest(bounds[1]),
-        )
+        spare = address + capacity * 8
+        chunk_ranking = sources.ranking_for(table.count)
+        high = ranking.highest(bounds[1])
         best_chunks = threshold.list_maxima(
             sources.KeyTable(table.keys, table.count), k, *bounds, spare, capacity, self.threads
         )
@@ -170,10 +166,8 @@ class Sampler:
         )
         source = sources.ListedChunks(row, table.shift, spare, best_chunks.count, chunk_ranking)
         listed = threshold.list_best(source, keep, high, k, smem, self.threads, 32)
-        candidates, sorted_address = (
-            ranks.Candidates(address, spare, listed.count, ranking, listed.low, high),
-            spare + capacity * 8,
-        )
+        candidates = ranks.Candidates(address, spare, listed.count, ranking, listed.low, high)
+        sorted_address = spare + capacity * 8
         ranks.sort(candidates, k, functools.partial(_store_sorted, sorted_address, k), smem, self.threads)
         ptx.sync_block()
         return sources.RankList(sorted_address, ptx.smaller(k, listed.count))
@@ -216,10 +210,8 @@ class Sampler:
 
         The table's sums, and so `sums`, must cover exactly the ranks from `low` up.
         """
-        weight, chunk_size = (
-            functools.partial(_chunk_weight, table, scale, Uint32(0)),
-            Uint32(row.elements_per_vector) << table.shift,
-        )
+        weight = functools.partial(_chunk_weight, table, scale, Uint32(0))
+        chunk_size = Uint32(row.elements_per_vector) << table.shift
         chunk = draws.find(sums, weight, draws.fraction_of(sums.total, fractions[0]), self.threads).position
         chunk_scale = scale._replace(max_logit=logits.value_of(ptx.load("shared", table.keys + chunk * 4)))
         weight = functools.partial(_entry_weight, row, chunk_scale, low, chunk * chunk_size)
@@ -243,10 +235,8 @@ class Sampler:
             low = threshold.raise_threshold(row, ranking, low, high, k, k, threshold.workspace(), self.threads, 32)
             chunks.restrict_sums(row, table, low, scale.log2_scale, self.threads, self.cluster)
             sums = self._sum_chunks(table, scale)
-        top_p_limit, min_p_threshold = (
-            _top_p_limit(parameters, sums.total),
-            _min_p_threshold(parameters, scale, ranking),
-        )
+        top_p_limit = _top_p_limit(parameters, sums.total)
+        min_p_threshold = _min_p_threshold(parameters, scale, ranking)
         rank, attempt, is_kept = Uint64(0), Uint32(0), Boolean(False)
         while ~is_kept:
             fractions = draws.random_pair(parameters.seed, parameters.offset, attempt)
@@ -267,7 +257,7 @@ class Sampler:
     def sample(self, sampling: SamplerArguments) -> None:
         row_index, is_first_block = ptx.block() // self.cluster, ptx.block() % self.cluster == 0
         row = logits.Row(
-            sampling.logits + Int64(row_index) * Int64(sampling.n) * (logits.bits_of(self.dtype) // 8),
+            sampling.logits + Int64(row_index) * Int64(sampling.n) * (dtypes.bits(self.dtype) // 8),
             sampling.n,
             self.dtype,
         )
@@ -278,12 +268,12 @@ class Sampler:
         threshold.cleared_workspace()
         chunks.fill_table(row, table, parameters.log2_scale, self.threads, self.cluster)
         bounds = threshold.key_bounds(sources.KeyTable(table.keys, table.count), parameters.top_k, self.threads)
-        unit = ptx.bitcast((127 + 62 - ranking.index_bits) << 23, Float32)
+        unit = ptx.bitcast((127 + 62 - ranking.index_bits) << 23, Float32)  # 2**(62 - index_bits)
         scale = _WeightScale(logits.value_of(bounds[1]), parameters.log2_scale, unit)
         sums = self._sum_chunks(table, scale)
-        k = ptx.select(scale.max_logit == _INFINITY, 1, parameters.top_k)
+        k = ptx.select(scale.max_logit == math.inf, 1, parameters.top_k)
         rank = ranking.highest(bounds[1])
-        if scale.max_logit > -_INFINITY:
+        if scale.max_logit > -math.inf:
             if (k == 1) | ((k <= shared_memory.MAX_SORTED_K) & (k < sampling.n)):
                 if is_first_block:
                     best = self._sort_best(row, table, k, bounds, sampling.capacity)
@@ -293,12 +283,10 @@ class Sampler:
         log2_ratio = (logits.value_of(ranking.key_of(rank)) - scale.max_logit) * scale.log2_scale
         logprob = (log2_ratio - _log2(Float32(sums.total) / unit)) * math.log(2)
         logprob = ptx.select(
-            scale.max_logit == _INFINITY, 0.0, ptx.select(scale.max_logit == -_INFINITY, scale.max_logit, logprob)
+            scale.max_logit == math.inf, 0.0, ptx.select(scale.max_logit == -math.inf, scale.max_logit, logprob)
         )
-        is_writer, address = (
-            is_first_block & (ptx.thread() == 0),
-            sampling.tokens + Int64(row_index) * sampling.token_bytes,
-        )
+        is_writer = is_first_block & (ptx.thread() == 0)
+        address = sampling.tokens + Int64(row_index) * sampling.token_bytes
         ptx.store("global", sampling.logprobs + Int64(row_index) * 4, logprob, when=is_writer)
         ptx.store("global", address, ranking.index_of(rank), when=is_writer)
         ptx.store("global", address + 4, Uint32(0), when=is_writer & (sampling.token_bytes == 8))

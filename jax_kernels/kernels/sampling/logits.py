@@ -11,13 +11,10 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows
+from jax_kernels.runtime import dtypes
 
 _MINUS_INFINITY = {"float32": 0xFF800000, "bfloat16": 0xFF80, "float16": 0xFC00}
 _SIGN = 1 << 31
-
-
-def bits_of(dtype: str) -> int:
-    return 32 if dtype == "float32" else 16
 
 
 def value_of(key: Uint32) -> Float32:
@@ -26,7 +23,7 @@ def value_of(key: Uint32) -> Float32:
 
 
 class Row(NamedTuple):
-    """A row of logits in global memory. It is also a source for `walk` in top_k/sources.py."""
+    """A row of logits in global memory. It is also a `VectorSource` (top_k/sources.py)."""
 
     address: Int64
     length: Uint32
@@ -34,7 +31,7 @@ class Row(NamedTuple):
 
     @property
     def elements_per_vector(self) -> int:
-        return rows.elements_per_vector(bits_of(self.dtype))
+        return rows.elements_per_vector(dtypes.bits(self.dtype))
 
     @property
     def items(self) -> Uint32:
@@ -55,7 +52,7 @@ def widened(row: Row, words: list[Uint32]) -> list[Float32]:
 
 def _load_entries(row: Row, first: Uint32, count: int) -> list[Uint32]:
     """Loads the bits of `count` consecutive entries, one at a time. An entry past the row's end gives those of -inf."""
-    bits, minus_infinity = bits_of(row.dtype), _MINUS_INFINITY[row.dtype]
+    bits, minus_infinity = dtypes.bits(row.dtype), _MINUS_INFINITY[row.dtype]
     address = row.address + Int64(first) * (bits // 8)
     return [
         ptx.load("global.nc", address + i * bits // 8, bits=bits, when=first + i < row.length, otherwise=minus_infinity)
@@ -74,7 +71,7 @@ def _load_by_entries(row: Row, vector: Uint32) -> list[Uint32]:
 
 @cute.jit
 def _load(address: Int64, length: Uint32, vectors: list[Uint32], dtype: str) -> list[list[Uint32]]:
-    loaded, size = [[Uint32(0)] * 4 for _ in vectors], rows.elements_per_vector(bits_of(dtype))
+    loaded, size = [[Uint32(0)] * 4 for _ in vectors], rows.elements_per_vector(dtypes.bits(dtype))
     passes_end = functools.reduce(Boolean.__or__, [(vector + 1) * size > length for vector in vectors])
     if ((Uint32(address) & 15) == 0) & ~passes_end:
         loaded = [ptx.load_vector(rows.STREAMING_GLOBAL, address + Int64(vector) * 16) for vector in vectors]

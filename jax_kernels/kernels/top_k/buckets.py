@@ -67,10 +67,8 @@ class RowSampler:
 def _splitter(buckets: Buckets, row_index: Uint32, ranking: sources.Ranking, bucket: Uint32) -> Uint64:
     """Gives a bucket's lowest rank. Where the sample runs out that is 0, so the bucket takes all the rest."""
     position = (bucket + 1) * shared_memory.SAMPLES_PER_BUCKET - 1
-    offset, exists = (
-        (Int64(row_index) * Int64(buckets.selected_samples) + Int64(position)) * 4,
-        position < buckets.selected_samples,
-    )
+    offset = (Int64(row_index) * Int64(buckets.selected_samples) + Int64(position)) * 4
+    exists = position < buckets.selected_samples
     key, segment = (
         ptx.load("global", address + offset, when=exists) for address in (buckets.sample_keys, buckets.sample_positions)
     )
@@ -253,16 +251,12 @@ class SampleSort:
         row_index, bucket, base = ptx.block() // buckets.count, ptx.block() % buckets.count, ptx.shared_base()
         row, ranking = rows.input_row(selection, row_index, self.bits), sources.ranking_for(selection.n)
         address, is_last = base + shared_memory.lists_offset(self.threads), bucket == buckets.count - 1
-        count, low = (
-            ptx.load("global", _counter_address(buckets, row_index, bucket)),
-            _splitter(buckets, row_index, ranking, bucket),
-        )
+        count = ptx.load("global", _counter_address(buckets, row_index, bucket))
+        low = _splitter(buckets, row_index, ranking, bucket)
         previous_splitter = _splitter(buckets, row_index, ranking, ptx.larger(bucket, Uint32(1)) - 1)
         high = ptx.select(bucket == 0, ranking.highest(Uint32((1 << self.bits) - 1)), previous_splitter - 1)
-        slot, filled_slots = (
-            _count_in_earlier_buckets(buckets, row_index, bucket, self.threads),
-            ptx.smaller(selection.k, row.length),
-        )
+        slot = _count_in_earlier_buckets(buckets, row_index, bucket, self.threads)
+        filled_slots = ptx.smaller(selection.k, row.length)
         end = ptx.select(is_last, filled_slots, ptx.smaller(slot + count, filled_slots))
         lacks_winners = slot + count < end
         while slot < end:

@@ -102,7 +102,7 @@ class ChunksTopK:
         selection: TopKArguments,
         params: ChunkParams,
         row_index: Uint32,
-        levels: list[Any],
+        levels: list[tuple[rows.Row, Uint32]],
         table: sources.KeyTable,
     ) -> None:
         """Does steps 2 to 4, from the table of chunk maxima.

@@ -115,10 +115,8 @@ class FilterTopK:
             for i in range_constexpr(2):
                 keys = rows.keys_of(loaded[i], row.order, self.bits)
                 for j in range_constexpr(0, size, 4):
-                    address, exists = (
-                        table.address + (positions[i] * size + j) * 4,
-                        position + i * self.threads < sample_vectors,
-                    )
+                    address = table.address + (positions[i] * size + j) * 4
+                    exists = position + i * self.threads < sample_vectors
                     ptx.store_vector("shared", address, keys[j : j + 4], when=exists)
             position += 2 * self.threads
         ptx.sync_block()

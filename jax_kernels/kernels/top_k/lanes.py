@@ -87,7 +87,9 @@ class LanesTopK:
 
     @property
     def packed_type(self) -> Any:
-        return Uint32 if self.bits == 16 else Float64 if self.float64 else Uint64
+        if self.bits == 16:
+            return Uint32
+        return Float64 if self.float64 else Uint64
 
     @property
     def vectors_per_step(self) -> int:
@@ -109,8 +111,10 @@ class LanesTopK:
         pairs = zip(order_keys, (_LAST_INDEX - index for index in self._indices(row, start)), strict=True)
         if self.bits == 16:
             return [ptx.compute("prmt.b32 $0, $1, $2, 0x3254;", Uint32, *pair) for pair in pairs]
-        pack = "{ .reg .b32 l, h; prmt.b32 l, $1, $2, 0x1054; shr.u32 h, $1, 16; mov.b64 $0, {l, h}; }"
-        pack = pack if self.float64 else "mov.b64 $0, {$2, $1};"
+        if self.float64:
+            pack = "{ .reg .b32 l, h; prmt.b32 l, $1, $2, 0x1054; shr.u32 h, $1, 16; mov.b64 $0, {l, h}; }"
+        else:
+            pack = "mov.b64 $0, {$2, $1};"
         return [ptx.compute(pack, self.packed_type, *pair) for pair in pairs]
 
     def _unpack(self, key: Any) -> tuple[Uint32, Uint32]:

@@ -1,9 +1,8 @@
 """The pass that reads a whole row, and finds the largest key of each chunk. A chunk is 2**shift consecutive vectors."""
 
 import functools
-from typing import Any
 
-from cutlass import Int64, Uint32, cute, range_constexpr
+from cutlass import Boolean, Int64, Uint32, cute, range_constexpr
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows
@@ -42,13 +41,20 @@ def _vector_maxima(row: rows.Row, start: Uint32, vectors: list[Uint32], bits: in
     return best
 
 
-def _store_maximum(space: str, address: Any, chunk: Uint32, key: Uint32, when: Any) -> None:
+def _store_maximum(space: str, address: Uint32 | Int64, chunk: Uint32, key: Uint32, when: Boolean) -> None:
     ptx.store(space, address + address.dtype(chunk) * 4, key, when=when)
 
 
 @cute.jit
 def write_maxima(
-    row: rows.Row, shift: Uint32, warp: Uint32, warps: Any, address: Any, space: str, bits: int, loads: int
+    row: rows.Row,
+    shift: Uint32,
+    warp: Uint32,
+    warps: Uint32 | int,
+    address: Uint32 | Int64,
+    space: str,
+    bits: int,
+    loads: int,
 ) -> None:
     """Writes each chunk's largest key to an array at `address`, in the state space `space`.
 

@@ -135,7 +135,7 @@ def keys_of(words: list[Uint32], order: Order, bits: int) -> list[Uint32]:
 def slice_of_results(
     selection: TopKArguments, row_index: Uint32, first: Uint32, end: Uint32, bits: int
 ) -> TopKArguments:
-    """Gives a Selection whose row 0 of the results is the slots from `first` up to `end` of this row's results."""
+    """Gives arguments whose row 0 of the results is the slots from `first` up to `end` of this row's results."""
     offset = Int64(row_index) * Int64(selection.k) + Int64(first)
     values, indices = selection.values + offset * (bits // 8), selection.indices + offset * Int64(selection.index_bytes)
     return selection._replace(values=values, indices=indices, k=end - first)

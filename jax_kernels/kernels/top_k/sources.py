@@ -1,15 +1,15 @@
 """Sets of keys that a block can iterate over more than once, and the visitors that it applies to them.
 
-A source is such a set: a KeyTable, a RankList, a WholeRow or ListedChunks. `walk` makes one pass over a source, and
-hands each thread's visitor a vector's worth of ranks at a time. The visitor either counts them in bins (Histogram) or
-lists those that reach a threshold (Keep).
+A source is such a set: a KeyTable, a RankList or any VectorSource. `walk` makes one pass over a source, and hands each
+thread's visitor a vector's worth of ranks at a time. The visitor either counts them in bins (Histogram) or lists those
+that reach a threshold (ListAppender).
 
 A rank is a key and its complemented index in one 64-bit integer. No two ranks are equal, and the larger is the better,
 so the lower index wins among equal keys.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from cutlass import Boolean, Uint32, Uint64, const_expr, cute, range_constexpr
 
@@ -69,23 +69,38 @@ class RankList(NamedTuple):
     count: Uint32
 
 
+class VectorSource(Protocol):
+    """A source whose elements are loaded from global memory, a vector at a time."""
+
+    @property
+    def items(self) -> Uint32:
+        """The number of vectors in a walk."""
+
+    @property
+    def length(self) -> Uint32:
+        """A walk ignores the elements whose index is not below this."""
+
+    def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
+        """Loads the vectors at these positions of the walk. Gives each one's words and its first element's index."""
+
+    def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
+        """Gives the key of each element in the words of one vector."""
+
+
 class WholeRow(NamedTuple):
-    """A source of all the elements of a row. Any class with these four members can be walked in the same way."""
+    """A VectorSource of all the elements of a row."""
 
     row: rows.Row
 
     @property
     def items(self) -> Uint32:
-        """The number of vectors in a walk."""
         return self.row.vectors
 
     @property
     def length(self) -> Uint32:
-        """A walk ignores the elements whose index is not below this."""
         return self.row.length
 
     def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
-        """Loads the vectors at these positions of the walk. Gives each one's words and its first element's index."""
         loaded = rows.load_vectors(self.row, items, bits, "global.nc")
         return [(loaded[i], rows.first_index(self.row, vector, bits)) for i, vector in enumerate(items)]
 
@@ -94,9 +109,9 @@ class WholeRow(NamedTuple):
 
 
 class ListedChunks(NamedTuple):
-    """A source of those elements of a row that lie in `count` of its chunks."""
+    """A VectorSource of those elements of a row that lie in `count` of its chunks."""
 
-    row_source: Any  # a source such as WholeRow, whose items are the row's vectors
+    row_source: VectorSource  # a source such as WholeRow, whose items are the row's vectors
     shift: Uint32  # A chunk is 2**shift vectors.
     address: Uint32  # the address in shared memory of the chunks' ranks
     count: Uint32
@@ -118,10 +133,10 @@ class ListedChunks(NamedTuple):
             is_listed, (chunk << self.shift) + (item & ((Uint32(1) << self.shift) - 1)), self.row_source.items
         )
 
-    def fetch(self, items: list[Uint32], bits: int) -> Any:
+    def fetch(self, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
         return self.row_source.fetch(list(map(self._vector_at, items)), bits)
 
-    def keys(self, words: list[Uint32], bits: int) -> Any:
+    def keys(self, words: list[Uint32], bits: int) -> list[Uint32]:
         return self.row_source.keys(words, bits)
 
 
@@ -172,6 +187,9 @@ class BoundedListAppender(NamedTuple):
         self.keep.take(ranks, [valid & (rank <= self.high) for rank, valid in zip(ranks, is_valid, strict=True)])
 
 
+Visitor = Histogram | ListAppender | BoundedListAppender
+
+
 @cute.jit
 def _append(keep: ListAppender, ranks: list[Uint64], passed: list[Boolean]) -> None:
     """Appends the ranks that passed to the list, with one atomic for the whole warp."""
@@ -192,32 +210,28 @@ def _append(keep: ListAppender, ranks: list[Uint64], passed: list[Boolean]) -> N
 
 # CuTeDSL assumes that a method call inside a dynamic branch or loop changes its object, and so carries the object
 # through that branch or loop. These four functions hide the method calls of `walk` from it.
-def _fetch(source: Any, items: list[Uint32], bits: int) -> Any:
+def _fetch(source: VectorSource, items: list[Uint32], bits: int) -> list[tuple[list[Uint32], Uint32]]:
     return source.fetch(items, bits)
 
 
-def _keys(source: Any, words: list[Uint32], bits: int) -> Any:
+def _keys(source: VectorSource, words: list[Uint32], bits: int) -> list[Uint32]:
     return source.keys(words, bits)
 
 
-def _take(
-    visitor: Histogram | ListAppender | BoundedListAppender, ranks: list[Uint64], is_valid: list[Boolean]
-) -> None:
+def _take(visitor: Visitor, ranks: list[Uint64], is_valid: list[Boolean]) -> None:
     visitor.take(ranks, is_valid)
 
 
-def _visit(
-    visitor: Histogram | ListAppender | BoundedListAppender, keys: list[Uint32], first: Uint32, length: Uint32
-) -> None:
+def _visit(visitor: Visitor, keys: list[Uint32], first: Uint32, length: Uint32) -> None:
     ranks = [visitor.ranking.rank(key, first + i) for i, key in enumerate(keys)]
     visitor.take(ranks, [first + i < length for i in range(len(keys))])
 
 
 @cute.jit
-def walk(source: Any, visitor: Any, threads: int, bits: int) -> None:
+def walk(source: Any, visitor: Visitor, threads: int, bits: int) -> None:
     """Passes every rank of a source to `visitor.take`, with flags that say which of the ranks are valid.
 
-    The source is a KeyTable, a RankList, or has the members of WholeRow. The block's threads share the work, and a
+    The source is a KeyTable, a RankList or a VectorSource. The block's threads share the work, and a
     warp's lanes stay converged, so a visitor may use shuffles and votes.
     """
     start = ptx.warp() * 32

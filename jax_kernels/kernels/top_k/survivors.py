@@ -116,11 +116,9 @@ def append(survivors: Survivors, ranking: Ranking, address: Uint32, bits: int) -
 
     It is written in PTX, because the compiler's own code takes twice as many instructions.
     """
-    size, scale, first_complement = (
-        rows.elements_per_vector(bits),
-        ranking.max_index + 1,
-        ranking.max_index - survivors.first_index,
-    )
+    size = rows.elements_per_vector(bits)
+    scale = ranking.max_index + 1
+    first_complement = ranking.max_index - survivors.first_index
     for i, offset in enumerate(survivors.offsets):
         destination = address + offset * 8
         for j in range(size):

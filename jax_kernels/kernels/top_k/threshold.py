@@ -30,12 +30,8 @@ class ListSummary(NamedTuple):
 
 
 def workspace() -> Workspace:
-    return Workspace(
-        *(
-            ptx.shared_base() + offset
-            for offset in (shared_memory.BINS, shared_memory.WARP_TOTALS, shared_memory.KTH_BIN)
-        )
-    )
+    offsets = shared_memory.BINS, shared_memory.WARP_TOTALS, shared_memory.KTH_BIN
+    return Workspace(*(ptx.shared_base() + offset for offset in offsets))
 
 
 def cleared_workspace() -> Workspace:
@@ -53,9 +49,8 @@ def sum_across_warps(address: Uint32, warp_count: Uint32, threads: int) -> tuple
     ptx.store("shared", address + ptx.warp() * 4, warp_count, when=ptx.lane() == 0)
     ptx.sync_block()
     warp_counts = ptx.load("shared", address + ptx.lane() * 4, when=ptx.lane() < threads // 32)
-    return ptx.warp_reduce("add", ptx.select(ptx.lane() < ptx.warp(), warp_counts, 0)), ptx.warp_reduce(
-        "add", warp_counts
-    )
+    before = ptx.warp_reduce("add", ptx.select(ptx.lane() < ptx.warp(), warp_counts, 0))
+    return before, ptx.warp_reduce("add", warp_counts)
 
 
 def block_range(lowest: Uint32, highest: Uint32, threads: int) -> tuple[Uint32, Uint32]:

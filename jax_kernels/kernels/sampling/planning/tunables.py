@@ -29,9 +29,8 @@ _TYPICAL_VALUES = {"temperature": 1, "top_k": 50, "top_p": 0.9, "min_p": 0.05}
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    parameters: tuple[
-        str, ...
-    ]  # the inputs after the seeds, in order: any of offsets, temperature, top_k, top_p, min_p
+    # The names of the inputs after the seeds, in order: any of offsets, temperature, top_k, top_p and min_p.
+    parameters: tuple[str, ...]
     token_dtype: str = "int32"
 
 
@@ -57,10 +56,8 @@ def _default(call: Call, target: Target) -> Config:
 
     Small blocks best overlap one row's draw with the reading of another row.
     """
-    rows, useful_threads = (
-        row_count(call.inputs[0]),
-        next_power_of_two(32 * _chunk_count(call) / shared_memory.CHUNKS_PER_GROUP),
-    )
+    rows = row_count(call.inputs[0])
+    useful_threads = next_power_of_two(32 * _chunk_count(call) / shared_memory.CHUNKS_PER_GROUP)
     threads = max(_THREADS[0], min(useful_threads, 512 if rows <= 2 * target.sms else 256))
     fitting_clusters = [
         size

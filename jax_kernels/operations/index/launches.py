@@ -13,6 +13,7 @@ from jax_kernels.operations.core.operation import Operands, present
 from jax_kernels.operations.core.rules import Plan
 from jax_kernels.operations.search import pipeline
 from jax_kernels.operations.search.definition import KnnOptions
+from jax_kernels.operations.search.execution import Search
 from jax_kernels.runtime.shapes import Tensor
 from jax_kernels.runtime.tunable import Array
 
@@ -21,7 +22,9 @@ _DTYPES = ("float32", "bfloat16", "float16", *NARROW_DTYPES)
 _PIPELINE_NAMES = {"database": "rows", "scan": "database", "mask": "bias", "terms": "norms"}
 
 
-class _IndexSearch(pipeline.Search):
+class _IndexSearch(Search):
+    """A search whose first pass takes the copy as its database, and the rows' terms in place of their norms."""
+
     @property
     def _options(self) -> Any:
         return dataclasses.replace(super()._options, metric=INDEX_METRIC)
@@ -44,7 +47,8 @@ def pipeline_operands(x: Operands) -> dict[str, Any]:
     return {_PIPELINE_NAMES.get(name, name): each for name, each in present(x).items()}
 
 
-def search_for(types: Operands, options: KnnOptions) -> pipeline.Search | str:
+def search_for(types: Operands, options: KnnOptions) -> Search | str:
+    """Plans the search of an index, or gives the reason why the kernels do not serve it."""
     inputs = {name: x for name, x in pipeline_operands(types).items() if name not in ("rows", "frame")}
     strided = [name for name, x in inputs.items() if not x.is_dense]
     # Its memory is reckoned as if the first pass rounded queries of float32 that have the copy's width.
@@ -54,7 +58,7 @@ def search_for(types: Operands, options: KnnOptions) -> pipeline.Search | str:
 
 
 def plan(types: Operands, options: KnnOptions, devices: int) -> Plan | str:
-    """Where it gives a reason, knn serves the call, and gives its own."""
+    """Plans `Index.search`. A call that it refuses goes to knn, whose own kernels may serve it."""
     if types.queries.dtype not in _DTYPES or types.database.dtype not in _DTYPES:
         return "float32 does not hold the queries or the rows"
     if varying_rank([types.database, types.scan, types.scales, types.terms, types.frame], len(types.scan.shape) - 2):

@@ -7,10 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jax_kernels.kernels.gemm.planning.dense import size_or_default
-from jax_kernels.operations.core.arrays import (
-    total,
-    widened,
-)
+from jax_kernels.operations.core.arrays import total, widened
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.search import l2_filter
@@ -32,17 +29,21 @@ Pairwise = Callable[[Tensor, Tensor], Tensor]
 
 # While rows are ranked, -inf marks those that may not be returned, and this stands in for a score of -inf.
 _LOWEST = float(np.finfo(np.float32).min)
-_DIGIT_BITS = 24  # of an integer that float32 holds exactly
+# A wide integer is cut into digits of this many bits, which float32 holds exactly, at these places from the highest.
+_DIGIT_BITS = 24
 _PLACES = (2 * _DIGIT_BITS, _DIGIT_BITS, 0)
+
+
+def with_bias(xp: Backend, scores: Tensor, bias: Tensor) -> Tensor:
+    """Adds a bias to float32 scores. A bias of -inf gives -inf, even where the score is NaN or inf."""
+    bias = xp.cast(bias, "float32")
+    return xp.where(bias == -math.inf, bias, scores + bias)
 
 
 def matmul_top_k(xp: Backend, x: MatmulTopKOperands, options: MatmulTopKOptions, product: Pairwise) -> Results:
     def scores(part: MatmulTopKOperands, start: Tensor) -> Tensor:
         found = xp.cast(product(part.queries, part.database), "float32")
-        if part.bias is None:
-            return found
-        bias = xp.cast(part.bias, "float32")
-        return xp.where(bias == -math.inf, bias, found + bias)
+        return found if part.bias is None else with_bias(xp, found, part.bias)
 
     return search_in_blocks(xp, MATMUL_TOP_K, x, options, scores)
 
@@ -81,15 +82,18 @@ def _digits(xp: Backend, x: Tensor) -> dict[int, Tensor]:
         return {_PLACES[0]: widened(xp, x)}
     bits = dtypes.bits(dtypes.of(x))
     signed = xp.bitcast(x, f"int{bits}")
-    magnitude, sign = (signed, 1) if dtypes.of(x).startswith("u") else (abs(signed), xp.where(signed < 0, -1, 1))
+    if dtypes.of(x).startswith("u"):
+        magnitude, sign = signed, 1
+    else:
+        magnitude, sign = abs(signed), xp.where(signed < 0, -1, 1)
     masks = {place: 2 ** min(_DIGIT_BITS, bits - place) - 1 for place in _PLACES if place < bits}
     return {place: xp.cast(sign * (magnitude >> place & mask), "float32") * 2.0**place for place, mask in masks.items()}
 
 
 def _integer_distances(xp: Backend, queries: Tensor, rows: Tensor) -> Tensor:
-    """float32 would round wide integers, and make near ones equal. So they are subtracted a digit at a time.
+    """Gives the squared distances of wide integers, which float32 would round until near ones were equal.
 
-    The highest digits go first, so that what cancels does so exactly.
+    They are subtracted a digit at a time. The highest digits go first, so that what cancels does so exactly.
     """
     left, right = _digits(xp, queries[..., :, None, :]), _digits(xp, rows[..., None, :, :])
     return xp.sum_of_squares(total(left.get(place, 0) - right.get(place, 0) for place in _PLACES))
@@ -142,7 +146,10 @@ def _by_filtering(xp: Backend, x: KnnOperands, options: KnnOptions, product: Pai
 def knn(
     xp: Backend, x: KnnOperands, options: KnnOptions, product: Pairwise, distances: Pairwise, depth: int = 1
 ) -> Results:
-    """`distances` gives squared distances from differences, and holds `depth` entries for each one while it does."""
+    """The plain version of knn.
+
+    `distances` gives squared distances from differences, and holds `depth` entries for each one while it does.
+    """
 
     def cosines(*pair: Tensor) -> Tensor:
         return product(*(normalized(xp, widened(xp, each))[0] for each in pair)).clip(-1, 1)

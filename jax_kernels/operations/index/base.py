@@ -12,7 +12,7 @@ ROW_DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "float64")
 
 
 class Leaves(NamedTuple):
-    """All but the frame have the rows along their first axis. scan.py makes the last four."""
+    """An index's arrays. All but the frame have the rows along their first axis. scan.py makes the last four."""
 
     rows: Tensor
     scan: Tensor
@@ -35,6 +35,8 @@ def checked_scan_dtype(database: Tensor, metric: object, scan_dtype: object) -> 
 
 
 class IndexBase:
+    """The members of an Index that need no framework."""
+
     _leaves: Leaves
     _metric: str
 

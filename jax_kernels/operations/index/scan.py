@@ -19,7 +19,9 @@ _PIECE_ENTRIES = 1 << 24
 _SAMPLE_ROWS, _FAR = 1024, 16
 # In units, a row's entries are about this large. A query in float16 then has room for thousands of times more or less.
 _TYPICAL_ENTRY = 4
+# The frame's unit is within the first of these factors of 1, and its ratio is at most the second.
 _LARGEST_UNIT, _LARGEST_RATIO = 2.0**40, 0.25
+# A row's scale brings its largest entry to the first of these, unless that would make the scale less than the second.
 _LARGEST_VALUE, _SMALLEST_SCALE = 127, 2.0**-80
 # For L2, this is above the approximate score of any row that has an entry past LARGEST_ENTRY.
 _FAR_TERM = -(2.0**98)
@@ -58,7 +60,9 @@ def _vectors(xp: Backend, rows: Tensor, metric: str) -> Tensor:
 
 
 def _rounded(xp: Backend, y: Tensor, scan_dtype: str) -> _Rounded:
-    is_bounded, error = (peak := _peak(xp, y)) <= LARGEST_ENTRY, rounding(y.shape[-1])
+    """Scales and rounds the vectors y of the proof, and measures each one's radius."""
+    peak, error = _peak(xp, y), rounding(y.shape[-1])
+    is_bounded = peak <= LARGEST_ENTRY
     scale = (xp.where(is_bounded, peak, 0) / _LARGEST_VALUE).clip(_SMALLEST_SCALE)
     wide = xp.where(is_bounded, y, 0) / scale
     # The loss is measured on the stored values, since a compiler may skip a rounding whose result is widened again.
@@ -87,7 +91,8 @@ def frame_of(xp: Backend, rows: Tensor, metric: str, scan_dtype: str) -> Tensor:
         typical = xp.where(spread > 0, spread, _length(centre)) / (_TYPICAL_ENTRY * math.sqrt(d))
         unit = xp.magnitude(typical, [0]).clip(1 / _LARGEST_UNIT, _LARGEST_UNIT)
     found = _rounded(xp, (sample - centre) / unit, scan_dtype)
-    ratio = xp.where((length := mean(found.length)) > 0, mean(found.radius) / length, 0)
+    length = mean(found.length)
+    ratio = xp.where(length > 0, mean(found.radius) / length, 0)
     return xp.concatenate([centre, unit, ratio.clip(SCAN_DTYPES[scan_dtype], _LARGEST_RATIO)], 0)
 
 
@@ -101,7 +106,7 @@ def piece_rows(d: int) -> int:
 
 
 def scan_of(xp: Backend, rows: Tensor, frame: Tensor, metric: str, scan_dtype: str) -> Scan:
-    """Each row's result depends only on that row and on the frame."""
+    """Makes the copy of some rows, with their scales and terms. Each depends only on its row and on the frame."""
     d, vectors = rows.shape[1], _vectors(xp, rows, metric)
     centre, unit, ratio = frame[None, :d], frame[d], frame[d + 1]
     found = _rounded(xp, (vectors - centre) / unit, scan_dtype)

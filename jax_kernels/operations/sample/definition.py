@@ -49,7 +49,7 @@ def shared_shape(seeds: Shape, rows: Shape) -> tuple[Extent, ...]:
 
 
 def _check(xp: Backend, operands: Operands) -> Options:
-    """Each front end makes the seeds, and checks what it makes them from."""
+    """Checks all operands but the seeds, which each front end makes from arguments that it has checked."""
     shape = tuple(operands.logits.shape)
     if not dtypes.is_float(dtypes.of(operands.logits)):
         raise TypeError(f"logits must hold floating-point numbers, got {dtypes.of(operands.logits)}")

@@ -3,9 +3,7 @@
 from jax_kernels.kernels.sampling.planning import tunables
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results, present
-from jax_kernels.operations.core.rules import (
-    Plan,
-)
+from jax_kernels.operations.core.rules import Plan
 from jax_kernels.operations.sample.definition import INTEGERS, PARAMETERS, SAMPLE, Operands, Options
 from jax_kernels.runtime.shapes import Tensor, is_one
 from jax_kernels.runtime.tunable import Array

@@ -75,4 +75,5 @@ def ranked(xp: Backend, x: Operands, logits: Tensor, count: Extent | None) -> Ra
 
 
 def needs_order(x: Operands) -> bool:
+    """Whether any filter needs the logits in descending order."""
     return x.top_k is not None or x.top_p is not None

@@ -6,14 +6,7 @@ from collections.abc import Callable, Mapping
 
 from jax_kernels.kernels.gemm.planning.dense import size_or_default
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Axes,
-    Operands,
-    Operation,
-    Options,
-    Results,
-    present,
-)
+from jax_kernels.operations.core.operation import Axes, Operands, Operation, Options, Results, present
 from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.top_k.definition import select
 from jax_kernels.runtime.shapes import Extent, Tensor, is_one
@@ -36,6 +29,7 @@ Finish = Callable[[Operands, Results], Results]
 
 
 def _max_scores(xp: Backend, n: Extent, k: Extent) -> int:
+    """The most scores that one block may have."""
     selects_few = isinstance(n, int) and isinstance(k, int) and n >= MIN_BLOCK_ROWS and k <= _MAX_SCALED_K
     is_scaled = selects_few and xp.is_on_accelerator() and xp.conventions.fuses_steps
     return BLOCK_ELEMENTS * (_ACCELERATOR_SCALE if is_scaled else 1)
@@ -47,12 +41,12 @@ def _block_sizes(xp: Backend, axes: Axes, database: Tensor, k: int, entries_per_
     Computing one score takes `entries_per_score` entries of an intermediate array.
     """
     labels, n, d = axes.results[0][:-1], axes.sizes["n"], max(size_or_default(axes.sizes["d"]), 1)
-    queries, max_scores = (
-        math.prod(size_or_default(axes.sizes[label]) for label in labels),
-        _max_scores(xp, n, k) // entries_per_score,
-    )
+    queries = math.prod(size_or_default(axes.sizes[label]) for label in labels)
+    max_scores = _max_scores(xp, n, k) // entries_per_score
     rows = min(max(max_scores // queries, MIN_BLOCK_ROWS), BLOCK_ELEMENTS // d)
-    rows = max(2 * k, rows - rows % _ROW_MULTIPLE or rows, 1)
+    if rows >= _ROW_MULTIPLE:
+        rows -= rows % _ROW_MULTIPLE
+    rows = max(2 * k, rows, 1)
     sizes = {"n": min(n, rows) if isinstance(n, int) else n}
     max_queries = min(
         max_scores // size_or_default(sizes["n"]), BLOCK_ELEMENTS // max(d, size_or_default(axes.sizes.get("e", 1)))
@@ -95,7 +89,8 @@ def search_in_blocks(
     sizes = _block_sizes(xp, axes, x.database, k, entries_per_score)
     is_one_loop = has_empty_slots and sizes["n"] != n
     if is_one_loop:  # The blocks are evened out, so that the last overlaps the one before it little.
-        even_size = -(-n // -(-n // sizes["n"]))
+        block_count = -(-n // sizes["n"])
+        even_size = -(-n // block_count)
         sizes["n"] = min(sizes["n"], even_size + -even_size % _ROW_MULTIPLE)
 
     def slice_operand(name: str, array: Tensor, windows: Windows) -> Tensor:

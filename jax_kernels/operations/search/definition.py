@@ -22,7 +22,7 @@ class MatmulTopKOperands(NamedTuple):
 class MatmulTopKOptions(NamedTuple):
     k: Extent
     index_dtype: str
-    precision: Any = None  # JAX's
+    precision: Any = None  # the `precision` of a JAX product, or None in torch
 
 
 class KnnOperands(NamedTuple):

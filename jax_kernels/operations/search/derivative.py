@@ -4,21 +4,10 @@ import math
 from collections.abc import Collection
 
 from jax_kernels.operations.core import rows
-from jax_kernels.operations.core.arrays import (
-    total,
-)
+from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Operation,
-    Options,
-    Results,
-    present,
-)
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Pullback,
-)
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
+from jax_kernels.operations.core.rules import Gradients, Pullback
 from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.search import plain
 from jax_kernels.operations.search.definition import (
@@ -118,7 +107,7 @@ def _gradients(xp: Backend, winners: Winners, metric: str, pullback: Pullback) -
 
 
 def _matmul_top_k_winners(xp: Backend, x: MatmulTopKOperands, indices: Tensor) -> Winners:
-    """The score of a row whose bias is -inf depends on nothing but that bias."""
+    """Gives the chosen rows. One whose bias is -inf does not count, since its score depends only on that bias."""
     is_counted = None if x.bias is None else xp.cast(xp.take(x.bias, indices, -1), "float32") != -math.inf
     return Winners(x.queries, x.database, indices, is_counted)
 
@@ -126,7 +115,7 @@ def _matmul_top_k_winners(xp: Backend, x: MatmulTopKOperands, indices: Tensor) -
 def matmul_top_k_jvp(
     xp: Backend, x: MatmulTopKOperands, options: MatmulTopKOptions, tangents: MatmulTopKOperands
 ) -> tuple[Results, Results]:
-    """The bias is cast before it is gathered, so that the transpose adds in float32."""
+    """Gives the results and their tangents. The bias is gathered in float32, so that the transpose adds in it."""
     (scores, indices), of_bias = xp.call(MATMUL_TOP_K, x, options), None
     if tangents.bias is not None:
         of_bias = rows.take_rows(xp, xp.cast(tangents.bias, "float32")[..., None], indices)[..., 0]
@@ -149,7 +138,7 @@ def _knn_winners(x: KnnOperands, indices: Tensor) -> Winners:
 def knn_jvp(
     operation: Operation, xp: Backend, x: KnnOperands, options: KnnOptions, tangents: KnnOperands
 ) -> tuple[Results, Results]:
-    """The norms only speed up the search, so nothing depends on them."""
+    """Gives the results of knn or of an index's search, and their tangents. Nothing depends on the norms."""
     scores, indices = xp.call(operation, x, options)
     if is_empty(x.database.shape):
         return [scores, indices], [None, None]

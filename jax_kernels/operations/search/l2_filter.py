@@ -55,6 +55,7 @@ def candidate_count(k: int) -> int:
 
 
 def is_worthwhile(xp: Backend, x: KnnOperands, k: Extent) -> bool:
+    """Whether ranking the rows by a product first takes less time than computing all differences."""
     n, d = x.database.shape[-2:]
     if not all(isinstance(size, int) for size in (n, d, k)):
         return False
@@ -78,7 +79,8 @@ def ranking_keys(
     """For each query and row, minus a lower bound on their squared distance, or -inf if the row may not be returned."""
     dtype = dtypes.of(queries)
     if not (xp.is_on_accelerator() and dtype == dtypes.of(rows) and dtype in ("bfloat16", "float16")):
-        origin = centre(xp, rows := widened(xp, rows))
+        rows = widened(xp, rows)
+        origin = centre(xp, rows)
         queries, rows = widened(xp, queries) - origin, rows - origin
     error = (queries.shape[-1] + _FURTHER_TERMS) * _ERROR_PER_TERM
     least_norm = _LEAST_FLOAT16_NORM if dtypes.of(queries) == "float16" else _LEAST_NORM

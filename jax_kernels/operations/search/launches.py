@@ -5,16 +5,8 @@ from typing import Any
 
 from jax_kernels.kernels.search.planning.summaries import NARROW_DTYPES
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Options,
-    Results,
-    present,
-)
-from jax_kernels.operations.core.rules import (
-    OperandType,
-    Plan,
-)
+from jax_kernels.operations.core.operation import Operands, Options, Results, present
+from jax_kernels.operations.core.rules import OperandType, Plan
 from jax_kernels.operations.quantized import array
 from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.operations.search import pipeline

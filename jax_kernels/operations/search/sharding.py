@@ -3,15 +3,8 @@
 import functools
 
 from jax_kernels.operations.core.backend import Backend, Shard
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Operation,
-    Options,
-    Results,
-)
-from jax_kernels.operations.core.rules import (
-    sum_over_devices,
-)
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results
+from jax_kernels.operations.core.rules import sum_over_devices
 from jax_kernels.operations.search import plain
 from jax_kernels.operations.search.definition import (
     DERIVATIVE,
@@ -46,7 +39,7 @@ def merge_knn(operation: Operation, xp: Backend, shard: Shard, part: KnnOperands
 
 
 def merge_gradients(xp: Backend, shard: Shard, part: Operands, options: Options) -> Results:
-    """A winner counts only on the device that has its row."""
+    """Gives the gradients from each device's part. A winner counts only on the device that has its row."""
     if shard.count("n") > 1:
         size = part.database.shape[-2]
         local = part.indices - shard.index("n") * size

@@ -19,7 +19,7 @@ class Options(NamedTuple):
     index_dtype: str
     largest: bool = True
     fill_index: int = -1
-    axis: int = -1  # Only the public function has another.
+    axis: int = -1  # `_arrange` moves any other axis to the end, so rules and plans see only -1.
     sorted: bool = True
 
 

@@ -2,10 +2,7 @@
 
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Pullback,
-)
+from jax_kernels.operations.core.rules import Gradients, Pullback
 from jax_kernels.operations.top_k.definition import TOP_K, Operands, Options, within
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor, is_empty

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from jax_kernels.kernels.top_k.planning import sample_sort, tunables
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results, present
-from jax_kernels.operations.core.rules import (
-    Plan,
-)
+from jax_kernels.operations.core.rules import Plan
 from jax_kernels.operations.top_k import sharding
 from jax_kernels.operations.top_k.definition import Operands, Options
 from jax_kernels.runtime.shapes import Tensor, broadcast
@@ -31,18 +29,26 @@ def _launch(xp: Backend, inputs: Sequence[Tensor], options: tunables.Options) ->
 
 
 def _select(xp: Backend, operands: Operands, options: Options) -> Results:
-    """The kernels take a length for each row, and a row for each length."""
-    (x, lengths), nan_order = operands, xp.conventions.nan_order
+    """Launches the kernels, which take a length for each row, and a row for each length."""
+    x, lengths = operands
     inputs = [x]
     if lengths is not None:
         rows = broadcast([x.shape[:-1], lengths.shape])
         assert rows is not None
         inputs = [xp.broadcast(x, (*rows, x.shape[-1])), xp.broadcast(lengths, rows)]
-    order = options.largest, options.fill_index, options.index_dtype, nan_order, options.sorted
-    return _launch(xp, inputs, tunables.Options(options.k, *order))
+    kernel_options = tunables.Options(
+        options.k,
+        largest=options.largest,
+        fill_index=options.fill_index,
+        index_dtype=options.index_dtype,
+        nan_order=xp.conventions.nan_order,
+        sorted=options.sorted,
+    )
+    return _launch(xp, inputs, kernel_options)
 
 
 def _select_in_parts(parts: int, xp: Backend, operands: Operands, options: Options) -> Results:
+    """Selects in each of a row's equal parts, and then among the parts' candidates."""
     (x, lengths), select = operands, functools.partial(_select, xp)
     *rows, n = x.shape
     cut = Operands(x.reshape(*rows, parts, n // parts), None if lengths is None else lengths[..., None])

@@ -105,10 +105,8 @@ def test_it_gives_faiss_neighbours_after_adds_a_save_and_a_load(backend, tmp_pat
     def for_faiss(x):
         return x / np.linalg.norm(x, axis=1, keepdims=True) if metric == "cosine" else x
 
-    ours, theirs = (
-        jk.Index(rows[:0], metric, scan_dtype),
-        (faiss.IndexFlatL2 if metric == "l2" else faiss.IndexFlatIP)(48),
-    )
+    ours = jk.Index(rows[:0], metric, scan_dtype)
+    theirs = (faiss.IndexFlatL2 if metric == "l2" else faiss.IndexFlatIP)(48)
     for part in np.split(rows, [1, 1, 1500]):
         ours = ours.add(part)
         theirs.add(for_faiss(part))

@@ -11,8 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_kernels as jk
 from jax_kernels.jax import tune
-from jax_kernels.operations.search import blocks as searches
-from jax_kernels.operations.search import pipeline as search_plan
+from jax_kernels.operations.search import blocks, pipeline
 from tests.support import data, oracle
 
 every_metric = pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
@@ -88,8 +87,8 @@ def test_a_row_at_an_infinite_distance_comes_before_the_empty_slots(backend):
 
 @every_metric
 def test_in_blocks(backend, monkeypatch, metric):
-    monkeypatch.setattr(search_plan, "BLOCK_BYTES", 40_000)
-    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", 20_000)
+    monkeypatch.setattr(pipeline, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 20_000)
     queries, database = data.normal((3, 23, 24), seed=1), data.normal((3002, 24))
     exclude = np.argsort(-oracle.search_scores(queries, database, metric))[..., :2].astype(np.int32)
     check(backend, queries, database, 5, metric, mask=data.normal((23, 3002), seed=2) > 0, exclude=exclude)
@@ -139,7 +138,7 @@ def test_the_tuners_own_inputs_give_one_result_in_every_configuration(gpu, m, n,
 
 
 @every_metric
-def test_the_neighbours_are_faiss_s(backend, metric):
+def test_it_gives_faiss_neighbours(backend, metric):
     faiss = pytest.importorskip("faiss")
     queries, database, mask = data.normal((70, 24), seed=1), data.normal((9001, 24)), data.normal((9001,)) > 0
     theirs = [x / np.linalg.norm(x, axis=1, keepdims=True) if metric == "cosine" else x for x in (queries, database)]

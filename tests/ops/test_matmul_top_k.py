@@ -1,4 +1,4 @@
-"""On small integers every sum is exact, so the results must be NumPy's to the bit, ties and all."""
+"""jk.matmul_top_k. On small integers every sum is exact, so the results must be NumPy's to the bit, ties and all."""
 
 import functools
 
@@ -12,8 +12,7 @@ from jax_kernels.jax import tune
 from jax_kernels.kernels.gemm.planning import dense as dense_gemm
 from jax_kernels.kernels.gemm.planning.tiling import Config
 from jax_kernels.kernels.search.planning import methods
-from jax_kernels.operations.search import blocks as searches
-from jax_kernels.operations.search import pipeline as search_plan
+from jax_kernels.operations.search import blocks, pipeline
 from tests.support import data, direct, oracle
 from tests.support import double as the_double
 
@@ -74,8 +73,8 @@ def test_a_bias_for_each_query(backend, m, n, d, k, dtype, bias_dtype):
 @pytest.mark.parametrize("shape", [(3, 1, 1), (1, 2, 1), (1, 1, 5), (3, 1, 5), (3, 2, 5), (5,)], ids=str)
 @pytest.mark.parametrize(("n", "room"), [(3001, 1 << 20), (3001, 20_000), (20, 1 << 20)])
 def test_a_bias_that_broadcasts_over_the_queries(backend, monkeypatch, shape, n, room):
-    monkeypatch.setattr(search_plan, "BLOCK_BYTES", room)
-    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", room // 8)
+    monkeypatch.setattr(pipeline, "BLOCK_BYTES", room)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", room // 8)
     jax.clear_caches()
     check(backend.implementation, integers((3, 2, 5, 16)), integers((n, 16)), 5, integers((*shape, n), "float32"))
     jax.clear_caches()
@@ -166,11 +165,9 @@ def test_it_is_top_k_of_the_kernels_own_scores(gpu, monkeypatch, chunk, runners_
     for rows, bias in ((database, -0.0), (database / 1e7, -0.0), (database, 1), (strange, -1000)):
         rows, bias = rows.astype("bfloat16"), np.full(len(rows), bias, np.float32)
         bias[77] = np.int32(-12345).view(np.float32)
-        # All of K is one chain in a product whose tile has no room for a second set of sums.
-        inputs, options = (
-            [queries[None], rows[None], bias[None]],
-            dense_gemm.Options("float32", False, True, None, ("bias",)),
-        )
+        # The tensor cores sum all of K, as in a search, where a tile has no room for a second set of accumulators.
+        inputs = [queries[None], rows[None], bias[None]]
+        options = dense_gemm.Options("float32", False, True, None, ("bias",))
         ((scores,),) = direct.launch(gpu.target, dense_gemm.GEMM, Config(128, 256), inputs, options)
         got = jk.matmul_top_k(queries, rows, 20, bias=bias, implementation="cute")
         if gpu.target != the_double.TARGET:
@@ -191,8 +188,8 @@ def test_the_tuners_own_inputs_give_one_result_in_every_configuration(backend, d
 
 
 def test_in_blocks(backend, monkeypatch):
-    monkeypatch.setattr(search_plan, "BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", 20_000)
+    monkeypatch.setattr(pipeline, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 20_000)
     check(backend.implementation, integers((2, 23, 16)), integers((3001, 16)), 5)
     check(None, integers((23, 16), "float32"), integers((3001, 16), "float32"), 1500)
 

@@ -79,19 +79,15 @@ def test_vmap_and_scan(backend):
     np.testing.assert_array_equal(jax.vmap(draw, (0, None))(keys, LOGITS).tokens, each)
     np.testing.assert_array_equal(lax.scan(lambda _, key: (None, draw(key, LOGITS).tokens), None, keys)[1], each)
     by_rows = jax.vmap(lambda key, row, top_p: on(backend)(key, row, top_p=top_p), (0, 1, 0))
-    got, wanted = (
-        by_rows(keys, LOGITS[:6].T, MIXED["top_p"][:6]),
-        on(backend)(keys, LOGITS[:6], top_p=MIXED["top_p"][:6]),
-    )
+    got = by_rows(keys, LOGITS[:6].T, MIXED["top_p"][:6])
+    wanted = on(backend)(keys, LOGITS[:6], top_p=MIXED["top_p"][:6])
     np.testing.assert_array_equal(got.tokens, wanted.tokens)
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0, 5), (1,), (3, 4, 1), (3, 4, 9)], ids=str)
 def test_any_rank(backend, shape):
-    logits, temperature = (
-        data.normal(shape),
-        np.zeros([min(size, 1) if i else size for i, size in enumerate(shape[:-1])]),
-    )
+    logits = data.normal(shape)
+    temperature = np.zeros([min(size, 1) if i else size for i, size in enumerate(shape[:-1])])
     np.testing.assert_array_equal(on(backend)(KEY, logits, temperature=temperature).tokens, logits.argmax(-1))
 
 
@@ -138,10 +134,8 @@ def test_an_export_for_any_batch(name, has_keys, request):
     ("name", "kind"), [("xla", AxisType.Explicit), ("double", AxisType.Explicit), ("double", AxisType.Auto)]
 )
 def test_sharding_changes_no_token(name, kind, spec, has_keys, request):
-    draw, mesh = (
-        on(request.getfixturevalue(name)),
-        jax.make_mesh((2, 4), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu")),
-    )
+    draw = on(request.getfixturevalue(name))
+    mesh = jax.make_mesh((2, 4), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu"))
     key = jax.random.split(KEY, len(LOGITS)) if has_keys else KEY
     function = jax.jit(lambda key, logits, top_p: draw(key, logits, top_p=top_p, top_k=900).tokens)
     wanted = function(key, LOGITS, MIXED["top_p"])

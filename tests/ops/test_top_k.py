@@ -1,3 +1,5 @@
+"""jk.top_k against NumPy. tests/kernels/test_top_k.py forces each of the algorithms in turn."""
+
 import functools
 import random
 

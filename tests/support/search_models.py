@@ -54,10 +54,8 @@ def _rows(database, dtype, pitch):
 def _chunked_scores(static, arguments):
     """The products with their bias, as [queries, chunks, chunk]. Columns past the database's end are -inf."""
     pitch = arguments.pitch if static.get("has_pitch") else arguments.product.b.columns
-    a, b = (
-        matrix(arguments.product.a, static["a_dtype"]),
-        _rows(arguments.product.b, static.get("narrow_dtype") or static["b_dtype"], pitch),
-    )
+    a = matrix(arguments.product.a, static["a_dtype"])
+    b = _rows(arguments.product.b, static.get("narrow_dtype") or static["b_dtype"], pitch)
     assert a[0, 0].nbytes % 16 == 0 and math.gcd(16, b[0, 0].nbytes, b.strides[1]) == static.get("b_alignment", 16) >= 4
     bias = _bias(arguments.bias, static["bias_dtype"], a.shape[0] * a.shape[1])
     if bias is not None and not static.get("per_query", True):
@@ -106,9 +104,8 @@ def top_k_finalists(static, slots):
         columns = view(arguments.columns, shape, np.int32)
         scores = np.where(columns < 0, scores, view(arguments.maxima, shape, np.float32))
         is_candidate &= (columns < 0) | (columns == offsets)
-    order = np.lexsort([x.reshape(selection.rows, -1) for x in (database_rows, ~_keys(scores), ~is_candidate)])[
-        :, : selection.k
-    ]
+    sort_keys = [x.reshape(selection.rows, -1) for x in (database_rows, ~_keys(scores), ~is_candidate)]
+    order = np.lexsort(sort_keys)[:, : selection.k]
     for address, dtype, values in (
         (selection.values, np.float32, scores),
         (selection.indices, f"int{8 * selection.index_bytes}", database_rows),
@@ -161,11 +158,10 @@ def index_lines(queries, frame, metric):
     else:
         is_bounded = (peak >= 1 / index_queries.LARGEST_ENTRY) & (peak <= index_queries.LARGEST_ENTRY)
         slope = norm / (index_queries.QUERY_LENGTH - 1)
-        factor, offset = (
-            1 / slope,
-            z @ centre + rounding * norm * np.hypot(np.linalg.norm(centre), 2.0**-50) + 2.0**-120,
-        )
-        slope, offset = (slope / norm, offset / norm + rounding) if metric == "cosine" else (slope, offset)
+        factor = 1 / slope
+        offset = z @ centre + rounding * norm * np.hypot(np.linalg.norm(centre), 2.0**-50) + 2.0**-120
+        if metric == "cosine":
+            slope, offset = slope / norm, offset / norm + rounding
     without_bound = np.where((peak == 0) & (metric != "l2"), 0, np.inf)
     lines = np.stack([np.where(is_bounded, slope, 0), np.where(is_bounded, offset, without_bound)], 1)
     return np.where(is_bounded[:, None], z * factor[:, None], 0).astype(np.float16), lines.astype(np.float32)
@@ -173,12 +169,11 @@ def index_lines(queries, frame, metric):
 
 def search_index_queries(static, slots):
     args = unflatten(IndexQueriesArguments, slots)
-    queries, frame = (
-        view(args.queries, (args.count, args.width), np.float32),
-        view(args.frame, (args.width + 2,), np.float32),
-    )
+    queries = view(args.queries, (args.count, args.width), np.float32)
+    frame = view(args.frame, (args.width + 2,), np.float32)
     with np.errstate(all="ignore"):
-        scaled, view(args.lines, (args.count, 2), np.float32)[:] = index_lines(queries, frame, static["metric"])
+        scaled, lines = index_lines(queries, frame, static["metric"])
+    view(args.lines, (args.count, 2), np.float32)[:] = lines
     padding = (0, 0), (0, args.padded_width - args.width)
     view(args.scaled, (args.count, args.padded_width), np.float16)[:] = np.pad(scaled, padding)
 

@@ -144,7 +144,7 @@ def _check_precision(precision: Any) -> None:
 
 
 def with_precision(operands: Any, options: Any, precision: Any) -> Any:
-    """Checks a precision, and gives the options with the precision that applies to these operands.
+    """Checks a precision, and gives the options with the precision that applies to the first two operands.
 
     JAX's default is read now, during tracing, because it may have changed by the time that the call is lowered.
     """

@@ -74,15 +74,15 @@ def moe(
     """
     check_gating(gating, layout)
     (gate, up), (b_gate, b_up) = gate_and_up(w_in, "w_in"), gate_and_up(b_in, "b_in")
-    arrays, option = (
-        (x, gate, w_out, experts, weights, up, b_gate, b_out, b_up),
-        as_option(activation, gating, implementation),
-    )
+    arrays = x, gate, w_out, experts, weights, up, b_gate, b_out, b_up
+    option = as_option(activation, gating, implementation)
     out_dtype = None if preferred_element_type is None else result_dtype(x, gate, preferred_element_type)
     operands, options = binding.check_arguments(
         MOE, arrays, option, layout, transpose_w, out_dtype, name_of(compute_dtype)
     )
-    options = with_precision(operands, options, precision)
+    # The precision matters if either product has a float32 operand.
+    matrix = operands.w_out if operands.w_out.dtype.itemsize >= 4 else operands.w_in
+    options = with_precision((operands.x, matrix), options, precision)
 
     def layer(operands: Operands, out_dtype: str, capacity: int | None) -> jax.Array:
         own = options._replace(out_dtype=out_dtype, capacity=capacity)

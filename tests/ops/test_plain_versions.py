@@ -82,6 +82,15 @@ def test_only_the_experts_that_are_used_are_dequantised(multiplied):
     layers.assert_near([got], layers.exact(real, given.x)[:1], "bfloat16")
 
 
+@pytest.mark.parametrize("w_in_dtype", ["bfloat16", "float32"])
+def test_moe_heeds_its_precision_where_any_matrix_is_float32(w_in_dtype):
+    given = layers.layer(layers.routing(64, 2, 4), 4)
+    given = given._replace(w_in=given.w_in.astype(w_in_dtype), w_out=given.w_out.astype("float32"))
+    traced = jax.jit(functools.partial(jk.moe, precision="highest", implementation="xla")).trace(*given)
+    products = [x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "dot_general" in x]
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
 def test_a_few_rows_read_their_quantised_matrices_without_tiles(as_accelerator, multiplied):
     sizes, bias = np.array([0, 2, 0, 1, 0, 0, 2, 0]), data.normal((8, 9))
     lhs, rhs = data.normal((7, 64), "bfloat16"), data.normal((8, 9, 64))

@@ -1,7 +1,7 @@
 """The JAX implementation of `Backend` (operations/core/backend.py), the array functions that operations use."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax_kernels.expressions.function import Arithmetic
 from jax_kernels.jax import arithmetic, rows
 from jax_kernels.operations.core.backend import Backend, Conventions
 from jax_kernels.runtime.shapes import Extent, Shape, is_one
+from jax_kernels.runtime.tunable import Array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -72,6 +73,10 @@ class ArrayBackend(Backend):
     softplus: Any = staticmethod(jax.nn.softplus)
     block: Any = staticmethod(lax.dynamic_slice_in_dim)
     with_block: Any = staticmethod(lax.dynamic_update_slice_in_dim)
+
+    def zeros_of(self, types: Iterable[Array]) -> list[jax.Array]:
+        """An array of zeros for each of these types."""
+        return [self.zeros(x.shape, x.dtype) for x in types]
 
     def cast(self, x: jax.Array, dtype: str) -> jax.Array:
         x = x.real if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating) else x
@@ -153,9 +158,10 @@ class ArrayBackend(Backend):
 
     def put(self, x: jax.Array, positions: jax.Array, values: jax.Array, axis: int) -> jax.Array:
         """Where all entries after the axis go to one position, they are moved as a slice."""
-        rank = axis % x.ndim + 1 if all(map(is_one, positions.shape[axis % x.ndim + 1 :])) else x.ndim
+        axis %= x.ndim
+        rank = axis + 1 if all(map(is_one, positions.shape[axis + 1 :])) else x.ndim
         places = [lax.broadcasted_iota(positions.dtype, values.shape[:rank], i) for i in range(rank)]
-        places[axis % x.ndim] = jnp.broadcast_to(positions.reshape(positions.shape[:rank]), values.shape[:rank])
+        places[axis] = jnp.broadcast_to(positions.reshape(positions.shape[:rank]), values.shape[:rank])
         return x.at[tuple(places)].set(values, mode="promise_in_bounds", unique_indices=True)
 
     def put_in_rows(self, x: jax.Array, columns: jax.Array, values: jax.Array | float) -> jax.Array:

@@ -191,11 +191,9 @@ def check_arguments(operation: Operation, arrays: Sequence[object], *keywords: o
         if variant.takes_quantized_activations and isinstance(arrays[0], QuantizedLeaves):
             _refuse_gradient(variant.arguments[0], arrays[0].leaves)
         for name, x in zip(variant.arguments, arrays, strict=False):
-            if (
-                isinstance(x, QuantizedLeaves)
-                and x.order is not None
-                and jax.typeof(x.values).sharding.spec[-1:] != (None,)
-            ):
+            if not isinstance(x, QuantizedLeaves) or x.order is None:
+                continue
+            if jax.typeof(x.values).sharding.spec[-1:] != (None,):
                 raise ValueError(f"{name} has an order, so it cannot be sharded along k. Shard its rows")
         leaves, formats = variant.flattened(
             [lax.stop_gradient(x) if isinstance(x, QuantizedLeaves) else x for x in arrays]
@@ -218,7 +216,7 @@ _run_jitted = jax.jit(_run, static_argnums=(0, 2, 3), inline=jax.Inline.JAX_EARL
 
 
 def run(operation: Operation, operands: Operands, options: Options, implementation: str | None) -> Any:
-    """Calls an operation on what `checked` gave. It returns the result, or a tuple if there are several."""
+    """Calls an operation on what `check_arguments` gave. It returns the result, or a tuple if there are several."""
     operation = operation if isinstance(operands, operation.operands) else QUANTIZED_OPERATIONS[operation.name]
     arrays = list(present(operands).values())
     # In jax 0.12 even an inlined jit stays a separate call in a derivative, which hides producers from `_producer`.

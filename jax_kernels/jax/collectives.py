@@ -38,6 +38,7 @@ def made_by(operation: str) -> contextlib.AbstractContextManager[object]:
 
 
 def splits_in(spec: PartitionSpec) -> list[Split]:
+    """The mesh axes that a PartitionSpec splits each axis of an array over."""
     entries = spec.update(reduced=frozenset(), unreduced=frozenset())
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
@@ -54,16 +55,17 @@ def _part(x: Any, splits: Sequence[Split], sizes: Sizes) -> jax.ShapeDtypeStruct
 
 
 def _collective(operation: str, kind: str, whole: jax.ShapeDtypeStruct, devices: int) -> Iterator[Collective]:
-    """`whole` is the larger of a device's operand and result. An all-reduce is a reduce-scatter and an all-gather."""
+    """Yields a collective, unless it moves nothing. `whole` is the larger of a device's operand and result."""
     if devices > 1 and 0 not in whole.shape:
-        received = math.prod(whole.shape) * whole.dtype.itemsize * (devices - 1) * (1 + (kind == "all-reduce"))
+        phases = 2 if kind == "all-reduce" else 1  # An all-reduce is a reduce-scatter and then an all-gather.
+        received = math.prod(whole.shape) * whole.dtype.itemsize * (devices - 1) * phases
         yield Collective(operation, kind, format_types([whole]), devices, received // devices)
 
 
 def of_reshard(
     operation: str, x: Any, before: Sequence[Split], after: Sequence[Split], sizes: Sizes
 ) -> Iterator[Collective]:
-    """What it takes to change an array's splits. Splitting it further takes nothing."""
+    """Yields the collective that changes an array's splits. Splitting an array further needs none."""
     lost: list[str] = []
     gained: list[str] = []
     for old, new in zip(before, after, strict=True):

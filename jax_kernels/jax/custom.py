@@ -20,7 +20,7 @@ def _serve(
 ) -> Results:
     results = tunable.results(call_of(inputs, options))
     if all(is_empty(x.shape) for x in results):
-        return [xp.zeros(x.shape, x.dtype) for x in results]
+        return xp.zeros_of(results)
     return xp.serve_kernel(tunable, inputs, options)
 
 

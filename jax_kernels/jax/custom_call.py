@@ -47,7 +47,8 @@ def _row_sharding_rule(avals_in: Sequence[Any], avals_out: Sequence[Any], row_ax
 
     def factor_name(number: int) -> str:
         """Shardy names its factors i to z, and then z_1, z_2 and so on."""
-        return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
+        letters = "ijklmnopqrstuvwxyz"
+        return letters[number] if number < len(letters) else f"z_{number - len(letters) + 1}"
 
     def mapping(aval: Any) -> str:
         unshared = range(len(sizes), len(sizes) + aval.ndim - row_axes)

@@ -18,14 +18,9 @@ _SYMBOL_NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 
 def symbol_names(tree: object) -> set[str]:
     """The names of the symbols in a pytree, in the shapes of its ShapeDtypeStructs and in leaves that are sizes."""
-    sizes = (
-        size for leaf in jax.tree.leaves(tree) for size in (leaf.shape if _is_shape_dtype_struct(leaf) else [leaf])
-    )
+    shapes = [leaf.shape if isinstance(leaf, jax.ShapeDtypeStruct) else [leaf] for leaf in jax.tree.leaves(tree)]
+    sizes = itertools.chain(*shapes)
     return {name for size in sizes if jax.export.is_symbolic_dim(size) for name in _SYMBOL_NAME.findall(str(size))}
-
-
-def _is_shape_dtype_struct(leaf: object) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def check_combination_count(count: int) -> None:
@@ -61,6 +56,9 @@ def with_sizes(tree: Any, combination: Mapping[str, int]) -> Any:
             return size
         return jax.export.symbolic_shape(_SYMBOL_NAME.sub(lambda name: str(combination[name[0]]), str(size)))[0]
 
-    return jax.tree.map(
-        lambda x: x.update(shape=tuple(map(size_of, x.shape))) if _is_shape_dtype_struct(x) else size_of(x), tree
-    )
+    def evaluated(leaf: Any) -> Any:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf.update(shape=tuple(map(size_of, leaf.shape)))
+        return size_of(leaf)
+
+    return jax.tree.map(evaluated, tree)

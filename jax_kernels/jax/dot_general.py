@@ -76,10 +76,10 @@ def dot_general(
     if is_quantized:
         keywords = {"precision": precision, "preferred_element_type": preferred_element_type}
         result = quantized_einsum.contract(x, (lhs_ids, rhs_ids), out_ids, implementation=implementation, **keywords)
-        return result if out_sharding is None else jax.reshard(result, out_sharding)
-    may_copy = invariance.applied_to(implementation) in ("cute", INVARIANT)
-    options = Options(lhs_ids, rhs_ids, out_ids, result_type.dtype.name, may_copy=may_copy)
-    result = binding.run(DOT_GENERAL, x, with_precision(x, options, precision), implementation)
+    else:
+        may_copy = invariance.applied_to(implementation) in ("cute", INVARIANT)
+        options = Options(lhs_ids, rhs_ids, out_ids, result_type.dtype.name, may_copy=may_copy)
+        result = binding.run(DOT_GENERAL, x, with_precision(x, options, precision), implementation)
     return result if out_sharding is None else jax.reshard(result, out_sharding)
 
 
@@ -109,7 +109,8 @@ def einsum(subscripts: Any, /, *operands: Any, implementation: str | None = None
     """
     check_implementation(implementation)
     if any(isinstance(x, Quantized) for x in (subscripts, *operands)):
-        sharding, _ = keywords.pop("out_sharding", None), keywords.pop("optimize", None)
+        sharding = keywords.pop("out_sharding", None)
+        keywords.pop("optimize", None)  # Two operands can be contracted in only one order.
         result = quantized_einsum.einsum(subscripts, operands, implementation=implementation, **keywords)
         return result if sharding is None else jax.reshard(result, sharding)
     return jnp.einsum(subscripts, *operands, **keywords, _dot_general=_dot_general_with(implementation))

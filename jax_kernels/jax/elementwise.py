@@ -13,6 +13,8 @@ from jax_kernels.operations.activation.functions import ActivationLike, EntryWis
 
 
 class Elementwise(TracedFunction):
+    """A traced function, as `elementwise` gives it, which can also be called on JAX arrays."""
+
     def __call__(self, *inputs: ArrayLike) -> jax.Array:
         functions.check_inputs(self, inputs)
         arrays = [binding.as_array(x, "an input") for x in inputs]

@@ -27,8 +27,9 @@ Axes = tuple[Hashable, ...]
 OF_TOKENS = ("x", "experts", "weights", "out_cotangent")
 # There is room for this multiple of what even routing sends, or for that mean and so many standard deviations if more.
 _MARGIN, _DEVIATIONS = 1.25, 6
-# There is room for everything where that adds few bytes. The program then has no further rounds or passes to decide on.
-_FEW_TOKENS, _MOST = 128, 0.75
+# With this few tokens, or where the room would exceed this share of the worst case, there is room for everything. That
+# adds few bytes, and the program then has no further rounds or passes to decide on.
+_FEW_TOKENS, _MAX_SHARE = 128, 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Devices:
         return lax.all_to_all(x, self.axes, 0, 0, tiled=True)
 
     def largest(self, x: jax.Array) -> jax.Array:
-        """Devices along other axes must agree too, since a round may hold collectives over those."""
+        """The maximum over all devices. Those along other axes count too, since a round may hold their collectives."""
         # A set's order differs between processes, which must all compile the same groups of devices.
         return lax.pmax(x, tuple(sorted({*self.axes, *jax.typeof(x).manual_axis_type.varying})))
 
@@ -80,7 +81,7 @@ def _slots(tokens: int, k: int, devices: int) -> int:
     if _has_room_for_all(tokens):
         return tokens
     slots = _room_for(tokens * (1 - (1 - 1 / devices) ** k))
-    return tokens if slots > _MOST * tokens else slots
+    return tokens if slots > _MAX_SHARE * tokens else slots
 
 
 def _capacity(tokens: int, k: int, devices: int) -> int | None:
@@ -88,7 +89,7 @@ def _capacity(tokens: int, k: int, devices: int) -> int | None:
     if _has_room_for_all(tokens):
         return None
     capacity = _room_for(tokens * k) + k
-    return None if capacity > _MOST * devices * _slots(tokens, k, devices) * k else capacity
+    return None if capacity > _MAX_SHARE * devices * _slots(tokens, k, devices) * k else capacity
 
 
 def sends_tokens(operands: Operands, token_shards: int, expert_shards: int, devices: int) -> bool:
@@ -112,9 +113,9 @@ class _Routes:
     ranks: jax.Array  # [tokens, m]: how many earlier tokens go to the same device
 
     @classmethod
-    def of(cls, experts: jax.Array, own: int, count: int) -> Self:
-        """`own` is the number of experts on each of `count` devices."""
-        goes = ((experts // own)[..., None] == jnp.arange(count)).any(1)
+    def of(cls, experts: jax.Array, experts_per_device: int, count: int) -> Self:
+        """Finds the routes of tokens with these experts, on `count` devices."""
+        goes = ((experts // experts_per_device)[..., None] == jnp.arange(count)).any(1)
         devices = jnp.sort(jnp.where(goes, jnp.arange(count), count))[:, : min(experts.shape[1], count)]
         ranks = jnp.take_along_axis(jnp.cumsum(goes, 0) - 1, devices, 1, mode="fill", fill_value=-1)
         return cls(devices, ranks)
@@ -149,14 +150,16 @@ def _round(
         partial = _wide(devices.all_to_all(x).at[slot_of_copy].get(mode="fill", fill_value=0, unique_indices=True))
         return functools.reduce(operator.add, jnp.unstack(partial, axis=1))
 
-    received = {name: sent(x, -(name == "experts")) for name, x in present(operands).items() if name in OF_TOKENS}
+    # An empty slot holds zeros, and is routed to no expert.
+    of_tokens = {name: x for name, x in present(operands).items() if name in OF_TOKENS}
+    received = {name: sent(x, fill=-1 if name == "experts" else 0) for name, x in of_tokens.items()}
     received["experts"] -= devices.index() * operands.w_out.shape[0]
     shares = on_device(operands._replace(**received))
     return shares._replace(of_tokens=list(map(returned, shares.of_tokens)))
 
 
 def _as_int32(experts: jax.Array) -> jax.Array:
-    """An index that does not fit in int32 is past all experts either way."""
+    """Narrows experts' numbers to int32, so that one that was out of range stays so."""
     experts = jnp.clip(experts, max=min(jnp.iinfo(experts.dtype).max, 2**31 - 1))
     return jnp.maximum(experts.astype(jnp.int32) if experts.dtype.kind == "u" else experts, -1).astype(jnp.int32)
 
@@ -187,6 +190,5 @@ def exchange(on_device: OnDevice, operands: Operands, devices: Devices) -> Share
         return lax.scan(step, total, jnp.arange(1, -(-tokens // slots)))[0]
 
     # The checkpoints keep a gradient from saving anything for rounds that may never run.
-    return jax.checkpoint(lambda *args: lax.cond(last > 0, further_rounds, lambda total, _: total, *args))(
-        total, operands
-    )
+    if_needed = jax.checkpoint(lambda *args: lax.cond(last > 0, further_rounds, lambda total, _: total, *args))
+    return if_needed(total, operands)

@@ -47,10 +47,8 @@ def list_decisions(
     with scope.targeting(target), scope.recording(recorder), jax.disable_jit(False):
         platforms = ("cuda",) if scope.current(None).target else None
         traced = jax.jit(call).trace(arrays)
-        module, sent = (
-            traced.lower(lowering_platforms=platforms).compiler_ir(),
-            collectives.in_program(traced.jaxpr.jaxpr, {}),
-        )
+        module = traced.lower(lowering_platforms=platforms).compiler_ir()
+        sent = collectives.in_program(traced.jaxpr.jaxpr, {})
         decisions = [recorder[number] for number in programs.markers(module)]
         if not any(decision.pending_call for decision in decisions) or any(map(_is_on_abstract_mesh, arrays.values())):
             return Explanation(decisions, sent)

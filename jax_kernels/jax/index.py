@@ -33,7 +33,8 @@ def _convert(
         parts = convert(xp.block(rows, number * piece, piece, 0))
         return [xp.with_block(*pair, number * piece, 0) for pair in zip(whole, parts, strict=True)]
 
-    return *xp.loop(0, -(-len(rows) // piece), step, list(map(jnp.zeros_like, jax.eval_shape(convert, rows)))), frame
+    zeros = list(map(jnp.zeros_like, jax.eval_shape(convert, rows)))
+    return *xp.loop(0, -(-len(rows) // piece), step, zeros), frame
 
 
 def _converted(rows: jax.Array, frame: jax.Array | None, metric: str, scan_dtype: str) -> tuple[jax.Array, ...]:
@@ -43,7 +44,7 @@ def _converted(rows: jax.Array, frame: jax.Array | None, metric: str, scan_dtype
 
 
 def _own_array(value: ArrayLike, name: str) -> jax.Array:
-    """JAX may share a NumPy array's memory, and a later change to that would leave the copy out of date."""
+    """Converts an argument, and copies a NumPy array, whose later changes would not reach the narrow copy."""
     return jnp.array(value) if isinstance(value, np.ndarray) else binding.as_array(value, name)
 
 
@@ -51,7 +52,7 @@ def _placed(leaves: Leaves, device: jax.Device | jax.sharding.Sharding | None) -
     """Puts the leaves on a device, or splits each as a sharding of the rows splits their first axis."""
     if not isinstance(device, NamedSharding):
         return jax.device_put(leaves, device)
-    by_rows, whole = (device.update(spec=PartitionSpec(*device.spec[:rank])) for rank in (1, 0))
+    by_rows, whole = device.update(spec=PartitionSpec(*device.spec[:1])), device.update(spec=PartitionSpec())
     return jax.device_put(leaves, Leaves(by_rows, by_rows, by_rows, by_rows, whole))
 
 

@@ -53,7 +53,7 @@ class _ListingBackend(ArrayBackend):
     def launch(self, tunable: Tunable[Any], inputs: Sequence[jax.Array], options: Any) -> Results:
         call = call_of(inputs, options)
         self.launches.append(KernelCall(tunable, custom_call.without_symbolic_sizes(call)))
-        return [self.zeros(x.shape, x.dtype) for x in tunable.results(call)]
+        return self.zeros_of(tunable.results(call))
 
 
 def _list_launches(plan: Plan, types: Operands) -> list[KernelCall]:
@@ -144,7 +144,7 @@ class LoweringBackend(ArrayBackend):
             return dataclasses.replace(self, scope=self.scope.using(implementation)).serve(operation, operands, options)
         request = Request(rules, types, options, self._conditions())
         if request.gives_nothing:
-            return [self.zeros(x.shape, x.dtype) for x in operation.result_types(operands, options)]
+            return self.zeros_of(operation.result_types(operands, options))
         verdict = request.decide()
         if verdict.reason and self.mesh and self._is_served_per_device(rules, types):
             return self._on_each_device(self.mesh, rules, operands, options)
@@ -173,7 +173,7 @@ class LoweringBackend(ArrayBackend):
             raise no_kernel_error(tunable.name, verdict.reason)
         if verdict.plan:
             return self._launch(tunable.name, verdict, inputs)
-        return [self.zeros(x.shape, x.dtype) for x in results]
+        return self.zeros_of(results)
 
     def _on_each_device(self, mesh: partitioning.Mesh, rules: Rules, operands: Operands, options: Options) -> Results:
         """Serves a call on each device's part of the operands, under automatic sharding.
@@ -185,7 +185,7 @@ class LoweringBackend(ArrayBackend):
         call_text = f"{operation.name}({types}, {options})"
         if recorder is not None and recorder.per_device is None:
             recorder.append(Decision(operation.name, types, _UNDECIDED_REASON, pending_call=call_text))
-            return [self.zeros(x.shape, x.dtype) for x in operation.result_types(operands, options)]
+            return self.zeros_of(operation.result_types(operands, options))
         # `explain` compiles for this host, whichever GPU it is asked about.
         is_cuda = self.is_cuda or (recorder is not None and self.scope.target is not None)
         device_backend = dataclasses.replace(self, devices=1, mesh=None, is_cuda=is_cuda)
@@ -201,7 +201,7 @@ class LoweringBackend(ArrayBackend):
             if recorder is not None and recorder.per_device is not None:
                 sent = (*reshards, *_collectives_of_part(operation, program.jaxpr, shard))
                 recorder.per_device.setdefault(call_text, {})[tuple(decisions), sent] = None
-                return [self.zeros(x.shape, x.dtype) for x in results]
+                return self.zeros_of(results)
             pool.warm(choice.kernel for choice in Explanation(decisions).choices())
             return compute_part(device_backend, shard, part, options)
 

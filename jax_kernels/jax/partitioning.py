@@ -258,17 +258,10 @@ def call(
         specs = meshes.partition_specs(operation, operand_types, options, splits)
         operand_shardings, result_shardings = jax.tree.map(lambda spec: grid.sharding(spec, mesh.devices), specs)
         input_shardings = operand_shardings, [probe.sharding for probe in probe_types]
-        reshards = [
-            found
-            for name, x in present(operand_types).items()
-            for found in collectives.of_reshard(
-                operation.public_name,
-                x,
-                operand_splits[name],
-                splits_in(getattr(specs[0], name)),
-                grid.mesh.shape,
-            )
-        ]
+        reshards: list[Collective] = []
+        for name, x in present(operand_types).items():
+            wanted = splits_in(getattr(specs[0], name))
+            reshards += collectives.of_reshard(operation.public_name, x, operand_splits[name], wanted, grid.mesh.shape)
 
         def on_device(part: Operands, _: object) -> Results:
             with xla.check_vma(False):  # The check is still on where a shard_map runs eagerly.

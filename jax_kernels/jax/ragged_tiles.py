@@ -76,15 +76,15 @@ class _Tiles(NamedTuple):
 
     group: jax.Array
     rows: jax.Array  # [tiles, height] indices, with the index past the last row for padding
-    is_first: jax.Array  # of its group
+    is_first: jax.Array  # whether each tile is the first of its group
 
 
 class _Tiling(NamedTuple):
     rows: Extent
     capacity: int | None  # the height of the first part's tiles, or None if there is no such part
-    height: int  # of the loop's tiles
-    per_step: int
-    is_one_step: bool  # whatever the groups' sizes are
+    height: int  # the rows in each of the loop's tiles
+    per_step: int  # the tiles in each step of the loop
+    is_one_step: bool  # whether one step takes all tiles, whatever the groups' sizes are
 
     @classmethod
     def of(cls, xp: LoweringBackend, rows: Extent, groups: Extent, k: Extent, n: Extent, may_pad: bool) -> Self:

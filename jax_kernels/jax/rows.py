@@ -25,9 +25,8 @@ def _segmented_cumsum(positions: jax.Array, terms: jax.Array) -> jax.Array:
     # An associative scan cannot have a symbolic length, so this loop adds sums from 1, 2, 4, ... places earlier.
     def scan_step(step: jax.Array, sums: jax.Array) -> jax.Array:
         earlier = jnp.arange(count) - (1 << step)
-        return _combine(
-            (jnp.where(earlier < 0, -1, positions[earlier.clip(0)]), sums[earlier.clip(0)]), (positions, sums)
-        )[1]
+        earlier_positions = jnp.where(earlier < 0, -1, positions[earlier.clip(0)])
+        return _combine((earlier_positions, sums[earlier.clip(0)]), (positions, sums))[1]
 
     return lax.fori_loop(0, 32 - lax.clz(jnp.asarray(count - 1, jnp.int32)), scan_step, terms)
 
@@ -36,11 +35,8 @@ def _add_rows(n: Extent, terms: jax.Array, positions: jax.Array) -> jax.Array:
     term_indices = lax.iota(jnp.int32, positions.shape[0])
     positions, order = lax.sort_key_val(positions, term_indices)
     last_term_of_row = jnp.full_like(order, -1, shape=(n,)).at[positions].max(term_indices, indices_are_sorted=True)
-    return (
-        _segmented_cumsum(positions, terms[order])
-        .at[last_term_of_row]
-        .get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    )
+    sums = _segmented_cumsum(positions, terms[order])
+    return sums.at[last_term_of_row].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def add_rows(terms: jax.Array, positions: jax.Array, n: Extent) -> jax.Array:

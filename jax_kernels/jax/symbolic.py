@@ -48,10 +48,10 @@ def row_ranges(general_choice: Choice, inputs: Sequence[Any]) -> list[RowRange]:
     if not _symbols(inputs[0]):
         return ranges
     for max_rows in reversed(general_choice.tunable.row_counts):
-        choice = choose(
-            general_choice.tunable, _with_rows(general_choice.call, inputs, max_rows), general_choice.target
-        )
-        if isinstance(choice, Choice) and choice.config != (ranges[0].choice if ranges else general_choice).config:
+        call = _with_rows(general_choice.call, inputs, max_rows)
+        choice = choose(general_choice.tunable, call, general_choice.target)
+        for_more_rows = ranges[0].choice if ranges else general_choice
+        if isinstance(choice, Choice) and choice.config != for_more_rows.config:
             ranges.insert(0, RowRange(max_rows, dataclasses.replace(choice, call=general_choice.call)))
     return ranges
 

@@ -19,6 +19,7 @@ from jax_kernels.operations.core.operation import Results
 from jax_kernels.operations.top_k import RULES
 from jax_kernels.operations.top_k.definition import TOP_K, Operands, Options, within
 from jax_kernels.runtime.dtypes import last_value
+from jax_kernels.runtime.shapes import Extent
 
 # With shorter chunks than this, taking their maxima costs more than it saves.
 _MIN_CHUNK_LENGTH = 8
@@ -63,9 +64,8 @@ def top_k(
     ([7.0, 7.0], [1, 2])
     """
     checks.flag(is_stable, "is_stable")
-    return binding.run(
-        TOP_K, *binding.check_arguments(TOP_K, (x, lengths), k, axis, largest, sorted, fill_index), implementation
-    )
+    operands, options = binding.check_arguments(TOP_K, (x, lengths), k, axis, largest, sorted, fill_index)
+    return binding.run(TOP_K, operands, options, implementation)
 
 
 def _ordered_bits(bits: jax.Array, dtype: str) -> jax.Array:
@@ -90,7 +90,7 @@ def _from_keys(keys: jax.Array, dtype: Any) -> jax.Array:
     return keys.astype(dtype)
 
 
-def _top_keys_on_cpu(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+def _top_keys_on_cpu(keys: jax.Array, k: Extent) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k` for integer keys of up to 32 bits, which it maps to float32 values in the same order.
 
     XLA's CPU backend has an exact selection for float32, but sorts whole rows of any other type.
@@ -100,7 +100,7 @@ def _top_keys_on_cpu(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
     return _to_keys(best).astype(keys.dtype) ^ sign_flip, indices
 
 
-def _top_1(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+def _top_1(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k` for k = 1 as a single reduction, into which XLA fuses the computation of the keys."""
 
     def better(a: Any, b: Any) -> Any:
@@ -112,7 +112,7 @@ def _top_1(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
     return best[..., None], index[..., None]
 
 
-def _top_keys_by_chunks(keys: jax.Array, k: Any) -> tuple[jax.Array, jax.Array]:
+def _top_keys_by_chunks(keys: jax.Array, k: Extent) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k` for long rows, which XLA would sort whole on a GPU.
 
     A row is cut into chunks, and only some are searched: each of the k largest keys lies in one of the k chunks with
@@ -137,7 +137,7 @@ def _plain(xp: LoweringBackend, operands: Operands, options: Options) -> Results
         # Entries past the length come later than any real one, so they lose ties too.
         keys = jnp.where(within(xp, lengths, x.shape[-1]), keys, keys.dtype.type(jnp.iinfo(keys.dtype).min))
     if k == 1:
-        keys, indices = _top_1(keys, k)
+        keys, indices = _top_1(keys)
     elif xp.platforms == ("cpu",) and keys.dtype.itemsize <= 4:
         keys, indices = _top_keys_on_cpu(keys, k)
     elif xp.devices == 1:

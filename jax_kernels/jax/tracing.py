@@ -15,23 +15,10 @@ from jax_kernels.expressions.terms import COTANGENT, INPUTS, Node, Term, step
 from jax_kernels.operations.activation import functions
 from jax_kernels.operations.activation.functions import TRACED_SHAPE, EntryWise
 
+# The primitives that an expression has as steps of the same name.
 _SAME_NAME = (
-    *(
-        "neg",
-        "abs",
-        "floor",
-        "ceil",
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "tanh",
-        "erf",
-        "erfc",
-        "logistic",
-    ),
+    *("neg", "abs", "floor", "ceil", "sqrt", "rsqrt"),
+    *("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "logistic"),
     *("add", "sub", "mul", "div", "pow", "min", "max", "lt", "le", "eq", "and", "or", "not"),
 )
 # These leave each entry as it is. `_equation` checks that none of them changes the number of entries.
@@ -57,22 +44,11 @@ _RULES: dict[str, Callable[..., Term]] = {
     "clamp": lambda low, x, high: step("min", step("max", x, low), high),
 }
 # These call the program that is their parameter. Any custom derivative has been applied by the time that they are read.
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 # The names of the primitives that move or combine their first operand's entries begin with these.
 _MIXING = (
-    *(
-        "reduce_",
-        "arg",
-        "cum",
-        "dot_general",
-        "conv_general",
-        "sort",
-        "top_k",
-        "approx_top_k",
-        "fft",
-        "rev",
-        "transpose",
-    ),
+    *("reduce_", "arg", "cum", "dot_general", "conv_general", "fft"),
+    *("sort", "top_k", "approx_top_k", "rev", "transpose"),
     *("slice", "dynamic_", "gather", "scatter", "concatenate", "stack", "unstack", "split", "pad", "jax_kernels_"),
 )
 _UNKNOWN = step("abs", INPUTS[0])  # It stands for what a step that we lack gives, so that the rest can be checked.
@@ -149,7 +125,10 @@ def _is_real(dtype: np.dtype) -> bool:
 
 
 def trace(function: EntryWise, arity: int) -> Function:
-    """Raises CannotCompile for a function that has a step that we lack, and ValueError for one that mixes entries."""
+    """Traces a function of `arity` arrays, with its derivative.
+
+    Raises CannotCompile if it has a step that expressions lack, and ValueError if it mixes entries.
+    """
     functions.check_callable(function, arity)
 
     # These two are new on every call, so that JAX's cache of traces never serves a function whose constants changed.

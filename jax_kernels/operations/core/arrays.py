@@ -12,7 +12,8 @@ from jax_kernels.runtime.shapes import Extent, Shape, Tensor, is_one
 
 def total(terms: Iterable[Tensor]) -> Tensor:
     """The sum of the terms, in which None stands for zero."""
-    return functools.reduce(operator.add, kept) if (kept := [x for x in terms if x is not None]) else None
+    nonzero = [x for x in terms if x is not None]
+    return functools.reduce(operator.add, nonzero) if nonzero else None
 
 
 def product_rule(
@@ -42,7 +43,8 @@ def broadcast_axes(shape: Shape, result: Shape) -> tuple[int, ...]:
 
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """Sums an array down to a shape that broadcasts to its own."""
-    x = x.sum(axes, keepdims=True) if (axes := broadcast_axes(shape, x.shape)) else x
+    if axes := broadcast_axes(shape, x.shape):
+        x = x.sum(axes, keepdims=True)
     return x if len(x.shape) == len(shape) else x.reshape(shape)
 
 

@@ -14,7 +14,7 @@ from jax_kernels.runtime.tunable import Tunable
 
 
 class Conventions(NamedTuple):
-    """The habits in which the two frameworks differ.
+    """The conventions in which the two frameworks differ.
 
     Attributes:
       index_dtype: the type of the indices that an operation gives.
@@ -59,7 +59,7 @@ class Backend(Protocol):
         return False
 
     def holds(self, condition: Any) -> bool:
-        """Whether a condition on sizes holds. One that depends on the data is taken to; see `Operation.recheck`."""
+        """Whether a condition on sizes holds. One that depends on the data counts as true until `recheck`."""
 
     def is_symbolic(self, value: object) -> bool: ...
     def smaller(self, a: Extent, b: Extent) -> Extent: ...
@@ -94,7 +94,7 @@ class Backend(Protocol):
         raise TypeError("JAX differentiates a fusion by its tangent")
 
     def argsort(self, x: Tensor) -> Tensor:
-        """Of a vector. It is stable."""
+        """The positions that put a vector in ascending order, by a stable sort."""
 
     def count_up_to(self, ascending: Tensor, limits: Tensor) -> Tensor:
         """For each limit, how many entries of a sorted vector are no greater."""
@@ -163,13 +163,13 @@ class Backend(Protocol):
         """`size` entries along an axis. A block that would pass the end is moved back to fit."""
 
     def window(self, x: Tensor, blocks: Mapping[int, tuple[Tensor, Extent]]) -> Tensor:
-        """The same along several axes at once, each with its start and its size. Nothing larger is copied."""
+        """Slices along several axes at once, each with its start and its size. Nothing larger is copied."""
 
     def with_block(self, x: Tensor, block: Tensor, start: Tensor, axis: int) -> Tensor:
-        """`x` with such a block replaced. It may be overwritten."""
+        """Writes a block from `start` on along an axis, moved back to fit if need be. It may overwrite x."""
 
     def loop(self, first: int, stop: Extent, step: Callable[[Tensor, Any], Any], state: Any) -> Any:
-        """As `lax.fori_loop`."""
+        """Runs `state = step(i, state)` for each i from `first` up to `stop`, as `lax.fori_loop` does."""
 
     def repeat(self, count: Tensor, most: Extent, step: Callable[[Tensor, Any], Any], state: Any) -> Any:
         """A loop whose number of steps is in an array, so that the host waits for the device. It has no derivative.

@@ -44,7 +44,7 @@ def k_among(xp: Backend, k: object, n: Extent) -> Extent:
 
 
 def countable(xp: Backend, count: Extent, what: str) -> None:
-    """For the size of something that is numbered in int32."""
+    """Checks that so many things can be numbered in int32."""
     if not xp.is_symbolic(count) and not xp.holds(count < 2**31):
         raise ValueError(f"there must be fewer than 2**31 {what}, got {count}")
 
@@ -66,7 +66,7 @@ def integers(x: Tensor, name: str) -> None:
 
 
 def for_rows(shape: Shape, name: str, rows: Shape, wanted: str) -> None:
-    """The shape of an array that has one value, or one for each row of another. `wanted` says so for the error."""
+    """Checks that an array has one value, or one for each row of another. `wanted` says so in the error."""
     if len(shape) and (len(shape) != len(rows) or any(a != b and a != 1 for a, b in zip(shape, rows, strict=True))):
         raise ValueError(
             f"{name} must {wanted}, {tuple(rows)}, or broadcast to it at the same rank, got {tuple(shape)}"
@@ -74,7 +74,7 @@ def for_rows(shape: Shape, name: str, rows: Shape, wanted: str) -> None:
 
 
 def for_queries(x: Tensor, name: str, queries: Shape, last: str, size: Extent) -> None:
-    """An array with one last axis for all queries, or for each. `queries` is their shape without the width."""
+    """Checks that an array is one vector for all queries, or one for each. `queries` is their shape without d."""
     shape = tuple(x.shape)
     fits = len(shape) <= len(queries) + 1 and broadcast([shape[:-1], queries]) == tuple(queries)
     if not (shape and fits and shape[-1] == size):
@@ -99,13 +99,17 @@ def bias(x: Tensor | None, n: Extent, queries: Shape = ()) -> None:
         raise ValueError(f"bias must be [n] = ({n},), got shape {tuple(x.shape)}")
 
 
+def _matrix_shape(shape: Shape, is_transposed: bool) -> tuple[Extent, Extent]:
+    return (shape[-1], shape[-2]) if is_transposed else (shape[-2], shape[-1])
+
+
 def product(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, names: tuple[str, str]) -> Shape:
     """The shape of a product, in which a vector counts as a matrix of one row or column."""
     for name, shape in zip(names, (a, b), strict=True):
         if len(shape) == 0:
             raise ValueError(f"{name} must have at least one dimension, got a scalar")
-    m, k = (1, *a) if len(a) == 1 else a[:-3:-1] if transpose_a else a[-2:]
-    depth, n = (*b, 1) if len(b) == 1 else b[:-3:-1] if transpose_b else b[-2:]
+    m, k = (1, a[0]) if len(a) == 1 else _matrix_shape(a, transpose_a)
+    depth, n = (b[0], 1) if len(b) == 1 else _matrix_shape(b, transpose_b)
     batch = broadcast([a[:-2], b[:-2]])
     if k == depth and batch is not None:
         return (*batch, m, n)

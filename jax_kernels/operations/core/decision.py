@@ -50,7 +50,7 @@ class Conditions:
 
     @property
     def demands_invariance(self) -> bool:
-        """Off NVIDIA's GPUs nothing can be promised, so nothing is demanded."""
+        """Whether the call must be batch invariant. That cannot be promised off NVIDIA's GPUs, so there it need not."""
         return self.implementation == INVARIANT and isinstance(self.target, Target)
 
 
@@ -177,8 +177,9 @@ class Request:
             warnings.warn(message, FallbackWarning, stacklevel=1)
 
     def _cast_that_helps(self) -> str:
+        """A sentence that names a dtype in which kernels would serve the call, or "" if there is none."""
+        floats = {name: x for name, x in present(self.types).items() if dtypes.is_float(x.dtype)}
         for dtype in ("float32", "bfloat16", "float16"):
-            floats = {name: x for name, x in present(self.types).items() if dtypes.is_float(x.dtype)}
             wider = {name: x for name, x in floats.items() if dtypes.bits(x.dtype) >= dtypes.bits(dtype)}
             cast = self.types._replace(**{name: dataclasses.replace(x, dtype=dtype) for name, x in wider.items()})
             if choose_kernels(self._plan, cast, self.conditions).first:
@@ -190,7 +191,8 @@ class Request:
 def inside_plain(rules: Rules, types: Operands, implementation: str | None) -> Iterator[str | None]:
     """Surrounds a plain version, and gives the `implementation` of the operations that it calls.
 
-    Demanding a kernel is about the operation itself, unless that only fuses those others. They add no warnings to its.
+    A demand for a kernel passes on to them only from a composite operation. They give no FallbackWarning inside an
+    operation that would give its own.
     """
     token = _is_inside_plain.set(_is_inside_plain.get() or rules.needs_kernels(types))
     try:

@@ -120,7 +120,7 @@ class FusedDerivative:
 
     @functools.cached_property
     def jvp(self) -> Operation:
-        """Its operands are the primal ones, the residuals, and a `<name>_tangent` for each that is not zero."""
+        """The JVP, which takes the primal operands, the residuals, and a `<name>_tangent` for each that is not zero."""
 
         def axes(operands: Operands, options: Options) -> Signature:
             labels = self._forward_labels(operands, options)
@@ -176,7 +176,7 @@ class FusedDerivative:
 
     @functools.cached_property
     def vjp(self) -> Operation:
-        """Its operands are the primal ones, the residuals, and a `<name>_cotangent` for each forward result.
+        """The VJP, which takes the primal operands, the residuals, and a `<name>_cotangent` for each forward result.
 
         Only a second derivative gives cotangents to residuals that are not primal results.
         """
@@ -208,8 +208,10 @@ class FusedDerivative:
 
     def _transposed_gradients(self, xp: Backend, operands: Operands, options: Options) -> Names:
         """The gradients whose operands lie in memory with their last two axes swapped, by an option or as a view."""
+        if not self.follows_layout:
+            return ()
         found: Names = ()
-        for option, names in self.primal.transposes.items() if self.follows_layout else ():
+        for option, names in self.primal.transposes.items():
             if getattr(options, option) != xp.is_transposed(getattr(operands, names[0])):
                 found += names
         return found
@@ -246,9 +248,8 @@ class FusedDerivative:
         for name, gradient in zip(self.differentiable, results, strict=True):
             if name in pullback.wanted:
                 gradient = insert_batch_axes(gradient, kept, rank) if name in self.weights else gradient
-                found[name] = (
-                    gradient.mT if (name in transposed) != (name in self.primal.transposed(options)) else gradient
-                )
+                is_swapped = (name in transposed) != (name in self.primal.transposed(options))
+                found[name] = gradient.mT if is_swapped else gradient
         return found
 
     def _residuals_in(self, results: Results, operands: Operands, options: Options) -> Results:
@@ -300,7 +301,7 @@ class FusedDerivative:
             return pull_back(xp, operands, options, self._residuals_in(pullback.results, operands, options), pullback)
 
         def recomputing_vjp(xp: Backend, operands: Operands, options: Options, pullback: Pullback) -> Gradients:
-            """No residuals were kept, as in an exported program, so the forward pass runs again."""
+            """Runs the forward pass again, for a call that kept no residuals, as in an exported program."""
             return vjp(xp, operands, options, pullback._replace(results=xp.call(self.forward, operands, options)))
 
         def for_training(xp: Backend, operands: Operands, options: Options, wanted: Names | None) -> Results:

@@ -10,12 +10,12 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.runtime.shapes import Extent, Tensor, is_one
 from jax_kernels.runtime.tunable import Array
 
-# Each operation has a named tuple for either. An operand that a call lacks is None.
+# Each operation has a named tuple of operands, and one of options. An operand that a call lacks is None.
 Operands: TypeAlias = Any
 Options: TypeAlias = Any
 Results = Sequence[Tensor]
 Names = tuple[str, ...]
-# It computes an operation's results.
+# A function that computes an operation's results.
 Step = Callable[[Backend, Operands, Options], Results]
 
 
@@ -58,7 +58,9 @@ def extended(kind: Any, name: str, fields: Mapping[str, tuple[object, object]]) 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Operation:
-    """In the functions, `xp` is a Backend. All but `check` and `arrange` get operands that are `aligned`.
+    """The definition of an operation, with no framework in it.
+
+    In its functions, `xp` is a Backend. All but `check` and `arrange` get operands that are `aligned`.
 
     Attributes:
       name: the name of its JAX primitive and of its torch op, which `explain` shows too.
@@ -126,6 +128,7 @@ class Operation:
         return [name for option, names in self.transposes.items() if getattr(options, option) for name in names]
 
     def labels(self, operands: Operands, options: Options) -> Axes:
+        """The label of every axis of a call's operands and results, and each label's size."""
         signature, arrays = self.signature(operands, options), present(operands)
         rank = max(len(x.shape) - len(signature.operands[name]) for name, x in arrays.items())
         batch = [f"...{i}" for i in range(rank)]
@@ -164,7 +167,8 @@ class Operation:
         ranks = {name: len(x.shape) - len(labels[name]) for name, x in arrays.items()}
         for name, x in arrays.items():
             x = xp.counts(x) if name in self.counts else x
-            arrays[name] = x[(None,) * lacking] if (lacking := max(ranks.values()) - ranks[name]) else x
+            missing_axes = max(ranks.values()) - ranks[name]
+            arrays[name] = x[(None,) * missing_axes] if missing_axes else x
         return self.operands(**arrays)
 
     def adapted(self, plain: Step) -> Step:

@@ -8,6 +8,7 @@ from jax_kernels.kernels.gemm.planning.tiling import ITEM_BYTES
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands, Results
 from jax_kernels.operations.core.rules import Plan
+from jax_kernels.runtime.launch import MAX_ALIGNMENT
 from jax_kernels.runtime.shapes import Extent, Tensor
 from jax_kernels.runtime.tunable import Array, Call, Tunable
 
@@ -39,12 +40,13 @@ class Preparation:
     def changes(self, x: Array) -> str:
         """Says in words what an operand needs beyond a reshape. It is empty if the operand is read in place."""
         is_padded = self.pad or self.pad_rows
+        keeps_matrices = not (self.swap or is_padded)
+        is_broadcast = self.expanded[:-2] != x.shape[:-2] or (keeps_matrices and self.expanded != x.shape)
         needs = {
             f"cast to {self.dtype}": self.dtype != x.dtype,
             "transposed": self.swap,
             "padded": is_padded,
-            "broadcast": self.expanded[:-2] != x.shape[:-2]
-            or (self.expanded != x.shape and not (self.swap or is_padded)),
+            "broadcast": is_broadcast,
         }
         return " and ".join(step for step, is_needed in needs.items() if is_needed)
 
@@ -93,7 +95,8 @@ class PreparedProduct:
 
 def row_unit(dtype: str) -> int:
     """The number of entries in 16 bytes, of which a kernel's rows are whole multiples; or 1 if no kernel takes it."""
-    return 16 if dtype in ("int8", "uint8") else 16 // ITEM_BYTES.get(dtype, 16)
+    item_bytes = 1 if dtype in ("int8", "uint8") else ITEM_BYTES.get(dtype)
+    return MAX_ALIGNMENT // item_bytes if item_bytes else 1
 
 
 def vector_dtype(dtype: str) -> str:

@@ -54,7 +54,8 @@ class Pullback(NamedTuple):
     wanted: Names  # the operands to give gradients for
     cotangents: Results  # In torch, that of a result which went unused is None.
     results: Results
-    producer: Producer | None = None  # of the first cotangent, if that call has only been traced and can still be fused
+    # The call that gave the first cotangent, if it has only been traced and can still be fused.
+    producer: Producer | None = None
 
 
 Planner = Callable[[Operands, Options, int], Plan | str]
@@ -120,7 +121,7 @@ class Rules:
         return given if self.heeds_invariance else without_invariance(given)
 
     def needs_kernels(self, types: Operands) -> bool:
-        """Whether a call would be several times slower without them."""
+        """Whether a call would be several times slower without kernels."""
         return self.plan is not None and self.outruns_plain(types)
 
     def on_part(self, xp: Backend, shard: Shard, part: Operands, options: Options) -> list[Tensor]:

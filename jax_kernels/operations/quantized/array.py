@@ -22,6 +22,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from jax_kernels.kernels.quantized.planning import tunables
+from jax_kernels.kernels.quantized.planning.quantize import BLOCK_LENGTH
 from jax_kernels.operations.core import checks
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.quantized import codes
@@ -39,8 +40,9 @@ LEAVES = ("values", "scales", "zero_points", "global_scale", "order")  # Version
 E8M0 = "float8_e8m0fnu"
 # Scales and zero points of other types are stored as float32.
 _STORED_SCALE_DTYPES = ("float32", "bfloat16", "float16", "int8", "uint8")
-# Where every step is stored, a weight is quantised in about this many pieces, but in none of fewer entries than that.
-_PIECES, _MIN_PIECE_ENTRIES = 16, 1 << 20
+# A framework that stores every step's result quantises a weight in about this many pieces, to save memory.
+_PIECES = 16
+_MIN_PIECE_ENTRIES = 1 << 20  # Smaller pieces would not be worth their launches.
 
 
 class Format(NamedTuple):
@@ -56,6 +58,10 @@ class Format(NamedTuple):
     @property
     def has_nibbles(self) -> bool:
         return dtypes.bits(self.dtype) == 4
+
+    def row_length(self, width: Extent) -> Extent:
+        """The number of entries in a row whose values are stored in `width` bytes."""
+        return 2 * width - self.padding if self.has_nibbles else width
 
     @property
     def leaf_names(self) -> tuple[str, ...]:
@@ -82,7 +88,7 @@ class Format(NamedTuple):
 
 
 # What `compute_dtype` rounds activations to.
-ACTIVATION_FORMAT = Format("float8_e4m3fn", (1, 128))
+ACTIVATION_FORMAT = Format("float8_e4m3fn", (1, BLOCK_LENGTH))
 
 
 class QuantizedBase:
@@ -111,7 +117,7 @@ class QuantizedBase:
         """The shape of the array that this one stands for."""
         batch = broadcast([x.shape[:-2] for x in self.leaves if x is not None]) or self.values.shape[:-2]
         n, width = self.values.shape[-2:]
-        return (*batch, n, 2 * width - self.format.padding if self.format.has_nibbles else width)
+        return (*batch, n, self.format.row_length(width))
 
     @property
     def ndim(self) -> int:
@@ -151,10 +157,11 @@ def leaves_of(x: QuantizedBase) -> QuantizedLeaves:
 def description(x: QuantizedBase) -> str:
     """How an array is quantised, in words. Two arrays of one shape have the same only if their leaves are alike."""
     zeros = "no" if x.zero_points is None else dtypes.of(x.zero_points)
-    others = [
-        words for words, leaf in ((", a global scale", x.global_scale), (", an order", x.order)) if leaf is not None
-    ]
-    scales = f"{dtypes.of(x.scales)} scales{''.join(others)}"
+    scales = f"{dtypes.of(x.scales)} scales"
+    if x.global_scale is not None:
+        scales += ", a global scale"
+    if x.order is not None:
+        scales += ", an order"
     return f"{x.format.dtype} in blocks of {x.block}, with {scales} and {zeros} zero points"
 
 
@@ -193,7 +200,7 @@ def check_uncut(x: QuantizedBase, name: str) -> None:
     reduced, shape = x.format.reduced_shape, x.values.shape
     if not reduced or reduced == (0, 0) or len(shape) < 2:
         return
-    k = 2 * shape[-1] - x.format.padding if x.format.has_nibbles else shape[-1]
+    k = x.format.row_length(shape[-1])
     if x.order is not None and reduced[1] not in (0, k):
         raise ValueError(
             f"{name} has an order, so it cannot be cut or joined along k, which was {reduced[1]} and is {k}"
@@ -210,10 +217,8 @@ def check_uncut(x: QuantizedBase, name: str) -> None:
 
 def _scales_shape(shape: Shape, block: Block) -> tuple[Extent, ...]:
     """The shape of the scales of an array, which have an entry for each block."""
-    return (
-        *shape[:-2],
-        *((axis + size - 1) // size if size else 1 for axis, size in zip(shape[-2:], block, strict=True)),
-    )
+    counts = ((axis + size - 1) // size if size else 1 for axis, size in zip(shape[-2:], block, strict=True))
+    return (*shape[:-2], *counts)
 
 
 def check_fit(x: QuantizedBase, name: str) -> None:
@@ -397,6 +402,23 @@ def check_order(order: np.ndarray) -> None:
         )
 
 
+def _check_scale_dtypes(given: QuantizedLeaves) -> None:
+    """Checks the dtypes of a checkpoint's scales and zero points."""
+    scales = dtypes.of(given.scales)
+    if not (dtypes.is_float(scales) or scales == "uint8"):
+        raise TypeError(f"scales must hold real floating-point numbers, or e8m0 as uint8, got {scales}")
+    if given.zero_points is None:
+        return
+    zero_points = dtypes.of(given.zero_points)
+    if zero_points in ("bool", E8M0) or dtypes.is_complex(zero_points):
+        raise TypeError(f"zero_points must hold real numbers, got {zero_points}")
+    if given.format.dtype == "int4" and zero_points.startswith("uint"):
+        raise TypeError(
+            f"int4 codes are signed, and these zero_points are {zero_points}. For codes from 0 to 15, as GPTQ and AWQ "
+            "have, pass dtype='uint4'. If the codes are in two's complement, cast the zero points to int8"
+        )
+
+
 def from_parts(xp: Backend, given: QuantizedLeaves) -> QuantizedLeaves:
     """Makes an array of a checkpoint's parts, which stand in the places of its leaves."""
     format_, scales, zero_points = given.format, given.scales, given.zero_points
@@ -405,24 +427,15 @@ def from_parts(xp: Backend, given: QuantizedLeaves) -> QuantizedLeaves:
     values, length = _as_bytes(xp, given.values, format_), format_.block[1]
     is_unpacked = dtypes.bits(dtypes.of(given.values)) == 4 and not dtypes.of(given.values).endswith("_x2")
     has_odd_entry = is_unpacked and given.values.shape[-1] % 2 == 1
-    if not (dtypes.is_float(dtypes.of(scales)) or dtypes.of(scales) == "uint8"):
-        raise TypeError(f"scales must hold real floating-point numbers, or e8m0 as uint8, got {dtypes.of(scales)}")
-    if zero_points is not None and (
-        dtypes.of(zero_points) in ("bool", E8M0) or dtypes.is_complex(dtypes.of(zero_points))
-    ):
-        raise TypeError(f"zero_points must hold real numbers, got {dtypes.of(zero_points)}")
-    if format_.dtype == "int4" and zero_points is not None and dtypes.of(zero_points).startswith("uint"):
-        raise TypeError(
-            f"int4 codes are signed, and these zero_points are {dtypes.of(zero_points)}. For codes from 0 to 15, as "
-            "GPTQ and AWQ have, pass dtype='uint4'. If the codes are in two's complement, cast the zero points to int8"
-        )
+    _check_scale_dtypes(given)
     if format_.dtype == "uint4":
         values, zero_points = values ^ 0x88, _signed_zero_points(xp, zero_points, scales)
         format_ = format_._replace(dtype="int4")
-    if format_.has_nibbles and len(values.shape) == len(scales.shape) + 1 > 2 and 2 * values.shape[-1] == length:
-        values = values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1])
-    shape = (*values.shape[:-1], 2 * values.shape[-1] - has_odd_entry if format_.has_nibbles else values.shape[-1])
+    shape = tuple(values.shape)
     if format_.has_nibbles:
+        if len(shape) == len(scales.shape) + 1 > 2 and 2 * shape[-1] == length:  # Each block has an axis of its own.
+            values = values.reshape(*shape[:-2], shape[-2] * shape[-1])
+        shape = (*values.shape[:-1], 2 * values.shape[-1] - has_odd_entry)
         values, format_ = _pack_nibbles(xp, values, shape[-1], format_)
     kept = _STORED_SCALE_DTYPES if given.global_scale is None else (*_STORED_SCALE_DTYPES, "float8_e4m3fn")
     scales = _as_stored_scales(xp, scales, shape, format_.block, kept)
@@ -441,11 +454,9 @@ def from_parts(xp: Backend, given: QuantizedLeaves) -> QuantizedLeaves:
 
 def named_leaves(leaves: object) -> dict[str, object]:
     """The leaves that a checkpoint restored as a mapping or a sequence, by their names, without any that is None."""
-    named = (
-        dict(zip(LEAVES, leaves, strict=False))
-        if isinstance(leaves, tuple | list) and len(leaves) in (2, 3, 5)
-        else leaves
-    )
+    named = leaves
+    if isinstance(leaves, tuple | list) and len(leaves) in (2, 3, 5):
+        named = dict(zip(LEAVES, leaves, strict=False))
     if not isinstance(named, Mapping) or any(named.get(name) is None for name in LEAVES[:2]):
         actual = f"the keys {list(named)}" if isinstance(named, Mapping) else type(leaves).__name__
         raise TypeError(f"leaves must hold values, scales and perhaps zero_points, by name or in order, got {actual}")
@@ -536,11 +547,8 @@ def with_single_row_blocks(xp: Backend, x: QuantizedLeaves) -> QuantizedLeaves:
     def repeated(leaf: Tensor) -> Tensor:
         *batch, down, across = leaf.shape
         rows = n if is_one(down) else x.block[0]
-        return _cropped(
-            xp.broadcast(leaf[..., None, :], (*batch, down, rows, across)).reshape(*batch, down * rows, across),
-            n,
-            across,
-        )
+        by_row = xp.broadcast(leaf[..., None, :], (*batch, down, rows, across)).reshape(*batch, down * rows, across)
+        return _cropped(by_row, n, across)
 
     scales, zero_points = (leaf if leaf is None else repeated(leaf) for leaf in x.leaves[1:3])
     return dataclasses.replace(

@@ -26,6 +26,13 @@ def name_of(compute_dtype: object) -> str | None:
     return None if compute_dtype is None else dtype_name(compute_dtype)
 
 
+def _suits_fp8_activations(w: Tensor) -> bool:
+    """Whether weights are fp8 with no zero points, and no scale of theirs changes inside a block of activations."""
+    if not isinstance(w, QuantizedView) or w.format.dtype != _FP8 or w.zero_points is not None:
+        return False
+    return is_one(w.scales.shape[-1]) or (w.block[1] or 0) % BLOCK_LENGTH == 0
+
+
 def checked(compute_dtype: str | None, activations: Tensor, weights: Mapping[str, Tensor]) -> str | None:
     """Checks `compute_dtype` against a product's weights, by their names, and gives it as an option."""
     if compute_dtype is None or compute_dtype == values_dtype(activations):
@@ -34,16 +41,9 @@ def checked(compute_dtype: str | None, activations: Tensor, weights: Mapping[str
         own = values_dtype(activations)
         raise ValueError(f"compute_dtype must be None, {_FP8}, or the activations' own {own}, got {compute_dtype}")
     for name, w in weights.items():
-        if not isinstance(w, QuantizedView):
-            actual = f"an array of {dtypes.of(w)}"
-        elif (
-            w.format.dtype != _FP8
-            or w.zero_points is not None
-            or (not is_one(w.scales.shape[-1]) and (w.block[1] or 0) % BLOCK_LENGTH)
-        ):
-            actual = array.description(w)
-        else:
+        if _suits_fp8_activations(w):
             continue
+        actual = array.description(w) if isinstance(w, QuantizedView) else f"an array of {dtypes.of(w)}"
         raise ValueError(
             f"compute_dtype={_FP8} needs {name} to be a Quantized of that dtype with no zero points, in blocks of "
             f"{BLOCK_LENGTH} entries or of all of k, got {actual}"

@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+from jax_kernels.kernels.quantized.planning.quantize import BLOCK_LENGTH
 from jax_kernels.operations.core.arrays import insert_batch_axes
 from jax_kernels.operations.core.backend import Backend, Shard
 from jax_kernels.operations.core.operation import (
@@ -28,11 +29,7 @@ from jax_kernels.operations.core.operation import (
     extended,
     present,
 )
-from jax_kernels.operations.core.rules import (
-    Plan,
-    Planner,
-    Rules,
-)
+from jax_kernels.operations.core.rules import Plan, Planner, Rules
 from jax_kernels.operations.quantized import array
 from jax_kernels.operations.quantized.array import Format, QuantizedBase, QuantizedLeaves
 from jax_kernels.runtime import dtypes
@@ -122,9 +119,10 @@ def _all_leaves(x: QuantizedBase) -> Sequence[Tensor]:
 
 
 def _as_kernels_take(xp: Backend, x: Tensor) -> Tensor:
+    """Multiplies a view's global scale into its scales, unless it is NVFP4, whose global scale the kernels read."""
     if not isinstance(x, QuantizedView):
         return x
-    is_nvfp4 = x.format.has_nibbles and dtypes.is_fp8(dtypes.of(x.scales)) and x.order is None
+    is_nvfp4 = x.format.has_nibbles and dtypes.of(x.scales) == "float8_e4m3fn" and x.order is None
     return x if is_nvfp4 else array.without_global_scale(xp, x)
 
 
@@ -149,7 +147,7 @@ def reorder_first_operand(xp: Backend, operation: Operation, x: Operands, option
 class QuantizedOperation(Operation):
     base: Operation  # the operation that it is derived from
     quantizable: Names  # the operands that may be quantised
-    positions: tuple[int, ...]  # of those among the operands
+    positions: tuple[int, ...]  # the position of each of those among the operands
     with_order: WithOrder
 
     def flattened(
@@ -164,7 +162,7 @@ class QuantizedOperation(Operation):
                 leaves += others
                 formats.append(x.format)
             else:
-                leaves += None, None, None, None
+                leaves += [None] * len(_PARTS)
                 formats.append(None)
         return leaves, tuple(formats)
 
@@ -208,14 +206,15 @@ class QuantizedOperation(Operation):
         labels = self.labels(operands, options).operands
         found: dict[str, int] = {}
         for name, x in present(self.views(operands, options.formats)).items():
-            if isinstance(x, QuantizedView):
-                stored = 1, array.NIBBLES_PER_PACK if x.format.has_nibbles else 1
-                if getattr(options, "compute_dtype", None):
-                    stored = 1, array.ACTIVATION_FORMAT.block[1] or 1
-                for label, size, count, unit in zip(
-                    labels[name][-2:], x.block, x.scales.shape[-2:], stored, strict=True
-                ):
-                    found[label] = math.lcm(found.get(label, 1), unit, 1 if is_one(count) else size or 1)
+            if not isinstance(x, QuantizedView):
+                continue
+            if getattr(options, "compute_dtype", None):
+                k_unit = BLOCK_LENGTH
+            else:
+                k_unit = array.NIBBLES_PER_PACK if x.format.has_nibbles else 1
+            last_axes = zip(labels[name][-2:], x.block, x.scales.shape[-2:], (1, k_unit), strict=True)
+            for label, block_size, blocks, unit in last_axes:
+                found[label] = math.lcm(found.get(label, 1), unit, 1 if is_one(blocks) else block_size or 1)
         return found
 
 

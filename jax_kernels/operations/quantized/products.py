@@ -13,13 +13,7 @@ from jax_kernels.kernels.gemm.planning.dense import FP8
 from jax_kernels.kernels.quantized.planning import tunables
 from jax_kernels.kernels.quantized.planning.arguments import ScaleArrays
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Operation,
-    Options,
-    Results,
-    present,
-)
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
 from jax_kernels.operations.core.preparation import Preparation, PreparedProduct
 from jax_kernels.operations.core.rules import OperandType, Plan, Planner
 from jax_kernels.operations.quantized import array
@@ -79,9 +73,9 @@ def check_alike(gate: Tensor, up: Tensor, gate_name: str, up_name: str) -> None:
 
 def with_row_scales(xp: Backend, x: Operands, options: Options) -> Operands:
     """Gives each row of quantised activations its own scales, since rows are folded, sharded and grouped singly."""
-    return (
-        x._replace(**{x._fields[0]: array.with_single_row_blocks(xp, x[0])}) if isinstance(x[0], QuantizedView) else x
-    )
+    if not isinstance(x[0], QuantizedView):
+        return x
+    return x._replace(**{x._fields[0]: array.with_single_row_blocks(xp, x[0])})
 
 
 def leaves(views: Mapping[str, Tensor]) -> dict[str, Tensor]:

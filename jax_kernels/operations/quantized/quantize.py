@@ -16,7 +16,7 @@ class Operands(NamedTuple):
 
 
 class Options(NamedTuple):
-    blocks: int  # in a row
+    blocks: int  # the number of blocks in a row
 
 
 QUANTIZATION = Operation(
@@ -36,12 +36,12 @@ def _plain(xp: Backend, x: Operands, options: Options) -> Results:
 
 
 def launch(xp: Backend, x: Tensor) -> Results:
-    """Within a plan, gives the values and the scales."""
+    """Launches the kernel from within a plan, and gives the values and the scales."""
     return xp.launch(QUANTIZE, [xp.dense(x)], None)
 
 
 def quantize(xp: Backend, x: Tensor, format_: Format) -> QuantizedLeaves:
-    """As `array.quantize`, but by the kernel where that serves."""
+    """Checks and quantises an array. The activations' format goes through the operation, and so may take its kernel."""
     array.check_quantizable(x)
     if format_ != ACTIVATION_FORMAT or not isinstance(k := x.shape[-1], int) or k == 0:
         return array.quantize(xp, x, format_)

@@ -102,7 +102,8 @@ def _check_biases(x: Operands, transposed: bool) -> None:
         raise ValueError("b_in may be a pair only if w_in is one")
     else:
         wanted = {
-            f"b_in[{i}]": (b, f"an entry for each column of w_in[{i}]", columns) for i, b in enumerate((x.b_in, x.b_up))
+            "b_in[0]": (x.b_in, "an entry for each column of w_in[0]", columns),
+            "b_in[1]": (x.b_up, "an entry for each column of w_in[1]", columns),
         }
     for name, (bias, meaning, size) in (wanted | {"b_out": (x.b_out, "[E, d]", x.x.shape[-1])}).items():
         if bias is not None:

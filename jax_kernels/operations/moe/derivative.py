@@ -2,16 +2,9 @@
 
 from jax_kernels.operations.activation import calls
 from jax_kernels.operations.activation import plain as activation
-from jax_kernels.operations.core.arrays import (
-    product_rule,
-    total,
-)
+from jax_kernels.operations.core.arrays import product_rule, total
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Options,
-    Results,
-)
+from jax_kernels.operations.core.operation import Operands, Options, Results
 from jax_kernels.operations.moe import layouts
 from jax_kernels.operations.moe.definition import DERIVATIVE
 from jax_kernels.operations.moe.passes import Pass
@@ -33,16 +26,12 @@ def _activated(xp: Backend, x: Operands, options: Options, pre_activations: Resu
 
 def jvp(xp: Backend, x: Operands, options: Options, part: Pass | None) -> Results:
     order = SortedEntries.of(xp, x, unrounded(options), part)
-    rows, rows_tangent, pre_activations = (
-        order.from_tokens(x.x),
-        order.from_tokens(x.x_tangent),
-        _pre_activations(order, x),
-    )
+    rows, rows_tangent = order.from_tokens(x.x), order.from_tokens(x.x_tangent)
+    pre_activations = _pre_activations(order, x)
 
     def product_tangent(w: Tensor, w_tangent: Tensor, bias_tangent: Tensor) -> Tensor:
-        return total(
-            [product_rule(order.project_in, (rows, w), (rows_tangent, w_tangent)), order.from_experts(bias_tangent)]
-        )
+        tangent = product_rule(order.project_in, (rows, w), (rows_tangent, w_tangent))
+        return total([tangent, order.from_experts(bias_tangent)])
 
     first = product_tangent(x.w_in, x.w_in_tangent, x.b_in_tangent)
     if x.up is not None:
@@ -78,9 +67,8 @@ def vjp(xp: Backend, x: Operands, options: Options, part: Pass | None) -> Result
 
     if "weights" in wanted:
         of_bias = None if x.b_out is None else (order.from_experts(x.b_out) * cotangent).sum(-1)
-        found["weights"] = order.to_entries(
-            order.where_exists(total([(unweighted * activated).sum(-1), of_bias])[:, None])
-        )
+        by_row = total([(unweighted * activated).sum(-1), of_bias])
+        found["weights"] = order.to_entries(order.where_exists(by_row[:, None]))
     if "w_out" in wanted:
         found["w_out"] = matrix_gradient("w_out", activated * weights, cotangent)
     if "b_out" in wanted:

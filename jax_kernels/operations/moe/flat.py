@@ -8,9 +8,7 @@ matrices and biases with one leading axis, and pre-activations [tokens * k, n] o
 import math
 from typing import NamedTuple
 
-from jax_kernels.operations.core.arrays import (
-    varying_rank,
-)
+from jax_kernels.operations.core.arrays import varying_rank
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.derivatives import primal_name
 from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, Step, present
@@ -25,7 +23,7 @@ def of_experts(x: Operands) -> dict[str, Tensor]:
 
 
 class Flattening(NamedTuple):
-    tokens: tuple[Extent, ...]  # their shape
+    tokens: tuple[Extent, ...]  # the shape of the tokens, with the batch axes
     members: tuple[Extent, ...]  # the batch axes along which there are other experts, and then ones
 
     @classmethod

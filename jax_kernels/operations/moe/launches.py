@@ -28,10 +28,7 @@ from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands as AnyOperands
 from jax_kernels.operations.core.operation import Operation, Results
 from jax_kernels.operations.core.operation import Options as AnyOptions
-from jax_kernels.operations.core.rules import (
-    Plan,
-    Planner,
-)
+from jax_kernels.operations.core.rules import Plan, Planner
 from jax_kernels.operations.moe import flat, padding, quantized
 from jax_kernels.operations.moe.definition import DERIVATIVE, MATRICES, Operands, Options
 from jax_kernels.operations.moe.passes import FlatStep, Pass
@@ -84,7 +81,8 @@ def forward(
     xp: Backend, x: Operands, options: Options, part: Pass | None = None, *, saves_pre_activations: bool = False
 ) -> Results:
     layer, layout = padding.for_kernels(xp, x, options)
-    if is_sorted := saves_pre_activations or bool(part or options.compute_dtype) or not _has_few_tokens(layer):
+    is_sorted = saves_pre_activations or bool(part or options.compute_dtype) or not _has_few_tokens(layer)
+    if is_sorted:
         maps, slots = _route(xp, layer, part)
         only_first = {"entries": maps.entries, "slots": slots if saves_pre_activations else None}
         grouping = {"tables": maps.tables}
@@ -109,8 +107,9 @@ def forward(
     inputs = {"a": activated, "b": layer.w_out, **grouping, "bias": layer.b_out}
     (terms,) = _multiply(xp, products.DOWN, layer, inputs, transpose_b=options.transpose_out)
     dtype = options.out_dtype if options.out_dtype in padding.KERNEL_DTYPES else "float32"
-    rows, summing = maps.rows if is_sorted else others[0], routing.CombineOptions(dtype, follows=not is_sorted)
-    out = _combine(xp, layer, rows, terms, layer.weights, summing)[:, : x.x.shape[1]]
+    rows = maps.rows if is_sorted else others[0]
+    combine_options = routing.CombineOptions(dtype, follows=not is_sorted)
+    out = _combine(xp, layer, rows, terms, layer.weights, combine_options)[:, : x.x.shape[1]]
     if not saves_pre_activations:
         return [out]
     gate, *up = (array[:, : padding.expert_width(x, options)] for array in others)

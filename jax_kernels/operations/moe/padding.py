@@ -48,7 +48,7 @@ def _becomes_pair(x: Operands, options: Options) -> bool:
 def _padded(xp: Backend, x: Operands, options: Options) -> Operands:
     named = present(x)
     if _becomes_pair(x, options):
-        for name in named.keys() & _UP_OF:
+        for name in [name for name in _UP_OF if name in named]:
             is_transposed = name == "w_in" and options.transpose_in
             named[name], named[_UP_OF[name]] = layouts.parted(named[name], options.layout, is_transposed)
     d_axis, n_axis = (-1, -2) if options.transpose_in else (-2, -1)
@@ -91,9 +91,14 @@ def unpadded(xp: Backend, x: Operands, options: VjpOptions, gradients: Mapping[s
             rows, columns = (n, d) if name == "w_out" else (d, width)
             is_transposed = name in options.transposed_gradients
             found[name] = gradient[:, :columns, :rows] if is_transposed else gradient[:, :rows, :columns]
+        elif name in ("b_in", "b_up"):
+            found[name] = gradient[:, :width]
+        elif name in ("x", "b_out"):
+            found[name] = gradient[:, :d]
         else:
-            found[name] = gradient if name == "weights" else gradient[:, : width if name in ("b_in", "b_up") else d]
-    for name in found.keys() & _UP_OF if _becomes_pair(x, options) else ():
-        parts = [found[name], found.pop(_UP_OF[name])]
-        found[name] = layouts.joined(xp, parts, options.layout, name in options.transposed_gradients)
+            found[name] = gradient
+    if _becomes_pair(x, options):
+        for name in [name for name in _UP_OF if name in found]:
+            parts = [found[name], found.pop(_UP_OF[name])]
+            found[name] = layouts.joined(xp, parts, options.layout, name in options.transposed_gradients)
     return found

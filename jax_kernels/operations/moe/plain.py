@@ -9,9 +9,7 @@ import dataclasses
 from typing import Self
 
 from jax_kernels.operations.activation import calls
-from jax_kernels.operations.core.arrays import (
-    widened,
-)
+from jax_kernels.operations.core.arrays import widened
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands, Options, Results
 from jax_kernels.operations.core.rows import sum_rows, take_rows
@@ -28,15 +26,15 @@ class SortedEntries:
 
     xp: Backend
     options: Options
-    dtype: str  # of the products' operands
+    dtype: str  # the dtype of the products' operands
     shape: tuple[Extent, ...]  # tokens, k
     experts: Tensor  # the expert of each row, or the last one in place of one that does not exist
-    exists: Tensor  # whether each row's expert does
+    exists: Tensor  # whether each row's expert exists
     sizes: Tensor  # the number of rows that each expert has
     entries: Tensor  # the entry in each row, as [rows, 1]
     rows: Tensor  # the row of each entry
     slots: Tensor  # the slot in each row, as [rows, 1]
-    rows_of_slots: Tensor
+    rows_of_slots: Tensor  # the row of each slot
 
     @classmethod
     def of(cls, xp: Backend, x: Operands, options: Options, part: Pass | None) -> Self:

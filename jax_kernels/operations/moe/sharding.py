@@ -1,18 +1,9 @@
 """moe and its backward pass on a device's part of the operands."""
 
-from jax_kernels.operations.core.arrays import (
-    insert_batch_axes,
-)
+from jax_kernels.operations.core.arrays import insert_batch_axes
 from jax_kernels.operations.core.backend import Backend, Shard
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Operation,
-    Options,
-    Results,
-)
-from jax_kernels.operations.core.rules import (
-    sum_over_devices,
-)
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results
+from jax_kernels.operations.core.rules import sum_over_devices
 from jax_kernels.operations.moe import flat
 from jax_kernels.operations.moe.definition import DERIVATIVE, FORWARD
 from jax_kernels.runtime import dtypes

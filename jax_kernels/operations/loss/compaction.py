@@ -60,7 +60,11 @@ def block_of(xp: Backend, x: Operands, tokens: Tensor) -> Block:
 
 
 def over_tokens(xp: Backend, x: Operands, size: int, step: BlockStep, sums: flat.Named) -> flat.Named:
-    """As `flat.over_tokens`, but ignored tokens are in the blocks that run last, and the sums may have begun."""
+    """Runs a step on each block of tokens, with the ignored ones last, and gives the results and the final sums.
+
+    It has a loop of its own, which scatters each block's results into place. `flat.over_tokens` would join them in
+    the blocks' order, and then need a gather to undo that.
+    """
     if not applies(x):
         assert not sums
         return flat.over_tokens(xp, x, size, lambda block, sums: step(Block(block, None), sums))
@@ -75,9 +79,8 @@ def over_tokens(xp: Backend, x: Operands, size: int, step: BlockStep, sums: flat
         by_token = by_token or {
             name: xp.zeros((1, length, *each.shape[2:]), dtypes.of(each)) for name, each in found.items()
         }
-        return {
-            name: xp.put(whole, _along_tokens(own, whole), found[name], 1) for name, whole in by_token.items()
-        }, sums
+        filled = {name: xp.put(whole, _along_tokens(own, whole), found[name], 1) for name, whole in by_token.items()}
+        return filled, sums
 
     def next_block(number: Tensor, state: tuple[flat.Named, flat.Named]) -> tuple[flat.Named, flat.Named]:
         return with_block(first_size + number * size, xp.smaller(length, size), *state)

@@ -40,7 +40,7 @@ class Operands(NamedTuple):
 
 
 class Options(NamedTuple):
-    token_axes: int  # how many there are
+    token_axes: int  # the number of axes that the labels have
     soft_cap: float | None = None
     z_loss: float = 0.0
     transpose_table: bool = False
@@ -140,7 +140,7 @@ def _logprobs_options(options: Options, entropy: object, argmax: object) -> Opti
 
 
 def _check(xp: Backend, x: Operands, soft_cap: object, transposed: object, is_loss: bool, *own: object) -> Options:
-    """`own` has the keywords that only one of the two public functions takes."""
+    """Checks a call of either public function. `own` has the keywords that only that one takes."""
     checks.floats(x.x, "x")
     checks.floats(x.table, "table")
     checks.integers(x.labels, "labels")

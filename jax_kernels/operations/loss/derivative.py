@@ -2,16 +2,9 @@
 
 import functools
 
-from jax_kernels.operations.core.arrays import (
-    product_rule,
-    total,
-)
+from jax_kernels.operations.core.arrays import product_rule, total
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Options,
-    present,
-)
+from jax_kernels.operations.core.operation import Operands, Options, present
 from jax_kernels.operations.loss import flat, plain, terms
 from jax_kernels.operations.loss.definition import table_rows
 from jax_kernels.operations.loss.terms import Terms
@@ -26,7 +19,7 @@ def _entropy_slopes(xp: Backend, softmax: plain.Softmax, lse: Tensor, entropy: T
     return (lse - softmax.shift - entropy)[..., None] - softmax.exponents(xp)
 
 
-def _others(xp: Backend, softmax: plain.Softmax) -> Tensor:
+def _logits_without_label(xp: Backend, softmax: plain.Softmax) -> Tensor:
     """The logits other than the label's, with zero where their probability is zero."""
     return xp.where(softmax.exp_logits == 0, 0, softmax.exponents(xp) + softmax.shift[..., None])
 
@@ -42,7 +35,8 @@ def _tangents(xp: Backend, x: Operands, options: Options) -> Terms:
     of_mean = tangent.sum(2) / tangent.shape[2] if options.label_smoothing else None
     if x.temperature_tangent is not None:
         rate = -x.temperature_tangent / x.temperature
-        tangent, of_label = tangent + rate[..., None] * _others(xp, softmax), of_label + rate * found.label_logit
+        tangent = tangent + rate[..., None] * _logits_without_label(xp, softmax)
+        of_label = of_label + rate * found.label_logit
         of_mean = None if of_mean is None else of_mean + rate * found.mean_logit
     weighted, of_entropy = softmax.exp_logits * tangent, None
     if options.entropy:
@@ -65,7 +59,7 @@ def _logit_gradients(xp: Backend, x: Operands, options: Options) -> tuple[flat.N
         factors = factors + (g.entropy_without_label / softmax.exp_sum)[..., None] * slopes
     of_others = softmax.exp_logits * factors
     if "temperature" in options.wanted:
-        moments = [(of_others * _others(xp, softmax)).sum(2), g.label_logit * softmax.terms.label_logit]
+        moments = [(of_others * _logits_without_label(xp, softmax)).sum(2), g.label_logit * softmax.terms.label_logit]
         moments.append(g.mean_logit * softmax.terms.mean_logit if options.label_smoothing else None)
         found["temperature_gradient"] = -total(moments) / x.temperature
     of_logits = xp.put_in_rows(of_others, x.labels, g.label_logit)

@@ -8,20 +8,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
-from jax_kernels.operations.core.arrays import (
-    varying_rank,
-)
+from jax_kernels.operations.core.arrays import varying_rank
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.derivatives import primal_name
-from jax_kernels.operations.core.operation import (
-    Names,
-    Operands,
-    Operation,
-    Options,
-    Results,
-    Step,
-    present,
-)
+from jax_kernels.operations.core.operation import Names, Operands, Operation, Options, Results, Step, present
 from jax_kernels.operations.loss import terms
 from jax_kernels.operations.loss.definition import (
     DERIVATIVE,
@@ -56,9 +46,8 @@ def term_cotangents(xp: Backend, x: Operands, found: Terms, options: Options) ->
     if not has_cotangents(x):
         return terms.zero_if_ignored(xp, x.labels, slopes(xp, found, x.weights, options))
     given = Terms.among(present(x), "_cotangent")
-    if (
-        options.is_table_split
-    ):  # The residuals are those of all devices' logits, of whose probability these have a share.
+    if options.is_table_split:
+        # The residuals cover all devices' logits, and this device's have only a share of that probability.
         share, of_entropy = xp.exp(found.lse_without_label - x.lse_without_label), given.entropy_without_label
         given = given._replace(
             lse_without_label=given.lse_without_label * share,
@@ -73,9 +62,9 @@ def is_shared(name: str) -> bool:
 
 
 class Flattening(NamedTuple):
-    tokens: tuple[Extent, ...]  # their shape, with the batch axes
-    rank: int  # of the batch
-    kept: int  # how many of its axes stay the batch
+    tokens: tuple[Extent, ...]  # the shape of the tokens, with the batch axes
+    rank: int  # the number of batch axes
+    kept: int  # how many of those stay in the batch, while the others join the tokens
 
     @classmethod
     def of(cls, operation: Operation, x: Operands, options: Options) -> Self:
@@ -100,7 +89,7 @@ class Flattening(NamedTuple):
 
     def apply(self, xp: Backend, x: Operands) -> Operands:
         """Kept exponentials that several cotangents share are dropped, and not copied for each."""
-        if (terms := getattr(x, "kept_terms", None)) is not None and tuple(terms.shape[:-1]) != self.tokens:
+        if (kept_terms := getattr(x, "kept_terms", None)) is not None and tuple(kept_terms.shape[:-1]) != self.tokens:
             x = x._replace(**dict.fromkeys(KEPT))
         return x._replace(**{name: self._flat_array(xp, name, each) for name, each in present(x).items()})
 

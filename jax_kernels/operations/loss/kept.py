@@ -20,6 +20,7 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.choice import INVARIANT
 from jax_kernels.runtime.shapes import Tensor
 
+# The kept exponentials take at most this much, which leaves the backward pass room for its blocks (launches.py).
 KEPT_BYTES = 1_600_000_000
 # The share of the tokens is a number of eighths. Under a half, it would not make up for the smaller blocks of the rest.
 _EIGHTHS = (8, 7, 6, 5, 4)
@@ -46,7 +47,8 @@ def token_count(x: Operands, options: Options) -> int:
     m, n = x.labels.shape[1], tunables.aligned(table_rows(x, options))
     if not (options.kept and compaction.applies(x) and isinstance(m, int) and m < _MAX_TOKENS):
         return 0
-    return m * options.kept // n if m * options.kept % n == 0 and 2 * m * options.kept <= KEPT_BYTES else 0
+    entries = m * options.kept
+    return entries // n if entries % n == 0 and 2 * entries <= KEPT_BYTES else 0
 
 
 def _stamps(xp: Backend, m: int) -> Tensor:
@@ -56,14 +58,14 @@ def _stamps(xp: Backend, m: int) -> Tensor:
 class Split(NamedTuple):
     """A flat call's tokens, as those whose exponentials are kept and the rest."""
 
-    block: compaction.Block  # the former
-    rest: Operands  # the call in which they are ignored
+    block: compaction.Block  # the tokens whose exponentials are kept
+    rest: Operands  # the call in which those tokens are ignored
     is_kept: Tensor  # [1, m]
-    places: Tensor  # [m], each token's in the block, or any
+    places: Tensor  # [m]: each token's place in the block, which is arbitrary if the token is not there
 
     @classmethod
     def of(cls, xp: Backend, x: Operands, count: int, terms: Tensor = None) -> Self:
-        """`terms` are the forward pass's, if it has run."""
+        """Splits off the first `count` tokens that count. Given the kept `terms`, it checks their stamps first."""
         places = compaction.positions(xp, x)
         is_kept = (places[None] < count) & (x.labels >= 0)
         if terms is not None:

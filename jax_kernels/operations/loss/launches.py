@@ -24,17 +24,9 @@ from jax_kernels.kernels.loss.planning import tunables
 from jax_kernels.kernels.loss.planning.arguments import HEADROOM
 from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.backend import Backend
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Operation,
-    Options,
-    present,
-)
+from jax_kernels.operations.core.operation import Operands, Operation, Options, present
 from jax_kernels.operations.core.preparation import vector_dtype
-from jax_kernels.operations.core.rules import (
-    Plan,
-    Planner,
-)
+from jax_kernels.operations.core.rules import Plan, Planner
 from jax_kernels.operations.loss import compaction, flat, kept, terms
 from jax_kernels.operations.loss.compaction import Block
 from jax_kernels.operations.loss.definition import KEPT, table_rows
@@ -44,7 +36,8 @@ from jax_kernels.runtime.shapes import Tensor
 
 # Tokens are processed in blocks, so that the temporary arrays take no more than this.
 SCRATCH_BYTES = 1_750_000_000
-_TOTAL_BYTES = 1_980_000_000  # the same, together with any kept exponentials
+# Those arrays and any kept exponentials together take no more than this.
+_TOTAL_BYTES = 1_980_000_000
 # The elementwise steps between the kernels take this much for each entry of a block's x, as torch stores each result.
 _TEMPORARY_BYTES_PER_ENTRY = 20
 _SMALLEST_NORMAL = 2.0**-126  # the smallest normal float32; a smaller divisor may be flushed to zero
@@ -53,12 +46,17 @@ _SMALLEST_NORMAL = 2.0**-126  # the smallest normal float32; a smaller divisor m
 def _block_size(x: Operands, options: Options, kept_bytes: int = 0) -> int:
     """The number of tokens in a block: all if they fit, and otherwise a power of two, which fills whole tiles."""
     (batch, m, d), n = x.x.shape, table_rows(x, options)
-    bytes_per_token = (24 if options.entropy or options.argmax else 8) * math.ceil(n / tunables.NARROWEST_TILE)
-    bytes_per_token += 2 * n + _TEMPORARY_BYTES_PER_ENTRY * d if flat.wanted_gradients(options) else 2 * d
-    bytes_per_token += 8 * d if options.label_smoothing else 0
-    max_tokens = max(
-        1, min(SCRATCH_BYTES, _TOTAL_BYTES - kept_bytes) // bytes_per_token // (batch if isinstance(batch, int) else 1)
-    )
+    # For each tile, EXP_LOGITS has scratch for a shift and a sum, and perhaps for a record of four more words.
+    bytes_per_tile = 24 if options.entropy or options.argmax else 8
+    bytes_per_token = bytes_per_tile * math.ceil(n / tunables.NARROWEST_TILE)
+    if flat.wanted_gradients(options):
+        bytes_per_token += 2 * n + _TEMPORARY_BYTES_PER_ENTRY * d
+    else:
+        bytes_per_token += 2 * d
+    if options.label_smoothing:
+        bytes_per_token += 8 * d
+    budget = min(SCRATCH_BYTES, _TOTAL_BYTES - kept_bytes)
+    max_tokens = max(1, budget // bytes_per_token // (batch if isinstance(batch, int) else 1))
     return m if isinstance(m, int) and m <= max_tokens else 1 << (max_tokens.bit_length() - 1)
 
 
@@ -209,12 +207,9 @@ def _with_entropy_in_factors(xp: Backend, x: Operands) -> tuple[Operands, flat.N
     A logit's gradient is its probability times `of_lse + of_entropy * (lse - entropy - logit)`. That factor is divided
     by a number which keeps the product from passing 1, and which becomes the cotangent.
     """
-    of_lse, of_entropy, entropy = (
-        x.lse_without_label_cotangent,
-        x.entropy_without_label_cotangent,
-        x.entropy_without_label,
-    )
-    of_lse, of_entropy = (xp.where(x.labels < 0, 0, each) for each in (of_lse, of_entropy))
+    of_lse = xp.where(x.labels < 0, 0, x.lse_without_label_cotangent)
+    of_entropy = xp.where(x.labels < 0, 0, x.entropy_without_label_cotangent)
+    entropy = x.entropy_without_label
     scale = (abs(of_lse) + abs(of_entropy) * (1 + entropy)).clip(_SMALLEST_NORMAL)
     slopes = -of_entropy / scale
     factors = {"intercepts": of_lse / scale - slopes * (x.lse_without_label - entropy), "slopes": slopes}
@@ -271,7 +266,8 @@ def _block_gradients(
         references = _references(xp, x, label_rows, options)
         launched = _exp_logits(xp, Block(x, count), options, stores=True, **references, **entropy_factors)
     exp_logits, exp_sum, n, sums = launched["exp_logits"], launched["exp_sums"], table_rows(x, options), dict(sums)
-    found = _terms(xp, x, launched, mean_row := _mean_row(xp, x, options))
+    mean_row = _mean_row(xp, x, options)
+    found = _terms(xp, x, launched, mean_row)
     g = flat.term_cotangents(xp, x, found, options)
     scales = _tempered(x, xp.where((exp_sum == 0) | (x.labels < 0), 0, g.lse_without_label / exp_sum))[..., None]
     factors = terms.through_cap(launched["label_logits"], _tempered(x, g.label_logit), options.soft_cap)

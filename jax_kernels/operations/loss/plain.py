@@ -22,7 +22,8 @@ from jax_kernels.operations.quantized.array import QuantizedLeaves
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Extent, Tensor, is_one
 
-# These count entries. torch keeps up to six float32 arrays of a block's logits at once, which take 1.6 GB.
+# The entries in a block of logits, and in one of the table.
+# torch keeps up to six float32 arrays of a block's logits at once, which take 1.6 GB.
 BLOCK_OF_LOGITS, BLOCK_OF_TABLE = 1 << 26, 1 << 24
 # A product with a block of the table fills an accelerator only if the block is this many times as large.
 _ACCELERATOR_TABLE_SCALE = 4
@@ -122,9 +123,9 @@ def at_labels(xp: Backend, by_logit: Tensor, labels: Tensor) -> Tensor:
 
 class Softmax(NamedTuple):
     cap_slopes: Tensor  # the cap's derivative at each logit, or None if there is no cap
-    temperature: Tensor  # or None
+    temperature: Tensor  # each token's temperature, or None
     shift: Tensor  # the largest logit but the label's
-    exp_logits: Tensor  # shifted by that, and with zero for the label
+    exp_logits: Tensor  # the exponentials of the logits less the shift, with zero for the label's
     exp_sum: Tensor  # their sum, or 1 where that is zero
     terms: Terms
     best: Best

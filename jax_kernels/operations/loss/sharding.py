@@ -1,16 +1,8 @@
 """The loss's operations on a device's part of the tokens and of the table's rows."""
 
 from jax_kernels.operations.core.backend import Backend, Shard
-from jax_kernels.operations.core.operation import (
-    Operands,
-    Operation,
-    Options,
-    Results,
-    present,
-)
-from jax_kernels.operations.core.rules import (
-    sum_over_devices,
-)
+from jax_kernels.operations.core.operation import Operands, Operation, Options, Results, present
+from jax_kernels.operations.core.rules import sum_over_devices
 from jax_kernels.operations.loss import flat, terms
 from jax_kernels.operations.loss.definition import (
     DERIVATIVE,
@@ -45,10 +37,8 @@ def _merged_terms(xp: Backend, shard: Shard, local: Terms) -> Terms:
     log_sum = xp.log(xp.exp(parts - shift).sum(-1))
     merged = Terms(shift[..., 0] + log_sum, shard.sum(local.label_logit, "n"))
     if local.entropy_without_label is not None:
-        log_shares, entropies = (
-            parts - shift - log_sum[..., None],
-            shard.gather(local.entropy_without_label[..., None], "n"),
-        )
+        log_shares = parts - shift - log_sum[..., None]
+        entropies = shard.gather(local.entropy_without_label[..., None], "n")
         merged = merged._replace(entropy_without_label=(xp.exp(log_shares) * (entropies - log_shares)).sum(-1))
     if local.mean_logit is not None:
         merged = merged._replace(mean_logit=shard.sum(local.mean_logit, "n") / shard.count("n"))
@@ -118,8 +108,6 @@ def merge_total_with_gradients(xp: Backend, shard: Shard, part: Operands, option
     unweighted = part._replace(weights=None)
     found = terms_in(merge_terms(xp, shard, unweighted, DERIVATIVE.primal_options(options)), options)
     operands = DERIVATIVE.vjp.operands(*unweighted, *residuals(found), *slopes(xp, found, part.weights, options))
-    gradients, sums = (
-        merge_gradients(xp, shard, operands, options),
-        flat.sum_of_losses(xp, found, part.weights, options),
-    )
+    gradients = merge_gradients(xp, shard, operands, options)
+    sums = flat.sum_of_losses(xp, found, part.weights, options)
     return [_sum_over_tokens(shard, sums["total"], options), sums["losses"], *gradients]

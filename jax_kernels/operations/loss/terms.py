@@ -48,12 +48,12 @@ def zero_if_ignored(xp: Backend, labels: Tensor, terms: Terms) -> Terms:
 
 
 def lse_from_exp_sum(xp: Backend, shift: Tensor, exp_sum: Tensor) -> Tensor:
-    """`exp_sum` is the sum of `exp(logit - shift)` over the logits other than the label's. It may be zero."""
+    """The log-sum-exp of some logits, from their sum of `exp(logit - shift)`, which may be zero."""
     return xp.where(exp_sum == 0, LOWEST, shift + xp.log(nonzero(xp, exp_sum)))
 
 
 def entropy_from_exp_sum(xp: Backend, exp_sum: Tensor, exponent_sum: Tensor) -> Tensor:
-    """`exponent_sum` adds the same exponentials as `exp_sum`, each times its own logarithm."""
+    """The entropy of a softmax, from the sum of its exponentials, and the sum of each times its own logarithm."""
     divisor = nonzero(xp, exp_sum)
     return xp.log(divisor) - exponent_sum / divisor
 
@@ -74,7 +74,7 @@ def logsumexp(xp: Backend, terms: Terms) -> Tensor:
 
 
 def entropy(xp: Backend, terms: Terms) -> Tensor:
-    """That of the choice between the label and the others, plus the others' own times their probability."""
+    """The entropy of the choice between the label and the others, plus the others' entropy times their probability."""
     gap = (terms.lse_without_label - terms.label_logit).clip(-_WIDEST_GAP, _WIDEST_GAP)
     of_label, of_others = xp.softplus(gap), xp.softplus(-gap)  # the negated logarithms of their probabilities
     return xp.exp(-of_label) * of_label + xp.exp(-of_others) * (of_others + terms.entropy_without_label)

@@ -2,17 +2,12 @@
 
 from collections.abc import Collection
 
-from jax_kernels.operations.core.arrays import (
-    total,
-)
+from jax_kernels.operations.core.arrays import total
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.derivatives import vjp_of_plain
 from jax_kernels.operations.core.operation import Names, Results, Step, present
 from jax_kernels.operations.core.operation import Options as VjpOptions
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Pullback,
-)
+from jax_kernels.operations.core.rules import Gradients, Pullback
 from jax_kernels.operations.loss.definition import (
     DERIVATIVE,
     LOSS,
@@ -54,10 +49,14 @@ def _gradients_in(results: Results, options: VjpOptions) -> dict[str, Tensor]:
 
 
 def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple[Results, Results]:
-    """Under vmap each member has a cotangent of its own, and would keep its own gradient of the table until then."""
+    """The total's tangent, which is the dot product of its gradients with the operands' tangents.
+
+    Under vmap each member would keep a gradient of the table, so there the tangent goes through the tokens' terms.
+    """
     asking, unweighted = _asking_for(present(tangents), options), x._replace(weights=None)
     if asking.wanted and len(x.table.shape) == 2:
-        gradients = _gradients_in(results := xp.call(TOTAL_WITH_GRADIENTS, x, asking), asking)
+        results = xp.call(TOTAL_WITH_GRADIENTS, x, asking)
+        gradients = _gradients_in(results, asking)
         shares = ((gradients[name] * xp.cast(tangent, "float32")).sum() for name, tangent in present(tangents).items())
         return results[:1], [total(shares)]
     found, by_token = terms_in(xp.call(LOSS, unweighted, options), options), []

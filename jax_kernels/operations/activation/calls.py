@@ -15,7 +15,7 @@ from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor
 
 
-def is_named(activation: Activation) -> bool:
+def _is_named(activation: Activation) -> bool:
     return activation is None or (isinstance(activation, str) and activation in NAMED)
 
 
@@ -23,23 +23,23 @@ def activate(xp: Backend, activation: Activation, pre_activations: Results, dtyp
     """Computes the result in float32 at least, and rounds it to a dtype if one is given."""
     inputs = [widened(xp, x) for x in pre_activations]
     dtype = dtype or dtypes.of(inputs[0])
-    if not isinstance(activation, Uncompiled) and is_named(activation):
+    if not isinstance(activation, Uncompiled) and _is_named(activation):
         return xp.cast(plain.value(xp, activation, inputs), dtype)
     return activate_in_one_step(xp, activation, inputs, dtype)
 
 
 def activate_in_one_step(xp: Backend, activation: Activation, inputs: Results, dtype: str) -> Tensor:
-    """The same for inputs that are wide already. torch.compile can trace it, since it reads no expression."""
+    """Applies an activation to inputs in float32 or wider. torch.compile can trace it, as it reads no expression."""
     if isinstance(activation, Uncompiled):
         return xp.cast(activation(*inputs), dtype)
     return xp.call(ACTIVATION, Operands(*inputs), Options(dtype, activation))[0]
 
 
 def gradients(xp: Backend, activation: str | None, pre_activations: Results, cotangent: Tensor) -> Results:
-    """Gives the pre-activations' gradients in their dtype. Where every step is stored, no array is widened first."""
+    """Gives the pre-activations' gradients in their dtype. Only a framework that fuses steps widens them first."""
     dtype, arrays = dtypes.of(pre_activations[0]), (cotangent, *pre_activations)
     if xp.conventions.fuses_steps:
         cotangent, *pre_activations = (widened(xp, x) for x in arrays)
-    elif not is_named(activation):
+    elif not _is_named(activation):
         return xp.call(ACTIVATION_VJP, VjpOperands(*arrays), Options(dtype, activation))[: len(pre_activations)]
     return [xp.cast(x, dtype) for x in plain.gradients(xp, activation, pre_activations, cotangent)]

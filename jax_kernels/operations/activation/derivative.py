@@ -25,6 +25,5 @@ def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple
 
 def vjp(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradients:
     operands = VjpOperands(pullback.cotangents[0], *x)
-    return dict(
-        zip(x._fields, xp.call(ACTIVATION_VJP, operands, options._replace(out_dtype=dtypes.of(x.x))), strict=True)
-    )
+    gradients = xp.call(ACTIVATION_VJP, operands, options._replace(out_dtype=dtypes.of(x.x)))
+    return dict(zip(x._fields, gradients, strict=True))

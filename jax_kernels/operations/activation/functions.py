@@ -60,12 +60,11 @@ def arity_of(function: object) -> int:
 
 
 def check_callable(function: object, arity: int) -> None:
-    if not callable(function):
-        raise (
-            _unknown_activation(function)
-            if arity == 1
-            else TypeError(f"gating must be a function, got {function!r:.60}")
-        )
+    if callable(function):
+        return
+    if arity == 1:
+        raise _unknown_activation(function)
+    raise TypeError(f"gating must be a function, got {function!r:.60}")
 
 
 def _unknown_activation(activation: object) -> ValueError:

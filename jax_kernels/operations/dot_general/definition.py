@@ -16,14 +16,14 @@ class Operands(NamedTuple):
 
 
 class Options(NamedTuple):
-    """Each number occurs in two or all three of the arrays."""
+    """The axes of the operands and of the result. Each axis's number occurs in two or all three of them."""
 
     lhs: AxisIds
     rhs: AxisIds
     out: AxisIds
     out_dtype: str
     precision: Any = None  # JAX's
-    may_copy: bool = False  # whether a kernel is wanted even at that cost
+    may_copy: bool = False  # whether a kernel is wanted even if an array must be copied for it
 
     @property
     def ids(self) -> tuple[AxisIds, AxisIds, AxisIds]:

@@ -1,16 +1,9 @@
 """The derivative of dot_general, which is made of further such products."""
 
-from jax_kernels.operations.core.arrays import (
-    product_rule,
-    scaled_to_float16,
-    widened,
-)
+from jax_kernels.operations.core.arrays import product_rule, scaled_to_float16, widened
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Pullback,
-)
+from jax_kernels.operations.core.rules import Gradients, Pullback
 from jax_kernels.operations.dot_general.definition import DOT_GENERAL, Operands, Options, spelled_out
 from jax_kernels.runtime import dtypes
 from jax_kernels.runtime.shapes import Tensor

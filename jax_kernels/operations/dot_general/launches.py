@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
-from jax_kernels.operations.core.rules import (
-    OperandType,
-    Plan,
-)
+from jax_kernels.operations.core.rules import OperandType, Plan
 from jax_kernels.operations.dot_general.definition import DOT_GENERAL, AxisIds, Operands, Options, batch_of, spelled_out
 from jax_kernels.operations.matmul import definition as matmul
 from jax_kernels.operations.matmul import launches as matmul_launches
@@ -18,7 +15,7 @@ from jax_kernels.runtime.shapes import Extent, Shape, Tensor
 class _Matrices(NamedTuple):
     """An array as a batch of matrices."""
 
-    order: list[int]  # of its axes; any but their own is a copy
+    order: list[int]  # the order that its axes are put in; any but their own takes a copy
     shape: tuple[Extent, ...]
     is_transposed: bool
 

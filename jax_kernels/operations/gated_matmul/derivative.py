@@ -4,19 +4,11 @@ import functools
 
 from jax_kernels.operations.activation import calls
 from jax_kernels.operations.activation import plain as activation
-from jax_kernels.operations.core.arrays import (
-    product_rule,
-    total,
-    widened,
-)
+from jax_kernels.operations.core.arrays import product_rule, total, widened
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operands as JvpOperands
 from jax_kernels.operations.core.operation import Results, present
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Producer,
-    Pullback,
-)
+from jax_kernels.operations.core.rules import Gradients, Producer, Pullback
 from jax_kernels.operations.gated_matmul.definition import (
     DERIVATIVE,
     GATE_BACKWARD,

@@ -5,19 +5,10 @@ from collections.abc import Sequence
 
 from jax_kernels.operations.activation import calls
 from jax_kernels.operations.activation import plain as activation
-from jax_kernels.operations.core.arrays import (
-    product_rule,
-    scaled_to_float16,
-    summed_to,
-    total,
-    widened,
-)
+from jax_kernels.operations.core.arrays import product_rule, scaled_to_float16, summed_to, total, widened
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Names, Results
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Pullback,
-)
+from jax_kernels.operations.core.rules import Gradients, Pullback
 from jax_kernels.operations.matmul import plain
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, weights
 from jax_kernels.operations.matmul.plain import bare_product, scaled
@@ -41,9 +32,10 @@ def jvp(xp: Backend, x: Operands, options: Options, tangents: Operands) -> tuple
     terms += [(tangents.a_scale, sums[0], x.b_scale), (tangents.b_scale, sums[0], x.a_scale)]
     tangent = total(scaled(xp, xp.cast(term, dtype), *factors) for term, *factors in terms if term is not None)
     if not is_fused:
-        of_up = product_rule(multiply, (x.a, x.up), (tangents.a, tangents.up)) if x.up is not None else None
-        inputs = plain.pre_activations(xp, sums, x)
-        tangent = activation.tangent(xp, options.activation, inputs, [tangent, of_up][: len(inputs)])
+        of_inputs = [tangent]
+        if x.up is not None:
+            of_inputs.append(product_rule(multiply, (x.a, x.up), (tangents.a, tangents.up)))
+        tangent = activation.tangent(xp, options.activation, plain.pre_activations(xp, sums, x), of_inputs)
     return [out], [xp.broadcast(xp.cast(tangent, options.out_dtype), out.shape)]
 
 
@@ -76,14 +68,19 @@ def gradient_of(xp: Backend, name: str, g: Tensor, a: Tensor, b: Tensor, dtype: 
     like, is_transposed = (a, transpose_a) if name == "a" else (b, transpose_b)
     # A vector may have batch axes that neither matrix has.
     sizes = zip(g.shape, a.shape[:-2], b.shape[:-2], strict=False)
-    g, factor = summed_to(g, (*(1 if is_one(i) and is_one(j) else size for size, i, j in sizes), *g.shape[-2:])), None
+    batch = [1 if is_one(of_a) and is_one(of_b) else size for size, of_a, of_b in sizes]
+    g, factor = summed_to(g, (*batch, *g.shape[-2:])), None
     if narrow == "float16" and not options.ends_as_float16 and dtypes.of(g) != "float16":
         g, factor = scaled_to_float16(xp, widened(xp, g), [*_shared_axes(like, g), -1 if name == "a" else -2])
     g, dtype = xp.cast(g, narrow), dtype if factor is None else "float32"
-    if name == "a":
-        pair, transposes = ((b, g), (transpose_b, True)) if transpose_a else ((g, b), (False, not transpose_b))
+    if name == "a" and transpose_a:
+        pair, transposes = (b, g), (transpose_b, True)
+    elif name == "a":
+        pair, transposes = (g, b), (False, not transpose_b)
+    elif transpose_b:
+        pair, transposes = (g, a), (True, transpose_a)
     else:
-        pair, transposes = ((g, a), (True, transpose_a)) if transpose_b else ((a, g), (not transpose_a, False))
+        pair, transposes = (a, g), (not transpose_a, False)
     found = _gradient_product(xp, pair, transposes, like, dtype, options)
     return found if factor is None else found * (factor.mT if is_transposed else factor)
 
@@ -96,7 +93,8 @@ def _through_epilogue(xp: Backend, x: Operands, options: Options, g: Tensor, wan
     if not is_linear:
         products = [sums] if x.up is None else [sums, bare_product(xp, x.a, x.up, options)]
         g, *of_up = calls.gradients(xp, options.activation, plain.pre_activations(xp, products, x), widened(xp, g))
-        found = dict(zip(["up"], of_up, strict=False))
+        if of_up:
+            found["up"] = of_up[0]
     factors = {"a_scale": (sums, x.b_scale), "b_scale": (sums, x.a_scale), "bias": ()}
     found |= {name: scaled(xp, g, *factors[name]) for name in factors if name in wanted}
     return found | {"b": scaled(xp, g, x.a_scale, x.b_scale)}

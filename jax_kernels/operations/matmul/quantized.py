@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operation, Results, present
-from jax_kernels.operations.core.rules import (
-    Plan,
-)
+from jax_kernels.operations.core.rules import Plan
 from jax_kernels.operations.matmul import launches
 from jax_kernels.operations.matmul.definition import MATMUL, Operands, Options, unfused, weights
 from jax_kernels.operations.matmul.plain import accumulator_dtype, epilogue
@@ -20,7 +18,7 @@ OPERANDS = ("a", "b", "up")  # those that may be quantised
 
 
 def check(flag: str, x: Operands, options: Options, names: Mapping[str, str]) -> None:
-    """`flag` is the public function's keyword that transposes the weights."""
+    """Checks a product's quantised operands. `flag` is the public function's keyword that transposes the weights."""
     products.check_alike(x.b, x.up, names["b"], names["up"])
     products.check_weights(x, names, flag, options.transpose_b)
     if isinstance(x.a, QuantizedView) and options.transpose_a:
@@ -31,7 +29,8 @@ def _as_vector(xp: Backend, x: Tensor, vector: Tensor, is_b: bool) -> tuple[Tens
     """8-bit values with a scale for each row are a plain array and a vector, which matmul takes as they are."""
     if not isinstance(x, QuantizedView) or not x.is_scaled_by_rows:
         return x, vector
-    scales = array.float32_scales(xp, (x if is_one(x.scales.shape[-2]) else array.with_single_row_blocks(xp, x)).scales)
+    by_row = x if is_one(x.scales.shape[-2]) else array.with_single_row_blocks(xp, x)
+    scales = array.float32_scales(xp, by_row.scales)
     scales = scales.mT if is_b else scales
     return x.values, scales if vector is None else scales * xp.cast(vector, "float32")
 

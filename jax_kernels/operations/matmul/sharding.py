@@ -1,8 +1,6 @@
 """matmul on a device's part of the operands."""
 
-from jax_kernels.operations.core.arrays import (
-    summed_labels,
-)
+from jax_kernels.operations.core.arrays import summed_labels
 from jax_kernels.operations.core.backend import Backend, Shard
 from jax_kernels.operations.core.operation import Operation, Results
 from jax_kernels.operations.matmul import plain

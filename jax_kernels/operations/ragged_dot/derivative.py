@@ -1,16 +1,10 @@
 """The derivative of ragged_dot, which is made of further ragged products."""
 
 from jax_kernels.kernels.gemm.planning.ragged import ALIGNMENT
-from jax_kernels.operations.core.arrays import (
-    scaled_to_float16,
-    total,
-)
+from jax_kernels.operations.core.arrays import scaled_to_float16, total
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Results
-from jax_kernels.operations.core.rules import (
-    Gradients,
-    Pullback,
-)
+from jax_kernels.operations.core.rules import Gradients, Pullback
 from jax_kernels.operations.quantized.fp8_activations import unrounded
 from jax_kernels.operations.ragged_dot import plain
 from jax_kernels.operations.ragged_dot.definition import RAGGED_DOT, Operands, Options, is_outer
@@ -36,6 +30,7 @@ def vjp(xp: Backend, x: Operands, options: Options, pullback: Pullback) -> Gradi
         is_separate = all(tuple(getattr(x, name).shape[:rank]) == batch for name in pullback.wanted)
         g, factor = scaled_to_float16(xp, xp.cast(g, "float32"), range(rank if is_separate else 0, len(g.shape)))
     g = xp.cast(g, dtype)
+    # If `rhs` is a transposed view, its gradient is one too, so that it has the layout of the array behind it.
     is_viewed = not is_outer(x) and "rhs" in pullback.wanted and xp.is_transposed(x.rhs)
     # For each operand: the two factors of its gradient, and whether the second is transposed.
     if is_outer(x):

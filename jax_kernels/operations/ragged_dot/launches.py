@@ -15,6 +15,7 @@ from jax_kernels.runtime.tunable import Array
 
 
 def _padding(size: Extent, dtype: str = "") -> int:
+    """How many zeros to append to an axis. Given the dtype, it also makes rows of that length whole vectors."""
     return -size % max(ragged_gemm.ALIGNMENT, row_unit(dtype)) if isinstance(size, int) else 0
 
 

@@ -19,7 +19,8 @@ def capacity(rows: int, groups: int) -> int:
     It is the mean and a margin, which is a quarter of that or four standard deviations of an even draw.
     """
     mean = rows / groups
-    return min(rows, 8 * math.ceil((mean + max(mean / 4, 4 * math.sqrt(mean))) / 8))
+    margin = max(mean / 4, 4 * math.sqrt(mean))
+    return min(rows, 8 * math.ceil((mean + margin) / 8))
 
 
 def flat_rows(xp: Backend, x: Tensor, batch: Shape) -> Tensor:

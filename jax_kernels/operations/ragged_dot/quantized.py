@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from jax_kernels.kernels.quantized.planning.tunables import QUANTIZED
 from jax_kernels.operations.core.backend import Backend
 from jax_kernels.operations.core.operation import Operation, Results, present
-from jax_kernels.operations.core.rules import (
-    Plan,
-)
+from jax_kernels.operations.core.rules import Plan
 from jax_kernels.operations.quantized import array, fp8_activations, products
 from jax_kernels.operations.quantized.operation import QuantizedView
 from jax_kernels.operations.ragged_dot import launches

@@ -33,7 +33,7 @@ SCALING_CONFIGS = {
     "largest": swapped(128, 256, 2, scales_weights=True),
 }
 FP8_CONFIGS = {
-    "waves": Config(256, 128, cluster_n=2),
+    "two strips": Config(256, 128, cluster_n=2),
     "one strip": Config(128, 192),
     "halves": Config(128, 256),
     "swapped": swapped(64, 128, 2, split_k=2),
@@ -178,7 +178,7 @@ def test_gated_fp8(gpu, config):
 @pytest.mark.parametrize("b_block", [(128, 128), (1, 256)], ids=str)
 @pytest.mark.parametrize("name", FP8_CONFIGS)
 def test_block_scaled_fp8(gpu, name, b_block):
-    config = FP8_CONFIGS["swapped"] if b_block[0] == 1 and name in ("waves", "halves") else FP8_CONFIGS[name]
+    config = FP8_CONFIGS["swapped"] if b_block[0] == 1 and name in ("two strips", "halves") else FP8_CONFIGS[name]
     for m, n, k in [(1, 8, 256), (300, 576, 2880), (2100, 2312, 400)]:
         a, b = parts((1, m, k), FP8, (1, 128), seed=1), parts((1, n, k), FP8, b_block)
         # The tensor cores' error follows the size of an entry's own terms, which the scales spread widely.
@@ -211,6 +211,19 @@ def test_ragged(gpu, config, format_, is_a_quantized):
     assert not oracle.wide(got[0, 330:]).any()
 
 
+def layer_options(extras, **others):
+    """The options of a layer's first product, in which each token has 3 entries and one array has the gate and up."""
+    layer = {"activation": "silu", "is_halved": True, "experts_per_token": 3}
+    return Options("bfloat16", transpose_b=True, extras=extras, **layer, **others)
+
+
+def launch_gathered(gpu, config, x, w, maps, bias=None, **options):
+    named = {"tables": maps.tables, "bias": bias, "b_scales": w.scales, "b_zero_points": w.zero_points}
+    named = {name: each for name, each in named.items() if each is not None} | {"entries": maps.entries}
+    options = layer_options(tuple(named), b_dtype=str(w.dtype), b_block=w.block, **options)
+    return direct.launch(gpu.target, QUANTIZED, config, [x, w.stored, *named.values()], options)[0]
+
+
 @pytest.mark.parametrize(
     ("config", "format_"),
     [
@@ -223,16 +236,9 @@ def test_ragged(gpu, config, format_, is_a_quantized):
 def test_a_layers_tokens_are_gathered(gpu, config, format_):
     """K is long enough for several fetches of scales, and some entries have no expert."""
     experts, n = layers.routing(700, 3, 6).reshape(-1) - 1, 200
-    maps, x, w = (
-        routing.reference_maps(experts, 4),
-        activations((1, 700, 4400)),
-        parts((4, 2 * n, 4400), *FORMATS[format_]),
-    )
-    named = {"b": w.stored, "tables": maps.tables, "b_scales": w.scales, "b_zero_points": w.zero_points}
-    named = {name: x for name, x in named.items() if x is not None} | {"entries": maps.entries}
-    options = Options("bfloat16", False, True, "silu", tuple(named)[1:], False, str(w.dtype), b_block=w.block)
-    options = dataclasses.replace(options, is_halved=True, experts_per_token=3)
-    (got,) = direct.launch(gpu.target, QUANTIZED, config, [x, *named.values()], options)
+    maps = routing.reference_maps(experts, 4)
+    x, w = activations((1, 700, 4400)), parts((4, 2 * n, 4400), *FORMATS[format_])
+    got = launch_gathered(gpu, config, x, w, maps)
     sizes = np.bincount(experts + 1)[1:5]
     gate, up = np.split(oracle.ragged_dot(x[0, maps.entries // 3], w.real.mT, sizes)[: sizes.sum()], 2, 1)
     oracle.assert_rounded_once(got[0, : sizes.sum()], oracle.ACTIVATIONS["silu"](gate) * up, 1e-5)
@@ -261,18 +267,15 @@ def test_the_first_product_rounds_alike_in_its_epilogue_and_in_a_kernel_of_its_o
     if not gpu.target.has_wgmma:
         pytest.skip("only Hopper has the tile whose epilogue rounds")
     experts = layers.routing(200, 3, 6).reshape(-1) - 1
-    maps, x, w = (
-        routing.reference_maps(experts, 4),
-        parts((1, 200, 400), FP8, (1, 128), seed=1),
-        parts((4, 768, 400), FP8, (128, 128)),
-    )
+    maps = routing.reference_maps(experts, 4)
+    x, w = parts((1, 200, 400), FP8, (1, 128), seed=1), parts((4, 768, 400), FP8, (128, 128))
     named = {
         "tables": maps.tables,
         "a_scales": x.scales[:, maps.entries // 3],
         "b_scales": w.scales,
         "entries": maps.entries,
     }
-    options = Options("bfloat16", False, True, "silu", tuple(named), False, FP8, x.block, w.block, True, 3)
+    options = layer_options(tuple(named), b_dtype=FP8, a_block=x.block, b_block=w.block)
     inputs, rows = [x.values, w.values, *named.values()], (experts >= 0).sum() - (experts == 4).sum()
     fused, apart = (direct.launch(gpu.target, ROUNDING_UP, Config(128, n), inputs, options) for n in (256, 128))
     for got, wanted in zip(fused, apart, strict=True):
@@ -292,17 +295,9 @@ def test_split_sums_repeat(gpu):
 @pytest.mark.parametrize("is_interleaved", [False, True])
 def test_a_layers_biases_and_layouts(gpu, config, format_, is_interleaved):
     experts, n = layers.routing(200, 3, 6).reshape(-1) - 1, 200
-    maps, x, w = (
-        routing.reference_maps(experts, 4),
-        activations((1, 200, 416)),
-        parts((4, 2 * n, 416), *FORMATS[format_]),
-    )
-    bias = data.normal((4, 2 * n), "bfloat16")
-    named = {"b": w.stored, "tables": maps.tables, "bias": bias, "b_scales": w.scales, "b_zero_points": w.zero_points}
-    named = {name: x for name, x in named.items() if x is not None} | {"entries": maps.entries}
-    options = Options("bfloat16", False, True, "silu", tuple(named)[1:], False, str(w.dtype), b_block=w.block)
-    options = dataclasses.replace(options, is_halved=True, is_interleaved=is_interleaved, experts_per_token=3)
-    (got,) = direct.launch(gpu.target, QUANTIZED, config, [x, *named.values()], options)
+    maps, bias = routing.reference_maps(experts, 4), data.normal((4, 2 * n), "bfloat16")
+    x, w = activations((1, 200, 416)), parts((4, 2 * n, 416), *FORMATS[format_])
+    got = launch_gathered(gpu, config, x, w, maps, bias, is_interleaved=is_interleaved)
     sizes = np.bincount(experts + 1)[1:5]
     both = oracle.ragged_dot(x[0, maps.entries // 3], w.real.mT, sizes, 0, bias)[: sizes.sum()]
     gate, up = (both[:, ::2], both[:, 1::2]) if is_interleaved else np.split(both, 2, 1)

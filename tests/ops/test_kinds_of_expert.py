@@ -33,9 +33,7 @@ def on(backend, kind, **options):
 def check(moe, kind, arrays):
     g = data.normal(arrays["x"].shape, arrays["x"].dtype, seed=99)
     got = with_gradients(moe, arrays, g)
-    assert {name: x.dtype for name, x in got.items() if name != "out"}.items() <= {
-        k: x.dtype for k, x in arrays.items()
-    }.items()
+    assert all(x.dtype == arrays[name].dtype for name, x in got.items() if name != "out")
     functions.assert_near(got, functions.exact(kind, arrays, g), g.dtype.name)
     np.testing.assert_array_equal(jax.jit(moe)(**arrays), got["out"])
 
@@ -223,10 +221,8 @@ def test_wrong_arguments(arguments, error, words):
 @pytest.mark.parametrize(("split", "is_compiled"), [("experts", True), ("width", True), ("experts", False)])
 @pytest.mark.filterwarnings("ignore::jax_kernels.FallbackWarning")
 def test_each_bias_counts_once_on_a_mesh(axis_type, split, is_compiled):
-    kind, mesh = (
-        KINDS["ungated with biases"],
-        jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")),
-    )
+    kind = KINDS["ungated with biases"]
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
     kind = kind if is_compiled else kind._replace(function=lambda nn, x: x * jnp.cos(x / 8))
     arrays = functions.layer(kind, routing(16, 3, 10) - 1, 8, d=16, n=32, dtype="float32")
     specs = dict.fromkeys(("x", "experts", "weights"), P("data"))
@@ -263,12 +259,8 @@ def test_quantised_experts_of_each_kind_are_fused(backend, tokens, family, dtype
     # A pre-activation that is rounded across a clamp gets another gradient.
     assert all(oracle.error(x, wanted[name]) < 0.04 for name, x in got.items())
     functions.assert_near({name: got[name] for name in ("out", "weights")}, wanted)
-
-    def launches(function, *arguments):
-        return [choice.tunable.name for choice in jk.explain(function, *arguments, target="h100").choices()]
-
     fused = functools.partial(moe, implementation=None)
     products = ["moe_quantized_few_tokens"] * 2 if tokens == 5 else ["moe_route", *["gemm_quantized"] * 2]
-    assert launches(lambda arrays: fused(**arrays), arrays) == [*products, "moe_combine"]
-    training = launches(functools.partial(with_gradients, fused), arrays, arrays["x"])
+    assert kernels(lambda arrays: fused(**arrays), arrays) == [*products, "moe_combine"]
+    training = kernels(functools.partial(with_gradients, fused), arrays, arrays["x"])
     assert {"moe_quantized_saving_up", "moe_quantized_gate_backward"} < set(training)

@@ -288,17 +288,17 @@ def test_the_mean_under_vmap_and_grad_in_either_order(backend, axes):
     assert_same(jax.jit(lambda: transformed(on(backend)))(), transformed(plain))
 
 
-@pytest.mark.parametrize("moving", [(0, 1, 3), (1,), (3,)], ids=str)
-def test_the_mean_in_forward_mode(backend, moving):
-    given, dots = head(), head(seed=3)
+@pytest.mark.parametrize("argnums", [(0, 1, 3), (1,), (3,)], ids=str)
+def test_the_mean_in_forward_mode(backend, argnums):
+    given, tangents = head(), head(seed=3)
 
-    def moved(f):
-        def of_moving(*own):
-            return f(*(dict(enumerate(given)) | dict(zip(moving, own, strict=True))).values())
+    def jvp(f):
+        def of_some(*primals):
+            return f(*(dict(enumerate(given)) | dict(zip(argnums, primals, strict=True))).values())
 
-        return jax.jvp(jax.checkpoint(of_moving), [given[i] for i in moving], [dots[i] for i in moving])
+        return jax.jvp(jax.checkpoint(of_some), [given[i] for i in argnums], [tangents[i] for i in argnums])
 
-    assert_same(moved(on(backend)), moved(plain))
+    assert_same(jvp(on(backend)), jvp(plain))
 
 
 @pytest.mark.parametrize(

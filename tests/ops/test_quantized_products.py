@@ -71,7 +71,9 @@ def test_a_plain_array_with_a_scale_is_read_in_place(backend, dtype, transpose_b
     ragged = functools.partial(jk.ragged_dot, group_sizes=jnp.array([1, 3]), transpose_rhs=transpose_b, **options)
     assert_near(dense(x, values[0]), oracle.matmul(x, given.real[0].T))
     assert_near(ragged(x, values), oracle.ragged_dot(x, given.values.mT, [1, 3]))
-    for function, b in ((dense, values[0]), (ragged, values)) * (backend.target is not None):
+    if backend.target is None:
+        return
+    for function, b in ((dense, values[0]), (ragged, values)):
         (decision,) = jk.explain(function, x, b, target="h100")
         assert decision.outcome.tunable.name == "gemm_quantized" and not decision.copies
 
@@ -148,7 +150,7 @@ def test_a_plain_matrix_of_a_moe_gets_its_gradient_beside_a_quantized(backend, p
         return jk.moe(x, *given[1:3], **matrices, transpose_w=True, implementation=backend.implementation)
 
     (out, pull_back), wanted = jax.vjp(layer, given.x, getattr(given, plain)), layers.exact(given, g)
-    layers.assert_near([out, *pull_back(g)], [*wanted[:2], wanted[3 + (plain == "w_out")]], "bfloat16")
+    layers.assert_near([out, *pull_back(g)], [*wanted[:2], wanted[3 if plain == "w_in" else 4]], "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,8 @@ def exact(given, cotangents, soft_cap=None, of_mean=0.0):
 def assert_gradients(got, wanted, dtype, roundings=1):
     limit = roundings * {"bfloat16": 4e-3, "float16": 6e-4, "float32": 2e-5}[np.dtype(dtype).name]
     for mine, theirs in zip(got, wanted, strict=False):
-        assert mine.shape == theirs.shape and np.linalg.norm(oracle.wide(mine) - theirs) <= limit * np.linalg.norm(
-            theirs
-        )
+        assert mine.shape == theirs.shape
+        assert np.linalg.norm(oracle.wide(mine) - theirs) <= limit * np.linalg.norm(theirs)
 
 
 def assert_results(got, wanted, largest_logit=20):

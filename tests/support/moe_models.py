@@ -142,7 +142,7 @@ def moe_down(static, slots):
 
 
 def _gate_backward(static, args, shape, groups, product, weighted=None):
-    """`product` gives one expert's, from its number and its slice of the rows."""
+    """Writes the gradients. `product` gives one expert's product, from its number and its slice of the rows."""
     (count, n), dtype = shape, static["a_dtype"]
     sums = view(args.weight_gradient_sums, (count, -(-n // COLUMNS_PER_SUM)), np.float32)
     if args.up_gradient:
@@ -151,10 +151,8 @@ def _gate_backward(static, args, shape, groups, product, weighted=None):
         gradients = _parted(view(args.gate_gradient, (count, 2 * n if args.up else n), dtype), static["layout"])
     sums[:] = np.nan
     for group, rows in groups:
-        entries, cotangent = (
-            view(args.slots, (rows.stop,), np.int32)[rows],
-            oracle.wide(product(group, rows).astype(dtype)),
-        )
+        entries = view(args.slots, (rows.stop,), np.int32)[rows]
+        cotangent = oracle.wide(product(group, rows).astype(dtype))
         inputs = [view(address, shape, dtype)[entries] for address in (args.gate, args.up) if address]
         weights = oracle.wide(view(args.weights, (count, 1), static["weights_dtype"])[entries])
         activated = expressions.value(static["function"], *inputs)

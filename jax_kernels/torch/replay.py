@@ -139,7 +139,7 @@ def _record_replay(function: Callable[..., Any], arguments: Sequence[Any]) -> _R
     def as_tuple(tensors: list[torch.Tensor]) -> Any:
         return tuple.__new__(return_type, tensors[:count])
 
-    pack = operator.itemgetter(0) if return_type is torch.Tensor else as_tuple
+    pack: Callable[[list[torch.Tensor]], Any] = operator.itemgetter(0) if return_type is torch.Tensor else as_tuple
     return _Replay(device, loader.extension.Replay(steps, allocations, torch.Tensor), pack)
 
 

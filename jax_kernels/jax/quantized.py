@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_kernels.jax import binding, flax_interop, scope
 from jax_kernels.jax.backend import ArrayBackend
 from jax_kernels.operations.quantized import array as quantized
+from jax_kernels.operations.quantized import parts as quantized_parts
 from jax_kernels.operations.quantized import quantize as rounding
 from jax_kernels.operations.quantized import stacks
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedLeaves
@@ -89,7 +90,7 @@ class Quantized(QuantizedLeaves):
         given = zip(LEAVES, (values, scales, zero_points, global_scale, order), strict=True)
         parts = {name: None if x is None and name in LEAVES[2:] else binding.as_array(x, name) for name, x in given}
         if order is not None and not isinstance(order, jax.core.Tracer):
-            quantized.check_order(np.asarray(order))
+            quantized_parts.check_order(np.asarray(order))
         make = _from_parts_jitted if format_.has_nibbles else _from_parts  # A jit would copy 8-bit values.
         return make(parts, format_)
 
@@ -112,9 +113,9 @@ class Quantized(QuantizedLeaves):
           leaves: `values`, `scales` and any of `zero_points`, `global_scale` and `order`, by name or in that order.
           dtype: that of the array that was saved. So are `block` and `shape`.
         """
-        arrays = {name: binding.as_array(x, name) for name, x in quantized.named_leaves(leaves).items()}
+        arrays = {name: binding.as_array(x, name) for name, x in quantized_parts.named_leaves(leaves).items()}
         format_ = quantized.format_of(dtype, block, takes_unsigned=True)
-        return Quantized(**vars(quantized.from_leaves(arrays, format_, shape)))
+        return Quantized(**vars(quantized_parts.from_leaves(arrays, format_, shape)))
 
     @property
     def dtype(self) -> jnp.dtype | str:
@@ -123,7 +124,7 @@ class Quantized(QuantizedLeaves):
 
     def parts(self) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """The values, the scales, and the zero points or None, in the form that `from_parts` takes."""
-        return quantized.parts(_BACKEND, self)
+        return quantized_parts.parts(_BACKEND, self)
 
     def dequantize(self) -> jax.Array:
         """The array that it stands for, in float32."""
@@ -162,7 +163,7 @@ flax_interop.register_serialization(Quantized, _to_state_dict, _from_state_dict)
 
 
 def _from_parts(parts: Mapping[str, jax.Array | None], format_: Format) -> Quantized:
-    return Quantized(**vars(quantized.from_parts(_BACKEND, QuantizedLeaves(format=format_, **parts))))
+    return Quantized(**vars(quantized_parts.from_parts(_BACKEND, QuantizedLeaves(format=format_, **parts))))
 
 
 @jax.custom_jvp
@@ -183,10 +184,10 @@ def _zero_tangent(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -
 
 @functools.partial(jax.jit, static_argnums=1)
 def _quantize(x: jax.Array, format_: Format) -> Quantized:
-    quantized.check_quantizable(x)
     # The kernel takes whole rows, so an explicit mesh would gather those that it splits.
-    rounded = quantized.quantize if jax.typeof(x).sharding.spec[-1] else rounding.quantize
-    result = rounded(binding.TracingBackend(scope.current(None)), lax.stop_gradient(x), format_)
+    is_split = any(jax.typeof(x).sharding.spec[-1:])
+    xp = binding.TracingBackend(scope.current(None))
+    result = rounding.quantize(xp, lax.stop_gradient(x), format_, may_launch=not is_split)
     return Quantized(result.values, _with_tangent_marker(result.scales, x), None, result.format)
 
 

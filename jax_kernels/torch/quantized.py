@@ -9,6 +9,7 @@ from torch import Tensor
 from jax_kernels.operations.core.operation import Operation
 from jax_kernels.operations.quantized import array as quantized
 from jax_kernels.operations.quantized import format_code, stacks
+from jax_kernels.operations.quantized import parts as quantized_parts
 from jax_kernels.operations.quantized import quantize as rounding
 from jax_kernels.operations.quantized.array import LEAVES, Block, Format, QuantizedBase, QuantizedLeaves
 from jax_kernels.operations.quantized.operation import QUANTIZED_OPERATIONS, lost_gradient
@@ -84,10 +85,10 @@ class Quantized(QuantizedBase, torch.nn.Module):
         given = dict(zip(LEAVES, (values, scales, zero_points, global_scale, order), strict=True))
         launcher.check_tensors({name: x for name, x in given.items() if x is not None or name in LEAVES[:2]})
         if order is not None and not (order.is_meta or order.is_floating_point() or private.is_traced()):
-            quantized.check_order(order.cpu().numpy())
+            quantized_parts.check_order(order.cpu().numpy())
         parts: dict[str, Any] = {name: x.detach() if isinstance(x, Tensor) else None for name, x in given.items()}
         leaves = QuantizedLeaves(format=quantized.format_of(dtype, block, takes_unsigned=True), **parts)
-        return _as_module(quantized.from_parts(TorchBackend(values.device, None), leaves), [values, scales])
+        return _as_module(quantized_parts.from_parts(TorchBackend(values.device, None), leaves), [values, scales])
 
     @classmethod
     def stack(cls, arrays: Iterable["Quantized"]) -> "Quantized":
@@ -119,8 +120,10 @@ class Quantized(QuantizedBase, torch.nn.Module):
           leaves: `values`, `scales` and any of `zero_points`, `global_scale` and `order`, by name or in that order.
           dtype: that of the tensor that was saved. So are `block` and `shape`.
         """
-        launcher.check_tensors(named := quantized.named_leaves(leaves))
-        return _as_module(quantized.from_leaves(named, quantized.format_of(dtype, block, takes_unsigned=True), shape))
+        launcher.check_tensors(named := quantized_parts.named_leaves(leaves))
+        return _as_module(
+            quantized_parts.from_leaves(named, quantized.format_of(dtype, block, takes_unsigned=True), shape)
+        )
 
     @property
     def dtype(self) -> torch.dtype | str:
@@ -145,7 +148,7 @@ class Quantized(QuantizedBase, torch.nn.Module):
 
     def parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The values, the scales, and the zero points or None, in the form that `from_parts` takes."""
-        return quantized.parts(TorchBackend(self.device, None), self)
+        return quantized_parts.parts(TorchBackend(self.device, None), self)
 
     def dequantize(self) -> Tensor:
         """The tensor that it stands for, in float32."""

@@ -138,7 +138,7 @@ def test_compute_dtype_in_moe_is_as_in_jax(place):
 def test_a_large_weight_is_quantised_in_pieces_with_the_same_result(block, monkeypatch):
     x = tensor(data.normal((2, 300, 70)))
     whole = jkt.quantize(x, "int4", block=block)
-    monkeypatch.setattr("jax_kernels.operations.quantized.array._MIN_PIECE_ENTRIES", 1)
+    monkeypatch.setattr("jax_kernels.operations.quantized.quantize._MIN_PIECE_ENTRIES", 1)
     pieces = jkt.quantize(x, "int4", block=block)
     assert pieces.format == whole.format and all(map(torch.equal, pieces.leaves[:2], whole.leaves[:2]))
 

@@ -58,7 +58,7 @@ def unrounded(options: Options) -> Options:
 
 def rounded(xp: Backend, x: Tensor) -> Tensor:
     """The numbers that the activations are rounded to, in float32."""
-    return array.dequantize(xp, array.quantize(xp, x, ACTIVATION_FORMAT))
+    return array.dequantize(xp, quantize.by_array_steps(xp, x, ACTIVATION_FORMAT))
 
 
 def call_rounded(xp: Backend, operation: Operation, x: Operands, options: Options, dtype: str) -> Results:
@@ -77,7 +77,7 @@ def plan_rounded(planner: Planner, x: Operands, options: Options, devices: int) 
 
     def run(xp: Backend, views: Operands) -> Results:
         if refusal(x[0]):
-            values, scales, _ = array.quantize(xp, views[0], ACTIVATION_FORMAT).leaves
+            values, scales, _ = quantize.by_array_steps(xp, views[0], ACTIVATION_FORMAT).leaves
         else:
             values, scales = quantize.launch(xp, views[0])
         view = QuantizedView(values, scales, None, ACTIVATION_FORMAT, dtype)

@@ -137,6 +137,11 @@ def float_maximum(a: Float32, b: Float32) -> Float32:
     return compute("max.f32 $0, $1, $2;", Float32, a, b)
 
 
+def float_minimum(a: Float32, b: Float32) -> Float32:
+    """Gives the smaller of two floats. A NaN loses to any number."""
+    return compute("min.f32 $0, $1, $2;", Float32, a, b)
+
+
 def nan_maximum(a: Float32, b: Float32) -> Float32:
     """Gives the larger of two floats, or NaN if either is NaN."""
     return compute("max.NaN.f32 $0, $1, $2;", Float32, a, b)
@@ -183,6 +188,11 @@ def key_of(x: Float32) -> Uint32:
     """Maps a float to an unsigned integer with the same order, in which a NaN lies beyond the infinity of its sign."""
     bits = bitcast(x, Int32)
     return Uint32(bits) ^ (Uint32(bits >> 31) | Uint32(1 << 31))
+
+
+def value_of(key: Uint32) -> Float32:
+    """Converts a key back to the float that `key_of` made it from."""
+    return bitcast(key ^ (Uint32(Int32(~key) >> 31) | Uint32(1 << 31)), Float32)
 
 
 def exp2(x: Float32) -> Float32:

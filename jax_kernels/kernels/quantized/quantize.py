@@ -35,7 +35,7 @@ def _e4m3_by_bits(x: Float32) -> Uint32:
 
     Under 2**-6 the numbers are multiples of 2**-9, as those of float32 are from 2**14 on.
     """
-    magnitude = ptx.compute("min.f32 $0, $1, $2;", Float32, ptx.magnitude(x), Float32(_LARGEST))
+    magnitude = ptx.float_minimum(ptx.magnitude(x), Float32(_LARGEST))
     word = ptx.bitcast(magnitude, Uint32)
     normal = (word + 0x7FFFF + (word >> 20 & 1) >> 20) - (120 << 3)
     code = ptx.select(magnitude < 2.0**-6, ptx.bitcast(magnitude + 2.0**14, Uint32) & 15, normal)

@@ -102,9 +102,9 @@ def _accumulate(values: list[Float32], key: Uint32, total: Float32, log2_scale: 
     logit.
     """
     new_key = ptx.larger(key, ptx.warp_reduce("max", ptx.key_of(functools.reduce(ptx.float_maximum, values))))
-    max_logit = ptx.float_maximum(logits.value_of(new_key), Float32(LOWEST_FINITE))
+    max_logit = ptx.float_maximum(ptx.value_of(new_key), Float32(LOWEST_FINITE))
     added = _pairwise_sum([exp_logit(x, max_logit, log2_scale) for x in values])
-    return new_key, ptx.fma(total, exp_logit(logits.value_of(key), max_logit, log2_scale), added)
+    return new_key, ptx.fma(total, exp_logit(ptx.value_of(key), max_logit, log2_scale), added)
 
 
 def _prefetch(row: logits.Row, table: ChunkTable, first_chunk: Uint32, when: Boolean) -> None:
@@ -141,7 +141,7 @@ def fill_table(row: logits.Row, table: ChunkTable, log2_scale: Float32, threads:
 
 def _sum_where(values: list[Float32], flags: list[Boolean], max_key: Uint32, log2_scale: Float32) -> Float32:
     """Sums the exponentials of the flagged logits, relative to the logit whose key is `max_key`."""
-    max_logit = ptx.float_maximum(logits.value_of(max_key), Float32(LOWEST_FINITE))
+    max_logit = ptx.float_maximum(ptx.value_of(max_key), Float32(LOWEST_FINITE))
     return _pairwise_sum(
         [ptx.select(flag, exp_logit(x, max_logit, log2_scale), 0.0) for x, flag in zip(values, flags, strict=True)]
     )
@@ -157,7 +157,7 @@ def _reach_by_value(values: list[Float32], first_index: Uint32, key: Uint32, ind
 
     It is valid only if `index` is not in the vector, and `key` is not that of a zero, since -0 and +0 compare as equal.
     """
-    min_logit = ptx.float_maximum(logits.value_of(key + Uint32(first_index > index)), Float32(LOWEST_FINITE))
+    min_logit = ptx.float_maximum(ptx.value_of(key + Uint32(first_index > index)), Float32(LOWEST_FINITE))
     return [x >= min_logit for x in values]
 
 
@@ -170,7 +170,7 @@ def _restricted_sums(
     key, index, sums = ranking.key_of(low), ranking.index_of(low), []
     for i in range_constexpr(CHUNKS_PER_GROUP):
         values, first_index, total = logits.widened(row, loaded[i]), vectors[i] * size, Float32(0)
-        if (index - first_index < size) | (logits.value_of(key) == 0):
+        if (index - first_index < size) | (ptx.value_of(key) == 0):
             total = _sum_where(values, _reach_by_rank(values, first_index, key, index), keys[i], log2_scale)
         else:
             total = _sum_where(values, _reach_by_value(values, first_index, key, index), keys[i], log2_scale)

@@ -90,7 +90,7 @@ def _log2(x: Float32) -> Float32:
 
 def _weight(scale: _WeightScale, key: Uint32, factor: Float32 | float = 1.0) -> Uint64:
     """Gives the integer weight of the logit that has this key, multiplied by `factor` before it is rounded."""
-    logit = logits.value_of(key)
+    logit = ptx.value_of(key)
     exponential = ptx.select(logit == scale.max_logit, 1.0, chunks.exp_logit(logit, scale.max_logit, scale.log2_scale))
     return ptx.compute("cvt.rni.u64.f32 $0, $1;", Uint64, exponential * factor * scale.unit)
 
@@ -213,7 +213,7 @@ class Sampler:
         weight = functools.partial(_chunk_weight, table, scale, Uint32(0))
         chunk_size = Uint32(row.elements_per_vector) << table.shift
         chunk = draws.find(sums, weight, draws.fraction_of(sums.total, fractions[0]), self.threads).position
-        chunk_scale = scale._replace(max_logit=logits.value_of(ptx.load("shared", table.keys + chunk * 4)))
+        chunk_scale = scale._replace(max_logit=ptx.value_of(ptx.load("shared", table.keys + chunk * 4)))
         weight = functools.partial(_entry_weight, row, chunk_scale, low, chunk * chunk_size)
         sums = draws.prefix_sums(chunk_size, weight, self.threads)
         found = draws.find(sums, weight, draws.fraction_of(sums.total, fractions[1]), self.threads)
@@ -269,7 +269,7 @@ class Sampler:
         chunks.fill_table(row, table, parameters.log2_scale, self.threads, self.cluster)
         bounds = threshold.key_bounds(sources.KeyTable(table.keys, table.count), parameters.top_k, self.threads)
         unit = ptx.bitcast((127 + 62 - ranking.index_bits) << 23, Float32)  # 2**(62 - index_bits)
-        scale = _WeightScale(logits.value_of(bounds[1]), parameters.log2_scale, unit)
+        scale = _WeightScale(ptx.value_of(bounds[1]), parameters.log2_scale, unit)
         sums = self._sum_chunks(table, scale)
         k = ptx.select(scale.max_logit == math.inf, 1, parameters.top_k)
         rank = ranking.highest(bounds[1])
@@ -280,7 +280,7 @@ class Sampler:
                     rank = self._draw_from_list(best, parameters, scale, sampling.n)
             else:
                 rank = self._draw_until_kept(row, table, parameters, scale, sums)
-        log2_ratio = (logits.value_of(ranking.key_of(rank)) - scale.max_logit) * scale.log2_scale
+        log2_ratio = (ptx.value_of(ranking.key_of(rank)) - scale.max_logit) * scale.log2_scale
         logprob = (log2_ratio - _log2(Float32(sums.total) / unit)) * math.log(2)
         logprob = ptx.select(
             scale.max_logit == math.inf, 0.0, ptx.select(scale.max_logit == -math.inf, scale.max_logit, logprob)

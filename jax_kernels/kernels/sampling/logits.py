@@ -7,19 +7,13 @@ the same order, whatever the row's place in the batch is. A row that is not alig
 import functools
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int64, Uint32, cute
 
 from jax_kernels.kernels import ptx
 from jax_kernels.kernels.top_k import rows
 from jax_kernels.runtime import dtypes
 
 _MINUS_INFINITY = {"float32": 0xFF800000, "bfloat16": 0xFF80, "float16": 0xFC00}
-_SIGN = 1 << 31
-
-
-def value_of(key: Uint32) -> Float32:
-    """Converts a key back to the float that `ptx.key_of` made it from."""
-    return ptx.bitcast(key ^ (Uint32(Int32(~key) >> 31) | Uint32(_SIGN)), Float32)
 
 
 class Row(NamedTuple):

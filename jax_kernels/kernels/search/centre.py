@@ -40,8 +40,7 @@ def _median(values: list[Float32]) -> Float32:
     if len(values) > 3:
         return _median([_median(values[i : i + 3]) for i in range(0, len(values), 3)])
     a, b, c = values
-    smaller = functools.partial(ptx.compute, "min.f32 $0, $1, $2;", Float32)
-    return ptx.float_maximum(smaller(a, b), smaller(ptx.float_maximum(a, b), c))
+    return ptx.float_maximum(ptx.float_minimum(a, b), ptx.float_minimum(ptx.float_maximum(a, b), c))
 
 
 def _write_entry(database: Matrix, pitch: Int64, entries: Int64, column: Uint32) -> Float32:

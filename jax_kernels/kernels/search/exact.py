@@ -156,7 +156,7 @@ def index_of_rank(rank: Uint64) -> Uint32:
 
 
 def score_of_rank(rank: Uint64) -> Float32:
-    return ptx.bitcast(key_of_rank(rank) ^ (Uint32(Int32(~key_of_rank(rank)) >> 31) | Uint32(1 << 31)), Float32)
+    return ptx.value_of(key_of_rank(rank))
 
 
 def runner_up_at_most(word: Uint32) -> Float32:

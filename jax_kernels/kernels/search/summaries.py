@@ -32,11 +32,6 @@ def _bits(score: Float32) -> Uint32:
     return ptx.bitcast(score, Uint32)
 
 
-def _worse(a: Float32, b: Float32) -> Float32:
-    """The smaller of two scores, where NaN ranks highest."""
-    return ptx.compute("min.f32 $0, $1, $2;", Float32, a, b)
-
-
 def _merge(a: Summary, b: Summary, *, is_ordered: bool = True) -> Summary:
     """The summary of two sets of scores together.
 
@@ -45,7 +40,8 @@ def _merge(a: Summary, b: Summary, *, is_ordered: bool = True) -> Summary:
     best = ptx.nan_maximum(a[0], b[0])
     if len(a) == 1:
         return [best]
-    runner_up = functools.reduce(ptx.nan_maximum, [x for x in (a[1], b[1], _worse(a[0], b[0])) if x is not None])
+    worse = ptx.float_minimum(a[0], b[0])  # A NaN ranks highest.
+    runner_up = functools.reduce(ptx.nan_maximum, [x for x in (a[1], b[1], worse) if x is not None])
     a_wins = _bits(best) == _bits(a[0])
     if not is_ordered:
         a_wins &= (_bits(best) != _bits(b[0])) | (a[2] < b[2])

@@ -18,8 +18,6 @@ from jax_kernels.operations.sample.definition import SAMPLE, Operands, Options, 
 _THREEFRY = "threefry2x32"
 # Up to this many rows, their indices are a constant of the program, which saves launching an iota kernel.
 _MAX_CONSTANT_ROWS = 1 << 12
-# top_p is lowered by one rounding of float32, so that a sum which equals it before rounding reaches it.
-_TOP_P_SLACK = 1 - 2**-23
 
 
 class Sample(NamedTuple):
@@ -114,7 +112,7 @@ def _draw(xp: LoweringBackend, x: Operands) -> Results:
     if x.top_p is not None:
         top_p, kept_exp_logits = x.top_p.astype(jnp.float32)[..., None], jnp.where(is_kept, exp_logits, 0)
         cumulative = kept_exp_logits.cumsum(-1)
-        is_reached = jnp.roll(cumulative, 1, -1) >= top_p * _TOP_P_SLACK * cumulative[..., -1:]
+        is_reached = jnp.roll(cumulative, 1, -1) >= top_p * plain.TOP_P_SLACK * cumulative[..., -1:]
         is_kept &= ~(is_reached & (top_p < 1)).at[..., 0].set(False)
     if x.min_p is not None:
         is_kept &= ~(row.scaled < jnp.log(x.min_p.astype(jnp.float32).clip(max=1))[..., None])

@@ -159,7 +159,7 @@ def _draw(xp: TorchBackend, x: Operands) -> Results:
     kept = (row.scaled.exp() * 2.0 ** (62 - n.bit_length())).round().long() * row.is_candidate
     if x.top_p is not None and count is not None:
         top_p, cumulative = x.top_p.float().double()[..., None], kept.cumsum(-1)
-        threshold = (top_p * (1 - 2**-23) * cumulative[..., -1:]).clamp(min=0)
+        threshold = (top_p * plain.TOP_P_SLACK * cumulative[..., -1:]).clamp(min=0)
         kept = kept * ~((cumulative - kept > threshold) & (top_p < 1))
     if x.min_p is not None:
         kept = kept * ~(row.scaled < x.min_p.float().clamp(max=1).log()[..., None])

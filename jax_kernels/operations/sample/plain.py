@@ -15,6 +15,8 @@ from jax_kernels.runtime.shapes import Extent, Tensor, is_one
 BLOCK_OF_LOGITS = 1 << 22
 # An accelerator takes this many times as many, since it is faster on more rows at once.
 _ACCELERATOR_SCALE = 2
+# top_p is lowered by one rounding of float32, so that a sum which equals it before rounding reaches it.
+TOP_P_SLACK = 1 - 2**-23
 
 
 def in_blocks(xp: Backend, x: Operands, options: Options, draw: Callable[[Operands], Results]) -> Results:

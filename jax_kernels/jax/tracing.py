@@ -59,10 +59,10 @@ class _Reader:
 
     def __init__(self, arity: int) -> None:
         self.arity = arity
-        self.lacking: list[str] = []
+        self.unsupported: list[str] = []
 
     def _lack(self, what: str, operands: Sequence[Term] = ()) -> Term:
-        self.lacking.append(what)
+        self.unsupported.append(what)
         return _UNKNOWN if any(isinstance(x, Node) for x in operands) else math.nan
 
     def _constant(self, value: object) -> Term:
@@ -147,8 +147,8 @@ def trace(function: EntryWise, arity: int) -> Function:
     def read(program: Callable[..., Sequence[jax.Array]], inputs: Sequence[Term]) -> list[Term]:
         reader, types = _Reader(arity), [jax.ShapeDtypeStruct(TRACED_SHAPE, jnp.float32)] * len(inputs)
         results = reader.read(jax.make_jaxpr(program)(*types), inputs)
-        if reader.lacking:
-            raise CannotCompile(reader.lacking[0])
+        if reader.unsupported:
+            raise CannotCompile(reader.unsupported[0])
         return results
 
     (result,) = read(value, INPUTS[:arity])

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import jax_kernels.torch as jkt
-from jax_kernels.operations.search import blocks as searches
+from jax_kernels.operations.search import blocks
 from tests.support import data, oracle
 from tests.torch.tensors import array, tensor
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
 def test_filters_in_blocks_and_replayed(place, monkeypatch, metric):
-    monkeypatch.setattr(searches, "BLOCK_ELEMENTS", 200_000)
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 200_000)
     queries, database = data.normal((70, 24), seed=1), data.normal((9001, 24))
     database[::7, 3] = np.nan
     _, best = oracle.nearest(oracle.search_scores(queries, database, metric), 4)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jax_kernels.torch as jkt
 from jax_kernels.authoring import run_tunable
-from jax_kernels.operations.search import pipeline as search_plan
+from jax_kernels.operations.search import pipeline
 from jax_kernels.runtime.tuning import results as tuning_results
 from tests.support import data, oracle, scale
 from tests.support import double as the_double
@@ -173,7 +173,7 @@ def test_unaligned_fp8_and_vectors(place):
 
 
 def test_a_large_view_of_a_database_is_never_copied_whole(place, monkeypatch):
-    monkeypatch.setattr(search_plan, "_MAX_COPY_BYTES", 1000)
+    monkeypatch.setattr(pipeline, "_MAX_COPY_BYTES", 1000)
     op, call, (queries, database, bias) = prepared(place, "matmul_top_k")
     view = database.mT.contiguous().mT
     assert_same(arrays(call(queries, view, bias, implementation=None)), op.plain(*op.make()))

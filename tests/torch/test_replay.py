@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import jax_kernels.torch as jkt
-from jax_kernels.operations.search import pipeline as search_plan
+from jax_kernels.operations.search import pipeline
 from jax_kernels.torch import private, replay
 from tests.support import data, oracle
 from tests.support.operations import OPERATIONS, assert_same
@@ -103,7 +103,7 @@ def test_floats_and_tuples_are_told_apart_by_value():
 
 
 def test_a_search_in_blocks_is_right_each_time_and_keeps_nothing(place, monkeypatch):
-    monkeypatch.setattr(search_plan, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(pipeline, "BLOCK_BYTES", 20_000)
     for seed in range(2):
         queries, database = ((data.normal((rows, 16), seed=seed) * 2).round() for rows in (23, 3001))
         inputs = [tensor(x.astype("bfloat16"), place.device) for x in (queries, database)]

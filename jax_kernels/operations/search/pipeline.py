@@ -196,5 +196,6 @@ def search_for(
     search = Search(prepared, problem, method, None, index_dtype, layout)
     block_size = _block_size_for(search, operands, strided)
     if block_size == 0:
-        return f"one query for each of {batch} databases or biases would need too much memory"
+        each = f" for each of {batch} databases or biases" if batch > 1 else ""
+        return f"one query{each} would need too much memory"
     return dataclasses.replace(search, block_size=block_size)

@@ -12,7 +12,7 @@ namespace {
 namespace nb = nanobind;
 
 // The most that any kernel asks of a pointer.
-constexpr uintptr_t kAlignment = 16;
+constexpr uintptr_t kAlignment = 16;  // MAX_ALIGNMENT in runtime/launch.py
 
 bool IsAmong(nb::handle type, const std::vector<nb::object>& types) {
   return std::any_of(types.begin(), types.end(), [&](nb::handle other) { return other.is(type); });

@@ -57,9 +57,8 @@ def real(x: Tensor | None, name: str) -> None:
 def floats(x: Tensor, name: str, *, or_fp8: bool = False) -> None:
     dtype = dtypes.of(x)
     if not dtypes.is_float(dtype) or (dtypes.is_fp8(dtype) and not or_fp8):
-        raise TypeError(
-            f"{name} must hold real floating-point numbers of {8 if or_fp8 else 16} bits or more, got {dtype}"
-        )
+        bits = 8 if or_fp8 else 16
+        raise TypeError(f"{name} must hold real floating-point numbers of {bits} bits or more, got {dtype}")
 
 
 def integers(x: Tensor, name: str) -> None:

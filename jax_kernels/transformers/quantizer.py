@@ -119,7 +119,8 @@ class _Install(ConversionOps):
         if tuple(weight.shape) != (shape := tuple((like.mT if is_transposed else like).shape)):
             raise ValueError(f"by the model's config it must have shape {shape}, got {tuple(weight.shape)}")
         if not _can_hold(model, name):
-            return weight.dequantize().to(like.dtype)
+            plain = weight.dequantize().to(like.dtype)
+            return plain.mT.contiguous() if is_transposed else plain
         if experts.is_registered(module):
             delattr(module, attribute)
             weight._is_hf_initialized = True

@@ -103,6 +103,15 @@ def test_a_quantised_checkpoint_computes_what_its_weights_stand_for(tmp_path, fa
     assert torch.equal(model.generate(TOKENS), wanted.generate(TOKENS))
 
 
+def test_a_transposed_layer_that_cannot_be_replaced_gets_its_weight_dequantised(tmp_path, monkeypatch):
+    folder, _ = saved_quantized(tmp_path, "gpt2", WRITERS["awq"], lambda name: name.endswith("attn.c_proj.weight"))
+    wanted = ours.from_pretrained(folder)
+    monkeypatch.setattr("jax_kernels.transformers.quantizer._can_hold", lambda model, name: False)
+    model = ours.from_pretrained(folder)
+    assert type(model.transformer.h[0].attn.c_proj) is not type(wanted.transformer.h[0].attn.c_proj)
+    assert_same_logits(model, wanted)
+
+
 def test_gpt_oss_in_mxfp4(tmp_path):
     folder, wanted = saved_quantized(tmp_path, "gpt_oss", checkpoints.mxfp4, lambda name: name.endswith("_proj"))
     model = ours.from_pretrained(folder)

@@ -191,9 +191,10 @@ class Vector(NamedTuple):
 
     address: Int64
     factors: tuple[Float32, ...] = ()  # Each entry is multiplied by these in turn, and rounded each time.
+    is_reused: bool = False  # whether every query reads it in place of a row, so that it is worth keeping in L1
 
     def times(self, factor: Float32) -> "Vector":
-        return Vector(self.address, (*self.factors, factor))
+        return self._replace(factors=(*self.factors, factor))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -315,7 +316,8 @@ class Scorer(Traced):
         self, query: Vector, row: Vector | None, first: Uint32, when: Boolean, sums: list[Float32]
     ) -> list[Float32]:
         """Adds the terms of this lane's next entries to its partial sum of each total (`_totals`)."""
-        rows = self._next_entries("global.nc.L1::no_allocate", self.database_dtype, row, first, when) if row else []
+        row_space = "global.nc" if row and row.is_reused else "global.nc.L1::no_allocate"
+        rows = self._next_entries(row_space, self.database_dtype, row, first, when) if row else []
         queries, sums = self._next_entries("global.nc", self.query_dtype, query, first, when), list(sums)
         for q, x in zip(queries, rows or queries, strict=True):
             sums[0] = self.add_term(q, x, sums[0]) if row else ptx.fma(q, q, sums[0])
@@ -328,7 +330,7 @@ class Scorer(Traced):
         address = self.queries + Int64(number) * Int64(self.query_pitch)
         first_row = Int64(number // self.queries_per_database) * Int64(self.n)
         offset, scales = first_row * Int64(self.row_pitch), self.scales + first_row * 4
-        centre = None if self.centre is None else Vector(self.centre)
+        centre = None if self.centre is None else Vector(self.centre, is_reused=True)
         (square,) = _totals(self, Vector(address), centre, Boolean(True))
         factor = range_factor(square)
         if centre:  # Only L2 has a centre. A query that lies on it counts as tiny, and not as zero.

@@ -18,7 +18,9 @@ Arrays = Sequence[Any]
 _RUN_LENGTH = 64
 # For 16 bits, the limit is about two and a half units in the last place, as a gradient is rounded several times on its
 # way. The only result in float32 is the loss, in which the limit amounts to under 0.1% of a sum of exponentials.
-_PRODUCT_LIMITS = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-4}
+# A computed value that is rounded to fp8 may fall on either side of a boundary, which moves it by up to 1 / 8. One such
+# value may be much of a run.
+_PRODUCT_LIMITS = {"float8_e4m3fn": 0.1, "bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-4}
 # Float32 sums in another order, or on tensor cores that truncate, differ by some 1e-6. The scores of a query's
 # neighbours are typically 1e-3 apart.
 _SCORE_LIMIT = 3e-5
@@ -53,12 +55,14 @@ def _run_norms(x: np.ndarray) -> np.ndarray:
 
 def _products(workload: Workload, inputs: Arrays, actual: Arrays, expected: Arrays) -> Iterator[Deviation]:
     """The largest relative error of a run in each result. A run whose norm is below the median counts as that."""
+    rounds_gated_values = workload.op == "moe" and workload["fp8"]
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True), 1):
         wide = theirs.astype(np.float32)
         norms, errors = _run_norms(wide), _run_norms(ours.astype(np.float32) - wide)
         relative = np.where(errors == 0, 0, errors / np.maximum(norms, np.median(norms)))
         what = f"the relative error of result {number} of {len(actual)}"
-        yield Deviation(what, float(relative.max()), _PRODUCT_LIMITS[ours.dtype.name])
+        coarsest = "float8_e4m3fn" if rounds_gated_values else ours.dtype.name
+        yield Deviation(what, float(relative.max()), _PRODUCT_LIMITS[coarsest])
 
 
 def _selection(workload: Workload, inputs: Arrays, actual: Arrays, expected: Arrays) -> Iterator[Deviation]:

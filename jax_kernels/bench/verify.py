@@ -106,7 +106,11 @@ def _compile_version(workload: Workload, target: Target, implementation: str) ->
 
 
 def _compile_without_kernels(workload: Workload, target: Target) -> _XlaPrograms:
-    case, plain = workload.case(), _compile_version(workload, target, "xla")
+    case = workload.case()
+    if workload.op == "quantize":  # It takes no `implementation`, so its peer stands in for the plain version.
+        plain = run.compile_on_inputs(case, case.xla_peers["xla"])
+    else:
+        plain = _compile_version(workload, target, "xla")
     reference = plain
     if workload.op == "sample":  # Its two versions draw different tokens, so its reference gives bounds on them.
         assert case.reference

@@ -19,6 +19,7 @@ from jax_kernels.bench.workload import load_suite, make_workload
 from jax_kernels.cli import verify as report
 from jax_kernels.jax import scope
 from jax_kernels.kernels.gemm.planning.arguments import GemmArguments
+from jax_kernels.kernels.quantized.planning.arguments import QuantizeArguments
 from jax_kernels.kernels.search.planning.arguments import VerifyArguments
 from jax_kernels.operations.quantized.array import LARGEST_VALUE
 from jax_kernels.runtime.launch import unflatten
@@ -81,12 +82,30 @@ def test_the_checks_launch_every_family_method_and_format():
 def test_right_kernels_pass(command):
     names = ["top_k: large k", "sample: few rows", "matmul: int4, few rows", "gated_matmul: gradients"]
     names += ["ragged_dot: forward", "moe: gradients", "linear_cross_entropy: gradients", "matmul_top_k: large k"]
-    names += ["knn: int8, cosine"]
+    names += ["knn: int8, cosine", "linear_logprobs: gradients", "quantize: activations", "moe: all in fp8"]
+    assert {SUITE[name].op for name in names} == BENCHMARKS.keys()
     status, out, _ = command(names)
     assert (status, out.splitlines()[-1]) == (0, f"{len(names)} checks: {len(names)} ok")
     assert all(words in out for words in ("double-sm_90a", f"jax-kernels {jk.__version__}", "driver:"))
     assert out.count(" 2.50") == len(names)
     assert len({name for name, *_ in the_double.launches}) > len(names)
+
+
+def test_quantize_is_not_checked_against_itself(command, monkeypatch):
+    def with_wrong_scales(static, slots, quantize=the_double.KERNELS["quantize"]):
+        quantize(static, slots)
+        models.view(unflatten(QuantizeArguments, slots).scales, (1,), np.float32)[0] *= 2
+
+    monkeypatch.setitem(the_double.KERNELS, "quantize", with_wrong_scales)
+    assert results(command(["quantize: activations"], "--json")[1]) == ["mismatch"]
+
+
+@pytest.mark.parametrize("name", ["quantize: activations", "moe: all in fp8"])
+def test_rounding_to_fp8_stays_within_its_limit(gpu, name):
+    case = SUITE[name].case()
+    gpu.needs(run.ours_in_jax(case, "cute"), *case.inputs()).or_skip()
+    _, outcome = verify.work([SUITE[name]], compiles_ahead=False)
+    assert outcome.result == "ok", outcome.remark
 
 
 def spoil_a_tile(static, slots):

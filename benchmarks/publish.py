@@ -105,7 +105,7 @@ SUMMARIES = {
     ],
 }
 # Each of these has a second record, NAME-torch.json.
-TIMED_FROM_TORCH = ("functions", "sampling", "search", "search-data", "logprobs", "formats")
+TIMED_FROM_TORCH = ("experts", "functions", "sampling", "search", "search-data", "loss", "logprobs", "formats")
 CARDS = {
     "a100-jax": "a100, JAX",
     "a100-torch": "a100, torch",

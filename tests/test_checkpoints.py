@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 import jax_kernels as jk
 from jax_kernels.checkpoints.layer import Parts
 from jax_kernels.checkpoints.rows import gathered
-from tests.ops.test_sharding import mesh_of
 from tests.support import data, oracle, processes, quantized
 from tests.support.checkpoints import WRITERS, awq, fp8, gptq, named, write
+from tests.support.meshes import mesh_of
 
 pytest.importorskip("safetensors")
 PLAIN = {"norm.weight": data.normal((5,), "bfloat16"), "steps": np.array(3), "empty": np.zeros((0, 2), "float32")}

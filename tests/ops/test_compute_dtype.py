@@ -8,10 +8,10 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_kernels as jk
-from tests.ops.test_quantized_products import assert_near, layer_with, linear, placed, weights
-from tests.ops.test_sharding import mesh_of
 from tests.support import layers, oracle
+from tests.support.meshes import mesh_of
 from tests.support.quantized import FP8, activations, parts
+from tests.support.quantized_products import assert_near, layer_with, linear, placed, weights
 
 fp8_formats = pytest.mark.parametrize("format_", ["fp8 rows", "fp8 blocks"])
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jax_kernels as jk
-from tests.ops.test_quantized_products import assert_near, weights
 from tests.support import oracle
 from tests.support.quantized import activations
+from tests.support.quantized_products import assert_near, weights
 
 SIZES = {"b": 2, "t": 5, "d": 128, "e": 3, "f": 16, ".": 2}
 

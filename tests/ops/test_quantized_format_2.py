@@ -9,10 +9,10 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_kernels as jk
-from tests.ops.test_quantized_products import assert_near, linear, placed
-from tests.ops.test_sharding import mesh_of
 from tests.support import data, layers, oracle
+from tests.support.meshes import mesh_of
 from tests.support.quantized import FORMAT_2, FP4, FP8, NIBBLES, activations, nvfp4, parts, reordered
+from tests.support.quantized_products import assert_near, linear, placed
 
 every_kind = pytest.mark.parametrize("make", FORMAT_2.values(), ids=FORMAT_2)
 kinds_with_kernels = pytest.mark.parametrize("make", list(FORMAT_2.values())[1:], ids=list(FORMAT_2)[1:])

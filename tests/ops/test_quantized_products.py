@@ -6,33 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType
 
 import jax_kernels as jk
-from tests.ops.test_sharding import collectives, mesh_of
 from tests.support import data, layers, oracle
 from tests.support import double as the_double
+from tests.support.meshes import collectives, mesh_of
 from tests.support.operations import loss
 from tests.support.quantized import FORMATS, FP8, activations, parts
+from tests.support.quantized_products import assert_near, layer_with, linear, placed, weights
 
 every_format = pytest.mark.parametrize("format_", FORMATS)
 some_formats = pytest.mark.parametrize("format_", ["fp8 rows", "fp8 blocks", "int4 groups with zero points"])
-EPS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-19}
-
-
-def weights(format_, *shape, seed=0):
-    given = parts(shape, *FORMATS[format_], seed=seed)
-    return given.made(jk), given.real
-
-
-def linear(backend, **options):
-    return functools.partial(jk.matmul, transpose_b=True, implementation=backend.implementation, **options)
-
-
-def assert_near(got, wanted, roundings=1):
-    assert got.shape == wanted.shape
-    assert oracle.error(got, wanted) < roundings * EPS[got.dtype.name]
 
 
 @every_format
@@ -109,12 +94,6 @@ def test_ragged_dot_with_an_offset_and_a_bias(backend, format_):
     options = {"transpose_rhs": True, "bias": bias, "implementation": backend.implementation}
     got = jk.ragged_dot(x, w, jnp.array([4, 30, 0, 20, 5]), group_offset=1, **options)
     assert_near(got, oracle.ragged_dot(x, real.mT, [30, 0, 20], 4, bias))
-
-
-def layer_with(format_, experts, groups, n=96, d=160):
-    (w_in, real_in), (w_out, real_out) = weights(format_, groups, 2 * n, d), weights(format_, groups, d, n, seed=1)
-    given = layers.layer(experts, groups, d, n)._replace(w_in=real_in.mT, w_out=real_out.mT)
-    return given, w_in, w_out
 
 
 @pytest.mark.parametrize("format_", ["fp8 blocks", "mxfp4"])
@@ -249,18 +228,6 @@ def test_scan_and_vmap_over_stacked_layers(backend, format_):
     ragged = functools.partial(jk.ragged_dot, rhs=w, transpose_rhs=True, implementation=backend.implementation)
     wanted = np.stack([oracle.ragged_dot(rows, real.mT, own) for rows, own in zip(x, sizes, strict=True)])
     assert_near(jax.vmap(lambda rows, own: ragged(rows, group_sizes=own))(x, sizes), wanted)
-
-
-def placed(mesh, tree, spec):
-    """An axis with one entry, or with too few, stays whole."""
-
-    def place(x):
-        own = [
-            axis if axis and size % mesh.shape[axis] == 0 else None for axis, size in zip(spec, x.shape, strict=True)
-        ]
-        return jax.device_put(x, NamedSharding(mesh, P(*own)))
-
-    return jax.tree.map(place, tree)
 
 
 @every_format

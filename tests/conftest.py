@@ -96,6 +96,13 @@ def backend(request):
 
 
 @pytest.fixture
+def on_cpu():
+    """Keeps a test that relies on the CPU's paths, memory or precision there, on a host that has a GPU too."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def compiler():
     if not toolchain.installed_compiler():
         pytest.skip("needs nvidia-cutlass-dsl")

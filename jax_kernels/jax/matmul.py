@@ -170,6 +170,8 @@ def bare_product(xp: LoweringBackend, a: jax.Array, b: jax.Array, options: Optio
         a, b = xp.cast(a, dtype), xp.cast(b, dtype)
     elif not all(map(dtypes.is_fp8, operand_dtypes)):
         a, b = xp.cast(a, common), xp.cast(b, common)
+    if {"int4", "uint4"} & set(operand_dtypes):  # On a GPU, XLA can get a product wrong that it fuses this cast into.
+        a, b = xp.stored(a), xp.stored(b)
     batch = "..." + string.ascii_uppercase[: options.summed]
     subscripts = f"{batch}{'km' if options.transpose_a else 'mk'},{batch}{'nk' if options.transpose_b else 'kn'}->...mn"
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)

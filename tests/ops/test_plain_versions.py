@@ -72,7 +72,7 @@ def test_the_products_follow_the_groups_sizes(multiplied):
     assert list(batches.values()) == [[12], [1, 1, 1, 12], [1] * 7, [1, 1], []]
 
 
-def test_only_the_experts_that_are_used_are_dequantised(multiplied):
+def test_only_the_experts_that_are_used_are_dequantised(on_cpu, multiplied):
     given = layers.layer(np.array([[5, -1], [16, 5], [9, 99]]), 16, 32, 32)
     matrices = [jk.quantize(w.mT, "int4", block=(1, 32)) for w in given[3:]]
     got = jk.moe(*given[:3], *matrices, transpose_w=True, implementation="xla").block_until_ready()
@@ -196,3 +196,22 @@ def test_the_loops_run_inside_shard_map(monkeypatch):
     np.testing.assert_array_equal(tokens, queries.argmax(1))
     assert oracle.error(product[35:], oracle.ragged_dot(queries[35:], rhs, sizes)) < 1e-5
     assert oracle.error(gradient[5:], oracle.ragged_outer(queries[35:], product[35:], sizes)) < 1e-5
+
+
+def _for_a_gpu(function, *dtypes):
+    types = [jax.ShapeDtypeStruct((24, 16), dtype) for dtype in dtypes]
+    plain = jax.jit(functools.partial(function, k=5, implementation="xla"))
+    return plain.trace(*types).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_on_a_gpu_knn_multiplies_float16_in_float32():
+    text = _for_a_gpu(functools.partial(jk.knn, metric="dot"), "float16", "float16")
+    (product,) = (line for line in text.splitlines() if "stablehlo.dot_general" in line)
+    assert "xf16>" not in product and "HIGHEST" in product
+
+
+def test_on_a_gpu_int4_is_widened_apart_from_the_product():
+    def barriers(dtype):
+        return _for_a_gpu(jk.matmul_top_k, "float32", dtype).count("optimization_barrier")
+
+    assert barriers("int4") > barriers("int8")

@@ -154,6 +154,11 @@ def knn(
     def cosines(*pair: Tensor) -> Tensor:
         return product(*(normalized(xp, widened(xp, each))[0] for each in pair)).clip(-1, 1)
 
+    def dots(*pair: Tensor) -> Tensor:
+        if any(dtypes.of(each) == "float16" for each in pair):  # Beside a subnormal, tensor cores drop other products.
+            return product(*(widened(xp, each) for each in pair))
+        return product(*pair)
+
     def by_differences(x: KnnOperands) -> Results:
         return _by_scoring_all(xp, x, options, lambda *pair: distances(*(widened(xp, each) for each in pair)), depth)
 
@@ -161,7 +166,7 @@ def knn(
         nothing = [xp.zeros((*each.shape[:-1], 0), each.dtype) for each in KNN.result_types(x, options)]
         return _neighbours(xp, options, nothing)
     if options.metric != "l2":
-        return _by_scoring_all(xp, x, options, cosines if options.metric == "cosine" else product)
+        return _by_scoring_all(xp, x, options, cosines if options.metric == "cosine" else dots)
     if _is_wide_integer(x.queries) or _is_wide_integer(x.database):
         digit_depth = 4 * max(1, size_or_default(x.queries.shape[-1]))  # torch stores each digit's differences.
         return _by_scoring_all(xp, x, options, functools.partial(_integer_distances, xp), digit_depth)

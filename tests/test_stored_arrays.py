@@ -73,6 +73,7 @@ def test_an_export_that_takes_quantised_arrays_runs_its_kernels(gpu):
     check_exported_model(jax.devices()[0])
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="without a target, orbax needs the device that saved it")
 def test_an_orbax_checkpoint_opens_without_a_target():
     checkpoint = pytest.importorskip("orbax.checkpoint")
     for name, leaves in checkpoint.StandardCheckpointer().restore(STORED / "orbax").items():

@@ -82,7 +82,7 @@ def test_only_what_is_asked_for_is_given(backend):
     )
 
 
-def test_an_export_keeps_the_results_names():
+def test_an_export_keeps_the_results_names(on_cpu):
     x, table, labels, _, _ = policy()
     exported = jax.export.export(jax.jit(jk.linear_logprobs), platforms=["cpu"])(x, table, labels)
     assert jax.export.deserialize(exported.serialize()).call(x, table, labels).logsumexp.shape == (40,)

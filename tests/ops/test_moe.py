@@ -143,7 +143,7 @@ def test_the_backward_pass_keeps_only_the_pre_activations_beside_the_operands():
     assert kept == sorted([((8192, 8, 768), "bfloat16")] * 2 + [(x.shape, x.dtype.name) for x in inputs])
 
 
-def test_the_plain_versions_memory_does_not_follow_the_experts():
+def test_the_plain_versions_memory_does_not_follow_the_experts(on_cpu):
     def scratch(groups):
         gradient = jax.grad(lambda *inputs: jk.moe(*inputs, implementation="xla").sum(), (0, 2, 3, 4))
         compiled = jax.jit(gradient).lower(*types(16384, 2, groups, 128, 64, "float32")).compile()

@@ -62,7 +62,7 @@ def test_biases_and_members_of_a_batch_that_need_different_numbers_of_passes(dou
     assert_alike(got, wanted)
 
 
-def test_forward_mode_and_second_derivatives():
+def test_forward_mode_and_second_derivatives(on_cpu):
     given = layers.layer(ROUTINGS["several passes"], GROUPS, dtype="float32")
 
     def derivatives(capacity, x, w_in):

@@ -72,7 +72,7 @@ def test_the_plain_version_in_several_steps(monkeypatch, gathered):
     oracle.assert_rounded_once(got, oracle.ragged_dot(lhs, rhs, sizes))
 
 
-def test_the_plain_versions_memory_follows_the_rows():
+def test_the_plain_versions_memory_follows_the_rows(on_cpu):
     def scratch(function, *batch):
         shapes = (*batch, 4096 // math.prod(batch), 2048), (64, 2048, 1024), (*batch, 64)
         types = map(jax.ShapeDtypeStruct, shapes, ("float32", "float32", "int32"))

@@ -5,6 +5,8 @@ import dataclasses
 from typing import Literal
 
 _KB = 1024
+# CUDA reserves this many bytes of an SM's shared memory for each resident block.
+RESERVED_SHARED_BYTES = 1024
 
 
 @dataclasses.dataclass(frozen=True)

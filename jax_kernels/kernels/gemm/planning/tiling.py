@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jax_kernels.runtime.architectures import ARCHITECTURES, HOPPER, Arch
+from jax_kernels.runtime.architectures import ARCHITECTURES, HOPPER, RESERVED_SHARED_BYTES, Arch
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 # Tiles in shared memory are rows of 128 bytes, the widest swizzle. So that is the usual step along K too.
@@ -24,8 +24,6 @@ _MAX_ACCUMULATORS = {
     "wgmma": {(1, 1): 192, (2, 1): 192, (3, 1): 96},
     "mma.sync": {(1, 1): 192, (2, 1): 128, (1, 2): 64},
 }
-# The CUDA driver keeps this much of an SM's shared memory for each block.
-_RESERVED_BYTES = 1024
 # In a swapped tiling, a warp transposes its 16-bit results in squares of 16 x 16, and up to four squares at a time.
 SQUARE_BYTES, SQUARES_PER_WARP = 512, 4
 # M is not cut into swapped tiles of fewer rows than this, unless it is cut into only two.
@@ -199,7 +197,7 @@ class Tiling:
 
     def stages_of(self, stage_bytes: int) -> int:
         """How many stages of a size the ring has: as many as fit, up to `max_stages` or what adding up splits needs."""
-        block_bytes = (self.features.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
+        block_bytes = (self.features.shared_bytes + RESERVED_SHARED_BYTES) // self.blocks - RESERVED_SHARED_BYTES
         stages_that_fit = (block_bytes - BARRIER_BYTES - self.epilogue_bytes) // (stage_bytes + self.table_bytes)
         stages = min(stages_that_fit, max(self.max_stages, -(-self.split_bytes // stage_bytes)))
         return stages - stages % self.split_steps  # A consumer must see every phase of a stage that it waits for.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jax_kernels.kernels.gemm.planning import ragged_heuristic
-from jax_kernels.kernels.gemm.planning.tiling import MIN_SWAPPED_TILE_M, Config, entries_across
+from jax_kernels.kernels.gemm.planning.tiling import MIN_STAGES, MIN_SWAPPED_TILE_M, Config, entries_across
 from jax_kernels.kernels.moe.planning.arguments import TILE_HEIGHTS
 from jax_kernels.kernels.quantized.planning.cost_model import Problem, microseconds
 from jax_kernels.kernels.quantized.planning.traits import TILE_K
@@ -33,8 +33,6 @@ _UNSWAPPED_TILINGS = {
 _STREAMING_BYTES = 64 * 1024
 # Tiles of at most this many tokens are bound by the memory, and so count as streaming.
 _MAX_STREAMING_TILE_M = 32
-# The pipeline needs this many stages for each of the consumers that take turns with the steps.
-_MIN_STAGES = 3
 # Stream-K has scratch for this many blocks, which is one for each SM of the largest Hopper.
 MAX_STREAM_K_BLOCKS = 144
 # In lower tiles, scaling the accumulators costs less than scaling the weights does.
@@ -69,7 +67,7 @@ def _swapped_tilings(problem: Problem, features: Arch) -> Iterator[Config]:
             )
             if height <= _MAX_STREAMING_TILE_M:
                 stages = _STREAMING_BYTES // (blocks * tile_n * problem.untiled_traits.b_row_bytes)
-                config = dataclasses.replace(config, max_stages=max(_MIN_STAGES * split_steps, stages))
+                config = dataclasses.replace(config, max_stages=max(MIN_STAGES * split_steps, stages))
             if config.is_asynchronous:
                 yield from (dataclasses.replace(config, split_k=split_k) for split_k in _SPLITS_OF_K)
             else:
@@ -78,7 +76,7 @@ def _swapped_tilings(problem: Problem, features: Arch) -> Iterator[Config]:
 
 def _is_valid(problem: Problem, config: Config) -> bool:
     traits = problem.tiled(config)
-    if not traits.fits_in_registers or traits.stages < _MIN_STAGES * config.split_steps:
+    if not traits.fits_in_registers or traits.stages < MIN_STAGES * config.split_steps:
         return False
     if traits.gated and not config.can_gate:
         return False

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 
 from jax_kernels.kernels.top_k.planning import shared_memory
+from jax_kernels.runtime.architectures import RESERVED_SHARED_BYTES
 from jax_kernels.runtime.target import Target
 
 # In lanes.py, a lane's k best keys must fit its registers, and an index must fit 16 bits. chunks.py is faster long
@@ -45,8 +46,6 @@ UNEVEN_FROM_VECTORS = 1 << 17
 CLUSTER_SM_SHARE = 0.75
 # Searching the maxima and rereading k chunks cost the same with about this many times sqrt(n k) chunks.
 BALANCED_CHUNKS_FACTOR = 0.55
-# CUDA reserves this many bytes of an SM's shared memory for each resident block.
-RESERVED_SHARED_BYTES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
